@@ -1,0 +1,46 @@
+"""What a device must offer. PyTorch is the reference for every backend's arithmetic."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from rollcast.accel.network import Network
+
+Arrays = Sequence[np.ndarray]
+
+
+class Model(Protocol):
+    """A network bound to its parameters. There is one input per encoder, one output per head."""
+
+    def infer(self, inputs: Arrays) -> Arrays: ...
+
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
+        """Return the outputs, and a tape for one call of `backward`."""
+
+    def backward(
+        self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
+    ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
+        """Return the gradients of the parameters and, on request, of the inputs but images."""
+
+
+class Optimizer(Protocol):
+    state: dict[str, np.ndarray]
+    """Everything that a checkpoint needs in order to continue."""
+
+    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
+        """Move the parameters in place, against `scale * gradient`."""
+
+
+class Backend(Protocol):
+    def model(self, network: Network, parameters: np.ndarray) -> Model:
+        """The model reads `parameters` in place, so a change to them takes effect at once."""
+
+    def adam(self, parameters: np.ndarray, epsilon: float) -> Optimizer: ...
+
+
+def load_backend(threads: int = 1) -> Backend:
+    """Load the CPU backend, which compiles its kernels the first time that it is ever used."""
+    from rollcast.accel.cpu.backend import CpuBackend
+
+    return CpuBackend(threads)

@@ -1,0 +1,1 @@
+"""The CPU backend: Numba kernels for dense layers, and torch for convolutions."""

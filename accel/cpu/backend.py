@@ -1,0 +1,86 @@
+"""The CPU backend. Its threads each take a share of a batch through the whole network.
+
+They then meet twice an update. Threads inside BLAS or torch would meet at every layer, and stall
+there whenever an actor or an environment had borrowed one's core.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from rollcast.accel.backend import Arrays, Model
+from rollcast.accel.cpu import kernels
+from rollcast.accel.cpu.model import CpuModel
+from rollcast.accel.network import Network
+from rollcast.runtime.machine import keep_freed_memory
+
+
+class CpuBackend:
+    def __init__(self, threads: int) -> None:
+        threadpool_limits(1, "blas")
+        keep_freed_memory()
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads)
+
+    def model(self, network: Network, parameters: np.ndarray) -> Model:
+        model = CpuModel(network, parameters)
+        return model if self._threads == 1 else _SharedOut(model, self._pool, self._threads)
+
+    def adam(self, parameters: np.ndarray, epsilon: float) -> "Adam":
+        return Adam(parameters, epsilon)
+
+
+class Adam:
+    def __init__(self, parameters: np.ndarray, epsilon: float) -> None:
+        self._parameters, self._epsilon = parameters, epsilon
+        self.state = {
+            "mean": np.zeros_like(parameters),
+            "square": np.zeros_like(parameters),
+            "steps": np.zeros(1, np.int64),
+        }
+
+    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
+        mean, square, steps = self.state["mean"], self.state["square"], self.state["steps"]
+        steps += 1
+        kernels.adam_step(
+            self._parameters, gradient, mean, square, steps[0], lr, scale, self._epsilon
+        )
+
+
+class _SharedOut:
+    def __init__(self, model: CpuModel, pool: ThreadPoolExecutor, threads: int) -> None:
+        self._model, self._pool, self._threads = model, pool, threads
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        return _gather(list(self._pool.map(self._model.infer, self._share(inputs))))
+
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
+        outputs, tapes = zip(*self._pool.map(self._model.forward, self._share(inputs)), strict=True)
+        return _gather(outputs), tapes
+
+    def backward(
+        self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
+    ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
+        def back(share_tape: Any, d_share: Arrays) -> Any:
+            return self._model.backward(share_tape, d_share, to_inputs=to_inputs)
+
+        gradients, d_inputs = zip(*self._pool.map(back, tape, self._share(d_outputs)), strict=True)
+        total = gradients[0]
+        for gradient in gradients[1:]:
+            total += gradient
+        return total, _gather(d_inputs)
+
+    def _share(self, arrays: Arrays) -> list[Arrays]:
+        rows = len(arrays[0])
+        shares = min(self._threads, rows)
+        edges = [rows * share // shares for share in range(shares + 1)]
+        return [[array[first:last] for array in arrays] for first, last in pairwise(edges)]
+
+
+def _gather(shares: Sequence[Sequence[Any]]) -> list[Any]:
+    columns = zip(*shares, strict=True)
+    return [None if parts[0] is None else np.concatenate(parts) for parts in columns]

@@ -1,0 +1,46 @@
+"""A stack of dense layers, run by the fused kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast.accel.cpu import kernels
+from rollcast.accel.network import Dense
+
+_ACTIVATIONS = {"linear": kernels.LINEAR, "tanh": kernels.TANH, "relu": kernels.RELU}
+_NO_ROWS = np.empty((0, 0), np.float32)
+
+
+def _kernel_input(array: np.ndarray) -> np.ndarray:
+    array = np.ascontiguousarray(array, np.float32)
+    return array if array.flags.writeable else array.copy()
+
+
+class DenseStack:
+    def __init__(self, width: int, layers: Sequence[Dense], parameters: np.ndarray) -> None:
+        widths = [width, *(layer.units for layer in layers)]
+        rows = [(widths[i], x.units, _ACTIVATIONS[x.activation]) for i, x in enumerate(layers)]
+        self._layers = np.array(rows, np.int64)
+        self._parameters = parameters
+        self._width, self._units, self._taped = width, widths[-1], sum(widths[1:])
+        # BLAS repacks the weights for every block, so large weights want few blocks.
+        self._block = 128 if parameters.size < 32_768 else 1024
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
+        x, rows = _kernel_input(x), len(x)
+        tape = np.empty(rows * self._taped, np.float32)
+        kernels.dense_forward(self._parameters, self._layers, self._block, x, tape)
+        return tape[rows * (self._taped - self._units) :].reshape(rows, self._units), (x, tape)
+
+    def infer(self, x: np.ndarray) -> np.ndarray:
+        return self.forward(x)[0]
+
+    def backward(
+        self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
+    ) -> np.ndarray | None:
+        x, activations = tape
+        d_x = np.empty_like(x) if to_input else _NO_ROWS
+        stack = self._parameters, self._layers, self._block
+        kernels.dense_backward(*stack, x, activations, _kernel_input(d_y), d_parameters, d_x)
+        return d_x if to_input else None

@@ -1,0 +1,151 @@
+"""Numba kernels on the flat parameter buffer, compiled on first import and cached on disk.
+
+A stack of dense layers is given by `layers`, a row (inputs, units, activation) for each. Its tape
+holds each layer's [N, units] output in turn. Rows go through the whole stack a block at a time,
+so that activations stay in the cache between the matrix product and the work that follows it.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+LINEAR, TANH, RELU = 0, 1, 2
+
+# Not all of fastmath: NaN must come through, for the learner to notice it.
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract", "nsz", "reassoc"},
+}
+f32 = np.float32
+
+
+@njit(inline="always", **_OPTIONS)
+def _tanh(x: Any) -> Any:
+    """A rational fit, within 4e-7 of tanh. Unlike the C library's, it vectorises."""
+    x = f32(8) if x > f32(8) else x
+    x = f32(-8) if x < f32(-8) else x
+    z = x * x
+    p = f32(3.574383231e-03) + z * (f32(2.194033632e-05) + z * f32(1.529430997e-08))
+    q = f32(2.617506672e-02) + z * (f32(3.415835327e-04) + z * f32(8.548411789e-07))
+    p = f32(1) + z * (f32(1.344685324e-01) + z * p)
+    q = f32(1) + z * (f32(4.678018256e-01) + z * q)
+    return x * p / q
+
+
+@njit(**_OPTIONS)
+def _activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
+    for row in range(y.shape[0]):
+        values = y[row]
+        if activation == TANH:
+            for unit in range(values.size):
+                values[unit] = _tanh(values[unit] + bias[unit])
+        elif activation == RELU:
+            for unit in range(values.size):
+                value = values[unit] + bias[unit]
+                values[unit] = f32(0) if value < f32(0) else value
+        else:
+            for unit in range(values.size):
+                values[unit] += bias[unit]
+
+
+@njit(**_OPTIONS)
+def _deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
+    """Take `d_y` back through the activation in place, and add its rows to `d_bias`."""
+    for row in range(y.shape[0]):
+        slopes, values = d_y[row], y[row]
+        if activation == TANH:
+            for unit in range(values.size):
+                slopes[unit] *= f32(1) - values[unit] * values[unit]
+        elif activation == RELU:
+            for unit in range(values.size):
+                slopes[unit] = slopes[unit] if values[unit] > f32(0) else f32(0)
+        for unit in range(values.size):
+            d_bias[unit] += slopes[unit]
+
+
+@njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **_OPTIONS)
+def dense_forward(
+    parameters: np.ndarray, layers: np.ndarray, block: int, x: np.ndarray, tape: np.ndarray
+) -> None:
+    rows = x.shape[0]
+    for first in range(0, rows, block):
+        inputs, at, taped = x[first : first + block], 0, 0
+        for layer in range(layers.shape[0]):
+            width, units = layers[layer, 0], layers[layer, 1]
+            weight = parameters[at : at + width * units].reshape(width, units)
+            at += width * units
+            y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
+            np.dot(inputs, weight, y)
+            _activate(y, parameters[at : at + units], layers[layer, 2])
+            inputs, at, taped = y, at + units, taped + rows * units
+
+
+@njit(
+    "void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])",
+    **_OPTIONS,
+)
+def dense_backward(
+    parameters: np.ndarray,
+    layers: np.ndarray,
+    block: int,
+    x: np.ndarray,
+    tape: np.ndarray,
+    d_output: np.ndarray,
+    d_parameters: np.ndarray,
+    d_x: np.ndarray,
+) -> None:
+    """Overwrite `d_parameters`, and `d_x` unless it has no rows."""
+    rows = x.shape[0]
+    for first in range(0, rows, block):
+        last = min(first + block, rows)
+        d_y, at, taped = d_output[first:last].copy(), parameters.size, tape.size
+        for layer in range(layers.shape[0] - 1, -1, -1):
+            width, units = layers[layer, 0], layers[layer, 1]
+            at, taped = at - units - width * units, taped - rows * units
+            y = tape[taped : taped + rows * units].reshape(rows, units)[first:last]
+            inputs = x[first:last]
+            if layer:
+                inputs = tape[taped - rows * width : taped].reshape(rows, width)[first:last]
+
+            d_weight = d_parameters[at : at + width * units]
+            d_bias = d_parameters[at + width * units : at + width * units + units]
+            if first == 0:
+                for unit in range(units):
+                    d_bias[unit] = 0
+            _deactivate(d_y, y, d_bias, layers[layer, 2])
+            part = np.empty_like(d_weight) if first else d_weight
+            np.dot(inputs.T, d_y, part.reshape(width, units))
+            if first:
+                for index in range(part.size):
+                    d_weight[index] += part[index]
+
+            if layer or d_x.shape[0]:
+                d_inputs = np.empty_like(inputs) if layer else d_x[first:last]
+                np.dot(d_y, parameters[at : at + width * units].reshape(width, units).T, d_inputs)
+                d_y = d_inputs
+
+
+@njit("void(f4[::1], f4[::1], f4[::1], f4[::1], i8, f4, f4, f4)", **_OPTIONS)
+def adam_step(
+    parameters: np.ndarray,
+    gradient: np.ndarray,
+    mean: np.ndarray,
+    square: np.ndarray,
+    steps: int,
+    lr: float,
+    scale: float,
+    epsilon: float,
+) -> None:
+    rate = f32(lr / (1 - 0.9**steps))
+    unbias = f32(1 / (1 - 0.999**steps))
+    for index in range(parameters.size):
+        g = gradient[index] * scale
+        m = f32(0.9) * mean[index] + f32(0.1) * g
+        v = f32(0.999) * square[index] + f32(0.001) * g * g
+        # A dead unit's moments decay into subnormal numbers, which are many times slower.
+        mean[index] = f32(0) if abs(m) < f32(1e-30) else m
+        square[index] = f32(0) if v < f32(1e-30) else v
+        parameters[index] -= rate * m / (np.sqrt(v * unbias) + epsilon)

@@ -1,0 +1,143 @@
+"""Networks as plain data, and where each weight lies in the flat float32 buffer.
+
+Each input goes through its encoder; the results are joined and every head reads them. Tensors
+are stored in that order, a layer's weight before its bias. A dense weight is [in, out], a
+convolution's is [out, height, width, in], and images are flattened channels last.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Activation = Literal["linear", "tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Dense:
+    units: int
+    activation: Activation = "linear"
+    gain: float = math.sqrt(2)
+    """The scale of the orthogonal matrix that the weight starts as."""
+
+
+@dataclass(frozen=True)
+class Conv:
+    """An unpadded square convolution, then ReLU."""
+
+    channels: int
+    kernel: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Encoder:
+    shape: tuple[int, ...]
+    """(features,) or, with convolutions, (channels, height, width)."""
+    convs: tuple[Conv, ...] = ()
+    layers: tuple[Dense, ...] = ()
+    scale: float = 1.0
+    """What an image is multiplied by first."""
+
+    @property
+    def flat_size(self) -> int:
+        """The width of what the convolutions leave."""
+        shape = self.shape
+        for conv in self.convs:
+            shape = (conv.channels, *((n - conv.kernel) // conv.stride + 1 for n in shape[1:]))
+        return math.prod(shape)
+
+    @property
+    def width(self) -> int:
+        return self.layers[-1].units if self.layers else self.flat_size
+
+
+@dataclass(frozen=True)
+class Head:
+    layers: tuple[Dense, ...]
+    constants: int = 0
+    """Learned outputs that ignore the input, such as a log standard deviation. They come last."""
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    gain: float
+    """0 for a tensor that starts as zeros."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Network:
+    encoders: tuple[Encoder, ...]
+    heads: tuple[Head, ...]
+
+    @property
+    def width(self) -> int:
+        """The width of what the heads read."""
+        return sum(encoder.width for encoder in self.encoders)
+
+    @property
+    def has_images(self) -> bool:
+        return any(encoder.convs for encoder in self.encoders)
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        tensors: list[Tensor] = []
+
+        def add(name: str, shape: tuple[int, ...], gain: float = 0.0) -> None:
+            tensors.append(Tensor(name, shape, tensors[-1].stop if tensors else 0, gain))
+
+        def add_dense(part: str, width: int, layers: tuple[Dense, ...]) -> None:
+            for index, layer in enumerate(layers):
+                add(f"{part}.dense.{index}.weight", (width, layer.units), layer.gain)
+                add(f"{part}.dense.{index}.bias", (layer.units,))
+                width = layer.units
+
+        for number, encoder in enumerate(self.encoders):
+            channels = encoder.shape[0]
+            for index, conv in enumerate(encoder.convs):
+                shape = (conv.channels, conv.kernel, conv.kernel, channels)
+                add(f"encoder.{number}.conv.{index}.weight", shape, math.sqrt(2))
+                add(f"encoder.{number}.conv.{index}.bias", (conv.channels,))
+                channels = conv.channels
+            add_dense(f"encoder.{number}", encoder.flat_size, encoder.layers)
+        for number, head in enumerate(self.heads):
+            add_dense(f"head.{number}", self.width, head.layers)
+            if head.constants:
+                add(f"head.{number}.constants", (head.constants,))
+        return tensors
+
+    @property
+    def size(self) -> int:
+        return self.tensors[-1].stop
+
+    def span(self, prefix: str) -> slice:
+        """Return where the tensors whose names start with `prefix` lie."""
+        inside = [tensor for tensor in self.tensors if tensor.name.startswith(prefix)]
+        return slice(inside[0].start, inside[-1].stop)
+
+    def first_head(self) -> "Network":
+        """The network without its other heads. Its parameters are a prefix of this one's."""
+        return replace(self, heads=self.heads[:1])
+
+
+def initial_parameters(network: Network, rng: np.random.Generator) -> np.ndarray:
+    parameters = np.zeros(network.size, np.float32)
+    for tensor in network.tensors:
+        if tensor.gain:
+            matrix = _orthogonal(tensor.shape[0], math.prod(tensor.shape[1:]), rng)
+            parameters[tensor.start : tensor.stop] = tensor.gain * matrix.ravel()
+    return parameters
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
+    q *= np.sign(np.diag(r))  # QR alone favours some signs
+    return q if rows >= columns else q.T

@@ -1,0 +1,61 @@
+"""An actor process: keeps all its groups in flight, and acts for whichever has answered."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+import zmq
+
+from rollcast.accel.backend import load_backend
+from rollcast.actors.job import Job
+from rollcast.actors.redeemer import Redeemer
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message
+from rollcast.proto.connection import TICK_S, Connection, Waiting, wait_for
+from rollcast.runtime.lifeline import Channel, run_child
+
+_HEARTBEAT_S = 1.0
+_JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeline
+_READABLE = int(zmq.POLLIN)
+
+
+def main(spec: dict[str, Any], _parent: Channel) -> None:
+    inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
+    backend = load_backend()
+    with closing(Connection(Address.parse(spec["rank"]))) as rank:
+        reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
+        with closing(Redeemer(Job(**reply.field("job", dict)), backend, inline)) as redeemer:
+            _work(rank, redeemer)
+
+
+def _work(rank: Connection, redeemer: Redeemer) -> None:
+    # Each rollout under way, with the socket that it waits on, or None if it can go on now.
+    awaited: dict[Waiting[Message], zmq.Socket | None] = {}
+    next_tick = next_heartbeat = 0.0
+    while True:
+        sockets = [(s, _READABLE) for s in (rank.socket, *awaited.values()) if s is not None]
+        timeout_ms = int(TICK_S * 1000) if len(sockets) > len(awaited) else 0
+        readable = dict(zmq.zmq_poll(sockets, timeout_ms))
+        if rank.socket in readable:
+            for credit in iter(rank.receive, None):
+                awaited[redeemer.redeem(credit)] = None
+
+        now = time.monotonic()
+        if ticked := now >= next_tick:
+            next_tick = now + TICK_S
+        if awaited and now >= next_heartbeat:
+            next_heartbeat = now + _HEARTBEAT_S
+            rank.send(Message("alive"))
+
+        for rollout, socket in list(awaited.items()):
+            if ticked or socket is None or socket in readable:
+                try:
+                    awaited[rollout] = next(rollout)
+                except StopIteration as done:
+                    del awaited[rollout]
+                    rank.send(done.value)
+
+
+if __name__ == "__main__":
+    run_child(main)

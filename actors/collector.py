@@ -1,0 +1,99 @@
+"""Plays one group with one policy. Training and evaluation both step environments through this."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollcast.actors.messages import Carry, Notes
+from rollcast.agents.interface import Context, Named, Policy
+from rollcast.agents.rollout import Rollout
+from rollcast.envserver.links import Link
+from rollcast.proto.connection import Waiting
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.stacking import stack_frames
+from rollcast.proto.steps import Step
+
+
+def begin(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
+    observation = yield from link.reset(seeds)
+    frames = tuple(np.repeat(leaf[None], stack, axis=0) for leaf in observation)
+    return Carry(0, frames, np.zeros(len(seeds), np.int32), {})
+
+
+class Collector:
+    """Takes up to `unroll` steps, going on from a carry."""
+
+    def __init__(
+        self, link: Link, policy: Policy, carry: Carry, unroll: int, rng: np.random.Generator | None
+    ) -> None:
+        self._link, self._policy, self._first_seq = link, policy, carry.seq + 1
+        self._stack, self._envs = len(carry.frames[0]), np.arange(len(carry.age))
+        self._frames = tuple(
+            np.concatenate([leaf, np.empty((unroll, *leaf.shape[1:]), leaf.dtype)])
+            for leaf in carry.frames
+        )
+        self._context = Context(rng, carry.age, dict(carry.memory))
+        self._ages = [carry.age]
+        self._steps: list[Step] = []
+        self._recorded: list[Named] = []
+
+    def step(self) -> Waiting[Step]:
+        t, context = len(self._steps), self._context
+        action, recorded = self._policy.act(self._observation(t), context)
+        step = yield from self._link.step(action, self._first_seq + t)
+        for frames, frame in zip(self._frames, step.observation, strict=True):
+            frames[self._stack + t] = frame
+        context.age = context.age + 1
+        if step.final_observation:
+            context.age[step.terminated | step.truncated] = 0
+        self._ages.append(context.age)
+        self._steps.append(step)
+        self._recorded.append(recorded)
+        return step
+
+    def carry(self) -> Carry:
+        t = len(self._steps)
+        frames = tuple(leaf[t : t + self._stack] for leaf in self._frames)
+        return Carry(self._first_seq + t - 1, frames, self._context.age, self._context.memory)
+
+    def rollout(self, version: int) -> Rollout:
+        steps = self._steps
+        finals = [step.final_observation for step in steps if step.final_observation]
+        return Rollout(
+            version=version,
+            frames=self._frames,
+            age=np.array(self._ages),
+            reward=np.array([step.reward for step in steps], np.float32),
+            terminated=np.array([step.terminated for step in steps]),
+            truncated=np.array([step.truncated for step in steps]),
+            final_frames=tuple(
+                np.concatenate([frames[0, :0], *(final[index] for final in finals)])
+                for index, frames in enumerate(self._frames)
+            ),
+            recorded={
+                name: np.array([recorded[name] for recorded in self._recorded])
+                for name in self._recorded[0]
+            },
+        )
+
+    def notes(self) -> Notes:
+        notes = Notes()
+        values: dict[str, list[np.ndarray]] = {}
+        for t, step in enumerate(self._steps):
+            notes.episodes += [[t, total, length] for _, total, length in step.episodes]
+            for key, numbers in step.info.items():
+                values.setdefault(f"info/{key}", []).append(numbers)
+                if step.episodes:
+                    last = numbers[[env for env, _, _ in step.episodes]]
+                    values.setdefault(f"final_info/{key}", []).append(last)
+        for name, parts in values.items():
+            numbers = np.concatenate(parts)
+            if (finite := numbers[np.isfinite(numbers)]).size:
+                notes.sums[name] = [float(finite.sum()), finite.size]
+        return notes
+
+    def _observation(self, t: int) -> Leaves:
+        if self._stack == 1:
+            return tuple(leaf[t][:, None] for leaf in self._frames)
+        row, age = self._stack - 1 + t, self._context.age
+        return tuple(stack_frames(leaf, row, self._envs, age, self._stack) for leaf in self._frames)

@@ -1,0 +1,108 @@
+"""What a rank and its actors tell each other. Both ends are one release, so this is private."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollcast.agents.interface import Named
+from rollcast.agents.rollout import Rollout
+from rollcast.proto.codec import Message, numbered, prefixed, under
+from rollcast.proto.spaces import Leaves
+
+_STEP_ARRAYS = ("age", "reward", "terminated", "truncated")
+
+
+@dataclass(frozen=True)
+class Carry:
+    """Where a group has got to: all that any actor needs in order to go on with it."""
+
+    seq: int
+    frames: Leaves
+    """[stack, B, ...], the latest frames."""
+    age: np.ndarray
+    memory: Named
+
+    def to_arrays(self) -> Named:
+        arrays = {"seq": np.array([self.seq]), "age": self.age, **numbered("frames", self.frames)}
+        return prefixed("carry", arrays | prefixed("memory", self.memory))
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Carry | None":
+        if not (arrays := under("carry", message.arrays)):
+            return None
+        frames = tuple(under("frames", arrays).values())
+        return cls(int(arrays["seq"][0]), frames, arrays["age"], under("memory", arrays))
+
+
+@dataclass(frozen=True)
+class Credit:
+    """Leave to collect rollout `index` of a group, with one version of the policy."""
+
+    group: int
+    epoch: int
+    index: int
+    version: int
+    carry: Carry | None
+    """None at the start of an epoch, when the group is reset."""
+
+    def to_message(self, weights: Named, oldest_version: int) -> Message:
+        """`weights` is empty if the actor has them. It may forget those before `oldest_version`."""
+        fields = {name: getattr(self, name) for name in ("group", "epoch", "index", "version")}
+        arrays = prefixed("weights", weights) | (self.carry.to_arrays() if self.carry else {})
+        return Message("credit", fields | {"oldest_version": oldest_version}, arrays)
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Credit":
+        group, epoch, index, version = (
+            message.field(name, int) for name in ("group", "epoch", "index", "version")
+        )
+        return cls(group, epoch, index, version, Carry.from_message(message))
+
+
+@dataclass
+class Notes:
+    """What happened in a rollout, for the logs."""
+
+    episodes: list[list[Any]] = field(default_factory=list)
+    """[step, return, length] for each finished episode."""
+    sums: dict[str, list[float]] = field(default_factory=dict)
+    """[total, count] of each number that `info` gave."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A credit, redeemed."""
+
+    group: int
+    epoch: int
+    rollout: Rollout
+    carry: Carry
+    notes: Notes
+
+    def to_message(self) -> Message:
+        rollout = self.rollout
+        fields = {"group": self.group, "epoch": self.epoch, "version": rollout.version}
+        arrays = {
+            **{name: getattr(rollout, name) for name in _STEP_ARRAYS},
+            **numbered("frames", rollout.frames),
+            **numbered("final_frames", rollout.final_frames),
+            **prefixed("recorded", rollout.recorded),
+            **self.carry.to_arrays(),
+        }
+        return Message("rollout", fields | {"notes": vars(self.notes)}, arrays)
+
+    @classmethod
+    def from_message(cls, message: Message) -> "Delivery":
+        arrays, carry = message.arrays, Carry.from_message(message)
+        if carry is None:
+            raise ValueError("A rollout must return its carry")
+        rollout = Rollout(
+            version=message.field("version", int),
+            frames=tuple(under("frames", arrays).values()),
+            final_frames=tuple(under("final_frames", arrays).values()),
+            recorded=under("recorded", arrays),
+            **{name: arrays[name] for name in _STEP_ARRAYS},
+        )
+        notes = Notes(**message.field("notes", dict))
+        return cls(message.field("group", int), message.field("epoch", int), rollout, carry, notes)

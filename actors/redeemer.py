@@ -1,0 +1,88 @@
+"""An actor's logic: turns each credit into a rollout, or into a report of why it could not."""
+
+from contextlib import suppress
+
+from rollcast.accel.backend import Backend
+from rollcast.actors.collector import Collector, begin
+from rollcast.actors.job import Job
+from rollcast.actors.messages import Credit, Delivery
+from rollcast.agents.interface import Policy
+from rollcast.agents.registry import find_agent
+from rollcast.envserver.client import UnreachableError
+from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message, under
+from rollcast.proto.connection import Waiting
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import explain
+from rollcast.runtime.seeding import env_seeds, stream
+
+
+class Redeemer:
+    """Holds only what can be made again: policies by version, and links by group and epoch."""
+
+    def __init__(self, job: Job, backend: Backend, inline: Recipe | None) -> None:
+        self._job, self._backend, self._inline = job, backend, inline
+        self._description = Description.from_data(job.description)
+        agent = find_agent(job.agent["name"])
+        self._agent = agent(agent.Config(**job.agent), self._description)
+        self._policies: dict[int, Policy] = {}
+        self._links: dict[int, tuple[int, Link]] = {}
+
+    def redeem(self, message: Message) -> Waiting[Message]:
+        credit, oldest = Credit.from_message(message), message.field("oldest_version", int)
+        self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
+        if weights := under("weights", message.arrays):
+            self._policies[credit.version] = self._agent.policy(self._backend, weights)
+        return self._attempt(credit, self._policies[credit.version])
+
+    def close(self) -> None:
+        for group in list(self._links):
+            self._unlink(group)
+
+    def _attempt(self, credit: Credit, policy: Policy) -> Waiting[Message]:
+        try:
+            return (yield from self._collect(credit, policy)).to_message()
+        except Exception as error:
+            self._unlink(credit.group)
+            fault = {"cause": explain(error), "fatal": isinstance(error, UnreachableError)}
+            return Message("fault", {"group": credit.group, "epoch": credit.epoch, **fault})
+
+    def _collect(self, credit: Credit, policy: Policy) -> Waiting[Delivery]:
+        job, group, epoch, unroll = self._job, credit.group, credit.epoch, self._agent.config.unroll
+        link, carry = self._link(group, epoch), credit.carry
+        if carry is None:
+            seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)
+            carry = yield from begin(link, seeds, self._description.stack)
+        rng = stream(job.seed, "act", group, epoch, credit.index)
+        collector = Collector(link, policy, carry, unroll, rng)
+        for _ in range(unroll):
+            yield from collector.step()
+        rollout = collector.rollout(credit.version)
+        return Delivery(group, epoch, rollout, collector.carry(), collector.notes())
+
+    def _link(self, group: int, epoch: int) -> Link:
+        job = self._job
+        if group not in self._links or self._links[group][0] != epoch:
+            self._unlink(group)
+            link: Link
+            if self._inline:
+                link = InlineLink(self._inline, job.group_size, job.step_timeout_s)
+            else:
+                link = ServedLink(
+                    server=Address.parse(job.servers[group]),
+                    description=self._description,
+                    run=job.run,
+                    group=group,
+                    epoch=epoch,
+                    size=job.group_size,
+                    connect_timeout_s=job.connect_timeout_s,
+                    step_timeout_s=job.step_timeout_s,
+                )
+            self._links[group] = epoch, link
+        return self._links[group][1]
+
+    def _unlink(self, group: int) -> None:
+        with suppress(Exception):  # a broken environment may not close either
+            self._links.pop(group)[1].close()

@@ -1,0 +1,106 @@
+"""Action distributions, with their gradients written out so that dense agents need no autograd.
+
+`params` is a policy head's [N, size] output. A sample is kept as drawn, and `to_action` puts it
+in the environment's terms.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.runtime.errors import RollcastError
+
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Scores(NamedTuple):
+    log_prob: np.ndarray
+    entropy: np.ndarray
+    backward: Callable[[np.ndarray, float], np.ndarray]
+    """From a loss's gradients for `log_prob` ([N]) and each `entropy`, to that for `params`."""
+
+
+class Distribution(Protocol):
+    units: int
+    """The parameters that depend on the observation."""
+    constants: int
+    """Those that follow them, and do not."""
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """Draw a sample or, without `rng`, take the mode."""
+
+    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores: ...
+
+    def to_action(self, sample: np.ndarray) -> np.ndarray: ...
+
+
+class Categorical:
+    constants = 0
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self.units = int(space.n)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        return (params + rng.gumbel(size=params.shape) if rng else params).argmax(axis=1)
+
+    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+        # Actions first: NumPy is slow to reduce along a short last axis.
+        logits = np.ascontiguousarray(params.T)
+        logits = logits - logits.max(axis=0)
+        log_p = logits - np.log(np.exp(logits).sum(axis=0))
+        p, chosen = np.exp(log_p), sample == np.arange(self.units)[:, None]
+        entropy = -(p * log_p).sum(axis=0)
+
+        def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
+            return (d_log_prob * (chosen - p) - d_entropy * p * (log_p + entropy)).T
+
+        return Scores((log_p * chosen).sum(axis=0), entropy, backward)
+
+    def to_action(self, sample: np.ndarray) -> np.ndarray:
+        return (sample + self._space.start).astype(self._space.dtype, copy=False)
+
+
+class Gaussian:
+    """Means, then log standard deviations. Actions are samples clipped to the Box."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self.units = self.constants = math.prod(space.shape)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        mean, log_std = params[:, : self.units], params[:, self.units :]
+        return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32) if rng else mean
+
+    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+        mean, log_std = params[:, : self.units], params[:, self.units :]
+        precision = np.exp(-log_std)
+        z = (sample - mean) * precision
+        normalizer = (log_std + _LOG_SQRT_2PI).sum(axis=1)
+
+        def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
+            slope = d_log_prob[:, None]
+            return np.concatenate([slope * z * precision, slope * (z * z - 1) + d_entropy], axis=1)
+
+        return Scores(
+            -0.5 * (z * z).sum(axis=1) - normalizer, normalizer + self.units / 2, backward
+        )
+
+    def to_action(self, sample: np.ndarray) -> np.ndarray:
+        space = self._space
+        action = sample.reshape(len(sample), *space.shape).astype(space.dtype)
+        return np.minimum(np.maximum(action, space.low), space.high)
+
+
+def distribution_for(space: spaces.Space) -> Distribution:
+    if isinstance(space, spaces.Discrete):
+        return Categorical(space)
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return Gaussian(space)
+    raise RollcastError(
+        f"The action space {space!r:.200} is not supported. Use Discrete or a Box of floats; "
+        "a wrapper in environment.wrappers or --wrapper can convert it."
+    )

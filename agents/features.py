@@ -1,0 +1,80 @@
+"""Turns observations into a network's inputs: one vector of all that is no image, then images."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.accel.network import Conv, Dense, Encoder
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import Leaves
+
+_NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
+_NATURE_LAYERS = (Dense(512, "relu"),)
+_SMALLEST_IMAGE = 36  # the least that those convolutions can take
+
+
+class Features:
+    def __init__(self, description: Description) -> None:
+        self._spaces, stack = description.observation_leaves, description.stack
+        shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
+        self._images = {index: shape for index, shape in shapes.items() if shape}
+        self._vectors = [(i, _Vector(self._spaces[i])) for i in shapes if i not in self._images]
+        self.vector_size = stack * sum(vector.size for _, vector in self._vectors)
+        self.has_images = bool(self._images)
+        encoders = [Encoder((self.vector_size,))] if self.vector_size else []
+        for index, (channels, height, width) in self._images.items():
+            shape, scale = (stack * channels, height, width), _scale(self._spaces[index])
+            encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
+        self.encoders = tuple(encoders)
+
+    def __call__(self, observation: Leaves) -> list[np.ndarray]:
+        """Take [N, stack, ...] leaves."""
+        inputs = [vector(observation[index]) for index, vector in self._vectors]
+        if len(inputs) > 1:
+            inputs = [np.concatenate(inputs, axis=1)]
+        for index, shape in self._images.items():
+            images = observation[index]
+            if images.ndim == 5 and images.shape[2:] != shape:
+                images = np.moveaxis(images, -1, 2)
+            inputs.append(images.reshape(len(images), -1, *shape[1:]))
+        return inputs
+
+
+class _Vector:
+    """Flattens a leaf to float32, with categories one-hot."""
+
+    def __init__(self, space: Any) -> None:
+        self._scale = _scale(space)
+        self._offsets = None
+        self.size = math.prod(space.shape)
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            counts = counts.astype(np.int64)
+            self._offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
+            self.size = int(counts.sum())
+
+    def __call__(self, leaf: np.ndarray) -> np.ndarray:
+        if self._offsets is None:
+            flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
+            return flat if self._scale == 1 else flat * np.float32(self._scale)
+        hot = np.zeros((*leaf.shape[:2], self.size), np.float32)
+        columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self._offsets
+        np.put_along_axis(hot, columns, 1, axis=2)
+        return hot.reshape(len(leaf), -1)
+
+
+def _scale(space: Any) -> float:
+    is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+    return 1 / max(1, int(space.high.max())) if is_bytes else 1.0
+
+
+def _image_shape(space: Any) -> tuple[int, ...] | None:
+    """Return (channels, height, width) for an image. The shorter end is taken for the channels."""
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
+        return None
+    shape = (1, *space.shape)[-3:]
+    if shape[2] < shape[0]:
+        shape = (shape[2], *shape[:2])
+    return shape if min(shape[1:]) >= _SMALLEST_IMAGE else None

@@ -1,0 +1,59 @@
+"""Running statistics that every rank holds alike, as they are merged in group order."""
+
+import numpy as np
+
+from rollcast.agents.interface import Collective
+from rollcast.agents.returns import running_returns
+
+_CLIP = 10.0
+_EPSILON = 1e-8
+
+
+class Moments:
+    """The count, mean and variance of D features: the rows of `table`."""
+
+    def __init__(self, size: int) -> None:
+        self.table = np.stack([np.zeros(size), np.zeros(size), np.ones(size)])
+
+    def merge(self, samples: np.ndarray, groups: int, collective: Collective) -> None:
+        """Add this rank's [T, B, D] samples, which `groups` groups share, and other ranks'."""
+        steps, envs, size = samples.shape
+        by_group = samples.reshape(steps, groups, envs // groups, size).swapaxes(0, 1)
+        rows = np.ascontiguousarray(by_group, np.float64).reshape(groups, -1, size)
+        mine = np.stack([np.full((groups, size), rows.shape[1]), rows.mean(1), rows.var(1)], axis=1)
+        # Group g is number g // ranks of rank g % ranks.
+        everyone = collective.gather(mine).swapaxes(0, 1).reshape(-1, 3, size)
+        count, mean, variance = np.concatenate([self.table[None], everyone]).swapaxes(0, 1)
+        total = count.sum(axis=0)
+        centre = (count * mean).sum(axis=0) / total
+        spread = (count * (variance + (mean - centre) ** 2)).sum(axis=0) / total
+        self.table[:] = total, centre, spread
+
+
+class Standardizer:
+    """Centres and scales by a table of moments as it was when this was made."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self._mean = table[1].astype(np.float32)
+        self._scale = (1 / np.sqrt(table[2] + _EPSILON)).astype(np.float32)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum((x - self._mean) * self._scale, -_CLIP), _CLIP)
+
+
+class RewardScaler:
+    """Divides rewards by the standard deviation of the discounted return."""
+
+    def __init__(self, gamma: float) -> None:
+        self.moments = Moments(1)
+        self._gamma = gamma
+        self._returns = np.zeros(1)
+
+    def __call__(
+        self, reward: np.ndarray, first: np.ndarray, groups: int, collective: Collective
+    ) -> np.ndarray:
+        returns = running_returns(reward, first, self._returns, self._gamma)
+        self._returns = returns[-1]
+        self.moments.merge(returns[..., None], groups, collective)
+        scaled = reward / np.sqrt(self.moments.table[2, 0] + _EPSILON)
+        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)

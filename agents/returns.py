@@ -1,0 +1,45 @@
+"""Returns and advantages. Arrays are [T, B] unless said, and nothing crosses an episode's end."""
+
+import numpy as np
+
+
+def discounted_sums(terms: np.ndarray, decay: np.ndarray) -> np.ndarray:
+    """Return `sums`, where `sums[t] = terms[t] + decay[t] * sums[t + 1]`."""
+    sums = terms.copy()
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] += decay[t] * sums[t + 1]
+    return sums
+
+
+def gae(
+    *,
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    lam: float,
+) -> np.ndarray:
+    """Return generalised advantage estimates (Schulman et al., 2016).
+
+    `next_value[t]` is the value of what step t led to, not of the next episode's start. It counts
+    after a truncation and not after a termination, and the sum stops at either.
+    """
+    surprise = reward - value + np.where(terminated, 0, gamma * next_value)
+    return discounted_sums(surprise, np.where(terminated | truncated, 0, gamma * lam))
+
+
+def running_returns(
+    reward: np.ndarray, first: np.ndarray, before: np.ndarray, gamma: float
+) -> np.ndarray:
+    """Return the discounted sum of each episode's rewards so far, going on from `before` ([B])."""
+    returns = np.empty(reward.shape)
+    for t, decay in enumerate(np.where(first, 0, gamma)):
+        before = returns[t] = reward[t] + decay * before
+    return returns
+
+
+def explained_variance(prediction: np.ndarray, target: np.ndarray) -> float:
+    variance = float(target.var())
+    return 1 - float((target - prediction).var()) / variance if variance else float("nan")

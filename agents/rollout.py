@@ -1,0 +1,69 @@
+"""T steps of B environments, with raw observations and each frame stored once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.stacking import push_frame, stack_frames
+
+
+@dataclass(frozen=True)
+class Rollout:
+    version: int
+    """The policy version that chose its actions."""
+    frames: Leaves
+    """[stack + T, B, ...]. Step t acts on the stack that ends at row `stack - 1 + t`."""
+    age: np.ndarray
+    """[T + 1, B], the steps since each episode began. It is 0 after a fault too."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_frames: Leaves
+    """[E, ...], what each ending step produced, in the order of `np.nonzero(ended)`."""
+    recorded: dict[str, np.ndarray]
+    """[T, B, ...], whatever the policy chose to record."""
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminated | self.truncated
+
+    def observations(self) -> Leaves:
+        """Return the [(T + 1) * B, stack, ...] observations, time first. The last B are unacted."""
+        step, env = np.indices(self.age.shape).reshape(2, -1)
+        return self._stacks(step, env)
+
+    def final_observations(self, wanted: np.ndarray) -> Leaves:
+        """Return what the steps in the mask `wanted`, all of which ended, produced."""
+        stacks, rows = self._stacks(*np.nonzero(wanted)), wanted[self.ended]
+        pairs = zip(stacks, self.final_frames, strict=True)
+        return tuple(push_frame(stack, final[rows]) for stack, final in pairs)
+
+    def _stacks(self, step: np.ndarray, env: np.ndarray) -> Leaves:
+        depth = len(self.frames[0]) - len(self.reward)
+        age = self.age[step, env]
+        return tuple(stack_frames(leaf, step + depth - 1, env, age, depth) for leaf in self.frames)
+
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Join groups' rollouts into one that is wider, and has the oldest of their versions."""
+    if len(rollouts) == 1:
+        return rollouts[0]
+    by_step = np.argsort(np.concatenate([np.nonzero(r.ended)[0] for r in rollouts]), kind="stable")
+    leaves = range(len(rollouts[0].frames))
+    return replace(
+        min(rollouts, key=lambda rollout: rollout.version),
+        frames=tuple(np.concatenate([r.frames[i] for r in rollouts], axis=1) for i in leaves),
+        final_frames=tuple(
+            np.concatenate([r.final_frames[i] for r in rollouts])[by_step] for i in leaves
+        ),
+        recorded={
+            name: np.concatenate([r.recorded[name] for r in rollouts], axis=1)
+            for name in rollouts[0].recorded
+        },
+        **{
+            name: np.concatenate([getattr(r, name) for r in rollouts], axis=1)
+            for name in ("age", "reward", "terminated", "truncated")
+        },
+    )

@@ -1,0 +1,1 @@
+"""The console scripts. Imports are lazy, so that `--help` is instant."""

@@ -1,0 +1,1 @@
+"""Sizes, starts and supervises the roles."""

@@ -1,0 +1,119 @@
+"""The `layout` section, and the arithmetic that divides a run among ranks, servers and cores."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from rollcast.agents.interface import AgentConfig
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.runtime.config import Section
+from rollcast.runtime.errors import RollcastError
+
+DEFAULT_COUNT = 8
+_MOST_THREADS = 16
+
+
+class LayoutConfig(Section):
+    """None is worked out when a run starts, and recorded in its `config.yaml`."""
+
+    ranks: PositiveInt | None = None
+    actors: PositiveInt | None = None
+    """For each rank."""
+    workers: PositiveInt | None = None
+    """For the env server that each rank starts, when none are given."""
+    threads: PositiveInt | None = None
+    """That each rank learns on."""
+    lag: Literal[0, 1] = 1
+    envs: Literal["server", "inline"] = "server"
+    inference: Literal["auto", "cpu"] = "auto"
+    learning: Literal["auto", "cpu"] = "auto"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    count: int
+    group_size: int
+    ranks: int
+
+    @property
+    def groups(self) -> int:
+        return self.count // self.group_size
+
+    def groups_of(self, rank: int) -> range:
+        return range(rank, self.groups, self.ranks)
+
+
+def divide(
+    environment: EnvironmentConfig, agent: AgentConfig, ranks: int, capacities: Sequence[int] = ()
+) -> Sizes:
+    """Split a run into equal groups, an equal number to each rank, that fit in the servers."""
+    count, size = environment.count or sum(capacities) or DEFAULT_COUNT, environment.group_size
+    causes, fixes = [], []
+
+    def fitting(count: int, size: int | None) -> int | None:
+        for option in [size] if size else range(min(count, environment.max_group_size), 0, -1):
+            room = sum(c - c % option for c in capacities) if capacities else count
+            if count % (option * ranks) == 0 and count <= room:
+                return option
+        return None
+
+    if not (found := fitting(count, size)):
+        groups = f" in groups of {size}" if size else ""
+        offered = (
+            f", on servers that offer {' + '.join(map(str, capacities))}" if capacities else ""
+        )
+        causes.append(
+            f"{count} environments{groups} cannot be divided among {_ranks(ranks)}{offered}."
+        )
+        if 0 < sum(capacities) < ranks:
+            raise RollcastError(
+                f"{causes[0]} Start a server with --envs {ranks} or more, or use fewer ranks."
+            )
+        workable = math.ceil(count / ranks) * ranks
+        if capacities:
+            workable = min(workable, sum(capacities) // ranks * ranks)
+        if workable != count:
+            fixes.append(f"environment.count={workable}")
+        if not fitting(workable, size):
+            fixes.append(f"environment.group_size={fitting(workable, None)}")
+    if agent.minibatch and agent.minibatch % ranks:
+        causes.append(f"A minibatch of {agent.minibatch} cannot be divided among {_ranks(ranks)}.")
+        fixes.append(f"agent.minibatch={math.ceil(agent.minibatch / ranks) * ranks}")
+    if causes or not found:
+        raise RollcastError(f"{' '.join(causes)} This works: {' '.join(fixes)}")
+    return Sizes(count, found, ranks)
+
+
+def _ranks(ranks: int) -> str:
+    return "1 rank" if ranks == 1 else f"{ranks} ranks"
+
+
+def seat_groups(sizes: Sizes, capacities: Sequence[int]) -> list[int]:
+    """Return each group's server, filling the servers in proportion to what they offer."""
+    room = [capacity // sizes.group_size for capacity in capacities]
+    seats = [((n + 1) / seats, server) for server, seats in enumerate(room) for n in range(seats)]
+    return [server for _, server in sorted(seats)[: sizes.groups]]
+
+
+def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:
+    """Return the fewest cores that a rank has to itself, given each one's host and cores."""
+    shares = []
+    for host, cores in affinities:
+        rivals = sum(host == other and not set(cores).isdisjoint(its) for other, its in affinities)
+        shares.append(len(cores) // rivals)
+    return max(1, min(shares))
+
+
+def choose_processes(layout: LayoutConfig, sizes: Sizes, cores: int) -> tuple[int, int]:
+    """Return each rank's actors and server workers. Neither changes what is learned."""
+    groups = sizes.groups // sizes.ranks
+    actors = layout.actors or (cores if layout.envs == "inline" else max(1, cores // 4))
+    return min(actors, groups), min(layout.workers or cores, groups)
+
+
+def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
+    """A small dense network gains less from a second thread than its actors lose."""
+    return layout.threads or (min(cores, _MOST_THREADS) if heavy else 1)

@@ -1,0 +1,1 @@
+"""Hosts groups of environments, and is their client. Never imports torch."""

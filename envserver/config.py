@@ -1,0 +1,74 @@
+"""The `environment` section."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.runtime.config import Section
+from rollcast.runtime.errors import RollcastError
+
+
+class EnvironmentConfig(Section):
+    id: str | None = None
+    kwargs: dict[str, Any] = {}
+    wrappers: list[str] = []
+    max_episode_steps: PositiveInt | None = None
+    vectorize: Literal["auto", "scalar"] = "auto"
+    count: PositiveInt | None = None
+    """Environments in the whole run. With `servers`, None takes all that they offer."""
+    group_size: PositiveInt | None = None
+    max_group_size: PositiveInt = 4
+    """Without `group_size`, groups are as large as divides evenly, up to this."""
+    servers: list[str] = []
+    connect_timeout_s: PositiveFloat = 5.0
+    step_timeout_s: PositiveFloat = 300.0
+    max_restarts: NonNegativeInt = 10
+
+    @field_validator("servers", "wrappers", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("servers")
+    @classmethod
+    def _distinct_addresses(cls, texts: list[str]) -> list[str]:
+        addresses = [str(Address.parse(text)) for text in texts]
+        for address in addresses:
+            if addresses.count(address) > 1:
+                raise RollcastError(f"environment.servers has {address} twice. List it once.")
+        return addresses
+
+    @field_validator("id")
+    @classmethod
+    def _anchor_id(cls, name: str | None) -> str | None:
+        return name and _anchored(name)
+
+    @field_validator("wrappers")
+    @classmethod
+    def _anchor_wrappers(cls, names: list[str]) -> list[str]:
+        return [_anchored(name) for name in names]
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [Address.parse(text) for text in self.servers]
+
+    @property
+    def customized(self) -> bool:
+        return bool(
+            self.kwargs or self.wrappers or self.max_episode_steps or self.vectorize != "auto"
+        )
+
+    @property
+    def recipe(self) -> Recipe:
+        if not self.id:
+            raise RollcastError("There is no environment to make. Give environment.id=ID.")
+        return Recipe(self.id, self.kwargs, self.wrappers, self.max_episode_steps, self.vectorize)
+
+
+def _anchored(name: str) -> str:
+    """Make a file's path absolute, so that a run can be tested from any folder."""
+    file, separator, rest = name.strip().partition(".py:")
+    return f"{Path(file).expanduser().absolute()}{separator}{rest}" if separator else file

@@ -1,0 +1,1 @@
+"""Recipes for families of environments."""

@@ -1,0 +1,108 @@
+"""The Atari recipe: no-op starts, FIRE on reset, 4 frames a step, 84x84 grey, stacked 4 deep."""
+
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rollcast.envserver.recipe import Recipe, Source
+
+_FRAME_SKIP = 4
+_NATIVE_ARGUMENTS = {
+    "game",
+    "repeat_action_probability",
+    "full_action_space",
+    "max_num_frames_per_episode",
+}
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
+    kwargs = spec.kwargs | recipe.kwargs
+    preprocess = kwargs.pop("preprocess", kwargs.get("obs_type") != "ram")
+
+    def limited(env: gym.Env) -> gym.Env:
+        limit = recipe.max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    def raw(**more: Any) -> gym.Env:
+        _quieten()
+        return gym.make(spec.id, disable_env_checker=True, **kwargs, **more)
+
+    if not preprocess:
+        return Source(lambda: limited(raw()))
+
+    del kwargs["frameskip"]
+    skip = recipe.kwargs.get("frameskip", _FRAME_SKIP)
+    stack = kwargs.pop("stack", 4)
+    clip_reward = kwargs.pop("clip_reward", True)
+    life_loss_terminates = kwargs.pop("life_loss_terminates", True)
+
+    def scalar() -> gym.Env:
+        frames = gym.wrappers.AtariPreprocessing(raw(frameskip=1), frame_skip=skip)
+        return limited(_FireOnReset(frames))
+
+    def vector(size: int) -> VectorEnv:
+        from ale_py.vector_env import AtariVectorEnv
+
+        _quieten()
+        # One thread, because a server spreads groups over its workers.
+        games = AtariVectorEnv(
+            num_envs=size,
+            num_threads=1,
+            frameskip=skip,
+            stack_num=1,
+            reward_clipping=False,
+            **kwargs,
+        )
+        return _SingleFrames(games)
+
+    native = kwargs.keys() <= _NATIVE_ARGUMENTS and not recipe.max_episode_steps
+    return Source(scalar, vector if native else None, stack, clip_reward, life_loss_terminates)
+
+
+def _quieten() -> None:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+class _FireOnReset(gym.Wrapper):
+    """Some games wait for FIRE before they start."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        game: Any = self.unwrapped
+        if "FIRE" in (meanings := game.get_action_meanings()):
+            observation, _, _, _, info = self.env.step(meanings.index("FIRE"))
+        return observation, info
+
+
+class _SingleFrames(VectorEnv):
+    """ale-py's vector environment without its stack axis.
+
+    It is reset by mask, since its same-step mode replaces the last `info` of an episode.
+    """
+
+    def __init__(self, games: Any) -> None:
+        self._games = games
+        self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+        self.num_envs = games.num_envs
+        self.single_action_space = games.single_action_space
+        frame_shape = games.single_observation_space.shape[1:]
+        self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, "uint8")
+
+    def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
+        # ale-py counts up from the seed, and takes only a C int.
+        seed = None if seed is None else seed % (2**31 - self.num_envs)
+        frames, info = self._games.reset(seed=seed, options=options)
+        return frames[:, 0], info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        frames, reward, terminated, truncated, info = self._games.step(actions)
+        del info["env_id"]
+        return frames[:, 0], reward, terminated, truncated, info

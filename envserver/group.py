@@ -1,0 +1,119 @@
+"""A group: B environments stepped together, with their raw episode returns kept apart."""
+
+import traceback
+from collections.abc import Sequence
+from contextlib import closing
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.envserver.naming import find_wrapper
+from rollcast.envserver.native import NativeBatch, as_batch
+from rollcast.envserver.recipe import Recipe, Source
+from rollcast.envserver.scalar import ScalarBatch
+from rollcast.envserver.sources import resolve
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.steps import Step
+from rollcast.runtime.errors import RollcastError
+
+
+class Group:
+    def __init__(self, recipe: Recipe, size: int) -> None:
+        self._source = resolve(recipe)
+        self._batch, stack = _make_batch(self._source, recipe, size)
+        self.description = Description(
+            name=recipe.id,
+            observation_space=self._batch.observation_space,
+            action_space=self._batch.action_space,
+            stack=stack,
+            native=isinstance(self._batch, NativeBatch),
+            customized=recipe.customized,
+        )
+        self._returns = np.zeros(size)
+        self._lengths = np.zeros(size, np.int64)
+        self._lives = np.zeros(size)
+
+    def reset(self, seeds: Sequence[int]) -> Leaves:
+        self._returns[:] = self._lengths[:] = self._lives[:] = 0
+        observation = self._batch.reset(seeds)
+        _require_finite("an observation", observation)
+        return observation
+
+    def step(self, action: Leaves) -> Step:
+        step = self._batch.step(action)
+        _require_finite("an observation", step.observation + step.final_observation)
+        _require_finite("a reward", (step.reward,))
+        self._returns += step.reward
+        self._lengths += 1
+        if step.final_observation:
+            envs = np.flatnonzero(step.terminated | step.truncated)
+            totals = envs.tolist(), self._returns[envs].tolist(), self._lengths[envs].tolist()
+            step = step._replace(episodes=list(zip(*totals, strict=True)))
+            self._returns[envs] = self._lengths[envs] = 0
+        if self._source.clip_reward:
+            step = step._replace(reward=np.sign(step.reward))
+        return self._end_lost_lives(step) if self._source.life_loss_terminates else step
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def _end_lost_lives(self, step: Step) -> Step:
+        """Mark a lost life as terminal, though the game goes on from the same observation."""
+        ended = step.terminated | step.truncated
+        lost = step.info["lives"] < self._lives
+        self._lives = np.where(ended, 0, step.info["lives"])
+        if not lost.any():
+            return step
+        final = [leaf.copy() for leaf in step.observation]
+        for leaf, last in zip(final, step.final_observation, strict=False):
+            leaf[ended] = last
+        return step._replace(
+            terminated=step.terminated | lost,
+            final_observation=tuple(leaf[ended | lost] for leaf in final),
+        )
+
+
+def describe(recipe: Recipe) -> Description:
+    """Make one environment to learn its spaces, and check that the wire can carry them."""
+    try:
+        with closing(Group(recipe, 1)) as group:
+            return Description.from_data(group.description.to_data())
+    except RollcastError:
+        raise
+    except Exception as error:
+        # The frames of the environment's own code are the ones that help.
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        raise RollcastError(
+            f"Cannot make {recipe.id}: {type(error).__name__}: {error}\n"
+            f"{''.join(traceback.format_list(frames))}"
+            "Check its arguments and wrappers, and that its packages are installed."
+        ) from None
+
+
+def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch | ScalarBatch, int]:
+    """Return the batch and the depth of its frame stack."""
+    if source.vector and recipe.vectorize == "auto" and not recipe.wrappers:
+        vector = source.vector(size)
+        if batch := as_batch(vector):
+            return batch, source.stack
+        vector.close()
+    wrappers = [find_wrapper(text) for text in recipe.wrappers]
+    envs, stack = [], source.stack
+    for _ in range(size):
+        env = source.scalar()
+        for wrap in wrappers:
+            env = wrap(env)
+        # Taking this wrapper off, and declaring its depth, sends each frame only once.
+        if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
+            env, stack = env.env, env.stack_size
+        envs.append(env)
+    return ScalarBatch(envs), stack
+
+
+def _require_finite(what: str, arrays: Leaves) -> None:
+    for array in arrays:
+        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
+            raise RollcastError(
+                f"The environment returned {what} with NaN or infinity in it. Return finite numbers."
+            )

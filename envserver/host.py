@@ -1,0 +1,87 @@
+"""A worker's logic: the groups that it hosts, and which requests they may answer.
+
+No action is applied twice or out of order: an old epoch is refused, and a repeated `seq` is
+answered from the last reply.
+"""
+
+import logging
+from dataclasses import dataclass
+
+from rollcast.envserver.group import Group
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.codec import Message, ProtocolError, numbered
+from rollcast.proto.sockets import RefusalError
+from rollcast.proto.steps import read_leaves, step_to_message
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Slot:
+    epoch: int
+    size: int
+    group: Group | None = None
+    seq: int = -1
+    reply: Message | None = None
+
+
+class Host:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._slots: dict[tuple[str, int], _Slot] = {}
+
+    def admit(self, run: str, group: int, epoch: int, size: int) -> None:
+        """Expect a group. A new epoch gets new environments, as a fault may spoil the old."""
+        slot = self._slots.get((run, group))
+        if slot is None or slot.epoch != epoch:
+            self._drop((run, group))
+            self._slots[run, group] = _Slot(epoch, size)
+
+    def clear(self) -> None:
+        for key in list(self._slots):
+            self._drop(key)
+
+    def handle(self, request: Message) -> Message:
+        if request.kind not in ("reset", "step"):
+            raise ProtocolError(f"This endpoint takes reset and step, not {request.kind!r:.40}.")
+        key = request.field("run", str), request.field("group", int)
+        epoch, seq = request.field("epoch", int), request.field("seq", int)
+        slot = self._slots.get(key)
+        if slot is None or epoch > slot.epoch:
+            raise RefusalError("not_open", f"Group {key[1]} is not open at epoch {epoch}.")
+        if epoch < slot.epoch:
+            raise RefusalError("old_epoch", f"Group {key[1]} has moved on to epoch {slot.epoch}.")
+        if seq == slot.seq and slot.reply:
+            return slot.reply
+        if seq != slot.seq + 1:
+            raise RefusalError("bad_seq", f"Group {key[1]} expects seq {slot.seq + 1}, not {seq}.")
+        try:
+            reply = (self._reset if request.kind == "reset" else self._step)(slot, request)
+        except ProtocolError:
+            raise
+        except Exception:
+            self._drop(key)  # some of its environments may have stepped
+            raise
+        slot.seq, slot.reply = seq, reply
+        return reply
+
+    def _reset(self, slot: _Slot, request: Message) -> Message:
+        seeds = request.field("seeds", list)
+        if len(seeds) != slot.size or not all(type(s) is int and 0 <= s < 2**31 for s in seeds):
+            raise ProtocolError(f"A reset needs {slot.size} seeds, each from 0 to 2^31 - 1.")
+        slot.group = slot.group or Group(self._recipe, slot.size)
+        return Message("started", {}, numbered("observation", slot.group.reset(seeds)))
+
+    def _step(self, slot: _Slot, request: Message) -> Message:
+        if slot.group is None:
+            raise ProtocolError("A group must be reset before its first step.")
+        action = read_leaves(request, "action", slot.group.description.action_leaves, slot.size)
+        return step_to_message(slot.group.step(action))
+
+    def _drop(self, key: tuple[str, int]) -> None:
+        slot = self._slots.pop(key, None)
+        try:
+            if slot and slot.group:
+                slot.group.close()
+        except Exception:
+            log.exception("Group %d failed to close", key[1])

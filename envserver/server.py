@@ -1,0 +1,161 @@
+"""The address that users type: it describes the environment, seats groups and keeps workers alive.
+
+Steps never pass through it, and it runs none of the environment's code, so it outlives any fault.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.roster import Roster
+from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.sockets import Listener, Request, error_reply
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import Channel, run_child
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    recipe: Recipe, capacity: int, workers: int, bind: Address, ready: Callable[[Address], None]
+) -> None:
+    """Serve until interrupted. `ready` is told the address once the workers are up."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(closing(Listener(bind)))
+        folder = stack.enter_context(ipc_folder()) if bind.path else None
+        pool = stack.enter_context(closing(_Workers(recipe, listener.address.host, folder)))
+        description = pool.start(workers)
+        ready(listener.address)
+        welcome = {"description": description, "capacity": capacity, "workers": workers}
+        _Front(listener, pool, Roster(capacity, workers), Message("welcome", welcome)).run()
+
+
+class _Workers:
+    """Worker processes, replaced when they die."""
+
+    def __init__(self, recipe: Recipe, host: str, folder: Path | None) -> None:
+        self._recipe, self._host, self._folder = recipe, host, folder
+        self.children: dict[int, Child] = {}
+        self.addresses: dict[int, Address] = {}
+
+    def start(self, count: int) -> dict[str, Any]:
+        """Wait for the first workers, and return the environment's description."""
+        for index in range(count):
+            self._spawn(index, describe=index == 0)
+        reports = [self._hear(index, None) for index in range(count)]
+        return reports[0]["description"]
+
+    def check(self) -> None:
+        for index, child in self.children.items():
+            try:
+                self._hear(index, 0)
+            except RollcastError as fate:
+                log.warning("%s Starting another.", fate)
+                stop_children([child])
+                self.addresses.pop(index, None)
+                self._spawn(index, describe=False)
+
+    def close(self) -> None:
+        stop_children(self.children.values())
+
+    def _spawn(self, index: int, describe: bool) -> None:
+        bind = Address(path=f"{self._folder}/{index}") if self._folder else Address(self._host)
+        if bind.path:
+            Path(bind.path).unlink(missing_ok=True)
+        spec = {"recipe": asdict(self._recipe), "bind": str(bind), "describe": describe}
+        self.children[index] = Child(
+            f"Worker {index}", "rollcast.envserver.worker", spec, scratch=self._folder
+        )
+
+    def _hear(self, index: int, timeout_s: float | None) -> Any:
+        if report := self.children[index].report(timeout_s):
+            self.addresses[index] = Address.parse(report["address"])
+        return report
+
+
+class _Front:
+    def __init__(self, listener: Listener, pool: _Workers, roster: Roster, welcome: Message):
+        self._listener, self._pool, self._roster, self._welcome = listener, pool, roster, welcome
+        self._served: str | None = None
+
+    def run(self) -> None:
+        postponed: list[Request] = []
+        while True:
+            poller = zmq.Poller()
+            poller.register(self._listener.socket, zmq.POLLIN)
+            for child in self._pool.children.values():
+                poller.register(child.channel.fileno(), zmq.POLLIN)
+            poller.poll(1000)
+            self._pool.check()
+            requests, postponed = [*postponed, *iter(self._listener.receive, None)], []
+            for request in requests:
+                try:
+                    reply = self._answer(request.message)
+                except RollcastError as error:
+                    reply = error_reply(error)
+                if reply is None:
+                    postponed.append(request)
+                else:
+                    self._listener.reply(request, reply)
+            self._roster.expire(time.monotonic())
+            self._follow_run()
+
+    def _answer(self, request: Message) -> Message | None:
+        """Return the reply, or None while the worker that it needs is starting."""
+        match request.kind:
+            case "hello":
+                return self._welcome
+            case "hold":
+                self._roster.hold(request.field("run", str), time.monotonic())
+                return Message("held")
+            case "release":
+                self._roster.release(request.field("run", str))
+                return Message("released")
+            case "open":
+                return self._open(request)
+        raise ProtocolError(
+            f"This address takes hello, hold, open and release, not {request.kind!r:.40}."
+        )
+
+    def _open(self, request: Message) -> Message | None:
+        run = request.field("run", str)
+        seat = {name: request.field(name, int) for name in ("group", "epoch", "size")}
+        self._roster.hold(run, time.monotonic())
+        self._follow_run()
+        worker = self._roster.seat(**seat)
+        if (address := self._pool.addresses.get(worker)) is None:
+            return None
+        self._pool.children[worker].channel.send({"admit": {"run": run, **seat}})
+        return Message("opened", {"path": address.path} if address.path else {"port": address.port})
+
+    def _follow_run(self) -> None:
+        """Close the last run's environments when the hold changes hands."""
+        if self._served != self._roster.run:
+            self._served = self._roster.run
+            log.info("Serving a run." if self._served else "Free for the next run.")
+            for child in self._pool.children.values():
+                child.channel.send({"clear": True})
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    """The server that a run starts for itself."""
+    serve(
+        Recipe(**spec["recipe"]),
+        spec["capacity"],
+        spec["workers"],
+        Address.parse(spec["bind"]),
+        lambda address: parent.send({"address": str(address)}),
+    )
+
+
+if __name__ == "__main__":
+    run_child(main)

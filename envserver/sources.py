@@ -1,0 +1,57 @@
+"""Resolves a recipe into the ways of making its environments."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from rollcast.envserver.envs.atari import atari_source, is_atari
+from rollcast.envserver.naming import find_environment
+from rollcast.envserver.native import SingleEnv
+from rollcast.envserver.recipe import Recipe, Source
+from rollcast.runtime.errors import RollcastError
+
+
+def resolve(recipe: Recipe) -> Source:
+    found = find_environment(recipe.id)
+    if not isinstance(found, EnvSpec):
+        return _from_factory(found, recipe)
+    if is_atari(found):
+        return atari_source(found, recipe)
+    kwargs: dict[str, Any] = dict(recipe.kwargs)
+    if recipe.max_episode_steps:
+        kwargs["max_episode_steps"] = recipe.max_episode_steps
+    vector = partial(gym.make_vec, found, vectorization_mode="vector_entry_point", **kwargs)
+    if found.entry_point is None:
+        return Source(lambda: SingleEnv(vector(1)), vector)
+
+    def scalar() -> gym.Env:
+        # By id, since Gymnasium takes a spec's own wrappers and checker over these arguments.
+        return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
+
+    has_vector = found.vector_entry_point is not None and not found.additional_wrappers
+    return Source(scalar, vector if has_vector else None)
+
+
+def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
+    """A class or function makes a vector environment if it takes `num_envs`."""
+    takes_count = "num_envs" in inspect.signature(factory).parameters
+
+    def vector(size: int) -> VectorEnv:
+        return factory(num_envs=size, **recipe.kwargs)
+
+    def scalar() -> gym.Env:
+        env = SingleEnv(vector(1)) if takes_count else factory(**recipe.kwargs)
+        if not isinstance(env, gym.Env):
+            raise RollcastError(
+                f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one, or take "
+                "a `num_envs` argument and return a VectorEnv."
+            )
+        limit = recipe.max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit else env
+
+    return Source(scalar, vector if takes_count and not recipe.max_episode_steps else None)

@@ -1,0 +1,61 @@
+"""A worker process: steps its groups for clients, which talk to it directly."""
+
+from contextlib import closing
+from typing import Any
+
+import zmq
+
+from rollcast.envserver.group import describe
+from rollcast.envserver.host import Host
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.sockets import Listener, error_reply
+from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
+
+MAX_TIMEOUT_S = 10**8
+
+
+def main(spec: dict[str, Any], server: Channel) -> None:
+    recipe = Recipe(**spec["recipe"])
+    description = describe(recipe).to_data() if spec["describe"] else None
+    host = Host(recipe)
+    with closing(Listener(Address.parse(spec["bind"]))) as listener:
+        server.send({"address": str(listener.address), "description": description})
+        try:
+            _serve(listener, host, server)
+        finally:
+            host.clear()
+
+
+def _serve(listener: Listener, host: Host, server: Channel) -> None:
+    poller = zmq.Poller()
+    poller.register(listener.socket, zmq.POLLIN)
+    poller.register(server.fileno(), zmq.POLLIN)
+    while True:
+        # Orders come first: the server sends one before it tells a client to come here.
+        if server.fileno() in dict(poller.poll()):
+            order = server.receive()
+            if "admit" in order:
+                host.admit(**order["admit"])
+            else:
+                host.clear()
+        elif request := listener.receive():
+            listener.reply(request, _answer(host, request.message))
+
+
+def _answer(host: Host, request: Message) -> Message:
+    try:
+        timeout_s = request.fields.get("timeout_s", 0)
+        if type(timeout_s) not in (int, float) or not timeout_s >= 0:
+            raise ProtocolError("`timeout_s` must be a number of seconds, or 0 for no limit.")
+        set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
+        return host.handle(request)
+    except Exception as error:
+        return error_reply(error)
+    finally:
+        set_watchdog(0)
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,1 @@
+"""Configuration, run folders, reports and evaluation."""

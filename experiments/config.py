@@ -1,0 +1,111 @@
+"""A run's whole configuration, and plain words for what is wrong with one."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import (
+    BaseModel,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+)
+
+from rollcast.agents.interface import AgentConfig
+from rollcast.agents.registry import find_agent
+from rollcast.deploy.layout import LayoutConfig
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.learner.config import CheckpointConfig, TrainingConfig
+from rollcast.runtime.config import Section
+from rollcast.runtime.errors import RollcastError, nearest
+
+
+class TestingConfig(Section):
+    episodes: PositiveInt = 100
+
+
+class Config(Section):
+    seed: NonNegativeInt = 0
+    experiment: str = "default"
+    outputs: str = "runs"
+    run_dir: str | None = None
+    environment: EnvironmentConfig = EnvironmentConfig()
+    agent: SerializeAsAny[AgentConfig]
+    layout: LayoutConfig = LayoutConfig()
+    training: TrainingConfig = TrainingConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    testing: TestingConfig = TestingConfig()
+
+    @field_validator("seed")
+    @classmethod
+    def _fits_the_wire(cls, seed: int) -> int:
+        if seed >= 2**63:
+            raise ValueError("input should be less than 2^63")
+        return seed
+
+    @field_validator("experiment")
+    @classmethod
+    def _is_a_folder_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[^/\0]+", name) or name in (".", ".."):
+            raise ValueError("input should be one folder's name; `outputs` says where it goes")
+        return name
+
+
+def validate(data: dict[str, Any]) -> Config:
+    if not isinstance(data.get("agent"), dict):
+        raise RollcastError("`agent` must be a section with a `name`, such as ppo.")
+    agent_config = find_agent(str(data["agent"].get("name"))).Config
+    keys = [*_keys(Config), *_keys(agent_config, "agent.")]
+    try:
+        agent = agent_config.model_validate(data["agent"])
+    except ValidationError as error:
+        raise RollcastError(_explain(error, ("agent",), keys)) from None
+    try:
+        return Config.model_validate(data | {"agent": agent})
+    except ValidationError as error:
+        raise RollcastError(_explain(error, (), keys)) from None
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
+
+
+def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:
+    lines = []
+    for problem in error.errors():
+        key, value = ".".join(map(str, (*section, *problem["loc"]))), problem["input"]
+        if problem["type"] == "extra_forbidden":
+            while isinstance(value, dict) and value:  # name the whole key that was typed
+                name, value = next(iter(value.items()))
+                key = f"{key}.{name}"
+            lines.append(f"There is no key {key}. {_hint(key, keys)}")
+        elif problem["type"] == "model_type":
+            lines.append(f"{key} is a section. Set one of {', '.join(_beside(f'{key}.', keys))}.")
+        else:
+            rule = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+            lines.append(f"{key} is {value!r:.80}, but {rule[0].lower()}{rule[1:]}.")
+    return "\n".join(lines)
+
+
+def _hint(key: str, keys: list[str]) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = {known.rpartition(".")[2]: known for known in _beside(key, keys)}
+    elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
+    if elsewhere:
+        return f"Did you mean {nearest(key, elsewhere) or elsewhere[0]}?"
+    if match := siblings.get(nearest(name, siblings) or ""):
+        return f"Did you mean {match}?"
+    if not (section and siblings) and (match := nearest(key, keys)):
+        return f"Did you mean {match}?"
+    choices = siblings.values() if section and siblings else Config.model_fields
+    return f"Choose from {', '.join(choices)}."
+
+
+def _beside(key: str, keys: list[str]) -> list[str]:
+    return [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]

@@ -1,0 +1,82 @@
+"""What a run shows as it goes: a live bar on a terminal, and plain lines anywhere else."""
+
+import logging
+from datetime import timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rollcast.learner.config import TrainingConfig
+from rollcast.learner.tally import Tally
+
+_LINE_EVERY_S = 5.0
+
+
+def fraction_done(tally: Tally, limits: TrainingConfig) -> float | None:
+    """Return how near the run is to the nearest of its limits, if it has one that counts up."""
+    pairs = (
+        (tally.steps, limits.steps),
+        (tally.episodes, limits.episodes),
+        (tally.seconds, limits.seconds),
+    )
+    return max((min(1.0, done / limit) for done, limit in pairs if limit), default=None)
+
+
+def status(tally: Tally, done: float | None) -> str:
+    parts = [f"{tally.steps:,} steps"]
+    if tally.mean_return is not None:
+        parts.append(f"return {tally.mean_return:,.1f}")
+    if speed := tally.steps_per_second:
+        parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
+        if done:
+            parts.append(f"{timedelta(seconds=round(tally.steps * (1 / done - 1) / speed))} left")
+    return "  ".join(parts)
+
+
+class Display:
+    """Everything that it says also goes to the log file."""
+
+    def __init__(self, log: Path, limits: TrainingConfig) -> None:
+        self._limits = limits
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._file = logging.FileHandler(log, encoding="utf-8")
+        self._file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._log = logging.Logger("rollcast.train")
+        self._log.addHandler(self._file)
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            console=self._console,
+            refresh_per_second=4,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._next_line_s = 0.0
+
+    def say(self, text: str) -> None:
+        self.record(text)
+        self._console.print(text)
+
+    def record(self, text: str) -> None:
+        self._log.info(text)
+
+    def show(self, tally: Tally) -> None:
+        done, live = fraction_done(tally, self._limits), self._console.is_interactive
+        if live:
+            total = None if done is None else 1
+            self._bar.update(
+                self._task, description=status(tally, done), completed=done, total=total
+            )
+            self._bar.start()
+        if tally.seconds >= self._next_line_s:
+            self._next_line_s = tally.seconds + _LINE_EVERY_S
+            (self.record if live else self.say)(status(tally, done))
+
+    def stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+    def close(self) -> None:
+        self.stop_bar()
+        self._file.close()

@@ -1,0 +1,128 @@
+"""Plays a run's last checkpoint, taking the policy's best action at every step."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from rollcast.accel.backend import load_backend
+from rollcast.actors.collector import Collector, begin
+from rollcast.agents.interface import Policy
+from rollcast.envserver.client import UnreachableError, holding, survey
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.group import describe
+from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.experiments.config import Config, validate
+from rollcast.experiments.overrides import Settings, apply
+from rollcast.experiments.presets import compose
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
+from rollcast.proto.connection import Waiting, wait_for
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.seeding import env_seeds
+
+_MOST_ENVS = 10
+_TESTABLE = ("environment", "testing", "seed", "layout.inference")
+
+
+@dataclass(frozen=True)
+class Played:
+    total: float
+    length: int
+    info: dict[str, float]
+
+
+def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
+    """Return the contents of `test-results.json`."""
+    config = _test_config(run, settings)
+    if not (paths := list_checkpoints(run.checkpoints)):
+        raise RollcastError(f"{run.path} has no checkpoint yet. Wait for one, or stop the run.")
+    checkpoint, episodes = load_checkpoint(paths[-1]), config.testing.episodes
+    trained_on = checkpoint.agent.description
+    with ExitStack() as stack:
+        size = min(episodes, config.environment.count or _MOST_ENVS, _MOST_ENVS)
+        link, description, size = _open(config.environment, trained_on, size, stack)
+        if description.interface != trained_on.interface:
+            raise RollcastError(
+                f"The policy cannot play this environment.\n  It was trained on {trained_on}\n"
+                f"  and this is {description}\nGive the same id, arguments and wrappers."
+            )
+        policy = checkpoint.agent.policy(load_backend(), checkpoint.weights)
+        seeds = env_seeds(size, config.seed, "test")
+        played = wait_for(_play(link, policy, seeds, description.stack, episodes))
+    keys = sorted({key for episode in played for key in episode.info})
+    return {
+        "environment": description.name,
+        "checkpoint_steps": checkpoint.steps,
+        "mean_return": fmean(episode.total for episode in played),
+        "returns": [episode.total for episode in played],
+        "lengths": [episode.length for episode in played],
+        "metrics": {key: fmean(e.info[key] for e in played if key in e.info) for key in keys},
+    }
+
+
+def _test_config(run: RunFolder, settings: Settings) -> Config:
+    saved, settings = run.read_config(), dict(settings)
+    if isinstance(settings.get("environment"), str):
+        preset = compose({"environment": settings.pop("environment")})
+        saved["environment"] = preset.environment.model_dump()
+    config = validate(apply([saved], settings))
+    for key in settings:
+        if not any(key == known or key.startswith(f"{known}.") for known in _TESTABLE):
+            raise RollcastError(f"{key} cannot change in a test. Only {', '.join(_TESTABLE)} can.")
+    if config.environment.id and "environment.servers" not in settings:
+        # The run's servers may be long gone, and this machine can make the environment.
+        return validate(apply([saved], settings | {"environment.servers": []}))
+    return config
+
+
+def _open(
+    environment: EnvironmentConfig, trained_on: Description, size: int, stack: ExitStack
+) -> tuple[Link, Description, int]:
+    if not environment.servers:
+        description = describe(environment.recipe)
+        return stack.enter_context(closing(InlineLink(environment.recipe, size))), description, size
+    run, timeout_s = secrets.token_hex(8), environment.connect_timeout_s
+    try:
+        (offer,) = survey(environment.addresses[:1], timeout_s)
+    except UnreachableError as error:
+        raise RollcastError(
+            f"{error} To test without a server, name the environment with environment.id=ID; "
+            f"the run's server called it {trained_on.name!r}."
+        ) from None
+    stack.enter_context(holding([offer.address], run, timeout_s))
+    link = ServedLink(
+        server=offer.address,
+        description=offer.description,
+        run=run,
+        group=0,
+        epoch=0,
+        size=min(size, offer.capacity),
+        connect_timeout_s=timeout_s,
+        step_timeout_s=environment.step_timeout_s,
+    )
+    return stack.enter_context(closing(link)), offer.description, link.size
+
+
+def _play(
+    link: Link, policy: Policy, seeds: Sequence[int], stack: int, episodes: int
+) -> Waiting[list[Played]]:
+    """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
+    quotas = np.bincount(np.arange(episodes) % len(seeds))
+    played: list[Played] = []
+    carry = yield from begin(link, seeds, stack)
+    while quotas.any():
+        collector = Collector(link, policy, carry, unroll=1, rng=None)
+        step = yield from collector.step()
+        carry = collector.carry()
+        for env, total, length in step.episodes:
+            if quotas[env]:
+                quotas[env] -= 1
+                info = {key: float(x[env]) for key, x in step.info.items() if np.isfinite(x[env])}
+                played.append(Played(total, length, info))
+    return played

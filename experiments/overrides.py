@@ -1,0 +1,54 @@
+"""Reads Hydra's `key=value` overrides."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rollcast.runtime.errors import RollcastError
+
+Settings = dict[str, Any]
+"""Values by dotted key."""
+
+_PLAIN_TEXT = re.compile(r"(?P<key>[\w.]+)=(?P<text>[^\[\]{}'\",]+)")
+
+
+def parse(overrides: Sequence[str]) -> Settings:
+    settings = {}
+    for text in overrides:
+        try:
+            (override,) = OverridesParser.create().parse_overrides([text.strip()])
+        except HydraException:
+            # Hydra's grammar has no place for accents or brackets, but paths and names do.
+            if not (plain := _PLAIN_TEXT.fullmatch(text.strip())):
+                raise RollcastError(
+                    f"Cannot read {text!r}. Write KEY=VALUE with no spaces around the =, and quote "
+                    "a list whole, as in 'agent.hidden=[64,64]'."
+                ) from None
+            settings[plain["key"]] = plain["text"]
+            continue
+        if override.is_sweep_override():
+            raise RollcastError(
+                f"{text!r} gives several values. Give one, put a list in [brackets], or put text "
+                "that has a comma in quotes."
+            )
+        settings[override.key_or_group] = None if override.is_delete() else override.value()
+    return settings
+
+
+def apply(base: Sequence[dict[str, Any]], settings: Settings) -> dict[str, Any]:
+    """Merge the layers of `base` in turn, put `settings` on top, and resolve each `${key}`."""
+    try:
+        merged = OmegaConf.merge(*base)
+        for key, value in settings.items():
+            OmegaConf.update(merged, key, value)
+        return OmegaConf.to_container(merged, resolve=True)  # type: ignore[return-value]
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        raise RollcastError(
+            f"Cannot apply the overrides: {str(error).splitlines()[0]}. Check each key, and write "
+            "a literal ${ as \\${."
+        ) from None

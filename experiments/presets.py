@@ -1,0 +1,68 @@
+"""Composes a configuration: defaults, then presets, then what the user typed."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollcast.experiments.config import Config, validate
+from rollcast.experiments.overrides import Settings, apply
+from rollcast.runtime.errors import RollcastError, suggest
+
+_DEFAULT_AGENT, _DEFAULT_ENVIRONMENT = "ppo", "cartpole"
+
+
+@cache
+def presets() -> dict[str, dict[str, Any]]:
+    """Each has `common` settings, those tuned for `agents`, and may extend another."""
+    paths = sorted((Path(__file__).parent / "tuned").glob("*.yaml"))
+    return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
+
+
+def preset_for(env_id: str) -> str | None:
+    """Return the preset made for this id, or else the one for its family."""
+    for name, preset in presets().items():
+        if preset["common"].get("environment", {}).get("id") == env_id:
+            return name
+    for name, preset in presets().items():
+        if any(fnmatchcase(env_id, pattern) for pattern in preset.get("family", ())):
+            return name
+    return None
+
+
+def compose(settings: Settings, served: str | None = None) -> Config:
+    """`served` is the name that env servers report. It only ever selects one of our presets."""
+    settings = dict(settings)
+    agent = _choice(settings, "agent") or str(settings.get("agent.name", _DEFAULT_AGENT))
+    preset, env_id = _choice(settings, "environment"), settings.get("environment.id")
+    if preset is None and (env_id or served):
+        preset = preset_for(str(env_id or served))
+    elif preset is None and not settings.get("environment.servers"):
+        preset = _DEFAULT_ENVIRONMENT
+    layers = [{"agent": {"name": agent}}, *_layers(preset, agent)]
+    if settings.get("environment.servers"):
+        layers.append({"environment": {"count": None}})
+    return validate(apply(layers, settings))
+
+
+def _choice(settings: Settings, group: str) -> str | None:
+    """Take out `group=NAME`, as opposed to `group={key: value}`."""
+    if group not in settings or isinstance(settings[group], dict):
+        return None
+    return str(settings.pop(group))
+
+
+def _layers(name: str | None, agent: str) -> Iterator[dict[str, Any]]:
+    if name is not None:
+        if name not in presets():
+            raise RollcastError(
+                f"There is no environment preset {name!r}. {suggest(name, presets())} "
+                f"For any Gymnasium id, write environment.id={name}."
+            )
+        preset = presets()[name]
+        yield from _layers(preset.get("extends"), agent)
+        yield preset["common"]
+        yield preset.get("agents", {}).get(agent, {})

@@ -1,0 +1,103 @@
+"""The folder that holds one run."""
+
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from rollcast.experiments.config import Config
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import check_format, write_atomically, write_json
+
+FORMAT = 1
+"""Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, config: Config) -> Self:
+        """Make a new folder. Nothing that is already there is ever written over."""
+        try:
+            if config.run_dir is None:
+                return cls(_dated_folder(Path(config.outputs).expanduser() / config.experiment))
+            path = Path(config.run_dir).expanduser()
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise RollcastError(
+                f"Cannot make the run folder {error.filename}: {error.strerror}. Give another "
+                "place with outputs=FOLDER or run_dir=FOLDER."
+            ) from None
+        for name in ("config.yaml", "checkpoints", "progress.csv", "summary.json"):
+            if (path / name).exists():
+                raise RollcastError(f"{path} already holds a run's {name}. Give a new run_dir.")
+        return cls(path)
+
+    @classmethod
+    def find(cls, text: str) -> list[Self]:
+        """Return the run at a path, or all the runs below it."""
+        path = Path(text).expanduser()
+        runs = [cls(found.parent) for found in sorted(path.glob("**/checkpoints"))]
+        runs = [run for run in runs if (run.path / "config.yaml").is_file()]
+        if not runs:
+            raise RollcastError(
+                f"There is no run with a checkpoint in {path}. Give the folder that "
+                "`rollcast train` printed."
+            )
+        return runs
+
+    def discard_if_blank(self) -> None:
+        """Take away a dated folder of a run that never began, unless a log has something to say."""
+        if not any(file.stat().st_size for file in self.path.glob("**/*") if file.is_file()):
+            shutil.rmtree(self.path)
+            with suppress(OSError):
+                for parent in self.path.parents[:4]:
+                    parent.rmdir()
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def log_of(self, process: str) -> Path:
+        (self.path / "logs").mkdir(exist_ok=True)
+        return self.path.absolute() / "logs" / f"{process}.log"
+
+    def write_config(self, config: Config) -> None:
+        document = {"format": FORMAT, **config.model_dump(mode="json")}
+        text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text.encode())
+
+    def read_config(self) -> dict[str, Any]:
+        path = self.path / "config.yaml"
+        try:
+            with path.open("rb") as file:
+                document = yaml.safe_load(file)
+        except yaml.YAMLError as error:
+            raise RollcastError(f"{path} is not valid YAML. Put this right: {error}") from None
+        check_format(path, document, FORMAT)
+        del document["format"]
+        return document
+
+    def write_result(self, name: str, result: dict[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **result})
+
+
+def _dated_folder(experiment: Path) -> Path:
+    while True:
+        day, moment = datetime.now().strftime("%Y-%m-%d %H-%M-%S").split()
+        (experiment / day).mkdir(parents=True, exist_ok=True)
+        try:
+            (experiment / day / moment).mkdir()
+        except FileExistsError:  # another run began in this second
+            time.sleep(0.2)
+            continue
+        path = experiment / day / moment / "config-0" / "replica-0"
+        path.mkdir(parents=True)
+        return path

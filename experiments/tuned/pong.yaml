@@ -1,0 +1,3 @@
+extends: atari
+common:
+  environment: {id: PongNoFrameskip-v4}

@@ -1,0 +1,1 @@
+"""The round loop: credits, the collective and checkpoints."""

@@ -1,0 +1,1 @@
+"""Messages, their codec, spaces on the wire, and sockets."""

@@ -1,0 +1,62 @@
+"""Addresses as users type them, and the private folder for sockets on one machine."""
+
+import ipaddress
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rollcast.runtime.errors import RollcastError
+
+_TCP = re.compile(r"(?:tcp://)?(?P<host>[\w.*-]+|\[[0-9a-f:.]+\]):(?P<port>\d+|\*)", re.I | re.A)
+_MAX_FOLDER_BYTES = 60  # a socket's whole path has to fit in about 100
+
+
+@dataclass(frozen=True)
+class Address:
+    """A TCP host and port (0 lets the system pick), or an ipc path."""
+
+    host: str = ""
+    port: int = 0
+    path: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        text = text.strip()
+        if text.startswith("ipc://") and text != "ipc://":
+            return cls(path=text.removeprefix("ipc://"))
+        match = _TCP.fullmatch(text)
+        port = int(match["port"].replace("*", "0")) if match else -1
+        if not match or not 0 <= port <= 65535:
+            raise RollcastError(
+                f"{text!r} is not an address. Write HOST:PORT, such as 127.0.0.1:5555, "
+                "or ipc://PATH."
+            )
+        host = match["host"].lower()
+        return cls("127.0.0.1" if host == "localhost" else host, port)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only this machine can reach it."""
+        try:
+            return bool(self.path) or ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return False
+
+    def __str__(self) -> str:
+        return f"ipc://{self.path}" if self.path else f"tcp://{self.host}:{self.port or '*'}"
+
+
+@contextmanager
+def ipc_folder() -> Iterator[Path]:
+    """A folder for socket files that only this user can enter, removed afterwards."""
+    short_enough = len(tempfile.gettempdir().encode()) <= _MAX_FOLDER_BYTES
+    folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=None if short_enough else "/tmp"))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,143 @@
+"""Messages to frames and back: a version byte, a msgpack header, then one frame per array.
+
+Arrays are views of frames that have already arrived, made only after their sizes and dtypes
+check out, so a header cannot make its reader allocate. Nothing is pickled.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgpack
+import numpy as np
+
+from rollcast.runtime.errors import RollcastError
+
+VERSION = 1
+MAX_HEADER_BYTES = 16 << 20
+MAX_ARRAY_BYTES = 1 << 30
+MAX_ARRAYS = 1024
+MAX_DIMENSIONS = 16
+
+DTYPES = {
+    name: np.dtype(name)
+    for name in ("|b1", "|i1", "<i2", "<i4", "<i8", "|u1", "<u2", "<u4", "<u8", "<f2", "<f4", "<f8")
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_VERSION_FRAME = bytes([VERSION])
+
+T = TypeVar("T")
+
+
+class ProtocolError(RollcastError):
+    """A message that breaks the protocol."""
+
+
+class Message(NamedTuple):
+    kind: str
+    fields: Mapping[str, Any] = {}
+    arrays: Mapping[str, np.ndarray] = {}
+
+    def field(self, name: str, kind: type[T]) -> T:
+        value = self.fields.get(name)
+        if type(value) is not kind:
+            raise ProtocolError(
+                f"A {self.kind!r:.40} message needs the field {name!r} as {kind.__name__}, "
+                f"not {value!r:.60}."
+            )
+        return value
+
+    def array(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        array = self.arrays.get(name)
+        if array is None or array.dtype != dtype or array.shape != shape:
+            found = "it has none" if array is None else f"not {array.dtype} {array.shape}"
+            raise ProtocolError(
+                f"A {self.kind!r:.40} message needs the array {name!r} as {dtype} {shape}, {found}."
+            )
+        return array
+
+
+def encode(message: Message, request_id: int = 0) -> list[Any]:
+    """Return the frames, as objects that offer their bytes."""
+    specs, buffers = [], []
+    for name, array in message.arrays.items():
+        if array.nbytes > MAX_ARRAY_BYTES:
+            raise ProtocolError(
+                f"The array {name!r} takes {array.nbytes:,} bytes, and the limit is "
+                f"{MAX_ARRAY_BYTES:,}. Lower environment.group_size or agent.unroll."
+            )
+        specs.append((name, _DTYPE_NAMES[array.dtype], array.shape))
+        buffers.append(np.ascontiguousarray(array))
+    header = {"kind": message.kind, "id": request_id, **message.fields, "arrays": specs}
+    return [_VERSION_FRAME, msgpack.packb(header), *buffers]
+
+
+def decode(frames: Sequence[bytes]) -> Message:
+    """Return the message, with read-only arrays and its request id as the field `id`."""
+    if len(frames) < 2 or len(frames[0]) != 1:
+        raise ProtocolError("A message starts with a one-byte version frame and a header frame.")
+    if frames[0] != _VERSION_FRAME:
+        raise ProtocolError(
+            f"The peer speaks protocol version {frames[0][0]}, and this release speaks {VERSION}. "
+            "Upgrade the older of the two."
+        )
+    if len(frames[1]) > MAX_HEADER_BYTES:
+        raise ProtocolError(f"The header is over the limit of {MAX_HEADER_BYTES:,} bytes.")
+    try:
+        header = msgpack.unpackb(frames[1])
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"The header is not valid msgpack: {error!r:.200}") from None
+    if type(header) is not dict or type(header.get("kind")) is not str:
+        raise ProtocolError("The header must be a map with a `kind` string.")
+    if type(header.setdefault("id", 0)) is not int:
+        raise ProtocolError("The header's `id` must be an integer.")
+    specs = header.pop("arrays", [])
+    if type(specs) is not list or len(specs) != len(frames) - 2 or len(specs) > MAX_ARRAYS:
+        raise ProtocolError(
+            f"`arrays` must list the {len(frames) - 2} frames after the header, "
+            f"up to a limit of {MAX_ARRAYS}."
+        )
+    return Message(header.pop("kind"), header, dict(map(_view, specs, frames[2:])))
+
+
+def is_shape(shape: Any) -> bool:
+    """Whether NumPy can make an array of this shape, given the bytes."""
+    if type(shape) is not list or len(shape) > MAX_DIMENSIONS:
+        return False
+    elements = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return False
+        elements *= size or 1
+    return elements <= MAX_ARRAY_BYTES
+
+
+def _view(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
+    if type(spec) is not list or len(spec) != 3 or type(spec[0]) is not str:
+        raise ProtocolError(f"An array is listed as [name, dtype, shape], not {spec!r:.100}.")
+    name, dtype_name, shape = spec
+    dtype = DTYPES.get(dtype_name) if type(dtype_name) is str else None
+    if dtype is None:
+        raise ProtocolError(f"The dtype {dtype_name!r:.40} is not one of {', '.join(DTYPES)}.")
+    if not is_shape(shape):
+        raise ProtocolError(f"The shape {shape!r:.100} of {name!r:.40} is invalid or too large.")
+    size = math.prod(shape) * dtype.itemsize
+    if size != len(frame):
+        raise ProtocolError(f"The array {name!r:.40} needs {size:,} bytes, not {len(frame):,}.")
+    return name, np.ndarray(shape, dtype, frame)
+
+
+def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Name a set of arrays so that it can share a message or a file with others."""
+    return {f"{prefix}.{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Undo `prefixed`."""
+    start = f"{prefix}."
+    return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
+
+
+def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Name a sequence of arrays `prefix.0`, `prefix.1` and so on."""
+    return {f"{prefix}.{index}": array for index, array in enumerate(arrays)}

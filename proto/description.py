@@ -1,0 +1,75 @@
+"""What a trainer needs to know of an environment, without importing it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from gymnasium.spaces import Space
+
+from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.spaces import leaf_spaces, space_from_data, space_to_data
+
+MAX_STACK = 256
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    observation_space: Space
+    """The space of one frame."""
+    action_space: Space
+    stack: int = 1
+    """How many of the latest frames make up what a policy sees."""
+    native: bool = False
+    """Whether a native vector environment does the stepping."""
+    customized: bool = False
+    """Whether arguments or wrappers make it differ from what its name alone gives."""
+
+    @cached_property
+    def observation_leaves(self) -> list[Any]:
+        return leaf_spaces(self.observation_space)
+
+    @cached_property
+    def action_leaves(self) -> list[Any]:
+        return leaf_spaces(self.action_space)
+
+    @property
+    def interface(self) -> tuple[Any, ...]:
+        """Equal for two environments that one policy can play."""
+        return space_to_data(self.observation_space), space_to_data(self.action_space), self.stack
+
+    def __str__(self) -> str:
+        stacked = f" stacked {self.stack} deep" if self.stack > 1 else ""
+        return (
+            f"{self.name} (observations {_brief(self.observation_space)}{stacked}, "
+            f"actions {_brief(self.action_space)})"
+        )
+
+    def to_data(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "observation_space": space_to_data(self.observation_space),
+            "action_space": space_to_data(self.action_space),
+            "stack": self.stack,
+            "native": self.native,
+            "customized": self.customized,
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        defaults = {"stack": 1, "native": False, "customized": False}
+        given = Message("description", defaults | data)
+        if not 1 <= given.field("stack", int) <= MAX_STACK:
+            raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
+        return cls(
+            name=given.field("name", str),
+            observation_space=space_from_data(given.field("observation_space", dict)),
+            action_space=space_from_data(given.field("action_space", dict)),
+            stack=given.field("stack", int),
+            native=given.field("native", bool),
+            customized=given.field("customized", bool),
+        )
+
+
+def _brief(space: Space) -> str:
+    return " ".join(repr(space).split())[:300]

@@ -1,0 +1,129 @@
+"""Gymnasium spaces as plain data, and their values as flat tuples of arrays.
+
+A value of a Dict or Tuple space is a tree. Everywhere past the environment it is that tree's
+leaves, depth first in the space's own order.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from rollcast.proto.codec import DTYPES, ProtocolError, is_shape
+from rollcast.runtime.errors import RollcastError
+
+MAX_ELEMENTS = 1 << 24
+MAX_LEAVES = 256
+
+Leaves = tuple[np.ndarray, ...]
+
+
+def leaf_spaces(space: Space) -> list[Any]:
+    if isinstance(space, spaces.Dict):
+        return [leaf for part in space.values() for leaf in leaf_spaces(part)]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for part in space for leaf in leaf_spaces(part)]
+    return [space]
+
+
+def flatten(space: Space, tree: Any) -> list[Any]:
+    """Return the leaves of one value, or of a batch of values."""
+    if type(space) is spaces.Box:  # the usual case; the checks below are slow, being abstract
+        return [tree]
+    if isinstance(space, spaces.Dict):
+        return [leaf for key, part in space.items() for leaf in flatten(part, tree[key])]
+    if isinstance(space, spaces.Tuple):
+        return [leaf for i, part in enumerate(space) for leaf in flatten(part, tree[i])]
+    return [tree]
+
+
+def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: unflatten(part, leaves) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(unflatten(part, leaves) for part in space)
+    return next(leaves)
+
+
+def space_to_data(space: Space) -> dict[str, Any]:
+    """Describe a space in terms that both msgpack and strict JSON can hold."""
+    if isinstance(space, spaces.Dict) and space and all(type(key) is str for key in space):
+        return {"type": "Dict", "spaces": [[k, space_to_data(part)] for k, part in space.items()]}
+    if isinstance(space, spaces.Tuple) and space:
+        return {"type": "Tuple", "spaces": [space_to_data(part) for part in space]}
+    if space.dtype is not None and space.dtype.str in DTYPES:
+        array = {"dtype": space.dtype.str, "shape": [int(size) for size in space.shape or ()]}
+        match space:
+            case spaces.Box():
+                return {"type": "Box", **array, "low": _pack(space.low), "high": _pack(space.high)}
+            case spaces.Discrete():
+                return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
+            case spaces.MultiDiscrete():
+                bounds = {"n": _pack(space.nvec), "start": _pack(space.start)}
+                return {"type": "MultiDiscrete", **array, **bounds}
+            case spaces.MultiBinary():
+                return {"type": "MultiBinary", **array}
+    raise RollcastError(
+        f"The space {space!r:.200} is not supported. Use Box, Discrete, MultiDiscrete or "
+        "MultiBinary, or a non-empty Dict (with string keys) or Tuple of them; a wrapper "
+        "in environment.wrappers or --wrapper can convert it."
+    )
+
+
+def space_from_data(data: Any) -> Space:
+    try:
+        sizes = list(_leaf_sizes(data))
+        if len(sizes) > MAX_LEAVES or sum(sizes) > MAX_ELEMENTS:
+            raise ProtocolError(
+                f"A space of {sum(sizes):,} numbers in {len(sizes)} arrays is over the limit of "
+                f"{MAX_ELEMENTS:,} in {MAX_LEAVES}. Make it smaller with a wrapper."
+            )
+        return _build(data)
+    except (LookupError, TypeError, ValueError, AssertionError, OverflowError, RecursionError) as e:
+        raise ProtocolError(f"A space is described wrongly: {e!r:.200}") from None
+
+
+def _leaf_sizes(data: dict[str, Any]) -> Iterator[int]:
+    if data["type"] in ("Dict", "Tuple"):
+        for part in data["spaces"]:
+            yield from _leaf_sizes(part[1] if data["type"] == "Dict" else part)
+    elif is_shape(data["shape"]):
+        yield math.prod(data["shape"])
+    else:
+        raise ValueError(f"the shape {data['shape']} is invalid or too large")
+
+
+def _build(data: dict[str, Any]) -> Space:
+    if data["type"] == "Dict":
+        return spaces.Dict([(key, _build(part)) for key, part in data["spaces"]])
+    if data["type"] == "Tuple":
+        return spaces.Tuple(map(_build, data["spaces"]))
+    dtype: Any = DTYPES[data["dtype"]]
+    shape = tuple(data["shape"])
+
+    def unpack(key: str, unbounded: float = math.nan) -> np.ndarray:
+        values = data[key] if type(data[key]) is list else [data[key]]
+        array = np.array([unbounded if value is None else value for value in values], dtype)
+        return array.reshape(shape) if len(values) != 1 else np.full(shape, array[0])
+
+    match data["type"]:
+        case "Box":
+            return spaces.Box(unpack("low", -math.inf), unpack("high", math.inf), shape, dtype)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"], dtype=dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(unpack("n"), dtype, start=unpack("start"))
+        case "MultiBinary":
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    raise ValueError(f"unknown type {data['type']}")
+
+
+def _pack(bound: np.ndarray) -> Any:
+    """One value if it is the same everywhere, else a flat list. None is infinite."""
+    flat = bound.ravel()
+    uniform = flat.size > 0 and (flat == flat[0]).all()
+    values = [None if math.isinf(x) else x for x in (flat[:1] if uniform else flat).tolist()]
+    return values[0] if uniform else values

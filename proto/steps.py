@@ -1,0 +1,74 @@
+"""What a group of environments did in one step, and that as a message."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollcast.proto.codec import DTYPES, Message, ProtocolError, numbered
+from rollcast.proto.spaces import Leaves
+
+_BOOL, _FLOAT = DTYPES["|b1"], DTYPES["<f8"]
+
+
+class Step(NamedTuple):
+    """One step of B environments. Those that ended have been reset within it."""
+
+    observation: Leaves
+    """[B, ...]. Where an episode ended, the first observation of the next."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observation: Leaves
+    """[E, ...], the last observation of each environment that ended; empty if none did."""
+    info: dict[str, np.ndarray]
+    """The numbers in each `info`, [B], from before any reset. NaN where absent."""
+    episodes: Sequence[Sequence[Any]] = ()
+    """(environment, return, length) for each real end, untouched by clipping and lost lives."""
+
+
+def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -> Leaves:
+    """Return `rows` values of the space with these leaves, checked against it."""
+    return tuple(
+        message.array(f"{name}.{index}", leaf.dtype, (rows, *leaf.shape))
+        for index, leaf in enumerate(leaves)
+    )
+
+
+def step_to_message(step: Step) -> Message:
+    arrays = numbered("observation", step.observation)
+    arrays["reward"] = step.reward
+    arrays["terminated"] = step.terminated
+    arrays["truncated"] = step.truncated
+    arrays |= numbered("final_observation", step.final_observation)
+    fields: dict[str, Any] = {"episodes": step.episodes}
+    if step.info:
+        fields["info"] = list(step.info)
+        arrays["info"] = np.array(list(step.info.values()), _FLOAT)
+    return Message("stepped", fields, arrays)
+
+
+def step_from_message(message: Message, leaves: Sequence[Any], size: int) -> Step:
+    terminated = message.array("terminated", _BOOL, (size,))
+    truncated = message.array("truncated", _BOOL, (size,))
+    ended = int(np.count_nonzero(terminated | truncated))
+    info: dict[str, np.ndarray] = {}
+    if "info" in message.fields:
+        keys = [str(key) for key in message.field("info", list)]
+        info = dict(zip(keys, message.array("info", _FLOAT, (len(keys), size)), strict=True))
+    episodes = message.field("episodes", list)
+    for episode in episodes:
+        match episode:
+            case [int(env), float() | int(), int()] if 0 <= env < size:
+                pass
+            case _:
+                raise ProtocolError(f"An episode is [env, return, length], not {episode!r:.60}.")
+    return Step(
+        read_leaves(message, "observation", leaves, size),
+        message.array("reward", _FLOAT, (size,)),
+        terminated,
+        truncated,
+        read_leaves(message, "final_observation", leaves, ended) if ended else (),
+        info,
+        episodes,
+    )

@@ -1,0 +1,1 @@
+"""What every process needs: errors, seeding, supervised children and safe files."""

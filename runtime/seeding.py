@@ -1,0 +1,16 @@
+"""Random streams, keyed by what they are for and never by the process that draws them."""
+
+import hashlib
+
+import numpy as np
+
+
+def stream(seed: int, purpose: str, *key: int) -> np.random.Generator:
+    """Return the generator for one use, such as `stream(seed, "act", group, epoch, k)`."""
+    digest = hashlib.sha256(":".join(map(str, (seed, purpose, *key))).encode()).digest()
+    return np.random.default_rng(int.from_bytes(digest, "little"))
+
+
+def env_seeds(count: int, seed: int, purpose: str, *key: int) -> list[int]:
+    """Return one seed per environment, small enough for simulators that take a C int."""
+    return stream(seed, purpose, *key).integers(2**31 - 1, size=count).tolist()
