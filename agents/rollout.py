@@ -1,7 +1,7 @@
 """T steps of B environments, with raw observations and each frame stored once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -52,8 +52,8 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         return rollouts[0]
     by_step = np.argsort(np.concatenate([np.nonzero(r.ended)[0] for r in rollouts]), kind="stable")
     leaves = range(len(rollouts[0].frames))
-    return replace(
-        min(rollouts, key=lambda rollout: rollout.version),
+    return Rollout(
+        version=min(rollout.version for rollout in rollouts),
         frames=tuple(np.concatenate([r.frames[i] for r in rollouts], axis=1) for i in leaves),
         final_frames=tuple(
             np.concatenate([r.final_frames[i] for r in rollouts])[by_step] for i in leaves

@@ -27,7 +27,8 @@ def run(arguments: Namespace) -> int:
         returns = results["returns"]
         print(
             f"{results['environment']} after {results['checkpoint_steps']:,} steps: mean return "
-            f"{results['mean_return']:,.1f} (sd {pstdev(returns):,.1f}) over {len(returns)} episodes"
+            f"{results['mean_return']:,.1f} (sd {pstdev(returns):,.1f}) "
+            f"over {len(returns)} episodes"
         )
         folder.write_result("test-results.json", results)
         print(f"The results are in {folder.path / 'test-results.json'}")

@@ -26,8 +26,8 @@ def join_world() -> MpiWorld | None:
     world = MpiWorld()
     if world.size != launched:
         raise RollcastError(
-            f"The launcher started {launched} ranks, but MPI sees {world.size}, so each would train "
-            f"alone. Use {_mpiexec()}, or `srun --mpi=pmi2`."
+            f"The launcher started {launched} ranks, but MPI sees {world.size}, so each would "
+            f"train alone. Use {_mpiexec()}, or `srun --mpi=pmi2`."
         )
     if os.environ.pop(_OUR_LAUNCH, None) and world.rank == 0:  # it gets the launcher's input
         when_parent_goes(lambda: os.kill(os.getpid(), signal.SIGTERM))

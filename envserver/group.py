@@ -106,7 +106,7 @@ def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch 
             env = wrap(env)
         # Taking this wrapper off, and declaring its depth, sends each frame only once.
         if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
-            env, stack = env.env, env.stack_size
+            stack, env = env.stack_size, env.env
         envs.append(env)
     return ScalarBatch(envs), stack
 
@@ -115,5 +115,5 @@ def _require_finite(what: str, arrays: Leaves) -> None:
     for array in arrays:
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
             raise RollcastError(
-                f"The environment returned {what} with NaN or infinity in it. Return finite numbers."
+                f"The environment returned {what} with NaN or infinity in it. Keep it finite."
             )

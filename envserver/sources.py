@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -25,7 +24,10 @@ def resolve(recipe: Recipe) -> Source:
     kwargs: dict[str, Any] = dict(recipe.kwargs)
     if recipe.max_episode_steps:
         kwargs["max_episode_steps"] = recipe.max_episode_steps
-    vector = partial(gym.make_vec, found, vectorization_mode="vector_entry_point", **kwargs)
+
+    def vector(size: int) -> VectorEnv:
+        return gym.make_vec(found, size, "vector_entry_point", **kwargs)
+
     if found.entry_point is None:
         return Source(lambda: SingleEnv(vector(1)), vector)
 

@@ -1,14 +1,15 @@
 """A stack of convolutions, run channels-last by torch on views of the flat buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from rollcast.accel.cpu.changes import ConvolveChanges, mostly_still
 from rollcast.accel.network import Encoder, Tensor
 
-_CHUNK = 16
+_CHUNK = 64
 """Images that go through the stack together: few enough for their activations to stay cached."""
 
 
@@ -39,14 +40,32 @@ class ConvStack:
 
     def _convolve(self, x: np.ndarray) -> list[torch.Tensor]:
         torch.set_num_threads(1)  # a setting of each thread; the model spreads a batch itself
-        weights, biases = self._views[::2], self._views[1::2]
-        # Scaling the first weight is the same as scaling the images, and far less work.
-        weights = [weights[0] * self._encoder.scale, *weights[1:]]
-        weights = [weight.permute(0, 3, 1, 2) for weight in weights]
+        weights = [weight.permute(0, 3, 1, 2) for weight in self._views[::2]]
+        strides = [conv.stride for conv in self._encoder.convs]
+        first, *rest = zip(weights, self._views[1::2], strides, strict=True)
+        enter = self._first_layer(x, *first)
         outputs = []
-        for images in torch.from_numpy(np.require(x, requirements="W")).split(_CHUNK):
-            y = images.to(torch.float32, memory_format=torch.channels_last)
-            for conv, weight, bias in zip(self._encoder.convs, weights, biases, strict=True):
-                y = torch.conv2d(y, weight, bias, conv.stride).relu_()
+        for start in range(0, len(x), _CHUNK):
+            y = enter(x[start : start + _CHUNK])
+            for weight, bias, stride in rest:
+                y = torch.conv2d(y, weight, bias, stride).relu_()
             outputs.append(y.permute(0, 2, 3, 1).flatten(1))
         return outputs
+
+    def _first_layer(
+        self, x: np.ndarray, weight: torch.Tensor, bias: torch.Tensor, stride: int
+    ) -> Callable[[np.ndarray], torch.Tensor]:
+        weight = weight * self._encoder.scale  # the same as scaling the images, for less work
+
+        def whole(images: np.ndarray) -> torch.Tensor:
+            pixels = torch.from_numpy(np.require(images, None, "W"))
+            return torch.conv2d(
+                pixels.to(torch.float32, memory_format=torch.channels_last), weight, bias, stride
+            )
+
+        if not mostly_still(x):
+            return lambda images: whole(images).relu_()
+        base, taps = whole(x[:1]).permute(0, 2, 3, 1), weight.permute(1, 2, 3, 0).contiguous()
+        return lambda images: (
+            ConvolveChanges.apply(base, taps, images, x[0], stride).relu_().permute(0, 3, 1, 2)
+        )

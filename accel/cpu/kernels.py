@@ -13,7 +13,7 @@ from numba import njit
 LINEAR, TANH, RELU = 0, 1, 2
 
 # Not all of fastmath: NaN must come through, for the learner to notice it.
-_OPTIONS: dict[str, Any] = {
+OPTIONS: dict[str, Any] = {
     "cache": True,
     "nogil": True,
     "error_model": "numpy",
@@ -22,7 +22,7 @@ _OPTIONS: dict[str, Any] = {
 f32 = np.float32
 
 
-@njit(inline="always", **_OPTIONS)
+@njit(inline="always", **OPTIONS)
 def _tanh(x: Any) -> Any:
     """A rational fit, within 4e-7 of tanh. Unlike the C library's, it vectorises."""
     x = f32(8) if x > f32(8) else x
@@ -35,7 +35,7 @@ def _tanh(x: Any) -> Any:
     return x * p / q
 
 
-@njit(**_OPTIONS)
+@njit(**OPTIONS)
 def _activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
     for row in range(y.shape[0]):
         values = y[row]
@@ -51,7 +51,7 @@ def _activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
                 values[unit] += bias[unit]
 
 
-@njit(**_OPTIONS)
+@njit(**OPTIONS)
 def _deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
     """Take `d_y` back through the activation in place, and add its rows to `d_bias`."""
     for row in range(y.shape[0]):
@@ -66,7 +66,7 @@ def _deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: 
             d_bias[unit] += slopes[unit]
 
 
-@njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **_OPTIONS)
+@njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **OPTIONS)
 def dense_forward(
     parameters: np.ndarray, layers: np.ndarray, block: int, x: np.ndarray, tape: np.ndarray
 ) -> None:
@@ -85,7 +85,7 @@ def dense_forward(
 
 @njit(
     "void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])",
-    **_OPTIONS,
+    **OPTIONS,
 )
 def dense_backward(
     parameters: np.ndarray,
@@ -128,7 +128,7 @@ def dense_backward(
                 d_y = d_inputs
 
 
-@njit("void(f4[::1], f4[::1], f4[::1], f4[::1], i8, f4, f4, f4)", **_OPTIONS)
+@njit("void(f4[::1], f4[::1], f4[::1], f4[::1], i8, f4, f4, f4)", **OPTIONS)
 def adam_step(
     parameters: np.ndarray,
     gradient: np.ndarray,

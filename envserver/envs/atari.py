@@ -3,6 +3,7 @@
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
@@ -94,7 +95,7 @@ class _SingleFrames(VectorEnv):
         self.num_envs = games.num_envs
         self.single_action_space = games.single_action_space
         frame_shape = games.single_observation_space.shape[1:]
-        self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, "uint8")
+        self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, np.uint8)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         # ale-py counts up from the seed, and takes only a C int.

@@ -1,0 +1,80 @@
+"""Trains each preset on 5 seeds, tests each on 100 episodes, and holds the median to its mark."""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+from runs import mean_test_return, summary_of, table_row, trained
+
+from rollcast.experiments.presets import compose
+
+MARKS = {"cartpole": 475, "acrobot": -100, "pendulum": -200}
+
+
+class Case(NamedTuple):
+    agent: str
+    environment: str
+    budget: int
+    ranks: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.agent}-{self.environment}-{self.ranks}"
+
+
+CASES = [
+    Case("ppo", "cartpole", 100_000),
+    Case("ppo", "cartpole", 100_000, ranks=2),
+    Case("ppo", "cartpole", 100_000, ranks=8),
+    Case("ppo", "acrobot", 1_000_000),
+    Case("ppo", "pendulum", 200_000),
+]
+
+
+def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
+    preset = {"agent": case.agent, "environment": case.environment}
+    config = compose(preset)
+    # A run stops at the end of a round, so only whole rounds fit in the budget.
+    batch = config.environment.count * config.agent.unroll
+    steps = min(config.training.steps, case.budget // batch * batch)
+    settings = preset | {"layout.ranks": case.ranks, "training.steps": steps, "seed": seed}
+    with trained([*(f"{key}={value}" for key, value in settings.items()), *overrides]) as run:
+        summary = summary_of(run)
+        return mean_test_return(run, 100), summary["steps"], summary["seconds"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="parts of AGENT-ENVIRONMENT-RANKS, and overrides")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--jobs", type=int, default=1, help="seeds to train side by side (1)")
+    arguments = parser.parse_args()
+    overrides = [word for word in arguments.words if "=" in word]
+    wanted = [word for word in arguments.words if "=" not in word] or [""]
+    cases = [case for case in CASES if any(word in case.name for word in wanted)]
+    if not cases:
+        parser.error(f"nothing matches; the cases are {', '.join(case.name for case in CASES)}")
+
+    table_row("Agent", "Environment", "Ranks", "Budget", "Steps", "Mark", "Median", "Seeds", "")
+    table_row("---", "---", *["--:"] * 5, "---", "---")
+    missed = False
+    for case in cases:
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            results = pool.map(partial(attempt, case, overrides), range(arguments.seeds))
+            returns, steps, seconds = zip(*results, strict=True)
+        mark = MARKS[case.environment]
+        passed = median(returns) >= mark and max(steps) <= case.budget
+        missed |= not passed
+        seeds = ", ".join(f"{value:.0f}" for value in returns)
+        sizes = case.ranks, f"{case.budget:,}", f"{median(steps):,.0f}"
+        verdict = mark, f"{median(returns):.1f}", seeds, "pass" if passed else "FAIL"
+        table_row(case.agent, case.environment, *sizes, *verdict)
+        print(f"{case.name} took a median of {median(seconds):.0f} s a seed", file=sys.stderr)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
