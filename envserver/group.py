@@ -9,9 +9,10 @@ import numpy as np
 
 from rollcast.envserver.naming import find_wrapper
 from rollcast.envserver.native import NativeBatch, as_batch
-from rollcast.envserver.recipe import Recipe, Source
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.resolving import resolve
 from rollcast.envserver.scalar import ScalarBatch
-from rollcast.envserver.sources import resolve
+from rollcast.envserver.source import Source
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step
@@ -94,10 +95,8 @@ def describe(recipe: Recipe) -> Description:
 def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
     if source.vector and recipe.vectorize == "auto" and not recipe.wrappers:
-        vector = source.vector(size)
-        if batch := as_batch(vector):
+        if batch := as_batch(source.vector(size)):
             return batch, source.stack
-        vector.close()
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs, stack = [], source.stack
     for _ in range(size):

@@ -17,20 +17,32 @@ from rollcast.envserver.scalar import wrong_shape
 from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 
+_GYMNASIUMS = (SyncVectorEnv, AsyncVectorEnv)
+
 Restart = Callable[[np.ndarray], Any]
 """Resets the environments in a mask, and returns a batch whose masked rows are their starts."""
 
 
 def as_batch(env: VectorEnv) -> "NativeBatch | None":
-    """Return `env` as a batch, or None if it has no way to reset within a step."""
+    """Return `env` as a batch, or close it if it has no way to reset within a step."""
+    env = _with_safe_endings(env)
     mode = _autoreset_mode(env)
     if mode is AutoresetMode.SAME_STEP:
         return NativeBatch(env, None)
     if type(env) is CartPoleVectorEnv:
         return NativeBatch(env, partial(_restart_cartpoles, env))
-    if mode is AutoresetMode.DISABLED or type(env) in (SyncVectorEnv, AsyncVectorEnv):
+    if mode is AutoresetMode.DISABLED or type(env) in _GYMNASIUMS:
         return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask})[0])
+    env.close()
     return None
+
+
+def _with_safe_endings(env: Any) -> VectorEnv:
+    """Gymnasium's own same-step mode loses the final observation if the reset reuses its array."""
+    if type(env) in _GYMNASIUMS and _autoreset_mode(env) is AutoresetMode.SAME_STEP:
+        env.close()
+        return type(env)(env.env_fns, autoreset_mode=AutoresetMode.DISABLED)
+    return env
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -114,7 +126,7 @@ class SingleEnv(gym.Env):
     """A vector environment of one as a scalar environment, whatever its autoreset mode."""
 
     def __init__(self, vector: VectorEnv) -> None:
-        self._vector = vector
+        self._vector = _with_safe_endings(vector)
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
 

@@ -1,11 +1,7 @@
 """How to make an environment. Only whoever starts a server writes one: it is never received."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
-
-import gymnasium as gym
-from gymnasium.vector import VectorEnv
 
 
 @dataclass(frozen=True)
@@ -21,15 +17,3 @@ class Recipe:
     @property
     def customized(self) -> bool:
         return bool(self.kwargs or self.wrappers or self.max_episode_steps)
-
-
-@dataclass(frozen=True)
-class Source:
-    """A recipe's id and arguments, resolved."""
-
-    scalar: Callable[[], gym.Env]
-    vector: Callable[[int], VectorEnv] | None = None
-    stack: int = 1
-    clip_reward: bool = False
-    life_loss_terminates: bool = False
-    """Whether a fall in `info["lives"]` is learned from as the end of an episode."""

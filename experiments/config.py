@@ -95,16 +95,17 @@ def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) 
 
 def _hint(key: str, keys: list[str]) -> str:
     section, _, name = key.rpartition(".")
-    siblings = {known.rpartition(".")[2]: known for known in _beside(key, keys)}
+    beside = _beside(key, keys) if section else list(Config.model_fields)
+    siblings = {known.rpartition(".")[2]: known for known in beside}
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
-    if elsewhere:
-        return f"Did you mean {nearest(key, elsewhere) or elsewhere[0]}?"
-    if match := siblings.get(nearest(name, siblings) or ""):
+    guesses = [
+        nearest(key, elsewhere) or next(iter(elsewhere), None),
+        siblings.get(nearest(name, siblings) or ""),
+        None if section and beside else nearest(key, keys),
+    ]
+    if match := next(filter(None, guesses), None):
         return f"Did you mean {match}?"
-    if not (section and siblings) and (match := nearest(key, keys)):
-        return f"Did you mean {match}?"
-    choices = siblings.values() if section and siblings else Config.model_fields
-    return f"Choose from {', '.join(choices)}."
+    return f"Choose from {', '.join(beside or Config.model_fields)}."
 
 
 def _beside(key: str, keys: list[str]) -> list[str]:

@@ -66,7 +66,8 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     if config.layout.envs == "inline":
         servers, all_workers = [], 0
     else:
-        hold = holding([offer.address for offer in offers], run, environment.connect_timeout_s)
+        held = [] if environment.servers and world.rank else [offer.address for offer in offers]
+        hold = holding(held, run, environment.connect_timeout_s)  # rank 0 holds shared servers
         together(world, lambda: stack.enter_context(hold))
 
     settled = _with(

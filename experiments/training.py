@@ -32,8 +32,8 @@ def train_rank(settings: Settings, world: World) -> Outcome:
             journal = stack.enter_context(closing(Journal(folder, config.training)))
             journal.display.say(announce(plan))
 
-        # On a first run rank 0 compiles the kernels, and everyone else finds them cached.
-        from_first(world, lambda: load_backend() and None)
+        if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
+            from_first(world, lambda: load_backend() and None)
         feed = _start_feed(plan, world, scratch, stack)
         learner = plan.agent.learner(load_backend(config.layout.threads or 1), world, config.seed)
 

@@ -36,7 +36,7 @@ class ConvolveChanges(torch.autograd.Function):
         reference: np.ndarray,
         stride: int,
     ) -> torch.Tensor:
-        images, reference = np.require(images, None, "CW"), np.require(reference, None, "CW")
+        images, reference = (np.require(x, None, ["C", "W"]) for x in (images, reference))
         context.changes = images, reference, np.flatnonzero(images != reference), stride
         context.weight_shape = weight.shape
         y = np.repeat(base.detach().numpy(), len(images), axis=0)

@@ -11,7 +11,8 @@ from gymnasium.vector import VectorEnv
 from rollcast.envserver.envs.atari import atari_source, is_atari
 from rollcast.envserver.naming import find_environment
 from rollcast.envserver.native import SingleEnv
-from rollcast.envserver.recipe import Recipe, Source
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.source import Source
 from rollcast.runtime.errors import RollcastError
 
 

@@ -1,0 +1,145 @@
+"""Small environments whose right answers are known."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+
+class Constant(gym.Env):
+    """The same observation and a reward of 1, for five steps."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, terminates=False):
+        self.terminates = terminates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.ones(2, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t == 5
+        info = {"t": self.t, "is_success": over, "note": "not a number"}
+        ends = over and self.terminates, over and not self.terminates
+        return np.ones(2, np.float32), 1.0, *ends, info
+
+
+class Counter(gym.Env):
+    """Shows (episode, step, length) in one reused array, and pays its step.
+
+    Episodes of odd length terminate, and those of even length are truncated.
+    """
+
+    observation_space = spaces.Box(0, 1e6, (3,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        self.state = np.zeros(3, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state[:] = self.state[0] + 1, 0, self.np_random.integers(1, 7)
+        return self.state, {"t": -1}
+
+    def step(self, action):
+        self.state[1] += 1
+        _, t, length = self.state.tolist()
+        over = t == length
+        return self.state, t, over and length % 2 == 1, over and length % 2 == 0, {"t": t}
+
+
+def counters(num_envs, mode, opaque=False):
+    """An opaque one is not Gymnasium's own, so has to keep its final observations safe itself."""
+    make = (
+        (lambda: gym.wrappers.TransformObservation(Counter(), np.copy, None)) if opaque else Counter
+    )
+    vector = SyncVectorEnv([make] * num_envs, copy=False, autoreset_mode=AutoresetMode(mode))
+    return VectorWrapper(vector) if opaque else vector
+
+
+SPACES = {
+    "box": spaces.Box(-2, np.array([[1, 2], [3, 4]]), dtype=np.float64),
+    "scalar": spaces.Box(0, 1, ()),
+    "unbounded": spaces.Box(-np.inf, np.inf, (3,)),
+    "image": spaces.Box(0, 255, (40, 38, 3), np.uint8),
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi_discrete": spaces.MultiDiscrete([[2, 3], [4, 5]], start=[[0, 1], [-2, 0]]),
+    "multi_binary": spaces.MultiBinary(4),
+    "tree": spaces.Dict(
+        [
+            ("z", spaces.Tuple([spaces.Discrete(4), spaces.MultiBinary([2, 2])])),
+            ("a", spaces.Box(0, 255, (2, 36, 36), np.uint8)),
+        ]
+    ),
+    "text": spaces.Text(5),
+}
+
+
+class Echo(gym.Env):
+    """Shows the last action if it can, and refuses one that is outside its space."""
+
+    def __init__(self, observes, takes=None):
+        self.observation_space, self.action_space = SPACES[observes], SPACES[takes or observes]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._anything(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        same = self.observation_space is self.action_space
+        return action if same else self._anything(), 0.0, self.t == 3, False, {}
+
+    def _anything(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+
+class Fragile(Constant):
+    """Fails on its 20th step: once in all if given a `marker` file to make, else every time."""
+
+    def __init__(self, fault, marker=None):
+        super().__init__()
+        self.fault, self.marker, self.steps = fault, marker, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps == 20 and self._is_due():
+            match self.fault:
+                case "raise":
+                    raise ZeroDivisionError("the simulator fell over")
+                case "hang":
+                    time.sleep(1000)
+                case "crash":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                case "not_finite":
+                    reward = np.nan
+                case "huge":
+                    reward = 3e38
+                case "shape":
+                    observation = observation[:1]
+        return observation, reward, *rest
+
+    def _is_due(self):
+        try:
+            if self.marker:
+                Path(self.marker).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+if "Registered-v0" not in gym.registry:
+    gym.register("Registered-v0", Constant, kwargs={"terminates": True})

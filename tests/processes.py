@@ -1,0 +1,119 @@
+"""Starts real commands for tests, and keeps track of everything that they start in turn."""
+
+import csv
+import json
+import re
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ENVS = Path(__file__).with_name("envs.py")
+
+
+def until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.05)
+    return result
+
+
+class Command(subprocess.Popen):
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def wait_for(self, pattern):
+        def found():
+            ended = self.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return until(found)
+
+    def finish(self, status=0):
+        assert self.wait(280) == status, self.output
+        return self.output
+
+    def descendants(self, word):
+        found = psutil.Process(self.pid).children(recursive=True)
+        return [process for process in found if word in " ".join(process.cmdline())]
+
+
+class Run:
+    def __init__(self, path):
+        self.path = path
+
+    def read(self, name):
+        return json.loads((self.path / name).read_text())
+
+    @property
+    def summary(self):
+        return self.read("summary.json")
+
+    @property
+    def progress(self):
+        with (self.path / "progress.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+
+class Shell:
+    def __init__(self, folder, environment):
+        self.folder, self.environment, self._commands = folder, environment, []
+
+    def start(self, *words):
+        log = self.folder / f"command-{len(self._commands)}.txt"
+        with log.open("w") as output:
+            command = Command(
+                list(map(str, words)),
+                cwd=self.folder,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        command.log = log
+        self._commands.append(command)
+        return command
+
+    def run(self, *words, status=0):
+        return self.start(*words).finish(status)
+
+    def train(self, *overrides, launcher=("rollcast", "train"), status=0):
+        run = Run(self.folder / f"run-{len(self._commands)}")
+        run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
+        return run
+
+    def serve(self, *arguments):
+        server = self.start("envserver", *arguments)
+        server.address = server.wait_for(r" at (\S+) ")[1]
+        return server
+
+    def stop_all(self):
+        for command in self._commands:
+            command.terminate()
+            command.wait(30)
+
+    def assert_nothing_left(self):
+        with suppress(AssertionError):
+            until(lambda: not self._survivors(), 15)
+        assert not [process.cmdline() for process in self._survivors()]
+        assert not list(Path(self.environment["TMPDIR"]).glob("rollcast-*"))
+
+    def kill_all(self):
+        for process in self._survivors():
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _survivors(self):
+        """Orphans are no longer our descendants, but they still have this test's own TMPDIR."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("TMPDIR") == self.environment["TMPDIR"]
+        ]

@@ -1,0 +1,130 @@
+"""The CPU backend against plain torch and its autograd."""
+
+import numpy as np
+import pytest
+import torch
+
+from rollcast.accel.backend import load_backend
+from rollcast.accel.cpu.changes import mostly_still
+from rollcast.accel.network import Conv, Dense, Encoder, Head, Network, initial_parameters
+
+TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
+CONVS = (Conv(8, 8, 4), Conv(6, 3, 2))
+IMAGE = Encoder((3, 38, 45), CONVS, (Dense(20, "relu"),), scale=1 / 255)
+NETWORKS = {
+    "towers": Network((Encoder((4,)),), (Head((*TOWER, Dense(2)), 2), Head((*TOWER, Dense(1))))),
+    "wide": Network((Encoder((9,)),), (Head((Dense(256, "relu"), Dense(256, "relu"), Dense(3))),)),
+    "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
+}
+
+
+def reference(network, parameters, inputs):
+    named = {t.name: parameters[t.start : t.stop].view(t.shape) for t in network.tensors}
+    activations = {"linear": lambda x: x, "tanh": torch.tanh, "relu": torch.relu}
+
+    def dense(part, layers, x):
+        for i, layer in enumerate(layers):
+            x = x @ named[f"{part}.dense.{i}.weight"] + named[f"{part}.dense.{i}.bias"]
+            x = activations[layer.activation](x)
+        return x
+
+    encoded = []
+    for n, (encoder, x) in enumerate(zip(network.encoders, inputs, strict=True)):
+        x = x * encoder.scale
+        for i, conv in enumerate(encoder.convs):
+            weight = named[f"encoder.{n}.conv.{i}.weight"].permute(0, 3, 1, 2)
+            x = torch.conv2d(x, weight, named[f"encoder.{n}.conv.{i}.bias"], conv.stride).relu()
+        encoded.append(dense(f"encoder.{n}", encoder.layers, x.movedim(1, -1).flatten(1)))
+    outputs = [
+        dense(f"head.{n}", h.layers, torch.cat(encoded, 1)) for n, h in enumerate(network.heads)
+    ]
+    for n, head in enumerate(network.heads):
+        if head.constants:
+            constants = named[f"head.{n}.constants"].expand(len(outputs[n]), -1)
+            outputs[n] = torch.cat([outputs[n], constants], 1)
+    return outputs
+
+
+def assert_close(ours, theirs):
+    theirs = theirs.detach().numpy()
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5 * abs(theirs).max())
+
+
+def check_against_torch(network, inputs, threads, rng):
+    parameters = initial_parameters(network, rng) + rng.normal(0, 0.02, network.size).astype("f4")
+    model = load_backend(threads).model(network, parameters)
+    outputs, tape = model.forward(inputs)
+    d_outputs = [rng.standard_normal(output.shape, np.float32) for output in outputs]
+    d_parameters, d_inputs = model.backward(tape, d_outputs, to_inputs=True)
+
+    leaves = [
+        torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (parameters, *inputs)
+    ]
+    expected = reference(network, leaves[0], leaves[1:])
+    torch.autograd.backward(expected, [torch.tensor(d, dtype=torch.float64) for d in d_outputs])
+    for output, inferred, right in zip(outputs, model.infer(inputs), expected, strict=True):
+        assert_close(output, right)
+        assert_close(inferred, right)
+    for tensor in network.tensors:
+        span = slice(tensor.start, tensor.stop)
+        assert_close(d_parameters[span], leaves[0].grad[span])
+    assert_close(d_inputs[0], leaves[1].grad)
+
+
+def random_inputs(network, rows, rng):
+    return [
+        rng.integers(256, size=(rows, *encoder.shape), dtype=np.uint8)
+        if encoder.convs
+        else rng.standard_normal((rows, *encoder.shape), np.float32)
+        for encoder in network.encoders
+    ]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("rows", [1, 2, 130, 300])
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+def test_outputs_and_gradients_equal_autograd(network, rows, threads):
+    rng = np.random.default_rng(rows)
+    check_against_torch(network, random_inputs(network, rows, rng), threads, rng)
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+def test_images_on_a_still_background_give_the_same_answer(rows):
+    rng = np.random.default_rng(0)
+    vectors, noise = random_inputs(NETWORKS["mixed"], rows, rng)
+    images = np.where(rng.random(noise.shape) < 0.03, noise, noise[0])
+    assert mostly_still(images) and not mostly_still(noise)
+    check_against_torch(NETWORKS["mixed"], [vectors, images], 1, rng)
+
+
+def test_tanh_is_accurate_everywhere_and_lets_nan_through():
+    network = Network((Encoder((1,)),), (Head((Dense(1, "tanh"),)),))
+    x = np.append(np.linspace(-12, 12, 100_001), [1e30, -1e30, np.nan]).astype("f4")[:, None]
+    (y,) = load_backend().model(network, np.array([1, 0], "f4")).infer([x])
+    np.testing.assert_allclose(y, np.tanh(x.astype("f8")), rtol=0, atol=4e-7)
+
+
+def test_adam_equals_torchs():
+    rng = np.random.default_rng(0)
+    ours = rng.standard_normal(100, np.float32)
+    theirs = torch.tensor(ours, requires_grad=True)
+    our_adam, their_adam = (
+        load_backend().adam(ours, 1e-5),
+        torch.optim.Adam([theirs], 0.01, eps=1e-5),
+    )
+    for gradient in rng.standard_normal((30, 100), np.float32):
+        our_adam.step(gradient, 0.01, scale=0.5)
+        theirs.grad = torch.tensor(0.5 * gradient)
+        their_adam.step()
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
+def test_the_acting_slice_gives_the_first_head_and_follows_new_weights(network):
+    rng, acting = np.random.default_rng(0), network.first_head()
+    parameters, inputs = initial_parameters(network, rng), random_inputs(network, 5, rng)
+    model = load_backend().model(acting, parameters[: acting.size])
+    model.infer(inputs)
+    parameters[:] = initial_parameters(network, rng)
+    expected = reference(network, torch.tensor(parameters), [torch.tensor(x) for x in inputs])
+    assert_close(model.infer(inputs)[0], expected[0])

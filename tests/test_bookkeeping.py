@@ -1,0 +1,150 @@
+"""The logic of credits, holds, sizes and checkpoints, with no sockets or clocks."""
+
+import re
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from playing import recipe
+
+from rollcast.accel.backend import load_backend
+from rollcast.agents.ppo import PPO, PPOConfig
+from rollcast.deploy.layout import Sizes, cores_per_rank, divide, seat_groups
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.group import describe
+from rollcast.envserver.roster import Roster
+from rollcast.learner import checkpoints
+from rollcast.learner.collective import Solo
+from rollcast.learner.config import TrainingConfig
+from rollcast.learner.credits import Ledger
+from rollcast.learner.tally import Episode, Tally
+from rollcast.proto.sockets import RefusalError
+from rollcast.runtime.errors import RollcastError
+
+
+def redeem(ledger, credit):
+    ledger.deliver(SimpleNamespace(group=credit.group, epoch=credit.epoch, carry=credit))
+
+
+@given(st.sampled_from([0, 1]), st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=60))
+def test_whatever_the_order_of_events_each_round_has_its_index_and_version(lag, events):
+    ledger, version = Ledger([0, 1], lag), 0
+    for group, fails in events:
+        if credit := ledger.issue(group, version):
+            assert ledger.issue(group, version) is None
+            assert ledger.oldest_version <= credit.version and credit.index <= version + lag
+            if fails:
+                ledger.fault(group)
+            redeem(ledger, credit)  # after a fault, this is a straggler
+        if ledger.ready:
+            taken = [(d.group, d.carry.index, d.carry.version) for d in ledger.take()]
+            assert taken == [(group, version, max(0, version - lag)) for group in (0, 1)]
+            version += 1
+
+
+def test_a_fault_asks_for_the_same_rollout_in_a_new_epoch_from_a_reset():
+    ledger = Ledger([3], lag=1)
+    redeem(ledger, ledger.issue(3, 0))
+    lost = ledger.issue(3, 0)
+    ledger.fault(3)
+    redeem(ledger, lost)
+    again = ledger.issue(3, 0)
+    assert (lost.epoch, lost.index, lost.carry is None) == (0, 1, False)
+    assert (again.epoch, again.index, again.carry is None) == (1, 1, True)
+
+
+def test_a_hold_lasts_while_it_is_renewed_and_lapses_when_it_is_not():
+    roster = Roster(capacity=4, workers=2)
+    roster.hold("first", now=0)
+    assert [roster.seat(group, 0, 2) for group in (0, 1)] == [0, 1]
+    with pytest.raises(RefusalError, match="0 of its 4"):
+        roster.seat(2, 0, 1)
+    roster.hold("first", now=100)
+    with pytest.raises(RefusalError, match="Another run"):
+        roster.hold("second", now=101)
+    roster.hold("second", now=104)
+    assert roster.seat(7, 0, 4) == 0
+    roster.expire(now=1000)
+    assert roster.run is None
+
+
+@given(
+    count=st.none() | st.integers(1, 40),
+    group_size=st.none() | st.integers(1, 9),
+    minibatch=st.integers(1, 300),
+    ranks=st.integers(1, 8),
+    capacities=st.lists(st.integers(8, 20), max_size=3),
+)
+def test_sizes_divide_or_else_the_suggested_overrides_do(ranks, capacities, **sizes):
+    def attempt(minibatch, **environment):
+        agent = PPOConfig(name="ppo", minibatch=minibatch)
+        return divide(EnvironmentConfig(**environment), agent, ranks, capacities)
+
+    try:
+        found = attempt(**sizes)
+    except RollcastError as error:
+        found = attempt(**sizes | {k: int(v) for k, v in re.findall(r"\.(\w+)=(\d+)", str(error))})
+    assert found.count % (found.group_size * ranks) == 0
+    if capacities:
+        seats = seat_groups(found, capacities)
+        assert len(seats) == found.groups
+        assert all(seats.count(i) * found.group_size <= c for i, c in enumerate(capacities))
+
+
+def test_groups_are_spread_over_servers_in_proportion():
+    assert sorted(seat_groups(Sizes(12, 4, 1), [32, 16])) == [0, 0, 1]
+
+
+def test_ranks_share_only_the_cores_that_they_have_in_common():
+    assert cores_per_rank([("a", [0, 1])] * 8) == 1
+    assert cores_per_rank([("a", range(8))] * 2 + [("b", range(8))]) == 4
+    assert cores_per_rank([("a", [0, 1, 2]), ("a", [3, 4, 5])]) == 3
+
+
+def test_a_target_needs_a_hundred_episodes_and_speed_leaves_out_the_first_round():
+    tally, limits = Tally(), TrainingConfig(target_return=5)
+    tally.add_round(100, [Episode(0, 9.0, 1, 0)] * 99, seconds=10)
+    assert (tally.reached(limits), tally.steps_per_second) == (None, None)
+    tally.add_round(100, [Episode(0, 9.0, 1, 0)], seconds=12)
+    assert (tally.reached(limits), tally.steps_per_second) == ("target_return", 50)
+
+
+@pytest.fixture
+def save(tmp_path):
+    agent = PPO(PPOConfig(name="ppo"), describe(recipe("Counter")))
+    learner = agent.learner(load_backend(), Solo(), seed=0)
+
+    def save(steps):
+        checkpoints.save_checkpoint(tmp_path, agent, learner, Tally(steps), keep=2)
+        return learner.weights()["parameters"]
+
+    return save
+
+
+def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, save, monkeypatch):
+    saved = save(1)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(checkpoints, "write_json", None)
+        save(2)
+    (path,) = checkpoints.list_checkpoints(tmp_path)
+    np.testing.assert_array_equal(checkpoints.load_checkpoint(path).weights["parameters"], saved)
+    save(3), save(10)
+    assert sorted(p.name for p in tmp_path.iterdir()) == ["step-000000000003", "step-000000000010"]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("checkpoint.json", '{"format": 2}', "format 2.*Upgrade"),
+        ("checkpoint.json", '{"format": 1', "damaged"),
+        ("policy.safetensors", "short", "damaged"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, save, name, contents, cause):
+    save(1)
+    (path,) = checkpoints.list_checkpoints(tmp_path)
+    (path / name).write_text(contents)
+    with pytest.raises(RollcastError, match=cause):
+        checkpoints.load_checkpoint(path)

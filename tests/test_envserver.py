@@ -1,0 +1,138 @@
+"""A real env server, spoken to over real sockets."""
+
+import signal
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from envs import SPACES
+from playing import recipe
+from processes import ENVS, until
+
+from rollcast.envserver.client import survey
+from rollcast.envserver.group import Group, describe
+from rollcast.envserver.links import ServedLink
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message
+from rollcast.proto.connection import Connection, wait_for
+from rollcast.proto.sockets import RefusalError
+from rollcast.proto.spaces import flatten
+from rollcast.runtime.errors import RollcastError
+
+
+def link_to(server, size=2):
+    (offer,) = survey([Address.parse(server.address)], 30)
+    return closing(ServedLink(offer.address, offer.description, "run", 0, 0, size, 30, 30))
+
+
+def ask(connection, kind, arrays=None, **fields):
+    return wait_for(connection.ask(Message(kind, fields, arrays or {}), 30))
+
+
+def refusal(*arguments, **fields):
+    with pytest.raises(RefusalError) as error:
+        ask(*arguments, **fields)
+    return error.value.code
+
+
+@pytest.mark.parametrize("name", ["box", "scalar", "discrete", "multi_discrete", "tree"])
+def test_a_served_trajectory_equals_the_local_one(shell, name):
+    server = shell.serve(f"{ENVS}:Echo", "--kwarg", f"observes={name}", "--workers", 1)
+    local, space = Group(recipe("Echo", observes=name), 2), SPACES[name]
+    with link_to(server) as link:
+        assert link.description.action_space == space
+        np.testing.assert_equal(wait_for(link.reset([5, 6])), local.reset([5, 6]))
+        for seq in range(1, 6):
+            space.seed(seq)
+            samples = [flatten(space, space.sample()) for _ in range(2)]
+            action = tuple(map(np.array, zip(*samples, strict=True)))
+            served = wait_for(link.step(action, seq))
+            np.testing.assert_equal(tuple(served), tuple(local.step(action)))
+            np.testing.assert_equal(served.final_observation or served.observation, action)
+
+
+def test_no_action_is_applied_twice_or_in_an_old_epoch(shell):
+    address = Address.parse(shell.serve(f"{ENVS}:Constant", "--workers", 1).address)
+    group, action = {"run": "run", "group": 0}, {"action.0": np.zeros(1, np.int64)}
+    with closing(Connection(address)) as server:
+        port = ask(server, "open", **group, epoch=0, size=1).fields["port"]
+        assert port != address.port
+        with closing(Connection(Address(address.host, port))) as worker:
+            ask(worker, "reset", **group, epoch=0, seq=0, seeds=[0])
+            replies = [ask(worker, "step", action, **group, epoch=0, seq=n) for n in (1, 1, 2)]
+            assert [reply.arrays["info"][0, 0] for reply in replies] == [1, 1, 2]
+            assert refusal(worker, "step", action, **group, epoch=0, seq=9) == "bad_seq"
+            assert refusal(worker, "step", **group, epoch=0, seq=3) == "bad_request"
+            ask(server, "open", **group, epoch=1, size=1)
+            assert refusal(worker, "step", action, **group, epoch=0, seq=3) == "old_epoch"
+        assert refusal(server, "open", **group, epoch=0, size=1) == "old_epoch"
+        assert refusal(server, "open", run="run", group=1, epoch=0, size=10**12) == "full"
+        assert refusal(server, "dance") == "bad_request"
+        server.socket.send_multipart([b"not", b"a message"])
+        assert until(server.receive).fields["code"] == "bad_request"
+        assert ask(server, "hello").fields["capacity"] == 8
+
+
+def test_an_error_reply_carries_the_environments_traceback(shell):
+    with link_to(shell.serve(f"{ENVS}:Fragile", "--kwarg", "fault=raise")) as link:
+        wait_for(link.reset([0, 1]))
+        with pytest.raises(RefusalError, match=r'(?s)Traceback.*envs.py", line.*fell over'):
+            for seq in range(1, 21):
+                wait_for(link.step((np.zeros(2, np.int64),), seq))
+
+
+def test_an_atari_server_sends_single_frames_on_loopback_without_torch(shell):
+    server = shell.serve("pong", "--workers", 2)
+    with link_to(server) as link:
+        assert (link.description.stack, link.description.native) == (4, True)
+        assert wait_for(link.reset([0, 1]))[0].shape == (2, 84, 84)
+    processes = [psutil.Process(server.pid), *server.descendants("worker")]
+    assert len(processes) == 3
+    for process in processes:
+        assert not [part.path for part in process.memory_maps() if "libtorch" in part.path]
+        assert {socket.laddr.ip for socket in process.net_connections()} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_server_takes_its_workers_with_it(shell, number):
+    server = shell.serve("CartPole-v1", "--bind", "ipc://door", "--workers", 2)
+    server.send_signal(number)
+    server.finish(0 if number == signal.SIGINT else -number)
+    shell.assert_nothing_left()
+    assert (shell.folder / "door").exists() == (number == signal.SIGKILL)
+
+
+def test_a_server_refuses_an_address_that_is_taken_or_open_to_others(shell):
+    taken = shell.serve("CartPole-v1", "--workers", 1).address
+    (shell.folder / "thesis").write_text("precious")
+    for address in (taken, "ipc://thesis"):
+        assert "already in use" in shell.run("envserver", "cartpole", "--bind", address, status=1)
+    assert (shell.folder / "thesis").read_text() == "precious"
+    assert "--insecure" in shell.run("envserver", "cartpole", "--bind", "tcp://*:*", status=1)
+
+
+@pytest.mark.parametrize("name", ["envs:Constant", "envs:Registered-v0", f"{ENVS}:Constant"])
+def test_environments_are_found_by_each_kind_of_name(name):
+    group = Group(Recipe(name, wrappers=["gymnasium.wrappers:ClipReward(max_reward=0.5)"]), 1)
+    group.reset([0])
+    assert group.step((np.zeros(1, np.int64),)).reward == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"),
+    [
+        (Recipe("cartpole-v1"), "Did you mean CartPole-v1"),
+        (Recipe("no_such_module:Env"), "Cannot import no_such_module"),
+        (Recipe("nowhere.py:make_env"), f"no file {Path.cwd()}/nowhere.py"),
+        (Recipe("builtins:object"), "not a gymnasium.Env"),
+        (Recipe("Acrobot-v1", {"colour": 1}), "unexpected keyword argument 'colour'"),
+        (Recipe("Acrobot-v1", wrappers=["TimeLimt(5)"]), "Did you mean TimeLimit"),
+        (Recipe("Acrobot-v1", wrappers=["TimeLimit(exit())"]), "Python literals"),
+    ],
+)
+def test_a_recipe_that_cannot_be_made_says_why(broken, message):
+    with pytest.raises(RollcastError, match=message):
+        describe(broken)

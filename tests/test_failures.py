@@ -1,0 +1,159 @@
+"""Mistakes, faults and interruptions, against real processes."""
+
+import os
+import re
+import signal
+import socket
+
+import pytest
+from processes import ENVS, Run, until
+
+from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
+
+ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
+ENDLESS = "training.steps=null", "training.target_return=null", "run_dir=run"
+FRAGILE = f"environment.id={ENVS}:Fragile", "agent.unroll=16", "training.steps=512"
+both_ways = pytest.mark.parametrize("launcher", [ALONE, RANKS], ids=["alone", "ranks"])
+
+
+def refused(shell, launcher, *overrides):
+    """Return the one message that a run ends with, before it has begun."""
+    output = shell.run(*launcher, *overrides, status=1)
+    assert output.startswith("error: ") and output.count("error: ") == 1
+    assert "Traceback" not in output
+    assert not list(shell.folder.glob("runs/*"))
+    return output
+
+
+@both_ways
+def test_a_mistake_ends_in_one_message(shell, launcher):
+    assert "Did you mean CartPole-v1?" in refused(shell, launcher, "environment.id=CartPol-v1")
+    assert "Did you mean agent.epochs?" in refused(shell, launcher, "agent.epoch=3")
+
+
+@pytest.mark.parametrize("spaces", ["observes:text,takes:discrete", "observes:box,takes:tree"])
+def test_an_unsupported_space_is_named(shell, spaces):
+    echo = f"environment.id={ENVS}:Echo", f"environment.kwargs={{{spaces}}}"
+    assert re.search(r"(Text|Dict)\(.* not supported.*wrapper", refused(shell, ALONE, *echo))
+
+
+@both_ways
+def test_a_server_that_is_not_there_is_named(shell, launcher):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        message = refused(shell, launcher, f"environment.servers=[{address}]")
+    assert f"No env server answered at tcp://{address} within 5 s" in message
+
+
+def test_servers_whose_spaces_differ_are_both_named(shell):
+    first, second = (shell.serve(name, "--workers", 1).address for name in ("cartpole", "acrobot"))
+    message = refused(shell, ALONE, f"environment.servers=[{first},{second}]")
+    assert f"{first} serves CartPole-v1" in message and f"{second} serves Acrobot-v1" in message
+
+
+def test_sizes_that_do_not_divide_come_with_overrides_that_work(shell):
+    three = "mpirun", "-n", 3, "learner"
+    fixes = refused(shell, three).split("This works:")[1].split()
+    assert fixes == ["environment.count=9", "agent.minibatch=258"]
+    assert shell.train(*fixes, "training.steps=1", launcher=three).summary["steps"] == 9 * 32
+
+
+@pytest.mark.parametrize(
+    ("fault", "envs", "cause"),
+    [
+        ("raise", "server", "ZeroDivisionError: the simulator fell over"),
+        ("not_finite", "server", "a reward with NaN"),
+        ("shape", "server", "observation of shape (1,)"),
+        ("crash", "server", "worker died"),
+        ("hang", "server", "step took over 3 s"),
+        ("hang", "inline", "overran environment.step_timeout_s"),
+    ],
+)
+def test_a_fault_is_counted_and_training_goes_on(shell, fault, envs, cause):
+    kwargs = f"environment.kwargs={{fault:{fault},marker:failed}}"
+    timeout = f"environment.step_timeout_s={3 if fault == 'hang' else 60}"
+    run = shell.train(*FRAGILE, kwargs, timeout, "environment.group_size=8", f"layout.envs={envs}")
+    assert cause in run.output
+    assert (run.summary["restarts"], run.summary["steps"]) == (1, 512)
+    assert run.summary["mean_return"] == 5  # the episode that was cut short is not one
+
+
+@both_ways
+def test_when_restarts_run_out_the_run_saves_and_shows_the_first_error(shell, launcher):
+    always = "environment.kwargs.fault=raise", "environment.max_restarts=1"
+    run = shell.train(*FRAGILE, *always, launcher=launcher, status=1)
+    assert re.search(r'(?s)error: .*max_restarts.*envs.py", line.*fell over', run.output)
+    assert run.summary["stop_reason"] == "error"
+    assert list_checkpoints(run.path / "checkpoints")
+
+
+def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
+    once = "environment.kwargs={fault:huge,marker:failed}"
+    run = shell.train(*FRAGILE, once, launcher=RANKS, status=1)
+    assert run.output.count("error: A gradient was not finite") == 1
+    checkpoint = load_checkpoint(list_checkpoints(run.path / "checkpoints")[-1])
+    assert abs(checkpoint.weights["parameters"]).max() < 10
+
+
+def test_an_error_on_one_rank_ends_them_all_with_its_traceback(shell):
+    (shell.folder / "buggy.py").write_text(
+        "from rollcast.agents import ppo\n"
+        "from rollcast.cli.main import learner\n"
+        "def gae(**arguments): raise OverflowError('only on this rank')\n"
+        "ppo.gae = gae\n"
+        "learner()\n"
+    )
+    command = shell.start("mpirun", "-n", 1, "learner", ":", "-n", 1, "python", "buggy.py")
+    assert command.wait(120) != 0
+    assert re.search(r"(?s)Rank 1 failed.*Traceback.*only on this rank", command.output)
+
+
+def under_way(shell, *words):
+    command = shell.start(*words, *ENDLESS)
+    command.wait_for(r"steps  return")
+    return command, Run(shell.folder / "run")
+
+
+@pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
+def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
+    command, run = under_way(shell, *launcher)
+    os.killpg(command.pid, signal.SIGINT)  # the whole group, as a terminal does
+    assert "Traceback" not in command.finish(130)
+    shell.assert_nothing_left()
+    assert run.summary["stop_reason"] == "interrupted"
+    checkpoint = load_checkpoint(list_checkpoints(run.path / "checkpoints")[-1])
+    assert checkpoint.steps == run.summary["steps"] > 0
+
+
+@pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
+def test_a_killed_run_leaves_nothing_behind(shell, launcher):
+    command, _ = under_way(shell, *launcher)
+    assert command.descendants("rollcast.envserver.worker")
+    command.kill()
+    shell.assert_nothing_left()
+
+
+def test_a_killed_actor_is_replaced(shell):
+    command, run = under_way(shell, *ALONE)
+    command.descendants("rollcast.actors.actor")[0].kill()
+    command.wait_for("Restarting. Actor 0 was killed by signal 9")
+    until(lambda: run.progress[-1]["time/restarts"] == "1")
+    command.terminate()
+    command.finish(143)
+
+
+def test_a_server_is_held_by_one_run_until_that_run_dies(shell):
+    servers = f"environment.servers=[{shell.serve('CartPole-v1').address}]"
+    first, _ = under_way(shell, *ALONE, servers)
+    assert "Another run holds" in refused(shell, ALONE, servers, "environment.connect_timeout_s=1")
+    first.kill()
+    assert shell.train(servers, "training.steps=256").summary["steps"] == 256
+
+
+def test_a_run_whose_server_has_gone_saves_and_says_so(shell):
+    server = shell.serve("CartPole-v1")
+    command, run = under_way(shell, *ALONE, f"environment.servers=[{server.address}]")
+    server.kill()
+    assert f"No env server answered at {server.address}" in command.finish(1)
+    assert list_checkpoints(run.path / "checkpoints")
