@@ -94,9 +94,9 @@ def describe(recipe: Recipe) -> Description:
 
 def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
-    if source.vector and recipe.vectorize == "auto" and not recipe.wrappers:
-        if batch := as_batch(source.vector(size)):
-            return batch, source.stack
+    may_be_native = recipe.vectorize == "auto" and not recipe.wrappers
+    if may_be_native and source.vector and (batch := as_batch(source.vector(size))):
+        return batch, source.stack
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs, stack = [], source.stack
     for _ in range(size):
