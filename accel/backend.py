@@ -1,17 +1,23 @@
 """What a device must offer. PyTorch is the reference for every backend's arithmetic."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from rollcast.accel.network import Network
 
 Arrays = Sequence[np.ndarray]
+OptimizerKind = Literal["adam", "rmsprop"]
 
 
 class Model(Protocol):
-    """A network bound to its parameters. There is one input per encoder, one output per head."""
+    """A network bound to its parameters. There is one input per encoder, one output per head.
+
+    With a core, the rows are B sequences of T steps, one sequence after another. Two more inputs
+    follow: the [B, state] that they start from, and [B * T] flags for the steps that begin an
+    episode, where the state is zeroed. One more output, with no gradient, is each step's new state.
+    """
 
     def infer(self, inputs: Arrays) -> Arrays: ...
 
@@ -32,11 +38,27 @@ class Optimizer(Protocol):
         """Move the parameters in place, against `scale * gradient`."""
 
 
+class SumTree(Protocol):
+    """Priorities, kept so that drawing in proportion to them takes logarithmic time."""
+
+    @property
+    def total(self) -> float: ...
+
+    def get(self, leaves: np.ndarray) -> np.ndarray: ...
+
+    def set(self, leaves: np.ndarray, priorities: np.ndarray) -> None: ...
+
+    def find(self, sums: np.ndarray) -> np.ndarray:
+        """Return the leaf in which each running sum falls. It is never one of priority 0."""
+
+
 class Backend(Protocol):
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         """The model reads `parameters` in place, so a change to them takes effect at once."""
 
-    def adam(self, parameters: np.ndarray, epsilon: float) -> Optimizer: ...
+    def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer: ...
+
+    def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 
 
 def load_backend(threads: int = 1) -> Backend:

@@ -1,14 +1,16 @@
 """Networks as plain data, and where each weight lies in the flat float32 buffer.
 
-Each input goes through its encoder; the results are joined and every head reads them. Tensors
-are stored in that order, a layer's weight before its bias. A dense weight is [in, out], a
-convolution's is [out, height, width, in], and images are flattened channels last.
+Each input goes through its encoder. The results are joined, go through any recurrent core, and
+every head reads that. Tensors are stored in that order, a layer's weight before its bias.
+A dense weight is [in, out], a convolution's is [out, height, width, in], and images are
+flattened channels last. A core's tensors are those of torch's GRUCell or LSTMCell.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,7 @@ class Dense:
     activation: Activation = "linear"
     gain: float = math.sqrt(2)
     """The scale of the orthogonal matrix that the weight starts as."""
+    bias: bool = True
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,27 @@ class Conv:
 
 
 @dataclass(frozen=True)
+class Module:
+    """A user's own `torch.nn.Module`, from [N, features] to [N, width]."""
+
+    build: Callable[[int], Any]
+    """Makes it, with its parameters drawn from a seed."""
+    shapes: tuple[tuple[int, ...], ...]
+    """Of the parameters that learn."""
+    width: int
+
+
+@dataclass(frozen=True)
+class Core:
+    kind: Literal["gru", "lstm"]
+    units: int
+
+    @property
+    def state_size(self) -> int:
+        return self.units * (2 if self.kind == "lstm" else 1)
+
+
+@dataclass(frozen=True)
 class Encoder:
     shape: tuple[int, ...]
     """(features,) or, with convolutions, (channels, height, width)."""
@@ -40,10 +64,14 @@ class Encoder:
     layers: tuple[Dense, ...] = ()
     scale: float = 1.0
     """What an image is multiplied by first."""
+    module: Module | None = None
+    """In place of convolutions."""
 
     @property
     def flat_size(self) -> int:
-        """The width of what the convolutions leave."""
+        """The width of what the convolutions or the module leave."""
+        if self.module:
+            return self.module.width
         shape = self.shape
         for conv in self.convs:
             shape = (conv.channels, *((n - conv.kernel) // conv.stride + 1 for n in shape[1:]))
@@ -77,15 +105,16 @@ class Tensor(NamedTuple):
 class Network:
     encoders: tuple[Encoder, ...]
     heads: tuple[Head, ...]
+    core: Core | None = None
+
+    @property
+    def encoded_width(self) -> int:
+        return sum(encoder.width for encoder in self.encoders)
 
     @property
     def width(self) -> int:
         """The width of what the heads read."""
-        return sum(encoder.width for encoder in self.encoders)
-
-    @property
-    def has_images(self) -> bool:
-        return any(encoder.convs for encoder in self.encoders)
+        return self.core.units if self.core else self.encoded_width
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -97,7 +126,8 @@ class Network:
         def add_dense(part: str, width: int, layers: tuple[Dense, ...]) -> None:
             for index, layer in enumerate(layers):
                 add(f"{part}.dense.{index}.weight", (width, layer.units), layer.gain)
-                add(f"{part}.dense.{index}.bias", (layer.units,))
+                if layer.bias:
+                    add(f"{part}.dense.{index}.bias", (layer.units,))
                 width = layer.units
 
         for number, encoder in enumerate(self.encoders):
@@ -107,7 +137,15 @@ class Network:
                 add(f"encoder.{number}.conv.{index}.weight", shape, math.sqrt(2))
                 add(f"encoder.{number}.conv.{index}.bias", (conv.channels,))
                 channels = conv.channels
+            for index, own in enumerate(encoder.module.shapes if encoder.module else ()):
+                add(f"encoder.{number}.module.{index}", own)
             add_dense(f"encoder.{number}", encoder.flat_size, encoder.layers)
+        if self.core:
+            gates = self.core.units * (4 if self.core.kind == "lstm" else 3)
+            add("core.input.weight", (gates, self.encoded_width), 1.0)
+            add("core.state.weight", (gates, self.core.units), 1.0)
+            add("core.input.bias", (gates,))
+            add("core.state.bias", (gates,))
         for number, head in enumerate(self.heads):
             add_dense(f"head.{number}", self.width, head.layers)
             if head.constants:
@@ -118,10 +156,13 @@ class Network:
     def size(self) -> int:
         return self.tensors[-1].stop
 
+    def within(self, prefix: str) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.name.startswith(prefix)]
+
     def span(self, prefix: str) -> slice:
         """Return where the tensors whose names start with `prefix` lie."""
-        inside = [tensor for tensor in self.tensors if tensor.name.startswith(prefix)]
-        return slice(inside[0].start, inside[-1].stop)
+        inside = self.within(prefix)
+        return slice(inside[0].start, inside[-1].stop) if inside else slice(0)
 
     def first_head(self) -> "Network":
         """The network without its other heads. Its parameters are a prefix of this one's."""
@@ -134,7 +175,16 @@ def initial_parameters(network: Network, rng: np.random.Generator) -> np.ndarray
         if tensor.gain:
             matrix = _orthogonal(tensor.shape[0], math.prod(tensor.shape[1:]), rng)
             parameters[tensor.start : tensor.stop] = tensor.gain * matrix.ravel()
+    for number, encoder in enumerate(network.encoders):
+        if encoder.module:
+            drawn = learned_parameters(encoder.module.build(int(rng.integers(2**63))))
+            for tensor, own in zip(network.within(f"encoder.{number}.module."), drawn, strict=True):
+                parameters[tensor.start : tensor.stop] = own.detach().numpy().ravel()
     return parameters
+
+
+def learned_parameters(module: Any) -> list[Any]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:

@@ -25,7 +25,8 @@ def main(spec: dict[str, Any], _parent: Channel) -> None:
     backend = load_backend()
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
-        with closing(Redeemer(Job(**reply.field("job", dict)), backend, inline)) as redeemer:
+        job = Job(**reply.field("job", dict))
+        with closing(Redeemer(job, backend, inline, spec["trusted"])) as redeemer:
             _work(rank, redeemer)
 
 

@@ -24,7 +24,13 @@ class Collector:
     """Takes up to `unroll` steps, going on from a carry."""
 
     def __init__(
-        self, link: Link, policy: Policy, carry: Carry, unroll: int, rng: np.random.Generator | None
+        self,
+        link: Link,
+        policy: Policy,
+        carry: Carry,
+        unroll: int,
+        rng: np.random.Generator | None,
+        place: np.ndarray | None = None,
     ) -> None:
         self._link, self._policy, self._first_seq = link, policy, carry.seq + 1
         self._stack, self._envs = len(carry.frames[0]), np.arange(len(carry.age))
@@ -32,7 +38,8 @@ class Collector:
             np.concatenate([leaf, np.empty((unroll, *leaf.shape[1:]), leaf.dtype)])
             for leaf in carry.frames
         )
-        self._context = Context(rng, carry.age, dict(carry.memory))
+        place = np.zeros(len(carry.age)) if place is None else place
+        self._context = Context(rng, carry.age, place, dict(carry.memory))
         self._ages = [carry.age]
         self._steps: list[Step] = []
         self._recorded: list[Named] = []
@@ -56,10 +63,11 @@ class Collector:
         frames = tuple(leaf[t : t + self._stack] for leaf in self._frames)
         return Carry(self._first_seq + t - 1, frames, self._context.age, self._context.memory)
 
-    def rollout(self, version: int) -> Rollout:
+    def rollout(self, group: int, version: int) -> Rollout:
         steps = self._steps
         finals = [step.final_observation for step in steps if step.final_observation]
-        return Rollout(
+        rollout = Rollout(
+            group=group,
             version=version,
             frames=self._frames,
             age=np.array(self._ages),
@@ -75,6 +83,8 @@ class Collector:
                 for name in self._recorded[0]
             },
         )
+        rollout.recorded.update(self._policy.review(rollout))
+        return rollout
 
     def notes(self) -> Notes:
         notes = Notes()

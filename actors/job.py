@@ -1,4 +1,4 @@
-"""What an actor is told when it joins a rank: plain settings, and nothing to import."""
+"""What an actor is told when it joins a rank: plain settings."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ class Job(Section):
     seed: int
     agent: dict[str, Any]
     description: dict[str, Any]
+    count: int
     group_size: int
     servers: list[str]
     """The server of each group in the run. It is empty when environments are inline."""

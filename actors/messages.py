@@ -98,6 +98,7 @@ class Delivery:
         if carry is None:
             raise ValueError("A rollout must return its carry")
         rollout = Rollout(
+            group=message.field("group", int),
             version=message.field("version", int),
             frames=tuple(under("frames", arrays).values()),
             final_frames=tuple(under("final_frames", arrays).values()),

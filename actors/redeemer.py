@@ -1,13 +1,16 @@
 """An actor's logic: turns each credit into a rollout, or into a report of why it could not."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+
+import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.actors.collector import Collector, begin
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, Delivery
 from rollcast.agents.interface import Policy
-from rollcast.agents.registry import find_agent
+from rollcast.agents.registry import code_named, make_agent
 from rollcast.envserver.client import UnreachableError
 from rollcast.envserver.links import InlineLink, Link, ServedLink
 from rollcast.envserver.recipe import Recipe
@@ -15,18 +18,22 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, under
 from rollcast.proto.connection import Waiting
 from rollcast.proto.description import Description
-from rollcast.runtime.errors import explain
+from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.seeding import env_seeds, stream
 
 
 class Redeemer:
     """Holds only what can be made again: policies by version, and links by group and epoch."""
 
-    def __init__(self, job: Job, backend: Backend, inline: Recipe | None) -> None:
+    def __init__(
+        self, job: Job, backend: Backend, inline: Recipe | None, trusted: Sequence[str]
+    ) -> None:
+        """`trusted` is the users' code that whoever started this actor allows it to import."""
+        if untrusted := set(code_named(job.agent)) - set(trusted):
+            raise RollcastError(f"The rank named {untrusted}, which this actor may not import.")
         self._job, self._backend, self._inline = job, backend, inline
         self._description = Description.from_data(job.description)
-        agent = find_agent(job.agent["name"])
-        self._agent = agent(agent.Config(**job.agent), self._description)
+        self._agent = make_agent(job.agent, self._description)
         self._policies: dict[int, Policy] = {}
         self._links: dict[int, tuple[int, Link]] = {}
 
@@ -56,10 +63,11 @@ class Redeemer:
             seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)
             carry = yield from begin(link, seeds, self._description.stack)
         rng = stream(job.seed, "act", group, epoch, credit.index)
-        collector = Collector(link, policy, carry, unroll, rng)
+        place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
+        collector = Collector(link, policy, carry, unroll, rng, place)
         for _ in range(unroll):
             yield from collector.step()
-        rollout = collector.rollout(credit.version)
+        rollout = collector.rollout(group, credit.version)
         return Delivery(group, epoch, rollout, collector.carry(), collector.notes())
 
     def _link(self, group: int, epoch: int) -> Link:

@@ -1,169 +1,194 @@
-"""What on-policy agents share: a policy head and a value head, and a round laid out for them."""
+"""What PPO, A2C and IMPALA share: a value head, and a round laid out for learning from."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
-from rollcast.accel.backend import Arrays, Backend
-from rollcast.accel.network import Dense, Head, Network, initial_parameters
-from rollcast.agents.descent import Schedule, scheduled
-from rollcast.agents.distributions import distribution_for
-from rollcast.agents.interface import Agent, AgentConfig, Collective, Context, Named, Policy
-from rollcast.agents.normalizers import Moments, RewardScaler, Standardizer
-from rollcast.agents.rollout import Rollout, side_by_side
-from rollcast.proto.codec import prefixed
-from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves
-from rollcast.runtime.config import Fraction
+from rollcast.accel.backend import Arrays
+from rollcast.accel.network import Core, Head
+from rollcast.agents.descent import mean_metrics
+from rollcast.agents.distributions import masked
+from rollcast.agents.interface import Named, Rank
+from rollcast.agents.normalizers import Moments, RewardScaler
+from rollcast.agents.returns import explained_variance
+from rollcast.agents.rollout import Rollout, flat, side_by_side
+from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
 from rollcast.runtime.seeding import stream
 
 
-class ActorCriticConfig(AgentConfig):
-    lr: PositiveFloat = 3e-4
-    lr_schedule: Schedule = "constant"
-    gamma: Fraction = 0.99
-    entropy_coef: NonNegativeFloat = 0.0
+class ActorCriticConfig(StochasticConfig):
+    epochs: PositiveInt = 1
     value_coef: NonNegativeFloat = 0.5
-    max_grad_norm: PositiveFloat | None = 0.5
-    hidden: tuple[PositiveInt, ...] | None = None
-    """Each head's own layers. None gives 64-64, or none after the image encoder."""
-    activation: Literal["tanh", "relu"] = "tanh"
-    normalize_observations: bool = False
     normalize_rewards: bool = False
+    recurrent: Literal["gru", "lstm"] | None = None
+    recurrent_size: PositiveInt = 64
 
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
 
-class ActorCritic(Agent[C]):
-    def __init__(self, config: C, description: Description) -> None:
-        super().__init__(config, description)
-        self.distribution = distribution_for(description.action_space)
-        hidden = config.hidden
-        if hidden is None:
-            hidden = () if self.features.has_images else (64, 64)
-        tower = tuple(Dense(units, config.activation) for units in hidden)
-        policy = Head(
-            (*tower, Dense(self.distribution.units, gain=0.01)), self.distribution.constants
-        )
-        self.network = Network(self.features.encoders, (policy, Head((*tower, Dense(1, gain=1)))))
-        self.acting_network = self.network.first_head()
+class ActorCritic(StochasticAgent[C]):
+    def other_heads(self) -> tuple[Head, ...]:
+        return (self.head(1, 1.0, self.small_tower),)
 
-    def policy(self, backend: Backend, weights: Named) -> Policy:
-        return _Policy(self, backend, weights)
+    def core(self) -> Core | None:
+        kind = self.config.recurrent
+        return Core(kind, self.config.recurrent_size) if kind else None
 
 
-class _Policy:
-    def __init__(self, agent: ActorCritic, backend: Backend, weights: Named) -> None:
-        self._features, self._distribution = agent.features, agent.distribution
-        self._model = backend.model(agent.acting_network, weights["parameters"].copy())
-        moments = weights.get("observation_moments")
-        self._standardize = None if moments is None else Standardizer(moments)
+class Loss(NamedTuple):
+    """A loss's terms, and its gradients for the log-probabilities, entropies and values."""
 
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
-        inputs = self._features(observation)
-        if self._standardize:
-            inputs[0] = self._standardize(inputs[0])
-        (params,) = self._model.infer(inputs)
-        sample = self._distribution.sample(params, context.rng)
-        return (self._distribution.to_action(sample),), {"sample": sample, "params": params}
+    metrics: dict[str, float]
+    d_log_prob: np.ndarray
+    d_entropy: float
+    d_value: np.ndarray
+
+
+def with_value_and_entropy(
+    policy_loss: float,
+    d_log_prob: np.ndarray,
+    entropy: np.ndarray,
+    error: np.ndarray,
+    config: ActorCriticConfig,
+) -> Loss:
+    """Add the mean squared `error` of the values, and the entropy bonus, to a policy's loss."""
+    n, value_coef, entropy_coef = len(error), config.value_coef, config.entropy_coef
+    value_loss, entropy_loss = float(error @ error) / n, -float(entropy.sum()) / n
+    metrics = {
+        "train/loss": policy_loss + value_coef * value_loss + entropy_coef * entropy_loss,
+        "train/policy_gradient_loss": policy_loss,
+        "train/value_loss": value_loss,
+        "train/entropy_loss": entropy_loss,
+    }
+    return Loss(metrics, d_log_prob, -entropy_coef / n, error * (2 * value_coef / n))
 
 
 @dataclass(frozen=True)
 class Round:
-    """A round as the current weights see it. Arrays are [T, B] or, if flat, [T * B, ...]."""
+    """A round as the current weights see it. Arrays are [T, B] but for the flat, time first."""
 
+    groups: int
+    rollout: Rollout
     inputs: Arrays
     """Flat."""
-    sample: np.ndarray
+    mask: np.ndarray | None
     """Flat."""
     reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
     value: np.ndarray
     next_value: np.ndarray
     log_prob: np.ndarray
-    behaviour_log_prob: np.ndarray
-    """Under the policy that acted, which may be older."""
+    log_ratio: np.ndarray
+    """Of the current policy to the one that acted, which may be older."""
+
+    @property
+    def transitions(self) -> dict[str, np.ndarray]:
+        """The arguments that every estimator of advantages takes."""
+        ends = {"terminated": self.rollout.terminated, "truncated": self.rollout.truncated}
+        return {"reward": self.reward, "value": self.value, "next_value": self.next_value, **ends}
 
 
-class ActorCriticLearner:
-    def __init__(self, agent: ActorCritic, backend: Backend, collective: Collective, seed: int):
-        self.agent, self.collective = agent, collective
-        config, vector_size = agent.config, agent.features.vector_size
-        self.parameters = initial_parameters(agent.network, stream(seed, "weights"))
-        collective.broadcast(self.parameters)
-        self.model = backend.model(agent.network, self.parameters)
-        self.optimizer = backend.adam(self.parameters, epsilon=1e-5)
-        normalize = config.normalize_observations and vector_size
-        self._moments = Moments(vector_size) if normalize else None
-        self._scale_rewards = RewardScaler(config.gamma) if config.normalize_rewards else None
-
-    def learning_rate(self, steps: int) -> float:
-        config = self.agent.config
-        return scheduled(config.lr, config.lr_schedule, steps, config.schedule_steps)
+class ActorCriticLearner(StochasticLearner):
+    def __init__(self, agent: ActorCritic, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self._recurrent = agent.network.core is not None
+        config = agent.config
+        self._scale_rewards = RewardScaler(config.gamma, rank) if config.normalize_rewards else None
 
     def prepare(self, rollouts: Sequence[Rollout]) -> Round:
         """Bring the normalisers up to date with a round, and then evaluate it."""
-        rollout, groups = side_by_side(rollouts), len(rollouts)
-        shape, size, reward = rollout.reward.shape, rollout.reward.size, rollout.reward
-        if self._scale_rewards:
-            reward = self._scale_rewards(reward, rollout.age[:-1] == 0, groups, self.collective)
-        inputs = self.agent.features(rollout.observations())
-        if self._moments:
-            self._moments.merge(inputs[0][:size].reshape(*shape, -1), groups, self.collective)
-        inputs = self._standardized(inputs)
+        rollout = side_by_side(rollouts)
+        shape, size, observation = rollout.reward.shape, rollout.reward.size, rollout.observations()
+        self.follow(observation, shape, len(rollouts))
+        inputs, mask = self.inputs(observation), self.agent.features.mask(observation)
+        if self._recurrent:
+            rows = _sequences(np.arange(shape[1]), *rollout.age.shape)
+            outputs = self.model.infer(self._take(inputs, rollout, rows, len(rollout.age)))
+            params, values, *states = (output[np.argsort(rows)] for output in outputs)
+        else:
+            params, values, *states = self.model.infer(inputs)
 
-        params, values = self.model.infer(inputs)
-        values = values.reshape(-1, shape[1])
+        values, cut = values.reshape(rollout.age.shape), rollout.truncated
         next_value = values[1:].copy()
-        if rollout.truncated.any():
-            last = self.agent.features(rollout.final_observations(rollout.truncated))
-            next_value[rollout.truncated] = self.model.infer(self._standardized(last))[1][:, 0]
+        if cut.any():
+            last = self.inputs(rollout.final_observations(cut))
+            if self._recurrent:
+                last += [states[0][:size][cut.ravel()], np.zeros(len(last[0]), bool)]
+            next_value[cut] = self.model.infer(last)[1][:, 0]
 
-        sample, acted = (_flat(rollout.recorded[name]) for name in ("sample", "params"))
-        score = self.agent.distribution.score
-        return Round(
-            inputs=[x[:size] for x in inputs],
-            sample=sample,
-            reward=reward,
-            terminated=rollout.terminated,
-            truncated=rollout.truncated,
-            value=values[:-1],
-            next_value=next_value,
-            log_prob=score(params[:size], sample).log_prob.reshape(shape),
-            behaviour_log_prob=score(acted, sample).log_prob.reshape(shape),
-        )
+        score, sample = self.agent.distribution.score, flat(rollout.recorded["sample"])
+        log_prob = score(masked(params, mask)[:size], sample).log_prob.reshape(shape)
+        acted = score(flat(rollout.recorded["params"]), sample).log_prob.reshape(shape)
+        reward = self._scale_rewards(rollouts) if self._scale_rewards else rollout.reward
+        evaluated = reward, values[:-1], next_value, log_prob, log_prob - acted
+        return Round(len(rollouts), rollout, inputs, mask, *evaluated)
 
-    def spread(self) -> dict[str, float]:
-        """Return the policy's standard deviation as a metric, if it has one."""
-        if not self.agent.distribution.constants:
-            return {}
-        log_std = self.parameters[self.agent.network.span("head.0.constants")]
-        return {"train/std": float(np.exp(log_std).mean())}
+    def standardized(self, advantage: np.ndarray, groups: int) -> np.ndarray:
+        """Over the whole round on all ranks, which is steadier than a rank's share of a batch."""
+        moments = Moments(1)
+        moments.merge(advantage[..., None], groups, self.rank.collective)
+        _, mean, variance = moments.table[:, 0].tolist()
+        return (advantage - mean) / (variance**0.5 + 1e-8)
 
-    def weights(self) -> Named:
-        weights = {"parameters": self.parameters[: self.agent.acting_network.size].copy()}
-        if self._moments:
-            weights["observation_moments"] = self._moments.table.copy()
-        return weights
+    def fit(
+        self,
+        seen: Round,
+        steps: int,
+        loss_of: Callable[..., Loss],
+        max_kl: float = math.inf,
+        **given: np.ndarray,
+    ) -> dict[str, float]:
+        """Descend `loss_of(log_prob, entropy, value, **given)`. `given` includes `target`."""
+        given = {name: array.ravel() for name, array in given.items()}
+        rollout, lr, history, samples = seen.rollout, self.learning_rate(steps), [], 0
+        sample, unroll = flat(rollout.recorded["sample"]), len(rollout.reward)
+        for rows in self._minibatches(unroll, rollout.reward.shape[1], steps):
+            (params, value, *_), tape = self.model.forward(
+                self._take(seen.inputs, rollout, rows, unroll)
+            )
+            mask = None if seen.mask is None else seen.mask[rows]
+            scores = self.agent.distribution.score(masked(params, mask), sample[rows])
+            arguments = {name: array[rows] for name, array in given.items()}
+            loss = loss_of(scores.log_prob, scores.entropy, value[:, 0], **arguments)
+            d_params = scores.backward(loss.d_log_prob, loss.d_entropy)
+            gradient, _ = self.model.backward(tape, [d_params, loss.d_value[:, None]])
+            history.append(loss.metrics)
+            if not self.descent.step(gradient, lr, loss.metrics.get("train/approx_kl", 0), max_kl):
+                break
+            samples += len(rows)
+        explained = explained_variance(seen.value.ravel(), given["target"])
+        metrics = mean_metrics(history) | self.common_metrics(steps, samples)
+        return metrics | {"train/explained_variance": explained}
 
     def state(self) -> Named:
-        state = {"parameters": self.parameters, **prefixed("optimizer", self.optimizer.state)}
-        if self._moments:
-            state["observation_moments"] = self._moments.table
-        if self._scale_rewards:
-            state["return_moments"] = self._scale_rewards.moments.table
-        return state
+        scaler = self._scale_rewards
+        return super().state() | ({"return_moments": scaler.moments.table} if scaler else {})
 
-    def _standardized(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        if self._moments:
-            return [Standardizer(self._moments.table)(inputs[0]), *inputs[1:]]
-        return inputs
+    def _take(self, inputs: Arrays, rollout: Rollout, rows: np.ndarray, length: int) -> Arrays:
+        taken = [x.take(rows, axis=0) for x in inputs]
+        if self._recurrent:
+            taken += [rollout.recorded["state"][0, rows[::length]], rollout.age.take(rows) == 0]
+        return taken
+
+    def _minibatches(self, unroll: int, envs: int, steps: int) -> Iterator[np.ndarray]:
+        """Yield flat rows. For a recurrent network they are whole sequences, at least one."""
+        config, collective = self.agent.config, self.rank.collective
+        share = config.minibatch // collective.size if config.minibatch else unroll * envs
+        rng = stream(self.rank.seed, "shuffle", collective.rank, steps)
+        if self._recurrent:
+            share = max(1, share // unroll) * unroll
+        for _ in range(config.epochs):
+            if self._recurrent:
+                order = _sequences(rng.permutation(envs), unroll, envs)
+            else:
+                order = rng.permutation(unroll * envs)
+            yield from (order[first : first + share] for first in range(0, len(order), share))
 
 
-def _flat(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, *array.shape[2:])
+def _sequences(chosen: np.ndarray, length: int, envs: int) -> np.ndarray:
+    """Return the flat rows of the chosen environments, one environment after another."""
+    return (chosen[:, None] + envs * np.arange(length)).ravel()

@@ -1,43 +1,66 @@
-"""Gradient steps that all ranks take together, and the schedules that size them."""
+"""Gradient steps that all ranks take together."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.accel.backend import Optimizer
-from rollcast.agents.interface import Collective
+from rollcast.accel.network import Network, initial_parameters
+from rollcast.agents.interface import Rank
+from rollcast.agents.neural import NeuralConfig
 from rollcast.runtime.errors import RollcastError
-
-Schedule = Literal["constant", "linear"]
+from rollcast.runtime.seeding import stream
 
 
 class DivergedError(RollcastError):
     """Raised on every rank at once, before anything bad has reached the weights."""
 
 
-def scheduled(value: float, schedule: Schedule, steps: int, schedule_steps: int | None) -> float:
-    if schedule == "linear" and schedule_steps:
-        return value * max(0.0, 1 - steps / schedule_steps)
-    return value
+def shared_start(rank: Rank, *networks: Network, spare: int = 0) -> np.ndarray:
+    """Return the flat buffer for these networks in turn, and then `spare` zeros."""
+    rng = stream(rank.seed, "weights")
+    parts = [initial_parameters(network, rng) for network in networks]
+    parameters = np.concatenate([*parts, np.zeros(spare, np.float32)])
+    rank.collective.broadcast(parameters)  # another machine's LAPACK may round differently
+    return parameters
 
 
-def average(collective: Collective, gradient: np.ndarray, rider: float) -> tuple[np.ndarray, float]:
-    """Average a gradient over the ranks, and one more number in the same all-reduce."""
-    if collective.size == 1:
-        return gradient, rider
-    buffer = np.append(gradient, np.float32(rider))
-    collective.average(buffer)
-    return buffer[:-1], float(buffer[-1])
+class Descent:
+    """One optimiser on its slice of the flat buffer, with one all-reduce a step."""
+
+    def __init__(self, rank: Rank, config: NeuralConfig, parameters: np.ndarray) -> None:
+        self._collective, self._max_norm = rank.collective, config.max_grad_norm
+        self._optimizer = rank.backend.optimizer(config.optimizer, parameters)
+        self.state = self._optimizer.state
+
+    @property
+    def count(self) -> int:
+        return int(self.state["steps"][0])
+
+    def step(
+        self, gradient: np.ndarray, lr: float, kl: float = 0.0, max_kl: float = math.inf
+    ) -> bool:
+        """Apply the ranks' mean gradient, unless their mean `kl` is too large. Say if it was."""
+        if self._collective.size > 1:
+            buffer = np.append(gradient, np.float32(kl))
+            self._collective.average(buffer)
+            gradient, kl = buffer[:-1], float(buffer[-1])
+        if kl > max_kl:
+            return False
+        norm = math.sqrt(np.vdot(gradient, gradient))
+        if not math.isfinite(norm):  # one rank's NaN is in every rank's mean
+            raise DivergedError(
+                "A gradient was not finite, so training stopped before applying it. Lower "
+                "agent.lr, or scale the environment's observations and rewards down."
+            )
+        scale = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+        self._optimizer.step(gradient, lr, scale)
+        return True
 
 
-def descend(optimizer: Optimizer, gradient: np.ndarray, lr: float, max_norm: float | None) -> None:
-    """Apply an averaged gradient. One rank's NaN is in every rank's average, so all refuse it."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        norm = math.sqrt(gradient @ gradient)
-    if not math.isfinite(norm):
-        raise DivergedError(
-            "A gradient was not finite, so training stopped before applying it. Lower agent.lr, "
-            "or scale the environment's observations and rewards down."
-        )
-    optimizer.step(gradient, lr, min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0)
+def mean_metrics(history: Sequence[dict[str, float]]) -> dict[str, float]:
+    columns: dict[str, list[float]] = {}
+    for metrics in history:
+        for name, value in metrics.items():
+            columns.setdefault(name, []).append(value)
+    return {name: sum(values) / len(values) for name, values in columns.items()}

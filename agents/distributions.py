@@ -6,14 +6,13 @@ in the environment's terms.
 
 import math
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.runtime.errors import RollcastError
-
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Scores(NamedTuple):
@@ -79,7 +78,7 @@ class Gaussian:
         mean, log_std = params[:, : self.units], params[:, self.units :]
         precision = np.exp(-log_std)
         z = (sample - mean) * precision
-        normalizer = (log_std + _LOG_SQRT_2PI).sum(axis=1)
+        normalizer = (log_std + LOG_SQRT_2PI).sum(axis=1)
 
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
             slope = d_log_prob[:, None]
@@ -95,12 +94,74 @@ class Gaussian:
         return np.minimum(np.maximum(action, space.low), space.high)
 
 
-def distribution_for(space: spaces.Space) -> Distribution:
-    if isinstance(space, spaces.Discrete):
-        return Categorical(space)
-    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return Gaussian(space)
-    raise RollcastError(
-        f"The action space {space!r:.200} is not supported. Use Discrete or a Box of floats; "
-        "a wrapper in environment.wrappers or --wrapper can convert it."
-    )
+class MultiCategorical:
+    """One independent choice for each entry of a MultiDiscrete."""
+
+    constants = 0
+
+    def __init__(self, space: Any) -> None:
+        self._space, counts = space, space.nvec.ravel().tolist()
+        spans = (slice(*span) for span in pairwise(accumulate(counts, initial=0)))
+        self._parts = list(zip(map(Categorical, map(spaces.Discrete, counts)), spans, strict=True))
+        self.units = sum(counts)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        return np.stack([part.sample(params[:, span], rng) for part, span in self._parts], axis=1)
+
+    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+        each = [p.score(params[:, span], sample[:, i]) for i, (p, span) in enumerate(self._parts)]
+        log_probs, entropies, backwards = zip(*each, strict=True)
+
+        def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
+            return np.concatenate([back(d_log_prob, d_entropy) for back in backwards], axis=1)
+
+        return Scores(np.sum(log_probs, axis=0), np.sum(entropies, axis=0), backward)
+
+    def to_action(self, sample: np.ndarray) -> np.ndarray:
+        space = self._space
+        return (sample.reshape(-1, *space.shape) + space.start).astype(space.dtype)
+
+
+class Bernoulli:
+    """One logit for each bit of a MultiBinary."""
+
+    constants = 0
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self.units = math.prod(space.shape)
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        return params > (rng.logistic(size=params.shape) if rng else 0)
+
+    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+        normalizer = np.logaddexp(0, params)
+        p = np.exp(params - normalizer)
+
+        def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
+            return d_log_prob[:, None] * (sample - p) - d_entropy * params * p * (1 - p)
+
+        log_prob, entropy = sample * params - normalizer, normalizer - p * params
+        return Scores(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
+
+    def to_action(self, sample: np.ndarray) -> np.ndarray:
+        return sample.reshape(-1, *self._space.shape).astype(self._space.dtype)
+
+
+def distribution_for(space: spaces.Space) -> Any:
+    """Return the class of distribution over a space, or None if there is none."""
+    match space:
+        case spaces.Discrete():
+            return Categorical
+        case spaces.MultiDiscrete():
+            return MultiCategorical
+        case spaces.MultiBinary():
+            return Bernoulli
+        case spaces.Box() if np.issubdtype(space.dtype, np.floating):
+            return Gaussian
+    return None
+
+
+def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    """Put forbidden actions out of reach. Finite, so that a probability of 0 times it is 0."""
+    return scores if allowed is None else np.where(allowed, scores, -1e30)

@@ -1,6 +1,7 @@
 """Turns observations into a network's inputs: one vector of all that is no image, then images."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from gymnasium import spaces
 
 from rollcast.accel.network import Conv, Dense, Encoder
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves
+from rollcast.proto.spaces import Leaves, mask_size
+from rollcast.runtime.errors import RollcastError
 
 _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
 _NATURE_LAYERS = (Dense(512, "relu"),)
@@ -16,14 +18,23 @@ _SMALLEST_IMAGE = 36  # the least that those convolutions can take
 
 
 class Features:
-    def __init__(self, description: Description) -> None:
+    """For a user's own `network` everything goes in the vector, and is unpacked again for it."""
+
+    def __init__(
+        self, description: Description, network: str | None = None, kwargs: Mapping[str, Any] = {}
+    ) -> None:
         self._spaces, stack = description.observation_leaves, description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
-        self._images = {index: shape for index, shape in shapes.items() if shape}
+        self._images = {index: shape for index, shape in shapes.items() if shape and not network}
         self._vectors = [(i, _Vector(self._spaces[i])) for i in shapes if i not in self._images]
         self.vector_size = stack * sum(vector.size for _, vector in self._vectors)
-        self.has_images = bool(self._images)
-        encoders = [Encoder((self.vector_size,))] if self.vector_size else []
+        self.has_images, self._mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
+        module = None
+        if network:
+            from rollcast.agents.own_network import own_module  # it loads torch
+
+            module = own_module(network, kwargs, description, [v.shape for _, v in self._vectors])
+        encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
         for index, (channels, height, width) in self._images.items():
             shape, scale = (stack * channels, height, width), _scale(self._spaces[index])
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
@@ -41,6 +52,14 @@ class Features:
             inputs.append(images.reshape(len(images), -1, *shape[1:]))
         return inputs
 
+    def mask(self, observation: Leaves) -> np.ndarray | None:
+        """Return [N, choices] flags for the allowed actions, if the environment gives them."""
+        if self._mask_leaf is None:
+            return None
+        latest = observation[self._mask_leaf][:, -1]
+        allowed = latest.reshape(len(latest), -1) != 0
+        return allowed | ~allowed.any(axis=1, keepdims=True)  # some action has to be taken
+
 
 class _Vector:
     """Flattens a leaf to float32, with categories one-hot."""
@@ -48,12 +67,13 @@ class _Vector:
     def __init__(self, space: Any) -> None:
         self._scale = _scale(space)
         self._offsets = None
-        self.size = math.prod(space.shape)
+        self.shape = space.shape
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
             counts = counts.astype(np.int64)
             self._offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
-            self.size = int(counts.sum())
+            self.shape = (int(counts.sum()),)
+        self.size = math.prod(self.shape)
 
     def __call__(self, leaf: np.ndarray) -> np.ndarray:
         if self._offsets is None:
@@ -63,6 +83,16 @@ class _Vector:
         columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self._offsets
         np.put_along_axis(hot, columns, 1, axis=2)
         return hot.reshape(len(leaf), -1)
+
+
+def _checked_mask_leaf(description: Description) -> int | None:
+    leaf, needed = description.mask_leaf, mask_size(description.action_space)
+    if leaf is not None and math.prod(description.observation_leaves[leaf].shape) != needed:
+        raise RollcastError(
+            f"The observation's action_mask is {description.observation_leaves[leaf]}, but "
+            f"{description.action_space} needs {needed} flags. Make it MultiBinary({needed})."
+        )
+    return leaf
 
 
 def _scale(space: Any) -> float:

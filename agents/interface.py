@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
+from gymnasium import Space
 from pydantic import PositiveInt
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.features import Features
 from rollcast.agents.rollout import Rollout
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import CodeName, Section
 
 Named = dict[str, np.ndarray]
 
@@ -21,13 +21,18 @@ Named = dict[str, np.ndarray]
 class AgentConfig(Section):
     """The settings that the rest of Rollcast reads. Batch sizes are totals over all ranks."""
 
-    name: str
-    unroll: PositiveInt
+    name: CodeName
+    unroll: PositiveInt = 32
     """Steps that each environment takes in a round."""
     minibatch: PositiveInt | None = None
     """None learns from a whole round at once."""
     schedule_steps: PositiveInt | None = None
     """The steps over which schedules run. None follows `training.steps`."""
+
+    @property
+    def lag_bound(self) -> int | None:
+        """For an agent that runs free, how many versions old a rollout may be."""
+        return None
 
 
 @dataclass
@@ -38,13 +43,20 @@ class Context:
     """None asks for the best action rather than a sampled one."""
     age: np.ndarray
     """[B], the steps since each episode began."""
+    place: np.ndarray
+    """[B], where each environment stands among all those of the run, from 0 to 1."""
     memory: Named = field(default_factory=dict)
     """The policy's own, [B, ...] each. It starts empty, and is carried between rollouts."""
 
 
-class Policy(Protocol):
+class Policy(ABC):
+    @abstractmethod
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
         """Take [B, stack, ...] leaves. Return the action, and what the learner should be told."""
+
+    def review(self, rollout: Rollout) -> Named:
+        """Return any more to record that takes the whole rollout to work out."""
+        return {}
 
 
 class Collective(Protocol):
@@ -63,13 +75,32 @@ class Collective(Protocol):
         """Return every rank's array, stacked in rank order."""
 
 
-class Learner(Protocol):
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        """Learn from this rank's groups, in order, `steps` into the run. Return metrics."""
+@dataclass(frozen=True)
+class Rank:
+    """Where a learner runs."""
 
+    backend: Backend
+    collective: Collective
+    seed: int
+    envs: int
+    """How many environments each rank has."""
+
+    def columns(self, rollout: Rollout) -> np.ndarray:
+        """Return which of this rank's environments a rollout's are."""
+        size = rollout.reward.shape[1]
+        return rollout.group // self.collective.size * size + np.arange(size)
+
+
+class Learner(ABC):
+    @abstractmethod
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        """Learn from this rank's share of a round, `steps` into the run. Return metrics."""
+
+    @abstractmethod
     def weights(self) -> Named:
         """Return a copy of what a policy needs."""
 
+    @abstractmethod
     def state(self) -> Named:
         """Return all that is learned, the same on every rank. `parameters` is the flat buffer."""
 
@@ -81,14 +112,23 @@ class Agent(ABC, Generic[C]):
     """Built alike in every process, from the settings and the spaces alone."""
 
     Config: ClassVar[type[Any]]
+    heavy = False
+    """Whether its learner gains from having every core."""
 
     def __init__(self, config: C, description: Description) -> None:
         self.config = config
         self.description = description
-        self.features = Features(description)
+
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return True
+
+    def buffer_bytes(self) -> int:
+        """The memory that its replay will come to take, over all ranks."""
+        return 0
 
     @abstractmethod
     def policy(self, backend: Backend, weights: Named) -> Policy: ...
 
     @abstractmethod
-    def learner(self, backend: Backend, collective: Collective, seed: int) -> Learner: ...
+    def learner(self, rank: Rank) -> Learner: ...

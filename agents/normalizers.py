@@ -1,9 +1,12 @@
 """Running statistics that every rank holds alike, as they are merged in group order."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from rollcast.agents.interface import Collective
+from rollcast.agents.interface import Collective, Rank
 from rollcast.agents.returns import running_returns
+from rollcast.agents.rollout import Rollout
 
 _CLIP = 10.0
 _EPSILON = 1e-8
@@ -44,16 +47,21 @@ class Standardizer:
 class RewardScaler:
     """Divides rewards by the standard deviation of the discounted return."""
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, rank: Rank) -> None:
         self.moments = Moments(1)
-        self._gamma = gamma
-        self._returns = np.zeros(1)
+        self._gamma, self._rank = gamma, rank
+        self._returns = np.zeros(rank.envs)
 
-    def __call__(
-        self, reward: np.ndarray, first: np.ndarray, groups: int, collective: Collective
-    ) -> np.ndarray:
-        returns = running_returns(reward, first, self._returns, self._gamma)
-        self._returns = returns[-1]
-        self.moments.merge(returns[..., None], groups, collective)
+    def __call__(self, rollouts: Sequence[Rollout]) -> np.ndarray:
+        """Return their rewards side by side, scaled."""
+        returns = []
+        for rollout in rollouts:
+            columns, first = self._rank.columns(rollout), rollout.age[:-1] == 0
+            returns.append(
+                running_returns(rollout.reward, first, self._returns[columns], self._gamma)
+            )
+            self._returns[columns] = returns[-1][-1]
+        self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
+        reward = np.hstack([rollout.reward for rollout in rollouts])
         scaled = reward / np.sqrt(self.moments.table[2, 0] + _EPSILON)
         return scaled.clip(-_CLIP, _CLIP).astype(np.float32)

@@ -1,25 +1,63 @@
-"""Finds an agent by name: any module of this package that defines one."""
+"""Finds an agent by name: a module of this package that defines one, or a user's own class."""
 
 import importlib
 import pkgutil
 from pathlib import Path
+from typing import Any
 
 from rollcast.agents.interface import Agent
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import brief
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.loading import load_object
 
 _MODULES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
 
 
+def built_in_agents() -> dict[str, type[Agent]]:
+    return {name: agent for name in _MODULES if (agent := _agent_in(name))}
+
+
 def find_agent(name: str) -> type[Agent]:
+    if ":" in name:
+        if not _is_agent(agent := load_object(name)):
+            raise RollcastError(
+                f"{name} is no agent. Subclass rollcast.agents.Agent, with a Config."
+            )
+        return agent
     if name in _MODULES and (agent := _agent_in(name)):
         return agent
-    raise RollcastError(f"There is no agent {name!r}. {suggest(name, filter(_agent_in, _MODULES))}")
+    raise RollcastError(
+        f"There is no agent {name!r}. {suggest(name, built_in_agents())} "
+        "For your own, write agent=module:Class."
+    )
+
+
+def make_agent(settings: dict[str, Any], description: Description) -> Agent:
+    kind, space = find_agent(settings["name"]), description.action_space
+    if not kind.handles(space):
+        able = [name for name, other in built_in_agents().items() if other.handles(space)]
+        fix = f"These agents can: {', '.join(able)}. Choose one with agent=NAME."
+        if not able:
+            fix = (
+                "It is not supported by any agent. Convert it to Discrete, MultiDiscrete, "
+                "MultiBinary or a Box of floats, with a wrapper."
+            )
+        raise RollcastError(f"{settings['name']} cannot act in {brief(space)}. {fix}")
+    return kind(kind.Config(**settings), description)
+
+
+def code_named(settings: dict[str, Any]) -> list[str]:
+    """Return the users' code that making an agent from these settings would import."""
+    names = [str(settings["name"]), str(settings.get("network"))]
+    return [name for name in names if ":" in name]
+
+
+def _is_agent(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Agent) and hasattr(value, "Config")
 
 
 def _agent_in(name: str) -> type[Agent] | None:
     module = importlib.import_module(f"rollcast.agents.{name}")
-    for value in vars(module).values():
-        defined_here = isinstance(value, type) and value.__module__ == module.__name__
-        if defined_here and issubclass(value, Agent) and hasattr(value, "Config"):
-            return value
-    return None
+    own = (x for x in vars(module).values() if _is_agent(x) and x.__module__ == module.__name__)
+    return next(own, None)

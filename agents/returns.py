@@ -27,7 +27,31 @@ def gae(
     after a truncation and not after a termination, and the sum stops at either.
     """
     surprise = reward - value + np.where(terminated, 0, gamma * next_value)
-    return discounted_sums(surprise, np.where(terminated | truncated, 0, gamma * lam))
+    return discounted_sums(
+        surprise, np.where(terminated | truncated, 0, gamma * lam).astype(surprise.dtype)
+    )
+
+
+def n_step_returns(
+    *,
+    reward: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    gamma: float,
+    n: int,
+) -> np.ndarray:
+    """Return n rewards and then a value, or fewer where the episode or the rollout ends first."""
+    one_step = reward + np.where(terminated, 0, gamma * next_value)
+    returns, ended = one_step.copy(), (terminated | truncated)[:-1]
+    for _ in range(n - 1):
+        returns[:-1] = np.where(ended, one_step[:-1], reward[:-1] + gamma * returns[1:])
+    return returns
+
+
+def importance_weight(log_ratio: np.ndarray) -> np.ndarray:
+    """Corrects for a policy that has moved since it acted. The cap is e, against lone outliers."""
+    return np.exp(np.minimum(log_ratio, 1))
 
 
 def running_returns(

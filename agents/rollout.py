@@ -11,6 +11,7 @@ from rollcast.proto.stacking import push_frame, stack_frames
 
 @dataclass(frozen=True)
 class Rollout:
+    group: int
     version: int
     """The policy version that chose its actions."""
     frames: Leaves
@@ -46,13 +47,19 @@ class Rollout:
         return tuple(stack_frames(leaf, step + depth - 1, env, age, depth) for leaf in self.frames)
 
 
+def flat(array: np.ndarray) -> np.ndarray:
+    """Return [T, B, ...] as [T * B, ...]."""
+    return array.reshape(-1, *array.shape[2:])
+
+
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
-    """Join groups' rollouts into one that is wider, and has the oldest of their versions."""
+    """Join groups' rollouts into a wider one, with the first's group and the oldest version."""
     if len(rollouts) == 1:
         return rollouts[0]
     by_step = np.argsort(np.concatenate([np.nonzero(r.ended)[0] for r in rollouts]), kind="stable")
     leaves = range(len(rollouts[0].frames))
     return Rollout(
+        group=rollouts[0].group,
         version=min(rollout.version for rollout in rollouts),
         frames=tuple(np.concatenate([r.frames[i] for r in rollouts], axis=1) for i in leaves),
         final_frames=tuple(

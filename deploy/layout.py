@@ -7,13 +7,14 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from rollcast.agents.interface import AgentConfig
+from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.runtime.config import Section
 from rollcast.runtime.errors import RollcastError
 
 DEFAULT_COUNT = 8
 _MOST_THREADS = 16
+_USABLE_MEMORY = 0.9
 
 
 class LayoutConfig(Section):
@@ -117,3 +118,16 @@ def choose_processes(layout: LayoutConfig, sizes: Sizes, cores: int) -> tuple[in
 def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
     """A small dense network gains less from a second thread than its actors lose."""
     return layout.threads or (min(cores, _MOST_THREADS) if heavy else 1)
+
+
+def check_memory(agent: Agent, share: float, available: int) -> None:
+    """Refuse a replay buffer whose `share` on this machine would not fit once it had filled."""
+    needed = agent.buffer_bytes() * share
+    if needed > _USABLE_MEMORY * available:
+        size = getattr(agent.config, "buffer_size", 0)
+        smaller = int(float(f"{0.9 * size * _USABLE_MEMORY * available / needed:.2g}"))
+        raise RollcastError(
+            f"The replay buffer needs {needed / 1e9:,.1f} GB on this machine, which has "
+            f"{available / 1e9:,.1f} GB available. Spread the ranks over more machines, or use "
+            f"agent.buffer_size={smaller}."
+        )

@@ -38,11 +38,16 @@ def local_server(
 
 class LocalActors:
     def __init__(
-        self, logs: dict[int, Path], rank: Address, inline: Recipe | None, scratch: Path
+        self,
+        logs: dict[int, Path],
+        rank: Address,
+        inline: Recipe | None,
+        trusted: list[str],
+        scratch: Path,
     ) -> None:
         """`logs` has a file for each actor, by its number in the whole run."""
         self._logs, self._scratch = list(logs.items()), scratch
-        self._spec = {"rank": str(rank), "recipe": inline and asdict(inline)}
+        self._spec = {"rank": str(rank), "recipe": inline and asdict(inline), "trusted": trusted}
         self.tokens = [""] * len(logs)
         self._children = [self._spawn(actor) for actor in range(len(logs))]
 

@@ -1,20 +1,19 @@
 """The `environment` section."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import CodeName, Section
 from rollcast.runtime.errors import RollcastError
 
 
 class EnvironmentConfig(Section):
-    id: str | None = None
+    id: CodeName | None = None
     kwargs: dict[str, Any] = {}
-    wrappers: list[str] = []
+    wrappers: list[CodeName] = []
     max_episode_steps: PositiveInt | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
     count: PositiveInt | None = None
@@ -41,16 +40,6 @@ class EnvironmentConfig(Section):
                 raise RollcastError(f"environment.servers has {address} twice. List it once.")
         return addresses
 
-    @field_validator("id")
-    @classmethod
-    def _anchor_id(cls, name: str | None) -> str | None:
-        return name and _anchored(name)
-
-    @field_validator("wrappers")
-    @classmethod
-    def _anchor_wrappers(cls, names: list[str]) -> list[str]:
-        return [_anchored(name) for name in names]
-
     @property
     def addresses(self) -> list[Address]:
         return [Address.parse(text) for text in self.servers]
@@ -66,9 +55,3 @@ class EnvironmentConfig(Section):
         if not self.id:
             raise RollcastError("There is no environment to make. Give environment.id=ID.")
         return Recipe(self.id, self.kwargs, self.wrappers, self.max_episode_steps, self.vectorize)
-
-
-def _anchored(name: str) -> str:
-    """Make a file's path absolute, so that a run can be tested from any folder."""
-    file, separator, rest = name.strip().partition(".py:")
-    return f"{Path(file).expanduser().absolute()}{separator}{rest}" if separator else file

@@ -14,26 +14,33 @@ from rollcast.envserver.resolving import resolve
 from rollcast.envserver.scalar import ScalarBatch
 from rollcast.envserver.source import Source
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves
+from rollcast.proto.spaces import Leaves, leaf_spaces, mask_size
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 
 class Group:
     def __init__(self, recipe: Recipe, size: int) -> None:
-        self._source = resolve(recipe)
-        self._batch, stack = _make_batch(self._source, recipe, size)
-        self.description = Description(
-            name=recipe.id,
-            observation_space=self._batch.observation_space,
-            action_space=self._batch.action_space,
-            stack=stack,
-            native=isinstance(self._batch, NativeBatch),
-            customized=recipe.customized,
-        )
+        self._recipe, self._source = recipe, resolve(recipe)
+        self._batch, self._stack = _make_batch(self._source, recipe, size)
+        self.action_leaves = leaf_spaces(self._batch.observer.action_space)
         self._returns = np.zeros(size)
         self._lengths = np.zeros(size, np.int64)
         self._lives = np.zeros(size)
+
+    @property
+    def description(self) -> Description:
+        """Only after a reset does it know of a mask in `info`."""
+        observer = self._batch.observer
+        return Description(
+            name=self._recipe.id,
+            observation_space=observer.observation_space,
+            action_space=observer.action_space,
+            stack=self._stack,
+            native=isinstance(self._batch, NativeBatch),
+            customized=self._recipe.customized,
+            masked=observer.masked,
+        )
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
         self._returns[:] = self._lengths[:] = self._lives[:] = 0
@@ -79,7 +86,9 @@ def describe(recipe: Recipe) -> Description:
     """Make one environment to learn its spaces, and check that the wire can carry them."""
     try:
         with closing(Group(recipe, 1)) as group:
-            return Description.from_data(group.description.to_data())
+            if mask_size(Description.from_data(group.description.to_data()).action_space):
+                group.reset([0])
+            return group.description
     except RollcastError:
         raise
     except Exception as error:

@@ -75,7 +75,7 @@ class Host:
     def _step(self, slot: _Slot, request: Message) -> Message:
         if slot.group is None:
             raise ProtocolError("A group must be reset before its first step.")
-        action = read_leaves(request, "action", slot.group.description.action_leaves, slot.size)
+        action = read_leaves(request, "action", slot.group.action_leaves, slot.size)
         return step_to_message(slot.group.step(action))
 
     def _drop(self, key: tuple[str, int]) -> None:

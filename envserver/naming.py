@@ -2,46 +2,17 @@
 
 import ast
 import importlib
-import importlib.util
-import sys
 from collections.abc import Callable
-from functools import cache, reduce
-from pathlib import Path
-from types import ModuleType
+from functools import reduce
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.runtime.errors import RollcastError, nearest, suggest
+from rollcast.runtime.loading import load_module
 
 _FORMS = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
-
-
-@cache
-def load_module(name: str) -> ModuleType:
-    """Import an installed module, one in the working folder, or a `.py` file."""
-    if name.endswith(".py"):
-        return _load_file(Path(name).expanduser().absolute())
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise RollcastError(
-            f"Cannot import {name}: {error}. Install it, or start in the folder that holds it."
-        ) from None
-
-
-def _load_file(path: Path) -> ModuleType:
-    # A name of its own, since the file may be called `random.py` or `env.py`.
-    spec = importlib.util.spec_from_file_location(f"_rollcast_file_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
-    sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def find_environment(name: str) -> EnvSpec | Callable[..., Any]:

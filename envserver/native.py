@@ -4,7 +4,7 @@ A reset happens within the step that ends an episode. Gymnasium's default, a res
 step, would store a step that spans two episodes, so it is never allowed to happen.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,14 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rollcast.envserver.scalar import wrong_shape
+from rollcast.envserver.observing import Observer
 from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 
 _GYMNASIUMS = (SyncVectorEnv, AsyncVectorEnv)
 
-Restart = Callable[[np.ndarray], Any]
-"""Resets the environments in a mask, and returns a batch whose masked rows are their starts."""
+Restart = Callable[[np.ndarray], tuple[Any, dict[str, Any]]]
+"""Resets the environments in a mask, and returns what `reset` does. Only those rows are read."""
 
 
 def as_batch(env: VectorEnv) -> "NativeBatch | None":
@@ -32,7 +32,7 @@ def as_batch(env: VectorEnv) -> "NativeBatch | None":
     if type(env) is CartPoleVectorEnv:
         return NativeBatch(env, partial(_restart_cartpoles, env))
     if mode is AutoresetMode.DISABLED or type(env) in _GYMNASIUMS:
-        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask})[0])
+        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}))
     env.close()
     return None
 
@@ -51,28 +51,28 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
-def _restart_cartpoles(env: Any, mask: np.ndarray) -> np.ndarray:
+def _restart_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]:
     env.state[:, mask] = env.np_random.uniform(env.low, env.high, (4, np.count_nonzero(mask)))
     env.steps[mask] = 0
     env.prev_done[:] = False
-    return env.state.T
+    return env.state.T, {}
 
 
 class NativeBatch:
     def __init__(self, env: VectorEnv, restart: Restart | None) -> None:
         self._env = env
         self._restart = restart
-        self.observation_space = env.single_observation_space
-        self.action_space = env.single_action_space
-        self._leaves = leaf_spaces(self.observation_space)
+        self.observer = Observer(env.single_observation_space, env.single_action_space)
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
-        return self._copy(self._env.reset(seed=seeds[0])[0])
+        seen, info = self._env.reset(seed=seeds[0])
+        self.observer.look_for_mask(info)
+        return self._copy(seen, info)
 
     def step(self, action: Leaves) -> Step:
-        choices = unflatten(self.action_space, (leaf.copy() for leaf in action))
+        choices = unflatten(self.observer.action_space, (leaf.copy() for leaf in action))
         seen, reward, terminated, truncated, info = self._env.step(choices)
-        observation, numbers = self._copy(seen), self._numbers(info)
+        observation, numbers = self._copy(seen, info), self._numbers(info)
         reward = np.array(reward, np.float64)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended = terminated | truncated
@@ -88,27 +88,24 @@ class NativeBatch:
             }
         else:
             final = tuple(leaf[ended] for leaf in observation)
-            for leaf, start in zip(observation, self._copy(self._restart(ended)), strict=True):
+            for leaf, start in zip(observation, self._copy(*self._restart(ended)), strict=True):
                 leaf[ended] = start[ended]
         return Step(observation, reward, terminated, truncated, final, numbers)
 
     def close(self) -> None:
         self._env.close()
 
-    def _copy(self, batch: Any) -> Leaves:
-        return self._checked(flatten(self.observation_space, batch), self._env.num_envs)
+    def _copy(self, batch: Any, info: dict[str, Any]) -> Leaves:
+        return self._typed(self.observer(batch, info, (self._env.num_envs,)))
 
-    def _checked(self, leaves: Sequence[Any], rows: int) -> Leaves:
-        copies = []
-        for leaf, space in zip(leaves, self._leaves, strict=True):
-            copies.append(np.array(leaf, space.dtype, order="C"))
-            if copies[-1].shape != (rows, *space.shape):
-                raise wrong_shape(copies[-1].shape, (rows, *space.shape))
-        return tuple(copies)
+    def _typed(self, leaves: Iterable[Any]) -> Leaves:
+        pairs = zip(leaves, self.observer.leaves, strict=True)
+        return tuple(np.array(leaf, space.dtype, order="C") for leaf, space in pairs)
 
     def _final_observation(self, info: dict[str, Any], ended: np.ndarray) -> Leaves:
-        rows = [flatten(self.observation_space, last) for last in info["final_obs"][ended]]
-        return self._checked(list(zip(*rows, strict=True)), len(rows))
+        last = info.get("final_info", {})
+        rows = [self.observer(info["final_obs"][i], _info_of(i, last)) for i in ended.nonzero()[0]]
+        return self._typed(zip(*rows, strict=True))
 
     def _numbers(self, info: dict[str, Any]) -> dict[str, np.ndarray]:
         return {
@@ -132,7 +129,7 @@ class SingleEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self._vector.reset(seed=seed, options=options)
-        return _first(observation), _first_info(info)
+        return _first(observation), _info_of(0, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         leaves = zip(
@@ -142,7 +139,7 @@ class SingleEnv(gym.Env):
         seen, reward, terminated, truncated, info = self._vector.step(batch)
         if "final_obs" in info and (terminated[0] or truncated[0]):
             seen, info = info["final_obs"], info.get("final_info", {})
-        return _first(seen), reward[0], terminated[0], truncated[0], _first_info(info)
+        return _first(seen), reward[0], terminated[0], truncated[0], _info_of(0, info)
 
     def close(self) -> None:
         self._vector.close()
@@ -154,9 +151,9 @@ def _first(batch: Any) -> Any:
     return tuple(map(_first, batch)) if isinstance(batch, tuple) else batch[0]
 
 
-def _first_info(info: dict[str, Any]) -> dict[str, Any]:
+def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: value[0]
+        key: value[env]
         for key, value in info.items()
         if isinstance(value, np.ndarray) and value.ndim and not str(key).startswith("_")
     }

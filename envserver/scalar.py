@@ -6,18 +6,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
+from rollcast.envserver.observing import Observer
+from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
-
-
-def wrong_shape(found: tuple[int, ...], expected: tuple[int, ...]) -> RollcastError:
-    return RollcastError(
-        f"The environment returned an observation of shape {found}, but its observation_space "
-        f"says {expected}. Make the two agree."
-    )
 
 
 class ScalarBatch:
@@ -25,15 +19,18 @@ class ScalarBatch:
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         self._envs = envs
-        self.observation_space = envs[0].observation_space
         self.action_space = envs[0].action_space
-        self._leaves = leaf_spaces(self.observation_space)
+        self.observer = Observer(envs[0].observation_space, self.action_space)
         self._action_leaves = leaf_spaces(self.action_space)
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
-        observation = self._empty()
+        observation: Leaves = ()
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
-            self._store(observation, index, _reset(env, seed))
+            seen, info = _reset(env, seed)
+            if index == 0:
+                self.observer.look_for_mask(info)
+                observation = self._empty()
+            self._store(observation, index, seen, info)
         return observation
 
     def step(self, action: Leaves) -> Step:
@@ -51,10 +48,10 @@ class ScalarBatch:
                         numbers[str(key)] = np.full(size, np.nan)
                     numbers[str(key)][index] = value
             if terminal or cut_short:
-                self._store(final, ended, seen)
+                self._store(final, ended, seen, info)
                 ended += 1
-                seen = _reset(env, None)
-            self._store(observation, index, seen)
+                seen, info = _reset(env, None)
+            self._store(observation, index, seen, info)
         final = tuple(leaf[:ended] for leaf in final) if ended else ()
         return Step(observation, reward, terminated, truncated, final, numbers)
 
@@ -63,13 +60,10 @@ class ScalarBatch:
             env.close()
 
     def _empty(self) -> Leaves:
-        return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self._leaves)
+        return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self.observer.leaves)
 
-    def _store(self, batch: Leaves, index: int, observation: Any) -> None:
-        for rows, leaf in zip(batch, flatten(self.observation_space, observation), strict=True):
-            leaf = np.asarray(leaf)
-            if leaf.shape != rows.shape[1:]:  # assignment alone would broadcast
-                raise wrong_shape(leaf.shape, rows.shape[1:])
+    def _store(self, batch: Leaves, index: int, observation: Any, info: dict[str, Any]) -> None:
+        for rows, leaf in zip(batch, self.observer(observation, info), strict=True):
             rows[index] = leaf
 
     def _split(self, action: Leaves) -> Sequence[Any]:
@@ -83,8 +77,8 @@ class ScalarBatch:
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
 
 
-def _reset(env: gym.Env, seed: int | None) -> Any:
+def _reset(env: gym.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
     match env.reset(seed=seed):
-        case (observation, dict()):
-            return observation
+        case (observation, dict(info)):
+            return observation, info
     raise RollcastError("The environment's reset must return (observation, info), as Gymnasium's.")

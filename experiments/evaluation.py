@@ -27,7 +27,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import env_seeds
 
 _MOST_ENVS = 10
-_TESTABLE = ("environment", "testing", "seed", "layout.inference")
+_TESTABLE = ("environment", "testing", "seed", "layout.inference", "agent.name", "agent.network")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
     config = _test_config(run, settings)
     if not (paths := list_checkpoints(run.checkpoints)):
         raise RollcastError(f"{run.path} has no checkpoint yet. Wait for one, or stop the run.")
-    checkpoint, episodes = load_checkpoint(paths[-1]), config.testing.episodes
+    checkpoint, episodes = load_checkpoint(paths[-1], config.agent), config.testing.episodes
     trained_on = checkpoint.agent.description
     with ExitStack() as stack:
         size = min(episodes, config.environment.count or _MOST_ENVS, _MOST_ENVS)
@@ -52,7 +52,13 @@ def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
                 f"The policy cannot play this environment.\n  It was trained on {trained_on}\n"
                 f"  and this is {description}\nGive the same id, arguments and wrappers."
             )
-        policy = checkpoint.agent.policy(load_backend(), checkpoint.weights)
+        try:
+            policy = checkpoint.agent.policy(load_backend(), checkpoint.weights)
+        except (KeyError, ValueError) as error:
+            raise RollcastError(
+                f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
+                "section of config.yaml, and any code that it names, to what they were in training."
+            ) from None
         seeds = env_seeds(size, config.seed, "test")
         played = wait_for(_play(link, policy, seeds, description.stack, episodes))
     keys = sorted({key for episode in played for key in episode.info})

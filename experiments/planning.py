@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollcast.agents.interface import Agent
-from rollcast.agents.registry import find_agent
+from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
 from rollcast.deploy.local import local_server
 from rollcast.envserver.client import Offer, holding, survey
@@ -19,7 +19,7 @@ from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.collective import World, from_first, together
 from rollcast.runtime.config import Section
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.machine import usable_cores
+from rollcast.runtime.machine import available_memory, usable_cores
 
 S = TypeVar("S", bound=Section)
 
@@ -46,7 +46,9 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     sizes = together(
         world, lambda: sizing.divide(environment, config.agent, world.size, capacities)
     )
-    cores = sizing.cores_per_rank(world.share((socket.gethostname(), usable_cores())))
+    affinities = world.share((socket.gethostname(), usable_cores()))
+    cores = sizing.cores_per_rank(affinities)
+    neighbours = sum(host == socket.gethostname() for host, _ in affinities)
     actors, workers = sizing.choose_processes(config.layout, sizes, cores)
 
     run = from_first(world, lambda: secrets.token_hex(8))
@@ -73,8 +75,9 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     settled = _with(
         config.agent, schedule_steps=config.agent.schedule_steps or config.training.steps
     )
-    agent = together(world, lambda: find_agent(settled.name)(settled, offers[0].description))
-    threads = sizing.choose_threads(config.layout, cores, agent.features.has_images)
+    agent = together(world, lambda: make_agent(settled.model_dump(), offers[0].description))
+    together(world, lambda: sizing.check_memory(agent, neighbours / world.size, available_memory()))
+    threads = sizing.choose_threads(config.layout, cores, agent.heavy)
     config = _with(
         config,
         agent=settled,
@@ -143,7 +146,7 @@ def announce(plan: Plan) -> str:
         f"minibatch {agent.minibatch or batch:,}",
         "ranks": f"{sizes.ranks}, with {_some(layout.actors, 'actor')} and "
         f"{_some(layout.threads, 'thread')} each",
-        "lag": str(layout.lag),
+        "lag": str(layout.lag) if agent.lag_bound is None else f"free, up to {agent.lag_bound}",
         "devices": "inference cpu, learning cpu",
         "run folder": str(plan.folder.path),
     }

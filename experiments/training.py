@@ -5,12 +5,15 @@ from pathlib import Path
 
 from rollcast.accel.backend import load_backend
 from rollcast.actors.job import Job
+from rollcast.agents.interface import Rank
+from rollcast.agents.registry import code_named
 from rollcast.deploy.local import LocalActors
 from rollcast.experiments.journal import Journal, Silence
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.planning import Plan, announce, make_plan
 from rollcast.learner.checkpoints import digest, save_checkpoint
 from rollcast.learner.collective import AgreedError, World, from_first
+from rollcast.learner.credits import FreeRunning, InStep
 from rollcast.learner.feed import Feed
 from rollcast.learner.loop import Loop, Outcome
 from rollcast.learner.tally import Tally
@@ -35,7 +38,8 @@ def train_rank(settings: Settings, world: World) -> Outcome:
         if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
             from_first(world, lambda: load_backend() and None)
         feed = _start_feed(plan, world, scratch, stack)
-        learner = plan.agent.learner(load_backend(config.layout.threads or 1), world, config.seed)
+        backend, envs = load_backend(config.layout.threads or 1), plan.sizes.count // world.size
+        learner = plan.agent.learner(Rank(backend, world, config.seed, envs))
 
         def save(tally: Tally) -> None:
             if len(set(world.share(digest(*learner.state().values())))) > 1:
@@ -71,15 +75,20 @@ def _start_feed(plan: Plan, world: World, scratch: Path, stack: ExitStack) -> Fe
     numbers = range(world.rank, (config.layout.actors or 1) * world.size, world.size)
     logs = {number: plan.folder.log_of(f"actor-{number}") for number in numbers}
     inline = None if plan.servers else environment.recipe
-    crew = stack.enter_context(closing(LocalActors(logs, listener.address, inline, scratch)))
+    agent = config.agent.model_dump()
+    crew = LocalActors(logs, listener.address, inline, code_named(agent), scratch)
+    stack.callback(crew.close)
     job = Job(
         run=plan.run,
         seed=config.seed,
-        agent=config.agent.model_dump(),
+        agent=agent,
         description=plan.agent.description.to_data(),
+        count=plan.sizes.count,
         group_size=plan.sizes.group_size,
         servers=plan.servers,
         connect_timeout_s=environment.connect_timeout_s,
         step_timeout_s=environment.step_timeout_s,
     )
-    return Feed(listener, crew, job, plan.sizes.groups_of(world.rank), config.layout.lag)
+    groups, bound = plan.sizes.groups_of(world.rank), config.agent.lag_bound
+    ledger = InStep(groups, config.layout.lag) if bound is None else FreeRunning(groups, bound)
+    return Feed(listener, crew, job, ledger)

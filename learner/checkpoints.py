@@ -10,8 +10,8 @@ from typing import Any
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from rollcast.agents.interface import Agent, Learner, Named
-from rollcast.agents.registry import find_agent
+from rollcast.agents.interface import Agent, AgentConfig, Learner, Named
+from rollcast.agents.registry import make_agent
 from rollcast.learner.tally import Tally
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -51,7 +51,6 @@ def save_checkpoint(folder: Path, agent: Agent, learner: Learner, tally: Tally, 
             "restarts": tally.restarts,
             "seconds": tally.seconds,
             "weights_sha256": digest(state["parameters"]),
-            "agent": agent.config.model_dump(),
             "environment": agent.description.to_data(),
             "recent_episodes": list(tally.recent),
         },
@@ -69,13 +68,12 @@ class Checkpoint:
     weights: Named
 
 
-def load_checkpoint(path: Path) -> Checkpoint:
+def load_checkpoint(path: Path, config: AgentConfig) -> Checkpoint:
+    """The agent is made from `config`, so a checkpoint never names anything to import."""
     try:
         document = json.loads((path / "checkpoint.json").read_bytes())
         check_format(path / "checkpoint.json", document, FORMAT)
-        kind = find_agent(document["agent"]["name"])
-        config = kind.Config(**document["agent"])
-        agent = kind(config, Description.from_data(document["environment"]))
+        agent = make_agent(config.model_dump(), Description.from_data(document["environment"]))
         weights = safetensors.numpy.load_file(path / "policy.safetensors")
         return Checkpoint(path, document["steps"], agent, weights)
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

@@ -42,12 +42,9 @@ class _Seat:
 
 
 class Feed:
-    def __init__(
-        self, listener: Listener, crew: Crew, job: Job, groups: Sequence[int], lag: int
-    ) -> None:
+    def __init__(self, listener: Listener, crew: Crew, job: Job, ledger: Ledger) -> None:
         self._listener, self._crew, self._job = listener, crew, job
-        self._ledger = Ledger(groups, lag)
-        actors = len(crew.tokens)
+        self._ledger, groups, actors = ledger, ledger.groups, len(crew.tokens)
         self._seats = [_Seat(groups[actor::actors]) for actor in range(actors)]
         self._weights: dict[int, Named] = {}
         self.version = -1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import Delivery
-from rollcast.agents.descent import DivergedError
+from rollcast.agents.descent import DivergedError, mean_metrics
 from rollcast.agents.interface import Learner
 from rollcast.learner.collective import World
 from rollcast.learner.config import TrainingConfig
@@ -133,7 +133,8 @@ class Loop:
         finished = time.monotonic()
         self.feed.publish(self.learner.weights())
         metrics["train/policy_lag"] = lag
-        metrics["train/samples_per_second"] = metrics.pop("train/samples", 0) / (finished - started)
+        samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
+        metrics["train/samples_per_second"] = self.world.size * samples / (finished - started)
 
         reports = self.world.share(self._report(deliveries, metrics))
         unroll = len(rollouts[0].reward)
@@ -143,7 +144,7 @@ class Loop:
             for t, _, total, length, actor in sorted(e for r in reports for e in r["episodes"])
         ]
         self.tally.add_round(steps, episodes, finished - self._started)
-        means = {name: float(np.mean([r["metrics"][name] for r in reports])) for name in metrics}
+        means = mean_metrics([report["metrics"] for report in reports])
         info = [sums for report in reports for sums in report["info"]]
         self.reporter.round(self.tally, Round(means, episodes, info))
 

@@ -4,10 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
+from gymnasium import spaces
 from gymnasium.spaces import Space
 
 from rollcast.proto.codec import Message, ProtocolError
-from rollcast.proto.spaces import leaf_spaces, space_from_data, space_to_data
+from rollcast.proto.spaces import (
+    MASK_KEY,
+    brief,
+    leaf_spaces,
+    mask_size,
+    space_from_data,
+    space_to_data,
+)
 
 MAX_STACK = 256
 
@@ -24,10 +32,26 @@ class Description:
     """Whether a native vector environment does the stepping."""
     customized: bool = False
     """Whether arguments or wrappers make it differ from what its name alone gives."""
+    masked: bool = False
+    """Whether `info["action_mask"]` follows the observation's own leaves, as one more."""
 
     @cached_property
     def observation_leaves(self) -> list[Any]:
-        return leaf_spaces(self.observation_space)
+        mask = [spaces.MultiBinary(mask_size(self.action_space))] if self.masked else []
+        return leaf_spaces(self.observation_space) + mask
+
+    @cached_property
+    def mask_leaf(self) -> int | None:
+        """Which leaf says what actions are allowed, if one does."""
+        space = self.observation_space
+        if (
+            isinstance(space, spaces.Dict)
+            and MASK_KEY in space.spaces
+            and mask_size(self.action_space)
+        ):
+            before = list(space.values())[: list(space).index(MASK_KEY)]
+            return sum(len(leaf_spaces(part)) for part in before)
+        return len(self.observation_leaves) - 1 if self.masked else None
 
     @cached_property
     def action_leaves(self) -> list[Any]:
@@ -36,13 +60,14 @@ class Description:
     @property
     def interface(self) -> tuple[Any, ...]:
         """Equal for two environments that one policy can play."""
-        return space_to_data(self.observation_space), space_to_data(self.action_space), self.stack
+        both = space_to_data(self.observation_space), space_to_data(self.action_space)
+        return *both, self.stack, self.masked
 
     def __str__(self) -> str:
         stacked = f" stacked {self.stack} deep" if self.stack > 1 else ""
         return (
-            f"{self.name} (observations {_brief(self.observation_space)}{stacked}, "
-            f"actions {_brief(self.action_space)})"
+            f"{self.name} (observations {brief(self.observation_space)}{stacked}, "
+            f"actions {brief(self.action_space)}{' with a mask' if self.masked else ''})"
         )
 
     def to_data(self) -> dict[str, Any]:
@@ -53,11 +78,12 @@ class Description:
             "stack": self.stack,
             "native": self.native,
             "customized": self.customized,
+            "masked": self.masked,
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        defaults = {"stack": 1, "native": False, "customized": False}
+        defaults = {"stack": 1, "native": False, "customized": False, "masked": False}
         given = Message("description", defaults | data)
         if not 1 <= given.field("stack", int) <= MAX_STACK:
             raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
@@ -68,8 +94,5 @@ class Description:
             stack=given.field("stack", int),
             native=given.field("native", bool),
             customized=given.field("customized", bool),
+            masked=given.field("masked", bool),
         )
-
-
-def _brief(space: Space) -> str:
-    return " ".join(repr(space).split())[:300]

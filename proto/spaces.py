@@ -18,6 +18,8 @@ from rollcast.runtime.errors import RollcastError
 MAX_ELEMENTS = 1 << 24
 MAX_LEAVES = 256
 
+MASK_KEY = "action_mask"
+
 Leaves = tuple[np.ndarray, ...]
 
 
@@ -27,6 +29,18 @@ def leaf_spaces(space: Space) -> list[Any]:
     if isinstance(space, spaces.Tuple):
         return [leaf for part in space for leaf in leaf_spaces(part)]
     return [space]
+
+
+def brief(space: Space) -> str:
+    """Return a space on one line, for a message."""
+    return " ".join(repr(space).split())[:300]
+
+
+def mask_size(actions: Space) -> int:
+    """Return how many flags a mask over these actions has, or 0 if they cannot be masked."""
+    if isinstance(actions, spaces.MultiDiscrete):
+        return int(actions.nvec.sum())
+    return int(actions.n) if isinstance(actions, spaces.Discrete) else 0
 
 
 def flatten(space: Space, tree: Any) -> list[Any]:
@@ -67,7 +81,7 @@ def space_to_data(space: Space) -> dict[str, Any]:
             case spaces.MultiBinary():
                 return {"type": "MultiBinary", **array}
     raise RollcastError(
-        f"The space {space!r:.200} is not supported. Use Box, Discrete, MultiDiscrete or "
+        f"The space {brief(space)} is not supported. Use Box, Discrete, MultiDiscrete or "
         "MultiBinary, or a non-empty Dict (with string keys) or Tuple of them; a wrapper "
         "in environment.wrappers or --wrapper can convert it."
     )

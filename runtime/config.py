@@ -2,9 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from rollcast.runtime.loading import anchored
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+CodeName = Annotated[str, AfterValidator(anchored)]
+"""A name that may point into a file, as `file.py:Name` does."""
 
 
 class Section(BaseModel):

@@ -3,6 +3,10 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 
 def usable_cores() -> list[int]:
@@ -10,6 +14,19 @@ def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def available_memory() -> int:
+    """Return the bytes that are free here, or the limit of a container or a job if that is less."""
+    limits = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for level in (group, *group.parents):
+                for name in (f"{level}/memory.max", f"memory/{level}/memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):  # absent, or "max"
+                        limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def keep_freed_memory() -> None:

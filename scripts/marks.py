@@ -11,7 +11,14 @@ from runs import mean_test_return, summary_of, table_row, trained
 
 from rollcast.experiments.presets import compose
 
-MARKS = {"cartpole": 475, "acrobot": -100, "pendulum": -200}
+MARKS = {
+    "cartpole": 475,
+    "acrobot": -100,
+    "lunarlander": 200,
+    "pendulum": -200,
+    "mountaincar-continuous": 90,
+    "inverted-pendulum": 950,
+}
 
 
 class Case(NamedTuple):
@@ -29,8 +36,24 @@ CASES = [
     Case("ppo", "cartpole", 100_000),
     Case("ppo", "cartpole", 100_000, ranks=2),
     Case("ppo", "cartpole", 100_000, ranks=8),
+    Case("dqn", "cartpole", 50_000),
+    Case("dqn", "cartpole", 50_000, ranks=2),
+    Case("apex", "cartpole", 200_000),
+    Case("a2c", "cartpole", 500_000),
+    Case("impala", "cartpole", 1_000_000),
+    Case("reinforce", "cartpole", 1_000_000),
+    Case("dqn", "acrobot", 100_000),
+    Case("a2c", "acrobot", 500_000),
     Case("ppo", "acrobot", 1_000_000),
+    Case("ppo", "lunarlander", 1_000_000),
+    Case("ddpg", "pendulum", 20_000),
+    Case("ddpg", "pendulum", 20_000, ranks=2),
+    Case("td3", "pendulum", 20_000),
+    Case("sac", "pendulum", 20_000),
     Case("ppo", "pendulum", 200_000),
+    Case("ddpg", "mountaincar-continuous", 300_000),
+    Case("ppo", "inverted-pendulum", 100_000),
+    Case("sac", "inverted-pendulum", 20_000),
 ]
 
 
@@ -39,8 +62,12 @@ def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, fl
     config = compose(preset)
     # A run stops at the end of a round, so only whole rounds fit in the budget.
     batch = config.environment.count * config.agent.unroll
-    steps = min(config.training.steps, case.budget // batch * batch)
-    settings = preset | {"layout.ranks": case.ranks, "training.steps": steps, "seed": seed}
+    settings = preset | {
+        "seed": seed,
+        "layout.ranks": case.ranks,
+        "training.steps": min(config.training.steps, case.budget // batch * batch),
+        "agent.schedule_steps": config.training.steps,
+    }
     with trained([*(f"{key}={value}" for key, value in settings.items()), *overrides]) as run:
         summary = summary_of(run)
         return mean_test_return(run, 100), summary["steps"], summary["seconds"]

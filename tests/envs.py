@@ -99,7 +99,7 @@ class Echo(gym.Env):
         assert self.action_space.contains(action), action
         self.t += 1
         same = self.observation_space is self.action_space
-        return action if same else self._anything(), 0.0, self.t == 3, False, {}
+        return action if same else self._anything(), float(self.t), self.t == 3, False, {}
 
     def _anything(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
@@ -139,6 +139,59 @@ class Fragile(Constant):
         except FileExistsError:
             return False
         return True
+
+
+class Recall(gym.Env):
+    """Shows one of two cues, goes blank for three steps, and then pays for naming the cue.
+
+    With `masked`, two of four actions are forbidden at each step, and choosing one is an error.
+    """
+
+    def __init__(self, masked=None):
+        self.masked, self.action_space = masked, spaces.Discrete(4 if masked else 2)
+        parts = {"cue": spaces.Discrete(3), "last": spaces.Box(0, 1, (1,))}
+        mask = {"action_mask": spaces.MultiBinary(4)} if masked == "observation" else {}
+        self.observation_space = spaces.Dict(parts | mask)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return self._show()
+
+    def step(self, action):
+        assert not self.masked or self.mask[action], "a forbidden action was taken"
+        self.t += 1
+        observation, info = self._show()
+        return observation, float(self.t == 4 and action % 2 == self.cue), self.t == 4, False, info
+
+    def _show(self):
+        self.mask = np.repeat(self.np_random.permutation(2), 2).astype(np.int8)
+        observation = {"cue": 2 if self.t else self.cue, "last": np.array([self.t == 3], "f4")}
+        info = {}
+        if self.masked:
+            (observation if self.masked == "observation" else info)["action_mask"] = self.mask
+        return observation, info
+
+
+def recalls(num_envs, mode):
+    return VectorWrapper(SyncVectorEnv([lambda: Recall("info")] * num_envs, autoreset_mode=mode))
+
+
+class Match(gym.Env):
+    """Shows an action, and pays the share of it that is copied."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = SPACES[space]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.action_space.seed(int(self.np_random.integers(2**31)))
+        self.shown = self.action_space.sample()
+        return self.shown, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.shown, float(np.mean(action == self.shown)), True, False, {}
 
 
 if "Registered-v0" not in gym.registry:

@@ -10,6 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from rollcast.experiments.config import validate
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
+
 ENVS = Path(__file__).with_name("envs.py")
 
 
@@ -56,6 +60,11 @@ class Run:
         return self.read("summary.json")
 
     @property
+    def checkpoint(self):
+        config = validate(RunFolder(self.path).read_config())
+        return load_checkpoint(list_checkpoints(self.path / "checkpoints")[-1], config.agent)
+
+    @property
     def progress(self):
         with (self.path / "progress.csv").open(newline="") as file:
             return list(csv.DictReader(file))
@@ -88,6 +97,10 @@ class Shell:
         run = Run(self.folder / f"run-{len(self._commands)}")
         run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
         return run
+
+    def score(self, run, episodes=20):
+        self.run("rollcast", "test", run.path, "--episodes", episodes)
+        return run.read("test-results.json")["mean_return"]
 
     def serve(self, *arguments):
         server = self.start("envserver", *arguments)

@@ -1,12 +1,16 @@
 """The CPU backend against plain torch and its autograd."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rollcast.accel.backend import load_backend
 from rollcast.accel.cpu.changes import mostly_still
-from rollcast.accel.network import Conv, Dense, Encoder, Head, Network, initial_parameters
+from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
 
 TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
 CONVS = (Conv(8, 8, 4), Conv(6, 3, 2))
@@ -14,6 +18,9 @@ IMAGE = Encoder((3, 38, 45), CONVS, (Dense(20, "relu"),), scale=1 / 255)
 NETWORKS = {
     "towers": Network((Encoder((4,)),), (Head((*TOWER, Dense(2)), 2), Head((*TOWER, Dense(1))))),
     "wide": Network((Encoder((9,)),), (Head((Dense(256, "relu"), Dense(256, "relu"), Dense(3))),)),
+    "unbiased": Network(
+        (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
+    ),
     "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
 }
 
@@ -24,7 +31,7 @@ def reference(network, parameters, inputs):
 
     def dense(part, layers, x):
         for i, layer in enumerate(layers):
-            x = x @ named[f"{part}.dense.{i}.weight"] + named[f"{part}.dense.{i}.bias"]
+            x = x @ named[f"{part}.dense.{i}.weight"] + named.get(f"{part}.dense.{i}.bias", 0)
             x = activations[layer.activation](x)
         return x
 
@@ -104,19 +111,65 @@ def test_tanh_is_accurate_everywhere_and_lets_nan_through():
     np.testing.assert_allclose(y, np.tanh(x.astype("f8")), rtol=0, atol=4e-7)
 
 
-def test_adam_equals_torchs():
+@pytest.mark.parametrize(
+    ("kind", "reference"), [("adam", torch.optim.Adam), ("rmsprop", torch.optim.RMSprop)]
+)
+def test_optimizers_equal_torchs(kind, reference):
     rng = np.random.default_rng(0)
     ours = rng.standard_normal(100, np.float32)
     theirs = torch.tensor(ours, requires_grad=True)
-    our_adam, their_adam = (
-        load_backend().adam(ours, 1e-5),
-        torch.optim.Adam([theirs], 0.01, eps=1e-5),
-    )
+    optimizer, expected = load_backend().optimizer(kind, ours), reference([theirs], 0.01, eps=1e-5)
     for gradient in rng.standard_normal((30, 100), np.float32):
-        our_adam.step(gradient, 0.01, scale=0.5)
+        optimizer.step(gradient, 0.01, scale=0.5)
         theirs.grad = torch.tensor(0.5 * gradient)
-        their_adam.step()
+        expected.step()
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("kind", "layer"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
+def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, threads):
+    rng, core = np.random.default_rng(0), Core(kind, 6)
+    network = Network((Encoder((4,)),), (Head((Dense(2),)),), core)
+    parameters = rng.normal(0, 0.5, network.size).astype("f4")
+    x, d_y = (rng.standard_normal((3 * 5, width), np.float32) for width in (4, 2))
+    start, first = rng.standard_normal((3, core.state_size), np.float32), np.zeros(15, bool)
+    first[[2, 5, 13]] = True
+    model = load_backend(threads).model(network, parameters)
+    (y, states), tape = model.forward([x, start, first])
+    d_parameters, _ = model.backward(tape, [d_y])
+
+    leaf, rnn, outputs = torch.tensor(parameters, requires_grad=True), layer(4, 6), []
+    *own, weight, bias = (leaf[t.start : t.stop].view(t.shape) for t in network.tensors)
+    own = dict(zip(dict(rnn.named_parameters()), own, strict=True))
+    for begin, end in pairwise([0, 2, 5, 10, 13, 15]):
+        state = torch.tensor(start[begin // 5][None] * ~first[begin])
+        arguments = torch.tensor(x[begin:end]), state if kind == "gru" else state.chunk(2, 1)
+        output, last = torch.func.functional_call(rnn, own, arguments)
+        assert_close(states[end - 1], (last if kind == "gru" else torch.cat(last, 1))[0])
+        outputs.append(output @ weight + bias)
+    torch.cat(outputs).backward(torch.tensor(d_y))
+    assert_close(y, torch.cat(outputs))
+    assert_close(d_parameters, leaf.grad)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 70), st.integers(2, 9))
+def test_a_sum_tree_finds_what_a_running_sum_does(seed, size, fanout):
+    rng, tree, priorities = (
+        np.random.default_rng(seed),
+        load_backend().sum_tree(size, fanout),
+        np.zeros(size),
+    )
+    for _ in range(4):
+        leaves = rng.permutation(size)[: size // 2 + 1]
+        priorities[leaves] = [1, *rng.integers(3, size=len(leaves) - 1)]
+        tree.set(leaves, priorities[leaves])
+        assert tree.total == priorities.sum()
+        sums = np.arange(0, tree.total, 0.5)
+        assert (
+            tree.find(sums).tolist() == np.searchsorted(priorities.cumsum(), sums, "right").tolist()
+        )
+        assert tree.find(np.array([tree.total + 1e-9])) == np.flatnonzero(priorities)[-1]
 
 
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)

@@ -7,18 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from playing import recipe
+from playing import agent_for, alone, recipe
 
-from rollcast.accel.backend import load_backend
-from rollcast.agents.ppo import PPO, PPOConfig
+from rollcast.agents.ppo import PPOConfig
 from rollcast.deploy.layout import Sizes, cores_per_rank, divide, seat_groups
 from rollcast.envserver.config import EnvironmentConfig
-from rollcast.envserver.group import describe
 from rollcast.envserver.roster import Roster
 from rollcast.learner import checkpoints
-from rollcast.learner.collective import Solo
 from rollcast.learner.config import TrainingConfig
-from rollcast.learner.credits import Ledger
+from rollcast.learner.credits import FreeRunning, InStep
 from rollcast.learner.tally import Episode, Tally
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
@@ -30,7 +27,7 @@ def redeem(ledger, credit):
 
 @given(st.sampled_from([0, 1]), st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=60))
 def test_whatever_the_order_of_events_each_round_has_its_index_and_version(lag, events):
-    ledger, version = Ledger([0, 1], lag), 0
+    ledger, version = InStep([0, 1], lag), 0
     for group, fails in events:
         if credit := ledger.issue(group, version):
             assert ledger.issue(group, version) is None
@@ -44,8 +41,30 @@ def test_whatever_the_order_of_events_each_round_has_its_index_and_version(lag, 
             version += 1
 
 
+@given(st.integers(0, 3), st.integers(0, 2**32))
+def test_free_running_groups_never_pass_the_lag_bound_and_never_stall(bound, seed):
+    rng, ledger = np.random.default_rng(seed), FreeRunning([0, 1, 2], bound)
+    out, version, indices = {}, 0, {0: [], 1: [], 2: []}
+    for _ in range(150):
+        out |= {group: c for group in ledger.groups if (c := ledger.issue(group, version))}
+        assert all(credit.version >= version - bound for credit in out.values())
+        assert out or ledger.ready
+        if ledger.ready and (not out or rng.random() < 0.5):
+            for delivery in ledger.take():
+                assert 0 <= version - delivery.carry.version <= bound
+                indices[delivery.group].append(delivery.carry.index)
+            version += 1
+        else:
+            group = min(out, key=lambda group: rng.random() * 5**group)  # group 2 is slow
+            credit = out.pop(group)
+            ledger.fault(group) if rng.random() < 0.1 else redeem(ledger, credit)
+    assert version > 20
+    assert all(taken == list(range(len(taken))) for taken in indices.values())
+    assert bound < 2 or len(indices[0]) > len(indices[2])
+
+
 def test_a_fault_asks_for_the_same_rollout_in_a_new_epoch_from_a_reset():
-    ledger = Ledger([3], lag=1)
+    ledger = InStep([3], lag=1)
     redeem(ledger, ledger.issue(3, 0))
     lost = ledger.issue(3, 0)
     ledger.fault(3)
@@ -113,8 +132,8 @@ def test_a_target_needs_a_hundred_episodes_and_speed_leaves_out_the_first_round(
 
 @pytest.fixture
 def save(tmp_path):
-    agent = PPO(PPOConfig(name="ppo"), describe(recipe("Counter")))
-    learner = agent.learner(load_backend(), Solo(), seed=0)
+    agent = agent_for(recipe("Counter"))
+    learner = agent.learner(alone())
 
     def save(steps):
         checkpoints.save_checkpoint(tmp_path, agent, learner, Tally(steps), keep=2)
@@ -129,7 +148,9 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, sav
         patch.setattr(checkpoints, "write_json", None)
         save(2)
     (path,) = checkpoints.list_checkpoints(tmp_path)
-    np.testing.assert_array_equal(checkpoints.load_checkpoint(path).weights["parameters"], saved)
+    np.testing.assert_array_equal(
+        checkpoints.load_checkpoint(path, PPOConfig(name="ppo")).weights["parameters"], saved
+    )
     save(3), save(10)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["step-000000000003", "step-000000000010"]
 
@@ -147,4 +168,4 @@ def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, save, name, content
     (path,) = checkpoints.list_checkpoints(tmp_path)
     (path / name).write_text(contents)
     with pytest.raises(RollcastError, match=cause):
-        checkpoints.load_checkpoint(path)
+        checkpoints.load_checkpoint(path, PPOConfig(name="ppo"))

@@ -1,5 +1,6 @@
 import pytest
 
+from rollcast.agents.registry import built_in_agents
 from rollcast.experiments.config import validate
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.presets import compose, presets
@@ -31,8 +32,11 @@ def test_a_served_name_selects_a_preset_and_is_never_itself_made():
 
 
 @pytest.mark.parametrize("name", presets())
-def test_every_presets_count_divides_by_eight(name):
-    assert config(f"environment={name}").environment.count % 8 == 0
+def test_every_preset_is_valid_for_every_agent_and_divides_among_eight_ranks(name):
+    assert presets()[name].get("agents", {}).keys() <= built_in_agents().keys()
+    for agent in built_in_agents():
+        composed = config(f"environment={name}", f"agent={agent}")
+        assert composed.environment.count % 8 == (composed.agent.minibatch or 0) % 8 == 0
 
 
 def test_values_are_read_as_people_type_them():

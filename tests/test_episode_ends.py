@@ -4,17 +4,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from envs import Counter
-from playing import collect, recipe
+from playing import agent_for, alone, collect, recipe
 from safetensors.numpy import load_file
 
 from rollcast.accel.backend import load_backend
-from rollcast.agents.ppo import PPO, PPOConfig
 from rollcast.agents.returns import gae
 from rollcast.agents.rollout import side_by_side
 from rollcast.envserver.group import Group, describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
-from rollcast.learner.collective import Solo
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 WAYS = {
@@ -49,13 +46,12 @@ def test_no_stored_step_spans_two_episodes(counting, native):
 
 @each_way
 def test_no_advantage_crosses_an_episode_end(counting, native):
-    agent = PPO(PPOConfig(name="ppo"), describe(counting))
-    learner = agent.learner(load_backend(), Solo(), seed=0)
+    agent = agent_for(counting)
+    learner = agent.learner(alone(envs=6))
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = [collect(counting, policy=policy, seed=seed)[0] for seed in (0, 10)]
     seen = learner.prepare(rollouts)
-    names = "reward", "value", "next_value", "terminated", "truncated"
-    advantage = gae(**{name: getattr(seen, name) for name in names}, gamma=1, lam=1)
+    advantage = gae(**seen.transitions, gamma=1, lam=1)
 
     def value(*observation):
         return learner.model.infer([np.array([observation], np.float32)])[1].item()
@@ -148,9 +144,8 @@ def test_the_learned_value_of_a_constant_reward(shell, terminates, value):
         f"environment.id={recipe('Constant').id}",
         f"environment.kwargs.terminates={terminates}",
         "agent={gamma:0.9,gae_lambda:0,unroll:20,lr:0.01,lr_schedule:linear}",
-        "training.steps=24000",
+        "training.steps=12000",
     )
-    path = list_checkpoints(run.path / "checkpoints")[-1]
-    parameters = load_file(path / "learner.safetensors")["parameters"]
-    model = load_backend().model(load_checkpoint(path).agent.network, parameters)
+    parameters = load_file(run.checkpoint.path / "learner.safetensors")["parameters"]
+    model = load_backend().model(run.checkpoint.agent.network, parameters)
     assert model.infer([np.ones((1, 2), np.float32)])[1].item() == pytest.approx(value, rel=0.01)

@@ -8,8 +8,6 @@ import socket
 import pytest
 from processes import ENVS, Run, until
 
-from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
-
 ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
 ENDLESS = "training.steps=null", "training.target_return=null", "run_dir=run"
 FRAGILE = f"environment.id={ENVS}:Fragile", "agent.unroll=16", "training.steps=512"
@@ -85,15 +83,14 @@ def test_when_restarts_run_out_the_run_saves_and_shows_the_first_error(shell, la
     run = shell.train(*FRAGILE, *always, launcher=launcher, status=1)
     assert re.search(r'(?s)error: .*max_restarts.*envs.py", line.*fell over', run.output)
     assert run.summary["stop_reason"] == "error"
-    assert list_checkpoints(run.path / "checkpoints")
+    assert run.checkpoint.steps == run.summary["steps"]
 
 
 def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
     once = "environment.kwargs={fault:huge,marker:failed}"
     run = shell.train(*FRAGILE, once, launcher=RANKS, status=1)
     assert run.output.count("error: A gradient was not finite") == 1
-    checkpoint = load_checkpoint(list_checkpoints(run.path / "checkpoints")[-1])
-    assert abs(checkpoint.weights["parameters"]).max() < 10
+    assert abs(run.checkpoint.weights["parameters"]).max() < 10
 
 
 def test_an_error_on_one_rank_ends_them_all_with_its_traceback(shell):
@@ -122,8 +119,7 @@ def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
     assert "Traceback" not in command.finish(130)
     shell.assert_nothing_left()
     assert run.summary["stop_reason"] == "interrupted"
-    checkpoint = load_checkpoint(list_checkpoints(run.path / "checkpoints")[-1])
-    assert checkpoint.steps == run.summary["steps"] > 0
+    assert run.checkpoint.steps == run.summary["steps"] > 0
 
 
 @pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
@@ -156,4 +152,4 @@ def test_a_run_whose_server_has_gone_saves_and_says_so(shell):
     command, run = under_way(shell, *ALONE, f"environment.servers=[{server.address}]")
     server.kill()
     assert f"No env server answered at {server.address}" in command.finish(1)
-    assert list_checkpoints(run.path / "checkpoints")
+    assert run.checkpoint.steps == run.summary["steps"]

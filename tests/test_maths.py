@@ -1,21 +1,22 @@
-"""Returns, normalisers, distributions and losses against answers reached another way."""
+"""Returns, normalisers, features and noise against answers reached another way."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from envs import SPACES
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from playing import collect, recipe
+from playing import agent_for, alone, play_and_learn, recipe
 
-from rollcast.accel.backend import load_backend
-from rollcast.agents.distributions import distribution_for
+from rollcast.agents import Context
+from rollcast.agents.distributions import Bernoulli, Categorical, Gaussian
 from rollcast.agents.features import Features
+from rollcast.agents.impala import vtrace
+from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.normalizers import Moments, RewardScaler
-from rollcast.agents.ppo import PPO, PPOConfig, ppo_loss
-from rollcast.agents.returns import gae
-from rollcast.envserver.group import describe
+from rollcast.agents.returns import gae, n_step_returns
 from rollcast.learner.collective import Solo
 from rollcast.proto.description import Description
 
@@ -51,56 +52,69 @@ def test_merged_moments_equal_those_of_all_the_samples(seed, groups):
 
 
 def test_rewards_are_scaled_by_the_spread_of_returns_that_stop_at_episode_starts():
-    scale, ones = RewardScaler(gamma=0.5), np.ones((2, 1))
-    scale(ones, np.array([[True], [False]]), 1, Solo())
-    scaled = scale(ones, np.array([[False], [True]]), 1, Solo())
+    scale, ones = RewardScaler(0.5, alone(envs=1)), np.ones((2, 1))
+    for ages in ([0, 1, 2], [2, 0, 1]):
+        scaled = scale([SimpleNamespace(group=0, reward=ones, age=np.array(ages)[:, None])])
     np.testing.assert_allclose(scaled, ones / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)
 
 
-def torch_distribution(space, params):
-    if isinstance(space, spaces.Discrete):
-        return torch.distributions.Categorical(logits=params)
-    mean, log_std = params.chunk(2, dim=1)
-    return torch.distributions.Independent(torch.distributions.Normal(mean, log_std.exp()), 1)
+@given(seeds, st.integers(1, 10), fractions, st.integers(1, 6))
+def test_n_step_returns_equal_their_defining_sum(seed, steps, gamma, n):
+    rng = np.random.default_rng(seed)
+    reward, next_value = rng.normal(size=(2, steps, 3))
+    terminated, truncated = rng.random((2, steps, 3)) < 0.2
+    expected = np.zeros((steps, 3))
+    for start, env in np.ndindex(steps, 3):
+        for t in range(start, min(steps, start + n)):
+            expected[start, env] += gamma ** (t - start) * reward[t, env]
+            if terminated[t, env] or truncated[t, env]:
+                break
+        if not terminated[t, env]:
+            expected[start, env] += gamma ** (t + 1 - start) * next_value[t, env]
+    ends = {"terminated": terminated, "truncated": truncated}
+    found = n_step_returns(reward=reward, next_value=next_value, **ends, gamma=gamma, n=n)
+    np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["discrete", "box"])
-def test_the_ppo_loss_and_its_gradients_equal_autograd(name):
-    rng, distribution = np.random.default_rng(0), distribution_for(SPACES[name])
-    params = rng.normal(0, 0.5, (64, distribution.units + distribution.constants))
-    sample = distribution.sample(params, rng)
-    scores = distribution.score(params, sample)
-    value, advantage, target, drift = rng.normal(size=(4, 64))
-    given = {
-        "old_log_prob": scores.log_prob + 0.3 * drift,
-        "advantage": advantage,
-        "target": target,
-    }
-    loss = ppo_loss(
-        scores.log_prob, scores.entropy, value, **given, clip=0.2, value_coef=0.7, entropy_coef=0.1
+@given(seeds, st.integers(1, 10), fractions, st.floats(0.5, 2), st.floats(0.5, 2))
+def test_vtrace_equals_the_papers_sum(seed, steps, gamma, max_rho, max_c):
+    rng = np.random.default_rng(seed)
+    reward, value, next_value, log_ratio = rng.normal(size=(4, steps, 3))
+    terminated, truncated = rng.random((2, steps, 3)) < 0.2
+    going_on = ~(terminated | truncated)
+    next_value[:-1] = np.where(going_on[:-1], value[1:], next_value[:-1])
+    rho, c = np.minimum(max_rho, np.exp(log_ratio)), np.minimum(max_c, np.exp(log_ratio))
+    future = np.where(terminated, 0, next_value)
+    targets = value.copy()
+    for s, env in np.ndindex(steps, 3):
+        for t in range(s, steps):
+            delta = rho[t, env] * (reward[t, env] + gamma * future[t, env] - value[t, env])
+            targets[s, env] += gamma ** (t - s) * c[s:t, env].prod() * delta
+            if not going_on[t, env]:
+                break
+    future[:-1] = np.where(going_on[:-1], targets[1:], future[:-1])
+    found = vtrace(
+        reward=reward,
+        value=value,
+        next_value=next_value,
+        terminated=terminated,
+        truncated=truncated,
+        log_ratio=log_ratio,
+        gamma=gamma,
+        max_rho=max_rho,
+        max_c=max_c,
     )
-
-    t_params, t_value = (torch.tensor(x, requires_grad=True) for x in (params, value))
-    old_log_prob, advantage, target = map(torch.tensor, given.values())
-    policy = torch_distribution(SPACES[name], t_params)
-    ratio = (policy.log_prob(torch.tensor(sample)) - old_log_prob).exp()
-    surrogate = torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    expected = (-surrogate + 0.7 * (t_value - target) ** 2 - 0.1 * policy.entropy()).mean()
-    expected.backward()
-
-    assert 0.2 < loss.metrics["train/clip_fraction"] < 0.8
-    assert loss.metrics["train/loss"] == pytest.approx(expected.item())
-    d_params = scores.backward(loss.d_log_prob, loss.d_entropy)
-    np.testing.assert_allclose(d_params, t_params.grad, atol=1e-9)
-    np.testing.assert_allclose(loss.d_value, t_value.grad, atol=1e-9)
+    np.testing.assert_allclose(found, [targets, rho * (reward + gamma * future - value)], atol=1e-5)
 
 
 def test_samples_follow_their_distribution_and_land_in_the_space():
-    rng, choice = np.random.default_rng(0), distribution_for(SPACES["discrete"])
+    rng, choice = np.random.default_rng(0), Categorical(SPACES["discrete"])
     actions = choice.to_action(choice.sample(np.log([[0.1, 0.3, 0.6]] * 20_000), rng))
     shares = [np.mean(actions == action) for action in (-1, 0, 1)]
     np.testing.assert_allclose(shares, [0.1, 0.3, 0.6], atol=0.01)
-    normal = distribution_for(spaces.Box(-1, 5, (1,)))
+    bits = Bernoulli(spaces.MultiBinary(2)).sample(np.log([[1 / 3, 9]] * 20_000), rng)
+    np.testing.assert_allclose(bits.mean(axis=0), [0.25, 0.9], atol=0.01)
+    normal = Gaussian(spaces.Box(-1, 5, (1,)))
     samples = normal.sample(np.array([[3, np.log(2)]] * 20_000), rng)
     np.testing.assert_allclose([samples.mean(), samples.std()], [3, 2], atol=0.04)
     assert (normal.to_action(samples).min(), normal.to_action(samples).max()) == (-1, 5)
@@ -117,10 +131,8 @@ def test_features_make_categories_one_hot_and_put_channels_first():
 
 
 def update_once(steps=0, **settings):
-    agent = PPO(PPOConfig(name="ppo", minibatch=12, **settings), describe(recipe("Counter")))
-    learner = agent.learner(load_backend(), Solo(), seed=0)
-    policy = agent.policy(load_backend(), learner.weights())
-    return learner.update(collect(recipe("Counter"), policy=policy), steps)
+    agent = agent_for(recipe("Counter"), unroll=16, minibatch=12, **settings)
+    return play_and_learn(agent, recipe("Counter"), steps)[1]
 
 
 def test_the_kl_limit_stops_a_round_early():
@@ -133,3 +145,14 @@ def test_linear_schedules_fall_to_zero():
     metrics = update_once(75, **linear)
     assert (metrics["train/learning_rate"], metrics["train/clip_range"]) == (0.1, 0.05)
     assert update_once(150, **linear)["train/learning_rate"] == 0
+
+
+@pytest.mark.parametrize(("noise", "correlation"), [("gaussian", 0), ("ou", 0.8)])
+def test_noise_keeps_its_spread_and_remembers_only_within_an_episode(noise, correlation):
+    config, rng = NoiseConfig(noise=noise, noise_std=0.5, noise_decay=0.2), np.random.default_rng(0)
+    context, drawn = Context(rng, None, None), []
+    for age in (0, 1, 2, 0):
+        context.age = np.full(20_000, age)
+        drawn.append(exploration_noise(config, (20_000, 1), context, rng)[:, 0])
+    np.testing.assert_allclose(np.std(drawn, axis=1), 0.5, atol=0.01)
+    np.testing.assert_allclose(np.diag(np.corrcoef(drawn), 1), [correlation] * 2 + [0], atol=0.03)

@@ -44,8 +44,7 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell):
 def test_two_ranks_learn_continuous_actions_with_shared_normalisers(shell):
     run = shell.train("environment=pendulum", "layout.ranks=2", "training.steps=80000")
     assert run.summary["ranks"] == 2
-    shell.run("rollcast", "test", run.path, "--episodes", 20)
-    assert run.read("test-results.json")["mean_return"] > -400  # at random it is about -1200
+    assert shell.score(run) > -400  # at random it is about -1200
 
 
 def test_eight_ranks_start_their_own_servers_and_actors(shell):
@@ -95,8 +94,7 @@ def test_pong_trains_from_pixels_and_is_tested(shell):
     run = shell.train("environment=pong", "agent.unroll=16", "training.steps=256")
     assert "stacked 4 deep" in run.output
     assert float(run.progress[-1]["train/approx_kl"]) > 0
-    shell.run("rollcast", "test", run.path, "--episodes", 1)
-    assert -21 <= run.read("test-results.json")["mean_return"] <= -15
+    assert -21 <= shell.score(run, episodes=1) <= -15
 
 
 def test_a_tree_of_images_and_categories_trains_and_is_saved_on_a_timer(shell):

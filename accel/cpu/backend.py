@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from rollcast.accel.backend import Arrays, Model
-from rollcast.accel.cpu import kernels
+from rollcast.accel.backend import Arrays, Model, Optimizer, OptimizerKind, SumTree
 from rollcast.accel.cpu.model import CpuModel
+from rollcast.accel.cpu.optimizers import Adam, RmsProp
 from rollcast.accel.network import Network
 from rollcast.runtime.machine import keep_freed_memory
 
@@ -30,25 +30,13 @@ class CpuBackend:
         model = CpuModel(network, parameters)
         return model if self._threads == 1 else _SharedOut(model, self._pool, self._threads)
 
-    def adam(self, parameters: np.ndarray, epsilon: float) -> "Adam":
-        return Adam(parameters, epsilon)
+    def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
+        return Adam(parameters) if kind == "adam" else RmsProp(parameters)
 
+    def sum_tree(self, size: int, fanout: int) -> SumTree:
+        from rollcast.accel.cpu.sum_tree import CpuSumTree  # so that others load no more kernels
 
-class Adam:
-    def __init__(self, parameters: np.ndarray, epsilon: float) -> None:
-        self._parameters, self._epsilon = parameters, epsilon
-        self.state = {
-            "mean": np.zeros_like(parameters),
-            "square": np.zeros_like(parameters),
-            "steps": np.zeros(1, np.int64),
-        }
-
-    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
-        mean, square, steps = self.state["mean"], self.state["square"], self.state["steps"]
-        steps += 1
-        kernels.adam_step(
-            self._parameters, gradient, mean, square, steps[0], lr, scale, self._epsilon
-        )
+        return CpuSumTree(size, fanout)
 
 
 class _SharedOut:
@@ -60,7 +48,7 @@ class _SharedOut:
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
         outputs, tapes = zip(*self._pool.map(self._model.forward, self._share(inputs)), strict=True)
-        return _gather(outputs), tapes
+        return _gather(outputs), (tapes, min(map(len, inputs)))
 
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
@@ -68,17 +56,23 @@ class _SharedOut:
         def back(share_tape: Any, d_share: Arrays) -> Any:
             return self._model.backward(share_tape, d_share, to_inputs=to_inputs)
 
-        gradients, d_inputs = zip(*self._pool.map(back, tape, self._share(d_outputs)), strict=True)
+        tapes, sequences = tape
+        results = self._pool.map(back, tapes, self._share(d_outputs, sequences))
+        gradients, d_inputs = zip(*results, strict=True)
         total = gradients[0]
         for gradient in gradients[1:]:
             total += gradient
         return total, _gather(d_inputs)
 
-    def _share(self, arrays: Arrays) -> list[Arrays]:
-        rows = len(arrays[0])
-        shares = min(self._threads, rows)
-        edges = [rows * share // shares for share in range(shares + 1)]
-        return [[array[first:last] for array in arrays] for first, last in pairwise(edges)]
+    def _share(self, arrays: Arrays, sequences: int = 0) -> list[Arrays]:
+        """Cut only between sequences, which are single rows unless the network has a core."""
+        sequences = sequences or min(map(len, arrays))
+        shares = min(self._threads, sequences)
+        edges = [sequences * share // shares for share in range(shares + 1)]
+        return [
+            [x[first * len(x) // sequences : last * len(x) // sequences] for x in arrays]
+            for first, last in pairwise(edges)
+        ]
 
 
 def _gather(shares: Sequence[Sequence[Any]]) -> list[Any]:

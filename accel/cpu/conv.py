@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rollcast.accel.cpu.changes import ConvolveChanges, mostly_still
+from rollcast.accel.cpu.torch_bridge import as_tensor, differentiate, views
 from rollcast.accel.network import Encoder, Tensor
 
 _CHUNK = 64
@@ -16,10 +17,7 @@ _CHUNK = 64
 class ConvStack:
     def __init__(self, encoder: Encoder, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
         self._encoder = encoder
-        self._views = []
-        for tensor in tensors:
-            view = torch.from_numpy(parameters[tensor.start : tensor.stop].reshape(tensor.shape))
-            self._views.append(view.requires_grad_())
+        self._views = views(tensors, parameters)
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         chunks = self._convolve(x)
@@ -32,14 +30,10 @@ class ConvStack:
     def backward(
         self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
     ) -> None:
-        d_chunks = torch.from_numpy(np.ascontiguousarray(d_y)).split(_CHUNK)
-        gradients = torch.autograd.grad(tape, self._views, d_chunks)
-        torch.cat(
-            [gradient.reshape(-1) for gradient in gradients], out=torch.from_numpy(d_parameters)
-        )
+        d_chunks = as_tensor(d_y).split(_CHUNK)
+        differentiate(tape, d_chunks, self._views, d_parameters)
 
     def _convolve(self, x: np.ndarray) -> list[torch.Tensor]:
-        torch.set_num_threads(1)  # a setting of each thread; the model spreads a batch itself
         weights = [weight.permute(0, 3, 1, 2) for weight in self._views[::2]]
         strides = [conv.stride for conv in self._encoder.convs]
         first, *rest = zip(weights, self._views[1::2], strides, strict=True)
@@ -58,7 +52,7 @@ class ConvStack:
         weight = weight * self._encoder.scale  # the same as scaling the images, for less work
 
         def whole(images: np.ndarray) -> torch.Tensor:
-            pixels = torch.from_numpy(np.require(images, None, "W"))
+            pixels = as_tensor(images)
             return torch.conv2d(
                 pixels.to(torch.float32, memory_format=torch.channels_last), weight, bias, stride
             )

@@ -20,7 +20,10 @@ def _kernel_input(array: np.ndarray) -> np.ndarray:
 class DenseStack:
     def __init__(self, width: int, layers: Sequence[Dense], parameters: np.ndarray) -> None:
         widths = [width, *(layer.units for layer in layers)]
-        rows = [(widths[i], x.units, _ACTIVATIONS[x.activation]) for i, x in enumerate(layers)]
+        rows = [
+            (widths[i], x.units, _ACTIVATIONS[x.activation], x.units * x.bias)
+            for i, x in enumerate(layers)
+        ]
         self._layers = np.array(rows, np.int64)
         self._parameters = parameters
         self._width, self._units, self._taped = width, widths[-1], sum(widths[1:])

@@ -1,8 +1,8 @@
 """Numba kernels on the flat parameter buffer, compiled on first import and cached on disk.
 
-A stack of dense layers is given by `layers`, a row (inputs, units, activation) for each. Its tape
-holds each layer's [N, units] output in turn. Rows go through the whole stack a block at a time,
-so that activations stay in the cache between the matrix product and the work that follows it.
+A stack of dense layers is given by `layers`, a row (inputs, units, activation, biases) for each.
+Its tape holds each layer's [N, units] output in turn. Rows go through the whole stack a block at a
+time, so that activations stay cached between the matrix product and the work that follows it.
 """
 
 from typing import Any
@@ -74,13 +74,14 @@ def dense_forward(
     for first in range(0, rows, block):
         inputs, at, taped = x[first : first + block], 0, 0
         for layer in range(layers.shape[0]):
-            width, units = layers[layer, 0], layers[layer, 1]
+            width, units, biases = layers[layer, 0], layers[layer, 1], layers[layer, 3]
             weight = parameters[at : at + width * units].reshape(width, units)
             at += width * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
             np.dot(inputs, weight, y)
-            _activate(y, parameters[at : at + units], layers[layer, 2])
-            inputs, at, taped = y, at + units, taped + rows * units
+            bias = parameters[at : at + units] if biases else np.zeros(units, np.float32)
+            _activate(y, bias, layers[layer, 2])
+            inputs, at, taped = y, at + biases, taped + rows * units
 
 
 @njit(
@@ -103,8 +104,8 @@ def dense_backward(
         last = min(first + block, rows)
         d_y, at, taped = d_output[first:last].copy(), parameters.size, tape.size
         for layer in range(layers.shape[0] - 1, -1, -1):
-            width, units = layers[layer, 0], layers[layer, 1]
-            at, taped = at - units - width * units, taped - rows * units
+            width, units, biases = layers[layer, 0], layers[layer, 1], layers[layer, 3]
+            at, taped = at - biases - width * units, taped - rows * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first:last]
             inputs = x[first:last]
             if layer:
@@ -112,7 +113,9 @@ def dense_backward(
 
             d_weight = d_parameters[at : at + width * units]
             d_bias = d_parameters[at + width * units : at + width * units + units]
-            if first == 0:
+            if not biases:
+                d_bias = np.zeros(units, np.float32)
+            elif first == 0:
                 for unit in range(units):
                     d_bias[unit] = 0
             _deactivate(d_y, y, d_bias, layers[layer, 2])
@@ -149,3 +152,19 @@ def adam_step(
         mean[index] = f32(0) if abs(m) < f32(1e-30) else m
         square[index] = f32(0) if v < f32(1e-30) else v
         parameters[index] -= rate * m / (np.sqrt(v * unbias) + epsilon)
+
+
+@njit("void(f4[::1], f4[::1], f4[::1], f4, f4, f4)", **OPTIONS)
+def rmsprop_step(
+    parameters: np.ndarray,
+    gradient: np.ndarray,
+    square: np.ndarray,
+    lr: float,
+    scale: float,
+    epsilon: float,
+) -> None:
+    for index in range(parameters.size):
+        g = gradient[index] * scale
+        v = f32(0.99) * square[index] + f32(0.01) * g * g
+        square[index] = f32(0) if v < f32(1e-30) else v
+        parameters[index] -= lr * g / (np.sqrt(v) + epsilon)

@@ -1,6 +1,7 @@
-"""Wires a network's encoders and heads together, on one thread."""
+"""Wires a network's encoders, core and heads together, on one thread."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -48,6 +49,9 @@ class _Chain:
     def __init__(self) -> None:
         self.stages: list[tuple[Stage, slice]] = []
 
+    def add(self, stage: Stage, span: slice) -> None:
+        self.stages.append((stage, span))
+
     def infer(self, x: np.ndarray) -> np.ndarray:
         for stage, _ in self.stages:
             x = stage.infer(x)
@@ -72,58 +76,85 @@ class CpuModel:
         if parameters.shape != (network.size,):  # the kernels check no bounds
             raise ValueError(f"The network has {network.size} parameters, not {parameters.shape}")
         self._network = network
-        self._encoders = [_Chain() for _ in network.encoders]
-        self._heads = [_Chain() for _ in network.heads]
-        for index, encoder in enumerate(network.encoders):
-            stages = self._encoders[index].stages
-            if encoder.convs:
-                from rollcast.accel.cpu.conv import ConvStack  # dense networks never load torch
+        self._encoders = [_encoder(network, i, parameters) for i in range(len(network.encoders))]
+        self._heads = [_head(network, i, parameters) for i in range(len(network.heads))]
+        self._core = None
+        if network.core:
+            from rollcast.accel.cpu.recurrent import RecurrentCore
 
-                prefix = f"encoder.{index}.conv."
-                tensors = [tensor for tensor in network.tensors if tensor.name.startswith(prefix)]
-                stages.append((ConvStack(encoder, tensors, parameters), network.span(prefix)))
-            if encoder.layers:
-                span = network.span(f"encoder.{index}.dense.")
-                stages.append(
-                    (DenseStack(encoder.flat_size, encoder.layers, parameters[span]), span)
-                )
-        for index, head in enumerate(network.heads):
-            stages, span = self._heads[index].stages, network.span(f"head.{index}.dense.")
-            stages.append((DenseStack(network.width, head.layers, parameters[span]), span))
-            if head.constants:
-                span = network.span(f"head.{index}.constants")
-                stages.append((_Constants(parameters[span]), span))
-        self._encoders_learn = any(chain.stages for chain in self._encoders)
-        self._seams = np.cumsum([encoder.width for encoder in network.encoders])[:-1]
+            self._core = RecurrentCore(network.core, network.within("core."), parameters)
+        self._learns_below = bool(self._core) or any(chain.stages for chain in self._encoders)
+        self._spans = list(pairwise(accumulate((e.width for e in network.encoders), initial=0)))
 
     def infer(self, inputs: Arrays) -> Arrays:
-        joined = _join([chain.infer(x) for chain, x in zip(self._encoders, inputs, strict=True)])
-        return [head.infer(joined) for head in self._heads]
+        x = _join([chain.infer(x) for chain, x in zip(self._encoders, inputs, strict=False)])
+        if self._core is None:
+            return [head.infer(x) for head in self._heads]
+        x, states = self._core.infer(x, *inputs[-2:])
+        return [*(head.infer(x) for head in self._heads), states]
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        encoded = [chain.forward(x) for chain, x in zip(self._encoders, inputs, strict=True)]
-        joined = _join([y for y, _ in encoded])
-        headed = [head.forward(joined) for head in self._heads]
-        return [y for y, _ in headed], ([tape for _, tape in encoded], [tape for _, tape in headed])
+        encoded = [chain.forward(x) for chain, x in zip(self._encoders, inputs, strict=False)]
+        x, core_tape, more = _join([y for y, _ in encoded]), None, []
+        if self._core:
+            x, states, core_tape = self._core.forward(x, *inputs[-2:])
+            more = [states]
+        headed = [head.forward(x) for head in self._heads]
+        tapes = [tape for _, tape in encoded], core_tape, [tape for _, tape in headed]
+        return [y for y, _ in headed] + more, tapes
 
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
     ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        encoder_tapes, head_tapes = tape
+        encoder_tapes, core_tape, head_tapes = tape
         d_parameters = np.empty(self._network.size, np.float32)
-        go_on = to_inputs or self._encoders_learn
-        d_joined = [
+        go_on = to_inputs or self._learns_below
+        d_parts = [
             head.backward(head_tape, d_y, d_parameters, go_on)
             for head, head_tape, d_y in zip(self._heads, head_tapes, d_outputs, strict=True)
         ]
         if not go_on:
             return d_parameters, ()
-        d_encoded = np.split(sum(d_joined[1:], d_joined[0]), self._seams, axis=1)
+        d_x = sum(d_parts[1:], d_parts[0])
+        if self._core:
+            d_x = self._core.backward(core_tape, d_x, d_parameters[self._network.span("core.")])
         d_inputs = [
-            chain.backward(chain_tape, d_y, d_parameters, to_inputs)
-            for chain, chain_tape, d_y in zip(self._encoders, encoder_tapes, d_encoded, strict=True)
+            chain.backward(chain_tape, d_x[:, slice(*span)], d_parameters, to_inputs)
+            for chain, chain_tape, span in zip(
+                self._encoders, encoder_tapes, self._spans, strict=True
+            )
         ]
         return d_parameters, d_inputs if to_inputs else ()
+
+
+def _encoder(network: Network, index: int, parameters: np.ndarray) -> _Chain:
+    """Imports torch only for what needs it, so that a dense network never loads it."""
+    encoder, chain = network.encoders[index], _Chain()
+    if encoder.convs:
+        from rollcast.accel.cpu.conv import ConvStack
+
+        prefix = f"encoder.{index}.conv."
+        chain.add(ConvStack(encoder, network.within(prefix), parameters), network.span(prefix))
+    if encoder.module:
+        from rollcast.accel.cpu.module import ModuleStage
+
+        prefix = f"encoder.{index}.module."
+        chain.add(
+            ModuleStage(encoder.module, network.within(prefix), parameters), network.span(prefix)
+        )
+    if encoder.layers:
+        span = network.span(f"encoder.{index}.dense.")
+        chain.add(DenseStack(encoder.flat_size, encoder.layers, parameters[span]), span)
+    return chain
+
+
+def _head(network: Network, index: int, parameters: np.ndarray) -> _Chain:
+    head, chain, span = network.heads[index], _Chain(), network.span(f"head.{index}.dense.")
+    chain.add(DenseStack(network.width, head.layers, parameters[span]), span)
+    if head.constants:
+        span = network.span(f"head.{index}.constants")
+        chain.add(_Constants(parameters[span]), span)
+    return chain
 
 
 def _join(parts: Arrays) -> np.ndarray:

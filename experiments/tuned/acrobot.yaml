@@ -10,3 +10,25 @@ agents:
       gae_lambda: 0.94
       normalize_observations: true
       normalize_rewards: true
+  a2c:
+    training: {steps: 150_000}
+    agent:
+      unroll: 8
+      optimizer: adam
+      lr: 2.0e-3
+      lr_schedule: linear
+      normalize_observations: true
+      normalize_rewards: true
+  dqn:
+    training: {steps: 100_000}
+    agent:
+      hidden: [128, 128]
+      unroll: 16
+      minibatch: 128
+      target_every: 100
+      lr: 1.0e-3
+      lr_schedule: linear
+      double: true
+      n_step: 3
+      buffer_size: 50_000
+      exploration_fraction: 0.12

@@ -14,3 +14,10 @@ agents:
       clip: 0.1
       clip_schedule: linear
       entropy_coef: 0.01
+  a2c:
+    environment: {count: 16}
+    agent: {entropy_coef: 0.01, value_coef: 0.25}
+  dqn:
+    agent: {warmup_steps: 100_000, final_epsilon: 0.01}
+  apex:
+    agent: {warmup_steps: 50_000, minibatch: 512, updates_per_step: 0.004, target_every: 2500}

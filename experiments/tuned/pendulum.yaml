@@ -6,8 +6,20 @@ agents:
     agent:
       unroll: 256
       minibatch: 128
-      gamma: 0.9
+      gamma: 0.95
       lr: 1.0e-3
       lr_schedule: linear
       normalize_observations: true
       normalize_rewards: true
+  ddpg: &replay
+    training: {steps: 20_000}
+    agent:
+      hidden: [64, 64]
+      minibatch: 128
+      gamma: 0.98
+      lr: 2.0e-3
+      lr_schedule: linear
+      tau: 0.01
+      buffer_size: 200_000
+  td3: *replay
+  sac: *replay

@@ -1,0 +1,29 @@
+"""Adam and RMSprop as torch has them, with its default decay rates."""
+
+import numpy as np
+
+from rollcast.accel.cpu import kernels
+
+_EPSILON = 1e-5
+
+
+class RmsProp:
+    def __init__(self, parameters: np.ndarray) -> None:
+        self._parameters = parameters
+        self.state = {"square": np.zeros_like(parameters), "steps": np.zeros(1, np.int64)}
+
+    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
+        self.state["steps"] += 1
+        kernels.rmsprop_step(self._parameters, gradient, self.state["square"], lr, scale, _EPSILON)
+
+
+class Adam:
+    def __init__(self, parameters: np.ndarray) -> None:
+        self._parameters = parameters
+        self.state = {name: np.zeros_like(parameters) for name in ("mean", "square")}
+        self.state["steps"] = np.zeros(1, np.int64)
+
+    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
+        mean, square, steps = self.state["mean"], self.state["square"], self.state["steps"]
+        steps += 1
+        kernels.adam_step(self._parameters, gradient, mean, square, steps[0], lr, scale, _EPSILON)

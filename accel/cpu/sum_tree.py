@@ -1,0 +1,63 @@
+"""An n-ary sum tree in one array. The root is 0, and node i's children start at fanout * i + 1."""
+
+import numpy as np
+from numba import njit
+
+from rollcast.accel.cpu.kernels import OPTIONS
+
+
+class CpuSumTree:
+    def __init__(self, size: int, fanout: int) -> None:
+        self._fanout, self._first_leaf, level = fanout, 1, fanout
+        while level < size:
+            self._first_leaf, level = self._first_leaf + level, level * fanout
+        # Only the leaves that exist are stored, so the last nodes have fewer children or none.
+        self._nodes = np.zeros(self._first_leaf + size)
+
+    @property
+    def total(self) -> float:
+        return float(self._nodes[0])
+
+    def get(self, leaves: np.ndarray) -> np.ndarray:
+        return self._nodes[self._first_leaf + leaves]
+
+    def set(self, leaves: np.ndarray, priorities: np.ndarray) -> None:
+        nodes = self._first_leaf + leaves.astype(np.int64)
+        self._nodes[nodes] = priorities
+        _add_up(self._nodes, self._fanout, nodes)
+
+    def find(self, sums: np.ndarray) -> np.ndarray:
+        nodes = np.empty(len(sums), np.int64)
+        _descend(self._nodes, self._fanout, self._first_leaf, sums.astype(np.float64), nodes)
+        return nodes - self._first_leaf
+
+
+@njit("void(f8[::1], i8, i8[::1])", **OPTIONS)
+def _add_up(tree: np.ndarray, fanout: int, changed: np.ndarray) -> None:
+    """Sum each ancestor afresh. Adding the change instead would let rounding errors build up."""
+    for node in changed:
+        while node:
+            node = (node - 1) // fanout
+            total = 0.0
+            for child in range(fanout * node + 1, min(fanout * (node + 1) + 1, tree.size)):
+                total += tree[child]
+            tree[node] = total
+
+
+@njit("void(f8[::1], i8, i8, f8[::1], i8[::1])", **OPTIONS)
+def _descend(
+    tree: np.ndarray, fanout: int, first_leaf: int, sums: np.ndarray, found: np.ndarray
+) -> None:
+    for index in range(sums.size):
+        node, rest = 0, sums[index]
+        while node < first_leaf:
+            first = node = fanout * node + 1
+            for child in range(first, min(first + fanout, tree.size)):
+                if tree[child] > 0:  # so a sum that rounding has carried too far finds the last
+                    node = child
+                    if rest < tree[child]:
+                        break
+                    rest -= tree[child]
+            else:
+                rest = np.inf
+        found[index] = node

@@ -1,0 +1,40 @@
+"""Lets torch work on the flat buffer and on NumPy's arrays, without copying them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from rollcast.accel.network import Tensor
+
+
+def views(tensors: Sequence[Tensor], parameters: np.ndarray) -> list[torch.Tensor]:
+    return [
+        torch.from_numpy(parameters[t.start : t.stop].reshape(t.shape)).requires_grad_()
+        for t in tensors
+    ]
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    # Every use of torch starts here. This is a setting of each thread, and the backend shares a
+    # batch among threads itself.
+    torch.set_num_threads(1)
+    return torch.from_numpy(np.require(array, None, ["W"]))
+
+
+def differentiate(
+    outputs: Sequence[torch.Tensor],
+    d_outputs: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    d_weights: np.ndarray,
+    x: torch.Tensor | None = None,
+) -> np.ndarray | None:
+    """Write the weights' gradients into `d_weights`, and return that of `x` if it is given."""
+    wanted = [*weights, *([] if x is None else [x])]
+    if not wanted:
+        return None
+    gradients = torch.autograd.grad(outputs, wanted, d_outputs, materialize_grads=True)
+    if weights:
+        flat = [gradient.reshape(-1) for gradient in gradients[: len(weights)]]
+        torch.cat(flat, out=torch.from_numpy(d_weights))
+    return None if x is None else gradients[-1].numpy()

@@ -1,0 +1,58 @@
+"""What every built-in agent shares: the settings of its networks, and what those read."""
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import PositiveFloat, PositiveInt
+
+from rollcast.accel.backend import OptimizerKind
+from rollcast.accel.network import Dense, Head
+from rollcast.agents.features import Features
+from rollcast.agents.interface import Agent, AgentConfig
+from rollcast.proto.description import Description
+from rollcast.runtime.config import CodeName, Fraction
+
+Schedule = Literal["constant", "linear"]
+
+
+class NeuralConfig(AgentConfig):
+    lr: PositiveFloat = 3e-4
+    lr_schedule: Schedule = "constant"
+    optimizer: OptimizerKind = "adam"
+    max_grad_norm: PositiveFloat | None = 0.5
+    gamma: Fraction = 0.99
+    hidden: tuple[PositiveInt, ...] | None = None
+    """Each head's own layers. None leaves them to the agent."""
+    activation: Literal["tanh", "relu"] = "tanh"
+    bias: bool = True
+    network: CodeName | None = None
+    """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
+    network_kwargs: dict[str, Any] = {}
+
+    def progress(self, steps: int) -> float:
+        """Return how far schedules have run, from 0 to 1."""
+        return min(1.0, steps / self.schedule_steps) if self.schedule_steps else 0.0
+
+    def scheduled(self, value: float, schedule: Schedule, steps: int) -> float:
+        return value * (1 - self.progress(steps)) if schedule == "linear" else value
+
+
+C = TypeVar("C", bound=NeuralConfig)
+
+
+class NeuralAgent(Agent[C]):
+    def __init__(self, config: C, description: Description) -> None:
+        super().__init__(config, description)
+        self.features = Features(description, config.network, config.network_kwargs)
+        self.heavy = self.features.has_images
+
+    def head(self, outputs: int, gain: float, usual: tuple[int, ...], constants: int = 0) -> Head:
+        """`usual` are the hidden layers if the user gave none."""
+        config = self.config
+        hidden = usual if config.hidden is None else config.hidden
+        tower = (Dense(units, config.activation, bias=config.bias) for units in hidden)
+        return Head((*tower, Dense(outputs, gain=gain, bias=config.bias)), constants)
+
+    @property
+    def small_tower(self) -> tuple[int, ...]:
+        """An encoder that learns leaves a head little to do."""
+        return () if self.features.has_images or self.config.network else (64, 64)

@@ -1,0 +1,107 @@
+"""What replay agents share: each round is stored, and then a burst of updates is drawn."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rollcast.agents.descent import mean_metrics
+from rollcast.agents.interface import Learner, Rank
+from rollcast.agents.neural import NeuralAgent, NeuralConfig
+from rollcast.agents.priorities import Priorities
+from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
+from rollcast.agents.rollout import Rollout
+from rollcast.runtime.config import Fraction
+from rollcast.runtime.seeding import stream
+
+_TREE_BYTES = 24
+"""For each slot, at most: its leaf, and its share of the nodes above."""
+
+
+class OffPolicyConfig(NeuralConfig):
+    unroll: PositiveInt = 4
+    minibatch: PositiveInt = 256
+    activation: Literal["tanh", "relu"] = "relu"
+    max_grad_norm: PositiveFloat | None = 10.0
+    buffer_size: PositiveInt = 1_000_000
+    warmup_steps: NonNegativeInt = 1000
+    """Steps of random actions, before the first update."""
+    updates_per_step: PositiveFloat = 1.0
+    n_step: PositiveInt = 1
+    prioritized: bool = False
+    priority_alpha: Fraction = 0.6
+    priority_beta: Fraction = 0.4
+    """It rises to 1 over the schedule."""
+    fanout: int = Field(16, ge=2, le=1024)
+
+
+def updates_due(steps: int, config: OffPolicyConfig) -> int:
+    """The limiter. Updates follow from steps alone, and actors wait for the versions they make."""
+    return math.floor(max(0, steps - config.warmup_steps) * config.updates_per_step)
+
+
+C = TypeVar("C", bound=OffPolicyConfig)
+
+
+class OffPolicyAgent(NeuralAgent[C]):
+    def buffer_bytes(self) -> int:
+        leaves = self.description.observation_leaves + self.description.action_leaves
+        slot = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        slot += SLOT_OVERHEAD_BYTES + _TREE_BYTES * self.config.prioritized
+        return self.config.buffer_size * slot
+
+
+class ReplayLearner(Learner):
+    """Each rank keeps the steps of its own groups, and draws its share of a batch from them."""
+
+    def __init__(self, agent: OffPolicyAgent, rank: Rank) -> None:
+        self.agent, self.rank, self.steps = agent, rank, 0
+        config, stack = agent.config, agent.description.stack
+        rows = config.buffer_size // (rank.envs * rank.collective.size)
+        rows = max(rows, Replay.fewest_rows(config.unroll, stack))
+        self._replay, self._priorities = Replay(rows, rank.envs, stack), None
+        if config.prioritized:
+            tree = rank.backend.sum_tree(rows * rank.envs, config.fanout)
+            self._priorities = Priorities(tree, config.priority_alpha)
+
+    @property
+    def warming_up(self) -> bool:
+        return self.steps < self.agent.config.warmup_steps
+
+    @abstractmethod
+    def learn(
+        self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
+    ) -> tuple[dict[str, float], np.ndarray]:
+        """Take one update. Return its metrics, and each step's temporal-difference error."""
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        config, collective, priorities = self.agent.config, self.rank.collective, self._priorities
+        for rollout in rollouts:
+            slots, emptied = self._replay.insert(rollout, self.rank.columns(rollout))
+            if priorities:
+                priorities.insert(slots, emptied, rollout.recorded.get("error"))
+        self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
+
+        size, history = config.minibatch // collective.size, []
+        lr = config.scheduled(config.lr, config.lr_schedule, steps)
+        beta = config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
+        rng = stream(self.rank.seed, "replay", collective.rank, steps)
+        weight = np.ones(size, np.float32)
+        for _ in range(updates_due(steps, config), updates_due(self.steps, config)):
+            if priorities:
+                slots, weight = priorities.draw(size, rng, beta)
+            else:
+                slots = self._replay.draw(size, rng)
+            batch = self._replay.read(slots, config.n_step, config.gamma)
+            metrics, errors = self.learn(batch, weight, lr, rng)
+            history.append(metrics)
+            if priorities:
+                priorities.update(slots, errors)
+        return mean_metrics(history) | {
+            "train/learning_rate": lr,
+            "train/n_updates": updates_due(self.steps, config),
+            "train/samples": size * len(history),
+        }

@@ -1,0 +1,58 @@
+"""Fits a user's torch module between an agent's features and its heads."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium.vector.utils import batch_space
+
+from rollcast.accel.network import Module, learned_parameters
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import unflatten
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.loading import load_object
+
+
+class _Unpacking(torch.nn.Module):
+    """Gives a module the tree of tensors that one flat vector was made from."""
+
+    def __init__(self, module: Any, space: Any, shapes: Sequence[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.module, self._space, self._shapes = module, space, shapes
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        parts = x.split([math.prod(shape) for shape in self._shapes], dim=1)
+        leaves = (p.reshape(len(x), *shape) for p, shape in zip(parts, self._shapes, strict=True))
+        return self.module(unflatten(self._space, leaves))
+
+
+def own_module(
+    name: str,
+    kwargs: Mapping[str, Any],
+    description: Description,
+    shapes: Sequence[tuple[int, ...]],
+) -> Module:
+    """`shapes` are those of one frame's leaves, once categories are one-hot."""
+    make, frame, stack = load_object(name), description.observation_space, description.stack
+    space = frame if stack == 1 else batch_space(frame, stack)
+    shapes = [shape if stack == 1 else (stack, *shape) for shape in shapes]
+
+    def build(seed: int) -> torch.nn.Module:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            # Never in training mode: dropout or batch statistics would set the ranks apart.
+            return _Unpacking(make(space, **kwargs), frame, shapes).eval()
+
+    try:
+        module = build(0)
+        y = module(torch.zeros(2, sum(map(math.prod, shapes))))
+        if not isinstance(module.module, torch.nn.Module) or y.ndim != 2 or len(y) != 2:
+            raise TypeError(f"a {type(module.module).__name__} gave {tuple(y.shape)} for 2 rows")
+    except Exception as error:
+        raise RollcastError(
+            f"agent.network={name} failed: {type(error).__name__}: {error}. It must be a "
+            f"torch.nn.Module that is made from the observation space, and takes [N, ...] tensors "
+            f"of the shapes {shapes} to [N, features]."
+        ) from None
+    return Module(build, tuple(tuple(p.shape) for p in learned_parameters(module)), y.shape[1])

@@ -1,0 +1,93 @@
+"""REINFORCE (Williams, 1992): the policy gradient from whole returns, with their mean as baseline.
+
+With no critic there is nothing to bootstrap from, so a truncation ends a return too.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from rollcast.agents.distributions import masked
+from rollcast.agents.interface import Learner, Named, Rank
+from rollcast.agents.monte_carlo import ReturnKeeper
+from rollcast.agents.returns import importance_weight
+from rollcast.agents.rollout import Rollout, flat, side_by_side
+from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
+from rollcast.proto.codec import numbered, under
+
+_CHUNK = 2048
+"""Steps that go through the network at once, however many an update has."""
+
+
+class ReinforceConfig(StochasticConfig):
+    unroll: PositiveInt = 64
+    minibatch: None = None
+    lr: PositiveFloat = 1e-3
+    episodes_per_update: PositiveInt = 10
+    reward_ends_return: bool = False
+    """Whether a return stops at each reward that is not 0, as suits a game played in points."""
+
+
+def reinforce_loss(
+    log_prob: np.ndarray, *, acted_log_prob: np.ndarray, advantage: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """Return the summed loss and its gradient. An episode may have begun under an older policy."""
+    d_log_prob = -importance_weight(log_prob - acted_log_prob) * advantage
+    return float(d_log_prob @ log_prob), d_log_prob
+
+
+class Reinforce(StochasticAgent[ReinforceConfig]):
+    Config = ReinforceConfig
+
+    def learner(self, rank: Rank) -> Learner:
+        return _Learner(self, rank)
+
+
+class _Learner(StochasticLearner):
+    agent: Reinforce
+
+    def __init__(self, agent: Reinforce, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self._keeper = ReturnKeeper(agent.config.gamma, agent.config.reward_ends_return)
+        self._episodes = 0
+        self._metrics: dict[str, float] = {}
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        rollout, gather = side_by_side(rollouts), self.rank.collective.gather
+        observation, sample = rollout.observations(), flat(rollout.recorded["sample"])
+        self.follow(observation, rollout.reward.shape, len(rollouts))
+        acted = self.agent.distribution.score(flat(rollout.recorded["params"]), sample).log_prob
+        seen = numbered("observation", [leaf[: len(sample)] for leaf in observation])
+        self._keeper.add(rollout, {"sample": sample, "acted": acted, **seen})
+
+        self._episodes += int(gather(np.array([np.count_nonzero(rollout.ended)])).sum())
+        samples = 0
+        if self._episodes >= self.agent.config.episodes_per_update:
+            batch, self._episodes = self._keeper.take_finished(), 0
+            self._metrics, samples = self._descend(batch, steps), len(batch["return"])
+        return self._metrics | self.common_metrics(steps, samples)
+
+    def _descend(self, batch: Named, steps: int) -> dict[str, float]:
+        collective, returns = self.rank.collective, batch["return"]
+        sums = np.array([len(returns), returns.sum(), returns @ returns])
+        count, total, squares = collective.gather(sums).sum(axis=0).tolist()
+        spread = max(0.0, squares / count - (total / count) ** 2) ** 0.5
+        advantage = (returns - total / count) / (spread + 1e-8)
+
+        # Ranks have unequal shares, so each sums, and the mean over ranks becomes one over steps.
+        scale = collective.size / count
+        gradient, loss, entropy = np.zeros_like(self.parameters), 0.0, 0.0
+        for rows in (slice(first, first + _CHUNK) for first in range(0, len(returns), _CHUNK)):
+            observation = tuple(leaf[rows] for leaf in under("observation", batch).values())
+            (params,), tape = self.model.forward(self.inputs(observation))
+            params = masked(params, self.agent.features.mask(observation))
+            scores = self.agent.distribution.score(params, batch["sample"][rows])
+            part, d_log_prob = reinforce_loss(
+                scores.log_prob, acted_log_prob=batch["acted"][rows], advantage=advantage[rows]
+            )
+            d_params = scores.backward(d_log_prob, -self.agent.config.entropy_coef)
+            gradient += self.model.backward(tape, [scale * d_params])[0]
+            loss, entropy = loss + part, entropy + float(scores.entropy.sum())
+        self.descent.step(gradient, self.learning_rate(steps))
+        return {"train/policy_gradient_loss": scale * loss, "train/entropy_loss": -scale * entropy}

@@ -1,0 +1,107 @@
+"""Replay that stores each frame once.
+
+Each environment has a ring of slots, and an episode fills slots in a row: one for each step, and
+one more, with no action, for its last observation. The newest slot has no action either. A step's
+successors are the slots after it, up to the first with no action, so nothing spans two episodes.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rollcast.agents.rollout import Rollout
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.stacking import stack_frames
+
+SLOT_OVERHEAD_BYTES = 10
+"""Age, reward and two flags."""
+
+
+class Batch(NamedTuple):
+    observation: Leaves
+    action: np.ndarray
+    reward: np.ndarray
+    """The discounted sum over up to n steps."""
+    discount: np.ndarray
+    """On the value of `next_observation`. It is 0 if the episode terminated."""
+    next_observation: Leaves
+
+
+class Replay:
+    """A slot's number is `row * envs + env`."""
+
+    def __init__(self, rows: int, envs: int, stack: int) -> None:
+        self._rows, self._envs, self._stack = rows, envs, stack
+        self._frames: Leaves = ()
+        self._action = np.empty(0)
+        self._age = np.zeros((rows, envs), np.int32)
+        self._reward = np.zeros((rows, envs), np.float32)
+        self._terminated = np.zeros((rows, envs), bool)
+        self._acted = np.zeros((rows, envs), bool)
+        self._newest = np.zeros(envs, np.int64)  # never wrapped
+
+    @staticmethod
+    def fewest_rows(unroll: int, stack: int) -> int:
+        """Enough for one rollout of the shortest episodes, and for its first stack."""
+        return 2 * (unroll + stack)
+
+    def insert(self, rollout: Rollout, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the [T, B] slots that its steps went to, and other slots that now hold none."""
+        action, ended = rollout.recorded["action"], rollout.ended
+        if not self._frames:
+            self._frames = tuple(self._like(leaf) for leaf in rollout.frames)
+            self._action = self._like(action)
+        # After a fault the newest slot stays, as the last observation of the episode that was cut.
+        newest = self._newest[columns]
+        cut = (rollout.age[0] == 0) & (self._age[newest % self._rows, columns] > 0)
+        position = np.cumsum([newest + cut, *(1 + ended)], axis=0)
+        self._newest[columns] = position[-1]
+        rows, (t, env) = position % self._rows, np.nonzero(ended)
+        steps, finals = (rows[:-1], columns), ((rows[t, env] + 1) % self._rows, columns[env])
+
+        for ring, frames, last in zip(
+            self._frames, rollout.frames, rollout.final_frames, strict=True
+        ):
+            ring[rows, columns], ring[finals] = frames[self._stack - 1 :], last
+        self._age[rows, columns], self._age[finals] = rollout.age, rollout.age[t, env] + 1
+        self._action[steps], self._reward[steps] = action, rollout.reward
+        self._terminated[steps], self._acted[steps] = rollout.terminated, True
+
+        # The oldest steps go too, where their stacks reach back to what was just written over.
+        ahead = (rows[-1] + np.arange(self._stack)[:, None]) % self._rows, columns
+        self._acted[finals] = self._acted[ahead] = False
+        emptied = np.concatenate([self._slots(*finals), self._slots(*ahead).ravel()])
+        return self._slots(*steps), emptied
+
+    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return slots drawn evenly from those that hold a step."""
+        used = min(self._rows, int(self._newest.max())) * self._envs
+        slots = np.empty(0, np.int64)
+        while len(slots) < size:
+            tries = rng.integers(used, size=2 * size)
+            slots = np.concatenate([slots, tries[self._acted.take(tries)]])
+        return slots[:size]
+
+    def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
+        row, env = np.divmod(slots, self._envs)
+        reward, discount = self._reward.take(slots), np.full(len(slots), gamma, np.float32)
+        last = row
+        for _ in range(n_step - 1):
+            following = (last + 1) % self._rows
+            going = self._acted[following, env]
+            reward += going * discount * self._reward[following, env]
+            discount[going] *= gamma
+            last = np.where(going, following, last)
+        discount[self._terminated[last, env]] = 0
+        after = self._observation((last + 1) % self._rows, env)
+        return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)
+
+    def _observation(self, row: np.ndarray, env: np.ndarray) -> Leaves:
+        age = self._age[row, env]
+        return tuple(stack_frames(ring, row, env, age, self._stack) for ring in self._frames)
+
+    def _slots(self, row: np.ndarray, env: np.ndarray) -> np.ndarray:
+        return row * self._envs + env
+
+    def _like(self, array: np.ndarray) -> np.ndarray:
+        return np.zeros((self._rows, self._envs, *array.shape[2:]), array.dtype)

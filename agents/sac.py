@@ -1,0 +1,112 @@
+"""Soft actor-critic (Haarnoja et al., 2018), with its temperature learned."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from rollcast.accel.backend import Arrays
+from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
+from rollcast.agents.descent import Descent
+from rollcast.agents.distributions import LOG_SQRT_2PI
+from rollcast.agents.interface import Learner, Rank
+
+_LOG_STD_RANGE = -20.0, 2.0
+
+
+class SACConfig(ContinuousConfig):
+    lr: PositiveFloat = 3e-4
+    noise_std: NonNegativeFloat = 0.0
+    temperature: PositiveFloat = 1.0
+    """Where it starts."""
+    learn_temperature: bool = True
+    target_entropy: float | None = None
+    """None is minus the number of action dimensions."""
+
+
+class Squashed(NamedTuple):
+    action: np.ndarray
+    log_prob: np.ndarray
+    backward: Callable[[Any, float], np.ndarray]
+    """From a loss's gradients for `action` and each `log_prob`, to that for the outputs."""
+
+
+def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> Squashed:
+    """Draw tanh(mean + std * noise). `outputs` are means, then log standard deviations."""
+    mean, raw = outputs[:, : outputs.shape[1] // 2], outputs[:, outputs.shape[1] // 2 :]
+    log_std, noise = raw.clip(*_LOG_STD_RANGE), rng.standard_normal(mean.shape, np.float32)
+    offset = np.exp(log_std) * noise
+    action, size = np.tanh(mean + offset), np.abs(mean + offset)
+    log_slope = 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size)))  # log(1 - tanh^2), safely
+    log_prob = (-0.5 * noise * noise - log_std - LOG_SQRT_2PI - log_slope).sum(axis=1)
+
+    def backward(d_action: np.ndarray, d_log_prob: float) -> np.ndarray:
+        d_mean = d_action * (1 - action * action) + 2 * d_log_prob * action
+        return np.concatenate([d_mean, (d_mean * offset - d_log_prob) * (log_std == raw)], axis=1)
+
+    return Squashed(action, log_prob, backward)
+
+
+def sac_actor_loss(
+    values: Arrays, log_prob: np.ndarray, temperature: float
+) -> tuple[float, Arrays, float]:
+    """Return the loss, and its gradients for both critics' values and for each `log_prob`."""
+    n, (first, second) = len(log_prob), values
+    loss = float(temperature * log_prob.sum() - np.minimum(first, second).sum()) / n
+    return loss, [(first <= second) / -n, (first > second) / -n], temperature / n
+
+
+class SAC(ContinuousAgent[SACConfig]):
+    Config = SACConfig
+    critics = 2
+    outputs_per_action = 2
+
+    def choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        return (
+            squashed_gaussian(outputs, rng).action if rng else np.tanh(outputs[:, : self.actions])
+        )
+
+    def learner(self, rank: Rank) -> Learner:
+        return _Learner(self, rank)
+
+
+class _Learner(ContinuousLearner):
+    agent: SAC
+    spare = 1  # the logarithm of the temperature
+
+    def __init__(self, agent: SAC, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self.parameters[-1] = math.log(agent.config.temperature)
+        self.descents["temperature"] = Descent(rank, agent.config, self.parameters[-1:])
+
+    @property
+    def temperature(self) -> float:
+        return math.exp(self.parameters[-1])
+
+    def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
+        drawn = squashed_gaussian(self.actor.infer(after)[0], rng)
+        return self.lowest_target(after, drawn.action) - self.temperature * drawn.log_prob
+
+    def improve_actor(
+        self, inputs: Arrays, lr: float, rng: np.random.Generator
+    ) -> dict[str, float]:
+        config, temperature = self.agent.config, self.temperature
+        (outputs,), actor_tape = self.actor.forward(inputs)
+        drawn = squashed_gaussian(outputs, rng)
+        values, critic_tape = self.critic.forward([*inputs, drawn.action])
+        loss, d_values, d_log_prob = sac_actor_loss(values, drawn.log_prob, temperature)
+        d_action = self.critic.backward(critic_tape, d_values, to_inputs=True)[1][-1]
+        gradient, _ = self.actor.backward(actor_tape, [drawn.backward(d_action, d_log_prob)])
+        self.descents["actor"].step(gradient, lr)
+
+        entropy = -float(drawn.log_prob.mean())
+        if config.learn_temperature:
+            wanted = -self.agent.actions if config.target_entropy is None else config.target_entropy
+            self.descents["temperature"].step(np.array([entropy - wanted], np.float32), lr)
+        return {
+            "train/actor_loss": loss,
+            "train/ent_coef": temperature,
+            "train/entropy_loss": -entropy,
+        }

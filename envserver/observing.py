@@ -1,0 +1,47 @@
+"""Turns what an environment returns into leaves, with any action mask from `info` as the last."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.proto.spaces import MASK_KEY, flatten, leaf_spaces, mask_size
+from rollcast.runtime.errors import RollcastError
+
+
+class Observer:
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.leaves = leaf_spaces(observation_space)
+        self.masked = False
+
+    def look_for_mask(self, info: dict[str, Any]) -> None:
+        """Call with the `info` of a reset. No space says whether there will be a mask."""
+        if MASK_KEY in info and mask_size(self.action_space) and not self.masked:
+            self.masked = True
+            self.leaves.append(spaces.MultiBinary(mask_size(self.action_space)))
+
+    def __call__(
+        self, observation: Any, info: dict[str, Any], rows: tuple[int, ...] = ()
+    ) -> list[np.ndarray]:
+        """Return the leaves of one observation, or of a batch of `rows`. They are not copies."""
+        arrays = [np.asarray(leaf) for leaf in flatten(self.observation_space, observation)]
+        if self.masked:
+            arrays.append(self._mask(info.get(MASK_KEY), rows))
+        for array, space in zip(arrays, self.leaves, strict=True):
+            if array.shape != rows + space.shape:
+                what = "an action mask" if self.masked and array is arrays[-1] else "an observation"
+                raise RollcastError(
+                    f"The environment returned {what} of shape {array.shape}, but its spaces say "
+                    f"{rows + space.shape}. Make the two agree."
+                )
+        return arrays
+
+    def _mask(self, mask: Any, rows: tuple[int, ...]) -> np.ndarray:
+        if mask is None:  # as on a last step, which no action follows
+            return np.ones(rows + self.leaves[-1].shape, bool)
+        if rows and getattr(mask, "dtype", None) == np.object_:  # a batch of lists or tuples
+            return np.array([self._mask(row, ()) for row in mask])
+        if isinstance(mask, tuple):  # Gymnasium gives a MultiDiscrete's mask part by part
+            mask = np.hstack(mask)
+        return np.asarray(mask) != 0

@@ -1,0 +1,18 @@
+common:
+  environment: {id: MountainCarContinuous-v0, count: 8, max_group_size: 8}
+agents:
+  ddpg:
+    training: {steps: 80_000}
+    agent:
+      hidden: [64, 64]
+      unroll: 16
+      minibatch: 128
+      updates_per_step: 0.25
+      n_step: 5
+      lr_schedule: linear
+      tau: 0.01
+      warmup_steps: 8000
+      buffer_size: 300_000
+      noise: ou
+      noise_std: 0.8
+      noise_decay: 0.03

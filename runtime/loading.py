@@ -1,0 +1,55 @@
+"""Imports the code that a user names. Nothing that a peer sends may be passed to these."""
+
+import importlib
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollcast.runtime.errors import RollcastError, suggest
+
+
+@cache
+def load_module(name: str) -> ModuleType:
+    """Import an installed module, one in the working folder, or a `.py` file."""
+    if name.endswith(".py"):
+        return _load_file(Path(name).expanduser().absolute())
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise RollcastError(
+            f"Cannot import {name}: {error}. Install it, or start in the folder that holds it."
+        ) from None
+
+
+def _load_file(path: Path) -> ModuleType:
+    # A name of its own, since the file may be called `random.py` or `env.py`.
+    spec = importlib.util.spec_from_file_location(f"_rollcast_file_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
+    sys.path.append(str(path.parent))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_object(name: str) -> Any:
+    """Return what `module:Name` or `file.py:Name` means."""
+    module_name, _, short = name.rpartition(":")
+    if not module_name:
+        raise RollcastError(f"{name!r} names no module. Write module:{name} or file.py:{name}.")
+    module = load_module(module_name)
+    if not hasattr(module, short):
+        public = (known for known in dir(module) if not known.startswith("_"))
+        raise RollcastError(f"{module_name} has no {short!r}. {suggest(short, public)}")
+    return getattr(module, short)
+
+
+def anchored(name: str) -> str:
+    """Make a file's path absolute, so that a run can be tested from any folder."""
+    file, separator, rest = name.strip().partition(".py:")
+    return f"{Path(file).expanduser().absolute()}{separator}{rest}" if separator else file
