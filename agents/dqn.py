@@ -23,12 +23,12 @@ class DQNConfig(QConfig):
 
 
 def dqn_loss(
-    values: np.ndarray, *, action: np.ndarray, target: np.ndarray, weight: np.ndarray
+    values: np.ndarray, *, action: np.ndarray, target: np.ndarray, weight: np.ndarray, delta: float
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """Return the Huber loss, its gradient for the [N, actions] `values`, and the errors."""
     n, taken = len(action), (np.arange(len(action)), action)
     error = values[taken] - target
-    slope = np.minimum(np.maximum(error, -1), 1)
+    slope = np.minimum(np.maximum(error, -delta), delta)
     d_values = np.zeros_like(values)
     d_values[taken] = weight * slope / n
     return float(weight @ (slope * (error - slope / 2))) / n, d_values, error
@@ -74,7 +74,11 @@ class QLearner(ReplayLearner):
         config, target = self.agent.config, self.targets(batch)
         outputs, tape = self._online.forward(self.agent.features(batch.observation))
         loss, d_values, error = dqn_loss(
-            action_values(outputs), action=batch.action, target=target, weight=weight
+            action_values(outputs),
+            action=batch.action,
+            target=target,
+            weight=weight,
+            delta=config.huber_delta,
         )
         self._descent.step(self._online.backward(tape, d_outputs(d_values, config.dueling))[0], lr)
         if self._descent.count % config.target_every == 0:

@@ -21,12 +21,18 @@ class Features:
     """For a user's own `network` everything goes in the vector, and is unpacked again for it."""
 
     def __init__(
-        self, description: Description, network: str | None = None, kwargs: Mapping[str, Any] = {}
+        self,
+        description: Description,
+        rescale: bool = False,
+        network: str | None = None,
+        kwargs: Mapping[str, Any] = {},
     ) -> None:
         self._spaces, stack = description.observation_leaves, description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
         self._images = {index: shape for index, shape in shapes.items() if shape and not network}
-        self._vectors = [(i, _Vector(self._spaces[i])) for i in shapes if i not in self._images]
+        self._vectors = [
+            (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self._images
+        ]
         self.vector_size = stack * sum(vector.size for _, vector in self._vectors)
         self.has_images, self._mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
         module = None
@@ -64,8 +70,14 @@ class Features:
 class _Vector:
     """Flattens a leaf to float32, with categories one-hot."""
 
-    def __init__(self, space: Any) -> None:
-        self._scale = _scale(space)
+    def __init__(self, space: Any, rescale: bool) -> None:
+        self._affine: tuple[Any, Any] | None = None
+        if _scale(space) != 1:
+            self._affine = np.float32(0), np.float32(_scale(space))
+        elif rescale and space.dtype.kind == "f":
+            bounded = space.bounded_below & space.bounded_above & (space.high > space.low)
+            low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
+            self._affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
         self._offsets = None
         self.shape = space.shape
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -77,8 +89,9 @@ class _Vector:
 
     def __call__(self, leaf: np.ndarray) -> np.ndarray:
         if self._offsets is None:
-            flat = leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
-            return flat if self._scale == 1 else flat * np.float32(self._scale)
+            if self._affine:
+                leaf = (leaf - self._affine[0]) * self._affine[1]
+            return leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
         hot = np.zeros((*leaf.shape[:2], self.size), np.float32)
         columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self._offsets
         np.put_along_axis(hot, columns, 1, axis=2)

@@ -24,6 +24,8 @@ class NeuralConfig(AgentConfig):
     """Each head's own layers. None leaves them to the agent."""
     activation: Literal["tanh", "relu"] = "tanh"
     bias: bool = True
+    rescale_observations: bool = False
+    """Whether to map each bounded Box of floats to [-1, 1]."""
     network: CodeName | None = None
     """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
     network_kwargs: dict[str, Any] = {}
@@ -42,7 +44,9 @@ C = TypeVar("C", bound=NeuralConfig)
 class NeuralAgent(Agent[C]):
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
-        self.features = Features(description, config.network, config.network_kwargs)
+        self.features = Features(
+            description, config.rescale_observations, config.network, config.network_kwargs
+        )
         self.heavy = self.features.has_images
 
     def head(self, outputs: int, gain: float, usual: tuple[int, ...], constants: int = 0) -> Head:

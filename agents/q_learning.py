@@ -21,6 +21,8 @@ class QConfig(OffPolicyConfig):
     updates_per_step: PositiveFloat = 0.25
     target_every: PositiveInt = 250
     """Updates between copies to the target network."""
+    huber_delta: PositiveFloat = 1.0
+    """The error beyond which the loss is linear."""
     double: bool = False
     dueling: bool = False
 

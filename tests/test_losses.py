@@ -76,11 +76,11 @@ def test_the_dueling_dqn_loss():
     outputs = rng.normal(size=(32, 3)), rng.normal(size=(32, 1))
     action, target, weight = rng.integers(3, size=32), rng.normal(size=32), rng.random(32)
     loss, d_values, _ = dqn_loss(
-        action_values(outputs), action=action, target=target, weight=weight
+        action_values(outputs), action=action, target=target, weight=weight, delta=0.7
     )
     advantage, value = leaves(*outputs)
     taken = (value + advantage - advantage.mean(1, keepdim=True))[range(32), action]
-    huber = torch.nn.functional.huber_loss(taken, torch.tensor(target), reduction="none")
+    huber = torch.nn.functional.huber_loss(taken, torch.tensor(target), reduction="none", delta=0.7)
     expected = (torch.tensor(weight) * huber).mean()
     assert_agree(loss, d_outputs(d_values, dueling=True), expected, [advantage, value])
 

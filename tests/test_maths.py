@@ -130,6 +130,13 @@ def test_features_make_categories_one_hot_and_put_channels_first():
     np.testing.assert_array_equal(planes[0, 4], images[0, 1, :, :, 1])
 
 
+def test_rescaling_maps_bounds_to_one_and_leaves_the_unbounded():
+    space = spaces.Box(np.array([0, -np.inf, 5], "f4"), np.array([0.5, 1, 5], "f4"))
+    features = Features(Description("", space, SPACES["discrete"]), rescale=True)
+    (vector,) = features((np.array([[[0, -7, 5]], [[0.5, 1, 5]]], "f4"),))
+    assert vector.tolist() == [[-1, -7, 5], [1, 1, 5]]
+
+
 def update_once(steps=0, **settings):
     agent = agent_for(recipe("Counter"), unroll=16, minibatch=12, **settings)
     return play_and_learn(agent, recipe("Counter"), steps)[1]

@@ -2,7 +2,7 @@ common:
   environment: {id: Acrobot-v1, count: 16, max_group_size: 8}
 agents:
   ppo:
-    training: {steps: 300_000}
+    training: {steps: 150_000}
     agent:
       unroll: 256
       minibatch: 128
@@ -11,7 +11,7 @@ agents:
       normalize_observations: true
       normalize_rewards: true
   a2c:
-    training: {steps: 150_000}
+    training: {steps: 120_000}
     agent:
       unroll: 8
       optimizer: adam
@@ -20,7 +20,7 @@ agents:
       normalize_observations: true
       normalize_rewards: true
   dqn:
-    training: {steps: 100_000}
+    training: {steps: 70_000}
     agent:
       hidden: [128, 128]
       unroll: 16

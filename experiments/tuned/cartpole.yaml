@@ -28,23 +28,25 @@ agents:
   dqn:
     training: {steps: 50_000}
     agent:
-      hidden: [256, 256]
       unroll: 32
-      minibatch: 64
-      updates_per_step: 0.5
-      target_every: 128
+      minibatch: 128
+      target_every: 64
       lr: 2.3e-3
       lr_schedule: linear
       double: true
-      n_step: 3
+      dueling: true
+      # Falls are rare and far off. Short returns and a clipped error both learn to ignore them.
+      n_step: 20
+      huber_delta: 100
       buffer_size: 100_000
       exploration_fraction: 0.16
       final_epsilon: 0.04
   apex:
-    training: {steps: 100_000}
+    training: {steps: 80_000}
     agent:
       unroll: 32
       minibatch: 128
+      n_step: 20
       updates_per_step: 0.125
       target_every: 64
       lr: 2.0e-3

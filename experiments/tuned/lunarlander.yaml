@@ -5,12 +5,12 @@ agents:
   ppo:
     training: {steps: 1_000_000}
     agent:
-      unroll: 256
+      unroll: 128
       epochs: 8
-      gamma: 0.999
-      gae_lambda: 0.98
-      entropy_coef: 0.01
-      lr: 1.0e-3
+      gamma: 0.995
+      gae_lambda: 0.96
+      entropy_coef: 0.005
+      lr: 1.5e-3
       lr_schedule: linear
       normalize_observations: true
       normalize_rewards: true

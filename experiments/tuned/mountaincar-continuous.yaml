@@ -2,15 +2,16 @@ common:
   environment: {id: MountainCarContinuous-v0, count: 8, max_group_size: 8}
 agents:
   ddpg:
-    training: {steps: 80_000}
+    training: {steps: 50_000}
     agent:
       hidden: [64, 64]
       unroll: 16
       minibatch: 128
       updates_per_step: 0.25
-      n_step: 5
+      rescale_observations: true
+      lr: 5.0e-4
       lr_schedule: linear
-      tau: 0.01
+      tau: 0.03
       warmup_steps: 8000
       buffer_size: 300_000
       noise: ou
