@@ -40,7 +40,8 @@ class Redeemer:
     def redeem(self, message: Message) -> Waiting[Message]:
         credit, oldest = Credit.from_message(message), message.field("oldest_version", int)
         self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
-        if weights := under("weights", message.arrays):
+        if credit.version not in self._policies:
+            weights = under("weights", message.arrays)
             self._policies[credit.version] = self._agent.policy(self._backend, weights)
         return self._attempt(credit, self._policies[credit.version])
 

@@ -27,6 +27,10 @@ class ActorCriticConfig(StochasticConfig):
     recurrent: Literal["gru", "lstm"] | None = None
     recurrent_size: PositiveInt = 64
 
+    @property
+    def smallest_share(self) -> int:
+        return self.unroll if self.recurrent else 1
+
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
@@ -175,12 +179,12 @@ class ActorCriticLearner(StochasticLearner):
         return taken
 
     def _minibatches(self, unroll: int, envs: int, steps: int) -> Iterator[np.ndarray]:
-        """Yield flat rows. For a recurrent network they are whole sequences, at least one."""
+        """Yield flat rows. For a recurrent network they are whole sequences."""
         config, collective = self.agent.config, self.rank.collective
         share = config.minibatch // collective.size if config.minibatch else unroll * envs
         rng = stream(self.rank.seed, "shuffle", collective.rank, steps)
         if self._recurrent:
-            share = max(1, share // unroll) * unroll
+            share = share // unroll * unroll
         for _ in range(config.epochs):
             if self._recurrent:
                 order = _sequences(rng.permutation(envs), unroll, envs)

@@ -9,11 +9,12 @@ from gymnasium import spaces
 
 from rollcast.accel.network import Conv, Dense, Encoder
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves, mask_size
+from rollcast.proto.spaces import Leaves, category_counts, mask_size
 from rollcast.runtime.errors import RollcastError
 
 _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
 _NATURE_LAYERS = (Dense(512, "relu"),)
+_HUGE = np.float32(1e30)
 _SMALLEST_IMAGE = 36  # the least that those convolutions can take
 
 
@@ -35,6 +36,7 @@ class Features:
         ]
         self.vector_size = stack * sum(vector.size for _, vector in self._vectors)
         self.has_images, self._mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
+        self._choices = category_counts(description.action_space)
         module = None
         if network:
             from rollcast.agents.own_network import own_module  # it loads torch
@@ -64,7 +66,9 @@ class Features:
             return None
         latest = observation[self._mask_leaf][:, -1]
         allowed = latest.reshape(len(latest), -1) != 0
-        return allowed | ~allowed.any(axis=1, keepdims=True)  # some action has to be taken
+        # Something has to be chosen, so a choice with nothing allowed is left unmasked.
+        some = np.logical_or.reduceat(allowed, np.cumsum(self._choices) - self._choices, axis=1)
+        return allowed | ~np.repeat(some, self._choices, axis=1)
 
 
 class _Vector:
@@ -75,14 +79,13 @@ class _Vector:
         if _scale(space) != 1:
             self._affine = np.float32(0), np.float32(_scale(space))
         elif rescale and space.dtype.kind == "f":
-            bounded = space.bounded_below & space.bounded_above & (space.high > space.low)
+            # Some environments write the largest float for "unbounded".
+            bounded = (space.low > -_HUGE) & (space.high < _HUGE) & (space.high > space.low)
             low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
             self._affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
         self._offsets = None
         self.shape = space.shape
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            counts = counts.astype(np.int64)
+        if (counts := category_counts(space)).size:
             self._offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
             self.shape = (int(counts.sum()),)
         self.size = math.prod(self.shape)

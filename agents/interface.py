@@ -30,6 +30,11 @@ class AgentConfig(Section):
     """The steps over which schedules run. None follows `training.steps`."""
 
     @property
+    def smallest_share(self) -> int:
+        """The fewest steps that a rank's part of a minibatch can have."""
+        return 1
+
+    @property
     def lag_bound(self) -> int | None:
         """For an agent that runs free, how many versions old a rollout may be."""
         return None

@@ -35,7 +35,7 @@ class OffPolicyConfig(NeuralConfig):
     priority_alpha: Fraction = 0.6
     priority_beta: Fraction = 0.4
     """It rises to 1 over the schedule."""
-    fanout: int = Field(16, ge=2, le=1024)
+    fanout: int = Field(default=16, ge=2, le=1024)
 
 
 def updates_due(steps: int, config: OffPolicyConfig) -> int:

@@ -2,7 +2,8 @@
 
 When acting runs ahead of learning, the policy that acted is older than the one that an update
 starts from. The ratio is then clipped around the latter, and an importance weight makes up the
-difference (Hilton et al., 2022). With no lag the two are one, and that weight is 1.
+difference (Hilton et al., 2022). With no lag that weight is 1, but for any shift in the
+observation normaliser, which takes a round in before it is learned from.
 """
 
 import math

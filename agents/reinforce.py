@@ -18,6 +18,8 @@ from rollcast.proto.codec import numbered, under
 
 _CHUNK = 2048
 """Steps that go through the network at once, however many an update has."""
+_MOST_STEPS_HELD = 250_000
+"""Over all ranks. An update comes after this many, even if episodes have not ended."""
 
 
 class ReinforceConfig(StochasticConfig):
@@ -50,7 +52,7 @@ class _Learner(StochasticLearner):
     def __init__(self, agent: Reinforce, rank: Rank) -> None:
         super().__init__(agent, rank)
         self._keeper = ReturnKeeper(agent.config.gamma, agent.config.reward_ends_return)
-        self._episodes = 0
+        self._episodes = self._updated_at = 0
         self._metrics: dict[str, float] = {}
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
@@ -63,8 +65,9 @@ class _Learner(StochasticLearner):
 
         self._episodes += int(gather(np.array([np.count_nonzero(rollout.ended)])).sum())
         samples = 0
-        if self._episodes >= self.agent.config.episodes_per_update:
-            batch, self._episodes = self._keeper.take_finished(), 0
+        overdue = steps - self._updated_at >= _MOST_STEPS_HELD
+        if overdue or self._episodes >= self.agent.config.episodes_per_update:
+            batch, self._episodes, self._updated_at = self._keeper.take_finished(), 0, steps
             self._metrics, samples = self._descend(batch, steps), len(batch["return"])
         return self._metrics | self.common_metrics(steps, samples)
 
@@ -72,6 +75,8 @@ class _Learner(StochasticLearner):
         collective, returns = self.rank.collective, batch["return"]
         sums = np.array([len(returns), returns.sum(), returns @ returns])
         count, total, squares = collective.gather(sums).sum(axis=0).tolist()
+        if not count:
+            return {}
         spread = max(0.0, squares / count - (total / count) ** 2) ** 0.5
         advantage = (returns - total / count) / (spread + 1e-8)
 

@@ -80,9 +80,11 @@ def divide(
             fixes.append(f"environment.count={workable}")
         if not fitting(workable, size):
             fixes.append(f"environment.group_size={fitting(workable, None)}")
-    if agent.minibatch and agent.minibatch % ranks:
-        causes.append(f"A minibatch of {agent.minibatch} cannot be divided among {_ranks(ranks)}.")
-        fixes.append(f"agent.minibatch={math.ceil(agent.minibatch / ranks) * ranks}")
+    minibatch, least = agent.minibatch, agent.smallest_share
+    if minibatch and (minibatch % ranks or minibatch < least * ranks):
+        whole = f", each with whole sequences of {least} steps" if least > 1 else ""
+        causes.append(f"A minibatch of {minibatch} cannot be divided among {_ranks(ranks)}{whole}.")
+        fixes.append(f"agent.minibatch={max(least, math.ceil(minibatch / ranks)) * ranks}")
     if causes or not found:
         raise RollcastError(f"{' '.join(causes)} This works: {' '.join(fixes)}")
     return Sizes(count, found, ranks)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
@@ -23,7 +23,7 @@ class EnvironmentConfig(Section):
     """Without `group_size`, groups are as large as divides evenly, up to this."""
     servers: list[str] = []
     connect_timeout_s: PositiveFloat = 5.0
-    step_timeout_s: PositiveFloat = 300.0
+    step_timeout_s: float = Field(default=300.0, gt=0, le=1_000_000)
     max_restarts: NonNegativeInt = 10
 
     @field_validator("servers", "wrappers", mode="before")
@@ -43,12 +43,6 @@ class EnvironmentConfig(Section):
     @property
     def addresses(self) -> list[Address]:
         return [Address.parse(text) for text in self.servers]
-
-    @property
-    def customized(self) -> bool:
-        return bool(
-            self.kwargs or self.wrappers or self.max_episode_steps or self.vectorize != "auto"
-        )
 
     @property
     def recipe(self) -> Recipe:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.proto.spaces import MASK_KEY, flatten, leaf_spaces, mask_size
+from rollcast.proto.spaces import MASK_KEY, category_counts, flatten, leaf_spaces, mask_size
 from rollcast.runtime.errors import RollcastError
 
 
@@ -14,6 +14,11 @@ class Observer:
         self.observation_space, self.action_space = observation_space, action_space
         self.leaves = leaf_spaces(observation_space)
         self.masked = False
+        self._ranges = [
+            (index, leaf.start, leaf.start + counts.reshape(leaf.shape) - 1)
+            for index, leaf in enumerate(self.leaves)
+            if (counts := category_counts(leaf)).size
+        ]
 
     def look_for_mask(self, info: dict[str, Any]) -> None:
         """Call with the `info` of a reset. No space says whether there will be a mask."""
@@ -34,6 +39,12 @@ class Observer:
                 raise RollcastError(
                     f"The environment returned {what} of shape {array.shape}, but its spaces say "
                     f"{rows + space.shape}. Make the two agree."
+                )
+        for index, lowest, highest in self._ranges:  # one-hot, it would pass for another value
+            if ((arrays[index] < lowest) | (arrays[index] > highest)).any():
+                raise RollcastError(
+                    f"The environment returned the observation {arrays[index]}, which is outside "
+                    f"{self.leaves[index]}. Make the two agree."
                 )
         return arrays
 

@@ -14,6 +14,8 @@ from rollcast.runtime.errors import RollcastError
 Settings = dict[str, Any]
 """Values by dotted key."""
 
+_SECTIONS_WITH_PRESETS = ("agent", "environment")
+"""Their keys choose a preset, so are dotted even when typed as `environment={id: ...}`."""
 _PLAIN_TEXT = re.compile(r"(?P<key>[\w.]+)=(?P<text>[^\[\]{}'\",]+)")
 
 
@@ -36,7 +38,11 @@ def parse(overrides: Sequence[str]) -> Settings:
                 f"{text!r} gives several values. Give one, put a list in [brackets], or put text "
                 "that has a comma in quotes."
             )
-        settings[override.key_or_group] = None if override.is_delete() else override.value()
+        key, value = override.key_or_group, None if override.is_delete() else override.value()
+        if isinstance(value, dict) and key in _SECTIONS_WITH_PRESETS:
+            settings |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            settings[key] = value
     return settings
 
 

@@ -23,6 +23,10 @@ from rollcast.runtime.machine import available_memory, usable_cores
 
 S = TypeVar("S", bound=Section)
 
+_SERVERS_OWN = tuple(
+    f"environment.{key}" for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize")
+)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -56,11 +60,12 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     if world.rank == 0 and config.run_dir is None:
         stack.callback(folder.discard_if_blank)
 
+    log = together(world, lambda: folder.log_of(f"envserver-{world.rank}"))
     if offers:
         servers = [str(offers[seat].address) for seat in sizing.seat_groups(sizes, capacities)]
         all_workers = sum(offer.workers for offer in offers)
     else:
-        log, capacity = folder.log_of(f"envserver-{world.rank}"), sizes.count // world.size
+        capacity = sizes.count // world.size
         offers = together(
             world, lambda: _own_server(config, capacity, workers, scratch, log, stack)
         )
@@ -82,7 +87,9 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
         config,
         agent=settled,
         environment=_with(environment, count=sizes.count, group_size=sizes.group_size),
-        layout=_with(config.layout, ranks=world.size, actors=actors, threads=threads),
+        layout=_with(
+            config.layout, ranks=world.size, actors=actors, workers=workers, threads=threads
+        ),
     )
     return Plan(run, config, sizes, agent, folder, servers, all_workers)
 
@@ -101,13 +108,19 @@ def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[O
             "layout.envs=inline makes environments in the actors, and environment.servers says "
             "that they are elsewhere. Leave one of the two out."
         )
+    for key in settings:
+        if key.startswith(_SERVERS_OWN):
+            raise RollcastError(
+                f"{key} cannot reach environment.servers, which make their own environments. "
+                "Give it to `envserver` instead."
+            )
     offers = survey(config.environment.addresses, config.environment.connect_timeout_s)
     served = offers[0].description
     config = compose(settings, served.name)
-    if served.customized and not settings.keys() & {"environment", "environment.id"}:
-        # The preset's tuning still suits, but its id would make another environment.
-        config = _with(config, environment=_with(config.environment, id=None))
-    return config, offers
+    # A test makes the environment that is recorded, so record one only if it is what is served.
+    plain = served.name == config.environment.id and not served.customized
+    recipe: dict[str, Any] = {"id": served.name if plain else None, "kwargs": {}, "wrappers": []}
+    return _with(config, environment=_with(config.environment, **recipe)), offers
 
 
 def _own_server(
@@ -153,11 +166,6 @@ def announce(plan: Plan) -> str:
     lines = [f"{name:<13}{text}" for name, text in rows.items()]
     if sizes.groups < plan.workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
-    if config.environment.servers and config.environment.customized:
-        lines.append(
-            "Servers make their own environments, so environment.kwargs, wrappers, "
-            "max_episode_steps and vectorize do not reach them."
-        )
     return "\n".join(lines)
 
 

@@ -49,10 +49,8 @@ def compose(settings: Settings, served: str | None = None) -> Config:
 
 
 def _choice(settings: Settings, group: str) -> str | None:
-    """Take out `group=NAME`, as opposed to `group={key: value}`."""
-    if group not in settings or isinstance(settings[group], dict):
-        return None
-    return str(settings.pop(group))
+    """Take out `group=NAME`."""
+    return str(settings.pop(group)) if group in settings else None
 
 
 def _layers(name: str | None, agent: str) -> Iterator[dict[str, Any]]:

@@ -31,10 +31,7 @@ class RunFolder:
             path = Path(config.run_dir).expanduser()
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise RollcastError(
-                f"Cannot make the run folder {error.filename}: {error.strerror}. Give another "
-                "place with outputs=FOLDER or run_dir=FOLDER."
-            ) from None
+            raise _unwritable(error) from None
         for name in ("config.yaml", "checkpoints", "progress.csv", "summary.json"):
             if (path / name).exists():
                 raise RollcastError(f"{path} already holds a run's {name}. Give a new run_dir.")
@@ -66,11 +63,14 @@ class RunFolder:
         return self.path / "checkpoints"
 
     def log_of(self, process: str) -> Path:
-        (self.path / "logs").mkdir(exist_ok=True)
+        try:
+            (self.path / "logs").mkdir(parents=True, exist_ok=True)  # another node may lack it
+        except OSError as error:
+            raise _unwritable(error) from None
         return self.path.absolute() / "logs" / f"{process}.log"
 
     def write_config(self, config: Config) -> None:
-        document = {"format": FORMAT, **config.model_dump(mode="json")}
+        document = {"format": FORMAT, **config.model_dump()}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
 
@@ -87,6 +87,13 @@ class RunFolder:
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
         write_json(self.path / name, {"format": FORMAT, **result})
+
+
+def _unwritable(error: OSError) -> RollcastError:
+    return RollcastError(
+        f"Cannot make the folder {error.filename}: {error.strerror}. Give another place with "
+        "outputs=FOLDER or run_dir=FOLDER."
+    )
 
 
 def _dated_folder(experiment: Path) -> Path:

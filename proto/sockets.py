@@ -4,6 +4,7 @@ import socket as system
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.machine import allow_many_files
 
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
 _MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
@@ -26,8 +28,17 @@ class RefusalError(RollcastError):
         self.code = code
 
 
+@cache
+def _context() -> zmq.Context:
+    """A group takes three sockets, so the usual limits would stop at a few hundred groups."""
+    allow_many_files()
+    context: zmq.Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    return context
+
+
 def new_socket(kind: int, address: Address) -> zmq.Socket:
-    socket: zmq.Socket = zmq.Context.instance().socket(kind)
+    socket: zmq.Socket = _context().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_ARRAY_BYTES
     socket.ipv6 = address.host.startswith("[")

@@ -36,11 +36,16 @@ def brief(space: Space) -> str:
     return " ".join(repr(space).split())[:300]
 
 
+def category_counts(space: Space) -> np.ndarray:
+    """Return how many values each entry of a Discrete or MultiDiscrete has. Others have none."""
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().astype(np.int64)
+    return np.array([space.n] if isinstance(space, spaces.Discrete) else [], np.int64)
+
+
 def mask_size(actions: Space) -> int:
     """Return how many flags a mask over these actions has, or 0 if they cannot be masked."""
-    if isinstance(actions, spaces.MultiDiscrete):
-        return int(actions.nvec.sum())
-    return int(actions.n) if isinstance(actions, spaces.Discrete) else 0
+    return int(category_counts(actions).sum())
 
 
 def flatten(space: Space, tree: Any) -> list[Any]:

@@ -1,8 +1,9 @@
-"""The cores and memory of this process."""
+"""The cores, memory and limits of this process."""
 
 import ctypes
 import os
 import platform
+import resource
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def available_memory() -> int:
                     with suppress(OSError, ValueError):  # absent, or "max"
                         limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
+
+
+def allow_many_files() -> None:
+    """Raise this process's limit on open files as far as it may."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def keep_freed_memory() -> None:

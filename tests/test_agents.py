@@ -16,6 +16,7 @@ from rollcast.actors.redeemer import Redeemer
 from rollcast.agents import Context
 from rollcast.agents.registry import built_in_agents, make_agent
 from rollcast.envserver.group import describe
+from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.presets import compose
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -96,6 +97,13 @@ def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     age[t + 1, env] = age[t, env] + 1
     longer = learner.prepare([replace(rollout, frames=(frames,), age=age)])
     assert seen.next_value[t, env] == pytest.approx(longer.value[t + 1, env], abs=1e-5)
+
+
+def test_reinforce_learns_from_an_episode_that_never_ends():
+    endless = Recipe("Pendulum-v1", max_episode_steps=10**6)
+    agent = agent_for(endless, "reinforce", gamma=0.5)
+    assert play_and_learn(agent, endless)[1]["train/n_updates"] == 0
+    assert play_and_learn(agent, endless, steps=250_000)[1]["train/n_updates"] == 1
 
 
 def test_apex_explores_by_a_ladder_and_its_actors_give_the_learners_own_errors():

@@ -112,6 +112,11 @@ def test_sizes_divide_or_else_the_suggested_overrides_do(ranks, capacities, **si
         assert all(seats.count(i) * found.group_size <= c for i, c in enumerate(capacities))
 
 
+def test_a_recurrent_minibatch_never_grows_unasked():
+    with pytest.raises(RollcastError, match=r"sequences of 128 steps.*agent.minibatch=1024"):
+        divide(EnvironmentConfig(), PPOConfig(name="ppo", recurrent="gru"), ranks=8)
+
+
 def test_groups_are_spread_over_servers_in_proportion():
     assert sorted(seat_groups(Sizes(12, 4, 1), [32, 16])) == [0, 0, 1]
 

@@ -20,6 +20,7 @@ def test_the_command_line_beats_a_tuned_preset_which_beats_the_defaults():
 def test_an_id_takes_its_own_preset_and_never_cartpoles():
     assert config("environment.id=Acrobot-v1") == config("environment=acrobot")
     assert config("environment.id=ALE/Breakout-v5").agent == config("environment=pong").agent
+    assert config("environment={id:Acrobot-v1}") == config("environment=acrobot")
     other = config("environment.id=MountainCar-v0")
     assert (other.training.target_return, other.agent.gamma) == (None, 0.99)
 
@@ -74,6 +75,7 @@ def test_values_are_read_as_people_type_them():
         ("agent.gamma=2", "agent.gamma is 2, but input should be less than or equal to 1."),
         ("agent.lr=nan", "finite"),
         ("training=5", "training is a section"),
+        ("environment.step_timeout_s=1e9", "less than or equal to 1000000"),
         ("seed=1,2", "several values"),
         ("seed", "Write KEY=VALUE"),
         ("seed=${nothing}", "nothing"),
@@ -89,7 +91,10 @@ def test_a_mistake_gets_its_cause_and_its_fix(override, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_config_reads_back_however_an_editor_saved_it(tmp_path, encoding):
-    saved, folder = config("experiment=zoë", "agent.lr=1e-5"), RunFolder(tmp_path)
+    saved, folder = (
+        config("experiment=zoë", "agent.lr=1e-5", "agent.hidden=[4]", "environment.kwargs.x=inf"),
+        RunFolder(tmp_path),
+    )
     folder.write_config(saved)
     path = tmp_path / "config.yaml"
     path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")

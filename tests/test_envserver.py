@@ -1,7 +1,7 @@
 """A real env server, spoken to over real sockets."""
 
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +14,12 @@ from processes import ENVS, until
 from rollcast.envserver.client import survey
 from rollcast.envserver.group import Group, describe
 from rollcast.envserver.links import ServedLink
+from rollcast.envserver.observing import Observer
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, wait_for
-from rollcast.proto.sockets import RefusalError
+from rollcast.proto.sockets import Listener, RefusalError
 from rollcast.proto.spaces import flatten
 from rollcast.runtime.errors import RollcastError
 
@@ -136,3 +137,19 @@ def test_environments_are_found_by_each_kind_of_name(name):
 def test_a_recipe_that_cannot_be_made_says_why(broken, message):
     with pytest.raises(RollcastError, match=message):
         describe(broken)
+
+
+def test_a_category_outside_its_space_is_a_fault():
+    observer = Observer(SPACES["multi_discrete"], SPACES["discrete"])
+    assert observer([[1, 3], [-2, 4]], {})[0].tolist() == [[1, 3], [-2, 4]]
+    for outside in ([[2, 3], [-2, 4]], [[1, 0], [-2, 4]]):
+        with pytest.raises(RollcastError, match="outside MultiDiscrete"):
+            observer(outside, {})
+
+
+def test_one_process_can_connect_to_hundreds_of_groups():
+    with ExitStack() as stack:
+        listener = stack.enter_context(closing(Listener(Address("127.0.0.1"))))
+        many = [stack.enter_context(closing(Connection(listener.address))) for _ in range(400)]
+        many[-1].send(Message("hello"))
+        assert until(listener.receive).message.kind == "hello"

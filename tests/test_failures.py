@@ -50,6 +50,16 @@ def test_servers_whose_spaces_differ_are_both_named(shell):
     assert f"{first} serves CartPole-v1" in message and f"{second} serves Acrobot-v1" in message
 
 
+def test_settings_that_servers_would_ignore_are_refused(shell):
+    both = "environment.servers=[127.0.0.1:5555]", "environment.kwargs.g=2"
+    assert "Give it to `envserver`" in refused(shell, ALONE, *both)
+
+
+def test_a_buffer_too_large_for_the_machine_is_refused(shell):
+    message = refused(shell, ALONE, "agent=dqn", "agent.buffer_size=1e13")
+    assert re.search(r"needs [\d,.]+ GB.*agent.buffer_size=\d+", message)
+
+
 def test_sizes_that_do_not_divide_come_with_overrides_that_work(shell):
     three = "mpirun", "-n", 3, "learner"
     fixes = refused(shell, three).split("This works:")[1].split()

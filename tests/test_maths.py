@@ -131,10 +131,16 @@ def test_features_make_categories_one_hot_and_put_channels_first():
 
 
 def test_rescaling_maps_bounds_to_one_and_leaves_the_unbounded():
-    space = spaces.Box(np.array([0, -np.inf, 5], "f4"), np.array([0.5, 1, 5], "f4"))
+    space = spaces.Box(np.array([0, np.finfo("f4").min, 5], "f4"), np.array([0.5, 1, 5], "f4"))
     features = Features(Description("", space, SPACES["discrete"]), rescale=True)
     (vector,) = features((np.array([[[0, -7, 5]], [[0.5, 1, 5]]], "f4"),))
     assert vector.tolist() == [[-1, -7, 5], [1, 1, 5]]
+
+
+def test_only_the_entry_with_nothing_allowed_is_unmasked():
+    described = Description("", SPACES["scalar"], spaces.MultiDiscrete([2, 3]), masked=True)
+    mask = Features(described).mask((None, np.array([[[0, 1, 0, 0, 0]]])))
+    assert mask.tolist() == [[0, 1, 1, 1, 1]]
 
 
 def update_once(steps=0, **settings):
