@@ -14,6 +14,8 @@ OptimizerKind = Literal["adam", "rmsprop"]
 class Model(Protocol):
     """A network bound to its parameters. There is one input per encoder, one output per head.
 
+    A scorer's input follows the encoders'.
+
     With a core, the rows are B sequences of T steps, one sequence after another. Two more inputs
     follow: the [B, state] that they start from, and [B * T] flags for the steps that begin an
     episode, where the state is zeroed. One more output, with no gradient, is each step's new state.
@@ -27,7 +29,7 @@ class Model(Protocol):
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
     ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        """Return the gradients of the parameters and, on request, of the inputs but images."""
+        """Return the parameters' gradient and, on request, the encoders' inputs' but images'."""
 
 
 class Optimizer(Protocol):

@@ -1,7 +1,7 @@
 """Networks as plain data, and where each weight lies in the flat float32 buffer.
 
 Each input goes through its encoder. The results are joined, go through any recurrent core, and
-every head reads that. Tensors are stored in that order, a layer's weight before its bias.
+every head but a scorer reads that. Tensors are stored in that order, each weight before its bias.
 A dense weight is [in, out], a convolution's is [out, height, width, in], and images are
 flattened channels last. A core's tensors are those of torch's GRUCell or LSTMCell.
 """
@@ -87,6 +87,9 @@ class Head:
     layers: tuple[Dense, ...]
     constants: int = 0
     """Learned outputs that ignore the input, such as a log standard deviation. They come last."""
+    scores: int = 0
+    """If not 0, the head is a scorer: it reads an [N, choices, scores] input of its own, and
+    gives its one output for each choice."""
 
 
 class Tensor(NamedTuple):
@@ -147,7 +150,7 @@ class Network:
             add("core.input.bias", (gates,))
             add("core.state.bias", (gates,))
         for number, head in enumerate(self.heads):
-            add_dense(f"head.{number}", self.width, head.layers)
+            add_dense(f"head.{number}", head.scores or self.width, head.layers)
             if head.constants:
                 add(f"head.{number}.constants", (head.constants,))
         return tensors

@@ -1,6 +1,7 @@
 """An actor process: keeps all its groups in flight, and acts for whichever has answered."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -12,7 +13,7 @@ from rollcast.actors.redeemer import Redeemer
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
-from rollcast.proto.connection import TICK_S, Connection, Waiting, wait_for
+from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting, wait_for
 from rollcast.runtime.lifeline import Channel, run_child
 
 _HEARTBEAT_S = 1.0
@@ -27,10 +28,11 @@ def main(spec: dict[str, Any], _parent: Channel) -> None:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         with closing(Redeemer(job, backend, inline, spec["trusted"])) as redeemer:
-            _work(rank, redeemer)
+            work(rank, redeemer, lambda: False)
 
 
-def _work(rank: Connection, redeemer: Redeemer) -> None:
+def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool]) -> bool:
+    """Return True once the rank has let this actor go, or False if they have lost each other."""
     # Each rollout under way, with the socket that it waits on, or None if it can go on now.
     awaited: dict[Waiting[Message], zmq.Socket | None] = {}
     next_tick = next_heartbeat = 0.0
@@ -39,15 +41,22 @@ def _work(rank: Connection, redeemer: Redeemer) -> None:
         timeout_ms = int(TICK_S * 1000) if len(sockets) > len(awaited) else 0
         readable = dict(zmq.zmq_poll(sockets, timeout_ms))
         if rank.socket in readable:
-            for credit in iter(rank.receive, None):
-                awaited[redeemer.redeem(credit)] = None
+            for message in iter(rank.receive, None):
+                if message.kind == "credit":
+                    awaited[redeemer.redeem(message)] = None
+                elif message.kind in ("bye", "rejoin"):
+                    return message.kind == "bye"
 
         now = time.monotonic()
         if ticked := now >= next_tick:
             next_tick = now + TICK_S
-        if awaited and now >= next_heartbeat:
+            try:
+                rank.check()
+            except NoReplyError:
+                return any(message.kind == "bye" for message in iter(rank.receive, None))
+        if now >= next_heartbeat and (awaited or should_leave()):
             next_heartbeat = now + _HEARTBEAT_S
-            rank.send(Message("alive"))
+            rank.send(Message("leave" if should_leave() else "alive"))
 
         for rollout, socket in list(awaited.items()):
             if ticked or socket is None or socket in readable:

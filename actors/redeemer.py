@@ -10,16 +10,18 @@ from rollcast.actors.collector import Collector, begin
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, Delivery
 from rollcast.agents.interface import Policy
-from rollcast.agents.registry import code_named, make_agent
+from rollcast.agents.registry import make_agent, with_trusted_code
 from rollcast.envserver.client import UnreachableError
 from rollcast.envserver.links import InlineLink, Link, ServedLink
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, under
-from rollcast.proto.connection import Waiting
+from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
-from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.errors import explain
 from rollcast.runtime.seeding import env_seeds, stream
+
+_LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: "lost"}
 
 
 class Redeemer:
@@ -28,12 +30,11 @@ class Redeemer:
     def __init__(
         self, job: Job, backend: Backend, inline: Recipe | None, trusted: Sequence[str]
     ) -> None:
-        """`trusted` is the users' code that whoever started this actor allows it to import."""
-        if untrusted := set(code_named(job.agent)) - set(trusted):
-            raise RollcastError(f"The rank named {untrusted}, which this actor may not import.")
+        """`trusted` names the users' modules that whoever started this actor lets it import."""
+        settings = with_trusted_code(job.agent, trusted)
         self._job, self._backend, self._inline = job, backend, inline
         self._description = Description.from_data(job.description)
-        self._agent = make_agent(job.agent, self._description)
+        self._agent = make_agent(settings, self._description)
         self._policies: dict[int, Policy] = {}
         self._links: dict[int, tuple[int, Link]] = {}
 
@@ -54,8 +55,8 @@ class Redeemer:
             return (yield from self._collect(credit, policy)).to_message()
         except Exception as error:
             self._unlink(credit.group)
-            fault = {"cause": explain(error), "fatal": isinstance(error, UnreachableError)}
-            return Message("fault", {"group": credit.group, "epoch": credit.epoch, **fault})
+            link = _LINK_FAULTS.get(type(error), "")
+            return Message("fault", {"group": credit.group, "cause": explain(error), "link": link})
 
     def _collect(self, credit: Credit, policy: Policy) -> Waiting[Delivery]:
         job, group, epoch, unroll = self._job, credit.group, credit.epoch, self._agent.config.unroll

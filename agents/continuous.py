@@ -115,6 +115,10 @@ class ContinuousLearner(ReplayLearner):
             "critic": Descent(rank, agent.config, self.parameters[critic]),
         }
 
+    @property
+    def updates(self) -> int:
+        return self.descents["critic"].count
+
     @abstractmethod
     def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
         """Return the [N] values to bootstrap from."""

@@ -55,6 +55,10 @@ class QLearner(ReplayLearner):
         self._target = rank.backend.model(agent.network, self._frozen)
         self._descent = Descent(rank, agent.config, self._parameters)
 
+    @property
+    def updates(self) -> int:
+        return self._descent.count
+
     def epsilon(self) -> float:
         """The least that any environment explores."""
         return float(self.warming_up)

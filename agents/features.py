@@ -1,4 +1,4 @@
-"""Turns observations into a network's inputs: one vector of all that is no image, then images."""
+"""Turns observations into a network's inputs: a vector, then images, then any actions' features."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollcast.accel.network import Conv, Dense, Encoder
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves, category_counts, mask_size
+from rollcast.proto.spaces import Leaves, category_counts, leaf_under, mask_size
 from rollcast.runtime.errors import RollcastError
 
 _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
@@ -30,6 +30,14 @@ class Features:
     ) -> None:
         self._spaces, stack = description.observation_leaves, description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
+        self._scored = None if network else _checked_scored_leaf(description)
+        self.scores = 0
+        """How many features each action has, if the observation describes each."""
+        if self._scored is not None:
+            self.scores = self._spaces[self._scored].shape[1]
+            shapes[self._scored] = None
+            if len(shapes) > 1:  # or a value would have nothing to read
+                del shapes[self._scored]
         self._images = {index: shape for index, shape in shapes.items() if shape and not network}
         self._vectors = [
             (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self._images
@@ -43,7 +51,11 @@ class Features:
 
             module = own_module(network, kwargs, description, [v.shape for _, v in self._vectors])
         encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
+        self.byte_images: list[int] = []
+        """The inputs that are images of bytes up to 255."""
         for index, (channels, height, width) in self._images.items():
+            if _scale(self._spaces[index]) == 1 / 255:
+                self.byte_images.append(len(encoders))
             shape, scale = (stack * channels, height, width), _scale(self._spaces[index])
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
         self.encoders = tuple(encoders)
@@ -58,6 +70,8 @@ class Features:
             if images.ndim == 5 and images.shape[2:] != shape:
                 images = np.moveaxis(images, -1, 2)
             inputs.append(images.reshape(len(images), -1, *shape[1:]))
+        if self._scored is not None:
+            inputs.append(observation[self._scored][:, -1].astype(np.float32, copy=False))
         return inputs
 
     def mask(self, observation: Leaves) -> np.ndarray | None:
@@ -107,6 +121,19 @@ def _checked_mask_leaf(description: Description) -> int | None:
         raise RollcastError(
             f"The observation's action_mask is {description.observation_leaves[leaf]}, but "
             f"{description.action_space} needs {needed} flags. Make it MultiBinary({needed})."
+        )
+    return leaf
+
+
+def _checked_scored_leaf(description: Description) -> int | None:
+    leaf = leaf_under(description.observation_space, "action_features")
+    if leaf is None or not isinstance(actions := description.action_space, spaces.Discrete):
+        return None
+    space = description.observation_leaves[leaf]
+    if not isinstance(space, spaces.Box) or len(space.shape) != 2 or space.shape[0] != actions.n:
+        raise RollcastError(
+            f"The observation's action_features is {space}, but {actions} needs a row for each "
+            f"action. Make it a Box of shape ({actions.n}, features), or rename it."
         )
     return leaf
 

@@ -109,6 +109,18 @@ class Learner(ABC):
     def state(self) -> Named:
         """Return all that is learned, the same on every rank. `parameters` is the flat buffer."""
 
+    def restore(self, state: Named, steps: int) -> None:
+        """Go on from a checkpoint's `state`. This will do if `state()` gives the live arrays."""
+        for name, array in self.state().items():
+            array[...] = state[name]
+
+    def experience(self, column: int) -> Named:
+        """Return what replay holds of one of this rank's environments."""
+        return {}
+
+    def restore_experience(self, column: int, experience: Named) -> None:  # noqa: B027
+        """Undo `experience`. Raise ValueError if it does not fit."""
+
 
 C = TypeVar("C", bound=AgentConfig)
 

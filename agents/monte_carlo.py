@@ -18,7 +18,7 @@ class ReturnKeeper:
         self._parts: list[Named] = []
 
     def add(self, rollout: Rollout, steps: Named) -> None:
-        """`steps` are [T * B, ...], time first. Successive rollouts have the same environments."""
+        """`steps` are [T * B, ...], time first. Successive rollouts are of the same group."""
         stops = rollout.ended | (self._reward_ends_return & (rollout.reward != 0))
         decay = np.where(stops, 0, self._gamma)
         returns = discounted_sums(rollout.reward.astype(np.float64), decay)

@@ -1,5 +1,6 @@
 """What every built-in agent shares: the settings of its networks, and what those read."""
 
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from pydantic import PositiveFloat, PositiveInt
@@ -12,6 +13,7 @@ from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction
 
 Schedule = Literal["constant", "linear"]
+_SMALL_TOWER = (64, 64)
 
 
 class NeuralConfig(AgentConfig):
@@ -56,7 +58,13 @@ class NeuralAgent(Agent[C]):
         tower = (Dense(units, config.activation, bias=config.bias) for units in hidden)
         return Head((*tower, Dense(outputs, gain=gain, bias=config.bias)), constants)
 
+    def action_head(self, outputs: int, gain: float, constants: int = 0) -> Head:
+        """One small network scores every action, if the observation describes each."""
+        if scores := self.features.scores:
+            return replace(self.head(1, gain, _SMALL_TOWER), scores=scores)
+        return self.head(outputs, gain, self.small_tower, constants)
+
     @property
     def small_tower(self) -> tuple[int, ...]:
         """An encoder that learns leaves a head little to do."""
-        return () if self.features.has_images or self.config.network else (64, 64)
+        return () if self.features.has_images or self.config.network else _SMALL_TOWER

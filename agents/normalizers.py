@@ -44,6 +44,21 @@ class Standardizer:
         return np.minimum(np.maximum((x - self._mean) * self._scale, -_CLIP), _CLIP)
 
 
+class Centerer:
+    """Takes the mean image from bytes, and halves the difference so that it still fits in one."""
+
+    GAIN = 8
+    """What a network then scales it by, so that 64 grey levels come to about 1."""
+
+    def __init__(self, table: np.ndarray) -> None:
+        self._half = (table[1] // 2).astype(np.int8)
+
+    def __call__(self, images: np.ndarray) -> np.ndarray:
+        centred = (images >> 1).view(np.int8)
+        centred -= self._half.reshape(images.shape[1:])
+        return centred
+
+
 class RewardScaler:
     """Divides rewards by the standard deviation of the discounted return."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rollcast.agents.descent import mean_metrics
-from rollcast.agents.interface import Learner, Rank
+from rollcast.agents.interface import Learner, Named, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
@@ -59,6 +59,8 @@ class ReplayLearner(Learner):
 
     def __init__(self, agent: OffPolicyAgent, rank: Rank) -> None:
         self.agent, self.rank, self.steps = agent, rank, 0
+        self._empty_at = 0
+        """The steps at which the buffer was empty: 0, unless a run was resumed without it."""
         config, stack = agent.config, agent.description.stack
         rows = config.buffer_size // (rank.envs * rank.collective.size)
         rows = max(rows, Replay.fewest_rows(config.unroll, stack))
@@ -71,11 +73,31 @@ class ReplayLearner(Learner):
     def warming_up(self) -> bool:
         return self.steps < self.agent.config.warmup_steps
 
+    @property
+    @abstractmethod
+    def updates(self) -> int: ...
+
     @abstractmethod
     def learn(
         self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
         """Take one update. Return its metrics, and each step's temporal-difference error."""
+
+    def restore(self, state: Named, steps: int) -> None:
+        super().restore(state, steps)
+        self.steps = self._empty_at = steps
+
+    def experience(self, column: int) -> Named:
+        saved = self._replay.export(column)
+        if saved and self._priorities:
+            saved |= self._priorities.export(self._replay.steps_of(column))
+        return saved and saved | {"empty_at": np.array([self._empty_at])}
+
+    def restore_experience(self, column: int, experience: Named) -> None:
+        self._replay.restore(column, experience)
+        self._empty_at = int(experience["empty_at"][0])
+        if self._priorities:
+            self._priorities.restore(self._replay.steps_of(column), experience)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config, collective, priorities = self.agent.config, self.rank.collective, self._priorities
@@ -90,7 +112,8 @@ class ReplayLearner(Learner):
         beta = config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
         rng = stream(self.rank.seed, "replay", collective.rank, steps)
         weight = np.ones(size, np.float32)
-        for _ in range(updates_due(steps, config), updates_due(self.steps, config)):
+        done, due = (updates_due(n - self._empty_at, config) for n in (steps, self.steps))
+        for _ in range(done, due):
             if priorities:
                 slots, weight = priorities.draw(size, rng, beta)
             else:
@@ -102,6 +125,6 @@ class ReplayLearner(Learner):
                 priorities.update(slots, errors)
         return mean_metrics(history) | {
             "train/learning_rate": lr,
-            "train/n_updates": updates_due(self.steps, config),
+            "train/n_updates": self.updates,
             "train/samples": size * len(history),
         }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rollcast.accel.backend import SumTree
+from rollcast.agents.interface import Named
 
 _FLOOR = 1e-3
 """Added to every error, so that no step is left with no chance of being drawn."""
@@ -26,6 +27,14 @@ class Priorities:
         priorities = (np.nan_to_num(np.abs(errors)).astype(np.float64) + _FLOOR) ** self._alpha
         self._largest = max(self._largest, float(priorities.max()))
         self._tree.set(slots, priorities)
+
+    def export(self, slots: np.ndarray) -> Named:
+        return {"priority": self._tree.get(slots), "largest_priority": np.array([self._largest])}
+
+    def restore(self, slots: np.ndarray, saved: Named) -> None:
+        """Steps that were saved without priorities all start alike."""
+        self._tree.set(slots, saved.get("priority", np.ones(len(slots))))
+        self._largest = max(self._largest, *saved.get("largest_priority", np.ones(1)).tolist())
 
     def draw(
         self, size: int, rng: np.random.Generator, beta: float

@@ -49,8 +49,8 @@ class QAgent(OffPolicyAgent[C]):
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         self.choices = Categorical(description.action_space)
-        widths = (self.choices.units, 1) if config.dueling else (self.choices.units,)
-        heads = tuple(self.head(width, 0.1, self.small_tower) for width in widths)
+        value = (self.head(1, 0.1, self.small_tower),) if config.dueling else ()
+        heads = self.action_head(self.choices.units, 0.1), *value
         self.network = Network(self.features.encoders, heads)
 
     @classmethod

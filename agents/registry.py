@@ -2,6 +2,8 @@
 
 import importlib
 import pkgutil
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +49,24 @@ def make_agent(settings: dict[str, Any], description: Description) -> Agent:
     return kind(kind.Config(**settings), description)
 
 
-def code_named(settings: dict[str, Any]) -> list[str]:
-    """Return the users' code that making an agent from these settings would import."""
-    names = [str(settings["name"]), str(settings.get("network"))]
-    return [name for name in names if ":" in name]
+def modules_named(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the users' modules that making an agent from these settings would import, by key."""
+    named = {key: str(settings.get(key)).rpartition(":")[0] for key in ("name", "network")}
+    return {key: module for key, module in named.items() if module}
+
+
+def with_trusted_code(settings: dict[str, Any], trusted: Sequence[str]) -> dict[str, Any]:
+    """Point a peer's settings at trusted modules. A file may be in another folder here."""
+    by_name = {Path(module).name: module for module in trusted} | {m: m for m in trusted}
+    settings = dict(settings)
+    for key, module in modules_named(settings).items():
+        if not (ours := by_name.get(module) or by_name.get(Path(module).name)):
+            raise RollcastError(
+                f"The run uses {settings[key]!r:.200}, and an actor imports nothing unasked. If "
+                f"you trust it, pass --import {shlex.quote(module):.200}"
+            )
+        settings[key] = ours + settings[key].removeprefix(module)
+    return settings
 
 
 def _is_agent(value: Any) -> bool:

@@ -3,7 +3,9 @@
 With no critic there is nothing to bootstrap from, so a truncation ends a return too.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -51,25 +53,33 @@ class _Learner(StochasticLearner):
 
     def __init__(self, agent: Reinforce, rank: Rank) -> None:
         super().__init__(agent, rank)
-        self._keeper = ReturnKeeper(agent.config.gamma, agent.config.reward_ends_return)
+        keeper = partial(ReturnKeeper, agent.config.gamma, agent.config.reward_ends_return)
+        self._keepers: defaultdict[int, ReturnKeeper] = defaultdict(keeper)
         self._episodes = self._updated_at = 0
         self._metrics: dict[str, float] = {}
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        rollout, gather = side_by_side(rollouts), self.rank.collective.gather
-        observation, sample = rollout.observations(), flat(rollout.recorded["sample"])
-        self.follow(observation, rollout.reward.shape, len(rollouts))
-        acted = self.agent.distribution.score(flat(rollout.recorded["params"]), sample).log_prob
-        seen = numbered("observation", [leaf[: len(sample)] for leaf in observation])
-        self._keeper.add(rollout, {"sample": sample, "acted": acted, **seen})
+        whole, gather = side_by_side(rollouts), self.rank.collective.gather
+        self.follow(whole.observations(), whole.reward.shape, len(rollouts))
+        for rollout in rollouts:
+            sample, params = flat(rollout.recorded["sample"]), flat(rollout.recorded["params"])
+            acted = self.agent.distribution.score(params, sample).log_prob
+            seen = numbered("observation", [leaf[: len(sample)] for leaf in rollout.observations()])
+            self._keepers[rollout.group].add(rollout, {"sample": sample, "acted": acted, **seen})
 
-        self._episodes += int(gather(np.array([np.count_nonzero(rollout.ended)])).sum())
+        self._episodes += int(gather(np.array([np.count_nonzero(whole.ended)])).sum())
         samples = 0
         overdue = steps - self._updated_at >= _MOST_STEPS_HELD
         if overdue or self._episodes >= self.agent.config.episodes_per_update:
-            batch, self._episodes, self._updated_at = self._keeper.take_finished(), 0, steps
+            parts = [keeper.take_finished() for keeper in self._keepers.values()]
+            batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+            self._episodes, self._updated_at = 0, steps
             self._metrics, samples = self._descend(batch, steps), len(batch["return"])
         return self._metrics | self.common_metrics(steps, samples)
+
+    def restore(self, state: Named, steps: int) -> None:
+        super().restore(state, steps)
+        self._updated_at = steps
 
     def _descend(self, batch: Named, steps: int) -> dict[str, float]:
         collective, returns = self.rank.collective, batch["return"]

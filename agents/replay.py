@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollcast.agents.interface import Named
 from rollcast.agents.rollout import Rollout
+from rollcast.proto.codec import numbered, under
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.stacking import stack_frames
 
@@ -95,6 +97,34 @@ class Replay:
         discount[self._terminated[last, env]] = 0
         after = self._observation((last + 1) % self._rows, env)
         return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)
+
+    def export(self, column: int) -> Named:
+        """Return one environment's ring, without the slots that were never used."""
+        if not self._frames:
+            return {}
+        used = slice(self._newest[column] + 1)
+        rings = {name: np.ascontiguousarray(x[used, column]) for name, x in self._rings().items()}
+        return rings | {"position": np.array([self._newest[column], self._rows])}
+
+    def restore(self, column: int, saved: Named) -> None:
+        newest, rows = saved["position"].tolist()
+        if rows != self._rows and newest + self._stack >= min(rows, self._rows):
+            raise ValueError(f"it has {rows:,} slots an environment, not {self._rows:,}")
+        if not self._frames:
+            leaves = (saved[f"frames.{leaf}"] for leaf in range(len(under("frames", saved))))
+            self._frames = tuple(self._like(leaf[None]) for leaf in leaves)
+            self._action = self._like(saved["action"][None])
+        for name, ring in self._rings().items():
+            ring[: len(saved[name]), column] = saved[name]
+        self._newest[column] = newest
+
+    def steps_of(self, column: int) -> np.ndarray:
+        """Return an environment's slots that hold a step."""
+        return self._slots(np.flatnonzero(self._acted[:, column]), np.array(column))
+
+    def _rings(self) -> Named:
+        names = "action", "age", "reward", "terminated", "acted"
+        return numbered("frames", self._frames) | {n: getattr(self, f"_{n}") for n in names}
 
     def _observation(self, row: np.ndarray, env: np.ndarray) -> Leaves:
         age = self._age[row, env]

@@ -1,5 +1,7 @@
 """Agents that sample from a distribution: their network's first head, and how actors run it."""
 
+import math
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ from rollcast.agents.descent import Descent, shared_start
 from rollcast.agents.distributions import Distribution, distribution_for, masked
 from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
-from rollcast.agents.normalizers import Moments, Standardizer
+from rollcast.agents.normalizers import Centerer, Moments, Standardizer
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -21,19 +23,30 @@ from rollcast.proto.spaces import Leaves
 class StochasticConfig(NeuralConfig):
     entropy_coef: NonNegativeFloat = 0.0
     normalize_observations: bool = False
+    center_images: bool = False
+    """Whether to take the mean image away, or a still background drowns what moves on it."""
 
 
 C = TypeVar("C", bound=StochasticConfig)
 
 
 class StochasticAgent(NeuralAgent[C]):
+    normalized: dict[str, int]
+    """Each input that has running statistics, by their name among the weights."""
+
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         space = description.action_space
         self.distribution: Distribution = distribution_for(space)(space)
         units, constants = self.distribution.units, self.distribution.constants
-        heads = self.head(units, 0.01, self.small_tower, constants), *self.other_heads()
-        self.network = Network(self.features.encoders, heads, self.core())
+        heads = self.action_head(units, 0.01, constants), *self.other_heads()
+        encoders, self.normalized = list(self.features.encoders), {}
+        if config.normalize_observations and self.features.vector_size:
+            self.normalized["observation_moments"] = 0
+        for index in self.features.byte_images if config.center_images else ():
+            encoders[index] = replace(encoders[index], scale=encoders[index].scale * Centerer.GAIN)
+            self.normalized[f"image_moments.{index}"] = index
+        self.network = Network(tuple(encoders), heads, self.core())
         self.acting_network = self.network.first_head()
 
     @classmethod
@@ -46,6 +59,12 @@ class StochasticAgent(NeuralAgent[C]):
     def core(self) -> Core | None:
         return None
 
+    def normalizers(self, tables: Named) -> dict[int, Centerer | Standardizer]:
+        return {
+            index: (Centerer if self.network.encoders[index].convs else Standardizer)(tables[name])
+            for name, index in self.normalized.items()
+        }
+
     def policy(self, backend: Backend, weights: Named) -> Policy:
         return _Policy(self, backend, weights)
 
@@ -55,13 +74,12 @@ class _Policy(Policy):
         self._features, self._distribution = agent.features, agent.distribution
         self._core = agent.network.core
         self._model = backend.model(agent.acting_network, weights["parameters"].copy())
-        moments = weights.get("observation_moments")
-        self._standardize = None if moments is None else Standardizer(moments)
+        self._normalizers = agent.normalizers(weights)
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
         inputs, recorded = self._features(observation), {}
-        if self._standardize:
-            inputs[0] = self._standardize(inputs[0])
+        for index, normalize in self._normalizers.items():
+            inputs[index] = normalize(inputs[index])
         if self._core:
             blank = np.zeros((len(context.age), self._core.state_size), np.float32)
             state = recorded["state"] = context.memory.get("state", blank)
@@ -79,8 +97,11 @@ class StochasticLearner(Learner):
         self.parameters = shared_start(rank, agent.network)
         self.model = rank.backend.model(agent.network, self.parameters)
         self.descent = Descent(rank, agent.config, self.parameters)
-        size = agent.features.vector_size
-        self._moments = Moments(size) if agent.config.normalize_observations and size else None
+        self._moments = {
+            name: Moments(math.prod(agent.network.encoders[index].shape))
+            for name, index in agent.normalized.items()
+        }
+        self._tables = {name: moments.table for name, moments in self._moments.items()}
 
     def learning_rate(self, steps: int) -> float:
         config = self.agent.config
@@ -88,15 +109,18 @@ class StochasticLearner(Learner):
 
     def inputs(self, observation: Leaves) -> list[np.ndarray]:
         inputs = self.agent.features(observation)
-        if self._moments:
-            inputs[0] = Standardizer(self._moments.table)(inputs[0])
+        for index, normalize in self.agent.normalizers(self._tables).items():
+            inputs[index] = normalize(inputs[index])
         return inputs
 
     def follow(self, observation: Leaves, shape: tuple[int, ...], groups: int) -> None:
         """Add a round of `shape` (T, B) to the normaliser, given its observations, time first."""
-        if self._moments:
-            vector = self.agent.features(observation)[0][: shape[0] * shape[1]]
-            self._moments.merge(vector.reshape(*shape, -1), groups, self.rank.collective)
+        inputs = self.agent.features(observation) if self._moments else []
+        for name, index in self.agent.normalized.items():
+            samples = inputs[index][: shape[0] * shape[1]].reshape(*shape, -1)
+            if inputs[index].ndim > 2:  # successive images are much alike, and large
+                samples = samples[:1]
+            self._moments[name].merge(samples, groups, self.rank.collective)
 
     def common_metrics(self, steps: int, samples: int) -> dict[str, float]:
         metrics = {
@@ -110,13 +134,9 @@ class StochasticLearner(Learner):
         return metrics
 
     def weights(self) -> Named:
-        weights = {"parameters": self.parameters[: self.agent.acting_network.size].copy()}
-        if self._moments:
-            weights["observation_moments"] = self._moments.table.copy()
-        return weights
+        acting = {"parameters": self.parameters[: self.agent.acting_network.size], **self._tables}
+        return {name: array.copy() for name, array in acting.items()}
 
     def state(self) -> Named:
-        state = {"parameters": self.parameters, **prefixed("optimizer", self.descent.state)}
-        if self._moments:
-            state["observation_moments"] = self._moments.table
-        return state
+        optimizer = prefixed("optimizer", self.descent.state)
+        return {"parameters": self.parameters, **optimizer, **self._tables}

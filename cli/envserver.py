@@ -1,46 +1,49 @@
 """`envserver`."""
 
 import logging
-import sys
 from argparse import Namespace
 from contextlib import suppress
 
+from rollcast.cli.console import log_to_console
 from rollcast.envserver.server import serve
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.presets import compose, presets
-from rollcast.proto.addresses import Address
+from rollcast.proto.addresses import Address, parse_ports
+from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.signals import deferred_stop
 
+log = logging.getLogger(__name__)
+
 
 def run(arguments: Namespace) -> int:
     bind = Address.parse(arguments.bind)
-    if not (bind.is_private or arguments.insecure):
-        raise RollcastError(
-            f"Anyone who can reach {bind} could use this server, and nothing is encrypted. Bind to "
-            "127.0.0.1, or pass --insecure on a network that you trust."
-        )
+    ports = parse_ports(arguments.worker_ports) if arguments.worker_ports else range(0)
+    keyed = key_to_listen(bind)
     given = {
         "environment" if arguments.env in presets() else "environment.id": arguments.env,
         "environment.wrappers": arguments.wrapper,
         "environment.max_episode_steps": arguments.max_episode_steps,
         "environment.vectorize": arguments.vectorize,
+        "environment.isolate": arguments.isolate,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
     recipe = compose(
         {key: value for key, value in given.items() if value} | kwargs
     ).environment.recipe
     workers = min(arguments.workers or len(usable_cores()), arguments.envs)
-
-    def ready(address: Address) -> None:
-        logging.info(
-            "Serving %s at %s (--envs %d --workers %d)", recipe.id, address, arguments.envs, workers
+    if ports and (bind.path or len(ports) - (bind.port in ports) < workers):
+        raise RollcastError(
+            f"--worker-ports needs a TCP address in --bind, and a port for each of the {workers} "
+            "workers besides that one. Give a wider range, or fewer --workers."
         )
 
-    logging.basicConfig(
-        stream=sys.stdout, level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%X"
-    )
+    def ready(addresses: list[Address]) -> None:
+        notes = f"--envs {arguments.envs} --workers {workers}{', with the key' if keyed else ''}"
+        log.info("Serving %s at %s (%s)", recipe.id, addresses[0].from_outside, notes)
+
+    log_to_console()
     with suppress(KeyboardInterrupt), deferred_stop(at_once=True):
-        serve(recipe, arguments.envs, workers, bind, ready)
+        serve(recipe, arguments.envs, workers, [bind], ready, ports)
     return 0

@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from statistics import pstdev
 
-from rollcast.experiments.evaluation import evaluate
+from rollcast.experiments.evaluation import evaluate, film
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
@@ -19,7 +19,12 @@ def run(arguments: Namespace) -> int:
         raise RollcastError(
             "There is no run to test. Give the folder that `rollcast train` printed."
         )
+    if arguments.video and len(runs) > 1:
+        raise RollcastError(f"--video films one run, and these are {len(runs)}. Give one's folder.")
     settings = parse(overrides)
+    if arguments.video:
+        played = film(runs[0], settings, arguments.video)
+        print(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}")
     if arguments.episodes:
         settings["testing.episodes"] = arguments.episodes
     for folder in runs:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, field_validator
 
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
+from rollcast.proto.addresses import Address
 from rollcast.runtime.config import Section
 from rollcast.runtime.errors import RollcastError
 
@@ -28,9 +29,18 @@ class LayoutConfig(Section):
     threads: PositiveInt | None = None
     """That each rank learns on."""
     lag: Literal[0, 1] = 1
+    bind: str | None = None
+    """Where the run also listens, for actors and viewers on other machines."""
     envs: Literal["server", "inline"] = "server"
     inference: Literal["auto", "cpu"] = "auto"
     learning: Literal["auto", "cpu"] = "auto"
+
+    @field_validator("bind")
+    @classmethod
+    def _is_tcp(cls, text: str | None) -> str | None:
+        if text is not None and Address.parse(text).path:
+            raise ValueError("input should be HOST:PORT, such as *:5600")
+        return text
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,10 @@ class Sizes:
 
     def groups_of(self, rank: int) -> range:
         return range(rank, self.groups, self.ranks)
+
+    def envs_of(self, rank: int) -> list[int]:
+        size = self.group_size
+        return [group * size + env for group in self.groups_of(rank) for env in range(size)]
 
 
 def divide(
@@ -95,10 +109,13 @@ def _ranks(ranks: int) -> str:
 
 
 def seat_groups(sizes: Sizes, capacities: Sequence[int]) -> list[int]:
-    """Return each group's server, filling the servers in proportion to what they offer."""
+    """Return each group's server, filling the servers in proportion to what they offer.
+
+    A server's groups are consecutive, so that each rank's are spread over the servers.
+    """
     room = [capacity // sizes.group_size for capacity in capacities]
     seats = [((n + 1) / seats, server) for server, seats in enumerate(room) for n in range(seats)]
-    return [server for _, server in sorted(seats)[: sizes.groups]]
+    return sorted(server for _, server in sorted(seats)[: sizes.groups])
 
 
 def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:

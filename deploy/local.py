@@ -1,8 +1,6 @@
 """The env server and actors that a rank starts beside itself."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,64 +11,87 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import GRACE_S
 
 
-@contextmanager
-def local_server(
-    recipe: Recipe, capacity: int, workers: int, scratch: Path, log: Path, timeout_s: float
-) -> Iterator[Address]:
-    address = Address(path=str(scratch / "envserver"))
-    spec = {
-        "recipe": asdict(recipe),
-        "capacity": capacity,
-        "workers": workers,
-        "bind": str(address),
-    }
-    server = Child("The env server", "rollcast.envserver.server", spec, scratch=scratch, log=log)
-    try:
-        if server.report(timeout_s) is None:
+class LocalServer:
+    """The rank's actors reach it by ipc. Given a `host`, it listens there too, for guests."""
+
+    def __init__(
+        self, recipe: Recipe, capacity: int, workers: int, host: str, scratch: Path, log: Path
+    ) -> None:
+        self._spec = {"recipe": asdict(recipe), "capacity": capacity, "workers": workers}
+        self._name, self._scratch, self._log = recipe.id, scratch, log
+        self.addresses = [Address(path=str(scratch / "envserver"))] + [Address(host)] * bool(host)
+        self._child = self._spawn()
+
+    def wait(self, timeout_s: float) -> None:
+        if (report := self._child.report(timeout_s)) is None:
             raise RollcastError(
-                f"Making {recipe.id} took over {timeout_s:g} s. If it is only slow, raise "
+                f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
                 "environment.step_timeout_s."
             )
-        yield address
-    finally:
-        stop_children([server], 2 * GRACE_S)  # it has its own workers to wait for
+        self.addresses = list(map(Address.parse, report["addresses"]))
+
+    def revive(self) -> str | None:
+        try:
+            self._child.report()
+        except RollcastError as fate:
+            self.close()
+            self._child = self._spawn()
+            return str(fate)
+        return None
+
+    def close(self) -> None:
+        stop_children([self._child], 2 * GRACE_S)  # it has its own workers to wait for
+
+    def _spawn(self) -> Child:
+        spec = self._spec | {"binds": list(map(str, self.addresses))}
+        return Child(
+            "The env server",
+            "rollcast.envserver.server",
+            spec,
+            scratch=self._scratch,
+            log=self._log,
+        )
 
 
-class LocalActors:
+class LocalCrew:
     def __init__(
         self,
         logs: dict[int, Path],
         rank: Address,
-        inline: Recipe | None,
+        environments: Recipe | LocalServer | None,
         trusted: list[str],
         scratch: Path,
     ) -> None:
-        """`logs` has a file for each actor, by its number in the whole run."""
-        self._logs, self._scratch = list(logs.items()), scratch
-        self._spec = {"rank": str(rank), "recipe": inline and asdict(inline), "trusted": trusted}
-        self.tokens = [""] * len(logs)
-        self._children = [self._spawn(actor) for actor in range(len(logs))]
+        """`logs` has a file for each actor, by its number. A recipe is for inline environments."""
+        self._logs, self._scratch, self._environments = logs, scratch, environments
+        inline = asdict(environments) if isinstance(environments, Recipe) else None
+        self._spec = {"rank": str(rank), "recipe": inline, "trusted": trusted}
+        self.tokens: dict[int, str] = {}
+        self._actors = {actor: self._spawn(actor) for actor in logs}
 
-    def losses(self) -> list[tuple[int, str]]:
-        losses = []
-        for actor, child in enumerate(self._children):
+    def losses(self) -> dict[int, str]:
+        losses = {}
+        for actor, child in self._actors.items():
             try:
                 child.report()
             except RollcastError as fate:
-                losses.append((actor, str(fate)))
+                losses[actor] = str(fate)
         return losses
 
     def replace(self, actor: int) -> None:
-        stop_children([self._children[actor]], grace_s=0)
-        self._children[actor] = self._spawn(actor)
+        stop_children([self._actors[actor]], grace_s=0)
+        self._actors[actor] = self._spawn(actor)
+
+    def revive_server(self) -> str | None:
+        server = self._environments
+        return server.revive() if isinstance(server, LocalServer) else None
 
     def close(self) -> None:
-        stop_children(self._children)
+        stop_children(self._actors.values())
 
     def _spawn(self, actor: int) -> Child:
-        number, log = self._logs[actor]
         self.tokens[actor] = secrets.token_hex(8)
-        spec = {**self._spec, "token": self.tokens[actor]}
+        spec, log = {**self._spec, "token": self.tokens[actor]}, self._logs[actor]
         return Child(
-            f"Actor {number}", "rollcast.actors.actor", spec, scratch=self._scratch, log=log
+            f"Actor {actor}", "rollcast.actors.actor", spec, scratch=self._scratch, log=log
         )

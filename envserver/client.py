@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from rollcast.proto.addresses import Address
@@ -13,11 +13,11 @@ from rollcast.proto.description import Description
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 
-_RENEW_S = 0.5
+_RENEW_S, _ANSWER_S = 0.5, 2.0
 
 
 class UnreachableError(RollcastError):
-    """A server that is not there, which trying a group again will not cure."""
+    """A server that is not there, or not free."""
 
 
 class Offer(NamedTuple):
@@ -75,36 +75,47 @@ def survey(addresses: Sequence[Address], timeout_s: float) -> list[Offer]:
     return offers
 
 
-@contextmanager
-def holding(addresses: Sequence[Address], run: str, timeout_s: float) -> Iterator[None]:
-    """Keep other runs off these servers, by heartbeats that stop if this process dies."""
-    hold = Message("hold", {"run": run})
-    servers: list[Connection] = []
-    lock, done = threading.Lock(), threading.Event()
+def endpoint_of(server: Address, given: Message) -> Address:
+    """Return where a group is. A server can send its client only to the same machine."""
+    if "path" in given.fields and server.path:
+        return Address(path=given.field("path", str))
+    if "port" in given.fields and server.host:
+        return Address(server.host, given.field("port", int))
+    return server
 
-    def renew() -> None:
-        while not done.wait(_RENEW_S):
-            with lock:
-                for server in servers:
-                    # A server that has gone is its groups' business.
-                    with suppress(RollcastError):
-                        wait_for(server.ask(hold, 0))
 
-    def release(server: Connection) -> None:
-        with closing(server), suppress(RollcastError):
-            wait_for(server.ask(Message("release", {"run": run}), 1.0))
+class Holds:
+    """Keeps other runs off these servers, by heartbeats that stop if this process dies."""
 
-    heart = threading.Thread(target=renew, daemon=True)
-    heart.start()
-    with ExitStack() as releases:
+    def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float) -> None:
+        self._run, self._done = run, threading.Event()
+        self._hearts: list[threading.Thread] = []
+        self.heard: dict[str, float] = {}
+        """When each server last confirmed the hold."""
         try:
             for address in addresses:
-                server = Connection(address)
-                releases.callback(release, server)
-                wait_for(ask_server(server, hold, timeout_s))
-                with lock:
-                    servers.append(server)
-            yield
-        finally:
-            done.set()
+                with closing(Connection(address)) as server:
+                    wait_for(ask_server(server, Message("hold", {"run": run}), timeout_s))
+                self._hearts.append(
+                    threading.Thread(target=self._keep, args=[address], daemon=True)
+                )
+                self._hearts[-1].start()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._done.set()
+        for heart in self._hearts:
             heart.join()
+
+    def _keep(self, address: Address) -> None:
+        while not self._done.is_set():
+            # A new connection after each failure, so that nothing queues for a server that is gone.
+            with suppress(RollcastError), closing(Connection(address)) as server:
+                while not self._done.is_set():
+                    wait_for(server.ask(Message("hold", {"run": self._run}), _ANSWER_S))
+                    self.heard[str(address)] = time.monotonic()
+                    self._done.wait(_RENEW_S)
+                wait_for(server.ask(Message("release", {"run": self._run}), _ANSWER_S))
+            self._done.wait(_RENEW_S)

@@ -8,6 +8,9 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.config import CodeName, Section
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.machine import under_slurm
+
+SLURM_PATIENCE_S = 600.0
 
 
 class EnvironmentConfig(Section):
@@ -16,13 +19,15 @@ class EnvironmentConfig(Section):
     wrappers: list[CodeName] = []
     max_episode_steps: PositiveInt | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
+    isolate: bool = False
     count: PositiveInt | None = None
     """Environments in the whole run. With `servers`, None takes all that they offer."""
     group_size: PositiveInt | None = None
     max_group_size: PositiveInt = 4
     """Without `group_size`, groups are as large as divides evenly, up to this."""
     servers: list[str] = []
-    connect_timeout_s: PositiveFloat = 5.0
+    connect_timeout_s: PositiveFloat | None = None
+    """None leaves it to `patience_s`."""
     step_timeout_s: float = Field(default=300.0, gt=0, le=1_000_000)
     max_restarts: NonNegativeInt = 10
 
@@ -45,7 +50,19 @@ class EnvironmentConfig(Section):
         return [Address.parse(text) for text in self.servers]
 
     @property
+    def patience_s(self) -> float:
+        """A scheduler may start the servers much later than the run."""
+        return self.connect_timeout_s or (SLURM_PATIENCE_S if under_slurm() else 5.0)
+
+    @property
     def recipe(self) -> Recipe:
         if not self.id:
             raise RollcastError("There is no environment to make. Give environment.id=ID.")
-        return Recipe(self.id, self.kwargs, self.wrappers, self.max_episode_steps, self.vectorize)
+        return Recipe(
+            self.id,
+            self.kwargs,
+            self.wrappers,
+            self.max_episode_steps,
+            self.vectorize,
+            self.isolate,
+        )

@@ -1,8 +1,7 @@
 """A group: B environments stepped together, with their raw episode returns kept apart."""
 
-import traceback
+import logging
 from collections.abc import Sequence
-from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -14,9 +13,12 @@ from rollcast.envserver.resolving import resolve
 from rollcast.envserver.scalar import ScalarBatch
 from rollcast.envserver.source import Source
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves, leaf_spaces, mask_size
+from rollcast.proto.sights import Sight
+from rollcast.proto.spaces import Leaves, leaf_spaces
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
+
+log = logging.getLogger(__name__)
 
 
 class Group:
@@ -27,6 +29,8 @@ class Group:
         self._returns = np.zeros(size)
         self._lengths = np.zeros(size, np.int64)
         self._lives = np.zeros(size)
+        self._observation: Leaves = ()
+        self._renders = recipe.renders
 
     @property
     def description(self) -> Description:
@@ -40,11 +44,12 @@ class Group:
             native=isinstance(self._batch, NativeBatch),
             customized=self._recipe.customized,
             masked=observer.masked,
+            fps=float(self._batch.metadata.get("render_fps") or Description.fps),
         )
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
         self._returns[:] = self._lengths[:] = self._lives[:] = 0
-        observation = self._batch.reset(seeds)
+        observation = self._observation = self._batch.reset(seeds)
         _require_finite("an observation", observation)
         return observation
 
@@ -52,6 +57,7 @@ class Group:
         step = self._batch.step(action)
         _require_finite("an observation", step.observation + step.final_observation)
         _require_finite("a reward", (step.reward,))
+        self._observation = step.observation
         self._returns += step.reward
         self._lengths += 1
         if step.final_observation:
@@ -63,8 +69,28 @@ class Group:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._source.life_loss_terminates else step
 
+    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
+        """An environment that cannot render is shown by its observation."""
+        from rollcast.envserver.pictures import picture_of  # it loads OpenCV
+
+        spaces, sights = self._batch.observer.leaves, []
+        for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
+            frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
+            so_far = int(self._lengths[env]), float(self._returns[env])
+            sights.append(Sight(frames, bool(footage), *so_far))
+        return sights
+
     def close(self) -> None:
         self._batch.close()
+
+    def _render(self, envs: Sequence[int], every_frame: bool) -> list[list[np.ndarray]]:
+        try:
+            if self._renders:
+                return self._batch.render(envs, every_frame)
+        except Exception as error:
+            self._renders = False
+            log.warning("Cannot render %s, so showing observations: %r", self._recipe.id, error)
+        return [[] for _ in envs]
 
     def _end_lost_lives(self, step: Step) -> Step:
         """Mark a lost life as terminal, though the game goes on from the same observation."""
@@ -80,25 +106,6 @@ class Group:
             terminated=step.terminated | lost,
             final_observation=tuple(leaf[ended | lost] for leaf in final),
         )
-
-
-def describe(recipe: Recipe) -> Description:
-    """Make one environment to learn its spaces, and check that the wire can carry them."""
-    try:
-        with closing(Group(recipe, 1)) as group:
-            if mask_size(Description.from_data(group.description.to_data()).action_space):
-                group.reset([0])
-            return group.description
-    except RollcastError:
-        raise
-    except Exception as error:
-        # The frames of the environment's own code are the ones that help.
-        frames = traceback.extract_tb(error.__traceback__)[-3:]
-        raise RollcastError(
-            f"Cannot make {recipe.id}: {type(error).__name__}: {error}\n"
-            f"{''.join(traceback.format_list(frames))}"
-            "Check its arguments and wrappers, and that its packages are installed."
-        ) from None
 
 
 def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch | ScalarBatch, int]:

@@ -5,13 +5,15 @@ answered from the last reply.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rollcast.envserver.group import Group
+from rollcast.envserver.making import AnyGroup, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
+from rollcast.proto.sights import MAX_SIDE, MAX_SIGHTS, sights_to_message
 from rollcast.proto.sockets import RefusalError
 from rollcast.proto.steps import read_leaves, step_to_message
+from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 class _Slot:
     epoch: int
     size: int
-    group: Group | None = None
+    group: AnyGroup | None = None
     seq: int = -1
     reply: Message | None = None
 
@@ -42,8 +44,12 @@ class Host:
             self._drop(key)
 
     def handle(self, request: Message) -> Message:
+        if request.kind == "look":
+            return self._look(request)
         if request.kind not in ("reset", "step"):
-            raise ProtocolError(f"This endpoint takes reset and step, not {request.kind!r:.40}.")
+            raise ProtocolError(
+                f"This endpoint takes reset, step and look, not {request.kind!r:.40}."
+            )
         key = request.field("run", str), request.field("group", int)
         epoch, seq = request.field("epoch", int), request.field("seq", int)
         slot = self._slots.get(key)
@@ -69,7 +75,7 @@ class Host:
         seeds = request.field("seeds", list)
         if len(seeds) != slot.size or not all(type(s) is int and 0 <= s < 2**31 for s in seeds):
             raise ProtocolError(f"A reset needs {slot.size} seeds, each from 0 to 2^31 - 1.")
-        slot.group = slot.group or Group(self._recipe, slot.size)
+        slot.group = slot.group or make_group(self._recipe, slot.size)
         return Message("started", {}, numbered("observation", slot.group.reset(seeds)))
 
     def _step(self, slot: _Slot, request: Message) -> Message:
@@ -77,6 +83,30 @@ class Host:
             raise ProtocolError("A group must be reset before its first step.")
         action = read_leaves(request, "action", slot.group.action_leaves, slot.size)
         return step_to_message(slot.group.step(action))
+
+    def _look(self, request: Message) -> Message:
+        """Nothing is drawn again for a viewer that has seen this step."""
+        from rollcast.envserver.pictures import to_jpeg  # it loads OpenCV
+
+        number, envs = request.field("group", int), request.field("envs", list)
+        side = request.field("side", int)
+        slot = next((slot for key, slot in self._slots.items() if key[1] == number), None)
+        if slot is None or slot.group is None or slot.seq < 0:
+            raise RefusalError("not_open", f"Group {number} has not been reset yet.")
+        if not all(type(env) is int and 0 <= env < slot.size for env in envs):
+            raise ProtocolError(f"`envs` must be numbers from 0 to {slot.size - 1}.")
+        if len(envs) > MAX_SIGHTS or len(set(envs)) < len(envs) or not 0 < side <= MAX_SIDE:
+            raise ProtocolError(
+                f"A look takes up to {MAX_SIGHTS} different `envs`, and a `side` up to {MAX_SIDE}."
+            )
+        at = [slot.epoch, slot.seq]
+        try:
+            sights = [] if request.fields.get("seen") == at else slot.group.look(envs)
+        except RollcastError:  # an isolated environment's process has died
+            self._recipe = replace(self._recipe, renders=False)
+            raise
+        jpegs = [sight._replace(frames=[to_jpeg(sight.frames[-1], side)]) for sight in sights]
+        return sights_to_message(jpegs, at=at)
 
     def _drop(self, key: tuple[str, int]) -> None:
         slot = self._slots.pop(key, None)

@@ -6,15 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollcast.envserver.client import ask_server
-from rollcast.envserver.group import Group
+import numpy as np
+
+from rollcast.envserver.client import ask_server, endpoint_of
+from rollcast.envserver.making import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
+from rollcast.proto.sights import sights_from_message
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, read_leaves, step_from_message
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import set_watchdog
 
 _WATCHDOG_HEAD_START_S = 1.0
@@ -28,13 +32,16 @@ class Link(Protocol):
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...
 
+    def film(self) -> Waiting[list[np.ndarray]]:
+        """Return pictures of the first environment: one, or all since the last call if it can."""
+
     def close(self) -> None: ...
 
 
 class InlineLink:
     def __init__(self, recipe: Recipe, size: int, step_timeout_s: float = 0.0) -> None:
         """A timeout ends the whole process, so only a supervised one should give it."""
-        self._group = Group(recipe, size)
+        self._group = make_group(recipe, size)
         self._timeout_s = step_timeout_s
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
@@ -52,6 +59,10 @@ class InlineLink:
             return self._group.step(action)
         finally:
             set_watchdog(0)
+
+    def film(self) -> Waiting[list[np.ndarray]]:
+        yield None
+        return self._group.look([0], every_frame=True)[0].frames
 
     def close(self) -> None:
         self._group.close()
@@ -76,6 +87,12 @@ class ServedLink:
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
         reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
         return step_from_message(reply, self.description.observation_leaves, self.size)
+
+    def film(self) -> Waiting[list[np.ndarray]]:
+        from rollcast.envserver.pictures import from_jpeg  # it loads OpenCV
+
+        reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
+        return [from_jpeg(sight.frames[0]) for sight in sights_from_message(reply)]
 
     def close(self) -> None:
         if self._worker:
@@ -111,10 +128,12 @@ class ServedLink:
     def _open(self) -> Waiting[Address]:
         seat = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}
         with closing(Connection(self.server)) as server:
+            welcome = yield from ask_server(server, Message("hello"), self.connect_timeout_s)
+            served = Description.from_data(welcome.field("description", dict))
+            if served.interface != self.description.interface:
+                raise RollcastError(
+                    f"{self.server} now serves {served}, not {self.description}. Start it again "
+                    "with the run's environment."
+                )
             reply = yield from ask_server(server, Message("open", seat), self.connect_timeout_s)
-        # A server can send its client only to the same machine.
-        if "path" in reply.fields and self.server.path:
-            return Address(path=reply.field("path", str))
-        if "port" in reply.fields and self.server.host:
-            return Address(self.server.host, reply.field("port", int))
-        return self.server
+        return endpoint_of(self.server, reply)

@@ -14,6 +14,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rollcast.envserver.observing import Observer
+from rollcast.envserver.rendering import Footage, render_vector
 from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 
@@ -62,6 +63,7 @@ class NativeBatch:
     def __init__(self, env: VectorEnv, restart: Restart | None) -> None:
         self._env = env
         self._restart = restart
+        self.metadata = env.metadata
         self.observer = Observer(env.single_observation_space, env.single_action_space)
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
@@ -91,6 +93,9 @@ class NativeBatch:
             for leaf, start in zip(observation, self._copy(*self._restart(ended)), strict=True):
                 leaf[ended] = start[ended]
         return Step(observation, reward, terminated, truncated, final, numbers)
+
+    def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
+        return render_vector(self._env, envs)
 
     def close(self) -> None:
         self._env.close()
@@ -126,6 +131,8 @@ class SingleEnv(gym.Env):
         self._vector = _with_safe_endings(vector)
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
+        self.metadata = {"render_fps": vector.metadata.get("render_fps")}
+        self.render_mode = "rgb_array"
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self._vector.reset(seed=seed, options=options)
@@ -140,6 +147,9 @@ class SingleEnv(gym.Env):
         if "final_obs" in info and (terminated[0] or truncated[0]):
             seen, info = info["final_obs"], info.get("final_info", {})
         return _first(seen), reward[0], terminated[0], truncated[0], _info_of(0, info)
+
+    def render(self) -> Any:
+        return next(iter(render_vector(self._vector, [0])[0]), None)
 
     def close(self) -> None:
         self._vector.close()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import gymnasium as gym
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -13,7 +15,14 @@ class Recipe:
     """Innermost first, each as `Name`, `module:Class` or `module:Class(arguments)`."""
     max_episode_steps: int | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
+    isolate: bool = False
+    renders: bool = True
+    """A server turns this off if rendering kills a process."""
 
     @property
     def customized(self) -> bool:
         return bool(self.kwargs or self.wrappers or self.max_episode_steps)
+
+    def limit(self, env: gym.Env) -> gym.Env:
+        steps = self.max_episode_steps
+        return gym.wrappers.TimeLimit(env, steps) if steps else env

@@ -9,6 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from rollcast.envserver.envs.atari import atari_source, is_atari
+from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.naming import find_environment
 from rollcast.envserver.native import SingleEnv
 from rollcast.envserver.recipe import Recipe
@@ -17,6 +18,10 @@ from rollcast.runtime.errors import RollcastError
 
 
 def resolve(recipe: Recipe) -> Source:
+    if game := ROM_IDS.fullmatch(recipe.id):
+        from rollcast.envserver.envs.tetris.pixels import tetris_source  # it loads OpenCV
+
+        return tetris_source(game[1], recipe)
     found = find_environment(recipe.id)
     if not isinstance(found, EnvSpec):
         return _from_factory(found, recipe)
@@ -54,7 +59,6 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
                 f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one, or take "
                 "a `num_envs` argument and return a VectorEnv."
             )
-        limit = recipe.max_episode_steps
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
+        return recipe.limit(env)
 
     return Source(scalar, vector if takes_count and not recipe.max_episode_steps else None)

@@ -44,6 +44,11 @@ class Roster:
         if self.run is not None and now - self._heard > IDLE_HOLD_S:
             self.release(self.run)
 
+    @property
+    def seated(self) -> list[tuple[int, int, int]]:
+        """Each open group, with its size and its worker."""
+        return sorted((group, seat.size, seat.worker) for group, seat in self._seats.items())
+
     def seat(self, group: int, epoch: int, size: int) -> int:
         """Return the worker for a group of the holding run: its last, or the least loaded."""
         if size < 1:

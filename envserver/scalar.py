@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.observing import Observer
+from rollcast.envserver.rendering import Footage, render
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
@@ -21,6 +22,7 @@ class ScalarBatch:
         self._envs = envs
         self.action_space = envs[0].action_space
         self.observer = Observer(envs[0].observation_space, self.action_space)
+        self.metadata = envs[0].metadata
         self._action_leaves = leaf_spaces(self.action_space)
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
@@ -54,6 +56,9 @@ class ScalarBatch:
             self._store(observation, index, seen, info)
         final = tuple(leaf[:ended] for leaf in final) if ended else ()
         return Step(observation, reward, terminated, truncated, final, numbers)
+
+    def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
+        return [render(self._envs[env], every_frame) for env in envs]
 
     def close(self) -> None:
         for env in self._envs:

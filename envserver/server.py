@@ -5,9 +5,9 @@ Steps never pass through it, and it runs none of the environment's code, so it o
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,26 +26,34 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    recipe: Recipe, capacity: int, workers: int, bind: Address, ready: Callable[[Address], None]
+    recipe: Recipe,
+    capacity: int,
+    workers: int,
+    binds: Sequence[Address],
+    ready: Callable[[list[Address]], None],
+    worker_ports: range = range(0),
 ) -> None:
-    """Serve until interrupted. `ready` is told the address once the workers are up."""
+    """Serve until interrupted. `ready` is told the addresses once the workers are up."""
     with ExitStack() as stack:
-        listener = stack.enter_context(closing(Listener(bind)))
-        folder = stack.enter_context(ipc_folder()) if bind.path else None
-        pool = stack.enter_context(closing(_Workers(recipe, listener.address.host, folder)))
+        listener = stack.enter_context(closing(Listener(*binds)))
+        folder = stack.enter_context(ipc_folder()) if any(b.path for b in binds) else None
+        hosts = [address.host for address in listener.addresses if address.host]
+        pool = stack.enter_context(closing(_Workers(recipe, folder, hosts, worker_ports)))
         description = pool.start(workers)
-        ready(listener.address)
+        ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
         _Front(listener, pool, Roster(capacity, workers), Message("welcome", welcome)).run()
 
 
 class _Workers:
-    """Worker processes, replaced when they die."""
+    """Worker processes, replaced when they die. They listen wherever the server does."""
 
-    def __init__(self, recipe: Recipe, host: str, folder: Path | None) -> None:
-        self._recipe, self._host, self._folder = recipe, host, folder
+    def __init__(self, recipe: Recipe, folder: Path | None, hosts: list[str], ports: range) -> None:
+        self._recipe, self._folder, self._hosts, self._ports = recipe, folder, hosts, ports
         self.children: dict[int, Child] = {}
-        self.addresses: dict[int, Address] = {}
+        self.endpoints: dict[int, dict[str, Any]] = {}
+        """The `path` and `port` of each that is up."""
+        self._rendering: dict[int, bool] = {}
 
     def start(self, count: int) -> dict[str, Any]:
         """Wait for the first workers, and return the environment's description."""
@@ -60,31 +68,47 @@ class _Workers:
                 self._hear(index, 0)
             except RollcastError as fate:
                 log.warning("%s Starting another.", fate)
+                if self._rendering.pop(index, False):
+                    log.warning("It was rendering, so viewers will be shown observations.")
+                    self._recipe = replace(self._recipe, renders=False)
                 stop_children([child])
-                self.addresses.pop(index, None)
+                self.endpoints.pop(index, None)
                 self._spawn(index, describe=False)
 
     def close(self) -> None:
         stop_children(self.children.values())
 
     def _spawn(self, index: int, describe: bool) -> None:
-        bind = Address(path=f"{self._folder}/{index}") if self._folder else Address(self._host)
-        if bind.path:
-            Path(bind.path).unlink(missing_ok=True)
-        spec = {"recipe": asdict(self._recipe), "bind": str(bind), "describe": describe}
+        binds = [Address(host) for host in self._hosts]
+        if self._folder:
+            (self._folder / str(index)).unlink(missing_ok=True)
+            binds.append(Address(path=str(self._folder / str(index))))
+        spec = {
+            "recipe": asdict(self._recipe),
+            "binds": list(map(str, binds)),
+            "ports": [self._ports.start, self._ports.stop],
+            "describe": describe,
+        }
         self.children[index] = Child(
             f"Worker {index}", "rollcast.envserver.worker", spec, scratch=self._folder
         )
 
     def _hear(self, index: int, timeout_s: float | None) -> Any:
-        if report := self.children[index].report(timeout_s):
-            self.addresses[index] = Address.parse(report["address"])
+        report = self.children[index].report(timeout_s)
+        if report and "rendering" in report:
+            self._rendering[index] = report["rendering"]
+        elif report:
+            bound = map(Address.parse, report["addresses"])
+            self.endpoints[index] = dict(
+                ("path", a.path) if a.path else ("port", a.port) for a in bound
+            )
         return report
 
 
 class _Front:
     def __init__(self, listener: Listener, pool: _Workers, roster: Roster, welcome: Message):
         self._listener, self._pool, self._roster, self._welcome = listener, pool, roster, welcome
+        self._name = welcome.fields["description"]["name"]
         self._served: str | None = None
 
     def run(self) -> None:
@@ -122,8 +146,10 @@ class _Front:
                 return Message("released")
             case "open":
                 return self._open(request)
+            case "watch":
+                return Message("watching", {"name": self._name, "groups": self._groups()})
         raise ProtocolError(
-            f"This address takes hello, hold, open and release, not {request.kind!r:.40}."
+            f"This address takes hello, hold, open, release and watch, not {request.kind!r:.40}."
         )
 
     def _open(self, request: Message) -> Message | None:
@@ -132,10 +158,17 @@ class _Front:
         self._roster.hold(run, time.monotonic())
         self._follow_run()
         worker = self._roster.seat(**seat)
-        if (address := self._pool.addresses.get(worker)) is None:
+        if (endpoint := self._pool.endpoints.get(worker)) is None:
             return None
         self._pool.children[worker].channel.send({"admit": {"run": run, **seat}})
-        return Message("opened", {"path": address.path} if address.path else {"port": address.port})
+        return Message("opened", endpoint)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            {"group": group, "size": size, **endpoint}
+            for group, size, worker in self._roster.seated
+            if (endpoint := self._pool.endpoints.get(worker))
+        ]
 
     def _follow_run(self) -> None:
         """Close the last run's environments when the hold changes hands."""
@@ -152,8 +185,8 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
         Recipe(**spec["recipe"]),
         spec["capacity"],
         spec["workers"],
-        Address.parse(spec["bind"]),
-        lambda address: parent.send({"address": str(address)}),
+        list(map(Address.parse, spec["binds"])),
+        lambda addresses: parent.send({"addresses": list(map(str, addresses))}),
     )
 
 

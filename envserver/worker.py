@@ -1,12 +1,13 @@
 """A worker process: steps its groups for clients, which talk to it directly."""
 
+import time
 from contextlib import closing
 from typing import Any
 
 import zmq
 
-from rollcast.envserver.group import describe
 from rollcast.envserver.host import Host
+from rollcast.envserver.making import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
@@ -20,8 +21,9 @@ def main(spec: dict[str, Any], server: Channel) -> None:
     recipe = Recipe(**spec["recipe"])
     description = describe(recipe).to_data() if spec["describe"] else None
     host = Host(recipe)
-    with closing(Listener(Address.parse(spec["bind"]))) as listener:
-        server.send({"address": str(listener.address), "description": description})
+    binds = map(Address.parse, spec["binds"])
+    with closing(Listener(*binds, ports=range(*spec["ports"]))) as listener:
+        server.send({"addresses": list(map(str, listener.addresses)), "description": description})
         try:
             _serve(listener, host, server)
         finally:
@@ -32,6 +34,7 @@ def _serve(listener: Listener, host: Host, server: Channel) -> None:
     poller = zmq.Poller()
     poller.register(listener.socket, zmq.POLLIN)
     poller.register(server.fileno(), zmq.POLLIN)
+    proven = False
     while True:
         # Orders come first: the server sends one before it tells a client to come here.
         if server.fileno() in dict(poller.poll()):
@@ -41,7 +44,14 @@ def _serve(listener: Listener, host: Host, server: Channel) -> None:
             else:
                 host.clear()
         elif request := listener.receive():
-            listener.reply(request, _answer(host, request.message))
+            # The server is told, so that a renderer that kills this worker never kills the next.
+            if trial := request.message.kind == "look" and not proven:
+                server.send({"rendering": True})
+            reply = _answer(host, request.message)
+            if trial:
+                server.send({"rendering": False})
+                proven = reply.kind == "looked"
+            listener.reply(request, reply)
 
 
 def _answer(host: Host, request: Message) -> Message:
@@ -50,7 +60,10 @@ def _answer(host: Host, request: Message) -> Message:
         if type(timeout_s) not in (int, float) or not timeout_s >= 0:
             raise ProtocolError("`timeout_s` must be a number of seconds, or 0 for no limit.")
         set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
-        return host.handle(request)
+        if request.kind != "look":
+            return host.handle(request)
+        started, reply = time.perf_counter(), host.handle(request)
+        return reply._replace(fields={**reply.fields, "seconds": time.perf_counter() - started})
     except Exception as error:
         return error_reply(error)
     finally:

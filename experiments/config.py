@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,7 @@ from pydantic import (
 from rollcast.agents.interface import AgentConfig
 from rollcast.agents.registry import find_agent
 from rollcast.deploy.layout import LayoutConfig
+from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.learner.config import CheckpointConfig, TrainingConfig
 from rollcast.runtime.config import Section
@@ -31,12 +32,15 @@ class Config(Section):
     experiment: str = "default"
     outputs: str = "runs"
     run_dir: str | None = None
+    resume: Literal["auto", True, False] = False
+    init_from: str | None = None
     environment: EnvironmentConfig = EnvironmentConfig()
     agent: SerializeAsAny[AgentConfig]
     layout: LayoutConfig = LayoutConfig()
     training: TrainingConfig = TrainingConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     testing: TestingConfig = TestingConfig()
+    executor: ExecutorConfig = ExecutorConfig()
 
     @field_validator("seed")
     @classmethod

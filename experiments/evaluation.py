@@ -1,7 +1,7 @@
 """Plays a run's last checkpoint, taking the policy's best action at every step."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,15 +12,17 @@ import numpy as np
 from rollcast.accel.backend import load_backend
 from rollcast.actors.collector import Collector, begin
 from rollcast.agents.interface import Policy
-from rollcast.envserver.client import UnreachableError, holding, survey
+from rollcast.agents.registry import make_agent
+from rollcast.envserver.client import Holds, UnreachableError, survey
 from rollcast.envserver.config import EnvironmentConfig
-from rollcast.envserver.group import describe
 from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.envserver.making import describe
 from rollcast.experiments.config import Config, validate
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.experiments.presets import compose
+from rollcast.experiments.resuming import check_fits
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
+from rollcast.learner.checkpoints import Checkpoint
 from rollcast.proto.connection import Waiting, wait_for
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -39,32 +41,20 @@ class Played:
 
 def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
     """Return the contents of `test-results.json`."""
-    config = _test_config(run, settings)
-    if not (paths := list_checkpoints(run.checkpoints)):
-        raise RollcastError(f"{run.path} has no checkpoint yet. Wait for one, or stop the run.")
-    checkpoint, episodes = load_checkpoint(paths[-1], config.agent), config.testing.episodes
-    trained_on = checkpoint.agent.description
+    config, checkpoint = _test_config(run, settings), run.last_checkpoint()
+    episodes = config.testing.episodes
     with ExitStack() as stack:
         size = min(episodes, config.environment.count or _MOST_ENVS, _MOST_ENVS)
-        link, description, size = _open(config.environment, trained_on, size, stack)
-        if description.interface != trained_on.interface:
-            raise RollcastError(
-                f"The policy cannot play this environment.\n  It was trained on {trained_on}\n"
-                f"  and this is {description}\nGive the same id, arguments and wrappers."
-            )
-        try:
-            policy = checkpoint.agent.policy(load_backend(), checkpoint.weights)
-        except (KeyError, ValueError) as error:
-            raise RollcastError(
-                f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
-                "section of config.yaml, and any code that it names, to what they were in training."
-            ) from None
-        seeds = env_seeds(size, config.seed, "test")
+        link, description, size = _open(config.environment, checkpoint, size, stack)
+        policy, seeds = (
+            _policy(config, checkpoint, description),
+            env_seeds(size, config.seed, "test"),
+        )
         played = wait_for(_play(link, policy, seeds, description.stack, episodes))
     keys = sorted({key for episode in played for key in episode.info})
     return {
         "environment": description.name,
-        "checkpoint_steps": checkpoint.steps,
+        "checkpoint_steps": checkpoint.tally.steps,
         "mean_return": fmean(episode.total for episode in played),
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
@@ -72,11 +62,39 @@ def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
     }
 
 
+def film(run: RunFolder, settings: Settings, file: str) -> Played:
+    """Play one more episode into a video. It is scalar, as some native vectors cannot render."""
+    from rollcast.viewer.video import Video  # it loads the encoder
+
+    config = _test_config(run, settings | {"environment.vectorize": "scalar"})
+    checkpoint = run.last_checkpoint()
+    with ExitStack() as stack:
+        link, description, _ = _open(config.environment, checkpoint, 1, stack)
+        policy, seeds = _policy(config, checkpoint, description), env_seeds(1, config.seed, "film")
+        video = stack.enter_context(closing(Video(file, description.fps)))
+        return wait_for(_play(link, policy, seeds, description.stack, 1, video.add))[0]
+
+
+def _policy(config: Config, checkpoint: Checkpoint, description: Description) -> Policy:
+    check_fits(checkpoint, description)
+    agent, weights = (
+        make_agent(config.agent.model_dump(), checkpoint.description),
+        checkpoint.weights,
+    )
+    try:
+        return agent.policy(load_backend(), weights)
+    except (KeyError, ValueError) as error:
+        raise RollcastError(
+            f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
+            "section of config.yaml, and any code that it names, to what they were in training."
+        ) from None
+
+
 def _test_config(run: RunFolder, settings: Settings) -> Config:
     saved, settings = run.read_config(), dict(settings)
     if isinstance(settings.get("environment"), str):
         preset = compose({"environment": settings.pop("environment")})
-        saved["environment"] = preset.environment.model_dump()
+        saved |= preset.model_dump(include={"environment", "testing"})
     config = validate(apply([saved], settings))
     for key in settings:
         if not any(key == known or key.startswith(f"{known}.") for known in _TESTABLE):
@@ -88,20 +106,20 @@ def _test_config(run: RunFolder, settings: Settings) -> Config:
 
 
 def _open(
-    environment: EnvironmentConfig, trained_on: Description, size: int, stack: ExitStack
+    environment: EnvironmentConfig, checkpoint: Checkpoint, size: int, stack: ExitStack
 ) -> tuple[Link, Description, int]:
     if not environment.servers:
         description = describe(environment.recipe)
         return stack.enter_context(closing(InlineLink(environment.recipe, size))), description, size
-    run, timeout_s = secrets.token_hex(8), environment.connect_timeout_s
+    run, timeout_s = secrets.token_hex(8), environment.patience_s
     try:
         (offer,) = survey(environment.addresses[:1], timeout_s)
     except UnreachableError as error:
         raise RollcastError(
             f"{error} To test without a server, name the environment with environment.id=ID; "
-            f"the run's server called it {trained_on.name!r}."
+            f"the run's server called it {checkpoint.description.name!r}."
         ) from None
-    stack.enter_context(holding([offer.address], run, timeout_s))
+    stack.enter_context(closing(Holds([offer.address], run, timeout_s)))
     link = ServedLink(
         server=offer.address,
         description=offer.description,
@@ -116,13 +134,21 @@ def _open(
 
 
 def _play(
-    link: Link, policy: Policy, seeds: Sequence[int], stack: int, episodes: int
+    link: Link,
+    policy: Policy,
+    seeds: Sequence[int],
+    stack: int,
+    episodes: int,
+    show: Callable[[np.ndarray], None] | None = None,
 ) -> Waiting[list[Played]]:
     """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
     quotas = np.bincount(np.arange(episodes) % len(seeds))
     played: list[Played] = []
     carry = yield from begin(link, seeds, stack)
     while quotas.any():
+        if show:
+            for picture in (yield from link.film()):
+                show(picture)
         collector = Collector(link, policy, carry, unroll=1, rng=None)
         step = yield from collector.step()
         carry = collector.carry()

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
+from rollcast.experiments.beacon import Beacon
 from rollcast.experiments.display import Display, status
+from rollcast.experiments.planning import Plan
 from rollcast.experiments.plots import plot_returns
-from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.scalars import EventFile, ProgressTable
-from rollcast.learner.config import TrainingConfig
+from rollcast.experiments.scalars import EventFile, ProgressTable, cut_after
 from rollcast.learner.loop import Outcome, Round
 from rollcast.learner.tally import Tally
 
@@ -30,24 +31,35 @@ class Silence:
     def round(self, tally: Tally, latest: Round) -> None:
         """Rank 0 has the same figures."""
 
-    def fault(self, cause: str) -> None:
-        """Rank 0 has the same faults."""
+    def tell(self, text: str, aloud: bool = True) -> None:
+        """Rank 0 has the same news."""
+
+    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+        """Rank 0 has the same roll."""
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, limits: TrainingConfig) -> None:
-        self._folder = folder
-        self.display = Display(folder.path / "train.log", limits)
-        self._table = ProgressTable(folder.path / "progress.csv")
-        self._events = EventFile(folder.path)
-        self._episodes = (folder.path / "episodes.csv").open("w")
-        self._episodes.write("steps,return,length,actor\n")
+    def __init__(self, plan: Plan, whereabouts: dict[str, Any]) -> None:
+        self._folder, self._plan, steps = plan.folder, plan, plan.tally.steps
+        path = plan.folder.path
+        self._table = ProgressTable(path / "progress.csv", steps)
+        if (path / "episodes.csv").exists():
+            cut_after(path / "episodes.csv", steps)
+        self._episodes = (path / "episodes.csv").open("a")
+        if not self._episodes.tell():
+            self._episodes.write("steps,return,length,actor\n")
+        plan.folder.write_config(plan.config)
+        (path / "summary.json").unlink(missing_ok=True)
+        self.display = Display(path / "train.log", plan.config.training)
+        self._events = EventFile(path, steps)
+        self._beacon = Beacon(path, whereabouts)
         self._metrics: dict[str, float] = {}
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._next_row = (0, 0.0)
 
     def round(self, tally: Tally, latest: Round) -> None:
         self._episodes.writelines(",".join(map(str, episode)) + "\n" for episode in latest.episodes)
+        self._episodes.flush()  # or a kill could lose episodes that a checkpoint has counted
         self._metrics = latest.metrics
         for sums in latest.info:
             for name, (total, count) in sums.items():
@@ -57,13 +69,16 @@ class Journal:
             self._write_row(tally)
         self.display.show(tally)
 
-    def fault(self, cause: str) -> None:
-        headline, _, details = cause.partition("\n")
-        self.display.say(f"Restarting. {headline}")
+    def tell(self, text: str, aloud: bool = True) -> None:
+        headline, _, details = text.partition("\n")
+        (self.display.say if aloud else self.display.record)(headline)
         if details:
             self.display.record(details)
 
-    def finish(self, tally: Tally, outcome: Outcome, title: str, weights: str, ranks: int) -> None:
+    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+        self._beacon.ranks = ranks
+
+    def finish(self, tally: Tally, outcome: Outcome, weights: str) -> None:
         if self._metrics:
             self._write_row(tally)
         summary = {
@@ -73,7 +88,7 @@ class Journal:
             "steps_per_second": tally.steps_per_second,
             "mean_return": tally.mean_return,
             "weights_sha256": weights,
-            "ranks": ranks,
+            "ranks": self._plan.sizes.ranks,
             "restarts": tally.restarts,
             "stop_reason": outcome.reason,
         }
@@ -84,11 +99,12 @@ class Journal:
         )
         if outcome.error:
             self.display.record(outcome.error)
-        self._episodes.flush()
+        title = f"{self._plan.config.agent.name} on {self._plan.agent.description.name}"
         plot_returns(self._folder.path / "episodes.csv", title, self._folder.path / "returns.png")
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:
+        self._beacon.close()
         self._episodes.close()
         self._events.close()
         self.display.close()
@@ -111,7 +127,6 @@ class Journal:
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
         self._table.write(row)
         self._events.write(row, tally.steps)
-        self._episodes.flush()
         self._metrics = {}
         self._info.clear()
         self._next_row = tally.steps + _ROW_EVERY_STEPS, tally.seconds + _ROW_EVERY_S

@@ -14,7 +14,7 @@ from rollcast.runtime.errors import RollcastError
 Settings = dict[str, Any]
 """Values by dotted key."""
 
-_SECTIONS_WITH_PRESETS = ("agent", "environment")
+_SECTIONS_WITH_PRESETS = ("agent", "environment", "executor")
 """Their keys choose a preset, so are dotted even when typed as `environment={id: ...}`."""
 _PLAIN_TEXT = re.compile(r"(?P<key>[\w.]+)=(?P<text>[^\[\]{}'\",]+)")
 

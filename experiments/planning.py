@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,21 +10,27 @@ from typing import Any, TypeVar
 from rollcast.agents.interface import Agent
 from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
-from rollcast.deploy.local import local_server
-from rollcast.envserver.client import Offer, holding, survey
+from rollcast.deploy.local import LocalServer
+from rollcast.envserver.client import Holds, Offer, survey
 from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
-from rollcast.experiments.presets import compose
+from rollcast.experiments.resuming import check_fits, configure
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.collective import World, from_first, together
+from rollcast.learner.tally import Tally
+from rollcast.proto.addresses import Address
+from rollcast.proto.keys import key_path, make_key
+from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.config import Section
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.machine import available_memory, usable_cores
+from rollcast.runtime.machine import available_memory, under_slurm, usable_cores
 
 S = TypeVar("S", bound=Section)
 
 _SERVERS_OWN = tuple(
-    f"environment.{key}" for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize")
+    f"environment.{key}"
+    for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate")
 )
 
 
@@ -41,11 +47,24 @@ class Plan:
     """Where each of this rank's groups is, by its number in the run. Empty when inline."""
     workers: int
     """In the whole run."""
+    own_server: LocalServer | None
+    heard: dict[str, float]
+    """When each server last answered."""
+    bind: Address | None
+    resumed: Checkpoint | None
+    init_from: Checkpoint | None
+    tally: Tally
+
+    @property
+    def lag(self) -> int:
+        bound = self.config.agent.lag_bound
+        return self.config.layout.lag if bound is None else bound
 
 
 def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack) -> Plan:
     """Every rank raises the same error or none. `stack` holds the servers until the run ends."""
     config, offers = together(world, lambda: _compose_for_servers(settings, world.size))
+    bind = together(world, lambda: _where_to_listen(config))
     environment, capacities = config.environment, [offer.capacity for offer in offers]
     sizes = together(
         world, lambda: sizing.divide(environment, config.agent, world.size, capacities)
@@ -59,29 +78,32 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     folder = RunFolder(Path(from_first(world, lambda: str(RunFolder.create(config).path))))
     if world.rank == 0 and config.run_dir is None:
         stack.callback(folder.discard_if_blank)
+    from_first(world, lambda: stack.enter_context(folder.locked()))
+    resumed, init_from = together(world, lambda: _checkpoints(config, folder))
 
-    log = together(world, lambda: folder.log_of(f"envserver-{world.rank}"))
+    log, own = together(world, lambda: folder.log_of(f"envserver-{world.rank}")), None
     if offers:
         servers = [str(offers[seat].address) for seat in sizing.seat_groups(sizes, capacities)]
         all_workers = sum(offer.workers for offer in offers)
     else:
-        capacity = sizes.count // world.size
-        offers = together(
-            world, lambda: _own_server(config, capacity, workers, scratch, log, stack)
+        share = sizes.count // world.size, workers
+        own, offers = together(
+            world, lambda: _own_server(config, *share, bind, scratch, log, stack)
         )
-        servers, all_workers = [str(offers[0].address)] * sizes.groups, workers * world.size
-    if config.layout.envs == "inline":
-        servers, all_workers = [], 0
-    else:
-        held = [] if environment.servers and world.rank else [offer.address for offer in offers]
-        hold = holding(held, run, environment.connect_timeout_s)  # rank 0 holds shared servers
-        together(world, lambda: stack.enter_context(hold))
+        servers = [str(own.addresses[0])] * sizes.groups if own else []
+        all_workers = workers * world.size if own else 0
+    held = {Address.parse(servers[group]) for group in sizes.groups_of(world.rank) if servers}
+    holds = together(
+        world, lambda: stack.enter_context(closing(Holds(list(held), run, environment.patience_s)))
+    )
 
     settled = _with(
         config.agent, schedule_steps=config.agent.schedule_steps or config.training.steps
     )
     agent = together(world, lambda: make_agent(settled.model_dump(), offers[0].description))
     together(world, lambda: sizing.check_memory(agent, neighbours / world.size, available_memory()))
+    if source := resumed or init_from:
+        together(world, lambda: check_fits(source, agent.description))
     threads = sizing.choose_threads(config.layout, cores, agent.heavy)
     config = _with(
         config,
@@ -91,11 +113,33 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
             config.layout, ranks=world.size, actors=actors, workers=workers, threads=threads
         ),
     )
-    return Plan(run, config, sizes, agent, folder, servers, all_workers)
+    start = resumed, init_from, resumed.tally if resumed else Tally()
+    return Plan(
+        run, config, sizes, agent, folder, servers, all_workers, own, holds.heard, bind, *start
+    )
+
+
+def _where_to_listen(config: Config) -> Address | None:
+    """Under Slurm the user is on another node, and the home folder is shared."""
+    if config.layout.bind:
+        key_to_listen(bind := Address.parse(config.layout.bind))
+        return bind
+    if under_slurm():
+        make_key(key_path())
+        return Address("*")
+    return None
+
+
+def _checkpoints(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, Checkpoint | None]:
+    """Return the one to continue from, or else the one to take weights from."""
+    if list_checkpoints(folder.checkpoints):
+        return folder.last_checkpoint(), None
+    source = RunFolder.find_one(config.init_from) if config.init_from else None
+    return None, source.last_checkpoint() if source else None
 
 
 def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[Offer]]:
-    config = compose(settings)
+    config = configure(settings, ranks)
     if config.layout.ranks not in (None, ranks):
         raise RollcastError(
             f"layout.ranks is {config.layout.ranks}, but the launcher started {ranks}. "
@@ -114,9 +158,9 @@ def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[O
                 f"{key} cannot reach environment.servers, which make their own environments. "
                 "Give it to `envserver` instead."
             )
-    offers = survey(config.environment.addresses, config.environment.connect_timeout_s)
+    offers = survey(config.environment.addresses, config.environment.patience_s)
     served = offers[0].description
-    config = compose(settings, served.name)
+    config = configure(settings, ranks, served.name)
     # A test makes the environment that is recorded, so record one only if it is what is served.
     plain = served.name == config.environment.id and not served.customized
     recipe: dict[str, Any] = {"id": served.name if plain else None, "kwargs": {}, "wrappers": []}
@@ -124,50 +168,23 @@ def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[O
 
 
 def _own_server(
-    config: Config, capacity: int, workers: int, scratch: Path, log: Path, stack: ExitStack
-) -> list[Offer]:
+    config: Config,
+    capacity: int,
+    workers: int,
+    bind: Address | None,
+    scratch: Path,
+    log: Path,
+    stack: ExitStack,
+) -> tuple[LocalServer | None, list[Offer]]:
     """For an inline run it only describes the environment, which thus stays out of the rank."""
     environment, inline = config.environment, config.layout.envs == "inline"
-    timeout_s = environment.step_timeout_s
-    server = local_server(
-        environment.recipe, capacity, 1 if inline else workers, scratch, log, timeout_s
-    )
+    host = bind.host if bind and not inline else ""
+    server = LocalServer(environment.recipe, capacity, 1 if inline else workers, host, scratch, log)
     with ExitStack() as briefly:
-        return survey([(briefly if inline else stack).enter_context(server)], timeout_s)
+        (briefly if inline else stack).callback(server.close)
+        server.wait(environment.step_timeout_s)
+        return None if inline else server, survey(server.addresses[:1], environment.step_timeout_s)
 
 
 def _with(section: S, **changes: Any) -> S:
     return section.model_copy(update=changes)
-
-
-def announce(plan: Plan) -> str:
-    """Return what a run says as it starts."""
-    config, sizes, described = plan.config, plan.sizes, plan.agent.description
-    layout, agent = config.layout, config.agent
-    batch = sizes.count * agent.unroll
-    if not plan.servers:
-        where = "inline in the actors"
-    else:
-        given = ", ".join(config.environment.servers)
-        where = f"on {_some(plan.workers, 'worker')} {f'at {given}' if given else 'started here'}"
-    rows = {
-        "environment": str(described),
-        "environments": f"{sizes.count} in {_some(sizes.groups, 'group')} of {sizes.group_size}, "
-        f"{'native' if described.native else 'scalar'}, {where}",
-        "agent": f"{agent.name}, seed {config.seed}",
-        "batch": f"{batch:,} steps a round ({sizes.count} x {agent.unroll}), "
-        f"minibatch {agent.minibatch or batch:,}",
-        "ranks": f"{sizes.ranks}, with {_some(layout.actors, 'actor')} and "
-        f"{_some(layout.threads, 'thread')} each",
-        "lag": str(layout.lag) if agent.lag_bound is None else f"free, up to {agent.lag_bound}",
-        "devices": "inference cpu, learning cpu",
-        "run folder": str(plan.folder.path),
-    }
-    lines = [f"{name:<13}{text}" for name, text in rows.items()]
-    if sizes.groups < plan.workers:
-        lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
-    return "\n".join(lines)
-
-
-def _some(count: int | None, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

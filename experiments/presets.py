@@ -43,6 +43,8 @@ def compose(settings: Settings, served: str | None = None) -> Config:
     elif preset is None and not settings.get("environment.servers"):
         preset = _DEFAULT_ENVIRONMENT
     layers = [{"agent": {"name": agent}}, *_layers(preset, agent)]
+    if executor := _choice(settings, "executor"):
+        layers.append({"executor": {"type": executor}})
     if settings.get("environment.servers"):
         layers.append({"environment": {"count": None}})
     return validate(apply(layers, settings))

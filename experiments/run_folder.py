@@ -1,8 +1,10 @@
 """The folder that holds one run."""
 
+import fcntl
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any, Self
 import yaml
 
 from rollcast.experiments.config import Config
+from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
 
@@ -24,7 +27,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, config: Config) -> Self:
-        """Make a new folder. Nothing that is already there is ever written over."""
+        """Make a new folder or, to resume, take a run's own. No other is ever written over."""
         try:
             if config.run_dir is None:
                 return cls(_dated_folder(Path(config.outputs).expanduser() / config.experiment))
@@ -32,9 +35,15 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise _unwritable(error) from None
+        if config.resume and cls(path).exists:
+            cls(path).read_config()  # it might be some other program's
+            return cls(path)
         for name in ("config.yaml", "checkpoints", "progress.csv", "summary.json"):
             if (path / name).exists():
-                raise RollcastError(f"{path} already holds a run's {name}. Give a new run_dir.")
+                raise RollcastError(
+                    f"{path} already holds a run's {name}. Give a new run_dir, or continue that "
+                    "run with resume=auto."
+                )
         return cls(path)
 
     @classmethod
@@ -49,6 +58,51 @@ class RunFolder:
                 "`rollcast train` printed."
             )
         return runs
+
+    @classmethod
+    def find_one(cls, text: str) -> Self:
+        """Return the run at a path, or the only one below it."""
+        path = Path(text).expanduser()
+        if cls(path).exists:
+            return cls(path)
+        match sorted(found.parent for found in path.glob("**/config.yaml")):
+            case [only]:
+                return cls(only)
+            case [*others, last]:
+                raise RollcastError(
+                    f"{path} holds {len(others) + 1} runs. Give one, such as {last}"
+                )
+        raise RollcastError(
+            f"There is no run in {path}. Give the folder that `rollcast train` printed."
+        )
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "config.yaml").is_file()
+
+    def last_checkpoint(self) -> Checkpoint:
+        if not (paths := list_checkpoints(self.checkpoints)):
+            raise RollcastError(
+                f"{self.path} has no checkpoint yet. Wait for one, or stop the run."
+            )
+        return Checkpoint.open(paths[-1])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second process from training here. Some cluster file systems have no locks."""
+        try:
+            lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            raise _unwritable(error) from None
+        with lock:
+            with suppress(OSError):
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise RollcastError(
+                        f"The run in {self.path} is still running. Stop it before resuming it."
+                    ) from None
+            yield
 
     def discard_if_blank(self) -> None:
         """Take away a dated folder of a run that never began, unless a log has something to say."""
@@ -70,7 +124,7 @@ class RunFolder:
         return self.path.absolute() / "logs" / f"{process}.log"
 
     def write_config(self, config: Config) -> None:
-        document = {"format": FORMAT, **config.model_dump()}
+        document = {"format": FORMAT, **config.model_dump(exclude={"resume"})}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
 
@@ -91,7 +145,7 @@ class RunFolder:
 
 def _unwritable(error: OSError) -> RollcastError:
     return RollcastError(
-        f"Cannot make the folder {error.filename}: {error.strerror}. Give another place with "
+        f"Cannot make {error.filename}: {error.strerror}. Give another place with "
         "outputs=FOLDER or run_dir=FOLDER."
     )
 

@@ -1,25 +1,36 @@
 """One rank of a training run: hands the round loop its collaborators."""
 
+import itertools
+import socket
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rollcast.accel.backend import load_backend
 from rollcast.actors.job import Job
-from rollcast.agents.interface import Rank
-from rollcast.agents.registry import code_named
-from rollcast.deploy.local import LocalActors
+from rollcast.agents.interface import Learner, Rank
+from rollcast.agents.registry import modules_named
+from rollcast.deploy.local import LocalCrew
+from rollcast.experiments.announcing import announce
 from rollcast.experiments.journal import Journal, Silence
 from rollcast.experiments.overrides import Settings
-from rollcast.experiments.planning import Plan, announce, make_plan
-from rollcast.learner.checkpoints import digest, save_checkpoint
-from rollcast.learner.collective import AgreedError, World, from_first
-from rollcast.learner.credits import FreeRunning, InStep
+from rollcast.experiments.planning import Plan, make_plan
+from rollcast.experiments.resuming import continue_from, start_from
+from rollcast.learner.checkpoints import Saver, digest
+from rollcast.learner.collective import AgreedError, World, from_first, together
+from rollcast.learner.credits import Ledger
+from rollcast.learner.events import Incidents
 from rollcast.learner.feed import Feed
 from rollcast.learner.loop import Loop, Outcome
-from rollcast.learner.tally import Tally
+from rollcast.learner.outages import Outages
+from rollcast.learner.reception import Reception
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.sockets import Listener
 from rollcast.runtime.signals import deferred_stop
+
+_GIVE_UP_S = 5.0
+"""How long a round may wait for a server, before it is made without that server's groups."""
 
 
 def train_rank(settings: Settings, world: World) -> Outcome:
@@ -28,55 +39,84 @@ def train_rank(settings: Settings, world: World) -> Outcome:
         stop = stack.enter_context(deferred_stop(at_once=world.size == 1))
         scratch = stack.enter_context(ipc_folder())
         plan = make_plan(settings, world, scratch, stack)
-        config, folder, journal = plan.config, plan.folder, None
-        stop.at_once = False
-        if world.rank == 0:
-            folder.write_config(config)
-            journal = stack.enter_context(closing(Journal(folder, config.training)))
-            journal.display.say(announce(plan))
-
+        config = plan.config
+        listener = together(
+            world, lambda: stack.enter_context(closing(_listen(plan, world, scratch)))
+        )
+        doors = world.share(_place(listener.addresses))
         if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
             from_first(world, lambda: load_backend() and None)
-        feed = _start_feed(plan, world, scratch, stack)
-        backend, envs = load_backend(config.layout.threads or 1), plan.sizes.count // world.size
-        learner = plan.agent.learner(Rank(backend, world, config.seed, envs))
+        feed = _start_feed(plan, world, listener, doors, scratch, stack)
+        replay_envs = plan.sizes.envs_of(world.rank) if config.checkpoint.replay else []
+        learner = _make_learner(plan, world, replay_envs)
 
-        def save(tally: Tally) -> None:
-            if len(set(world.share(digest(*learner.state().values())))) > 1:
-                raise RuntimeError("The ranks no longer hold the same weights and normalisers")
-            if world.rank == 0:
-                keep = config.checkpoint.keep
-                save_checkpoint(folder.checkpoints, plan.agent, learner, tally, keep)
+        stop.at_once = False
+        servers = [_place([address]) for address in config.environment.addresses]
+        if plan.own_server:
+            servers = world.share(_place(plan.own_server.addresses))
+        whereabouts = {"learner": doors[0], "servers": servers}
+        journals: list[Journal] = []
 
+        def open_journal() -> None:
+            journals.append(stack.enter_context(closing(Journal(plan, whereabouts))))
+            journals[0].display.say(announce(plan, listener.addresses[-1].from_outside))
+
+        from_first(world, open_journal)
+        keep, description = config.checkpoint.keep, plan.agent.description
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
-            reporter=journal or Silence(),
-            save=save,
+            reporter=journals[0] if journals else Silence(),
+            save=Saver(plan.folder.checkpoints, keep, description, learner, world, replay_envs),
             stop=stop,
             limits=config.training,
             save_every_s=config.checkpoint.every_s,
             max_restarts=config.environment.max_restarts,
+            incidents=Incidents(window=plan.lag + 2),
+            tally=plan.tally,
         )
         outcome = loop.run()
-        if journal:
-            title = f"{config.agent.name} on {plan.agent.description.name}"
-            weights = digest(learner.state()["parameters"])
-            journal.finish(loop.tally, outcome, title, weights, world.size)
+        for journal in journals:
+            journal.finish(loop.tally, outcome, digest(learner.state()["parameters"]))
     if outcome.error:
         raise AgreedError(outcome.error)
     return outcome
 
 
-def _start_feed(plan: Plan, world: World, scratch: Path, stack: ExitStack) -> Feed:
-    config, environment = plan.config, plan.config.environment
-    listener = stack.enter_context(closing(Listener(Address(path=str(scratch / "rank")))))
-    numbers = range(world.rank, (config.layout.actors or 1) * world.size, world.size)
-    logs = {number: plan.folder.log_of(f"actor-{number}") for number in numbers}
-    inline = None if plan.servers else environment.recipe
-    agent = config.agent.model_dump()
-    crew = LocalActors(logs, listener.address, inline, code_named(agent), scratch)
+def _place(addresses: list[Address]) -> dict[str, Any]:
+    """Say where something listens. A private address means something only on this host."""
+    return {"host": socket.gethostname(), "addresses": [str(a.from_outside) for a in addresses]}
+
+
+def _listen(plan: Plan, world: World, scratch: Path) -> Listener:
+    """Only rank 0 takes the port that was asked for, and it directs actors to the rest."""
+    private = Address(path=str(scratch / "rank"))
+    if plan.bind is None:
+        return Listener(private)
+    return Listener(private, replace(plan.bind, port=0) if world.rank else plan.bind)
+
+
+def _make_learner(plan: Plan, world: World, replay_envs: list[int]) -> Learner:
+    backend, count = load_backend(plan.config.layout.threads or 1), plan.sizes.count
+    learner = plan.agent.learner(Rank(backend, world, plan.config.seed, count // world.size))
+    if resumed := plan.resumed:
+        together(world, lambda: continue_from(resumed, learner, replay_envs, count))
+    elif source := plan.init_from:
+        together(world, lambda: start_from(source, learner))
+    return learner
+
+
+def _start_feed(
+    plan: Plan, world: World, listener: Listener, doors: list[dict], scratch: Path, stack: ExitStack
+) -> Feed:
+    config, environment, own = plan.config, plan.config.environment, plan.own_server
+    numbers = itertools.count(world.rank, world.size)
+    local = itertools.islice(numbers, config.layout.actors)
+    logs = {number: plan.folder.log_of(f"actor-{number}") for number in local}
+    agent, environments = config.agent.model_dump(), own if plan.servers else environment.recipe
+    trusted = list(modules_named(agent).values())
+    crew = LocalCrew(logs, listener.address, environments, trusted, scratch)
     stack.callback(crew.close)
     job = Job(
         run=plan.run,
@@ -86,9 +126,18 @@ def _start_feed(plan: Plan, world: World, scratch: Path, stack: ExitStack) -> Fe
         count=plan.sizes.count,
         group_size=plan.sizes.group_size,
         servers=plan.servers,
-        connect_timeout_s=environment.connect_timeout_s,
+        connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
         step_timeout_s=environment.step_timeout_s,
     )
-    groups, bound = plan.sizes.groups_of(world.rank), config.agent.lag_bound
-    ledger = InStep(groups, config.layout.lag) if bound is None else FreeRunning(groups, bound)
-    return Feed(listener, crew, job, ledger)
+    outside = [str(own.addresses[-1].from_outside)] * plan.sizes.groups if own else plan.servers
+    others = [d["addresses"][-1] for d in doors[1:] if plan.bind or d["host"] == doors[0]["host"]]
+    groups = plan.sizes.groups_of(world.rank)
+    # Epochs key the random streams, so beginning at the step count never repeats a stream.
+    ledger = Ledger(groups, plan.lag, config.agent.lag_bound is not None, epoch=plan.tally.steps)
+    outages = Outages(
+        servers={group: plan.servers[group] for group in groups if plan.servers},
+        heard=plan.heard,
+        patience_s=environment.step_timeout_s if own else environment.patience_s,
+    )
+    feed = Feed(listener, crew, Reception(job, outside, others), ledger, outages, numbers)
+    return stack.enter_context(closing(feed))

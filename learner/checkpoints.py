@@ -3,15 +3,17 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from rollcast.agents.interface import Agent, AgentConfig, Learner, Named
-from rollcast.agents.registry import make_agent
+from rollcast.agents.interface import Learner, Named
+from rollcast.learner.collective import World, from_first, together
 from rollcast.learner.tally import Tally
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -32,50 +34,120 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-" + "[0-9]" * 12))
 
 
-def save_checkpoint(folder: Path, agent: Agent, learner: Learner, tally: Tally, keep: int) -> None:
-    path, partial = folder / f"step-{tally.steps:012d}", folder / ".partial"
-    if path.exists():  # no round has finished since
-        return
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    state = learner.state()
-    write_atomically(partial / "learner.safetensors", safetensors.numpy.save(state))
-    write_atomically(partial / "policy.safetensors", safetensors.numpy.save(learner.weights()))
-    write_json(
-        partial / "checkpoint.json",
-        {
-            "format": FORMAT,
-            "steps": tally.steps,
-            "rounds": tally.rounds,
-            "episodes": tally.episodes,
-            "restarts": tally.restarts,
-            "seconds": tally.seconds,
-            "weights_sha256": digest(state["parameters"]),
-            "environment": agent.description.to_data(),
-            "recent_episodes": list(tally.recent),
-        },
-    )
-    partial.rename(path)
-    for old in list_checkpoints(folder)[:-keep]:
-        shutil.rmtree(old.rename(partial))  # renamed first, so that no half of one is ever listed
+def _replay_file(checkpoint: Path, env: int) -> Path:
+    """One for each environment, so that any number of ranks can share them out again."""
+    return checkpoint / "replay" / f"env-{env}.safetensors"
+
+
+@dataclass(frozen=True)
+class Saver:
+    folder: Path
+    keep: int
+    description: Description
+    learner: Learner
+    world: World
+    replay_envs: Sequence[int]
+    """The numbers in the run of this rank's environments, or none to leave their replay out."""
+
+    def __call__(self, tally: Tally) -> None:
+        """Every rank calls this, and all raise the same error or none."""
+        path, partial = self.folder / f"step-{tally.steps:012d}", self.folder / ".partial"
+        if len(set(self.world.share(digest(*self.learner.state().values())))) > 1:
+            raise RuntimeError("The ranks no longer hold the same weights and normalisers")
+        if from_first(self.world, path.exists):  # no round has finished since
+            return
+        from_first(self.world, lambda: self._begin(partial, tally))
+        together(self.world, lambda: self._add_replay(partial))
+        from_first(self.world, lambda: self._finish(partial, path))
+
+    def _begin(self, partial: Path, tally: Tally) -> None:
+        state = self.learner.state()
+        with _writing():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            _write(partial / "learner.safetensors", state)
+            _write(partial / "policy.safetensors", self.learner.weights())
+            document = {
+                "format": FORMAT,
+                "weights_sha256": digest(state["parameters"]),
+                "environment": self.description.to_data(),
+            }
+            write_json(partial / "checkpoint.json", document | tally.to_data())
+
+    def _add_replay(self, partial: Path) -> None:
+        with _writing():
+            for column, env in enumerate(self.replay_envs):
+                if experience := self.learner.experience(column):
+                    _replay_file(partial, env).parent.mkdir(exist_ok=True)
+                    _write(_replay_file(partial, env), experience)
+
+    def _finish(self, partial: Path, path: Path) -> None:
+        """What goes is renamed first, so that no half of it is ever found."""
+        with _writing():
+            partial.rename(path)
+            *older, _ = list_checkpoints(self.folder)
+            surplus = older[: max(0, len(older) + 1 - self.keep)]
+            for old in [*surplus, *(checkpoint / "replay" for checkpoint in older)]:
+                if old.exists():
+                    shutil.rmtree(old.rename(partial))
+
+
+def _write(path: Path, arrays: Named) -> None:
+    write_atomically(path, safetensors.numpy.save(arrays))
+
+
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RollcastError(
+            f"Cannot save a checkpoint: {error}. Free some space or set checkpoint.replay=false, "
+            "and keep the run folder where every rank can write to it."
+        ) from None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """It names nothing to import."""
+
     path: Path
-    steps: int
-    agent: Agent
-    weights: Named
+    tally: Tally
+    description: Description
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        with _reading(path):
+            document = json.loads((path / "checkpoint.json").read_bytes())
+            check_format(path / "checkpoint.json", document, FORMAT)
+            return cls(
+                path, Tally.from_data(document), Description.from_data(document["environment"])
+            )
+
+    @property
+    def weights(self) -> Named:
+        return self._read(self.path / "policy.safetensors")
+
+    @property
+    def state(self) -> Named:
+        return self._read(self.path / "learner.safetensors")
+
+    @property
+    def replay_envs(self) -> int:
+        return len(list(self.path.glob("replay/env-*.safetensors")))
+
+    def experience(self, env: int) -> Named:
+        return self._read(_replay_file(self.path, env))
+
+    def _read(self, file: Path) -> Named:
+        with _reading(self.path):
+            return safetensors.numpy.load_file(file)
 
 
-def load_checkpoint(path: Path, config: AgentConfig) -> Checkpoint:
-    """The agent is made from `config`, so a checkpoint never names anything to import."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        document = json.loads((path / "checkpoint.json").read_bytes())
-        check_format(path / "checkpoint.json", document, FORMAT)
-        agent = make_agent(config.model_dump(), Description.from_data(document["environment"]))
-        weights = safetensors.numpy.load_file(path / "policy.safetensors")
-        return Checkpoint(path, document["steps"], agent, weights)
+        yield
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise RollcastError(
             f"The checkpoint {path} is damaged ({type(error).__name__}: {error}). Copy it again, "

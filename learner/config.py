@@ -19,3 +19,5 @@ class CheckpointConfig(Section):
     every_s: PositiveFloat | None = 300.0
     """None saves only at the end."""
     keep: PositiveInt = 3
+    replay: bool = True
+    """Whether replay is saved with the newest checkpoint, and read back on a resume."""

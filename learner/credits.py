@@ -2,9 +2,12 @@
 
 A round has as many rollouts as the rank has groups, and learning from it makes the next version.
 No credit is issued that could not be learned from in time, so no queue can grow.
+
+In step, round k is every group's rollout k, acted by version max(0, k - lag). Running free, groups
+act with the latest version and a round is whichever rollouts are oldest, so the learner waits for
+a slow group only when its rollout would otherwise be over `lag` old.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,28 +16,19 @@ from rollcast.actors.messages import Carry, Credit, Delivery
 
 @dataclass
 class _Account:
-    epoch: int = 0
+    epoch: int
     index: int = 0
     """The rollout that is being collected, or is next to be."""
     carry: Carry | None = None
     out: Credit | None = None
 
 
-class Ledger(ABC):
-    def __init__(self, groups: Iterable[int], lag: int) -> None:
-        self.groups = list(groups)
-        self._accounts = {group: _Account() for group in self.groups}
-        self._lag = lag
+class Ledger:
+    def __init__(self, groups: Iterable[int], lag: int, free: bool = False, epoch: int = 0) -> None:
+        self.groups, self.lag, self.free = list(groups), lag, free
+        self._accounts = {group: _Account(epoch) for group in self.groups}
         self._delivered: list[tuple[Credit, Delivery]] = []
         self._rounds = 0
-
-    @abstractmethod
-    def _version_for(self, account: _Account, latest: int) -> int | None:
-        """Return the version for an account's next rollout, or None if it must wait."""
-
-    @abstractmethod
-    def _next_round(self) -> list[tuple[Credit, Delivery]]:
-        """Return it, or less than all of it if it is not ready."""
 
     @property
     def ready(self) -> bool:
@@ -43,10 +37,7 @@ class Ledger(ABC):
     @property
     def oldest_version(self) -> int:
         """No credit from now on names an older one."""
-        return max(0, self._rounds - max(1, self._lag))
-
-    def is_out(self, group: int) -> bool:
-        return self._accounts[group].out is not None
+        return max(0, self._rounds - max(1, self.lag))
 
     def issue(self, group: int, latest_version: int) -> Credit | None:
         account = self._accounts[group]
@@ -73,36 +64,23 @@ class Ledger(ABC):
         self._rounds += 1
         return [taken[key] for key in sorted(taken)]
 
-
-class InStep(Ledger):
-    """Round k is every group's rollout k, which is acted by version max(0, k - lag)."""
-
     def _version_for(self, account: _Account, latest: int) -> int | None:
-        version = max(0, account.index - self._lag)
+        """Return the version for an account's next rollout, or None if it must wait."""
+        if self.free:
+            turn = self._rounds + len(self._unlearned()) // len(self._accounts)
+            return latest if turn - latest <= self.lag else None
+        version = max(0, account.index - self.lag)
         return version if version <= latest else None
 
     def _next_round(self) -> list[tuple[Credit, Delivery]]:
-        return [pair for pair in self._delivered if pair[0].index == self._rounds]
-
-
-class FreeRunning(Ledger):
-    """Groups act with the latest version, and a round is whichever rollouts are oldest.
-
-    The learner waits for a slow group only when its rollout would otherwise be over `lag` old.
-    """
-
-    def _version_for(self, account: _Account, latest: int) -> int | None:
-        turn = self._rounds + len(self._unlearned()) // len(self._accounts)
-        return latest if turn - latest <= self._lag else None
-
-    def _next_round(self) -> list[tuple[Credit, Delivery]]:
+        """Return it, or less than all of it if it is not ready."""
+        if not self.free:
+            return [pair for pair in self._delivered if pair[0].index == self._rounds]
         size = len(self._accounts)
         oldest = sorted(self._delivered, key=lambda pair: pair[0].version)[:size]
         chosen = {id(credit) for credit, _ in oldest}
         left = sorted(credit.version for credit in self._unlearned() if id(credit) not in chosen)
-        late = (
-            self._rounds + 1 + n // size - version > self._lag for n, version in enumerate(left)
-        )
+        late = (self._rounds + 1 + n // size - version > self.lag for n, version in enumerate(left))
         return [] if any(late) else oldest
 
     def _unlearned(self) -> list[Credit]:

@@ -1,62 +1,70 @@
 """A rank's side of its actors: credits and weights go out, rollouts and faults come in."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Iterator
+from typing import Any, Protocol
 
-from rollcast.actors.job import Job
 from rollcast.actors.messages import Delivery
 from rollcast.agents.interface import Named
 from rollcast.learner.credits import Ledger
+from rollcast.learner.events import Event
+from rollcast.learner.outages import Outages
+from rollcast.learner.reception import Reception
+from rollcast.learner.seats import Seat, share_out
 from rollcast.proto.codec import Message
-from rollcast.proto.sockets import Listener, Request
+from rollcast.proto.sockets import Listener, Request, error_reply
+from rollcast.runtime.errors import RollcastError
 
 _START_UP_S = 30.0
 """Allowed on top of a step's time-out before a silent actor is replaced."""
+_CHECK_EVERY_S = 0.25
+_FAREWELL_MS = 500
 
 
 class Crew(Protocol):
-    """Whatever keeps a rank's actor processes running."""
+    """Whatever keeps a rank's own processes running."""
 
-    tokens: list[str]
-    """What each actor joins with. A replacement has a new one."""
+    tokens: dict[int, str]
+    """What each actor joins with, by its number. A replacement has a new one."""
 
-    def losses(self) -> list[tuple[int, str]]:
+    def losses(self) -> dict[int, str]:
         """Return each actor that has ended, with the cause."""
 
     def replace(self, actor: int) -> None: ...
 
-
-class Fault(NamedTuple):
-    cause: str
-    fatal: bool = False
-
-
-@dataclass
-class _Seat:
-    groups: Sequence[int]
-    peer: bytes | None = None
-    heard: float = 0.0
-    versions: set[int] = field(default_factory=set)
+    def revive_server(self) -> str | None:
+        """Start the rank's env server again if it has ended, and return the cause."""
 
 
 class Feed:
-    def __init__(self, listener: Listener, crew: Crew, job: Job, ledger: Ledger) -> None:
-        self._listener, self._crew, self._job = listener, crew, job
-        self._ledger, groups, actors = ledger, ledger.groups, len(crew.tokens)
-        self._seats = [_Seat(groups[actor::actors]) for actor in range(actors)]
+    def __init__(
+        self,
+        listener: Listener,
+        crew: Crew,
+        reception: Reception,
+        ledger: Ledger,
+        outages: Outages,
+        guest_numbers: Iterator[int],
+    ) -> None:
+        self._listener, self._crew, self._reception = listener, crew, reception
+        self._ledger, self._outages, self._guest_numbers = ledger, outages, guest_numbers
+        self._seats: list[Seat] = []
+        self._reseat([Seat(number) for number in crew.tokens])
         self._weights: dict[int, Named] = {}
+        self._next_check, self._absence = 0.0, ""
         self.version = -1
-        self.faults: list[Fault] = []
+        self.actor_of: dict[int, int] = {}
+        """Who collected each group's latest rollout."""
+        self.events: list[Event] = []
         """Those that nobody has yet taken from this list."""
 
     @property
     def ready(self) -> bool:
         return self._ledger.ready
 
-    def actor_of(self, group: int) -> int:
-        return next(actor for actor, seat in enumerate(self._seats) if group in seat.groups)
+    def roll_call(self) -> list[dict[str, Any]]:
+        sharers = list(self._shares.values())
+        return [{"name": s.name, "state": s.state, "groups": sharers.count(s)} for s in self._seats]
 
     def publish(self, weights: Named) -> None:
         self.version += 1
@@ -70,52 +78,123 @@ class Feed:
 
     def serve(self, timeout_s: float = 0.0) -> None:
         """Read what has come, waiting up to `timeout_s` for it, and issue what credits are due."""
-        if timeout_s and not self._listener.socket.poll(int(timeout_s * 1000)):
-            self._check_actors()
+        if timeout_s:
+            self._listener.socket.poll(int(timeout_s * 1000))
         for request in iter(self._listener.receive, None):
             self._handle(request)
+        if (now := time.monotonic()) >= self._next_check:
+            self._next_check = now + _CHECK_EVERY_S
+            self._check_actors(now)
+            self._check_servers(now)
+        for group, seat in self._shares.items():
+            if seat.peer and group not in self._outages.since:
+                self._issue(group, seat, seat.peer)
+
+    def close(self) -> None:
         for seat in self._seats:
-            self._issue(seat)
+            if seat.guest and seat.peer:
+                self._listener.send(seat.peer, Message("bye"))
+                self._listener.socket.linger = _FAREWELL_MS
 
     def _handle(self, request: Request) -> None:
         message = request.message
-        if message.kind == "join" and (token := message.field("token", str)) in self._crew.tokens:
-            self._seats[self._crew.tokens.index(token)].peer = request.peer
-            self._listener.reply(request, Message("job", {"job": self._job.model_dump()}))
         seat = next((seat for seat in self._seats if seat.peer == request.peer), None)
-        if seat is None:  # the last words of an actor that has been replaced
+        if seat is None:
+            self._meet(request)
             return
         seat.heard = time.monotonic()
         if message.kind == "rollout":
-            self._ledger.deliver(Delivery.from_message(message))
+            delivery = Delivery.from_message(message)
+            self._ledger.deliver(delivery)
+            self.actor_of[delivery.group] = seat.number
+            seat.out.discard(delivery.group)
         elif message.kind == "fault":
-            group, cause = message.field("group", int), message.field("cause", str)
-            self._ledger.fault(group)
-            self.faults.append(
-                Fault(f"Group {group} failed: {cause}", message.field("fatal", bool))
-            )
+            seat.out.discard(message.field("group", int))
+            self._note_fault(message)
+        elif message.kind == "leave":
+            seat.leaving = True
+            self._reseat(self._seats)
 
-    def _issue(self, seat: _Seat) -> None:
-        for group in seat.groups:
-            if seat.peer and (credit := self._ledger.issue(group, self.version)):
-                oldest = self._ledger.oldest_version
-                weights = {} if credit.version in seat.versions else self._weights[credit.version]
-                seat.versions = {v for v in seat.versions if v >= oldest} | {credit.version}
-                seat.heard = time.monotonic()
-                self._listener.send(seat.peer, credit.to_message(weights, oldest))
+    def _meet(self, request: Request) -> None:
+        message = request.message
+        try:
+            if message.kind == "ready":
+                guest = Seat(next(self._guest_numbers), message.field("host", str), request.peer)
+                self._reseat([*self._seats, guest])
+                self.events.append(Event(f"{guest.name} has joined.", "news"))
+            elif message.kind in ("alive", "rollout", "fault", "leave"):  # from one given up on
+                self._listener.send(request.peer, Message("rejoin"))
+            else:
+                self._listener.reply(request, self._reception.answer(message))
+        except RollcastError as error:
+            self._listener.reply(request, error_reply(error))
+        for seat in self._seats:
+            if not seat.guest and message.fields.get("token") == self._crew.tokens[seat.number]:
+                seat.peer = request.peer
 
-    def _check_actors(self) -> None:
-        losses = dict(self._crew.losses())
-        for actor, seat in enumerate(self._seats):
-            silence = time.monotonic() - seat.heard
+    def _note_fault(self, message: Message) -> None:
+        group, cause = message.field("group", int), message.field("cause", str)
+        self._ledger.fault(group)
+        link = message.field("link", str)
+        server = self._outages.servers[group] if link else ""
+        self.events.append(
+            Event(f"Group {group} failed: {cause}", "fault", server, f"{link} {group}")
+        )
+        if link == "unreachable":
+            self._ledger.free = True  # in step, no round could be made without it
+            self._outages.since[group], self._absence = time.monotonic(), cause
+            if len(self._outages.since) < len(self._ledger.groups):
+                news = f"Going on without group {group} until {server} answers."
+                self.events.append(Event(news, "news"))
+
+    def _issue(self, group: int, seat: Seat, peer: bytes) -> None:
+        if credit := self._ledger.issue(group, self.version):
+            oldest = self._ledger.oldest_version
+            weights = {} if credit.version in seat.versions else self._weights[credit.version]
+            seat.versions = {v for v in seat.versions if v >= oldest} | {credit.version}
+            seat.heard = time.monotonic()
+            seat.out.add(group)
+            self._listener.send(peer, credit.to_message(weights, oldest))
+
+    def _check_actors(self, now: float) -> None:
+        ended = self._crew.losses()
+        for seat in self._seats:
             # With inline environments an actor may step each of its groups between heartbeats.
-            patience = self._job.step_timeout_s * len(seat.groups) + _START_UP_S
-            if silence > patience and any(map(self._ledger.is_out, seat.groups)):
-                losses.setdefault(actor, f"Actor {actor} was silent for {silence:.0f} s.")
-        for actor, cause in losses.items():
-            groups = self._seats[actor].groups
-            self._seats[actor] = _Seat(groups)
-            for group in groups:
+            patience = self._reception.job.step_timeout_s * len(seat.out) + _START_UP_S
+            if not seat.guest and seat.number in ended:
+                self._lose(seat, ended[seat.number])
+            elif seat.out and now - seat.heard > patience:
+                self._lose(seat, f"{seat.name} was silent for {now - seat.heard:.0f} s.")
+            elif seat.guest and seat.peer:
+                done = seat.leaving and not seat.out
+                there = self._listener.send(seat.peer, Message("bye" if done else "ping"))
+                if done:
+                    self._reseat([other for other in self._seats if other is not seat])
+                    self.events.append(Event(f"{seat.name} has left.", "news"))
+                elif not there:
+                    self._lose(seat, f"{seat.name} died, or the link to it was cut.")
+
+    def _lose(self, seat: Seat, cause: str) -> None:
+        """Served groups that were between rollouts lose nothing. Inline ones were in the actor."""
+        inline = not self._outages.servers
+        for group in self._ledger.groups:
+            if group in seat.out or (inline and self._shares[group] is seat):
                 self._ledger.fault(group)
-            self.faults.append(Fault(cause))
-            self._crew.replace(actor)
+        self.events.append(Event(cause, "fault"))
+        if seat.guest:
+            self._reseat([other for other in self._seats if other is not seat])
+        else:
+            self._crew.replace(seat.number)
+            self._reseat([Seat(seat.number) if other is seat else other for other in self._seats])
+
+    def _reseat(self, seats: list[Seat]) -> None:
+        self._seats, self._shares = seats, share_out(self._ledger.groups, seats)
+
+    def _check_servers(self, now: float) -> None:
+        if cause := self._crew.revive_server():
+            server = self._outages.servers[self._ledger.groups[0]]
+            self.events.append(Event(cause, "fault", server, "ended"))
+        for group in self._outages.take_returned():
+            self.events.append(Event(f"Group {group} is back.", "news"))
+        if self._outages.hopeless(now):
+            self.events.append(Event(f"Nothing is left to collect from. {self._absence}", "fatal"))

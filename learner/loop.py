@@ -1,8 +1,9 @@
 """The round loop. Every branch in it depends only on values that all ranks hold alike."""
 
+import socket
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,13 +11,15 @@ import numpy as np
 from rollcast.actors.messages import Delivery
 from rollcast.agents.descent import DivergedError, mean_metrics
 from rollcast.agents.interface import Learner
-from rollcast.learner.collective import World
+from rollcast.learner.collective import AgreedError, World
 from rollcast.learner.config import TrainingConfig
-from rollcast.learner.feed import Fault, Feed
+from rollcast.learner.events import Event, Incidents
+from rollcast.learner.feed import Feed
 from rollcast.learner.tally import Episode, Tally
 from rollcast.runtime.signals import StopRequest
 
 _POLL_S = 0.05
+_ROLL_CALL_EVERY_S = 1.0
 _VOTE_EVERY_S = 0.25
 """A rank that is not ready still votes this often, so that a stop is never held up."""
 
@@ -32,23 +35,28 @@ class Round(NamedTuple):
 class Reporter(Protocol):
     def round(self, tally: Tally, latest: Round) -> None: ...
 
-    def fault(self, cause: str) -> None: ...
+    def tell(self, text: str, aloud: bool = True) -> None: ...
+
+    def roll_call(self, ranks: list[dict[str, Any]]) -> None: ...
 
 
 class Outcome(NamedTuple):
     reason: str
     error: str | None = None
     signal: int = 0
+    rounds: int = 0
+    """Those since the run was started or resumed."""
 
 
 class _Vote(NamedTuple):
     """Each is the largest over the ranks."""
 
     waiting: int
-    faults: int
+    events: int
     signal: int
     out_of_time: int
     save: int
+    roll_call: int
 
 
 @dataclass
@@ -62,30 +70,40 @@ class Loop:
     limits: TrainingConfig
     save_every_s: float | None
     max_restarts: int
-    tally: Tally = field(default_factory=Tally)
-    _first_fault: str = ""
+    """Each start or resume of a run has this budget."""
+    incidents: Incidents
+    tally: Tally
 
     def run(self) -> Outcome:
-        self._started = self._saved = time.monotonic()
-        self.feed.publish(self.learner.weights())
-        outcome = None
+        self._called = self._saved = time.monotonic()
+        self._started, self._learning_s = self._saved - self.tally.seconds, 0.0
+        self._faults: list[str] = []
+        first_round, reason = self.tally.rounds, self.tally.reached(self.limits)
+        outcome = Outcome(reason) if reason else None
+        if outcome is None:
+            self.feed.publish(self.learner.weights())
         while outcome is None:
             outcome = self._turn()
         self.tally.seconds = time.monotonic() - self._started
-        self.save(self.tally)
-        return outcome
+        if problem := self._save():
+            outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
+        return outcome._replace(rounds=self.tally.rounds - first_round)
 
     def _turn(self) -> Outcome | None:
         vote = self._vote()
         if vote.signal:
             return Outcome("interrupted", signal=vote.signal)
-        if vote.faults and (error := self._count_faults()):
+        if vote.events and (error := self._take_events()):
             return Outcome("error", error)
         if vote.out_of_time:
             return Outcome("seconds")
+        if vote.roll_call:
+            self._call_the_roll()
         if vote.save:
-            self.save(self.tally)
-            self._saved = time.monotonic()
+            asked, self.stop.save = self.stop.save, False
+            problem = self._save()
+            news = problem or f"Saved a checkpoint at {self.tally.steps:,} steps."
+            self.reporter.tell(news, aloud=asked or bool(problem))
         if vote.waiting:
             return None
         try:
@@ -97,40 +115,65 @@ class Loop:
 
     def _vote(self) -> _Vote:
         feed, deadline = self.feed, time.monotonic() + _VOTE_EVERY_S
-        while not (feed.ready or feed.faults or self.stop.signal) and time.monotonic() < deadline:
+        while not (feed.ready or feed.events or self.stop.signal) and time.monotonic() < deadline:
             feed.serve(_POLL_S)
         now, seconds = time.monotonic(), self.limits.seconds
         mine = _Vote(
             waiting=not feed.ready,
-            faults=len(feed.faults),
+            events=len(feed.events),
             signal=self.stop.signal,
             out_of_time=seconds is not None and now - self._started >= seconds,
-            save=self.save_every_s is not None and now - self._saved >= self.save_every_s,
+            save=self.stop.save or now - self._saved >= (self.save_every_s or np.inf),
+            roll_call=now - self._called >= _ROLL_CALL_EVERY_S,
         )
         return _Vote(*self.world.gather(np.array(mine), feed.serve).max(axis=0).tolist())
 
-    def _count_faults(self) -> str | None:
-        """Report every rank's faults, and return why the run must end, if it must."""
-        faults = [Fault(*fault) for some in self.world.share(self.feed.faults) for fault in some]
-        self.feed.faults = []
-        for fault in faults:
-            self._first_fault = self._first_fault or fault.cause
-            if fault.fatal:
-                return fault.cause
-            if self.tally.restarts == self.max_restarts:
-                return (
+    def _save(self) -> str | None:
+        """Return what went wrong. A full disk need not end a run, as it may be freed in time."""
+        try:
+            self.save(self.tally)
+        except AgreedError as error:
+            return str(error)
+        finally:
+            self._saved = time.monotonic()
+        return None
+
+    def _call_the_roll(self) -> None:
+        now = time.monotonic()
+        busy = min(1.0, self._learning_s / (now - self._called))
+        self._called, self._learning_s = now, 0.0
+        mine = {"host": socket.gethostname(), "learning": busy, "actors": self.feed.roll_call()}
+        self.reporter.roll_call(self.world.share(mine))
+
+    def _take_events(self) -> str | None:
+        """Report every rank's, and return why the run must end, if it must."""
+        mine, self.feed.events = self.feed.events, []
+        for event in (Event(*event) for some in self.world.share(mine) for event in some):
+            if event.kind == "fatal":
+                return self._with_first_fault(event.text)
+            if event.kind == "news" or not self.incidents.is_new(event, self.tally.rounds):
+                self.reporter.tell(event.text, aloud=event.kind == "news")
+                continue
+            self._faults.append(event.text)
+            if len(self._faults) > self.max_restarts:
+                self.reporter.tell(event.text, aloud=False)
+                return self._with_first_fault(
                     f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
-                    f"raise environment.max_restarts. The first was this:\n{self._first_fault}"
+                    "raise environment.max_restarts."
                 )
             self.tally.restarts += 1
-            self.reporter.fault(fault.cause)
+            self.reporter.tell(f"Restarting. {event.text}")
         return None
+
+    def _with_first_fault(self, text: str) -> str:
+        return "\nThe first fault was this: ".join([text, *self._faults[:1]])
 
     def _learn(self, deliveries: Sequence[Delivery]) -> None:
         rollouts, started = [delivery.rollout for delivery in deliveries], time.monotonic()
         lag = self.feed.version - min(rollout.version for rollout in rollouts)
         metrics = self.learner.update(rollouts, self.tally.steps)
         finished = time.monotonic()
+        self._learning_s += finished - started
         self.feed.publish(self.learner.weights())
         metrics["train/policy_lag"] = lag
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
@@ -151,7 +194,7 @@ class Loop:
     def _report(self, deliveries: Sequence[Delivery], metrics: dict[str, float]) -> dict[str, Any]:
         episodes = []
         for delivery in deliveries:
-            actor = self.feed.actor_of(delivery.group) * self.world.size + self.world.rank
+            actor = self.feed.actor_of[delivery.group]
             episodes += [(t, delivery.group, *rest, actor) for t, *rest in delivery.notes.episodes]
         return {
             "steps": sum(delivery.rollout.reward.size for delivery in deliveries),

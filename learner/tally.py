@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rollcast.learner.config import TrainingConfig
 
 WINDOW = 100
+_COUNTERS = "steps", "rounds", "episodes", "restarts"
 
 
 class Episode(NamedTuple):
@@ -26,7 +27,8 @@ class Tally:
     restarts: int = 0
     seconds: float = 0.0
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=WINDOW))
-    _first_round: tuple[int, float] = (0, 0.0)
+    _first_round: tuple[int, float] | None = None
+    """The steps and seconds after the first round since the run was started or resumed."""
     _last_round_s: float = 0.0
 
     def add_round(self, steps: int, episodes: Sequence[Episode], seconds: float) -> None:
@@ -35,8 +37,19 @@ class Tally:
         self.episodes += len(episodes)
         self.recent.extend(episodes)
         self.seconds = self._last_round_s = seconds
-        if self.rounds == 1:
-            self._first_round = self.steps, seconds
+        self._first_round = self._first_round or (self.steps, seconds)
+
+    def to_data(self) -> dict[str, Any]:
+        counters = {name: getattr(self, name) for name in _COUNTERS}
+        return counters | {"seconds": self.seconds, "recent_episodes": list(self.recent)}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        tally = cls(seconds=float(data["seconds"]))
+        for name in _COUNTERS:
+            setattr(tally, name, int(data[name]))
+        tally.recent.extend(Episode(*episode) for episode in data["recent_episodes"])
+        return tally
 
     @property
     def mean_return(self) -> float | None:
@@ -49,8 +62,8 @@ class Tally:
     @property
     def steps_per_second(self) -> float | None:
         """From the end of the first update to the end of the last, so without start-up."""
-        steps, seconds = self._first_round
-        return (self.steps - steps) / (self._last_round_s - seconds) if self.rounds > 1 else None
+        steps, seconds = self._first_round or (self.steps, 0.0)
+        return (self.steps - steps) / (self._last_round_s - seconds) if self.steps > steps else None
 
     def reached(self, limits: TrainingConfig) -> str | None:
         """Return the name of a limit on counts that has been reached. Time is voted on instead."""

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,8 +48,22 @@ class Address:
         except ValueError:
             return False
 
+    @property
+    def from_outside(self) -> "Address":
+        """What another machine would connect to, to reach what is bound here."""
+        everywhere = self.host in ("*", "0.0.0.0", "[::]")
+        return Address(socket.gethostname(), self.port) if everywhere else self
+
     def __str__(self) -> str:
         return f"ipc://{self.path}" if self.path else f"tcp://{self.host}:{self.port or '*'}"
+
+
+def parse_ports(text: str) -> range:
+    """Read `FIRST-LAST`, or one port."""
+    match = re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", text, re.A)
+    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= 65535:
+        raise RollcastError(f"{text!r} is no range of ports. Write FIRST-LAST, such as 5556-5587.")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
 @contextmanager

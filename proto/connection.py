@@ -4,18 +4,24 @@ A `Waiting` is a generator that yields the socket that it waits on, or None to g
 Whoever drives it resumes it when that socket is readable, and at least every `TICK_S`.
 """
 
+import struct
 import time
 from collections.abc import Generator
+from contextlib import suppress
+from socket import create_connection
 from typing import TypeAlias, TypeVar
 
 import zmq
 
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
-from rollcast.proto.sockets import RefusalError, new_socket, receive_frames, send_frames
+from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
+from rollcast.proto.sockets import RefusalError, new_socket, receive_frames, send_frames, suit
 from rollcast.runtime.errors import RollcastError
 
 TICK_S = 0.1
+_REFUSALS = 3
+"""Failed handshakes in a row that mean a wrong key, and not a link that has just dropped."""
 
 T = TypeVar("T")
 Waiting: TypeAlias = Generator[zmq.Socket | None, None, T]
@@ -26,22 +32,12 @@ class NoReplyError(RollcastError):
 
 
 class Connection:
-    """One peer, asked one thing at a time."""
+    """One peer, asked one thing at a time. It uses the key beyond loopback, or if asked for it."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.socket = new_socket(zmq.DEALER, address)
-        self.socket.sndhwm = 0  # never block on a peer that has gone
-        self._disconnections = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._last_id = 0
-        try:
-            self.socket.connect(str(address))
-        except zmq.ZMQError as error:
-            self.close()
-            raise RollcastError(
-                f"Cannot connect to {address}: {error.strerror}. Give the host's name and the "
-                "port that it listens on, such as node1:5555."
-            ) from None
+        self._last_id = self._refusals = 0
+        self._connect(None if address.is_private or is_insecure() else load_key())
 
     def send(self, message: Message) -> None:
         self._last_id += 1
@@ -51,17 +47,18 @@ class Connection:
         frames = receive_frames(self.socket)
         return None if frames is None else decode(frames)
 
-    def ask(self, message: Message, timeout_s: float) -> Waiting[Message]:
+    def ask(self, message: Message, timeout_s: float, patient: bool = False) -> Waiting[Message]:
+        """If `patient`, the deadline is only for connecting, and a busy peer may take longer."""
         self.send(message)
         deadline = time.monotonic() + timeout_s
         while True:
-            yield self.socket
+            yield (socket := self.socket)
             reply = self.receive()
             if reply is None:
-                if self._disconnections.poll(0):
-                    self._disconnections.recv_multipart()
-                    raise NoReplyError(f"The connection to {self.address} was lost.")
-                if time.monotonic() > deadline:
+                self.check()
+                if self.socket is not socket:
+                    self.send(message)
+                elif time.monotonic() > deadline and not (patient and self._greeted):
                     raise NoReplyError(f"{self.address} did not answer in {timeout_s:g} s.")
             # An error has id 0 if the peer could not read the request at all.
             elif reply.kind == "error" and reply.fields["id"] in (0, self._last_id):
@@ -70,10 +67,81 @@ class Connection:
             elif reply.fields["id"] == self._last_id:
                 return reply
 
+    def check(self) -> None:
+        """Raise if the peer has gone. After a failed handshake, `socket` is a new one."""
+        while self._events.poll(0):
+            (event,) = struct.unpack_from("=H", self._events.recv_multipart()[0])
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._greeted, self._refusals = True, 0
+            elif self._greeted:
+                self._greeted = False
+                raise NoReplyError(f"The connection to {self.address} was lost.")
+            else:
+                key = self._key_to_try()
+                self.close()
+                self._connect(key)
+                return
+
     def close(self) -> None:
-        self.socket.disable_monitor()
-        self._disconnections.close()
-        self.socket.close()
+        if not self.socket.closed:
+            self.socket.disable_monitor()
+            self._events.close()
+            self.socket.close()
+
+    def _connect(self, key: Key | None) -> None:
+        self.socket, self._key, self._greeted = new_socket(zmq.DEALER), key, False
+        suit(self.socket, self.address)
+        self.socket.sndhwm = 0  # credits bound the queue, and nothing may be dropped
+        if key:
+            self.socket.curve_serverkey = self.socket.curve_publickey = key.public
+            self.socket.curve_secretkey = key.secret
+        self._events: zmq.Socket = self.socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        )
+        try:
+            self.socket.connect(str(self.address))
+        except zmq.ZMQError as error:
+            self.close()
+            raise RollcastError(
+                f"Cannot connect to {self.address}: {error.strerror}. Give the host's name and "
+                "the port that it listens on, such as node1:5555."
+            ) from None
+
+    def _key_to_try(self) -> Key | None:
+        """Work out why a handshake failed. ZeroMQ itself does not always say."""
+        wanted, path = _mechanism_at(self.address), key_path()
+        if wanted == b"NULL" and self._key:
+            raise BadKeyError(
+                f"{self.address} uses no key, so nothing proves who it is. Start it without "
+                "--insecure, or pass --insecure here too."
+            )
+        if wanted != b"CURVE":
+            return self._key
+        if (key := load_key()) is None:
+            raise BadKeyError(
+                f"{self.address} needs a key, and there is none at {path}. Copy the file that "
+                "`rollcast keygen` made for it to there, or name that file in ROLLCAST_KEY."
+            )
+        self._refusals += key == self._key
+        if self._refusals >= _REFUSALS:
+            raise BadKeyError(
+                f"{self.address} refused the key in {path}. Both ends need the same key: copy "
+                "that machine's file here."
+            )
+        return key
+
+
+def _mechanism_at(address: Address) -> bytes | None:
+    """Return the security that a listener names in its ZMTP 3 greeting, if it gives one."""
+    if address.host:
+        with (
+            suppress(OSError),
+            create_connection((address.host.strip("[]"), address.port), 1) as peer,
+        ):
+            peer.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+            with peer.makefile("rb") as stream:
+                return stream.read(32)[12:].rstrip(b"\0")
+    return None
 
 
 def wait_for(waiting: Waiting[T]) -> T:

@@ -12,6 +12,7 @@ from rollcast.proto.spaces import (
     MASK_KEY,
     brief,
     leaf_spaces,
+    leaf_under,
     mask_size,
     space_from_data,
     space_to_data,
@@ -34,6 +35,8 @@ class Description:
     """Whether arguments or wrappers make it differ from what its name alone gives."""
     masked: bool = False
     """Whether `info["action_mask"]` follows the observation's own leaves, as one more."""
+    fps: float = 30.0
+    """The rendered frames that make a second of film."""
 
     @cached_property
     def observation_leaves(self) -> list[Any]:
@@ -43,14 +46,9 @@ class Description:
     @cached_property
     def mask_leaf(self) -> int | None:
         """Which leaf says what actions are allowed, if one does."""
-        space = self.observation_space
-        if (
-            isinstance(space, spaces.Dict)
-            and MASK_KEY in space.spaces
-            and mask_size(self.action_space)
-        ):
-            before = list(space.values())[: list(space).index(MASK_KEY)]
-            return sum(len(leaf_spaces(part)) for part in before)
+        leaf = leaf_under(self.observation_space, MASK_KEY)
+        if leaf is not None and mask_size(self.action_space):
+            return leaf
         return len(self.observation_leaves) - 1 if self.masked else None
 
     @cached_property
@@ -79,6 +77,7 @@ class Description:
             "native": self.native,
             "customized": self.customized,
             "masked": self.masked,
+            "fps": self.fps,
         }
 
     @classmethod
@@ -87,6 +86,7 @@ class Description:
         given = Message("description", defaults | data)
         if not 1 <= given.field("stack", int) <= MAX_STACK:
             raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
+        fps = data.get("fps")
         return cls(
             name=given.field("name", str),
             observation_space=space_from_data(given.field("observation_space", dict)),
@@ -95,4 +95,5 @@ class Description:
             native=given.field("native", bool),
             customized=given.field("customized", bool),
             masked=given.field("masked", bool),
+            fps=float(fps) if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else cls.fps,
         )

@@ -4,6 +4,7 @@ import socket as system
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ import zmq
 
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
+from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import allow_many_files
 
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
 _MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
-_HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS = 2_000, 20_000
+_HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS = 2_000, 15_000
 
 
 class RefusalError(RollcastError):
@@ -37,22 +39,35 @@ def _context() -> zmq.Context:
     return context
 
 
-def new_socket(kind: int, address: Address) -> zmq.Socket:
+def new_socket(kind: int) -> zmq.Socket:
     socket: zmq.Socket = _context().socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_ARRAY_BYTES
-    socket.ipv6 = address.host.startswith("[")
-    # ZeroMQ's own thread answers these, so a slow step is never taken for a dead peer.
-    if not address.path:
-        socket.heartbeat_ivl = _HEARTBEAT_MS
-        socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
     return socket
 
 
-def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> None:
-    for frame in frames[:-1]:
+def suit(socket: zmq.Socket, address: Address) -> None:
+    """Set the options for an address that is about to be bound or connected to."""
+    socket.ipv6 = address.host.startswith("[")
+    # ZeroMQ's own thread answers these, so a slow step is never taken for a dead peer.
+    socket.heartbeat_ivl = 0 if address.path else _HEARTBEAT_MS
+    socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+    # Or, after a long cut, the system would by then be retrying only every few minutes.
+    socket.connect_timeout = _HEARTBEAT_MS
+
+
+def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:
+    """Never block. Return False, having dropped them, if the peer has gone or stopped reading."""
+    try:
+        socket.send(frames[0], _MORE | _NO_WAIT)
+    except zmq.ZMQError as error:
+        if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+            raise
+        return False
+    for frame in frames[1:-1]:
         socket.send(frame, _MORE)
     socket.send(frames[-1])
+    return True
 
 
 def receive_frames(socket: zmq.Socket) -> list[bytes] | None:
@@ -74,19 +89,20 @@ class Request(NamedTuple):
 
 
 class Listener:
-    """A bound socket that many peers send requests to."""
+    """A bound socket that many peers send requests to. Beyond loopback, they need the key."""
 
-    def __init__(self, address: Address) -> None:
-        self.socket = new_socket(zmq.ROUTER, address)
+    def __init__(self, *addresses: Address, ports: Sequence[int] = ()) -> None:
+        """With `ports`, a TCP address takes the first of them that is free."""
+        self.socket = new_socket(zmq.ROUTER)
+        self.socket.router_mandatory = True
+        self.addresses: list[Address] = []
         try:
-            self.socket.bind(str(_bindable(address)))
-        except (zmq.ZMQError, OSError) as error:
-            self.socket.close()
-            raise RollcastError(
-                f"Cannot listen on {address}: {error.strerror}. Give a free port or path on this "
-                "machine, or the port * to let the system pick."
-            ) from None
-        self.address = Address.parse(self.socket.getsockopt_string(zmq.LAST_ENDPOINT))
+            for address in addresses:
+                self.addresses.append(self._bind(address, () if address.path else ports))
+        except BaseException:
+            self.close()
+            raise
+        self.address = self.addresses[0]
 
     def receive(self) -> Request | None:
         """Return the next request, if any. Malformed ones are answered here."""
@@ -100,13 +116,72 @@ class Listener:
     def reply(self, request: Request, message: Message) -> None:
         self.send(request.peer, message, request.message.fields["id"])
 
-    def send(self, peer: bytes, message: Message, request_id: int = 0) -> None:
-        send_frames(self.socket, [peer, *encode(message, request_id)])
+    def send(self, peer: bytes, message: Message, request_id: int = 0) -> bool:
+        return send_frames(self.socket, [peer, *encode(message, request_id)])
 
     def close(self) -> None:
         self.socket.close()
-        if self.address.path:
-            Path(self.address.path).unlink(missing_ok=True)
+        for address in self.addresses:
+            if address.path:
+                Path(address.path).unlink(missing_ok=True)
+
+    def _bind(self, address: Address, ports: Sequence[int]) -> Address:
+        """Each endpoint keeps the options that the socket had when it was bound."""
+        suit(self.socket, address)
+        if key := key_to_listen(address):
+            _admit_only(key.public)
+            self.socket.curve_secretkey, self.socket.curve_server = key.secret, True
+        else:
+            self.socket.curve_server = False
+        for port in ports or [address.port]:
+            try:
+                self.socket.bind(str(_bindable(replace(address, port=port))))
+            except (zmq.ZMQError, OSError) as error:
+                problem = error.strerror
+            else:
+                return Address.parse(self.socket.getsockopt_string(zmq.LAST_ENDPOINT))
+        if ports:
+            raise RollcastError(
+                f"No port from {ports[0]} to {ports[-1]} is free on {address.host}: {problem}. "
+                "Give a wider range in --worker-ports."
+            )
+        raise RollcastError(
+            f"Cannot listen on {address}: {problem}. Give a free port or path on this machine, or "
+            "the port * to let the system pick."
+        )
+
+
+def key_to_listen(address: Address) -> Key | None:
+    """Return the key that peers will need, or None if they will need none."""
+    if address.is_private or is_insecure():
+        return None
+    if key := load_key():
+        return key
+    raise BadKeyError(
+        f"Listening on {address} needs a key, and there is none at {key_path()}. Run `rollcast "
+        "keygen` and copy that file to each machine, or pass --insecure on a trusted network."
+    )
+
+
+class _OneKey(NamedTuple):
+    public: bytes
+
+    def callback(self, _domain: str, client: bytes) -> bool:
+        return client == self.public
+
+
+@cache
+def _authenticator() -> Any:
+    from zmq.auth.thread import ThreadAuthenticator  # it loads asyncio
+
+    authenticator = ThreadAuthenticator(_context())
+    authenticator.start()
+    return authenticator
+
+
+def _admit_only(public: bytes) -> None:
+    """CURVE alone lets in any client that knows the server's public key."""
+    _authenticator().configure_curve_callback("*", _OneKey(public))
 
 
 def _bindable(address: Address) -> Address:

@@ -31,6 +31,13 @@ def leaf_spaces(space: Space) -> list[Any]:
     return [space]
 
 
+def leaf_under(space: Space, key: str) -> int | None:
+    """Return the number of the first leaf under a Dict's `key`, if it has that key."""
+    if not isinstance(space, spaces.Dict) or key not in space.spaces:
+        return None
+    return sum(len(leaf_spaces(part)) for part in list(space.values())[: list(space).index(key)])
+
+
 def brief(space: Space) -> str:
     """Return a space on one line, for a message."""
     return " ".join(repr(space).split())[:300]

@@ -27,6 +27,25 @@ class Step(NamedTuple):
     """(environment, return, length) for each real end, untouched by clipping and lost lives."""
 
 
+def join_steps(steps: Sequence[Step]) -> Step:
+    """Return the steps of single environments as one group's."""
+
+    def joined(parts: Sequence[Leaves]) -> Leaves:
+        return tuple(map(np.concatenate, zip(*filter(None, parts), strict=True)))
+
+    reward, terminated, truncated = joined([step[1:4] for step in steps])
+    keys, absent = {key: None for step in steps for key in step.info}, np.full(1, np.nan)
+    return Step(
+        joined([step.observation for step in steps]),
+        reward,
+        terminated,
+        truncated,
+        joined([step.final_observation for step in steps]),
+        {key: np.concatenate([step.info.get(key, absent) for step in steps]) for key in keys},
+        [(env, *episode[1:]) for env, step in enumerate(steps) for episode in step.episodes],
+    )
+
+
 def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -> Leaves:
     """Return `rows` values of the space with these leaves, checked against it."""
     return tuple(

@@ -1,7 +1,7 @@
 """Supervised child processes, from the parent's side. `lifeline` is the child's side.
 
-A child's standard input is a pipe that is never written. It closes when the parent stops the
-child or dies in any way, and the child then exits, so no process outlives its parent.
+A child's standard input is a pipe from its parent, which writes a byte to stop it. The pipe closes
+if the parent dies in any way. The child exits on either, so no process outlives its parent.
 """
 
 import os
@@ -54,9 +54,7 @@ class Child:
                 start_new_session=True,
             )
         self.channel = Channel(ours)
-        self.channel.send(
-            {"spec": spec, "parent": os.getpid(), "scratch": str(scratch) if scratch else None}
-        )
+        self.channel.send({"spec": spec, "scratch": str(scratch) if scratch else None})
 
     @property
     def pid(self) -> int:
@@ -86,8 +84,9 @@ class Child:
         return f"{self.name} {fate}." + (f" Its output is in {self._log}." if self._log else "")
 
     def _release(self) -> None:
-        if self._process.stdin:
-            self._process.stdin.close()
+        if (lifeline := self._process.stdin) and not lifeline.closed:
+            with suppress(BrokenPipeError), lifeline:
+                lifeline.write(b".")
 
     def _wait(self, deadline: float) -> None:
         with suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,6 @@
 """A supervised child's side: it reports to its parent, and exits when the parent has gone."""
 
 import faulthandler
-import json
 import os
 import shutil
 import signal
@@ -13,6 +12,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import msgpack
+
 from rollcast.runtime.errors import explain
 
 GRACE_S = 3.0
@@ -20,7 +21,7 @@ GRACE_S = 3.0
 
 
 class Channel:
-    """JSON documents between a parent and its child."""
+    """Plain documents between a parent and its child."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -30,25 +31,20 @@ class Channel:
     def send(self, document: dict[str, Any]) -> None:
         # A dead peer is noticed by whoever reads next.
         with suppress(ConnectionError):
-            self._connection.send_bytes(json.dumps(document).encode())
+            self._connection.send_bytes(msgpack.packb(document))
 
     def receive(self, timeout_s: float | None = 0.0) -> Any:
         """Return the next document, or None after `timeout_s`. Raise EOFError once closed."""
         if self._connection.poll(timeout_s):
-            return json.loads(self._connection.recv_bytes())
+            return msgpack.unpackb(self._connection.recv_bytes(), strict_map_key=False)
         return None
 
 
-def when_parent_goes(act: Callable[[], None]) -> None:
-    """Call `act` on a thread once standard input closes. Other code gets an empty input."""
+def when_parent_goes(act: Callable[[bool], None]) -> None:
+    """Call `act(died)` on a thread once standard input ends. Other code gets an empty input."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        act()
-
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=lambda: act(not os.read(lifeline, 1)), daemon=True).start()
 
 
 def set_watchdog(seconds: float) -> None:
@@ -60,13 +56,17 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` as the whole of a `children.Child` process."""
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
-    birth = parent.receive(None)
+    birth, orphaned, parted = parent.receive(None), threading.Event(), threading.Event()
 
     def tidy_up() -> None:
-        if birth["scratch"] and os.getppid() != birth["parent"]:
+        parted.wait(0.2)  # a parent's death may show on the channel first
+        if birth["scratch"] and orphaned.is_set():
             shutil.rmtree(birth["scratch"], ignore_errors=True)
 
-    def leave() -> None:
+    def leave(died: bool) -> None:
+        if died:
+            orphaned.set()
+        parted.set()
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(GRACE_S)
         tidy_up()
@@ -77,6 +77,8 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
         sys.exit(128 + number)
 
     signal.signal(signal.SIGTERM, unwind)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends a rank's to its children too
+        signal.signal(number, lambda *_: None)
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)  # the log then shows where a step hung
     when_parent_goes(leave)
@@ -85,4 +87,5 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     except Exception as error:
         parent.send({"error": explain(error)})
     finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         tidy_up()

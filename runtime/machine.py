@@ -17,6 +17,10 @@ def usable_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def under_slurm() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
 def available_memory() -> int:
     """Return the bytes that are free here, or the limit of a container or a job if that is less."""
     limits = [psutil.virtual_memory().available]

@@ -1,9 +1,12 @@
-"""Turns Ctrl-C and SIGTERM into a request that a loop honours when it is safe to."""
+"""Turns signals into requests that a loop honours when it is safe to."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
+SAVE_SIGNAL = signal.SIGUSR1
 
 
 @dataclass
@@ -12,6 +15,8 @@ class StopRequest:
     """Interrupt rather than wait to be asked, as suits work that has nothing to save."""
     signal: int = 0
     """The number of the signal that asked, or 0."""
+    save: bool = False
+    """Whether a checkpoint has been asked for, with no stop."""
 
 
 @contextmanager
@@ -20,12 +25,15 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
     request = StopRequest(at_once)
 
     def note(number: int, _frame: object) -> None:
-        if request.at_once or request.signal == number == signal.SIGINT:
+        if number == SAVE_SIGNAL:
+            request.save = True
+        elif request.at_once or request.signal == number == signal.SIGINT:
             request.at_once = False
             raise KeyboardInterrupt
-        request.signal = number
+        else:
+            request.signal = number
 
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, note) for number in (*STOP_SIGNALS, SAVE_SIGNAL)}
     try:
         yield request
     finally:

@@ -16,7 +16,8 @@ LAYOUTS = {"Rollcast": [], "`lag=0`": ["layout.lag=0"], "`envs=inline`": ["layou
 
 
 def time_peer(name: str, *settings: str) -> float:
-    return float(output_of(str(Path(__file__).with_name("peer.py")), name, *settings).split()[-1])
+    peer = str(Path(__file__).with_name("peer.py"))
+    return float(output_of(sys.executable, peer, name, *settings).split()[-1])
 
 
 def best_peer_settings(name: str) -> tuple[str, str]:
@@ -29,17 +30,7 @@ def best_peer_settings(name: str) -> tuple[str, str]:
 
 
 def time_rollcast(name: str, layout: list[str]) -> float:
-    work = WORKLOADS[name]
-    overrides = [
-        f"environment={work.preset}",
-        f"environment.count={work.envs}",
-        f"agent.unroll={work.unroll}",
-        f"agent.minibatch={work.minibatch}",
-        f"agent.epochs={work.epochs}",
-        f"training.steps={work.steps}",
-        "training.target_return=null",
-    ]
-    with trained([*overrides, *work.overrides, *layout]) as run:
+    with trained([*WORKLOADS[name].settings, *layout]) as run:
         return summary_of(run)["steps_per_second"]
 
 

@@ -9,19 +9,41 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+ROLLCAST = sys.executable, "-m", "rollcast.cli.main"
+
 
 def output_of(*command: str) -> str:
-    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
 
 
 @contextmanager
+def training(overrides: Sequence[str]) -> Iterator[tuple[subprocess.Popen, Path]]:
+    """Start a run. Its folder is under the working one, which a cluster's nodes share."""
+    with (
+        tempfile.TemporaryDirectory(prefix=".measuring-", dir=".") as folder,
+        subprocess.Popen(
+            [*ROLLCAST, "train", *overrides, f"run_dir={folder}"], stdout=subprocess.DEVNULL
+        ) as process,
+    ):
+        try:
+            yield process, Path(folder)
+        finally:
+            process.terminate()
+
+
+@contextmanager
 def trained(overrides: Sequence[str]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        output_of("-m", "rollcast.cli.main", "train", *overrides, f"run_dir={folder}")
-        yield Path(folder)
+    with training(overrides) as (process, run):
+        finish(process)
+        yield run
+
+
+def finish(process: subprocess.Popen) -> None:
+    if process.wait():
+        sys.exit(f"This failed: {process.args}")
 
 
 def summary_of(run: Path) -> dict[str, Any]:
@@ -29,7 +51,7 @@ def summary_of(run: Path) -> dict[str, Any]:
 
 
 def mean_test_return(run: Path, episodes: int) -> float:
-    output_of("-m", "rollcast.cli.main", "test", str(run), "--episodes", str(episodes))
+    output_of(*ROLLCAST, "test", str(run), "--episodes", str(episodes))
     return json.loads((run / "test-results.json").read_text())["mean_return"]
 
 

@@ -18,6 +18,19 @@ class Workload(NamedTuple):
     def steps(self) -> int:
         return self.rounds * self.envs * self.unroll
 
+    @property
+    def settings(self) -> list[str]:
+        return [
+            f"environment={self.preset}",
+            f"environment.count={self.envs}",
+            f"agent.unroll={self.unroll}",
+            f"agent.minibatch={self.minibatch}",
+            f"agent.epochs={self.epochs}",
+            f"training.steps={self.steps}",
+            "training.target_return=null",
+            *self.overrides,
+        ]
+
 
 _CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31)
 WORKLOADS = {

@@ -16,7 +16,9 @@ def shell(tmp_path):
     """Runs the installed commands, and fails the test if a process or a socket outlives them."""
     with tempfile.TemporaryDirectory() as temporary:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        shell = Shell(tmp_path, os.environ | {"PATH": path, "TMPDIR": temporary})
+        ours = {"PATH": path, "TMPDIR": temporary, "ROLLCAST_KEY": str(tmp_path / "key")}
+        outer = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "ROLLCAST_"))}
+        shell = Shell(tmp_path, outer | ours)
         try:
             yield shell
             shell.stop_all()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -55,6 +56,19 @@ class Counter(gym.Env):
         _, t, length = self.state.tolist()
         over = t == length
         return self.state, t, over and length % 2 == 1, over and length % 2 == 0, {"t": t}
+
+
+class Gated(Counter):
+    """Takes no step until the file `gate` is there."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.05)
+        return super().step(action)
 
 
 def counters(num_envs, mode, opaque=False):
@@ -122,6 +136,8 @@ class Fragile(Constant):
                     raise ZeroDivisionError("the simulator fell over")
                 case "hang":
                     time.sleep(1000)
+                case "slow":
+                    time.sleep(20)
                 case "crash":
                     os.kill(os.getpid(), signal.SIGKILL)
                 case "not_finite":
@@ -139,6 +155,41 @@ class Fragile(Constant):
         except FileExistsError:
             return False
         return True
+
+
+class Selfish(Fragile):
+    """Needs a process and a working folder to itself."""
+
+    made = False
+
+    def __init__(self, fault=None, marker=None):
+        assert not Selfish.made, "there can be only one instance a process"
+        Selfish.made = True
+        if fault:
+            Path("state.lock").touch(exist_ok=False)
+        print("a word on stderr", file=sys.stderr)
+        super().__init__(fault, marker)
+
+
+class Painter(Counter):
+    """Renders red, and counts how often in `info`. Or it fails to, in the way that it is told."""
+
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, fault=None):
+        super().__init__()
+        self.fault, self.renders = fault, 0
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, info | {"renders": self.renders}
+
+    def render(self):
+        self.renders += 1
+        if self.fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        assert self.fault != "raise" and self.render_mode == "rgb_array"
+        return np.full((75, 101, 3), (255, 0, 0), np.uint8)
 
 
 class Recall(gym.Env):

@@ -7,8 +7,8 @@ from rollcast.accel.backend import load_backend
 from rollcast.actors.collector import Collector, begin
 from rollcast.agents import Policy, Rank
 from rollcast.agents.registry import make_agent
-from rollcast.envserver.group import describe
 from rollcast.envserver.links import InlineLink
+from rollcast.envserver.making import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.learner.collective import Solo
 from rollcast.proto.connection import wait_for

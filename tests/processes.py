@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -10,11 +11,17 @@ from pathlib import Path
 
 import psutil
 
-from rollcast.experiments.config import validate
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import list_checkpoints, load_checkpoint
 
 ENVS = Path(__file__).with_name("envs.py")
+EXAMPLES = Path(__file__).parent.parent / "examples"
+ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
+
+
+def free_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        return unused.getsockname()[1]
 
 
 def until(condition, timeout_s=120):
@@ -29,6 +36,10 @@ class Command(subprocess.Popen):
     @property
     def output(self):
         return self.log.read_text()
+
+    @property
+    def is_stopped(self):
+        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
 
     def wait_for(self, pattern):
         def found():
@@ -61,26 +72,35 @@ class Run:
 
     @property
     def checkpoint(self):
-        config = validate(RunFolder(self.path).read_config())
-        return load_checkpoint(list_checkpoints(self.path / "checkpoints")[-1], config.agent)
+        return RunFolder(self.path).last_checkpoint()
 
     @property
     def progress(self):
         with (self.path / "progress.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 
+    @property
+    def episodes(self):
+        lines = (self.path / "episodes.csv").read_text().split("\n")[1:-1]
+        return [list(map(float, line.split(","))) for line in lines]
+
+    def goes_on(self):
+        """Wait for more steps than any round that is already in flight could give."""
+        rows = len(self.progress)
+        until(lambda: len(self.progress) >= rows + 3)
+
 
 class Shell:
     def __init__(self, folder, environment):
         self.folder, self.environment, self._commands = folder, environment, []
 
-    def start(self, *words):
+    def start(self, *words, **variables):
         log = self.folder / f"command-{len(self._commands)}.txt"
         with log.open("w") as output:
             command = Command(
                 list(map(str, words)),
                 cwd=self.folder,
-                env=self.environment,
+                env=self.environment | {name: str(value) for name, value in variables.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
@@ -90,13 +110,20 @@ class Shell:
         self._commands.append(command)
         return command
 
-    def run(self, *words, status=0):
-        return self.start(*words).finish(status)
+    def run(self, *words, status=0, **variables):
+        return self.start(*words, **variables).finish(status)
 
     def train(self, *overrides, launcher=("rollcast", "train"), status=0):
         run = Run(self.folder / f"run-{len(self._commands)}")
         run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
         return run
+
+    def under_way(self, *words, run="run"):
+        """Start a run that has no end, and wait until it is learning."""
+        endless = "training.steps=null", "training.target_return=null", f"run_dir={run}"
+        command = self.start(*words, *endless)
+        command.wait_for(r"(?m)^[\d,]+ steps")
+        return command, Run(self.folder / run)
 
     def score(self, run, episodes=20):
         self.run("rollcast", "test", run.path, "--episodes", episodes)
@@ -108,7 +135,7 @@ class Shell:
         return server
 
     def stop_all(self):
-        for command in self._commands:
+        for command in reversed(self._commands):
             command.terminate()
             command.wait(30)
 

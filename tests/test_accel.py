@@ -21,6 +21,9 @@ NETWORKS = {
     "unbiased": Network(
         (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
     ),
+    "scorer": Network(
+        (Encoder((5,), layers=TOWER),), (Head((*TOWER, Dense(1)), scores=6), Head((Dense(1),)))
+    ),
     "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
 }
 
@@ -36,14 +39,15 @@ def reference(network, parameters, inputs):
         return x
 
     encoded = []
-    for n, (encoder, x) in enumerate(zip(network.encoders, inputs, strict=True)):
+    for n, (encoder, x) in enumerate(zip(network.encoders, inputs, strict=False)):
         x = x * encoder.scale
         for i, conv in enumerate(encoder.convs):
             weight = named[f"encoder.{n}.conv.{i}.weight"].permute(0, 3, 1, 2)
             x = torch.conv2d(x, weight, named[f"encoder.{n}.conv.{i}.bias"], conv.stride).relu()
         encoded.append(dense(f"encoder.{n}", encoder.layers, x.movedim(1, -1).flatten(1)))
     outputs = [
-        dense(f"head.{n}", h.layers, torch.cat(encoded, 1)) for n, h in enumerate(network.heads)
+        dense(f"head.{n}", h.layers, inputs[-1] if h.scores else torch.cat(encoded, 1)).flatten(1)
+        for n, h in enumerate(network.heads)
     ]
     for n, head in enumerate(network.heads):
         if head.constants:
@@ -84,7 +88,7 @@ def random_inputs(network, rows, rng):
         if encoder.convs
         else rng.standard_normal((rows, *encoder.shape), np.float32)
         for encoder in network.encoders
-    ]
+    ] + [rng.standard_normal((rows, 7, h.scores), np.float32) for h in network.heads if h.scores]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -95,11 +99,11 @@ def test_outputs_and_gradients_equal_autograd(network, rows, threads):
     check_against_torch(network, random_inputs(network, rows, rng), threads, rng)
 
 
-@pytest.mark.parametrize("rows", [2, 70])
-def test_images_on_a_still_background_give_the_same_answer(rows):
+@pytest.mark.parametrize(("rows", "dtype"), [(2, np.uint8), (70, np.uint8), (70, np.int8)])
+def test_images_on_a_still_background_give_the_same_answer(rows, dtype):
     rng = np.random.default_rng(0)
     vectors, noise = random_inputs(NETWORKS["mixed"], rows, rng)
-    images = np.where(rng.random(noise.shape) < 0.03, noise, noise[0])
+    images = np.where(rng.random(noise.shape) < 0.03, noise, noise[0]).view(dtype)
     assert mostly_still(images) and not mostly_still(noise)
     check_against_torch(NETWORKS["mixed"], [vectors, images], 1, rng)
 

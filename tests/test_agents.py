@@ -15,7 +15,7 @@ from rollcast.actors.job import Job
 from rollcast.actors.redeemer import Redeemer
 from rollcast.agents import Context
 from rollcast.agents.registry import built_in_agents, make_agent
-from rollcast.envserver.group import describe
+from rollcast.envserver.making import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.presets import compose
 from rollcast.proto.description import Description
@@ -154,6 +154,30 @@ class Inspector(torch.nn.Module):
     def forward(self, observation):
         assert observation["a"].shape[1:] == (2, 36, 36)
         return torch.cat([observation["z"][0], observation["a"].amax((2, 3))], dim=1)
+
+
+def test_centred_images_lose_their_background_for_actor_and_learner_alike():
+    echo = recipe("Echo", observes="image", takes="discrete")
+    agent = agent_for(echo, unroll=4, epochs=1, center_images=True)
+    learner, _ = play_and_learn(agent, echo)
+    mean = learner.weights()["image_moments.0"][1].reshape(3, 40, 38)
+    (rollout,) = collect(echo, unroll=4, policy=agent.policy(load_backend(), learner.weights()))
+    (images,), (centred,) = (
+        agent.features(rollout.observations()),
+        learner.inputs(rollout.observations()),
+    )
+    assert mean.std() > 10 and abs(centred - (images - mean) / 2).max() <= 1
+    acted = rollout.recorded["params"].reshape(12, 3)
+    np.testing.assert_allclose(learner.model.infer([centred])[0][:12], acted, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "settings"), [("ppo", {}), ("dqn", {"dueling": True})])
+def test_one_network_scores_every_described_action(name, settings):
+    tetris = Recipe("TetrisSim-v0")
+    agent = agent_for(tetris, name, unroll=40, hidden=[5], **settings)
+    learner, _ = play_and_learn(agent, tetris, steps=2000, rounds=2)
+    assert [t.shape for t in agent.network.within("head.0")] == [(12, 5), (5,), (5, 1), (1,)]
+    assert learner.state()["optimizer.mean"][:60].any()
 
 
 def test_a_users_network_is_given_the_observations_tree():

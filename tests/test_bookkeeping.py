@@ -14,8 +14,11 @@ from rollcast.deploy.layout import Sizes, cores_per_rank, divide, seat_groups
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.roster import Roster
 from rollcast.learner import checkpoints
+from rollcast.learner.collective import Solo
 from rollcast.learner.config import TrainingConfig
-from rollcast.learner.credits import FreeRunning, InStep
+from rollcast.learner.credits import Ledger
+from rollcast.learner.events import Event, Incidents
+from rollcast.learner.outages import Outages
 from rollcast.learner.tally import Episode, Tally
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
@@ -27,7 +30,7 @@ def redeem(ledger, credit):
 
 @given(st.sampled_from([0, 1]), st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=60))
 def test_whatever_the_order_of_events_each_round_has_its_index_and_version(lag, events):
-    ledger, version = InStep([0, 1], lag), 0
+    ledger, version = Ledger([0, 1], lag), 0
     for group, fails in events:
         if credit := ledger.issue(group, version):
             assert ledger.issue(group, version) is None
@@ -43,7 +46,7 @@ def test_whatever_the_order_of_events_each_round_has_its_index_and_version(lag, 
 
 @given(st.integers(0, 3), st.integers(0, 2**32))
 def test_free_running_groups_never_pass_the_lag_bound_and_never_stall(bound, seed):
-    rng, ledger = np.random.default_rng(seed), FreeRunning([0, 1, 2], bound)
+    rng, ledger = np.random.default_rng(seed), Ledger([0, 1, 2], bound, free=True)
     out, version, indices = {}, 0, {0: [], 1: [], 2: []}
     for _ in range(150):
         out |= {group: c for group in ledger.groups if (c := ledger.issue(group, version))}
@@ -63,8 +66,51 @@ def test_free_running_groups_never_pass_the_lag_bound_and_never_stall(bound, see
     assert bound < 2 or len(indices[0]) > len(indices[2])
 
 
+@given(st.sampled_from([0, 1]), st.integers(0, 40), st.integers(0, 2**32))
+def test_rounds_go_on_in_order_and_within_the_lag_when_a_group_goes(lag, goes_at, seed):
+    rng, ledger = np.random.default_rng(seed), Ledger([0, 1, 2], lag)
+    out, version, indices, absent = {}, 0, {0: [], 1: [], 2: []}, set()
+    for turn in range(150):
+        out |= {g: c for g in ledger.groups if g not in absent and (c := ledger.issue(g, version))}
+        if turn >= goes_at and not ledger.free and out.pop(2, None):
+            ledger.fault(2)
+            ledger.free, absent = True, {2}
+        elif ledger.ready:
+            taken = ledger.take()
+            assert len(taken) == 3 and all(version - d.carry.version <= lag for d in taken)
+            for delivery in taken:
+                indices[delivery.group].append(delivery.carry.index)
+            version += 1
+        else:
+            redeem(ledger, out.pop(rng.choice(list(out))))
+    assert version > 30 > len(indices[2])
+    assert all(taken == list(range(len(taken))) for taken in indices.values())
+
+
+def test_one_death_is_one_incident_however_many_groups_notice():
+    incidents = Incidents(window=3)
+
+    def is_new(server, symptom, rounds):
+        return incidents.is_new(Event("", "fault", server, symptom), rounds)
+
+    assert is_new("a", "lost 0", 10)
+    assert not is_new("a", "lost 1", 10) and not is_new("a", "unreachable 0", 12)
+    assert is_new("b", "lost 2", 12) and is_new("", "", 12) and is_new("", "", 12)
+    assert is_new("a", "lost 1", 12)  # it had been opened again since
+    assert is_new("a", "lost 0", 16)
+
+
+def test_a_group_is_back_once_its_server_is_heard_and_all_is_lost_only_when_all_are_gone():
+    outages = Outages({0: "a", 1: "b"}, heard={"a": 9, "b": 9}, patience_s=5, since={0: 10})
+    assert not outages.take_returned() and not outages.hopeless(1000)
+    outages.since[1] = 20
+    assert not outages.hopeless(24) and outages.hopeless(26)
+    outages.heard["a"] = 27
+    assert outages.take_returned() == [0] and not outages.hopeless(28)
+
+
 def test_a_fault_asks_for_the_same_rollout_in_a_new_epoch_from_a_reset():
-    ledger = InStep([3], lag=1)
+    ledger = Ledger([3], lag=1)
     redeem(ledger, ledger.issue(3, 0))
     lost = ledger.issue(3, 0)
     ledger.fault(3)
@@ -118,7 +164,8 @@ def test_a_recurrent_minibatch_never_grows_unasked():
 
 
 def test_groups_are_spread_over_servers_in_proportion():
-    assert sorted(seat_groups(Sizes(12, 4, 1), [32, 16])) == [0, 0, 1]
+    assert seat_groups(Sizes(12, 4, 1), [32, 16]) == [0, 0, 1]
+    assert seat_groups(Sizes(4, 1, 2), [2, 2]) == [0, 0, 1, 1]  # so each rank has one on each
 
 
 def test_ranks_share_only_the_cores_that_they_have_in_common():
@@ -141,7 +188,7 @@ def save(tmp_path):
     learner = agent.learner(alone())
 
     def save(steps):
-        checkpoints.save_checkpoint(tmp_path, agent, learner, Tally(steps), keep=2)
+        checkpoints.Saver(tmp_path, 2, agent.description, learner, Solo(), [])(Tally(steps))
         return learner.weights()["parameters"]
 
     return save
@@ -153,9 +200,7 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, sav
         patch.setattr(checkpoints, "write_json", None)
         save(2)
     (path,) = checkpoints.list_checkpoints(tmp_path)
-    np.testing.assert_array_equal(
-        checkpoints.load_checkpoint(path, PPOConfig(name="ppo")).weights["parameters"], saved
-    )
+    np.testing.assert_array_equal(checkpoints.Checkpoint.open(path).weights["parameters"], saved)
     save(3), save(10)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["step-000000000003", "step-000000000010"]
 
@@ -173,4 +218,4 @@ def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, save, name, content
     (path,) = checkpoints.list_checkpoints(tmp_path)
     (path / name).write_text(contents)
     with pytest.raises(RollcastError, match=cause):
-        checkpoints.load_checkpoint(path, PPOConfig(name="ppo"))
+        _ = checkpoints.Checkpoint.open(path).weights

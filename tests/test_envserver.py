@@ -2,22 +2,27 @@
 
 import signal
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import psutil
 import pytest
 from envs import SPACES
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from playing import recipe
-from processes import ENVS, until
+from processes import ENVS, free_port, until
 
 from rollcast.envserver.client import survey
-from rollcast.envserver.group import Group, describe
+from rollcast.envserver.group import Group
 from rollcast.envserver.links import ServedLink
+from rollcast.envserver.making import describe, make_group
 from rollcast.envserver.observing import Observer
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.proto.codec import Message
+from rollcast.proto.codec import MAX_HEADER_BYTES, Message, encode
 from rollcast.proto.connection import Connection, wait_for
 from rollcast.proto.sockets import Listener, RefusalError
 from rollcast.proto.spaces import flatten
@@ -75,6 +80,97 @@ def test_no_action_is_applied_twice_or_in_an_old_epoch(shell):
         server.socket.send_multipart([b"not", b"a message"])
         assert until(server.receive).fields["code"] == "bad_request"
         assert ask(server, "hello").fields["capacity"] == 8
+
+
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.binary(max_size=8),
+    lambda inner: st.lists(inner, min_size=1, max_size=3) | st.dictionaries(st.text(), inner),
+    max_leaves=4,
+)
+
+
+@st.composite
+def spoiled(draw, message):
+    """Return the frames of a message that has been truncated, oversized or mistyped."""
+    version, packed, *buffers = map(bytes, encode(message))
+    header = msgpack.unpackb(packed)
+    match draw(st.sampled_from(["cut", "few", "many", "huge", "claims", "field", "array"])):
+        case "cut":
+            frames = [version, packed, *buffers]
+            index = draw(st.integers(0, len(frames) - 1))
+            frames[index] = frames[index][: draw(st.integers(0, len(frames[index]) - 1))]
+            return frames
+        case "few":
+            return [version, packed, *buffers][: draw(st.integers(1, 1 + len(buffers)))]
+        case "many":
+            return [version, packed, *buffers, *[b"x"] * draw(st.sampled_from([1, 2000]))]
+        case "huge":
+            header["padding"] = bytes(MAX_HEADER_BYTES)
+        case "claims":
+            header["arrays"], buffers = (
+                [["action.0", "<i8", [2 ** draw(st.integers(20, 63))]]],
+                [b""],
+            )
+        case "field":
+            header[draw(st.sampled_from(["kind", "id", *message.fields]))] = draw(JUNK)
+        case "array":
+            header["arrays"], buffers = [["action.0", "<i8", [1]]], [bytes(8)]
+            header["arrays"][0][draw(st.integers(0, 2))] = draw(JUNK)
+    return [version, msgpack.packb(header), *buffers]
+
+
+def test_every_spoiled_message_gets_an_error_and_the_server_serves_on(shell):
+    address = Address.parse(shell.serve(f"{ENVS}:Counter", "--workers", 1).address)
+    seat, action = {"run": "run", "group": 0, "epoch": 0}, {"action.0": np.zeros(1, np.int64)}
+    with ExitStack() as stack:
+        server = stack.enter_context(closing(Connection(address)))
+        port = ask(server, "open", **seat, size=1).fields["port"]
+        worker = stack.enter_context(closing(Connection(Address(address.host, port))))
+        ask(worker, "reset", **seat, seq=0, seeds=[0])
+        requests = [
+            (server, Message("open", seat | {"size": 1})),
+            (worker, Message("step", seat | {"seq": 1}, action)),
+            (worker, Message("reset", seat | {"seq": 1, "seeds": [0]})),
+            (worker, Message("look", {"group": 0, "envs": [0], "side": 64})),
+        ]
+
+        @settings(max_examples=250, suppress_health_check=list(HealthCheck))
+        @given(st.data())
+        def refuses(data):
+            peer, message = requests[data.draw(st.integers(0, len(requests) - 1))]
+            peer.socket.send_multipart(data.draw(spoiled(message)))
+            assert peer.socket.poll(30_000)
+            reply = peer.receive()
+            assert (reply.kind, reply.fields["code"]) == ("error", "bad_request")
+
+        refuses()
+        assert ask(worker, "step", action, **seat, seq=1).arrays["reward"] == [1]
+        assert ask(server, "hello").kind == "welcome"
+
+
+def test_workers_keep_to_their_ports(shell):
+    port = free_port()
+    server = shell.serve("cartpole", "--workers", 1, "--worker-ports", f"{port}-{port}")
+    with closing(Connection(Address.parse(server.address))) as door:
+        assert ask(door, "open", run="run", group=0, epoch=0, size=1).fields["port"] == port
+    taken = "envserver", "cartpole", "--worker-ports", port
+    assert f"No port from {port} to {port} is free" in shell.run(*taken, "--workers", 1, status=1)
+    assert "each of the 2 workers" in shell.run(*taken, "--workers", 2, status=1)
+
+
+@pytest.mark.parametrize("name", ["Counter", "Recall"])
+def test_an_isolated_group_steps_as_a_plain_one_does(name):
+    plain = recipe(name, **({"masked": "info"} if name == "Recall" else {}))
+    with closing(make_group(replace(plain, isolate=True), 2)) as apart:
+        together = make_group(plain, 2)
+        np.testing.assert_equal(seen := apart.reset([3, 4]), together.reset([3, 4]))
+        assert apart.description == together.description
+        for _ in range(12):
+            action = (seen[-1].argmax(axis=1) if name == "Recall" else np.zeros(2, np.int64),)
+            ours, theirs = apart.step(action), together.step(action)
+            np.testing.assert_equal(tuple(ours), (*theirs[:-1], list(theirs.episodes)))
+            seen = ours.observation
+        np.testing.assert_equal(tuple(apart.look([1])[0]), tuple(together.look([1])[0]))
 
 
 def test_an_error_reply_carries_the_environments_traceback(shell):

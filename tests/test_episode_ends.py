@@ -10,7 +10,8 @@ from safetensors.numpy import load_file
 from rollcast.accel.backend import load_backend
 from rollcast.agents.returns import gae
 from rollcast.agents.rollout import side_by_side
-from rollcast.envserver.group import Group, describe
+from rollcast.envserver.group import Group
+from rollcast.envserver.making import describe
 from rollcast.envserver.recipe import Recipe
 
 MODES = ["NextStep", "SameStep", "Disabled"]

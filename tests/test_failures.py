@@ -6,10 +6,8 @@ import signal
 import socket
 
 import pytest
-from processes import ENVS, Run, until
+from processes import ALONE, ENVS, RANKS, until
 
-ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
-ENDLESS = "training.steps=null", "training.target_return=null", "run_dir=run"
 FRAGILE = f"environment.id={ENVS}:Fragile", "agent.unroll=16", "training.steps=512"
 both_ways = pytest.mark.parametrize("launcher", [ALONE, RANKS], ids=["alone", "ranks"])
 
@@ -93,7 +91,7 @@ def test_when_restarts_run_out_the_run_saves_and_shows_the_first_error(shell, la
     run = shell.train(*FRAGILE, *always, launcher=launcher, status=1)
     assert re.search(r'(?s)error: .*max_restarts.*envs.py", line.*fell over', run.output)
     assert run.summary["stop_reason"] == "error"
-    assert run.checkpoint.steps == run.summary["steps"]
+    assert run.checkpoint.tally.steps == run.summary["steps"]
 
 
 def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
@@ -116,32 +114,26 @@ def test_an_error_on_one_rank_ends_them_all_with_its_traceback(shell):
     assert re.search(r"(?s)Rank 1 failed.*Traceback.*only on this rank", command.output)
 
 
-def under_way(shell, *words):
-    command = shell.start(*words, *ENDLESS)
-    command.wait_for(r"steps  return")
-    return command, Run(shell.folder / "run")
-
-
 @pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
 def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
-    command, run = under_way(shell, *launcher)
+    command, run = shell.under_way(*launcher)
     os.killpg(command.pid, signal.SIGINT)  # the whole group, as a terminal does
     assert "Traceback" not in command.finish(130)
     shell.assert_nothing_left()
     assert run.summary["stop_reason"] == "interrupted"
-    assert run.checkpoint.steps == run.summary["steps"] > 0
+    assert run.checkpoint.tally.steps == run.summary["steps"] > 0
 
 
 @pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
 def test_a_killed_run_leaves_nothing_behind(shell, launcher):
-    command, _ = under_way(shell, *launcher)
+    command, _ = shell.under_way(*launcher)
     assert command.descendants("rollcast.envserver.worker")
     command.kill()
     shell.assert_nothing_left()
 
 
 def test_a_killed_actor_is_replaced(shell):
-    command, run = under_way(shell, *ALONE)
+    command, run = shell.under_way(*ALONE)
     command.descendants("rollcast.actors.actor")[0].kill()
     command.wait_for("Restarting. Actor 0 was killed by signal 9")
     until(lambda: run.progress[-1]["time/restarts"] == "1")
@@ -151,7 +143,7 @@ def test_a_killed_actor_is_replaced(shell):
 
 def test_a_server_is_held_by_one_run_until_that_run_dies(shell):
     servers = f"environment.servers=[{shell.serve('CartPole-v1').address}]"
-    first, _ = under_way(shell, *ALONE, servers)
+    first, _ = shell.under_way(*ALONE, servers)
     assert "Another run holds" in refused(shell, ALONE, servers, "environment.connect_timeout_s=1")
     first.kill()
     assert shell.train(servers, "training.steps=256").summary["steps"] == 256
@@ -159,7 +151,71 @@ def test_a_server_is_held_by_one_run_until_that_run_dies(shell):
 
 def test_a_run_whose_server_has_gone_saves_and_says_so(shell):
     server = shell.serve("CartPole-v1")
-    command, run = under_way(shell, *ALONE, f"environment.servers=[{server.address}]")
+    command, run = shell.under_way(*ALONE, f"environment.servers=[{server.address}]")
     server.kill()
-    assert f"No env server answered at {server.address}" in command.finish(1)
-    assert run.checkpoint.steps == run.summary["steps"]
+    error = command.finish(1).partition("error: ")[2]
+    assert f"Nothing is left to collect from. No env server answered at {server.address}" in error
+    assert re.search("The first fault was this: Group 0 failed", error)
+    assert run.checkpoint.tally.steps == run.summary["steps"]
+
+
+def test_a_killed_rank_takes_everything_with_it(shell):
+    command, _ = shell.under_way(*RANKS)
+    (rank, _) = [p for p in command.descendants("learner") if "python" in p.exe()]
+    rank.kill()
+    assert command.wait(60) != 0
+    shell.assert_nothing_left()
+
+
+@pytest.mark.parametrize("victim", ["worker", "server"])
+def test_the_death_of_a_runs_own_server_or_its_worker_is_one_restart(shell, victim):
+    command, run = shell.under_way(*ALONE, "environment.group_size=2", "layout.workers=1")
+    command.descendants(f"rollcast.envserver.{victim}")[0].kill()
+    command.wait_for("Restarting")
+    run.goes_on()
+    command.terminate()
+    command.finish(143)
+    assert run.summary["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("launcher", "agent"), [(RANKS, "ppo"), (ALONE, "dqn"), (ALONE, "reinforce")], ids=str
+)
+def test_training_goes_on_without_one_server_and_takes_it_back(shell, launcher, agent):
+    counter = f"{ENVS}:Counter", "--envs", 4, "--workers", 1
+    lasting, dying = shell.serve(*counter), shell.serve(*counter)
+    servers = f"environment.servers=[{lasting.address},{dying.address}]"
+    sizes = "environment.group_size=2", "agent.unroll=32", "agent.hidden=[8]"
+    command, run = shell.under_way(*launcher, servers, f"agent={agent}", *sizes)
+    dying.kill()
+    for group in (2, 3):
+        command.wait_for(f"Going on without group {group} until {dying.address} answers")
+    run.goes_on()
+    returned = shell.serve(*counter, "--bind", dying.address)
+    command.wait_for("Group 3 is back")
+    returned.wait_for("Serving a run")
+    lasting.kill()  # so that whatever follows can only have come from the one that returned
+    command.wait_for("(?s)(Going on without group [01].*){2}")
+    run.goes_on()
+    command.terminate()
+    command.finish(143)
+    assert run.summary["restarts"] == 2
+    assert all(total == length * (length + 1) / 2 for _, total, length, _ in run.episodes)
+
+
+def test_a_step_of_twenty_seconds_is_slow_and_not_dead(shell):
+    slow = f"{ENVS}:Fragile", "--kwarg", "fault=slow", "--kwarg", "marker=was-slow"
+    servers = f"environment.servers=[{shell.serve(*slow).address}]"  # TCP has heartbeats
+    summary = shell.train(servers, *FRAGILE[1:]).summary
+    assert summary["seconds"] > 20 and (summary["restarts"], summary["steps"]) == (0, 512)
+
+
+def test_isolated_environments_share_nothing_and_are_made_anew_after_a_crash(shell):
+    selfish = f"environment.id={ENVS}:Selfish", "environment.count=2", *FRAGILE[1:]
+    assert "one instance a process" in shell.train(*selfish, status=1).output
+    crash = f"environment.kwargs={{fault:crash,marker:{shell.folder}/failed}}"
+    run = shell.train(*selfish, crash, "environment.isolate=true")
+    assert "An environment's process was killed by signal 9" in run.output
+    assert (run.summary["restarts"], run.summary["mean_return"]) == (1, 5)
+    # One to describe it, two for the group and two more after the fault.
+    assert (run.path / "logs/envserver-0.log").read_text().count("a word on stderr") == 5

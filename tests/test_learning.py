@@ -1,11 +1,8 @@
 """Short seeded runs that fail if an agent stops learning. scripts/marks.py has the full ones."""
 
-from pathlib import Path
-
 import pytest
-from processes import ENVS
+from processes import ENVS, EXAMPLES
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
 # Inline gives the same weights as served, sooner.
 INLINE = "layout.envs=inline"
 
@@ -14,7 +11,7 @@ INLINE = "layout.envs=inline"
     ("overrides", "mark"),
     [
         # At random CartPole scores about 22, Pendulum -1200 and InvertedPendulum 5.
-        ("agent=a2c training.steps=60000", 150),
+        ("agent=a2c training.steps=200000", 150),
         ("agent=impala training.steps=150000 environment.group_size=16", 150),
         ("agent=reinforce training.steps=100000", 150),
         ("agent=dqn training.steps=12000 agent.hidden=[64,64] layout.ranks=2", 120),

@@ -19,6 +19,7 @@ LAYERS = {
     "agents": {"zmq", "mpi4py"},
     "actors": {"mpi4py", "torch"},
     "learner": set(),
+    "viewer": {"torch"},
     "deploy": set(),
     "experiments": set(),
     "cli": set(),

@@ -18,7 +18,7 @@ _WORTHWHILE_SHARE = 0.1
 
 def mostly_still(images: np.ndarray) -> bool:
     """Judge [N, C, H, W] images against the first of them, by a few others."""
-    if images.dtype != np.uint8 or len(images) < 2:
+    if images.dtype not in (np.uint8, np.int8) or len(images) < 2:
         return False
     sample = images[1 :: max(1, len(images) // 8)]
     return bool(np.count_nonzero(sample != images[0]) < _WORTHWHILE_SHARE * sample.size)
@@ -50,10 +50,10 @@ class ConvolveChanges(torch.autograd.Function):
         return d_y.sum(0, keepdim=True), d_weight, None, None, None
 
 
-@njit(
-    "void(u1[:, :, :, ::1], u1[:, :, ::1], i8[::1], i8, f4[:, :, :, ::1], f4[:, :, :, ::1], b1)",
-    **OPTIONS,
-)
+_VISIT = "void({0}[:, :, :, ::1], {0}[:, :, ::1], i8[::1], i8, {1}, {1}, b1)"
+
+
+@njit([_VISIT.format(pixel, "f4[:, :, :, ::1]") for pixel in ("u1", "i1")], **OPTIONS)
 def _visit(
     images: np.ndarray,
     reference: np.ndarray,

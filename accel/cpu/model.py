@@ -43,6 +43,27 @@ class _Constants:
         return d_y[:, : -len(self._values)]
 
 
+class _Scorer:
+    """Applies one stack to each choice's features."""
+
+    def __init__(self, stack: DenseStack, shared_width: int) -> None:
+        self._stack, self._shared_width = stack, shared_width
+
+    def infer(self, x: np.ndarray) -> np.ndarray:
+        return self.forward(x)[0]
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
+        y, tape = self._stack.forward(x.reshape(-1, x.shape[2]))
+        return y.reshape(x.shape[:2]), tape
+
+    def backward(
+        self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
+    ) -> np.ndarray | None:
+        """The gradient that it returns is for what the other heads read, which it does not."""
+        self._stack.backward(tape, d_y.reshape(-1, 1), d_parameters, False)
+        return np.zeros((len(d_y), self._shared_width), np.float32) if to_input else None
+
+
 class _Chain:
     """Stages in a row, each with its span of the parameters."""
 
@@ -78,6 +99,8 @@ class CpuModel:
         self._network = network
         self._encoders = [_encoder(network, i, parameters) for i in range(len(network.encoders))]
         self._heads = [_head(network, i, parameters) for i in range(len(network.heads))]
+        own_inputs = [len(network.encoders) if head.scores else None for head in network.heads]
+        self._readers = list(zip(self._heads, own_inputs, strict=True))
         self._core = None
         if network.core:
             from rollcast.accel.cpu.recurrent import RecurrentCore
@@ -88,10 +111,10 @@ class CpuModel:
 
     def infer(self, inputs: Arrays) -> Arrays:
         x = _join([chain.infer(x) for chain, x in zip(self._encoders, inputs, strict=False)])
-        if self._core is None:
-            return [head.infer(x) for head in self._heads]
-        x, states = self._core.infer(x, *inputs[-2:])
-        return [*(head.infer(x) for head in self._heads), states]
+        more: list[np.ndarray] = []
+        if self._core:
+            x, *more = self._core.infer(x, *inputs[-2:])
+        return [head.infer(x if at is None else inputs[at]) for head, at in self._readers] + more
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
         encoded = [chain.forward(x) for chain, x in zip(self._encoders, inputs, strict=False)]
@@ -99,7 +122,7 @@ class CpuModel:
         if self._core:
             x, states, core_tape = self._core.forward(x, *inputs[-2:])
             more = [states]
-        headed = [head.forward(x) for head in self._heads]
+        headed = [head.forward(x if at is None else inputs[at]) for head, at in self._readers]
         tapes = [tape for _, tape in encoded], core_tape, [tape for _, tape in headed]
         return [y for y, _ in headed] + more, tapes
 
@@ -150,7 +173,8 @@ def _encoder(network: Network, index: int, parameters: np.ndarray) -> _Chain:
 
 def _head(network: Network, index: int, parameters: np.ndarray) -> _Chain:
     head, chain, span = network.heads[index], _Chain(), network.span(f"head.{index}.dense.")
-    chain.add(DenseStack(network.width, head.layers, parameters[span]), span)
+    stack = DenseStack(head.scores or network.width, head.layers, parameters[span])
+    chain.add(_Scorer(stack, network.width) if head.scores else stack, span)
     if head.constants:
         span = network.span(f"head.{index}.constants")
         chain.add(_Constants(parameters[span]), span)

@@ -27,16 +27,12 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
     kwargs = spec.kwargs | recipe.kwargs
     preprocess = kwargs.pop("preprocess", kwargs.get("obs_type") != "ram")
 
-    def limited(env: gym.Env) -> gym.Env:
-        limit = recipe.max_episode_steps
-        return gym.wrappers.TimeLimit(env, limit) if limit else env
-
     def raw(**more: Any) -> gym.Env:
         _quieten()
         return gym.make(spec.id, disable_env_checker=True, **kwargs, **more)
 
     if not preprocess:
-        return Source(lambda: limited(raw()))
+        return Source(lambda: recipe.limit(raw()))
 
     del kwargs["frameskip"]
     skip = recipe.kwargs.get("frameskip", _FRAME_SKIP)
@@ -46,7 +42,7 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
 
     def scalar() -> gym.Env:
         frames = gym.wrappers.AtariPreprocessing(raw(frameskip=1), frame_skip=skip)
-        return limited(_FireOnReset(frames))
+        return recipe.limit(_FireOnReset(frames))
 
     def vector(size: int) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv

@@ -2,6 +2,8 @@ extends: atari
 common:
   environment: {id: PongNoFrameskip-v4}
 agents:
+  ppo:
+    agent: {lr: 3.0e-4, clip: 0.2, gae_lambda: 0.9, center_images: true}
   # The classic recipe: 6400-200-1 on frame differences.
   reinforce:
     environment:

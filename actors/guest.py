@@ -1,0 +1,65 @@
+"""`actor`: joins a run that is under way, and works for it until either has had enough."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from importlib.metadata import version
+
+from rollcast.accel.backend import load_backend
+from rollcast.actors.actor import work
+from rollcast.actors.job import Job
+from rollcast.actors.redeemer import Redeemer
+from rollcast.envserver.client import UnreachableError, survey
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message
+from rollcast.proto.connection import Connection, NoReplyError, wait_for
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.signals import deferred_stop
+
+log = logging.getLogger(__name__)
+_TRY_S = 3.0
+
+
+def visit(find: Callable[[], Address], trusted: Sequence[str], timeout_s: float) -> None:
+    """`find` is asked before each try, since a run that is resumed may be somewhere new."""
+    backend, deadline = load_backend(), time.monotonic() + timeout_s
+    with deferred_stop(at_once=True) as stop:
+        while True:
+            with ExitStack() as stack:
+                try:
+                    rank, job = _join(find(), stack)
+                except NoReplyError as error:
+                    if time.monotonic() > deadline:
+                        raise RollcastError(
+                            f"No run answered within {timeout_s:g} s. {error} Give the address "
+                            "that the run printed, or raise --connect-timeout."
+                        ) from None
+                    time.sleep(0.2)
+                    continue
+                redeemer = stack.enter_context(closing(Redeemer(job, backend, None, trusted)))
+                rank.send(Message("ready", {"host": socket.gethostname()}))
+                log.info("Acting for the run at %s. Ctrl-C hands its groups back.", rank.address)
+                stop.at_once = False
+                if work(rank, redeemer, lambda: bool(stop.signal)) or stop.signal:
+                    log.info("Left the run." if stop.signal else "The run has ended.")
+                    return
+            log.info("Lost the run. Trying to join it again.")
+            stop.at_once, deadline = True, time.monotonic() + timeout_s
+
+
+def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:
+    rank = stack.enter_context(closing(Connection(address)))
+    enquiry = Message("enquire", {"release": version("rollcast")})
+    if elsewhere := wait_for(rank.ask(enquiry, _TRY_S, patient=True)).fields.get("address"):
+        rank = stack.enter_context(closing(Connection(Address.parse(elsewhere))))
+    join = Message("join", {"outside": not rank.address.path})
+    job = Job(**wait_for(rank.ask(join, _TRY_S, patient=True)).field("job", dict))
+    # Before taking any group, so that a badly placed actor costs the run nothing.
+    for server in dict.fromkeys(job.servers):
+        try:
+            survey([Address.parse(server)], job.connect_timeout_s)
+        except UnreachableError:
+            raise NoReplyError(f"Its env server {server} cannot be reached from here.") from None
+    return rank, job

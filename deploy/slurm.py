@@ -1,0 +1,129 @@
+"""The `executor` section, and a run as a Slurm job that requeues itself."""
+
+import itertools
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from rollcast.runtime.config import Section
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.machine import under_slurm
+
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.A)
+_SHORTEST_MINUTES = 2
+"""Slurm may send its warning a minute early, which would end a shorter job as it began."""
+_LONGEST_WARNING_S = 180
+
+
+def minutes_in(text: str) -> int:
+    """Read a time limit in any of sbatch's forms."""
+    if not (match := _TIME.fullmatch(text.strip())):
+        raise ValueError("input should be minutes, HH:MM:SS or DAYS-HH:MM:SS")
+    days, first, second, third = (int(part or 0) for part in match.groups())
+    if match[1] or match[4]:
+        return math.ceil(days * 1440 + first * 60 + second + third / 60)
+    return math.ceil(first + second / 60)
+
+
+class ExecutorConfig(Section):
+    type: Literal["local", "slurm"] = "local"
+    nodes: PositiveInt = 1
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    time: str = "60"
+    cpus: PositiveInt = 2
+    """For each rank, with its actors and env server."""
+    gpus: NonNegativeInt = 0
+    mem: str | None = None
+    """This and `gpus` are for each node."""
+    setup: list[str] = []
+    """Shell lines that run first."""
+    extra: dict[str, str | bool] = {}
+    """Any other options of sbatch."""
+    block: bool = False
+
+    @field_validator("time")
+    @classmethod
+    def _long_enough(cls, text: str) -> str:
+        if minutes_in(text) < _SHORTEST_MINUTES:
+            raise ValueError(f"input should be {_SHORTEST_MINUTES} minutes or more")
+        return text
+
+    @field_validator("setup", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+def ranks_per_node(executor: ExecutorConfig, ranks: int) -> int:
+    if not shutil.which("sbatch"):
+        raise RollcastError(
+            "There is no sbatch here. Submit from a login node, or leave executor out."
+        )
+    if ranks % executor.nodes:
+        raise RollcastError(
+            f"{ranks} ranks cannot be divided among {executor.nodes} nodes. This works: "
+            f"layout.ranks={math.ceil(ranks / executor.nodes) * executor.nodes}"
+        )
+    return ranks // executor.nodes
+
+
+def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[], None]) -> str:
+    """Have every rank call `task`, and return the job's id."""
+    import submitit
+
+    minutes = minutes_in(executor.time)
+    wanted = {
+        "partition": executor.partition,
+        "account": executor.account,
+        "qos": executor.qos,
+        "mem": executor.mem,
+        "gpus_per_node": executor.gpus,
+    }
+    slurm = submitit.SlurmExecutor(logs)
+    slurm.update_parameters(
+        job_name="rollcast",
+        nodes=executor.nodes,
+        ntasks_per_node=per_node,
+        cpus_per_task=executor.cpus,
+        time=minutes,
+        signal_delay_s=min(_LONGEST_WARNING_S, 15 * minutes),
+        setup=executor.setup,
+        stderr_to_stdout=True,
+        srun_args=["--mpi=pmi2", "--kill-on-bad-exit", f"--cpus-per-task={executor.cpus}"],
+        additional_parameters={"requeue": True, **executor.extra},
+        **{key: value for key, value in wanted.items() if value},
+    )
+    try:
+        # A job that submits another must not pass on its own sizes.
+        kept = {name: os.environ[name] for name in ["SLURM_CONF"] if name in os.environ}
+        with submitit.helpers.clean_env() if under_slurm() else nullcontext():
+            os.environ.update(kept)
+            return str(slurm.submit(task).job_id)
+    except submitit.core.utils.FailedJobError as error:
+        raise RollcastError(
+            f"Slurm refused the job. Change the executor's settings.\n{error}"
+        ) from None
+
+
+def requeue_this_job() -> None:
+    subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+
+
+def wait_for_job(job: str) -> None:
+    """By the queue, which unlike accounting is there on every cluster and follows a requeue."""
+    for polls in itertools.count():
+        listed = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, text=True)
+        if not listed.stdout.strip() and (not listed.returncode or "Invalid job" in listed.stderr):
+            return
+        time.sleep(min(1 + polls / 10, 30))

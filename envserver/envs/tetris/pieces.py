@@ -1,0 +1,65 @@
+"""The NES game's pieces and speeds. Orientations are numbered as the ROM numbers them."""
+
+import numpy as np
+
+ROWS, COLUMNS = 20, 10
+SPAWN_X = 5
+ACTIONS = 4 * COLUMNS
+"""Action 10 r + c turns the piece clockwise r times, and drops it with its left in column c."""
+
+# Each is rows -2 to 1 and columns -2 to 1 around the pivot.
+_DRAWINGS = """
+....  ....  ....  ....  ....  ....  ....  ....  ....  ....
+..#.  ..#.  ....  ..#.  ..#.  .#..  ..##  ....  ....  ...#
+.###  ..##  .###  .##.  ..#.  .###  ..#.  .###  .##.  ..##
+....  ..#.  ..#.  ..#.  .##.  ....  ..#.  ...#  ..##  ..#.
+
+....  ....  ....  ....  ....  ....  ....  ..#.  ....
+....  ....  ..#.  ..#.  ....  .##.  ...#  ..#.  ....
+.##.  ..##  ..##  ..#.  .###  ..#.  .###  ..#.  ####
+.##.  .##.  ...#  ..##  .#..  ..#.  ....  ..#.  ....
+"""
+CELLS = np.array(
+    [
+        np.argwhere(np.array([list(row) for row in drawing]) == "#") - 2
+        for band in _DRAWINGS.strip().split("\n\n")
+        for drawing in zip(*map(str.split, band.splitlines()), strict=True)
+    ]
+)
+"""[orientation, 4, (dy, dx)]."""
+
+TURNS = np.array(
+    [
+        [2, 3, 0, 1],  # T
+        [7, 4, 5, 6],  # J
+        [8, 9, -1, -1],  # Z
+        [10, -1, -1, -1],  # O
+        [11, 12, -1, -1],  # S
+        [14, 15, 16, 13],  # L
+        [18, 17, -1, -1],  # I
+    ]
+)
+"""Each piece's orientations, clockwise from the one that it appears in."""
+PIECES = len(TURNS)
+
+FRAMES_PER_ROW = np.array(
+    [48, 43, 38, 33, 28, 23, 18, 13, 8, 6, *np.repeat([5, 4, 3], 3), *[2] * 10, 1]
+)
+"""Gravity at each level. The last holds from then on."""
+
+
+def piece_of(orientation: int) -> int:
+    return int(np.argwhere(orientation == TURNS)[0, 0])
+
+
+def target(piece: int, action: int) -> tuple[int, int]:
+    """Return the orientation and the pivot's column that an action asks for."""
+    orientation = int(TURNS[piece, action // COLUMNS])
+    return orientation, action % COLUMNS - int(CELLS[orientation, :, 1].min())
+
+
+def deal(previous: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The NES rolls one of eight, and rolls once more on a blank or a repeat."""
+    first, second = rng.integers(PIECES + 1, size=(2, len(previous)))
+    again = (first == PIECES) | (first == previous)
+    return np.where(again, (second + TURNS[previous, 0]) % PIECES, first)

@@ -1,0 +1,91 @@
+"""The ROM, played a piece at a time. It reads RAM, and acts by the joypad alone."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.envserver.envs.tetris import rom
+from rollcast.envserver.envs.tetris.observing import (
+    MAX_PIECES,
+    make_spaces,
+    observe,
+    require_allowed,
+)
+from rollcast.envserver.envs.tetris.pieces import COLUMNS, ROWS, piece_of, target
+from rollcast.envserver.envs.tetris.rules import TAP_FRAMES
+
+# The game's working copies, 0x20 lower, can be caught half updated.
+_X, _ORIENTATION, _PLAY_STATE = 0x60, 0x62, 0x68
+_NEXT_ORIENTATION, _BOARD = 0xBF, slice(0x400, 0x400 + ROWS * COLUMNS)
+_FALLING, _EMPTY = 1, 239
+
+
+class TetrisPlacement(gym.Env):
+    metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 60}
+
+    def __init__(self, max_pieces: int = MAX_PIECES, render_mode: str | None = None) -> None:
+        self.observation_space, self.action_space = make_spaces()
+        self.render_mode, self._limit = render_mode, max_pieces
+        self._film: list[np.ndarray] = []
+        self._game = rom.load_rom("TetrisA-v1")
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        _, self._info = self._game.reset(seed=seed)
+        self._placed, self._over, self._film = 0, False, []
+        return self._observe(), self._numbers()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        require_allowed(self._allowed[None], np.array([action]))
+        ram, lines = self._game.ram, self._info["number_of_lines"]
+        orientation, x = target(piece_of(ram[_ORIENTATION]), int(action))
+        turn = rom.B if action // COLUMNS == 3 else rom.A
+        while self._falling() and (ram[_ORIENTATION], ram[_X]) != (orientation, x):
+            shift = rom.LEFT if ram[_X] > x else rom.RIGHT if ram[_X] < x else 0
+            buttons = shift | (turn if ram[_ORIENTATION] != orientation else 0)
+            for pressed in [buttons] * (TAP_FRAMES - 1) + [0]:
+                self._press(pressed)
+        while self._falling():
+            self._press(rom.DOWN)
+        while not (self._over or self._falling()):
+            self._press(0)
+        self._press(0)  # lets the rest of RAM catch up with the new piece
+
+        self._placed += 1
+        observation, cleared = self._observe(), self._info["number_of_lines"] - lines
+        stuck = self._over or not self._allowed.any()
+        return observation, float(cleared), stuck, self._placed >= self._limit, self._numbers()
+
+    def render(self) -> Any:
+        if self.render_mode != "rgb_array_list":
+            return self._screen()
+        film, self._film = self._film or [self._screen()], []
+        return film
+
+    def close(self) -> None:
+        self._game.close()
+
+    def _falling(self) -> bool:
+        return not self._over and self._game.ram[_PLAY_STATE] == _FALLING
+
+    def _press(self, buttons: int) -> None:
+        if not self._over:
+            _, _, self._over, _, self._info = self._game.step(buttons)
+            if self.render_mode == "rgb_array_list":
+                self._film.append(self._screen())
+
+    def _screen(self) -> np.ndarray:
+        return self._game.observation("rgb_array_contiguous")
+
+    def _numbers(self) -> dict[str, int]:
+        return {key: self._info[key] for key in ("number_of_lines", "score")}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        ram = self._game.ram
+        board = (ram[_BOARD].reshape(ROWS, COLUMNS) != _EMPTY) @ (1 << np.arange(COLUMNS))
+        pieces = piece_of(ram[_ORIENTATION]), piece_of(ram[_NEXT_ORIENTATION])
+        state = board, *pieces, self._info["number_of_lines"]
+        batch = observe(*(np.array([part]) for part in state))
+        self._allowed = batch["action_mask"][0]
+        return {key: rows[0] for key, rows in batch.items()}

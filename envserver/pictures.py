@@ -1,0 +1,77 @@
+"""Pictures of observations, and any picture as a JPEG. A picture is [H, W] or [H, W, 3] bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from rollcast.proto.codec import ProtocolError
+
+_WIDTH, _HEIGHT = 320, 240
+_MOST_BARS = 12
+_SMALLEST_IMAGE = 8
+_PAPER, _BAR, _AXIS, _INK = (20, 24, 33), (86, 182, 255), (70, 78, 95), (225, 230, 240)
+
+
+def picture_of(leaves: Sequence[np.ndarray], spaces: Sequence[Any]) -> np.ndarray:
+    """Draw one observation: its first image, or else its numbers."""
+    for leaf, space in zip(leaves, spaces, strict=True):
+        if (image := _as_image(leaf)) is not None:
+            whole_range = image.dtype == np.uint8 and np.max(getattr(space, "high", 1)) == 255
+            return image if whole_range else _stretched(image)
+    numbers = np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves])
+    if len(numbers) <= _MOST_BARS:
+        return _bars(numbers)
+    side = int(np.ceil(len(numbers) ** 0.5))
+    return _stretched(np.pad(numbers, (0, side * side - len(numbers))).reshape(side, side))
+
+
+def fitted(picture: np.ndarray, side: int) -> np.ndarray:
+    """Shrink it to `side`. A tiny one grows instead, as compression would smear its cells."""
+    longest = max(picture.shape[:2])
+    scale = side / longest if longest > side else max(1, side // longest if longest < 64 else 1)
+    if scale == 1:
+        return picture
+    size = [max(1, round(n * scale)) for n in picture.shape[1::-1]]
+    return cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+
+
+def to_jpeg(picture: np.ndarray, side: int) -> np.ndarray:
+    small = fitted(picture, side)
+    pixels = small if small.ndim == 2 else cv2.cvtColor(small, cv2.COLOR_RGB2BGR)
+    return np.asarray(cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 85])[1])
+
+
+def from_jpeg(jpeg: np.ndarray) -> np.ndarray:
+    picture = cv2.imdecode(jpeg, cv2.IMREAD_COLOR) if jpeg.size else None
+    if picture is None:
+        raise ProtocolError("A server sent a picture that is not a JPEG.")
+    return cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
+
+
+def _as_image(leaf: np.ndarray) -> np.ndarray | None:
+    if leaf.ndim == 3:
+        leaf = leaf if leaf.shape[2] <= leaf.shape[0] else np.moveaxis(leaf, 0, -1)
+        leaf = leaf if leaf.shape[2] == 3 else leaf[..., -1]
+    elif leaf.ndim != 2:
+        return None
+    return np.ascontiguousarray(leaf) if min(leaf.shape[:2]) >= _SMALLEST_IMAGE else None
+
+
+def _stretched(values: np.ndarray) -> np.ndarray:
+    above = values.astype(float) - float(values.min())
+    return (255 * above / (above.max() or 1)).astype(np.uint8)
+
+
+def _bars(numbers: np.ndarray) -> np.ndarray:
+    picture = np.full((_HEIGHT, _WIDTH, 3), _PAPER, np.uint8)
+    pitch, zero, reach = min(40, (_HEIGHT - 12) // max(1, len(numbers))), 205, 100
+    top, largest = (_HEIGHT - pitch * len(numbers)) // 2, np.abs(numbers).max(initial=1)
+    cv2.line(picture, (zero, top), (zero, _HEIGHT - top), _AXIS)
+    for index, number in enumerate(numbers):
+        middle, end = top + pitch * index + pitch // 2, zero + round(reach * number / largest)
+        cv2.rectangle(picture, (zero, middle - pitch // 3), (end, middle + pitch // 3), _BAR, -1)
+        font = cv2.FONT_HERSHEY_SIMPLEX
+        cv2.putText(picture, f"{number:.3g}", (12, middle + 5), font, 0.5, _INK, 1, cv2.LINE_AA)
+    return picture

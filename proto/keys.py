@@ -1,0 +1,87 @@
+"""The cluster key: one CURVE key pair, which both ends of a connection must hold."""
+
+import os
+import re
+import secrets
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from rollcast.runtime.errors import RollcastError
+
+_LABEL = "rollcast-key-1"
+_INSECURE = "ROLLCAST_INSECURE"
+_MOST_BYTES = 4096
+
+
+class BadKeyError(RollcastError):
+    """A key that is missing or wrong, which no amount of waiting will cure."""
+
+
+class Key(NamedTuple):
+    """Both halves are in Z85, as ZeroMQ takes them."""
+
+    public: bytes
+    secret: bytes
+
+
+def key_path() -> Path:
+    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rollcast", "key")
+    return Path(os.environ.get("ROLLCAST_KEY") or usual).expanduser()
+
+
+def allow_insecure() -> None:
+    """Do without the key, here and in every process that this one starts."""
+    os.environ[_INSECURE] = "1"
+
+
+def is_insecure() -> bool:
+    return os.environ.get(_INSECURE) == "1"
+
+
+def make_key(path: Path) -> bool:
+    """Return whether it was made. A key that is there is kept, even if made a moment ago."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # for its owner alone
+            print(_LABEL, secrets.token_hex(32), file=draft, flush=True)
+            os.link(draft.name, path)
+    except OSError as error:
+        if path.is_file():
+            return False
+        raise RollcastError(
+            f"Cannot write the key {path}: {error.strerror}. Name another file in ROLLCAST_KEY."
+        ) from None
+    return True
+
+
+def load_key() -> Key | None:
+    path = key_path()
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            found = re.fullmatch(
+                rf"\s*{_LABEL}\s+([0-9a-f]{{64}})\s*", file.read(_MOST_BYTES), re.I
+            )
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BadKeyError(f"Cannot read the key {path}: {error.strerror}.") from None
+    if not found:
+        raise BadKeyError(
+            f"{path} is not a key, which is one line of UTF-8: `{_LABEL}` and 64 hex digits. "
+            "Copy it again, or move it away and run `rollcast keygen`."
+        )
+    if path.stat().st_mode & 0o077:
+        _warn_of_mode(path)
+    secret = z85.encode(bytes.fromhex(found[1]))
+    return Key(zmq.curve_public(secret), secret)
+
+
+@cache
+def _warn_of_mode(path: Path) -> None:
+    print(f"warning: Other users can read the key. Run `chmod 600 {path}`.", file=sys.stderr)

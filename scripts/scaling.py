@@ -1,0 +1,82 @@
+"""Steps per second against server workers, and strong and weak scaling over ranks.
+
+Inside a Slurm allocation the ranks spread over its nodes. Use otherwise idle machines.
+"""
+
+import argparse
+from pathlib import Path
+from statistics import median
+
+from matplotlib.figure import Figure
+from runs import summary_of, table_row, trained
+
+UNROLL, ROUNDS = 64, 8
+WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
+TITLES = {
+    "workers": "Server workers, an environment each",
+    "strong": "Ranks, with the environments fixed",
+    "weak": "Ranks, with environments in proportion",
+}
+
+
+def speed(ranks: int, workers: int, count: int, overrides: list[str]) -> float:
+    chosen = any(word.startswith(("environment=", "environment.id=")) for word in overrides)
+    settings = [
+        *([] if chosen else [WAITING]),
+        *(f"layout.ranks={ranks}", f"layout.workers={workers}", f"environment.count={count}"),
+        *(f"environment.group_size={count // ranks // workers}", f"agent.unroll={UNROLL}"),
+        *("agent.minibatch=null", "agent.epochs=4", "training.target_return=null"),
+        f"training.steps={ROUNDS * UNROLL * count}",
+    ]
+    with trained([*settings, *overrides]) as run:
+        return summary_of(run)["steps_per_second"]
+
+
+def plot(results: dict[str, dict[int, float]], out: str) -> None:
+    figure = Figure(figsize=(4 * len(results), 3.4), dpi=100, layout="constrained")
+    for axes, (study, speeds) in zip(
+        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
+    ):
+        sizes = list(speeds)
+        axes.loglog(sizes, [speeds[1] * n for n in sizes], "--", color="grey", label="ideal")
+        axes.loglog(sizes, list(speeds.values()), "o-", label="measured")
+        axes.set(xlabel=TITLES[study], ylabel="Steps per second")
+        axes.minorticks_off()
+        axes.set_xticks(sizes, map(str, sizes))
+        axes.set_yticks(list(speeds.values()), [f"{x:,.0f}" for x in speeds.values()])
+        axes.grid(alpha=0.25)
+        axes.legend()
+    figure.savefig(out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="such as environment=pong")
+    parser.add_argument("--workers", type=int, default=32, help="the most to try (32)")
+    parser.add_argument("--ranks", type=int, default=4, help="the most to try (4)")
+    parser.add_argument("--workers-per-rank", type=int, default=1, help="when ranks vary (1)")
+    parser.add_argument("--turns", type=int, default=1, help="runs to take the median of (1)")
+    parser.add_argument("--plot", default="scaling.png")
+    arguments = parser.parse_args()
+    workers, ranks = (
+        [2**n for n in range(most.bit_length())] for most in (arguments.workers, arguments.ranks)
+    )
+    each = arguments.workers_per_rank
+    layouts = {
+        "workers": {n: (1, n, n) for n in workers},
+        "strong": {n: (n, each, each * ranks[-1]) for n in ranks},
+        "weak": {n: (n, each, each * n) for n in ranks},
+    }
+    table_row("Varied", "Number", "Steps per second", "Of ideal")
+    table_row("---", "--:", "--:", "--:")
+    results: dict[str, dict[int, float]] = {}
+    for study, sizes in layouts.items():
+        speeds = results[study] = {}
+        for n, layout in sizes.items():
+            speeds[n] = median(speed(*layout, arguments.overrides) for _ in range(arguments.turns))
+            table_row(TITLES[study], n, f"{speeds[n]:,.0f}", f"{speeds[n] / (n * speeds[1]):.0%}")
+    plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

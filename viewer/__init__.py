@@ -1,0 +1,1 @@
+"""Frames and live curves in a browser, or in a video file."""

@@ -1,0 +1,123 @@
+"""What a viewer reads from a run's folder: where it is, how it is, and its curves."""
+
+import csv
+import json
+import math
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollcast.proto.addresses import Address
+from rollcast.runtime.files import check_format
+
+LIVE, LIVE_FORMAT = "live.json", 1
+_SILENT_S = 30.0
+_MOST_POINTS = 600
+_COLUMNS = "time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"
+
+
+def read_live(folder: Path) -> dict[str, Any] | None:
+    if live := _read_json(folder / LIVE):
+        check_format(folder / LIVE, live, LIVE_FORMAT)
+    return live
+
+
+def reachable(place: dict[str, Any]) -> Address | None:
+    """Return the first of a process's addresses that means anything on this machine."""
+    for address in map(Address.parse, place["addresses"]):
+        here = place["host"] == socket.gethostname() and (not address.path or _exists(address.path))
+        if here or not address.is_private:
+            return address
+    return None
+
+
+def _exists(path: str) -> bool:
+    with suppress(OSError):  # another user's
+        return Path(path).exists()
+    return False
+
+
+def _read_json(path: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+class RunReader:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._curve = folder, _Curve(folder / "progress.csv")
+
+    def read(self) -> dict[str, Any]:
+        live, summary = read_live(self._folder), _read_json(self._folder / "summary.json")
+        curves = self._curve.read()
+        if live and time.time() - live["time"] < _SILENT_S:
+            state = "running"
+        else:
+            state = "finished" if summary else "silent" if live or curves["curve"] else "waiting"
+        here = live if live and state == "running" else {"servers": [], "ranks": []}
+        return {
+            "name": str(self._folder),
+            "state": state,
+            "stop_reason": summary.get("stop_reason") if summary else None,
+            "servers": here["servers"],
+            "ranks": here["ranks"],
+            **curves,
+        }
+
+
+class _Curve:
+    """Reads only what has been added, and keeps every so many rows, however long the run."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._begin()
+
+    def read(self) -> dict[str, Any]:
+        with suppress(OSError), self._path.open("rb") as file:
+            header = file.readline()
+            file.seek(self._end - len(self._last_line))
+            if header != self._header or file.read(len(self._last_line)) != self._last_line:
+                self._begin(header)  # it has gained a column, or been cut back by a resume
+                file.seek(self._end)
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._add(line)
+        points = self._kept
+        if (self._rows - 1) % self._stride:
+            points = [*points, self._point(self._last_line)]
+        last = self._numbers(self._last_line)
+        return {
+            "curve": points,
+            "episodes": last.get("time/episodes"),
+            "restarts": last.get("time/restarts"),
+        }
+
+    def _begin(self, header: bytes = b"") -> None:
+        self._header, self._names = header, _cells(header)
+        self._end, self._last_line = len(header), b""
+        self._rows, self._stride = 0, 1
+        self._kept: list[list[float | None]] = []
+
+    def _add(self, line: bytes) -> None:
+        if self._rows % self._stride == 0:
+            self._kept.append(self._point(line))
+        if len(self._kept) > _MOST_POINTS:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._rows, self._end, self._last_line = self._rows + 1, self._end + len(line), line
+
+    def _point(self, line: bytes) -> list[float | None]:
+        return list(map(self._numbers(line).get, _COLUMNS))
+
+    def _numbers(self, line: bytes) -> dict[str, float]:
+        numbers = {}
+        for name, cell in zip(self._names, _cells(line), strict=False):
+            with suppress(ValueError):
+                if math.isfinite(float(cell)):
+                    numbers[name] = float(cell)
+        return numbers
+
+
+def _cells(line: bytes) -> list[str]:
+    return next(csv.reader([line.decode("utf-8-sig", "replace")]), [])

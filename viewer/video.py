@@ -1,0 +1,60 @@
+"""Writes an MP4 that browsers play: H.264 in 4:2:0, with its index at the front."""
+
+import os
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from rollcast.runtime.errors import RollcastError
+
+_SMALLEST_SIDE = 400
+
+
+class Video:
+    """A file that is already there is replaced only by a whole video."""
+
+    def __init__(self, file: str, fps: float) -> None:
+        self._path, self._rate = Path(file).expanduser(), Fraction(fps).limit_denominator(1001)
+        if self._path.suffix.lower() != ".mp4" or self._path.is_dir():
+            raise RollcastError(
+                f"A video is written as MP4, so give a file's name such as play.mp4, not {file}."
+            )
+        self._partial = self._path.with_name(f".{self._path.name}.{os.getpid()}").absolute()
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._partial.touch()
+        except OSError as error:
+            raise RollcastError(
+                f"Cannot write {file}: {error.strerror}. Give another place."
+            ) from None
+        self._container = av.open(str(self._partial), "w", "mp4", {"movflags": "faststart"})
+        self._stream: Any = None
+        self.frames = 0
+
+    def add(self, picture: np.ndarray, at: int | None = None) -> None:
+        """`at` numbers the frame, where some are left out. All take the size of the first."""
+        if self._stream is None:
+            self._stream = self._container.add_stream("libx264", self._rate, {"preset": "veryfast"})
+            zoom = max(1, -(-_SMALLEST_SIDE // max(picture.shape[:2])))
+            self._stream.height, self._stream.width = (
+                (zoom * n + 1) // 2 * 2 for n in picture.shape[:2]
+            )
+            self._stream.pix_fmt = "yuv420p"
+        frame = av.VideoFrame.from_ndarray(picture, "rgb24" if picture.ndim == 3 else "gray")
+        frame = frame.reformat(
+            self._stream.width, self._stream.height, "yuv420p", interpolation="POINT"
+        )
+        frame.pts = max(self.frames, at or 0)
+        self.frames = frame.pts + 1
+        self._container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        if self._stream:
+            self._container.mux(self._stream.encode())
+        self._container.close()
+        if self._stream:
+            self._partial.replace(self._path)
+        self._partial.unlink(missing_ok=True)
