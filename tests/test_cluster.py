@@ -141,7 +141,10 @@ def test_a_slurm_job_comes_back_from_its_time_limit_and_from_preemption(shell, s
         saved = run.summary["steps"]
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # it is held for 2 minutes
         until(lambda steps=saved: f"resumed      at {steps:,} steps" in log_of(run))
-    assert all(len(server["addresses"]) == 2 for server in run.read("live.json")["servers"])
+    port = run.read("live.json")["servers"][1]["addresses"][-1].rpartition(":")[2]
+    watch = "viewer", f"127.0.0.1:{port}", "--record", "node.mp4", "--seconds", 0.2
+    assert "Recorded" in shell.run(*watch)
+    assert "needs a key" in shell.run(*watch, status=1, ROLLCAST_KEY="none")
     slurm("scancel", job)
     until(lambda: not slurm("squeue", "-h").strip())
     assert run.summary["restarts"] == 0 and (shell.folder / "key").exists()

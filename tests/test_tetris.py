@@ -107,8 +107,8 @@ def mirror(simulator, seen):
     ("level", "careful", "seed"), [(0, 1, 0), (0, 0, 1), (19, 0, 2), (29, 0, 3)]
 )
 def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
-    rng, simulator = np.random.default_rng(seed), TetrisSimulator(1)
-    with closing(TetrisPlacement(max_pieces=45)) as game:
+    rng, simulator = np.random.default_rng(seed), TetrisSimulator(1, max_episode_steps=45)
+    with closing(TetrisPlacement()) as game:
         for _ in range(1 if careful else 3):
             seen, _ = game.reset(seed=int(rng.integers(1000)))
             simulator.reset(seed=0)
@@ -126,8 +126,9 @@ def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
                 cost = seen["action_features"][:, [0, 1, 2, 2, 8]].sum(axis=1)
                 cost = cost if careful else rng.random(40)
                 action = np.where(seen["action_mask"], cost, np.inf).argmin()
-                seen, reward, stuck, cut, info = game.step(action)
-                assert simulator.step([action])[1] == reward
+                seen, reward, stuck, _, info = game.step(action)
+                _, lines, _, cut, _ = simulator.step([action])
+                assert lines == reward
             assert stuck == (not mirror(simulator, seen)["action_mask"].any()) == (not careful)
         assert info["number_of_lines"] == simulator.lines[0] >= 10 * careful
 
@@ -181,7 +182,7 @@ def test_an_old_python_is_told_what_the_rom_needs(monkeypatch):
 @needs_rom
 def test_what_is_learned_in_the_simulator_clears_lines_on_the_rom(shell):
     run = shell.train("environment=tetris-sim", "training.steps=150000")
-    on_rom = "environment=tetris-placement", "environment.kwargs.max_pieces=50"
+    on_rom = "environment=tetris-placement", "environment.max_episode_steps=50"
     shell.run("rollcast", "test", run.path, *on_rom, "--episodes", 1)
     results = run.read("test-results.json")
     assert results["lengths"] == [50] and results["metrics"]["number_of_lines"] >= 14  # of 20

@@ -5,11 +5,14 @@ import pty
 import re
 import subprocess
 from contextlib import suppress
+from itertools import product
 
 import pytest
 import yaml
 from processes import ENVS, Run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from rollcast.runtime.seeding import stream
 
 SHORT = "training.steps=2048"
 
@@ -60,12 +63,25 @@ def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_r
     same = SHORT, "environment.count=8", "environment.group_size=2"
     servers = [shell.serve("CartPole-v1", "--envs", 4).address for _ in range(2)]
     served = f"environment.servers=[{','.join(servers)}]"
-    layouts = [[], ["layout.envs=inline", "layout.actors=3"], [served]]
+    layouts = [["layout.workers=3"], ["layout.envs=inline", "layout.actors=3"], [served]]
     hashes = {shell.train(*same, *layout).summary["weights_sha256"] for layout in layouts}
     assert len(hashes) == 1
     textbook = shell.train(*same, served, "layout.lag=0")
     assert textbook.summary["weights_sha256"] not in hashes
     assert {float(row["train/policy_lag"]) for row in textbook.progress} == {0}
+
+
+def test_replay_does_not_depend_on_the_layout_but_does_on_the_seed(shell):
+    same = "agent=td3", "environment=pendulum", "training.steps=1200", "agent.warmup_steps=1000"
+    same += "environment.count=4", "environment.group_size=1", "layout.ranks=2"
+    layouts = [["layout.actors=2"], ["layout.envs=inline"], ["layout.envs=inline", "seed=1"]]
+    served, inline, other = (shell.train(*same, *x).summary["weights_sha256"] for x in layouts)
+    assert served == inline != other
+
+
+def test_no_two_seeds_groups_or_epochs_share_a_stream():
+    keys = list(product(range(3), ("act", "reset"), (1, 11), (1, 11), (0, 1)))
+    assert len({number for key in keys for number in stream(*key).random(50)}) == 50 * len(keys)
 
 
 def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(shell):

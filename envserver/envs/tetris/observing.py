@@ -7,9 +7,6 @@ from rollcast.envserver.envs.tetris import rules
 from rollcast.envserver.envs.tetris.pieces import ACTIONS, COLUMNS, PIECES, ROWS
 from rollcast.runtime.errors import RollcastError
 
-MAX_PIECES = 2000
-"""The default limit on a game. The ROM's count of lines goes wrong beyond 999."""
-
 
 def make_spaces() -> tuple[spaces.Dict, spaces.Discrete]:
     observation = {

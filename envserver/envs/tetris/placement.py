@@ -7,7 +7,6 @@ import numpy as np
 
 from rollcast.envserver.envs.tetris import rom
 from rollcast.envserver.envs.tetris.observing import (
-    MAX_PIECES,
     make_spaces,
     observe,
     require_allowed,
@@ -24,16 +23,16 @@ _FALLING, _EMPTY = 1, 239
 class TetrisPlacement(gym.Env):
     metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 60}
 
-    def __init__(self, max_pieces: int = MAX_PIECES, render_mode: str | None = None) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
         self.observation_space, self.action_space = make_spaces()
-        self.render_mode, self._limit = render_mode, max_pieces
+        self.render_mode = render_mode
         self._film: list[np.ndarray] = []
         self._game = rom.load_rom("TetrisA-v1")
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         _, self._info = self._game.reset(seed=seed)
-        self._placed, self._over, self._film = 0, False, []
+        self._over, self._film = False, []
         return self._observe(), self._numbers()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
@@ -52,10 +51,9 @@ class TetrisPlacement(gym.Env):
             self._press(0)
         self._press(0)  # lets the rest of RAM catch up with the new piece
 
-        self._placed += 1
         observation, cleared = self._observe(), self._info["number_of_lines"] - lines
         stuck = self._over or not self._allowed.any()
-        return observation, float(cleared), stuck, self._placed >= self._limit, self._numbers()
+        return observation, float(cleared), stuck, False, self._numbers()
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array_list":

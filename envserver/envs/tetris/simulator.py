@@ -6,9 +6,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rollcast.envserver.envs.tetris import rules
+from rollcast.envserver.envs.tetris import MAX_PIECES, rules
 from rollcast.envserver.envs.tetris.observing import (
-    MAX_PIECES,
     make_spaces,
     observe,
     require_allowed,
