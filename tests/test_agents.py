@@ -199,7 +199,7 @@ def test_a_users_network_is_given_the_observations_tree():
 def test_an_actor_imports_nothing_on_a_ranks_word(tmp_path):
     (tmp_path / "trap.py").write_text("raise SystemExit('imported')")
     job = Job.model_construct(agent={"name": "ppo", "network": f"{tmp_path}/trap.py:Net"})
-    with pytest.raises(RollcastError, match="may not import"):
+    with pytest.raises(RollcastError, match="imports nothing unasked"):
         Redeemer(job, load_backend(), None, trusted=[])
 
 
