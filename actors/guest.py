@@ -11,10 +11,11 @@ from rollcast.accel.backend import load_backend
 from rollcast.actors.actor import work
 from rollcast.actors.job import Job
 from rollcast.actors.redeemer import Redeemer
-from rollcast.envserver.client import UnreachableError, survey
+from rollcast.envserver.client import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for
+from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import deferred_stop
 
@@ -55,11 +56,21 @@ def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:
     if elsewhere := wait_for(rank.ask(enquiry, _TRY_S, patient=True)).fields.get("address"):
         rank = stack.enter_context(closing(Connection(Address.parse(elsewhere))))
     join = Message("join", {"outside": not rank.address.path})
-    job = Job(**wait_for(rank.ask(join, _TRY_S, patient=True)).field("job", dict))
+    reply = wait_for(rank.ask(join, _TRY_S, patient=True))
     # Before taking any group, so that a badly placed actor costs the run nothing.
-    for server in dict.fromkeys(job.servers):
-        try:
-            survey([Address.parse(server)], job.connect_timeout_s)
-        except UnreachableError:
-            raise NoReplyError(f"Its env server {server} cannot be reached from here.") from None
-    return rank, job
+    for server in map(Address.parse, reply.field("needs", list)):
+        groups = _try(server, "watch").fields.get("groups", [])
+        for worker in {endpoint_of(server, Message("group", group)) for group in groups}:
+            _try(worker, "hello")
+    return rank, Job(**reply.field("job", dict))
+
+
+def _try(address: Address, kind: str) -> Message:
+    """A refusal is an answer too."""
+    try:
+        with closing(Connection(address)) as peer:
+            return wait_for(peer.ask(Message(kind), _TRY_S, patient=True))
+    except RefusalError:
+        return Message("error")
+    except NoReplyError:
+        raise NoReplyError(f"Its env server at {address} cannot be reached from here.") from None

@@ -16,3 +16,5 @@ class Job(Section):
     """The server of each group in the run. It is empty when environments are inline."""
     connect_timeout_s: float
     step_timeout_s: float
+    server_log: str = ""
+    """Where the server's output is, if the run started it."""

@@ -56,7 +56,9 @@ class Redeemer:
         except Exception as error:
             self._unlink(credit.group)
             link = _LINK_FAULTS.get(type(error), "")
-            return Message("fault", {"group": credit.group, "cause": explain(error), "link": link})
+            log = f" See {self._job.server_log}" if link and self._job.server_log else ""
+            fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
+            return Message("fault", fault)
 
     def _collect(self, credit: Credit, policy: Policy) -> Waiting[Delivery]:
         job, group, epoch, unroll = self._job, credit.group, credit.epoch, self._agent.config.unroll

@@ -1,5 +1,6 @@
 """`actor`."""
 
+import socket
 from argparse import Namespace
 from functools import partial
 
@@ -30,6 +31,8 @@ def _address_of(target: Address | RunFolder) -> Address:
         raise NoReplyError(f"The run in {target.path} is not running.")
     if address := reachable(live["learner"]):
         return address
+    if live["learner"]["host"] == socket.gethostname():
+        raise NoReplyError(f"The run in {target.path} has been killed, or is another user's.")
     raise RollcastError(
         f"The run listens only on its own machine, {live['learner']['host']}. Start the actor "
         "there, or start the run with 'layout.bind=*:*'."

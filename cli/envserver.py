@@ -42,6 +42,8 @@ def run(arguments: Namespace) -> int:
     def ready(addresses: list[Address]) -> None:
         notes = f"--envs {arguments.envs} --workers {workers}{', with the key' if keyed else ''}"
         log.info("Serving %s at %s (%s)", recipe.id, addresses[0].from_outside, notes)
+        if addresses[0].is_private and not bind.is_private:
+            log.warning("%s is loopback here. For other machines, bind to * instead.", bind.host)
 
     log_to_console()
     with suppress(KeyboardInterrupt), deferred_stop(at_once=True):

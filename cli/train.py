@@ -58,8 +58,10 @@ def _as_a_rank(
         if ranks is None:
             raise
         # The others know nothing of this, and would wait for this rank for ever.
+        if isinstance(error, KeyboardInterrupt):
+            ranks.abort(128 + signal.SIGINT)
         print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
-        ranks.abort()
+        ranks.abort(1)
 
 
 def _in_a_job(settings: Settings) -> NoReturn:

@@ -1,7 +1,7 @@
 """The env server and actors that a rank starts beside itself."""
 
 import secrets
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from rollcast.envserver.recipe import Recipe
@@ -18,8 +18,9 @@ class LocalServer:
         self, recipe: Recipe, capacity: int, workers: int, host: str, scratch: Path, log: Path
     ) -> None:
         self._spec = {"recipe": asdict(recipe), "capacity": capacity, "workers": workers}
-        self._name, self._scratch, self._log = recipe.id, scratch, log
+        self._name, self._scratch, self.log = recipe.id, scratch, log
         self.addresses = [Address(path=str(scratch / "envserver"))] + [Address(host)] * bool(host)
+        self._binds = self.addresses
         self._child = self._spawn()
 
     def wait(self, timeout_s: float) -> None:
@@ -28,6 +29,9 @@ class LocalServer:
                 f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
                 "environment.step_timeout_s."
             )
+        # The host stays as it was typed, which decides on the key when it is started again.
+        bound = zip(self.addresses, map(Address.parse, report["addresses"]), strict=True)
+        self._binds = [replace(asked, port=given.port) for asked, given in bound]
         self.addresses = list(map(Address.parse, report["addresses"]))
 
     def revive(self) -> str | None:
@@ -43,13 +47,13 @@ class LocalServer:
         stop_children([self._child], 2 * GRACE_S)  # it has its own workers to wait for
 
     def _spawn(self) -> Child:
-        spec = self._spec | {"binds": list(map(str, self.addresses))}
+        spec = self._spec | {"binds": list(map(str, self._binds))}
         return Child(
             "The env server",
             "rollcast.envserver.server",
             spec,
             scratch=self._scratch,
-            log=self._log,
+            log=self.log,
         )
 
 

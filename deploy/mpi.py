@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 
+from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import when_parent_goes
@@ -80,7 +81,7 @@ def _srun(ranks: int) -> list[str]:
     sizes = [f"--nodes={nodes}", f"--ntasks={ranks}", "--distribution=cyclic"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it
         sizes.append(f"--cpus-per-task={cpus}")
-    return ["srun", "--mpi=pmi2", "--kill-on-bad-exit", "--overlap", "--unbuffered", *sizes]
+    return ["srun", *srun_options(), "--overlap", "--unbuffered", *sizes]
 
 
 def _mpiexec() -> str:

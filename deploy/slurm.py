@@ -78,6 +78,11 @@ def ranks_per_node(executor: ExecutorConfig, ranks: int) -> int:
     return ranks // executor.nodes
 
 
+def srun_options() -> list[str]:
+    """MPICH's wheel speaks PMI-2. A site's own MPI may need another, such as pmix."""
+    return [f"--mpi={os.environ.get('SLURM_MPI_TYPE', 'pmi2')}", "--kill-on-bad-exit"]
+
+
 def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[], None]) -> str:
     """Have every rank call `task`, and return the job's id."""
     import submitit
@@ -100,7 +105,7 @@ def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[
         signal_delay_s=min(_LONGEST_WARNING_S, 15 * minutes),
         setup=executor.setup,
         stderr_to_stdout=True,
-        srun_args=["--mpi=pmi2", "--kill-on-bad-exit", f"--cpus-per-task={executor.cpus}"],
+        srun_args=[*srun_options(), f"--cpus-per-task={executor.cpus}"],
         additional_parameters={"requeue": True, **executor.extra},
         **{key: value for key, value in wanted.items() if value},
     )
@@ -117,7 +122,11 @@ def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[
 
 
 def requeue_this_job() -> None:
-    subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=True)
+    if subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]).returncode:
+        raise RollcastError(
+            "Slurm would not requeue the job. The run is saved: continue it with `rollcast train "
+            "--resume RUN executor=slurm`."
+        )
 
 
 def wait_for_job(job: str) -> None:

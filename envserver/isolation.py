@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from rollcast.proto.sights import Sight
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
 from rollcast.runtime.children import Child, stop_children
-from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.lifeline import Channel, run_child, set_watchdog, watchdog_left
 
 
 class IsolatedGroup:
@@ -73,8 +74,10 @@ class IsolatedGroup:
         self.description = Description.from_data(reply.field("description", dict))
 
     def _ask(self, requests: dict[int, Message]) -> list[Message]:
+        # A process that hangs in native code would not notice that this one had been ended.
+        deadline = {"watchdog_s": watchdog_left() and watchdog_left() + 1}
         for env, request in requests.items():
-            self._children[env].channel.send(_document(request))
+            self._children[env].channel.send(_document(request) | deadline)
         return [_message(self._children[env].report(None)) for env in requests]
 
 
@@ -90,12 +93,15 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
     sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
     os.chdir(spec["folder"])
     os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
-    group = Group(Recipe(**spec["recipe"]), 1)
-    try:
+    with ExitStack() as stack:
+        group = None
         while True:
-            parent.send(_document(_answer(group, _message(parent.receive(None)))))
-    finally:
-        group.close()
+            order = parent.receive(None)
+            set_watchdog(order["watchdog_s"])
+            group = group or stack.enter_context(closing(Group(Recipe(**spec["recipe"]), 1)))
+            reply = _answer(group, _message(order))
+            set_watchdog(0)
+            parent.send(_document(reply))
 
 
 def _answer(group: Group, request: Message) -> Message:

@@ -37,7 +37,7 @@ def serve(
     with ExitStack() as stack:
         listener = stack.enter_context(closing(Listener(*binds)))
         folder = stack.enter_context(ipc_folder()) if any(b.path for b in binds) else None
-        hosts = [address.host for address in listener.addresses if address.host]
+        hosts = [bind.host for bind in binds if bind.host]  # as typed, which decides on the key
         pool = stack.enter_context(closing(_Workers(recipe, folder, hosts, worker_ports)))
         description = pool.start(workers)
         ready(listener.addresses)

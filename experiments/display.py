@@ -1,7 +1,7 @@
 """What a run shows as it goes: a live bar on a terminal, and plain lines anywhere else."""
 
-import logging
-from datetime import timedelta
+from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from rich.console import Console
@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.tally import Tally
+from rollcast.runtime.files import append_whole
 
 _LINE_EVERY_S = 5.0
 
@@ -40,10 +41,7 @@ class Display:
     def __init__(self, log: Path, limits: TrainingConfig) -> None:
         self._limits = limits
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._file = logging.FileHandler(log, encoding="utf-8")
-        self._file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        self._log = logging.Logger("rollcast.train")
-        self._log.addHandler(self._file)
+        self._log = log
         self._bar = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}"),
@@ -59,7 +57,8 @@ class Display:
         self._console.print(text)
 
     def record(self, text: str) -> None:
-        self._log.info(text)
+        with suppress(OSError):  # the journal tells of a full disk
+            append_whole(self._log, f"{datetime.now():%F %T} {text}\n")
 
     def show(self, tally: Tally) -> None:
         done, live = fraction_done(tally, self._limits), self._console.is_interactive
@@ -76,7 +75,3 @@ class Display:
     def stop_bar(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
-
-    def close(self) -> None:
-        self.stop_bar()
-        self._file.close()

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rollcast.experiments.beacon import Beacon
@@ -11,6 +13,7 @@ from rollcast.experiments.plots import plot_returns
 from rollcast.experiments.scalars import EventFile, ProgressTable, cut_after
 from rollcast.learner.loop import Outcome, Round
 from rollcast.learner.tally import Tally
+from rollcast.runtime.files import append_whole, read_json
 
 # A row of metrics is written after either, so that short rounds do not spend their time on it.
 _ROW_EVERY_STEPS, _ROW_EVERY_S = 2048, 5.0
@@ -43,12 +46,14 @@ class Journal:
         self._folder, self._plan, steps = plan.folder, plan, plan.tally.steps
         path = plan.folder.path
         self._table = ProgressTable(path / "progress.csv", steps)
-        if (path / "episodes.csv").exists():
-            cut_after(path / "episodes.csv", steps)
-        self._episodes = (path / "episodes.csv").open("a")
-        if not self._episodes.tell():
-            self._episodes.write("steps,return,length,actor\n")
+        self._episodes, self._told_of_disk = path / "episodes.csv", False
+        if self._episodes.exists() and self._episodes.stat().st_size:
+            cut_after(self._episodes, steps)
+        else:
+            self._episodes.write_text("steps,return,length,actor\n")
         plan.folder.write_config(plan.config)
+        # A resume with nothing left to do measures no speed of its own.
+        self._last_speed = (read_json(path / "summary.json") or {}).get("steps_per_second")
         (path / "summary.json").unlink(missing_ok=True)
         self.display = Display(path / "train.log", plan.config.training)
         self._events = EventFile(path, steps)
@@ -58,8 +63,10 @@ class Journal:
         self._next_row = (0, 0.0)
 
     def round(self, tally: Tally, latest: Round) -> None:
-        self._episodes.writelines(",".join(map(str, episode)) + "\n" for episode in latest.episodes)
-        self._episodes.flush()  # or a kill could lose episodes that a checkpoint has counted
+        if latest.episodes:  # at once, or a kill could lose episodes that a checkpoint has counted
+            with self._writing():
+                rows = (",".join(map(str, episode)) + "\n" for episode in latest.episodes)
+                append_whole(self._episodes, "".join(rows))
         self._metrics = latest.metrics
         for sums in latest.info:
             for name, (total, count) in sums.items():
@@ -85,14 +92,15 @@ class Journal:
             "steps": tally.steps,
             "episodes": tally.episodes,
             "seconds": tally.seconds,
-            "steps_per_second": tally.steps_per_second,
+            "steps_per_second": tally.steps_per_second if outcome.rounds else self._last_speed,
             "mean_return": tally.mean_return,
             "weights_sha256": weights,
             "ranks": self._plan.sizes.ranks,
             "restarts": tally.restarts,
             "stop_reason": outcome.reason,
         }
-        self._folder.write_result("summary.json", summary)
+        with self._writing():
+            self._folder.write_result("summary.json", summary)
         self.display.stop_bar()
         self.display.say(
             f"{_ENDINGS[outcome.reason]} in {tally.seconds:.1f} s: {status(tally, None)}"
@@ -100,14 +108,25 @@ class Journal:
         if outcome.error:
             self.display.record(outcome.error)
         title = f"{self._plan.config.agent.name} on {self._plan.agent.description.name}"
-        plot_returns(self._folder.path / "episodes.csv", title, self._folder.path / "returns.png")
+        with self._writing():
+            plot_returns(self._episodes, title, self._folder.path / "returns.png")
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:
         self._beacon.close()
-        self._episodes.close()
-        self._events.close()
-        self.display.close()
+        with self._writing():
+            self._events.close()
+        self.display.stop_bar()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A full disk loses rows of the logs, and not the run."""
+        try:
+            yield
+        except OSError as error:
+            if not self._told_of_disk:
+                self.display.say(f"Cannot write the logs: {error.strerror}. Free some space.")
+            self._told_of_disk = True
 
     def _write_row(self, tally: Tally) -> None:
         info = {name: total / count for name, (total, count) in self._info.items()}
@@ -125,8 +144,9 @@ class Journal:
             **info,
         }
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
-        self._table.write(row)
-        self._events.write(row, tally.steps)
+        with self._writing():
+            self._table.write(row)
+            self._events.write(row, tally.steps)
         self._metrics = {}
         self._info.clear()
         self._next_row = tally.steps + _ROW_EVERY_STEPS, tally.seconds + _ROW_EVERY_S

@@ -17,7 +17,7 @@ from rollcast.experiments.overrides import Settings
 from rollcast.experiments.resuming import check_fits, configure
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
-from rollcast.learner.collective import World, from_first, together
+from rollcast.learner.collective import AgreedError, World, from_first, together
 from rollcast.learner.tally import Tally
 from rollcast.proto.addresses import Address
 from rollcast.proto.keys import key_path, make_key
@@ -80,6 +80,10 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
         stack.callback(folder.discard_if_blank)
     from_first(world, lambda: stack.enter_context(folder.locked()))
     resumed, init_from = together(world, lambda: _checkpoints(config, folder))
+    if len(set(world.share(resumed and resumed.tally.steps))) > 1:
+        raise AgreedError(
+            f"The ranks see different checkpoints in {folder.path}. Give a run_dir that they all share."
+        )
 
     log, own = together(world, lambda: folder.log_of(f"envserver-{world.rank}")), None
     if offers:

@@ -9,7 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import write_atomically
+from rollcast.runtime.files import append_whole, write_atomically
 
 
 def cut_after(table: Path, steps: int) -> None:
@@ -47,8 +47,8 @@ class ProgressTable:
     def write(self, row: dict[str, float]) -> None:
         if new := [name for name in row if name not in self._columns]:
             self._widen(new)
-        with self._path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self._columns).writerow(row)
+        csv.DictWriter(text := io.StringIO(), self._columns).writerow(row)
+        append_whole(self._path, text.getvalue())
 
     def _widen(self, new: list[str]) -> None:
         text = io.StringIO()

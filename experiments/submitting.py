@@ -1,6 +1,5 @@
 """`executor=slurm`: makes the run's folder, and submits a job that starts or continues it there."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import read_json
 
 
 def submit_run(settings: Settings, config: Config, train: Callable[[Settings], None]) -> int:
@@ -39,9 +39,8 @@ def submit_run(settings: Settings, config: Config, train: Callable[[Settings], N
     if not executor.block:
         return 0
     slurm.wait_for_job(job)
-    if summary.exists() and summary.stat().st_mtime_ns != before:
-        reason = json.loads(summary.read_bytes())["stop_reason"]
-        if reason not in ("error", "interrupted"):
-            print(f"Job {job} has finished: {reason}")
-            return 0
+    reason = (read_json(summary) or {}).get("stop_reason", "error")
+    if reason not in ("error", "interrupted") and summary.stat().st_mtime_ns != before:
+        print(f"Job {job} has finished: {reason}")
+        return 0
     raise RollcastError(f"Job {job} ended before the run did. See {folder.path / 'slurm'}.")

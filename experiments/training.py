@@ -36,7 +36,7 @@ _GIVE_UP_S = 5.0
 def train_rank(settings: Settings, world: World) -> Outcome:
     with ExitStack() as stack:
         # Entered first and left last, so that one Ctrl-C never cuts the clearing up short.
-        stop = stack.enter_context(deferred_stop(at_once=world.size == 1))
+        stop = stack.enter_context(deferred_stop(at_once=True))
         scratch = stack.enter_context(ipc_folder())
         plan = make_plan(settings, world, scratch, stack)
         config = plan.config
@@ -128,6 +128,7 @@ def _start_feed(
         servers=plan.servers,
         connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
         step_timeout_s=environment.step_timeout_s,
+        server_log=str(own.log) if own else "",
     )
     outside = [str(own.addresses[-1].from_outside)] * plan.sizes.groups if own else plan.servers
     others = [d["addresses"][-1] for d in doors[1:] if plan.bind or d["host"] == doors[0]["host"]]

@@ -13,7 +13,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from rollcast.agents.interface import Learner, Named
-from rollcast.learner.collective import World, from_first, together
+from rollcast.learner.collective import AgreedError, World, from_first, together
 from rollcast.learner.tally import Tally
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -56,9 +56,13 @@ class Saver:
             raise RuntimeError("The ranks no longer hold the same weights and normalisers")
         if from_first(self.world, path.exists):  # no round has finished since
             return
-        from_first(self.world, lambda: self._begin(partial, tally))
-        together(self.world, lambda: self._add_replay(partial))
-        from_first(self.world, lambda: self._finish(partial, path))
+        try:
+            from_first(self.world, lambda: self._begin(partial, tally))
+            together(self.world, lambda: self._add_replay(partial))
+            from_first(self.world, lambda: self._finish(partial, path))
+        except AgreedError:  # half of one would keep a full disk full
+            from_first(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
+            raise
 
     def _begin(self, partial: Path, tally: Tally) -> None:
         state = self.learner.state()

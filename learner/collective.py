@@ -74,12 +74,12 @@ class MpiWorld:
             msgpack.unpackb(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)
         ]
 
-    def abort(self) -> NoReturn:
+    def abort(self, status: int) -> NoReturn:
         """End every rank, wherever it is."""
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
-        self._world.Abort(1)
+        self._world.Abort(status)
 
     def _wait(self, request: Any, idle: Callable[[], None] | None = None) -> None:
         started = time.perf_counter()

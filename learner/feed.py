@@ -49,7 +49,7 @@ class Feed:
         self._listener, self._crew, self._reception = listener, crew, reception
         self._ledger, self._outages, self._guest_numbers = ledger, outages, guest_numbers
         self._seats: list[Seat] = []
-        self._reseat([Seat(number) for number in crew.tokens])
+        self._reseat([Seat(number, heard=time.monotonic()) for number in crew.tokens])
         self._weights: dict[int, Named] = {}
         self._next_check, self._absence = 0.0, ""
         self.version = -1
@@ -108,6 +108,9 @@ class Feed:
             self._ledger.deliver(delivery)
             self.actor_of[delivery.group] = seat.number
             seat.out.discard(delivery.group)
+        elif message.kind == "fault" and seat.guest and self._only_it_is_cut_off(message):
+            self._listener.send(request.peer, Message("rejoin"))
+            self._lose(seat, f"{seat.name} cannot reach an env server that its rank can.")
         elif message.kind == "fault":
             seat.out.discard(message.field("group", int))
             self._note_fault(message)
@@ -125,12 +128,18 @@ class Feed:
             elif message.kind in ("alive", "rollout", "fault", "leave"):  # from one given up on
                 self._listener.send(request.peer, Message("rejoin"))
             else:
-                self._listener.reply(request, self._reception.answer(message))
+                self._listener.reply(
+                    request, self._reception.answer(message, self._outages.present)
+                )
         except RollcastError as error:
             self._listener.reply(request, error_reply(error))
         for seat in self._seats:
             if not seat.guest and message.fields.get("token") == self._crew.tokens[seat.number]:
                 seat.peer = request.peer
+
+    def _only_it_is_cut_off(self, fault: Message) -> bool:
+        group, now = fault.field("group", int), time.monotonic()
+        return fault.field("link", str) == "unreachable" and self._outages.answers(group, now)
 
     def _note_fault(self, message: Message) -> None:
         group, cause = message.field("group", int), message.field("cause", str)
@@ -143,7 +152,7 @@ class Feed:
         if link == "unreachable":
             self._ledger.free = True  # in step, no round could be made without it
             self._outages.since[group], self._absence = time.monotonic(), cause
-            if len(self._outages.since) < len(self._ledger.groups):
+            if self._outages.present:
                 news = f"Going on without group {group} until {server} answers."
                 self.events.append(Event(news, "news"))
 
@@ -160,10 +169,10 @@ class Feed:
         ended = self._crew.losses()
         for seat in self._seats:
             # With inline environments an actor may step each of its groups between heartbeats.
-            patience = self._reception.job.step_timeout_s * len(seat.out) + _START_UP_S
+            patience = self._reception.job.step_timeout_s * max(1, len(seat.out)) + _START_UP_S
             if not seat.guest and seat.number in ended:
                 self._lose(seat, ended[seat.number])
-            elif seat.out and now - seat.heard > patience:
+            elif (seat.out or not seat.peer) and now - seat.heard > patience:
                 self._lose(seat, f"{seat.name} was silent for {now - seat.heard:.0f} s.")
             elif seat.guest and seat.peer:
                 done = seat.leaving and not seat.out
@@ -185,7 +194,8 @@ class Feed:
             self._reseat([other for other in self._seats if other is not seat])
         else:
             self._crew.replace(seat.number)
-            self._reseat([Seat(seat.number) if other is seat else other for other in self._seats])
+            successor = Seat(seat.number, heard=time.monotonic())
+            self._reseat([successor if other is seat else other for other in self._seats])
 
     def _reseat(self, seats: list[Seat]) -> None:
         self._seats, self._shares = seats, share_out(self._ledger.groups, seats)
@@ -197,4 +207,7 @@ class Feed:
         for group in self._outages.take_returned():
             self.events.append(Event(f"Group {group} is back.", "news"))
         if self._outages.hopeless(now):
-            self.events.append(Event(f"Nothing is left to collect from. {self._absence}", "fatal"))
+            text = f"Nothing is left to collect from. {self._absence}"
+            if len(set(self._reception.job.servers)) > len(set(self._outages.servers.values())):
+                text += " One rank had no group on another server: lower environment.group_size."
+            self.events.append(Event(text, "fatal"))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+_RECENT_S = 3.0
+
 
 @dataclass
 class Outages:
@@ -16,6 +18,13 @@ class Outages:
     since: dict[int, float] = field(default_factory=dict)
     """When each absent group went."""
 
+    @property
+    def present(self) -> list[int]:
+        return [group for group in self.servers if group not in self.since]
+
+    def answers(self, group: int, now: float) -> bool:
+        return now - self.heard.get(self.servers[group], 0) < _RECENT_S
+
     def take_returned(self) -> list[int]:
         back = [g for g, gone in self.since.items() if self.heard.get(self.servers[g], 0) > gone]
         for group in back:
@@ -23,5 +32,5 @@ class Outages:
         return back
 
     def hopeless(self, now: float) -> bool:
-        all_gone = bool(self.since) and len(self.since) == len(self.servers)
+        all_gone = bool(self.since) and not self.present
         return all_gone and now - max(self.since.values()) > self.patience_s

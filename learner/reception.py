@@ -18,12 +18,16 @@ class Reception:
     """The addresses of the other ranks that can take an actor."""
     _enquiries: int = 0
 
-    def answer(self, request: Message) -> Message:
+    def answer(self, request: Message, groups: Sequence[int]) -> Message:
+        """`groups` are those that the rank could deal out now."""
         if request.kind == "enquire":
             return Message("directed", {"address": self._direct(request.field("release", str))})
         if request.kind == "join":
             servers = self.outside_servers if request.fields.get("outside") else self.job.servers
-            return Message("job", {"job": self.job.model_dump() | {"servers": servers}})
+            job = self.job.model_dump() | {"servers": servers}
+            return Message(
+                "job", {"job": job, "needs": list({servers[g] for g in groups if servers})}
+            )
         raise ProtocolError("This is a learner's address, which is for `actor ADDRESS`.")
 
     def _direct(self, release: str) -> str | None:

@@ -52,6 +52,11 @@ def set_watchdog(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
+def watchdog_left() -> float:
+    """Return the seconds before it ends this process, or 0 if it is off."""
+    return signal.getitimer(signal.ITIMER_REAL)[0]
+
+
 def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` as the whole of a `children.Child` process."""
     parent = Channel(Connection(int(sys.argv[1])))

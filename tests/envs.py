@@ -1,5 +1,6 @@
 """Small environments whose right answers are known."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -136,6 +137,8 @@ class Fragile(Constant):
                     raise ZeroDivisionError("the simulator fell over")
                 case "hang":
                     time.sleep(1000)
+                case "freeze":  # as native code does that never lets go of the interpreter
+                    ctypes.PyDLL(None).sleep(1000)
                 case "slow":
                     time.sleep(20)
                 case "crash":

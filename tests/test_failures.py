@@ -4,9 +4,10 @@ import os
 import re
 import signal
 import socket
+from pathlib import Path
 
 import pytest
-from processes import ALONE, ENVS, RANKS, until
+from processes import ALONE, ENVS, RANKS, free_port, until
 
 FRAGILE = f"environment.id={ENVS}:Fragile", "agent.unroll=16", "training.steps=512"
 both_ways = pytest.mark.parametrize("launcher", [ALONE, RANKS], ids=["alone", "ranks"])
@@ -191,6 +192,9 @@ def test_training_goes_on_without_one_server_and_takes_it_back(shell, launcher, 
     for group in (2, 3):
         command.wait_for(f"Going on without group {group} until {dying.address} answers")
     run.goes_on()
+    if launcher == RANKS:  # a guest needs only the servers that are there
+        shell.start("actor", run.path)
+        command.wait_for("has joined")
     returned = shell.serve(*counter, "--bind", dying.address)
     command.wait_for("Group 3 is back")
     returned.wait_for("Serving a run")
@@ -219,3 +223,29 @@ def test_isolated_environments_share_nothing_and_are_made_anew_after_a_crash(she
     assert (run.summary["restarts"], run.summary["mean_return"]) == (1, 5)
     # One to describe it, two for the group and two more after the fault.
     assert (run.path / "logs/envserver-0.log").read_text().count("a word on stderr") == 5
+
+
+def test_an_isolated_environment_that_freezes_is_ended_too(shell):
+    frozen = f"environment.kwargs={{fault:freeze,marker:{shell.folder}/failed}}"
+    settings = "environment.isolate=true", "environment.count=1", "environment.step_timeout_s=15"
+    assert shell.train(*FRAGILE, frozen, *settings).summary["restarts"] == 1
+
+
+def test_a_full_disk_loses_rows_of_the_logs_and_not_the_run(shell):
+    constant = f"environment.id={ENVS}:Constant", "agent.hidden=[2]", "agent.epochs=1"
+    limited = "bash", "-c", 'ulimit -f 24; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "-", *ALONE
+    run = shell.train(*constant, "training.steps=20000", launcher=limited)
+    assert run.output.count("Cannot write the logs") == 1 and "Traceback" not in run.output
+    assert run.checkpoint.tally.episodes > len(run.episodes) > 1000
+    assert {len(episode) for episode in run.episodes} == {4}
+    too_large = shell.train("training.steps=256", launcher=limited, status=1)
+    assert "error: Cannot save a checkpoint" in too_large.output
+    assert not list((too_large.path / "checkpoints").iterdir())
+
+
+def test_ranks_that_are_waiting_for_a_server_can_be_stopped(shell):
+    waiting = f"environment.servers=[127.0.0.1:{free_port()}]", "environment.connect_timeout_s=1000"
+    command = shell.start(*ALONE, "layout.ranks=2", *waiting)
+    until(lambda: len(list(Path(shell.environment["TMPDIR"]).glob("rollcast-*"))) == 2)
+    command.terminate()
+    assert command.wait(60) != 0 and "Traceback" not in command.output

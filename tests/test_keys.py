@@ -9,6 +9,7 @@ import zmq
 from processes import ALONE, free_port
 
 from rollcast.envserver.client import survey
+from rollcast.envserver.links import ServedLink
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, encode
 from rollcast.proto.connection import Connection, wait_for
@@ -96,6 +97,15 @@ def test_a_request_made_after_the_handshake_has_failed_does_not_block(shell, key
     with closing(Connection(Address.parse(address))) as server:  # on loopback it begins keyless
         time.sleep(0.5)
         assert wait_for(server.ask(Message("hello"), 30)).kind == "welcome"
+
+
+def test_workers_need_the_key_wherever_their_server_does(shell, key, monkeypatch):
+    server = shell.serve("cartpole", "--bind", "lo:*", "--workers", 1)
+    server.wait_for("lo is loopback here")
+    monkeypatch.setattr(Address, "is_private", False)  # as for a host's name that is loopback
+    (offer,) = survey([Address.parse(server.address)], 30)
+    with closing(ServedLink(offer.address, offer.description, "run", 0, 0, 1, 30, 30)) as link:
+        assert wait_for(link.reset([0]))[0].shape == (1, 4)
 
 
 def test_a_key_holder_does_not_trust_a_keyless_server_unless_told_to(shell, key, monkeypatch):

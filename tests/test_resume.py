@@ -160,7 +160,23 @@ def test_the_same_command_starts_continues_and_extends_a_run_with_its_replay(she
     shell.run(*ALONE, *same, "training.steps=2048")
     first, before = run.summary, [run.checkpoint.experience(env) for env in range(8)]
     shell.run(*ALONE, *same, "training.steps=2048")
-    assert run.summary["weights_sha256"] == first["weights_sha256"]
+    assert run.summary | {"seconds": 0} == first | {"seconds": 0}
+    (shell.folder / "elsewhere").mkdir()
+    apart = (
+        "mpirun",
+        "-n",
+        1,
+        "learner",
+        *same,
+        ":",
+        "-n",
+        1,
+        "-wdir",
+        "elsewhere",
+        "learner",
+        *same,
+    )
+    assert "see different checkpoints" in shell.run(*apart, status=1)
 
     assert "raise agent.schedule_steps" in shell.run(*RANKS, *same, "training.steps=4096")
     assert yaml.safe_load((run.path / "config.yaml").read_text())["agent"]["schedule_steps"] == 2048

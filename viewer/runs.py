@@ -1,7 +1,6 @@
 """What a viewer reads from a run's folder: where it is, how it is, and its curves."""
 
 import csv
-import json
 import math
 import socket
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.proto.addresses import Address
-from rollcast.runtime.files import check_format
+from rollcast.runtime.files import check_format, read_json
 
 LIVE, LIVE_FORMAT = "live.json", 1
 _SILENT_S = 30.0
@@ -19,9 +18,10 @@ _COLUMNS = "time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"
 
 
 def read_live(folder: Path) -> dict[str, Any] | None:
-    if live := _read_json(folder / LIVE):
+    """Return None unless the run is running."""
+    if live := read_json(folder / LIVE):
         check_format(folder / LIVE, live, LIVE_FORMAT)
-    return live
+    return live if live and time.time() - live["time"] < _SILENT_S else None
 
 
 def reachable(place: dict[str, Any]) -> Address | None:
@@ -39,24 +39,16 @@ def _exists(path: str) -> bool:
     return False
 
 
-def _read_json(path: Path) -> Any:
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    return None
-
-
 class RunReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._curve = folder, _Curve(folder / "progress.csv")
 
     def read(self) -> dict[str, Any]:
-        live, summary = read_live(self._folder), _read_json(self._folder / "summary.json")
+        live, summary = read_live(self._folder), read_json(self._folder / "summary.json")
         curves = self._curve.read()
-        if live and time.time() - live["time"] < _SILENT_S:
-            state = "running"
-        else:
-            state = "finished" if summary else "silent" if live or curves["curve"] else "waiting"
-        here = live if live and state == "running" else {"servers": [], "ranks": []}
+        began = curves["curve"] or (self._folder / LIVE).exists()
+        state = "running" if live else "finished" if summary else "silent" if began else "waiting"
+        here = live or {"servers": [], "ranks": []}
         return {
             "name": str(self._folder),
             "state": state,
