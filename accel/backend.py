@@ -6,9 +6,16 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from rollcast.accel.network import Network
+from rollcast.runtime.errors import RollcastError
 
 Arrays = Sequence[np.ndarray]
 OptimizerKind = Literal["adam", "rmsprop"]
+EPSILON = 1e-5
+"""Of both optimisers."""
+
+
+class DeviceError(RollcastError):
+    """A device that is absent, or cannot do what it was asked. Nothing falls back to the CPU."""
 
 
 class Model(Protocol):
@@ -55,16 +62,23 @@ class SumTree(Protocol):
 
 
 class Backend(Protocol):
+    """A device keeps its own copy of each array that it is given, and works on that."""
+
+    times: dict[str, float]
+    """Seconds so far in `copy in`, `compute` and `copy out`, if the device reports them."""
+
     def model(self, network: Network, parameters: np.ndarray) -> Model:
-        """The model reads `parameters` in place, so a change to them takes effect at once."""
+        """Models and optimisers of slices of one array share it."""
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer: ...
 
     def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 
+    def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
+        """Move `target` that share of the way to `source`."""
 
-def load_backend(threads: int = 1) -> Backend:
-    """Load the CPU backend, which compiles its kernels the first time that it is ever used."""
-    from rollcast.accel.cpu.backend import CpuBackend
+    def push(self, *arrays: np.ndarray) -> None:
+        """Call after changing these, for the change to take effect."""
 
-    return CpuBackend(threads)
+    def pull(self, *arrays: np.ndarray) -> None:
+        """Call before reading these, if the device may have changed them."""

@@ -159,6 +159,10 @@ class Network:
     def size(self) -> int:
         return self.tensors[-1].stop
 
+    def check(self, parameters: np.ndarray) -> None:
+        if parameters.shape != (self.size,):  # no kernel checks its bounds
+            raise ValueError(f"The network has {self.size} parameters, not {parameters.shape}")
+
     def within(self, prefix: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.name.startswith(prefix)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import zmq
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.actors.redeemer import Redeemer
 from rollcast.envserver.recipe import Recipe
@@ -21,14 +22,18 @@ _JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeli
 _READABLE = int(zmq.POLLIN)
 
 
-def main(spec: dict[str, Any], _parent: Channel) -> None:
+def main(spec: dict[str, Any], parent: Channel) -> None:
     inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
-    backend = load_backend()
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
-        with closing(Redeemer(job, backend, inline, spec["trusted"])) as redeemer:
-            work(rank, redeemer, lambda: False)
+        try:
+            backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
+            with closing(Redeemer(job, backend, inline, spec["trusted"])) as redeemer:
+                work(rank, redeemer, lambda: False)
+        except DeviceError as error:  # another actor would only fail in the same way
+            rank.send(Message("fatal", {"cause": str(error)}))
+            parent.receive(None)
 
 
 def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.backend import Backend
 from rollcast.actors.actor import work
 from rollcast.actors.job import Job
 from rollcast.actors.redeemer import Redeemer
@@ -23,9 +23,11 @@ log = logging.getLogger(__name__)
 _TRY_S = 3.0
 
 
-def visit(find: Callable[[], Address], trusted: Sequence[str], timeout_s: float) -> None:
+def visit(
+    find: Callable[[], Address], backend: Backend, trusted: Sequence[str], timeout_s: float
+) -> None:
     """`find` is asked before each try, since a run that is resumed may be somewhere new."""
-    backend, deadline = load_backend(), time.monotonic() + timeout_s
+    deadline = time.monotonic() + timeout_s
     with deferred_stop(at_once=True) as stop:
         while True:
             with ExitStack() as stack:

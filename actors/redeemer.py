@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from rollcast.accel.backend import Backend
+from rollcast.accel.backend import Backend, DeviceError
 from rollcast.actors.collector import Collector, begin
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, Delivery
@@ -53,6 +53,8 @@ class Redeemer:
     def _attempt(self, credit: Credit, policy: Policy) -> Waiting[Message]:
         try:
             return (yield from self._collect(credit, policy)).to_message()
+        except DeviceError:
+            raise
         except Exception as error:
             self._unlink(credit.group)
             link = _LINK_FAULTS.get(type(error), "")

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Encoder, Network
-from rollcast.agents.descent import Descent, shared_start
+from rollcast.agents.descent import Descent, pulled, shared_start
 from rollcast.agents.interface import Context, Named, Policy, Rank
 from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
@@ -53,7 +53,7 @@ class ContinuousAgent(OffPolicyAgent[C]):
         self.actions = self._box.low.size
         encoders = self.features.encoders
         head = self.head(self.actions * self.outputs_per_action, 0.01, _HIDDEN)
-        self.actor = Network(encoders, (head,))
+        self.actor = self.acting_network = Network(encoders, (head,))
         heads = (self.head(1, 0.1, _HIDDEN),) * self.critics
         self.critic = Network((*encoders, Encoder((self.actions,))), heads)
 
@@ -145,15 +145,15 @@ class ContinuousLearner(ReplayLearner):
         metrics = {"train/critic_loss": loss}
         if self.actor_is_due():
             metrics |= self.improve_actor(inputs, lr, rng)
-            self._trailing += self.agent.config.tau * (self.parameters - self._trailing)
+            self.rank.backend.blend(self._trailing, self.parameters, self.agent.config.tau)
         return metrics, error
 
     def weights(self) -> Named:
-        actor = self.parameters[: self.agent.actor.size].copy()
-        return {"parameters": actor, "warming_up": np.array([self.warming_up])}
+        self.rank.backend.pull(actor := self.parameters[: self.agent.actor.size])
+        return {"parameters": actor.copy(), "warming_up": np.array([self.warming_up])}
 
     def state(self) -> Named:
         state = {"parameters": self.parameters, "target": self._trailing}
         for name, descent in self.descents.items():
             state |= prefixed(f"optimizer.{name}", descent.state)
-        return state
+        return pulled(self.rank.backend, state)

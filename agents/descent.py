@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network, initial_parameters
-from rollcast.agents.interface import Rank
+from rollcast.agents.interface import Named, Rank
 from rollcast.agents.neural import NeuralConfig
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
@@ -23,6 +24,18 @@ def shared_start(rank: Rank, *networks: Network, spare: int = 0) -> np.ndarray:
     parameters = np.concatenate([*parts, np.zeros(spare, np.float32)])
     rank.collective.broadcast(parameters)  # another machine's LAPACK may round differently
     return parameters
+
+
+def pulled(backend: Backend, arrays: Named) -> Named:
+    """Bring a learner's live arrays up to date with its device."""
+    backend.pull(*arrays.values())
+    return arrays
+
+
+def restore_on(backend: Backend, live: Named, saved: Named) -> None:
+    for name, array in live.items():
+        array[...] = saved[name]
+    backend.push(*live.values())
 
 
 class Descent:

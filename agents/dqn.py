@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.descent import Descent, shared_start
+from rollcast.agents.descent import Descent, pulled, shared_start
 from rollcast.agents.distributions import masked
 from rollcast.agents.interface import Learner, Named, Policy, Rank
 from rollcast.agents.off_policy import ReplayLearner
@@ -86,15 +86,17 @@ class QLearner(ReplayLearner):
         )
         self._descent.step(self._online.backward(tape, d_outputs(d_values, config.dueling))[0], lr)
         if self._descent.count % config.target_every == 0:
-            self._frozen[:] = self._parameters
+            self.rank.backend.blend(self._frozen, self._parameters, 1)
         return {"train/loss": loss}, error
 
     def weights(self) -> Named:
+        self.rank.backend.pull(self._parameters)
         return {"parameters": self._parameters.copy(), "epsilon": np.array([self.epsilon()])}
 
     def state(self) -> Named:
         optimizer = prefixed("optimizer", self._descent.state)
-        return {"parameters": self._parameters, "target": self._frozen, **optimizer}
+        state = {"parameters": self._parameters, "target": self._frozen, **optimizer}
+        return pulled(self.rank.backend, state)
 
 
 class _Annealing(QLearner):

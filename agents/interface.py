@@ -89,6 +89,8 @@ class Rank:
     seed: int
     envs: int
     """How many environments each rank has."""
+    replay_backend: Backend | None = None
+    """Where priorities are kept, if not on `backend`."""
 
     def columns(self, rollout: Rollout) -> np.ndarray:
         """Return which of this rank's environments a rollout's are."""

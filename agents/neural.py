@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.accel.backend import OptimizerKind
-from rollcast.accel.network import Dense, Head
+from rollcast.accel.network import Dense, Head, Network
 from rollcast.agents.features import Features
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.proto.description import Description
@@ -44,6 +44,8 @@ C = TypeVar("C", bound=NeuralConfig)
 
 
 class NeuralAgent(Agent[C]):
+    acting_network: Network
+
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         self.features = Features(

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rollcast.agents.descent import mean_metrics
+from rollcast.agents.descent import mean_metrics, restore_on
 from rollcast.agents.interface import Learner, Named, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.priorities import Priorities
@@ -66,7 +66,7 @@ class ReplayLearner(Learner):
         rows = max(rows, Replay.fewest_rows(config.unroll, stack))
         self._replay, self._priorities = Replay(rows, rank.envs, stack), None
         if config.prioritized:
-            tree = rank.backend.sum_tree(rows * rank.envs, config.fanout)
+            tree = (rank.replay_backend or rank.backend).sum_tree(rows * rank.envs, config.fanout)
             self._priorities = Priorities(tree, config.priority_alpha)
 
     @property
@@ -84,7 +84,7 @@ class ReplayLearner(Learner):
         """Take one update. Return its metrics, and each step's temporal-difference error."""
 
     def restore(self, state: Named, steps: int) -> None:
-        super().restore(state, steps)
+        restore_on(self.rank.backend, self.state(), state)
         self.steps = self._empty_at = steps
 
     def experience(self, column: int) -> Named:

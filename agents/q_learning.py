@@ -51,7 +51,7 @@ class QAgent(OffPolicyAgent[C]):
         self.choices = Categorical(description.action_space)
         value = (self.head(1, 0.1, self.small_tower),) if config.dueling else ()
         heads = self.action_head(self.choices.units, 0.1), *value
-        self.network = Network(self.features.encoders, heads)
+        self.network = self.acting_network = Network(self.features.encoders, heads)
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:

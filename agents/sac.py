@@ -79,10 +79,12 @@ class _Learner(ContinuousLearner):
     def __init__(self, agent: SAC, rank: Rank) -> None:
         super().__init__(agent, rank)
         self.parameters[-1] = math.log(agent.config.temperature)
+        rank.backend.push(self.parameters)
         self.descents["temperature"] = Descent(rank, agent.config, self.parameters[-1:])
 
     @property
     def temperature(self) -> float:
+        self.rank.backend.pull(self.parameters[-1:])
         return math.exp(self.parameters[-1])
 
     def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:

@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Core, Head, Network
-from rollcast.agents.descent import Descent, shared_start
+from rollcast.agents.descent import Descent, pulled, restore_on, shared_start
 from rollcast.agents.distributions import Distribution, distribution_for, masked
 from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
@@ -130,13 +130,19 @@ class StochasticLearner(Learner):
         }
         if self.agent.distribution.constants:
             log_std = self.parameters[self.agent.network.span("head.0.constants")]
+            self.rank.backend.pull(log_std)
             metrics["train/std"] = float(np.exp(log_std).mean())
         return metrics
 
     def weights(self) -> Named:
         acting = {"parameters": self.parameters[: self.agent.acting_network.size], **self._tables}
-        return {name: array.copy() for name, array in acting.items()}
+        return {name: array.copy() for name, array in pulled(self.rank.backend, acting).items()}
 
     def state(self) -> Named:
         optimizer = prefixed("optimizer", self.descent.state)
-        return {"parameters": self.parameters, **optimizer, **self._tables}
+        return pulled(
+            self.rank.backend, {"parameters": self.parameters, **optimizer, **self._tables}
+        )
+
+    def restore(self, state: Named, steps: int) -> None:
+        restore_on(self.rank.backend, self.state(), state)

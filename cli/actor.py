@@ -4,6 +4,7 @@ import socket
 from argparse import Namespace
 from functools import partial
 
+from rollcast.accel.devices import choose_device, load_backend
 from rollcast.actors.guest import visit
 from rollcast.cli.console import find_target, log_to_console
 from rollcast.envserver.config import SLURM_PATIENCE_S
@@ -20,7 +21,11 @@ _PATIENCE_S = 60.0
 def run(arguments: Namespace) -> int:
     log_to_console()
     timeout_s = arguments.connect_timeout or (SLURM_PATIENCE_S if under_slurm() else _PATIENCE_S)
-    visit(partial(_address_of, find_target(arguments.target)), arguments.imports, timeout_s)
+    device = choose_device(arguments.inference, heavy=False, binary=bool(arguments.bitstream))
+    backend = load_backend(device, learns=False, bitstream=arguments.bitstream)
+    visit(
+        partial(_address_of, find_target(arguments.target)), backend, arguments.imports, timeout_s
+    )
     return 0
 
 

@@ -35,6 +35,11 @@ def run(arguments: Namespace) -> int:
             f"{results['mean_return']:,.1f} (sd {pstdev(returns):,.1f}) "
             f"over {len(returns)} episodes"
         )
+        if inference := results.get("inference"):
+            print(
+                f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
+                f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
+            )
         folder.write_result("test-results.json", results)
         print(f"The results are in {folder.path / 'test-results.json'}")
     return 0

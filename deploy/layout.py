@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt, field_validator
 
+from rollcast.accel.devices import DeviceName
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
@@ -32,8 +34,17 @@ class LayoutConfig(Section):
     bind: str | None = None
     """Where the run also listens, for actors and viewers on other machines."""
     envs: Literal["server", "inline"] = "server"
-    inference: Literal["auto", "cpu"] = "auto"
-    learning: Literal["auto", "cpu"] = "auto"
+    inference: DeviceName = "auto"
+    learning: DeviceName = "auto"
+    replay: DeviceName = "auto"
+    """Where the sum tree of prioritised replay is. Steps are always in the host's memory."""
+    bitstream: str | None = None
+    """A prebuilt OpenCL binary to act through."""
+
+    @field_validator("bitstream")
+    @classmethod
+    def _from_anywhere(cls, file: str | None) -> str | None:
+        return file and str(Path(file).expanduser().absolute())
 
     @field_validator("bind")
     @classmethod

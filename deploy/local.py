@@ -4,6 +4,7 @@ import secrets
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from rollcast.deploy.placement import Placement
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.children import Child, stop_children
@@ -64,12 +65,14 @@ class LocalCrew:
         rank: Address,
         environments: Recipe | LocalServer | None,
         trusted: list[str],
+        placement: Placement,
         scratch: Path,
     ) -> None:
         """`logs` has a file for each actor, by its number. A recipe is for inline environments."""
         self._logs, self._scratch, self._environments = logs, scratch, environments
         inline = asdict(environments) if isinstance(environments, Recipe) else None
         self._spec = {"rank": str(rank), "recipe": inline, "trusted": trusted}
+        self._spec |= {"device": placement.inference, "bitstream": placement.bitstream}
         self.tokens: dict[int, str] = {}
         self._actors = {actor: self._spawn(actor) for actor in logs}
 

@@ -31,7 +31,7 @@ def announce(plan: Plan, door: Address) -> str:
         "ranks": f"{sizes.ranks}, with {_some(layout.actors, 'actor')} and "
         f"{_some(layout.threads, 'thread')} each",
         "lag": str(layout.lag) if agent.lag_bound is None else f"free, up to {agent.lag_bound}",
-        "devices": "inference cpu, learning cpu",
+        "devices": str(plan.placement),
         "run folder": str(plan.folder.path),
         "watch": watch_command(plan.folder.path),
     }

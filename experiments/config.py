@@ -34,6 +34,8 @@ class Config(Section):
     run_dir: str | None = None
     resume: Literal["auto", True, False] = False
     init_from: str | None = None
+    algo_spec: str | None = None
+    """An FGYM `algo.in`, whose sizes go under what is typed."""
     environment: EnvironmentConfig = EnvironmentConfig()
     agent: SerializeAsAny[AgentConfig]
     layout: LayoutConfig = LayoutConfig()

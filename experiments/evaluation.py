@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import choose_device, load_backend
+from rollcast.accel.network import Network
 from rollcast.actors.collector import Collector, begin
 from rollcast.agents.interface import Policy
 from rollcast.agents.registry import make_agent
+from rollcast.deploy.placement import network_of
 from rollcast.envserver.client import Holds, UnreachableError, survey
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.links import InlineLink, Link, ServedLink
 from rollcast.envserver.making import describe
+from rollcast.experiments.comparing import Compared
 from rollcast.experiments.config import Config, validate
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.experiments.presets import compose
@@ -29,7 +32,15 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import env_seeds
 
 _MOST_ENVS = 10
-_TESTABLE = ("environment", "testing", "seed", "layout.inference", "agent.name", "agent.network")
+_TESTABLE = (
+    "environment",
+    "testing",
+    "seed",
+    "layout.inference",
+    "layout.bitstream",
+    "agent.name",
+    "agent.network",
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
         "metrics": {key: fmean(e.info[key] for e in played if key in e.info) for key in keys},
-    }
+    } | ({"inference": policy.results()} if isinstance(policy, Compared) else {})
 
 
 def film(run: RunFolder, settings: Settings, file: str) -> Played:
@@ -75,14 +86,22 @@ def film(run: RunFolder, settings: Settings, file: str) -> Played:
         return wait_for(_play(link, policy, seeds, description.stack, 1, video.add))[0]
 
 
+def acting_network(run: RunFolder) -> Network:
+    settings = validate(run.read_config()).agent.model_dump()
+    return network_of(make_agent(settings, run.last_checkpoint().description))
+
+
 def _policy(config: Config, checkpoint: Checkpoint, description: Description) -> Policy:
     check_fits(checkpoint, description)
-    agent, weights = (
-        make_agent(config.agent.model_dump(), checkpoint.description),
-        checkpoint.weights,
-    )
+    layout, weights = config.layout, checkpoint.weights
+    agent = make_agent(config.agent.model_dump(), checkpoint.description)
+    device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
     try:
-        return agent.policy(load_backend(), weights)
+        on_cpu = agent.policy(load_backend(), weights)
+        if device == "cpu":
+            return on_cpu
+        backend = load_backend(device, learns=False, bitstream=layout.bitstream)
+        return Compared(agent.policy(backend, weights), on_cpu, device, backend.times)
     except (KeyError, ValueError) as error:
         raise RollcastError(
             f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
@@ -92,6 +111,7 @@ def _policy(config: Config, checkpoint: Checkpoint, description: Description) ->
 
 def _test_config(run: RunFolder, settings: Settings) -> Config:
     saved, settings = run.read_config(), dict(settings)
+    saved.pop("layout", None)  # this machine need not have the run's devices
     if isinstance(settings.get("environment"), str):
         preset = compose({"environment": settings.pop("environment")})
         saved |= preset.model_dump(include={"environment", "testing"})

@@ -11,6 +11,7 @@ from rollcast.agents.interface import Agent
 from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
 from rollcast.deploy.local import LocalServer
+from rollcast.deploy.placement import Placement, place
 from rollcast.envserver.client import Holds, Offer, survey
 from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
@@ -42,6 +43,7 @@ class Plan:
     """With everything that was left open filled in."""
     sizes: sizing.Sizes
     agent: Agent
+    placement: Placement
     folder: RunFolder
     servers: list[str]
     """Where each of this rank's groups is, by its number in the run. Empty when inline."""
@@ -71,7 +73,7 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     )
     affinities = world.share((socket.gethostname(), usable_cores()))
     cores = sizing.cores_per_rank(affinities)
-    neighbours = sum(host == socket.gethostname() for host, _ in affinities)
+    neighbours = [rank for rank, (host, _) in enumerate(affinities) if host == socket.gethostname()]
     actors, workers = sizing.choose_processes(config.layout, sizes, cores)
 
     run = from_first(world, lambda: secrets.token_hex(8))
@@ -82,7 +84,7 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     resumed, init_from = together(world, lambda: _checkpoints(config, folder))
     if len(set(world.share(resumed and resumed.tally.steps))) > 1:
         raise AgreedError(
-            f"The ranks see different checkpoints in {folder.path}. Give a run_dir that they all share."
+            f"The ranks see different checkpoints in {folder.path}. Use a shared run_dir."
         )
 
     log, own = together(world, lambda: folder.log_of(f"envserver-{world.rank}")), None
@@ -105,9 +107,12 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
         config.agent, schedule_steps=config.agent.schedule_steps or config.training.steps
     )
     agent = together(world, lambda: make_agent(settled.model_dump(), offers[0].description))
-    together(world, lambda: sizing.check_memory(agent, neighbours / world.size, available_memory()))
+    together(
+        world, lambda: sizing.check_memory(agent, len(neighbours) / world.size, available_memory())
+    )
     if source := resumed or init_from:
         together(world, lambda: check_fits(source, agent.description))
+    placement = together(world, lambda: place(config.layout, agent, neighbours.index(world.rank)))
     threads = sizing.choose_threads(config.layout, cores, agent.heavy)
     config = _with(
         config,
@@ -119,7 +124,18 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     )
     start = resumed, init_from, resumed.tally if resumed else Tally()
     return Plan(
-        run, config, sizes, agent, folder, servers, all_workers, own, holds.heard, bind, *start
+        run,
+        config,
+        sizes,
+        agent,
+        placement,
+        folder,
+        servers,
+        all_workers,
+        own,
+        holds.heard,
+        bind,
+        *start,
     )
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from rollcast.accel.fpga.specs import AlgoSpec, read_algo_spec
+from rollcast.agents.registry import find_agent
 from rollcast.experiments.config import Config, validate
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.runtime.errors import RollcastError, suggest
@@ -47,7 +49,24 @@ def compose(settings: Settings, served: str | None = None) -> Config:
         layers.append({"executor": {"type": executor}})
     if settings.get("environment.servers"):
         layers.append({"environment": {"count": None}})
+    if settings.get("algo_spec"):
+        layers.append(_sizes(read_algo_spec(str(settings["algo_spec"])), agent))
     return validate(apply(layers, settings))
+
+
+def _sizes(spec: AlgoSpec, agent: str) -> dict[str, Any]:
+    """K is the passes over a round or, with replay, the updates after one."""
+    fields = find_agent(agent).Config.model_fields
+    if "epochs" in fields:
+        passes: dict[str, float] = {"epochs": spec.passes}
+    elif "updates_per_step" in fields:
+        passes = {"updates_per_step": spec.passes / (spec.envs * spec.unroll)}
+    else:
+        raise RollcastError(f"{agent} has no use for M and K. Leave algo_spec out.")
+    return {
+        "environment": {"count": spec.envs, "max_group_size": spec.envs},
+        "agent": {"unroll": spec.unroll, "minibatch": spec.minibatch, **passes},
+    }
 
 
 def _choice(settings: Settings, group: str) -> str | None:

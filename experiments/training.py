@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.agents.interface import Learner, Rank
 from rollcast.agents.registry import modules_named
@@ -98,8 +98,12 @@ def _listen(plan: Plan, world: World, scratch: Path) -> Listener:
 
 
 def _make_learner(plan: Plan, world: World, replay_envs: list[int]) -> Learner:
-    backend, count = load_backend(plan.config.layout.threads or 1), plan.sizes.count
-    learner = plan.agent.learner(Rank(backend, world, plan.config.seed, count // world.size))
+    placement, count, threads = plan.placement, plan.sizes.count, plan.config.layout.threads or 1
+    backend = load_backend(placement.learning, threads=threads)
+    apart = placement.replay != placement.learning and placement.replay
+    replay = load_backend(apart) if apart else None
+    rank = Rank(backend, world, plan.config.seed, count // world.size, replay)
+    learner = together(world, lambda: plan.agent.learner(rank))
     if resumed := plan.resumed:
         together(world, lambda: continue_from(resumed, learner, replay_envs, count))
     elif source := plan.init_from:
@@ -116,7 +120,7 @@ def _start_feed(
     logs = {number: plan.folder.log_of(f"actor-{number}") for number in local}
     agent, environments = config.agent.model_dump(), own if plan.servers else environment.recipe
     trusted = list(modules_named(agent).values())
-    crew = LocalCrew(logs, listener.address, environments, trusted, scratch)
+    crew = LocalCrew(logs, listener.address, environments, trusted, plan.placement, scratch)
     stack.callback(crew.close)
     job = Job(
         run=plan.run,

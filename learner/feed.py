@@ -114,6 +114,8 @@ class Feed:
         elif message.kind == "fault":
             seat.out.discard(message.field("group", int))
             self._note_fault(message)
+        elif message.kind == "fatal":
+            self.events.append(Event(message.field("cause", str), "fatal"))
         elif message.kind == "leave":
             seat.leaving = True
             self._reseat(self._seats)

@@ -2,12 +2,14 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from runs import mean_test_return, summary_of, table_row, trained
+from runs import ROLLCAST, mean_test_return, output_of, summary_of, table_row, trained
 
 from rollcast.experiments.presets import compose
 
@@ -19,6 +21,18 @@ MARKS = {
     "mountaincar-continuous": 90,
     "inverted-pendulum": 950,
 }
+_ACTING = ["layout.inference=opencl"]
+DEVICES = {
+    "": [],
+    "opencl-acting": _ACTING,
+    "opencl-all": [
+        *_ACTING,
+        "layout.learning=opencl",
+        "layout.replay=opencl",
+        "agent.prioritized=true",
+    ],
+    "opencl-binary": _ACTING,
+}
 
 
 class Case(NamedTuple):
@@ -26,10 +40,12 @@ class Case(NamedTuple):
     environment: str
     budget: int
     ranks: int = 1
+    on: str = ""
+    """A key of `DEVICES`."""
 
     @property
     def name(self) -> str:
-        return f"{self.agent}-{self.environment}-{self.ranks}"
+        return f"{self.agent}-{self.environment}-{self.ranks}{self.on and '-'}{self.on}"
 
 
 CASES = [
@@ -54,7 +70,27 @@ CASES = [
     Case("ddpg", "mountaincar-continuous", 300_000),
     Case("ppo", "inverted-pendulum", 100_000),
     Case("sac", "inverted-pendulum", 20_000),
+    Case("ppo", "cartpole", 100_000, on="opencl-acting"),
+    Case("dqn", "cartpole", 50_000, on="opencl-acting"),
+    Case("dqn", "cartpole", 50_000, on="opencl-binary"),
+    Case("dqn", "cartpole", 50_000, on="opencl-all"),
 ]
+
+
+@contextmanager
+def device_settings(case: Case) -> Iterator[list[str]]:
+    if case.on != "opencl-binary":
+        yield DEVICES[case.on]
+        return
+    with trained(
+        [f"agent={case.agent}", f"environment={case.environment}", "training.steps=1"]
+    ) as run:
+        specs = {run / "device.in": "platform=none\nDDR 1", run / "algo.in": "N 8\nT 1\nM 1\nK 1"}
+        for path, text in specs.items():
+            path.write_text(text)
+        output_of(*ROLLCAST, "fpga", "generate", *map(str, specs), f"--run={run}", f"--out={run}")
+        output_of(*ROLLCAST, "fpga", "emulate", str(run))
+        yield [*DEVICES[case.on], f"layout.bitstream={run / 'top.bin'}"]
 
 
 def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
@@ -89,8 +125,8 @@ def main() -> None:
     table_row("---", "---", *["--:"] * 5, "---", "---")
     missed = False
     for case in cases:
-        with ThreadPoolExecutor(arguments.jobs) as pool:
-            results = pool.map(partial(attempt, case, overrides), range(arguments.seeds))
+        with device_settings(case) as devices, ThreadPoolExecutor(arguments.jobs) as pool:
+            results = pool.map(partial(attempt, case, devices + overrides), range(arguments.seeds))
             returns, steps, seconds = zip(*results, strict=True)
         mark = MARKS[case.environment]
         passed = median(returns) >= mark and max(steps) <= case.budget
@@ -98,7 +134,7 @@ def main() -> None:
         seeds = ", ".join(f"{value:.0f}" for value in returns)
         sizes = case.ranks, f"{case.budget:,}", f"{median(steps):,.0f}"
         verdict = mark, f"{median(returns):.1f}", seeds, "pass" if passed else "FAIL"
-        table_row(case.agent, case.environment, *sizes, *verdict)
+        table_row(f"{case.agent} {case.on}".strip(), case.environment, *sizes, *verdict)
         print(f"{case.name} took a median of {median(seconds):.0f} s a seed", file=sys.stderr)
     sys.exit(missed)
 

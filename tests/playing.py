@@ -3,7 +3,7 @@
 import numpy as np
 from processes import ENVS
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.actors.collector import Collector, begin
 from rollcast.agents import Policy, Rank
 from rollcast.agents.registry import make_agent

@@ -1,14 +1,14 @@
-"""The CPU backend against plain torch and its autograd."""
+"""The conformance suite: every backend that is here, against plain torch and its autograd."""
 
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
+from backends import KERNELS, MODELS, backend_named, on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcast.accel.backend import load_backend
 from rollcast.accel.cpu.changes import mostly_still
 from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
 
@@ -61,12 +61,12 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5 * abs(theirs).max())
 
 
-def check_against_torch(network, inputs, threads, rng):
+def check_against_torch(network, inputs, name, rng):
     parameters = initial_parameters(network, rng) + rng.normal(0, 0.02, network.size).astype("f4")
-    model = load_backend(threads).model(network, parameters)
+    learns = not (name == "opencl" and any(encoder.convs for encoder in network.encoders))
+    model = backend_named(name, learns).model(network, parameters)
     outputs, tape = model.forward(inputs)
     d_outputs = [rng.standard_normal(output.shape, np.float32) for output in outputs]
-    d_parameters, d_inputs = model.backward(tape, d_outputs, to_inputs=True)
 
     leaves = [
         torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (parameters, *inputs)
@@ -76,6 +76,10 @@ def check_against_torch(network, inputs, threads, rng):
     for output, inferred, right in zip(outputs, model.infer(inputs), expected, strict=True):
         assert_close(output, right)
         assert_close(inferred, right)
+    if not learns:
+        return
+    d_parameters, d_inputs = model.backward(tape, d_outputs, to_inputs=True)
+    np.testing.assert_equal(model.backward(model.forward(inputs)[1], d_outputs)[0], d_parameters)
     for tensor in network.tensors:
         span = slice(tensor.start, tensor.stop)
         assert_close(d_parameters[span], leaves[0].grad[span])
@@ -91,55 +95,59 @@ def random_inputs(network, rows, rng):
     ] + [rng.standard_normal((rows, 7, h.scores), np.float32) for h in network.heads if h.scores]
 
 
-@pytest.mark.parametrize("threads", [1, 3])
+@on(*MODELS)
 @pytest.mark.parametrize("rows", [1, 2, 130, 300])
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
-def test_outputs_and_gradients_equal_autograd(network, rows, threads):
+def test_outputs_and_gradients_equal_autograd(network, rows, backend):
     rng = np.random.default_rng(rows)
-    check_against_torch(network, random_inputs(network, rows, rng), threads, rng)
+    check_against_torch(network, random_inputs(network, rows, rng), backend, rng)
 
 
+@on(*MODELS)
 @pytest.mark.parametrize(("rows", "dtype"), [(2, np.uint8), (70, np.uint8), (70, np.int8)])
-def test_images_on_a_still_background_give_the_same_answer(rows, dtype):
+def test_images_on_a_still_background_give_the_same_answer(rows, dtype, backend):
     rng = np.random.default_rng(0)
     vectors, noise = random_inputs(NETWORKS["mixed"], rows, rng)
     images = np.where(rng.random(noise.shape) < 0.03, noise, noise[0]).view(dtype)
     assert mostly_still(images) and not mostly_still(noise)
-    check_against_torch(NETWORKS["mixed"], [vectors, images], 1, rng)
+    check_against_torch(NETWORKS["mixed"], [vectors, images], backend, rng)
 
 
-def test_tanh_is_accurate_everywhere_and_lets_nan_through():
+@on(*KERNELS)
+def test_tanh_is_accurate_everywhere_and_lets_nan_through(backend):
     network = Network((Encoder((1,)),), (Head((Dense(1, "tanh"),)),))
     x = np.append(np.linspace(-12, 12, 100_001), [1e30, -1e30, np.nan]).astype("f4")[:, None]
-    (y,) = load_backend().model(network, np.array([1, 0], "f4")).infer([x])
+    (y,) = backend_named(backend).model(network, np.array([1, 0], "f4")).infer([x])
     np.testing.assert_allclose(y, np.tanh(x.astype("f8")), rtol=0, atol=4e-7)
 
 
+@on(*KERNELS)
 @pytest.mark.parametrize(
     ("kind", "reference"), [("adam", torch.optim.Adam), ("rmsprop", torch.optim.RMSprop)]
 )
-def test_optimizers_equal_torchs(kind, reference):
+def test_optimizers_equal_torchs(kind, reference, backend):
     rng = np.random.default_rng(0)
-    ours = rng.standard_normal(100, np.float32)
+    ours, backend = rng.standard_normal(107, np.float32)[7:], backend_named(backend)
     theirs = torch.tensor(ours, requires_grad=True)
-    optimizer, expected = load_backend().optimizer(kind, ours), reference([theirs], 0.01, eps=1e-5)
+    optimizer, expected = backend.optimizer(kind, ours), reference([theirs], 0.01, eps=1e-5)
     for gradient in rng.standard_normal((30, 100), np.float32):
         optimizer.step(gradient, 0.01, scale=0.5)
         theirs.grad = torch.tensor(0.5 * gradient)
         expected.step()
+    backend.pull(ours)
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("threads", [1, 2])
+@on("cpu", "threads", "torch", "cuda")
 @pytest.mark.parametrize(("kind", "layer"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
-def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, threads):
+def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
     rng, core = np.random.default_rng(0), Core(kind, 6)
     network = Network((Encoder((4,)),), (Head((Dense(2),)),), core)
     parameters = rng.normal(0, 0.5, network.size).astype("f4")
     x, d_y = (rng.standard_normal((3 * 5, width), np.float32) for width in (4, 2))
     start, first = rng.standard_normal((3, core.state_size), np.float32), np.zeros(15, bool)
     first[[2, 5, 13]] = True
-    model = load_backend(threads).model(network, parameters)
+    model = backend_named(backend).model(network, parameters)
     (y, states), tape = model.forward([x, start, first])
     d_parameters, _ = model.backward(tape, [d_y])
 
@@ -157,17 +165,19 @@ def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, threads):
     assert_close(d_parameters, leaf.grad)
 
 
+@on(*KERNELS)
 @given(st.integers(0, 2**32), st.integers(1, 70), st.integers(2, 9))
-def test_a_sum_tree_finds_what_a_running_sum_does(seed, size, fanout):
+def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
     rng, tree, priorities = (
         np.random.default_rng(seed),
-        load_backend().sum_tree(size, fanout),
+        backend_named(backend).sum_tree(size, fanout),
         np.zeros(size),
     )
     for _ in range(4):
         leaves = rng.permutation(size)[: size // 2 + 1]
         priorities[leaves] = [1, *rng.integers(3, size=len(leaves) - 1)]
-        tree.set(leaves, priorities[leaves])
+        tree.set(np.tile(leaves, 2), np.append(leaves + 9.0, priorities[leaves]))  # the last counts
+        assert tree.get(np.arange(size)).tolist() == priorities.tolist()
         assert tree.total == priorities.sum()
         sums = np.arange(0, tree.total, 0.5)
         assert (
@@ -176,12 +186,17 @@ def test_a_sum_tree_finds_what_a_running_sum_does(seed, size, fanout):
         assert tree.find(np.array([tree.total + 1e-9])) == np.flatnonzero(priorities)[-1]
 
 
+@on(*MODELS, "graphs")
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
-def test_the_acting_slice_gives_the_first_head_and_follows_new_weights(network):
+def test_the_acting_slice_gives_the_first_head_and_follows_new_weights(network, backend):
     rng, acting = np.random.default_rng(0), network.first_head()
     parameters, inputs = initial_parameters(network, rng), random_inputs(network, 5, rng)
-    model = load_backend().model(acting, parameters[: acting.size])
-    model.infer(inputs)
+    backend = backend_named(backend, learns=False)
+    model, before = backend.model(acting, parameters[: acting.size]), parameters.copy()
+    older = backend.model(acting, before[: acting.size])
+    model.infer(random_inputs(network, 5, rng))
     parameters[:] = initial_parameters(network, rng)
-    expected = reference(network, torch.tensor(parameters), [torch.tensor(x) for x in inputs])
-    assert_close(model.infer(inputs)[0], expected[0])
+    backend.push(parameters)
+    for version, weights in ((model, parameters), (older, before)):
+        expected = reference(network, torch.tensor(weights), [torch.tensor(x) for x in inputs])
+        assert_close(version.infer(inputs)[0], expected[0])

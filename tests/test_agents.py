@@ -10,7 +10,7 @@ from envs import SPACES
 from gymnasium import spaces
 from playing import agent_for, alone, collect, play_and_learn, recipe
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.actors.redeemer import Redeemer
 from rollcast.agents import Context

@@ -7,7 +7,7 @@ from envs import Counter
 from playing import agent_for, alone, collect, recipe
 from safetensors.numpy import load_file
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.agents.returns import gae
 from rollcast.agents.rollout import side_by_side
 from rollcast.envserver.group import Group

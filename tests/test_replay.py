@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playing import agent_for, alone, collect, play_and_learn, recipe
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.agents import Rollout
 from rollcast.agents.monte_carlo import ReturnKeeper
 from rollcast.agents.priorities import Priorities

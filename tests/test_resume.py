@@ -11,7 +11,7 @@ from playing import agent_for, alone, collect, play_and_learn, recipe
 from processes import ALONE, ENVS, EXAMPLES, RANKS, Run, until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rollcast.accel.backend import load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.resuming import continue_from, start_from
 from rollcast.experiments.scalars import cut_after

@@ -23,6 +23,7 @@ class CpuBackend:
     def __init__(self, threads: int) -> None:
         threadpool_limits(1, "blas")
         keep_freed_memory()
+        self.times: dict[str, float] = {}
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads)
 
@@ -37,6 +38,17 @@ class CpuBackend:
         from rollcast.accel.cpu.sum_tree import CpuSumTree  # so that others load no more kernels
 
         return CpuSumTree(size, fanout)
+
+    def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
+        if share == 1:
+            target[:] = source
+        else:
+            target += share * (source - target)
+
+    def push(self, *arrays: np.ndarray) -> None:
+        """The CPU works on the arrays themselves."""
+
+    pull = push
 
 
 class _SharedOut:

@@ -94,8 +94,7 @@ class _Chain:
 
 class CpuModel:
     def __init__(self, network: Network, parameters: np.ndarray) -> None:
-        if parameters.shape != (network.size,):  # the kernels check no bounds
-            raise ValueError(f"The network has {network.size} parameters, not {parameters.shape}")
+        network.check(parameters)
         self._network = network
         self._encoders = [_encoder(network, i, parameters) for i in range(len(network.encoders))]
         self._heads = [_head(network, i, parameters) for i in range(len(network.heads))]

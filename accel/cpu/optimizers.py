@@ -2,9 +2,8 @@
 
 import numpy as np
 
+from rollcast.accel.backend import EPSILON
 from rollcast.accel.cpu import kernels
-
-_EPSILON = 1e-5
 
 
 class RmsProp:
@@ -14,7 +13,7 @@ class RmsProp:
 
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
         self.state["steps"] += 1
-        kernels.rmsprop_step(self._parameters, gradient, self.state["square"], lr, scale, _EPSILON)
+        kernels.rmsprop_step(self._parameters, gradient, self.state["square"], lr, scale, EPSILON)
 
 
 class Adam:
@@ -26,4 +25,4 @@ class Adam:
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
         mean, square, steps = self.state["mean"], self.state["square"], self.state["steps"]
         steps += 1
-        kernels.adam_step(self._parameters, gradient, mean, square, steps[0], lr, scale, _EPSILON)
+        kernels.adam_step(self._parameters, gradient, mean, square, steps[0], lr, scale, EPSILON)

@@ -1,17 +1,15 @@
-"""An n-ary sum tree in one array. The root is 0, and node i's children start at fanout * i + 1."""
+"""The n-ary sum tree on the CPU, in float64."""
 
 import numpy as np
 from numba import njit
 
 from rollcast.accel.cpu.kernels import OPTIONS
+from rollcast.accel.tree_shape import tree_shape
 
 
 class CpuSumTree:
     def __init__(self, size: int, fanout: int) -> None:
-        self._fanout, self._first_leaf, level = fanout, 1, fanout
-        while level < size:
-            self._first_leaf, level = self._first_leaf + level, level * fanout
-        # Only the leaves that exist are stored, so the last nodes have fewer children or none.
+        self._fanout, (self._first_leaf, _) = fanout, tree_shape(size, fanout)
         self._nodes = np.zeros(self._first_leaf + size)
 
     @property

@@ -1,0 +1,48 @@
+"""Gives each network to the portable kernels if it is dense, and otherwise to torch."""
+
+import numpy as np
+import torch
+
+from rollcast.accel.backend import Model
+from rollcast.accel.cuda.graphs import Capture, GraphedModel, Graphs, capture_graph
+from rollcast.accel.cuda.memory import TorchMemory
+from rollcast.accel.cuda.runtime import CudaRuntime
+from rollcast.accel.cuda.torch_model import TorchModel, TorchNetwork
+from rollcast.accel.network import Network
+from rollcast.accel.portable.backend import PortableBackend
+from rollcast.accel.portable.model import lacking
+
+
+class TorchModels:
+    """Keeps what each policy version of a network can share."""
+
+    def __init__(self, memory: TorchMemory, capture: Capture | None) -> None:
+        self._memory, self._capture = memory, capture
+        self._functions: dict[Network, TorchNetwork] = {}
+        self._graphs: dict[Network, Graphs] = {}
+
+    def model(self, network: Network, parameters: np.ndarray) -> Model:
+        if network not in self._functions:
+            self._functions[network] = TorchNetwork(network, self._memory.device)
+        function = self._functions[network]
+        # A user's module may branch on its input, which a graph would freeze.
+        if not self._capture or any(encoder.module for encoder in network.encoders):
+            return TorchModel(self._memory, function, parameters)
+        if network not in self._graphs:
+            self._graphs[network] = Graphs(self._memory, function, self._capture)
+        model = GraphedModel(self._memory, function, parameters)
+        model.graphs = self._graphs[network]
+        return model
+
+
+class CudaBackend(PortableBackend):
+    def __init__(self, number: int, learns: bool) -> None:
+        super().__init__(runtime := CudaRuntime(number), learns)
+        self._torch = TorchModels(runtime, None if learns else capture_graph)
+        # The same seed must give the same weights, and outputs must match the other backends'.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+
+    def model(self, network: Network, parameters: np.ndarray) -> Model:
+        if lacking(network, learns=True):
+            return self._torch.model(network, parameters)
+        return super().model(network, parameters)

@@ -1,0 +1,74 @@
+"""Compiles the portable kernels with NVRTC, and launches them on torch's stream and tensors."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from cuda.bindings import driver, nvrtc
+
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.cuda.memory import TorchMemory
+from rollcast.accel.portable.runtime import SOURCE, Runtime
+
+
+def compile_kernels(architecture: str) -> bytes:
+    """Return the cubin for an architecture such as sm_90. This needs no GPU."""
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"kernels.cu", 0, [], []))
+    try:
+        option = f"--gpu-architecture={architecture}".encode()
+        if nvrtc.nvrtcCompileProgram(program, 1, [option])[0].value:
+            log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, log))
+            raise DeviceError(f"The kernels do not compile for {architecture}:\n{log.decode()}")
+        cubin = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def packed(arguments: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return an 8-byte slot for each argument, and the pointers to those that CUDA takes."""
+    slots = np.zeros(len(arguments), np.uint64)
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor):
+            slots[index] = argument.data_ptr()
+        else:
+            slots.view(np.int32 if type(argument) is int else np.float32)[2 * index] = argument
+    return slots, np.uint64(slots.ctypes.data) + 8 * np.arange(len(slots), dtype=np.uint64)
+
+
+class CudaRuntime(TorchMemory, Runtime):
+    def __init__(self, number: int) -> None:
+        super().__init__(f"cuda:{number}")
+        self.times = {}
+        self._kernels: dict[str, Any] = {}
+        torch.cuda.set_device(self.device)
+        torch.zeros(1, device=self.device)  # makes torch's context the current one
+
+    def launch(
+        self, kernel: str, groups: tuple[int, int], lanes: tuple[int, int], *arguments: Any
+    ) -> None:
+        if kernel not in self._kernels:
+            (self._kernels[kernel],) = _checked(
+                driver.cuModuleGetFunction(self._module, kernel.encode())
+            )
+        _slots, pointers = packed(arguments)
+        stream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
+        shape = *groups, 1, *lanes, 1
+        _checked(
+            driver.cuLaunchKernel(self._kernels[kernel], *shape, 0, stream, pointers.ctypes.data, 0)
+        )
+
+    @cached_property
+    def _module(self) -> Any:
+        major, minor = torch.cuda.get_device_capability(self.device)
+        cubin = np.frombuffer(compile_kernels(f"sm_{major}{minor}"), np.uint8)
+        return _checked(driver.cuModuleLoadData(cubin.ctypes.data))[0]
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0].value:
+        raise DeviceError(f"CUDA failed with {result[0].name}. Check the driver, or use cpu.")
+    return result[1:]

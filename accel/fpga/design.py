@@ -1,0 +1,65 @@
+"""Works out a kernel's ports, and the memory that each is wired to."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from rollcast.accel.fpga.manifest import Argument, Layer, Manifest
+from rollcast.accel.fpga.specs import AlgoSpec, DeviceSpec
+from rollcast.runtime.errors import RollcastError
+
+MAX_BATCH = 1024
+"""The kernel has a multiplier for each environment of its batch."""
+
+TEMPLATES = {
+    "cartpole": (4, [[Layer(units=64, activation="tanh"), Layer(units=2)]]),
+    "pong": (6400, [[Layer(units=200, activation="relu", bias=False), Layer(units=1, bias=False)]]),
+}
+
+
+@dataclass(frozen=True)
+class Design:
+    device: DeviceSpec
+    algo: AlgoSpec
+    manifest: Manifest
+    target: Literal["sw_emu", "hw_emu", "hw"] = "sw_emu"
+    replay: bool = False
+    profile: bool = False
+
+    @classmethod
+    def of(cls, device: DeviceSpec, algo: AlgoSpec, inputs: int, heads: list[list[Layer]]) -> Self:
+        """Each layer's weight and bias are one argument."""
+        if algo.envs > MAX_BATCH:
+            raise RollcastError(
+                f"N is {algo.envs}, and a kernel's batch is at most {MAX_BATCH}. Lower N."
+            )
+        tensors = [
+            [f"head.{number}.dense.{index}.{end}" for end in ("weight", "bias")[: 1 + layer.bias]]
+            for number, head in enumerate(heads)
+            for index, layer in enumerate(head)
+        ]
+        arguments = [
+            Argument(name="In", holds=["observations"], layout="feature,env"),
+            Argument(name="Out", holds=["outputs"], layout="feature,env"),
+            *(Argument(name=f"W{n}", holds=x, layout="input,unit") for n, x in enumerate(tensors)),
+        ]
+        return cls(
+            device, algo, Manifest(batch=algo.envs, inputs=inputs, heads=heads, arguments=arguments)
+        )
+
+    @property
+    def observation_kb(self) -> float:
+        return self.manifest.inputs * max(self.algo.envs, self.algo.minibatch) * 4 / 1024
+
+    @property
+    def uses_plram(self) -> bool:
+        return self.device.plram_kb > self.observation_kb
+
+    def bank(self, number: int) -> str:
+        """One of main memory, or its last."""
+        kind, banks = ("HBM", self.device.hbm) if self.device.hbm else ("DDR", self.device.ddr)
+        return f"{kind}[{min(number, banks - 1)}]"
+
+    @property
+    def wiring(self) -> dict[str, str]:
+        banks = {argument.name: self.bank(0) for argument in self.manifest.arguments}
+        return banks | ({"In": "PLRAM[0]"} if self.uses_plram else {})

@@ -1,0 +1,172 @@
+"""What a prebuilt kernel computes and how it takes its arguments, which its binary does not say."""
+
+import json
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.network import Activation, Dense, Encoder, Head, Network
+from rollcast.runtime.config import Section
+from rollcast.runtime.files import check_format
+
+FORMAT = 1
+SUFFIX = ".manifest.json"
+_PORT_LAYOUTS, _WEIGHT_LAYOUTS = ("env,feature", "feature,env"), ("input,unit", "unit,input")
+
+
+class Layer(Section):
+    units: PositiveInt
+    activation: Activation = "linear"
+    bias: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.units} {self.activation}{'' if self.bias else ' unbiased'}"
+
+
+class Argument(Section):
+    name: str
+    holds: list[str] = Field(min_length=1)
+    """`observations`, `outputs`, or tensors' names in the order that they lie in."""
+    layout: Literal["env,feature", "feature,env", "input,unit", "unit,input"]
+    """Its two axes, the slower first."""
+    blocks: PositiveInt = 1
+    """A weight's units are cut into this many parts, which lie one after another."""
+
+    @field_validator("holds", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @property
+    def order(self) -> Literal["C", "F"]:
+        return "C" if self.layout in ("env,feature", "input,unit") else "F"
+
+    def arranged(self, tensor: np.ndarray) -> np.ndarray:
+        blocks = np.split(tensor, self.blocks, axis=-1)
+        return np.concatenate([block.ravel(self.order) for block in blocks])
+
+
+class Manifest(Section):
+    format: int = FORMAT
+    kernel: str = "top"
+    batch: int = Field(ge=1, le=65536)
+    inputs: PositiveInt
+    heads: list[list[Layer]] = Field(min_length=1)
+    arguments: list[Argument]
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        held = [name for argument in self.arguments for name in argument.holds]
+        names = [argument.name for argument in self.arguments]
+        if len(set(held)) < len(held) or len(set(names)) < len(names) or not all(self.heads):
+            raise ValueError("nothing may be named or held twice, and each head needs a layer")
+        for port in ("observations", "outputs"):
+            if not any(a.holds == [port] and a.layout in _PORT_LAYOUTS for a in self.arguments):
+                raise ValueError(
+                    f"an argument must hold {port} alone, as {' or '.join(_PORT_LAYOUTS)}"
+                )
+        for argument in self.weights:
+            if unknown := set(argument.holds) - set(self._shapes):
+                raise ValueError(
+                    f"there is no {unknown.pop()}; choose from {', '.join(self._shapes)}"
+                )
+            uneven = any(self._shapes[name][-1] % argument.blocks for name in argument.holds)
+            if uneven or argument.layout not in _WEIGHT_LAYOUTS:
+                raise ValueError(
+                    f"{argument.name} must be {' or '.join(_WEIGHT_LAYOUTS)}, "
+                    "in blocks that divide its units"
+                )
+        return self
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        heads = (
+            Head(tuple(Dense(x.units, x.activation, bias=x.bias) for x in h)) for h in self.heads
+        )
+        return {t.name: t.shape for t in Network((Encoder((self.inputs,)),), tuple(heads)).tensors}
+
+    @property
+    def weights(self) -> list[Argument]:
+        return [a for a in self.arguments if a.holds not in (["observations"], ["outputs"])]
+
+    @property
+    def compiled_in(self) -> list[str]:
+        """The tensors that no argument holds, and that training therefore cannot change."""
+        return [name for name in self._shapes if not any(name in a.holds for a in self.weights)]
+
+    def port(self, holds: str) -> Argument:
+        return next(argument for argument in self.arguments if argument.holds == [holds])
+
+    def size_of(self, argument: Argument) -> int:
+        """In floats."""
+        widths = {
+            "observations": self.inputs,
+            "outputs": sum(head[-1].units for head in self.heads),
+        }
+        shapes = self._shapes | {name: (self.batch, width) for name, width in widths.items()}
+        return sum(math.prod(shapes[name]) for name in argument.holds)
+
+    def check_fits(self, network: Network, binary: Path) -> None:
+        if (policy := dense_heads(network)) != (self.inputs, self.heads):
+            raise DeviceError(
+                f"{binary} does not fit the policy.\n"
+                f"  It computes {describe(self.inputs, self.heads)}\n"
+                f"  and the policy is {describe(*policy)}\nGenerate a kernel for this policy with "
+                f"`rollcast fpga generate --run RUN`, or train with {self.agent_settings}"
+            )
+
+    @property
+    def agent_settings(self) -> str:
+        """The overrides that give an agent this network."""
+        *hidden, last = self.heads[0]
+        settings = [f"'agent.hidden=[{','.join(str(layer.units) for layer in hidden)}]'"]
+        settings += [f"agent.activation={layer.activation}" for layer in hidden[:1]]
+        dueling = str(len(self.heads) > 1).lower()
+        settings.append(f"agent.bias={str(last.bias).lower()}")
+        return f"{' '.join(settings)} (and for DQN, agent.dueling={dueling})"
+
+
+def dense_heads(network: Network) -> tuple[int, list[list[Layer]]]:
+    """Return a dense policy's inputs and layers, and refuse any other."""
+    plain = network.encoders == (Encoder((network.encoded_width,)),)
+    if not plain or network.core or any(head.scores for head in network.heads):
+        raise DeviceError(
+            "An FPGA kernel runs dense layers on one vector, and this policy has images, "
+            "recurrence, action features or its own network. Leave the bitstream out."
+        )
+    heads = [
+        [Layer(units=x.units, activation=x.activation, bias=x.bias) for x in h.layers]
+        for h in network.heads
+    ]
+    return network.encoded_width, heads
+
+
+def describe(inputs: int, heads: list[list[Layer]]) -> str:
+    return " and ".join(" > ".join(map(str, [inputs, *head])) for head in heads)
+
+
+def read_manifest(binary: Path) -> Manifest:
+    """For `top.hw.xclbin` it is `top.hw.manifest.json`, or else `top.manifest.json`."""
+    if not binary.is_file():
+        raise DeviceError(f"There is no bitstream {binary}. Check layout.bitstream.")
+    paths = [binary.with_name(stem + SUFFIX) for stem in (binary.stem, binary.name.split(".")[0])]
+    path = next((path for path in paths if path.is_file()), paths[-1])
+    try:
+        document = json.loads(path.read_bytes())
+        check_format(path, document, FORMAT)
+        return Manifest.model_validate(document)
+    except OSError as error:
+        raise DeviceError(
+            f"Cannot read the manifest {path}: {error.strerror}. Copy the one that `rollcast fpga "
+            "generate` wrote, or write one for this binary."
+        ) from None
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))} {e['msg']}".strip() for e in error.errors())
+        raise DeviceError(f"Put the manifest {path} right: {'; '.join(problems)}") from None
+    except ValueError as error:
+        raise DeviceError(f"The manifest {path} is not JSON. Put this right: {error}") from None

@@ -1,0 +1,86 @@
+"""FGYM's `device.in` and `algo.in`, read by key: `KEY VALUE`, `KEY=VALUE` or `KEY: VALUE`."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from rollcast.runtime.errors import RollcastError, suggest
+
+_LINE = re.compile(r"([^\s=:]+)\s*[=:]?\s*(.*)")
+_MOST_BYTES = 1 << 16
+
+
+class DeviceSpec(NamedTuple):
+    platform: str
+    ddr: int
+    hbm: int
+    """This and `ddr` count banks."""
+    plram_kb: int
+
+
+class AlgoSpec(NamedTuple):
+    """N, T, M and K."""
+
+    envs: int
+    unroll: int
+    minibatch: int
+    passes: int
+
+
+def read_device_spec(file: str) -> DeviceSpec:
+    values = _read(
+        file,
+        ["platform", "DDR", "HBM", "PLRAM"],
+        optional=dict.fromkeys(["DDR", "HBM", "PLRAM"], "0"),
+    )
+    platform = values.pop("platform")
+    if not re.fullmatch(r"[\w./+][\w./+-]*", platform, re.A):  # it is written into a Makefile
+        raise RollcastError(
+            f"{file}: the platform {platform!r:.80} must be a Vitis platform's name, or a path "
+            "with no spaces."
+        )
+    spec = DeviceSpec(platform, *(_whole(file, key, text, 0) for key, text in values.items()))
+    if not (spec.ddr or spec.hbm):
+        raise RollcastError(f"{file} has no memory. Give the number of banks in DDR or HBM.")
+    return spec
+
+
+def read_algo_spec(file: str) -> AlgoSpec:
+    return AlgoSpec(
+        *(_whole(file, key, text, 1) for key, text in _read(file, list("NTMK"), {}).items())
+    )
+
+
+def _read(file: str, keys: list[str], optional: dict[str, str]) -> dict[str, str]:
+    try:
+        with Path(file).expanduser().open(encoding="utf-8-sig", errors="replace") as stream:
+            text = stream.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise RollcastError(f"Cannot read {file}: {error.strerror}. Check its path.") from None
+    if len(text) > _MOST_BYTES or "\0" in text:
+        raise RollcastError(f"{file} must be UTF-8 text of up to 64 KB. Save it as that.")
+    known = {key.lower(): key for key in keys}
+    values: dict[str, str] = {}
+    for number, line in enumerate(text.splitlines(), start=1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        typed, value = match.groups() if (match := _LINE.fullmatch(line)) else (line, "")
+        if (key := known.get(typed.lower())) is None:
+            raise RollcastError(
+                f"{file}, line {number}: there is no key {typed!r:.40}. {suggest(typed, keys)}"
+            )
+        if values.setdefault(key, value) != value:
+            raise RollcastError(f"{file}, line {number}: {key} has two values. Keep one.")
+    if missing := [key for key in keys if key not in values | optional]:
+        raise RollcastError(
+            f"{file} has no {', '.join(missing)}. Add a line such as `{missing[0]} VALUE`."
+        )
+    return {key: (optional | values)[key] for key in keys}
+
+
+def _whole(file: str, key: str, text: str, least: int) -> int:
+    if not re.fullmatch(r"\d{1,9}", text, re.A) or int(text) < least:
+        raise RollcastError(
+            f"{file}: {key} is {text!r:.40}. Write {least} or more, in digits alone."
+        )
+    return int(text)

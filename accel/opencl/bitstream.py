@@ -1,0 +1,101 @@
+"""Acts through a prebuilt binary, whose one kernel runs a whole policy on a fixed batch."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import pyopencl as cl
+
+from rollcast.accel.backend import Arrays, DeviceError, Model
+from rollcast.accel.fpga.manifest import Argument, Manifest, read_manifest
+from rollcast.accel.network import Network
+from rollcast.accel.opencl.runtime import OpenClRuntime
+
+
+class BitstreamBackend:
+    """It has one buffer for each argument, and one policy's weights in them at a time."""
+
+    def __init__(self, runtime: OpenClRuntime, binary: Path) -> None:
+        self.runtime, self.times, self._binary = runtime, runtime.times, binary
+        self.manifest = manifest = read_manifest(binary)
+        try:
+            program = cl.Program(runtime.context, [runtime.device.handle], [binary.read_bytes()])
+            self._kernel = cl.Kernel(program.build(), manifest.kernel)
+        except cl.Error as error:
+            raise DeviceError(
+                f"{runtime.name} ({runtime.device.model}) cannot load the kernel "
+                f"`{manifest.kernel}` from {binary}: {error}. Choose the device that it was built "
+                "for from `rollcast devices`, or build it again."
+            ) from None
+        if self._kernel.num_args != len(manifest.arguments):
+            raise DeviceError(
+                f"The kernel in {binary} takes {self._kernel.num_args} arguments, and its manifest "
+                f"lists {len(manifest.arguments)}. Use the manifest that was made with it."
+            )
+        self._buffers = {
+            argument.name: cl.Buffer(
+                runtime.context, cl.mem_flags.READ_WRITE, 4 * manifest.size_of(argument)
+            )
+            for argument in manifest.arguments
+        }
+        # Before any copy, since that is how an FPGA's runtime learns each buffer's memory bank.
+        self._kernel.set_args(*self._buffers.values())
+        self._loaded: _BitstreamModel | None = None
+
+    def model(self, network: Network, parameters: np.ndarray) -> Model:
+        network.check(parameters)
+        self.manifest.check_fits(network, self._binary)
+        return _BitstreamModel(self, network, parameters)
+
+    def push(self, *arrays: np.ndarray) -> None:
+        self._loaded = None
+
+    def pull(self, *arrays: np.ndarray) -> None:
+        """The kernel changes no weight."""
+
+    def run(self, model: "_BitstreamModel", x: np.ndarray) -> np.ndarray:
+        """Take up to a batch of rows, and return all the heads' outputs side by side."""
+        manifest, runtime = self.manifest, self.runtime
+        if self._loaded is not model:
+            for argument in manifest.weights:
+                runtime.write(self._buffers[argument.name], model.packed(argument))
+            self._loaded = model
+        into, out_of = manifest.port("observations"), manifest.port("outputs")
+        padded = np.zeros((manifest.batch, manifest.inputs), np.float32, order=into.order)
+        padded[: len(x)] = x
+        runtime.write(self._buffers[into.name], padded.ravel("K"))
+        runtime.computing(cl.enqueue_nd_range_kernel(runtime.queue, self._kernel, (1,), (1,)))
+        y = runtime.fetch(self._buffers[out_of.name], (manifest.size_of(out_of),))
+        return y.reshape(manifest.batch, -1, order=out_of.order)[: len(x)]
+
+    def _only_acts(self, *_: Any, **__: Any) -> NoReturn:
+        raise DeviceError("A bitstream only acts. Learn on another backend.")
+
+    optimizer = sum_tree = blend = _only_acts
+
+
+class _BitstreamModel:
+    def __init__(self, backend: BitstreamBackend, network: Network, parameters: np.ndarray) -> None:
+        self._backend, self._network, self._parameters = backend, network, parameters
+        self._manifest: Manifest = backend.manifest
+        self._edges = np.cumsum([head.layers[-1].units for head in network.heads])[:-1]
+        self.forward = self.backward = backend._only_acts
+
+    def packed(self, argument: Argument) -> np.ndarray:
+        named = {
+            t.name: self._parameters[t.start : t.stop].reshape(t.shape)
+            for t in self._network.tensors
+        }
+        return np.concatenate([argument.arranged(named[name]) for name in argument.holds])
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        (x,), batch = inputs, self._manifest.batch
+        parts = [
+            self._backend.run(self, x[first : first + batch]) for first in range(0, len(x), batch)
+        ]
+        outputs = np.split(np.concatenate(parts), self._edges, axis=1)
+        for number, head in enumerate(self._network.heads):
+            if head.constants:
+                values = self._parameters[self._network.span(f"head.{number}.constants")]
+                outputs[number] = np.hstack([outputs[number], np.tile(values, (len(x), 1))])
+        return outputs

@@ -1,0 +1,140 @@
+"""Each command's options. Nothing here imports more than argparse, so `--help` is instant."""
+
+import argparse
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from contextlib import suppress
+
+_TRAIN_EXAMPLES = """examples:
+  rollcast train                                   PPO on CartPole
+  rollcast train environment=pong seed=3           a preset
+  rollcast train environment.id=my_env.py:make_env training.steps=200000
+  mpirun -n 8 learner 'environment.servers=[127.0.0.1:5555]'
+"""
+SUMMARIES = {
+    "train": "Train an agent.",
+    "test": "Evaluate the last checkpoint of a run.",
+    "viewer": "Watch a run or an env server in a browser, or record it.",
+    "envserver": "Serve environments to one run after another.",
+    "learner": "Train as one rank under mpirun. It takes what `train` takes.",
+    "actor": "Join a run that is under way, and take over some of its groups.",
+    "keygen": "Make the key that lets machines talk to each other.",
+    "devices": "List the devices that are here.",
+    "fpga": "Generate a policy's kernel for an FPGA, or build one to try without a board.",
+}
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+
+
+def _train(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--resume", metavar="RUN", help="continue this run, with any overrides on top")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="a setting, such as agent.lr=1e-3")
+    parser.epilog = _TRAIN_EXAMPLES
+
+
+def _test(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("words", nargs="+", metavar="RUN", help="run folders, and KEY=VALUE overrides")
+    add("--episodes", type=_count, metavar="N", help="episodes to play (testing.episodes)")
+    add("--video", metavar="FILE.mp4", help="also film one episode")
+
+
+def _viewer(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="a run's folder, or an env server's address")
+    add("--port", type=_port, default=0, metavar="N", help="of the page (any free one)")
+    add("--envs", type=_count, default=16, metavar="N", help="environments shown, at most (16)")
+    add("--fps", type=_count, default=30, metavar="N", help="frames a second, at most (30)")
+    add("--record", metavar="FILE.mp4", help="write a video instead of serving a page")
+    add("--seconds", type=_seconds, metavar="S", help="how long to record (until the run ends)")
+
+
+def _envserver(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help="a preset, a Gymnasium id, module:Class or file.py:make_env")
+    add("--envs", type=_count, default=8, metavar="N", help="environments on offer (8)")
+    add("--workers", type=_count, metavar="N", help="processes that step them (one a core)")
+    add("--bind", default="127.0.0.1:*", metavar="ADDRESS", help="loopback, on any free port")
+    add("--worker-ports", metavar="FIRST-LAST", help="ports for the workers (any free ones)")
+    add("--isolate", action="store_true", help="a process and a folder for each environment")
+    add("--kwarg", action="append", default=[], metavar="KEY=VALUE", help="an argument of ENV")
+    add("--wrapper", action="append", default=[], help="Name, module:Class or Name(arguments)")
+    add("--max-episode-steps", type=_count, metavar="N", help="truncate episodes here")
+    add("--vectorize", choices=["auto", "scalar"], help="scalar never uses a native vector")
+
+
+def _actor(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", metavar="ADDRESS", help="the address that the run printed, or its folder")
+    own_code = "the module or file of the run's own agent or network"
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help=own_code)
+    add("--connect-timeout", type=_seconds, metavar="S", help="60, or 600 under Slurm")
+    add("--inference", default="auto", metavar="DEVICE", help="cpu, cuda[:N] or opencl[:N] (cpu)")
+    add("--bitstream", metavar="FILE", help="a prebuilt OpenCL binary to act through")
+
+
+def _fpga(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    add = actions.add_parser(
+        "generate", help="write a Vitis project", allow_abbrev=False
+    ).add_argument
+    add("device_spec", metavar="DEVICE_SPEC", help="an FGYM device.in")
+    add("algo_spec", metavar="ALGO_SPEC", help="an FGYM algo.in")
+    add("env", metavar="ENV", nargs="?", help="cartpole or pong, or an id of either")
+    add("--out", required=True, metavar="DIR", help="where the project goes")
+    add("--run", metavar="RUN", help="take the network from this run instead")
+    add("--replay", action="store_true", help="add the sum-tree kernel")
+    add("--target", choices=["sw_emu", "hw_emu", "hw"], default="sw_emu", help="what make builds")
+    add("--profile", action="store_true", help="turn XRT's profiling on")
+    add("--force", action="store_true", help="write over files that differ")
+    add = actions.add_parser(
+        "emulate", help="build top.bin with OpenCL", allow_abbrev=False
+    ).add_argument
+    add("folder", metavar="DIR", help="a generated project")
+    add("--device", default="opencl", help="opencl[:N], as `rollcast devices` lists them")
+
+
+_NETWORKED = {
+    "train": _train,
+    "learner": _train,
+    "test": _test,
+    "viewer": _viewer,
+    "envserver": _envserver,
+    "actor": _actor,
+}
+
+
+def read_options(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:
+    parser = ArgumentParser(
+        prog=program,
+        description=SUMMARIES[command],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or a new option could break a script that shortened an old one
+    )
+    if command == "fpga":
+        _fpga(parser)
+        return parser.parse_args(words)
+    if command in _NETWORKED:
+        _NETWORKED[command](parser)
+        parser.add_argument(
+            "--insecure", action="store_true", help="do without the key: no encryption, no check"
+        )
+    return parser.parse_intermixed_args(words)

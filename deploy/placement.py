@@ -1,0 +1,59 @@
+"""Which device each of a rank's jobs runs on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.devices import choose_device
+from rollcast.accel.fpga.manifest import read_manifest
+from rollcast.accel.network import Network
+from rollcast.agents.interface import Agent
+from rollcast.agents.neural import NeuralAgent
+from rollcast.deploy.layout import LayoutConfig
+
+
+class Placement(NamedTuple):
+    inference: str
+    learning: str
+    replay: str | None
+    """None if the agent has no sum tree."""
+    bitstream: str | None
+
+    def __str__(self) -> str:
+        through = f" through {self.bitstream}" if self.bitstream else ""
+        replay = f", replay {self.replay}" if self.replay else ""
+        return f"inference {self.inference}{through}, learning {self.learning}{replay}"
+
+
+def place(layout: LayoutConfig, agent: Agent, neighbour: int) -> Placement:
+    """`neighbour` is the rank's number among those on its machine."""
+    if layout.bitstream:
+        _check_bitstream(Path(layout.bitstream), agent)
+    prioritized = getattr(agent.config, "prioritized", False)
+    replay = choose_device(layout.replay, False, neighbour)
+    if replay != "cpu" and not prioritized:
+        raise DeviceError(
+            f"layout.replay={layout.replay} places the sum tree of prioritised replay, and this "
+            "agent has none. Set agent.prioritized=true on a replay agent, or leave that out."
+        )
+    inference = choose_device(layout.inference, agent.heavy, neighbour, bool(layout.bitstream))
+    learning = choose_device(layout.learning, agent.heavy, neighbour)
+    return Placement(inference, learning, replay if prioritized else None, layout.bitstream)
+
+
+def _check_bitstream(binary: Path, agent: Agent) -> None:
+    manifest = read_manifest(binary)
+    manifest.check_fits(network_of(agent), binary)
+    if manifest.compiled_in:
+        raise DeviceError(
+            f"{binary} has {', '.join(manifest.compiled_in)} compiled in, so training would never "
+            "change its actions. It can only be tested. Generate one with `rollcast fpga generate`."
+        )
+
+
+def network_of(agent: Agent) -> Network:
+    if not isinstance(agent, NeuralAgent):
+        raise DeviceError(
+            f"{agent.config.name} has no network that a kernel could run. Use a built-in agent."
+        )
+    return agent.acting_network
