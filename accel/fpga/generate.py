@@ -79,11 +79,11 @@ def _layers(design: Design) -> Iterator[str]:
     for head in design.manifest.heads:
         reads, width = "In", design.manifest.inputs
         for layer in head:
-            yield f"\n  float y{number}[{layer.units} * BATCH];"
-            yield f"#pragma HLS ARRAY_PARTITION variable=y{number} cyclic factor={batch}"
+            yield f"\n  float layer{number}[{layer.units} * BATCH];"
+            yield f"#pragma HLS ARRAY_PARTITION variable=layer{number} cyclic factor={batch}"
             finish = f"{int(layer.bias)}, {layer.activation.upper()}"
-            yield f"  DENSE({reads}, {width}, W{number}, y{number}, {layer.units}, {finish});"
-            reads, width, number = f"y{number}", layer.units, number + 1
+            yield f"  DENSE({reads}, {width}, W{number}, layer{number}, {layer.units}, {finish});"
+            reads, width, number = f"layer{number}", layer.units, number + 1
         yield f"  for (int i = 0; i < {width} * BATCH; i++) Out[{column} * BATCH + i] = {reads}[i];"
         column += width
 
