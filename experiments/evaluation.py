@@ -1,5 +1,6 @@
 """Plays a run's last checkpoint, taking the policy's best action at every step."""
 
+import math
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -55,7 +56,9 @@ def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
     config, checkpoint = _test_config(run, settings), run.last_checkpoint()
     episodes = config.testing.episodes
     with ExitStack() as stack:
-        size = min(episodes, config.environment.count or _MOST_ENVS, _MOST_ENVS)
+        # As few as need no more turns, since those that have played their share are stepped too.
+        turns = math.ceil(episodes / min(config.environment.count or _MOST_ENVS, _MOST_ENVS))
+        size = math.ceil(episodes / turns)
         link, description, size = _open(config.environment, checkpoint, size, stack)
         policy, seeds = (
             _policy(config, checkpoint, description),

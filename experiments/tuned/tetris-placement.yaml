@@ -1,4 +1,5 @@
 extends: tetris-sim
 common:
-  environment: {id: TetrisPlacement-v0, count: 8, max_group_size: 1}
+  # Isolated, so that a test's emulators use every core.
+  environment: {id: TetrisPlacement-v0, count: 8, max_group_size: 1, isolate: true}
   testing: {episodes: 10}
