@@ -23,13 +23,22 @@ from rollcast.proto.sights import Sight
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
 from rollcast.runtime.children import Child, stop_children
-from rollcast.runtime.lifeline import Channel, run_child, set_watchdog, watchdog_left
+from rollcast.runtime.lifeline import (
+    Channel,
+    inherited_scratch,
+    run_child,
+    set_watchdog,
+    watchdog_left,
+)
 
 
 class IsolatedGroup:
     def __init__(self, recipe: Recipe, size: int) -> None:
         alone = asdict(replace(recipe, isolate=False, vectorize="scalar"))
-        self._folders = [tempfile.TemporaryDirectory(prefix="rollcast-env-") for _ in range(size)]
+        self._folders = [
+            tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
+            for _ in range(size)
+        ]
         self._children = [
             Child(
                 "An environment's process",

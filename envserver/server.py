@@ -36,9 +36,8 @@ def serve(
     """Serve until interrupted. `ready` is told the addresses once the workers are up."""
     with ExitStack() as stack:
         listener = stack.enter_context(closing(Listener(*binds)))
-        folder = stack.enter_context(ipc_folder()) if any(b.path for b in binds) else None
-        hosts = [bind.host for bind in binds if bind.host]  # as typed, which decides on the key
-        pool = stack.enter_context(closing(_Workers(recipe, folder, hosts, worker_ports)))
+        folder = stack.enter_context(ipc_folder())
+        pool = stack.enter_context(closing(_Workers(recipe, folder, binds, worker_ports)))
         description = pool.start(workers)
         ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
@@ -48,8 +47,10 @@ def serve(
 class _Workers:
     """Worker processes, replaced when they die. They listen wherever the server does."""
 
-    def __init__(self, recipe: Recipe, folder: Path | None, hosts: list[str], ports: range) -> None:
-        self._recipe, self._folder, self._hosts, self._ports = recipe, folder, hosts, ports
+    def __init__(
+        self, recipe: Recipe, folder: Path, binds: Sequence[Address], ports: range
+    ) -> None:
+        self._recipe, self._folder, self._binds, self._ports = recipe, folder, binds, ports
         self.children: dict[int, Child] = {}
         self.endpoints: dict[int, dict[str, Any]] = {}
         """The `path` and `port` of each that is up."""
@@ -79,10 +80,11 @@ class _Workers:
         stop_children(self.children.values())
 
     def _spawn(self, index: int, describe: bool) -> None:
-        binds = [Address(host) for host in self._hosts]
-        if self._folder:
-            (self._folder / str(index)).unlink(missing_ok=True)
-            binds.append(Address(path=str(self._folder / str(index))))
+        (path := self._folder / str(index)).unlink(missing_ok=True)
+        # A host stays as it was typed, since that decides whether it needs the key.
+        binds = [
+            Address(path=str(path)) if bind.path else Address(bind.host) for bind in self._binds
+        ]
         spec = {
             "recipe": asdict(self._recipe),
             "binds": list(map(str, binds)),

@@ -16,11 +16,12 @@ def announce(plan: Plan, door: Address) -> str:
     config, sizes, described = plan.config, plan.sizes, plan.agent.description
     layout, agent = config.layout, config.agent
     batch = sizes.count * agent.unroll
-    if not plan.servers:
+    if not plan.supply.servers:
         where = "inline in the actors"
     else:
         given = ", ".join(config.environment.servers)
-        where = f"on {_some(plan.workers, 'worker')} {f'at {given}' if given else 'started here'}"
+        workers = _some(plan.supply.workers, "worker")
+        where = f"on {workers} at {given}" if given else f"on {workers} started here"
     rows = {
         "environment": str(described),
         "environments": f"{sizes.count} in {_some(sizes.groups, 'group')} of {sizes.group_size}, "
@@ -35,14 +36,14 @@ def announce(plan: Plan, door: Address) -> str:
         "run folder": str(plan.folder.path),
         "watch": watch_command(plan.folder.path),
     }
-    if plan.bind and plan.servers:
+    if plan.bind and plan.supply.servers:
         rows["join"] = f"actor {shlex.quote(str(door))}"
     if plan.resumed:
         rows["resumed"] = f"at {plan.tally.steps:,} steps"
     elif plan.init_from:
         rows["weights"] = f"from {plan.init_from.path}"
     lines = [f"{name:<13}{text}" for name, text in rows.items()]
-    if sizes.groups < plan.workers:
+    if sizes.groups < plan.supply.workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
     falls = getattr(agent, "lr_schedule", None) == "linear"
     if falls and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:

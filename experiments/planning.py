@@ -2,7 +2,7 @@
 
 import secrets
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from rollcast.agents.interface import Agent
 from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
-from rollcast.deploy.local import LocalServer
 from rollcast.deploy.placement import Placement, place
-from rollcast.envserver.client import Holds, Offer, survey
+from rollcast.envserver.client import Offer, survey
 from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.resuming import check_fits, configure
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.supply import Supply, given_servers, own_server
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.collective import AgreedError, World, from_first, together
 from rollcast.learner.tally import Tally
@@ -45,11 +45,7 @@ class Plan:
     agent: Agent
     placement: Placement
     folder: RunFolder
-    servers: list[str]
-    """Where each of this rank's groups is, by its number in the run. Empty when inline."""
-    workers: int
-    """In the whole run."""
-    own_server: LocalServer | None
+    supply: Supply
     heard: dict[str, float]
     """When each server last answered."""
     bind: Address | None
@@ -75,68 +71,60 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     cores = sizing.cores_per_rank(affinities)
     neighbours = [rank for rank, (host, _) in enumerate(affinities) if host == socket.gethostname()]
     actors, workers = sizing.choose_processes(config.layout, sizes, cores)
+    config = _with(
+        config,
+        agent=_with(
+            config.agent, schedule_steps=config.agent.schedule_steps or config.training.steps
+        ),
+        environment=_with(environment, count=sizes.count, group_size=sizes.group_size),
+        layout=_with(config.layout, ranks=world.size, actors=actors, workers=workers),
+    )
 
-    run = from_first(world, lambda: secrets.token_hex(8))
-    folder = RunFolder(Path(from_first(world, lambda: str(RunFolder.create(config).path))))
-    if world.rank == 0 and config.run_dir is None:
-        stack.callback(folder.discard_if_blank)
-    from_first(world, lambda: stack.enter_context(folder.locked()))
+    folder = _take_folder(config, world, stack)
     resumed, init_from = together(world, lambda: _checkpoints(config, folder))
     if len(set(world.share(resumed and resumed.tally.steps))) > 1:
         raise AgreedError(
             f"The ranks see different checkpoints in {folder.path}. Use a shared run_dir."
         )
 
-    log, own = together(world, lambda: folder.log_of(f"envserver-{world.rank}")), None
+    log = together(world, lambda: folder.log_of(f"envserver-{world.rank}"))
     if offers:
-        servers = [str(offers[seat].address) for seat in sizing.seat_groups(sizes, capacities)]
-        all_workers = sum(offer.workers for offer in offers)
+        supply = given_servers(offers, sizes)
     else:
-        share = sizes.count // world.size, workers
-        own, offers = together(
-            world, lambda: _own_server(config, *share, bind, scratch, log, stack)
-        )
-        servers = [str(own.addresses[0])] * sizes.groups if own else []
-        all_workers = workers * world.size if own else 0
-    held = {Address.parse(servers[group]) for group in sizes.groups_of(world.rank) if servers}
-    holds = together(
-        world, lambda: stack.enter_context(closing(Holds(list(held), run, environment.patience_s)))
-    )
+        supply = together(world, lambda: own_server(config, sizes, bind, scratch, log, stack))
+    run, groups = from_first(world, lambda: secrets.token_hex(8)), sizes.groups_of(world.rank)
+    heard = together(world, lambda: supply.hold(groups, run, environment.patience_s, stack))
 
-    settled = _with(
-        config.agent, schedule_steps=config.agent.schedule_steps or config.training.steps
-    )
-    agent = together(world, lambda: make_agent(settled.model_dump(), offers[0].description))
-    together(
-        world, lambda: sizing.check_memory(agent, len(neighbours) / world.size, available_memory())
-    )
+    agent = together(world, lambda: make_agent(config.agent.model_dump(), supply.description))
+    share = len(neighbours) / world.size
+    together(world, lambda: sizing.check_memory(agent, share, available_memory()))
     if source := resumed or init_from:
         together(world, lambda: check_fits(source, agent.description))
-    placement = together(world, lambda: place(config.layout, agent, neighbours.index(world.rank)))
     threads = sizing.choose_threads(config.layout, cores, agent.heavy)
-    config = _with(
-        config,
-        agent=settled,
-        environment=_with(environment, count=sizes.count, group_size=sizes.group_size),
-        layout=_with(
-            config.layout, ranks=world.size, actors=actors, workers=workers, threads=threads
-        ),
-    )
-    start = resumed, init_from, resumed.tally if resumed else Tally()
     return Plan(
-        run,
-        config,
-        sizes,
-        agent,
-        placement,
-        folder,
-        servers,
-        all_workers,
-        own,
-        holds.heard,
-        bind,
-        *start,
+        run=run,
+        config=_with(config, layout=_with(config.layout, threads=threads)),
+        sizes=sizes,
+        agent=agent,
+        placement=together(
+            world, lambda: place(config.layout, agent, neighbours.index(world.rank))
+        ),
+        folder=folder,
+        supply=supply,
+        heard=heard,
+        bind=bind,
+        resumed=resumed,
+        init_from=init_from,
+        tally=resumed.tally if resumed else Tally(),
     )
+
+
+def _take_folder(config: Config, world: World, stack: ExitStack) -> RunFolder:
+    folder = RunFolder(Path(from_first(world, lambda: str(RunFolder.create(config).path))))
+    if world.rank == 0 and config.run_dir is None:
+        stack.callback(folder.discard_if_blank)
+    from_first(world, lambda: stack.enter_context(folder.locked()))
+    return folder
 
 
 def _where_to_listen(config: Config) -> Address | None:
@@ -185,25 +173,6 @@ def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[O
     plain = served.name == config.environment.id and not served.customized
     recipe: dict[str, Any] = {"id": served.name if plain else None, "kwargs": {}, "wrappers": []}
     return _with(config, environment=_with(config.environment, **recipe)), offers
-
-
-def _own_server(
-    config: Config,
-    capacity: int,
-    workers: int,
-    bind: Address | None,
-    scratch: Path,
-    log: Path,
-    stack: ExitStack,
-) -> tuple[LocalServer | None, list[Offer]]:
-    """For an inline run it only describes the environment, which thus stays out of the rank."""
-    environment, inline = config.environment, config.layout.envs == "inline"
-    host = bind.host if bind and not inline else ""
-    server = LocalServer(environment.recipe, capacity, 1 if inline else workers, host, scratch, log)
-    with ExitStack() as briefly:
-        (briefly if inline else stack).callback(server.close)
-        server.wait(environment.step_timeout_s)
-        return None if inline else server, survey(server.addresses[:1], environment.step_timeout_s)
 
 
 def _with(section: S, **changes: Any) -> S:

@@ -52,22 +52,19 @@ def train_rank(settings: Settings, world: World) -> Outcome:
 
         stop.at_once = False
         servers = [_place([address]) for address in config.environment.addresses]
-        if plan.own_server:
-            servers = world.share(_place(plan.own_server.addresses))
+        if plan.supply.own:
+            servers = world.share(_place(plan.supply.own.addresses))
         whereabouts = {"learner": doors[0], "servers": servers}
-        journals: list[Journal] = []
-
-        def open_journal() -> None:
-            journals.append(stack.enter_context(closing(Journal(plan, whereabouts))))
-            journals[0].display.say(announce(plan, listener.addresses[-1].from_outside))
-
-        from_first(world, open_journal)
+        door = listener.addresses[-1].from_outside
+        journal = together(world, lambda: None if world.rank else Journal(plan, whereabouts))
+        if journal:
+            stack.enter_context(closing(journal)).display.say(announce(plan, door))
         keep, description = config.checkpoint.keep, plan.agent.description
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
-            reporter=journals[0] if journals else Silence(),
+            reporter=journal or Silence(),
             save=Saver(plan.folder.checkpoints, keep, description, learner, world, replay_envs),
             stop=stop,
             limits=config.training,
@@ -77,7 +74,7 @@ def train_rank(settings: Settings, world: World) -> Outcome:
             tally=plan.tally,
         )
         outcome = loop.run()
-        for journal in journals:
+        if journal:
             journal.finish(loop.tally, outcome, digest(learner.state()["parameters"]))
     if outcome.error:
         raise AgreedError(outcome.error)
@@ -114,11 +111,14 @@ def _make_learner(plan: Plan, world: World, replay_envs: list[int]) -> Learner:
 def _start_feed(
     plan: Plan, world: World, listener: Listener, doors: list[dict], scratch: Path, stack: ExitStack
 ) -> Feed:
-    config, environment, own = plan.config, plan.config.environment, plan.own_server
+    config, environment, own = plan.config, plan.config.environment, plan.supply.own
     numbers = itertools.count(world.rank, world.size)
     local = itertools.islice(numbers, config.layout.actors)
     logs = {number: plan.folder.log_of(f"actor-{number}") for number in local}
-    agent, environments = config.agent.model_dump(), own if plan.servers else environment.recipe
+    agent, environments = (
+        config.agent.model_dump(),
+        own if plan.supply.servers else environment.recipe,
+    )
     trusted = list(modules_named(agent).values())
     crew = LocalCrew(logs, listener.address, environments, trusted, plan.placement, scratch)
     stack.callback(crew.close)
@@ -129,18 +129,20 @@ def _start_feed(
         description=plan.agent.description.to_data(),
         count=plan.sizes.count,
         group_size=plan.sizes.group_size,
-        servers=plan.servers,
+        servers=plan.supply.servers,
         connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
         step_timeout_s=environment.step_timeout_s,
         server_log=str(own.log) if own else "",
     )
-    outside = [str(own.addresses[-1].from_outside)] * plan.sizes.groups if own else plan.servers
+    outside = (
+        [str(own.addresses[-1].from_outside)] * plan.sizes.groups if own else plan.supply.servers
+    )
     others = [d["addresses"][-1] for d in doors[1:] if plan.bind or d["host"] == doors[0]["host"]]
     groups = plan.sizes.groups_of(world.rank)
     # Epochs key the random streams, so beginning at the step count never repeats a stream.
     ledger = Ledger(groups, plan.lag, config.agent.lag_bound is not None, epoch=plan.tally.steps)
     outages = Outages(
-        servers={group: plan.servers[group] for group in groups if plan.servers},
+        servers={group: plan.supply.servers[group] for group in groups if plan.supply.servers},
         heard=plan.heard,
         patience_s=environment.step_timeout_s if own else environment.patience_s,
     )

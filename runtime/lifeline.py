@@ -18,6 +18,7 @@ from rollcast.runtime.errors import explain
 
 GRACE_S = 3.0
 """How long a child may take to close its environments."""
+_SCRATCH = "ROLLCAST_SCRATCH"
 
 
 class Channel:
@@ -57,11 +58,18 @@ def watchdog_left() -> float:
     return signal.getitimer(signal.ITIMER_REAL)[0]
 
 
+def inherited_scratch() -> str | None:
+    """Return a folder that will be removed even if this process is killed, if it was given one."""
+    return os.environ.get(_SCRATCH)
+
+
 def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` as the whole of a `children.Child` process."""
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
     birth, orphaned, parted = parent.receive(None), threading.Event(), threading.Event()
+    if birth["scratch"]:
+        os.environ[_SCRATCH] = birth["scratch"]
 
     def tidy_up() -> None:
         parted.wait(0.2)  # a parent's death may show on the channel first
