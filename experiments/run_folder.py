@@ -19,6 +19,7 @@ from rollcast.runtime.files import check_format, write_atomically, write_json
 
 FORMAT = 1
 """Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
+_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class RunFolder:
     def find_one(cls, text: str) -> Self:
         """Return the run at a path, or the only one below it."""
         path = Path(text).expanduser()
-        if cls(path).exists:
+        if cls(path).exists or (path / _LOCK).exists():  # the second is one that is starting
             return cls(path)
         match sorted(found.parent for found in path.glob("**/config.yaml")):
             case [only]:
@@ -91,7 +92,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep a second process from training here. Some cluster file systems have no locks."""
         try:
-            lock = (self.path / ".lock").open("a")
+            lock = (self.path / _LOCK).open("a")
         except OSError as error:
             raise _unwritable(error) from None
         with lock:

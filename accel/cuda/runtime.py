@@ -50,6 +50,7 @@ class CudaRuntime(TorchMemory, Runtime):
     def launch(
         self, kernel: str, groups: tuple[int, int], lanes: tuple[int, int], *arguments: Any
     ) -> None:
+        torch.cuda.set_device(self.device)  # a rank may learn on one GPU and replay on another
         if kernel not in self._kernels:
             (self._kernels[kernel],) = _checked(
                 driver.cuModuleGetFunction(self._module, kernel.encode())
