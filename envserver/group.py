@@ -1,6 +1,7 @@
 """A group: B environments stepped together, with their raw episode returns kept apart."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import gymnasium as gym
@@ -19,6 +20,7 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
+_FEW = 64
 
 
 class Group:
@@ -27,7 +29,7 @@ class Group:
         self._batch, self._stack = _make_batch(self._source, recipe, size)
         self.action_leaves = leaf_spaces(self._batch.observer.action_space)
         self._returns = np.zeros(size)
-        self._lengths = np.zeros(size, np.int64)
+        self._steps, self._began = 0, np.zeros(size, np.int64)
         self._lives = np.zeros(size)
         self._observation: Leaves = ()
         self._renders = recipe.renders
@@ -48,7 +50,7 @@ class Group:
         )
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
-        self._returns[:] = self._lengths[:] = self._lives[:] = 0
+        self._returns[:] = self._began[:] = self._lives[:] = self._steps = 0
         observation = self._observation = self._batch.reset(seeds)
         _require_finite("an observation", observation)
         return observation
@@ -59,12 +61,13 @@ class Group:
         _require_finite("a reward", (step.reward,))
         self._observation = step.observation
         self._returns += step.reward
-        self._lengths += 1
+        self._steps += 1
         if step.final_observation:
             envs = np.flatnonzero(step.terminated | step.truncated)
-            totals = envs.tolist(), self._returns[envs].tolist(), self._lengths[envs].tolist()
+            lengths = self._steps - self._began[envs]
+            totals = envs.tolist(), self._returns[envs].tolist(), lengths.tolist()
             step = step._replace(episodes=list(zip(*totals, strict=True)))
-            self._returns[envs] = self._lengths[envs] = 0
+            self._returns[envs], self._began[envs] = 0, self._steps
         if self._source.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._source.life_loss_terminates else step
@@ -76,7 +79,7 @@ class Group:
         spaces, sights = self._batch.observer.leaves, []
         for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
             frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
-            so_far = int(self._lengths[env]), float(self._returns[env])
+            so_far = self._steps - int(self._began[env]), float(self._returns[env])
             sights.append(Sight(frames, bool(footage), *so_far))
         return sights
 
@@ -128,7 +131,12 @@ def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch 
 
 def _require_finite(what: str, arrays: Leaves) -> None:
     for array in arrays:
-        if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
+        # For a few numbers Python is quicker than NumPy, above all when caches are cold.
+        if array.dtype.kind != "f" or (
+            array.size <= _FEW and math.isfinite(sum(array.ravel().tolist()))
+        ):
+            continue
+        if np.count_nonzero(np.isfinite(array)) != array.size:
             raise RollcastError(
                 f"The environment returned {what} with NaN or infinity in it. Keep it finite."
             )

@@ -23,7 +23,10 @@ class ScalarBatch:
         self.action_space = envs[0].action_space
         self.observer = Observer(envs[0].observation_space, self.action_space)
         self.metadata = envs[0].metadata
-        self._action_leaves = leaf_spaces(self.action_space)
+        self._discrete = [
+            isinstance(x, gym.spaces.Discrete) for x in leaf_spaces(self.action_space)
+        ]
+        self._is_leaf = leaf_spaces(self.action_space)[0] is self.action_space
 
     def reset(self, seeds: Sequence[int]) -> Leaves:
         observation: Leaves = ()
@@ -37,7 +40,8 @@ class ScalarBatch:
 
     def step(self, action: Leaves) -> Step:
         size = len(self._envs)
-        observation, final, ended = self._empty(), self._empty(), 0
+        observation, ended = self._empty(), 0
+        final: Leaves = ()
         reward = np.empty(size)
         terminated, truncated = np.empty(size, bool), np.empty(size, bool)
         numbers: dict[str, np.ndarray] = {}
@@ -50,11 +54,12 @@ class ScalarBatch:
                         numbers[str(key)] = np.full(size, np.nan)
                     numbers[str(key)][index] = value
             if terminal or cut_short:
+                final = final or self._empty()
                 self._store(final, ended, seen, info)
                 ended += 1
                 seen, info = _reset(env, None)
             self._store(observation, index, seen, info)
-        final = tuple(leaf[:ended] for leaf in final) if ended else ()
+        final = tuple(leaf[:ended] for leaf in final)
         return Step(observation, reward, terminated, truncated, final, numbers)
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
@@ -74,10 +79,10 @@ class ScalarBatch:
     def _split(self, action: Leaves) -> Sequence[Any]:
         """Return each environment's action, as a value that it may keep or change."""
         columns: list[Any] = [
-            leaf.tolist() if isinstance(space, gym.spaces.Discrete) else leaf.copy()
-            for space, leaf in zip(self._action_leaves, action, strict=True)
+            leaf.tolist() if discrete else leaf.copy()
+            for discrete, leaf in zip(self._discrete, action, strict=True)
         ]
-        if self._action_leaves[0] is self.action_space:
+        if self._is_leaf:
             return columns[0]
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
 

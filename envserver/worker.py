@@ -31,13 +31,11 @@ def main(spec: dict[str, Any], server: Channel) -> None:
 
 
 def _serve(listener: Listener, host: Host, server: Channel) -> None:
-    poller = zmq.Poller()
-    poller.register(listener.socket, zmq.POLLIN)
-    poller.register(server.fileno(), zmq.POLLIN)
+    watched = [(listener.socket, int(zmq.POLLIN)), (orders := server.fileno(), int(zmq.POLLIN))]
     proven = False
     while True:
         # Orders come first: the server sends one before it tells a client to come here.
-        if server.fileno() in dict(poller.poll()):
+        if orders in dict(zmq.zmq_poll(watched)):
             order = server.receive()
             if "admit" in order:
                 host.admit(**order["admit"])

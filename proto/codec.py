@@ -18,6 +18,7 @@ MAX_HEADER_BYTES = 16 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_ARRAYS = 1024
 MAX_DIMENSIONS = 16
+_SMALL_BYTES = 4096
 
 DTYPES = {
     name: np.dtype(name)
@@ -59,7 +60,8 @@ class Message(NamedTuple):
 
 def encode(message: Message, request_id: int = 0) -> list[Any]:
     """Return the frames, as objects that offer their bytes."""
-    specs, buffers = [], []
+    specs = []
+    buffers: list[Any] = []
     for name, array in message.arrays.items():
         if array.nbytes > MAX_ARRAY_BYTES:
             raise ProtocolError(
@@ -67,7 +69,9 @@ def encode(message: Message, request_id: int = 0) -> list[Any]:
                 f"{MAX_ARRAY_BYTES:,}. Lower environment.group_size or agent.unroll."
             )
         specs.append((name, _DTYPE_NAMES[array.dtype], array.shape))
-        buffers.append(np.ascontiguousarray(array))
+        # Bytes are quicker to send than an array, until copying them costs more.
+        small = array.nbytes <= _SMALL_BYTES
+        buffers.append(array.tobytes() if small else np.ascontiguousarray(array))
     header = {"kind": message.kind, "id": request_id, **message.fields, "arrays": specs}
     return [_VERSION_FRAME, msgpack.packb(header), *buffers]
 

@@ -19,6 +19,7 @@ from rollcast.runtime.machine import allow_many_files
 
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
 _MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_send = zmq.backend.Socket.send  # without pyzmq's wrapper in Python, which costs as much again
 _HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS = 2_000, 15_000
 
 
@@ -59,14 +60,14 @@ def suit(socket: zmq.Socket, address: Address) -> None:
 def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:
     """Never block. Return False, having dropped them, if the peer has gone or stopped reading."""
     try:
-        socket.send(frames[0], _MORE | _NO_WAIT)
+        _send(socket, frames[0], _MORE | _NO_WAIT)
     except zmq.ZMQError as error:
         if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
             raise
         return False
     for frame in frames[1:-1]:
-        socket.send(frame, _MORE)
-    socket.send(frames[-1])
+        _send(socket, frame, _MORE)
+    _send(socket, frames[-1])
     return True
 
 

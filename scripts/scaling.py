@@ -10,30 +10,33 @@ from statistics import median
 from matplotlib.figure import Figure
 from runs import summary_of, table_row, trained
 
-UNROLL, ROUNDS = 64, 8
+STEPS_A_WORKER, ROUNDS = 64, 8
 WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
 TITLES = {
     "workers": "Server workers, an environment each",
+    "groups": "Server workers, four environments each",
     "strong": "Ranks, with the environments fixed",
     "weak": "Ranks, with environments in proportion",
 }
 
 
 def speed(ranks: int, workers: int, count: int, overrides: list[str]) -> float:
+    size = count // ranks // workers
+    unroll = max(1, STEPS_A_WORKER // size)
     chosen = any(word.startswith(("environment=", "environment.id=")) for word in overrides)
     settings = [
         *([] if chosen else [WAITING]),
         *(f"layout.ranks={ranks}", f"layout.workers={workers}", f"environment.count={count}"),
-        *(f"environment.group_size={count // ranks // workers}", f"agent.unroll={UNROLL}"),
+        *(f"environment.group_size={size}", f"agent.unroll={unroll}"),
         *("agent.minibatch=null", "agent.epochs=4", "training.target_return=null"),
-        f"training.steps={ROUNDS * UNROLL * count}",
+        f"training.steps={ROUNDS * unroll * count}",
     ]
     with trained([*settings, *overrides]) as run:
         return summary_of(run)["steps_per_second"]
 
 
 def plot(results: dict[str, dict[int, float]], out: str) -> None:
-    figure = Figure(figsize=(4 * len(results), 3.4), dpi=100, layout="constrained")
+    figure = Figure(figsize=(3.5 * len(results), 3.2), dpi=90, layout="constrained")
     for axes, (study, speeds) in zip(
         figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
     ):
@@ -64,6 +67,7 @@ def main() -> None:
     each = arguments.workers_per_rank
     layouts = {
         "workers": {n: (1, n, n) for n in workers},
+        "groups": {n: (1, n, 4 * n) for n in workers},
         "strong": {n: (n, each, each * ranks[-1]) for n in ranks},
         "weak": {n: (n, each, each * n) for n in ranks},
     }

@@ -3,13 +3,22 @@
 import time
 
 import gymnasium as gym
+import numpy as np
 
 
-class Waiting(gym.Wrapper):
+class Waiting(gym.Env):
+    observation_space = gym.spaces.Box(-1, 1, (4,))
+    action_space = gym.spaces.Discrete(2)
+
     def __init__(self, seconds: float = 0.01) -> None:
-        super().__init__(gym.make("CartPole-v1", disable_env_checker=True))
-        self._seconds = seconds
+        self._seconds, self._observation = seconds, np.zeros(4, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._observation, {}
 
     def step(self, action):
         time.sleep(self._seconds)
-        return self.env.step(action)
+        self._steps += 1
+        return self._observation, float(action), False, self._steps == 200, {}

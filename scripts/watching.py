@@ -1,73 +1,107 @@
-"""Times Pong unwatched, watched, and with a viewer that has stopped. Use an idle machine."""
+"""Times one run of Pong while it is in turn unwatched, watched, and held by a stopped viewer.
+
+Short turns within one run cancel the machine's drift. Use an otherwise idle machine.
+"""
 
 import argparse
+import csv
 import json
 import signal
 import subprocess
 import sys
+import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from http.client import HTTPConnection
 from operator import truediv
+from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
 
-from runs import ROLLCAST, finish, summary_of, table_row, training
+from runs import ROLLCAST, table_row, training
 from workloads import WORKLOADS
 
 FPS = 30
+VIEWERS = "none", "reading", "stopped"
 
 
-def read_like_the_page(url: str, run: subprocess.Popen, just_one: bool) -> None:
+def read_like_the_page(url: str, seen: threading.Event, done: threading.Event) -> None:
     since = asked = pictures = 0
     started = time.monotonic()
     with closing(HTTPConnection(urlsplit(url).netloc)) as page:
-        while run.poll() is None and not (just_one and pictures):
+        while not done.wait(max(0, started + asked / FPS - time.monotonic())):
             if asked % (FPS // 2) == 0:
                 page.request("GET", "/state")
                 page.getresponse().read()
             page.request("GET", f"/frames?since={since}")
             serials = [frame["serial"] for frame in json.load(page.getresponse()).values()]
             since, asked, pictures = max([since, *serials]), asked + 1, pictures + len(serials)
-            time.sleep(max(0, started + asked / FPS - time.monotonic()))
-    if not pictures:
-        sys.exit("The viewer was given no pictures.")
-    seconds = time.monotonic() - started
-    print(
-        f"{asked / seconds:.1f} requests, {pictures / seconds:.0f} pictures a second",
-        file=sys.stderr,
+            if pictures:
+                seen.set()
+    rates = (count / (time.monotonic() - started) for count in (asked, pictures))
+    print("{:.1f} requests and {:.0f} pictures a second".format(*rates), file=sys.stderr)
+
+
+@contextmanager
+def watched(run: Path, stopped: bool) -> Iterator[None]:
+    command, seen, done = (
+        [*ROLLCAST, "viewer", run, f"--fps={FPS}"],
+        threading.Event(),
+        threading.Event(),
     )
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
+        url = viewer.stdout.readline().split()[-1]
+        (page := threading.Thread(target=read_like_the_page, args=[url, seen, done])).start()
+        try:
+            if not seen.wait(60):
+                sys.exit("The viewer was given no pictures.")
+            if stopped:
+                done.set()
+                page.join()
+                viewer.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            done.set()
+            page.join()
+            viewer.kill()
 
 
-def speed(viewer: str) -> float:
-    with training(WORKLOADS["pong-ppo"].settings) as (process, run):
-        if viewer != "none":
-            while not (run / "live.json").exists() and process.poll() is None:
-                time.sleep(0.1)
-            command = [*ROLLCAST, "viewer", str(run), f"--fps={FPS}"]
-            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
-                try:
-                    url = watcher.stdout.readline().split()[-1]
-                    read_like_the_page(url, process, just_one=viewer == "stopped")
-                    watcher.send_signal(signal.SIGSTOP)
-                    finish(process)
-                finally:
-                    watcher.kill()
-        finish(process)
-        return summary_of(run)["steps_per_second"]
+def rows_of(run: Path) -> list[dict[str, str]]:
+    table = run / "progress.csv"
+    return list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
+
+
+def speed(run: Path, process: subprocess.Popen, rows: int) -> float:
+    """Over the next whole rows of the run's own log."""
+    first = max(1, len(rows_of(run)))
+    while len(table := rows_of(run)) <= first + rows:
+        if process.poll() is not None:
+            sys.exit("The run has ended.")
+        time.sleep(0.25)
+    steps, seconds = (
+        float(table[first + rows][name]) - float(table[first][name])
+        for name in ("time/total_timesteps", "time/time_elapsed")
+    )
+    return steps / seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=3, help="turns that each takes (3)")
-    viewers = "none", "reading", "stopped"
-    turns = [list(map(speed, viewers)) for _ in range(parser.parse_args().turns)]
-    print(*(" ".join(f"{x:.0f}" for x in turn) for turn in turns), sep="\n", file=sys.stderr)
-    unwatched = [turn[0] for turn in turns]
-    table_row("Viewer", "Steps per second", "Of unwatched")
-    table_row("---", "--:", "--:")
-    for viewer, speeds in zip(viewers, zip(*turns, strict=True), strict=True):
-        table_row(viewer, f"{median(speeds):.0f}", f"{median(map(truediv, speeds, unwatched)):.0%}")
+    parser.add_argument("--turns", type=int, default=5, help="turns that each takes (5)")
+    turns, speeds = parser.parse_args().turns, {viewer: [] for viewer in VIEWERS}
+    with training([*WORKLOADS["pong-ppo"].settings, "training.steps=null"]) as (process, run):
+        for viewer in VIEWERS * turns:
+            with nullcontext() if viewer == "none" else watched(run, viewer == "stopped"):
+                speeds[viewer].append(speed(run, process, rows=2))
+    table_row("Viewer", "Steps per second", "Of unwatched", "Each turn")
+    table_row("---", "--:", "--:", "---")
+    for viewer, turns in speeds.items():
+        share, each = (
+            median(map(truediv, turns, speeds["none"])),
+            ", ".join(f"{x:.0f}" for x in turns),
+        )
+        table_row(viewer, f"{median(turns):.0f}", f"{share:.0%}", each)
 
 
 if __name__ == "__main__":
