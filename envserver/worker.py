@@ -31,7 +31,8 @@ def main(spec: dict[str, Any], server: Channel) -> None:
 
 
 def _serve(listener: Listener, host: Host, server: Channel) -> None:
-    watched = [(listener.socket, int(zmq.POLLIN)), (orders := server.fileno(), int(zmq.POLLIN))]
+    orders: Any = server.fileno()
+    watched = [(listener.socket, int(zmq.POLLIN)), (orders, int(zmq.POLLIN))]
     proven = False
     while True:
         # Orders come first: the server sends one before it tells a client to come here.
