@@ -25,14 +25,13 @@ def presets() -> dict[str, dict[str, Any]]:
 
 
 def preset_for(env_id: str) -> str | None:
-    """Return the preset made for this id, or else the one for its family."""
+    """Return the preset made for this id, or else the one for its narrowest family."""
+    matches = []
     for name, preset in presets().items():
         if preset["common"].get("environment", {}).get("id") == env_id:
             return name
-    for name, preset in presets().items():
-        if any(fnmatchcase(env_id, pattern) for pattern in preset.get("family", ())):
-            return name
-    return None
+        matches += [(len(p), name) for p in preset.get("family", ()) if fnmatchcase(env_id, p)]
+    return max(matches)[1] if matches else None
 
 
 def compose(settings: Settings, served: str | None = None) -> Config:

@@ -19,7 +19,9 @@ def test_the_command_line_beats_a_tuned_preset_which_beats_the_defaults():
 
 def test_an_id_takes_its_own_preset_and_never_cartpoles():
     assert config("environment.id=Acrobot-v1") == config("environment=acrobot")
-    assert config("environment.id=ALE/Breakout-v5").agent == config("environment=pong").agent
+    assert config("environment.id=ALE/Breakout-v5").agent == config("environment=atari").agent
+    assert config("environment.id=ALE/Pong-v5").agent == config("environment=pong").agent
+    assert config("environment.id=TetrisB-v0").agent == config("environment=tetris").agent
     assert config("environment={id:Acrobot-v1}") == config("environment=acrobot")
     other = config("environment.id=MountainCar-v0")
     assert (other.training.target_return, other.agent.gamma) == (None, 0.99)

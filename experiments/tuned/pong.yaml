@@ -1,4 +1,5 @@
 extends: atari
+family: ["ALE/Pong-v5"]
 common:
   environment: {id: PongNoFrameskip-v4}
 agents:
