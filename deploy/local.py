@@ -9,7 +9,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.lifeline import GRACE_S
+from rollcast.runtime.lifeline import GRACE_S, START_UP_S
 
 
 class LocalServer:
@@ -25,7 +25,7 @@ class LocalServer:
         self._child = self._spawn()
 
     def wait(self, timeout_s: float) -> None:
-        if (report := self._child.report(timeout_s)) is None:
+        if (report := self._child.report(timeout_s + START_UP_S)) is None:
             raise RollcastError(
                 f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
                 "environment.step_timeout_s."

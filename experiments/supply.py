@@ -11,6 +11,7 @@ from rollcast.envserver.client import Holds, Offer, survey
 from rollcast.experiments.config import Config
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
+from rollcast.runtime.lifeline import START_UP_S
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def own_server(
     with ExitStack() as briefly:
         (briefly if inline else stack).callback(server.close)
         server.wait(environment.step_timeout_s)
-        (offer,) = survey(server.addresses[:1], environment.step_timeout_s)
+        (offer,) = survey(server.addresses[:1], START_UP_S)
     if inline:
         return Supply(offer.description)
     servers = [str(offer.address)] * sizes.groups

@@ -14,9 +14,8 @@ from rollcast.learner.seats import Seat, share_out
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import START_UP_S
 
-_START_UP_S = 30.0
-"""Allowed on top of a step's time-out before a silent actor is replaced."""
 _CHECK_EVERY_S = 0.25
 _FAREWELL_MS = 500
 
@@ -171,7 +170,7 @@ class Feed:
         ended = self._crew.losses()
         for seat in self._seats:
             # With inline environments an actor may step each of its groups between heartbeats.
-            patience = self._reception.job.step_timeout_s * max(1, len(seat.out)) + _START_UP_S
+            patience = self._reception.job.step_timeout_s * max(1, len(seat.out)) + START_UP_S
             if not seat.guest and seat.number in ended:
                 self._lose(seat, ended[seat.number])
             elif (seat.out or not seat.peer) and now - seat.heard > patience:

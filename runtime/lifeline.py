@@ -18,6 +18,8 @@ from rollcast.runtime.errors import explain
 
 GRACE_S = 3.0
 """How long a child may take to close its environments."""
+START_UP_S = 30.0
+"""How long a child may take to start, on top of any time-out for its work."""
 _SCRATCH = "ROLLCAST_SCRATCH"
 
 

@@ -145,7 +145,7 @@ def test_a_killed_actor_is_replaced(shell):
 def test_a_server_is_held_by_one_run_until_that_run_dies(shell):
     servers = f"environment.servers=[{shell.serve('CartPole-v1').address}]"
     first, _ = shell.under_way(*ALONE, servers)
-    assert "Another run holds" in refused(shell, ALONE, servers, "environment.connect_timeout_s=1")
+    assert "Another run holds" in refused(shell, ALONE, servers, "environment.connect_timeout_s=4")
     first.kill()
     assert shell.train(servers, "training.steps=256").summary["steps"] == 256
 
