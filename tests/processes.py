@@ -143,7 +143,8 @@ class Shell:
         with suppress(AssertionError):
             until(lambda: not self._survivors(), 15)
         assert not [process.cmdline() for process in self._survivors()]
-        assert not list(Path(self.environment["TMPDIR"]).glob("rollcast-*"))
+        left = Path(self.environment["TMPDIR"]).glob("rollcast-*")
+        assert not (folders := {path: list(path.iterdir()) for path in left}), folders
 
     def kill_all(self):
         for process in self._survivors():

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from envs import Counter
 from playing import agent_for, alone, collect, recipe
-from safetensors.numpy import load_file
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents.returns import gae
@@ -147,6 +146,6 @@ def test_the_learned_value_of_a_constant_reward(shell, terminates, value):
         "agent={gamma:0.9,gae_lambda:0,unroll:20,lr:0.01,lr_schedule:linear}",
         "training.steps=12000",
     )
-    parameters = load_file(run.checkpoint.path / "learner.safetensors")["parameters"]
-    model = load_backend().model(run.checkpoint.agent.network, parameters)
+    network = agent_for(recipe("Constant")).network
+    model = load_backend().model(network, run.checkpoint.state["parameters"])
     assert model.infer([np.ones((1, 2), np.float32)])[1].item() == pytest.approx(value, rel=0.01)
