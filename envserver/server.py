@@ -20,7 +20,7 @@ from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.lifeline import Channel, inherited_scratch, run_child
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def serve(
     """Serve until interrupted. `ready` is told the addresses once the workers are up."""
     with ExitStack() as stack:
         listener = stack.enter_context(closing(Listener(*binds)))
-        folder = stack.enter_context(ipc_folder())
+        folder = stack.enter_context(ipc_folder(inherited_scratch()))
         pool = stack.enter_context(closing(_Workers(recipe, folder, binds, worker_ports)))
         description = pool.start(workers)
         ready(listener.addresses)

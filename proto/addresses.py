@@ -67,10 +67,11 @@ def parse_ports(text: str) -> range:
 
 
 @contextmanager
-def ipc_folder() -> Iterator[Path]:
+def ipc_folder(inside: str | None = None) -> Iterator[Path]:
     """A folder for socket files that only this user can enter, removed afterwards."""
     short_enough = len(tempfile.gettempdir().encode()) <= _MAX_FOLDER_BYTES
-    folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=None if short_enough else "/tmp"))
+    inside = inside or (None if short_enough else "/tmp")
+    folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=inside))
     try:
         yield folder
     finally:

@@ -20,6 +20,7 @@ GRACE_S = 3.0
 """How long a child may take to close its environments."""
 START_UP_S = 30.0
 """How long a child may take to start, on top of any time-out for its work."""
+_NUDGES = 30
 _SCRATCH = "ROLLCAST_SCRATCH"
 
 
@@ -82,8 +83,10 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
         if died:
             orphaned.set()
         parted.set()
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(GRACE_S)
+        # Again and again, since a signal that comes just before a blocking call does not end it.
+        for _ in range(_NUDGES):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(GRACE_S / _NUDGES)
         tidy_up()
         os.killpg(0, signal.SIGKILL)
 
