@@ -80,6 +80,7 @@ class MpiWorld:
         sys.stderr.flush()
         time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
         self._world.Abort(status)
+        os._exit(status)  # MPICH's can return, before its launcher has ended this process
 
     def _wait(self, request: Any, idle: Callable[[], None] | None = None) -> None:
         started = time.perf_counter()

@@ -116,6 +116,8 @@ def slurm(shell):
         shell.start("slurmd", "-D", "-N", node)
     until(lambda: shell.run("sinfo", "-h", "-o", "%t %D").split() == ["idle", "2"])
     yield shell.run
+    for log in [*shell.folder.glob("command-[1-4].txt"), *shell.folder.glob("**/*.out")]:
+        print(log, log.read_text()[-3000:])  # shown if the test failed
     shell.run("scancel", "--me")
     until(lambda: not shell.run("squeue", "-h").strip())
 
@@ -139,7 +141,8 @@ def test_a_slurm_job_comes_back_from_its_time_limit_and_from_preemption(shell, s
         until(lambda: slurm("squeue", "-h", "-o", "%t", "-j", job).strip() == "PD")
         assert (run.summary["stop_reason"], run.summary["ranks"]) == ("interrupted", 2)
         saved = run.summary["steps"]
-        slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # it is held for 2 minutes
+        # It is held for 2 minutes. A node refuses a job within the second in which it revoked it.
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
         until(lambda steps=saved: f"resumed      at {steps:,} steps" in log_of(run))
     port = run.read("live.json")["servers"][1]["addresses"][-1].rpartition(":")[2]
     watch = "viewer", f"127.0.0.1:{port}", "--record", "node.mp4", "--seconds", 0.2

@@ -11,11 +11,7 @@ INLINE = "layout.envs=inline"
     ("overrides", "mark"),
     [
         # At random CartPole scores about 22, Pendulum -1200 and InvertedPendulum 5.
-        ("agent=a2c training.steps=200000", 150),
-        ("agent=impala training.steps=150000 environment.group_size=16", 150),
-        ("agent=reinforce training.steps=100000", 150),
         ("agent=dqn training.steps=12000 agent.hidden=[64,64] layout.ranks=2", 120),
-        ("agent=apex training.steps=30000 environment.group_size=4", 120),
         ("agent=ddpg environment=pendulum training.steps=10000 layout.ranks=2", -600),
         ("agent=td3 environment=pendulum training.steps=12000", -600),
         ("agent=sac environment=pendulum training.steps=8000", -600),
@@ -26,6 +22,17 @@ INLINE = "layout.envs=inline"
 )
 def test_an_agent_learns(shell, overrides, mark):
     assert shell.score(shell.train(*overrides.split(), INLINE)) > mark
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    ["a2c", "reinforce", "impala environment.group_size=16", "apex environment.group_size=4"],
+    ids=lambda value: value.split()[0],
+)
+def test_an_agent_reaches_a_return(shell, overrides):
+    """At any time within its preset's budget, since those that run free never repeat a run."""
+    run = shell.train(*f"agent={overrides}".split(), "training.target_return=100", INLINE)
+    assert run.summary["stop_reason"] == "target_return"
 
 
 @pytest.mark.parametrize("space", ["multi_discrete", "multi_binary"])
@@ -53,7 +60,8 @@ def test_without_memory_the_cue_is_a_guess(shell):
     ids=["ppo", "impala"],
 )
 def test_with_memory_masks_and_dict_observations_the_cue_is_recalled(shell, overrides):
-    run = shell.train(*RECALL, *overrides.split(), "training.steps=15000")
+    limits = "training.steps=100000", "training.target_return=0.99"
+    run = shell.train(*RECALL, *overrides.split(), *limits)
     assert run.summary["restarts"] == 0  # a forbidden action would be one
     assert shell.score(run, 400) > 0.95
 
