@@ -22,18 +22,20 @@ _JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeli
 _READABLE = int(zmq.POLLIN)
 
 
-def main(spec: dict[str, Any], parent: Channel) -> None:
+def main(spec: dict[str, Any], parent: Channel | None) -> None:
+    """With no `parent`, this is a thread of the rank's."""
     inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         try:
             backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
-            with closing(Redeemer(job, backend, inline, spec["trusted"])) as redeemer:
+            with closing(Redeemer(job, backend, inline, spec["trusted"], bool(parent))) as redeemer:
                 work(rank, redeemer, lambda: False)
         except DeviceError as error:  # another actor would only fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
-            parent.receive(None)
+            if parent:
+                parent.receive(None)
 
 
 def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool]) -> bool:
@@ -44,7 +46,13 @@ def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool])
     while True:
         sockets = [(s, _READABLE) for s in (rank.socket, *awaited.values()) if s is not None]
         timeout_ms = int(TICK_S * 1000) if len(sockets) > len(awaited) else 0
-        readable = dict(zmq.zmq_poll(sockets, timeout_ms))
+        if timeout_ms:
+            with redeemer.watch(
+                "waiting for environments" if awaited else "waiting for the learner"
+            ):
+                readable = dict(zmq.zmq_poll(sockets, timeout_ms))
+        else:
+            readable = dict(zmq.zmq_poll(sockets, 0))
         if rank.socket in readable:
             for message in iter(rank.receive, None):
                 if message.kind == "credit":

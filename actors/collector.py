@@ -12,6 +12,7 @@ from rollcast.proto.connection import Waiting
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.stacking import stack_frames
 from rollcast.proto.steps import Step
+from rollcast.runtime.stopwatch import Stopwatch
 
 
 def begin(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
@@ -31,7 +32,9 @@ class Collector:
         unroll: int,
         rng: np.random.Generator | None,
         place: np.ndarray | None = None,
+        watch: Stopwatch | None = None,
     ) -> None:
+        self._watch = watch or Stopwatch()
         self._link, self._policy, self._first_seq = link, policy, carry.seq + 1
         self._stack, self._envs = len(carry.frames[0]), np.arange(len(carry.age))
         self._frames = tuple(
@@ -46,7 +49,8 @@ class Collector:
 
     def step(self) -> Waiting[Step]:
         t, context = len(self._steps), self._context
-        action, recorded = self._policy.act(self._observation(t), context)
+        with self._watch("inference"):
+            action, recorded = self._policy.act(self._observation(t), context)
         step = yield from self._link.step(action, self._first_seq + t)
         for frames, frame in zip(self._frames, step.observation, strict=True):
             frames[self._stack + t] = frame
@@ -83,7 +87,8 @@ class Collector:
                 for name in self._recorded[0]
             },
         )
-        rollout.recorded.update(self._policy.review(rollout))
+        with self._watch("inference"):
+            rollout.recorded.update(self._policy.review(rollout))
         return rollout
 
     def notes(self) -> Notes:

@@ -16,5 +16,7 @@ class Job(Section):
     """The server of each group in the run. It is empty when environments are inline."""
     connect_timeout_s: float
     step_timeout_s: float
+    tasks: list[int | str] = []
+    tracing: bool = False
     server_log: str = ""
     """Where the server's output is, if the run started it."""

@@ -68,6 +68,8 @@ class Notes:
     """[step, return, length] for each finished episode."""
     sums: dict[str, list[float]] = field(default_factory=dict)
     """[total, count] of each number that `info` gave."""
+    times: dict[str, Any] = field(default_factory=dict)
+    """What the actor's stopwatch has counted since its last rollout."""
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,10 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, under
 from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
+from rollcast.proto.manner import Manner
 from rollcast.runtime.errors import explain
 from rollcast.runtime.seeding import env_seeds, stream
+from rollcast.runtime.stopwatch import Stopwatch
 
 _LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: "lost"}
 
@@ -28,11 +30,19 @@ class Redeemer:
     """Holds only what can be made again: policies by version, and links by group and epoch."""
 
     def __init__(
-        self, job: Job, backend: Backend, inline: Recipe | None, trusted: Sequence[str]
+        self,
+        job: Job,
+        backend: Backend,
+        inline: Recipe | None,
+        trusted: Sequence[str],
+        supervised: bool = True,
     ) -> None:
         """`trusted` names the users' modules that whoever started this actor lets it import."""
         settings = with_trusted_code(job.agent, trusted)
         self._job, self._backend, self._inline = job, backend, inline
+        self._watchdog_s = job.step_timeout_s if supervised else 0.0
+        self._manner = Manner(tasks=job.tasks)
+        self.watch, self._device_s = Stopwatch("wire", job.tracing), dict(backend.times)
         self._description = Description.from_data(job.description)
         self._agent = make_agent(settings, self._description)
         self._policies: dict[int, Policy] = {}
@@ -43,7 +53,8 @@ class Redeemer:
         self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
         if credit.version not in self._policies:
             weights = under("weights", message.arrays)
-            self._policies[credit.version] = self._agent.policy(self._backend, weights)
+            with self.watch("weight delivery"):
+                self._policies[credit.version] = self._agent.policy(self._backend, weights)
         return self._attempt(credit, self._policies[credit.version])
 
     def close(self) -> None:
@@ -70,11 +81,15 @@ class Redeemer:
             carry = yield from begin(link, seeds, self._description.stack)
         rng = stream(job.seed, "act", group, epoch, credit.index)
         place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
-        collector = Collector(link, policy, carry, unroll, rng, place)
+        collector = Collector(link, policy, carry, unroll, rng, place, self.watch)
         for _ in range(unroll):
             yield from collector.step()
         rollout = collector.rollout(group, credit.version)
-        return Delivery(group, epoch, rollout, collector.carry(), collector.notes())
+        notes = collector.notes()
+        for phase in ("copy in", "copy out"):
+            self.watch.add(phase, self._backend.times.get(phase, 0) - self._device_s.get(phase, 0))
+        notes.times, self._device_s = self.watch.take(), dict(self._backend.times)
+        return Delivery(group, epoch, rollout, collector.carry(), notes)
 
     def _link(self, group: int, epoch: int) -> Link:
         job = self._job
@@ -82,7 +97,9 @@ class Redeemer:
             self._unlink(group)
             link: Link
             if self._inline:
-                link = InlineLink(self._inline, job.group_size, job.step_timeout_s)
+                link = InlineLink(
+                    self._inline, job.group_size, self._manner, self._watchdog_s, self.watch
+                )
             else:
                 link = ServedLink(
                     server=Address.parse(job.servers[group]),
@@ -93,6 +110,8 @@ class Redeemer:
                     size=job.group_size,
                     connect_timeout_s=job.connect_timeout_s,
                     step_timeout_s=job.step_timeout_s,
+                    manner=self._manner,
+                    watch=self.watch,
                 )
             self._links[group] = epoch, link
         return self._links[group][1]

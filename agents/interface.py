@@ -14,6 +14,7 @@ from rollcast.agents.rollout import Rollout
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
 from rollcast.runtime.config import CodeName, Section
+from rollcast.runtime.stopwatch import Stopwatch
 
 Named = dict[str, np.ndarray]
 
@@ -91,6 +92,7 @@ class Rank:
     """How many environments each rank has."""
     replay_backend: Backend | None = None
     """Where priorities are kept, if not on `backend`."""
+    watch: Stopwatch = field(default_factory=Stopwatch)
 
     def columns(self, rollout: Rollout) -> np.ndarray:
         """Return which of this rank's environments a rollout's are."""

@@ -101,10 +101,11 @@ class ReplayLearner(Learner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config, collective, priorities = self.agent.config, self.rank.collective, self._priorities
-        for rollout in rollouts:
-            slots, emptied = self._replay.insert(rollout, self.rank.columns(rollout))
-            if priorities:
-                priorities.insert(slots, emptied, rollout.recorded.get("error"))
+        with (watch := self.rank.watch)("replay insert"):
+            for rollout in rollouts:
+                slots, emptied = self._replay.insert(rollout, self.rank.columns(rollout))
+                if priorities:
+                    priorities.insert(slots, emptied, rollout.recorded.get("error"))
         self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
 
         size, history = config.minibatch // collective.size, []
@@ -114,15 +115,17 @@ class ReplayLearner(Learner):
         weight = np.ones(size, np.float32)
         done, due = (updates_due(n - self._empty_at, config) for n in (steps, self.steps))
         for _ in range(done, due):
-            if priorities:
-                slots, weight = priorities.draw(size, rng, beta)
-            else:
-                slots = self._replay.draw(size, rng)
-            batch = self._replay.read(slots, config.n_step, config.gamma)
+            with watch("replay sample"):
+                if priorities:
+                    slots, weight = priorities.draw(size, rng, beta)
+                else:
+                    slots = self._replay.draw(size, rng)
+                batch = self._replay.read(slots, config.n_step, config.gamma)
             metrics, errors = self.learn(batch, weight, lr, rng)
             history.append(metrics)
             if priorities:
-                priorities.update(slots, errors)
+                with watch("replay update"):
+                    priorities.update(slots, errors)
         return mean_metrics(history) | {
             "train/learning_rate": lr,
             "train/n_updates": self.updates,

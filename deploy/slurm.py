@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import Section, Several
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -46,7 +46,7 @@ class ExecutorConfig(Section):
     gpus: NonNegativeInt = 0
     mem: str | None = None
     """This and `gpus` are for each node."""
-    setup: list[str] = []
+    setup: Several[str] = []
     """Shell lines that run first."""
     extra: dict[str, str | bool] = {}
     """Any other options of sbatch."""
@@ -58,11 +58,6 @@ class ExecutorConfig(Section):
         if minutes_in(text) < _SHORTEST_MINUTES:
             raise ValueError(f"input should be {_SHORTEST_MINUTES} minutes or more")
         return text
-
-    @field_validator("setup", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
 
 def ranks_per_node(executor: ExecutorConfig, ranks: int) -> int:

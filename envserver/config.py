@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import CodeName, Section
+from rollcast.runtime.config import CodeName, Section, Several
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -16,7 +16,7 @@ SLURM_PATIENCE_S = 600.0
 class EnvironmentConfig(Section):
     id: CodeName | None = None
     kwargs: dict[str, Any] = {}
-    wrappers: list[CodeName] = []
+    wrappers: Several[CodeName] = []
     max_episode_steps: PositiveInt | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
     isolate: bool = False
@@ -25,16 +25,11 @@ class EnvironmentConfig(Section):
     group_size: PositiveInt | None = None
     max_group_size: PositiveInt = 4
     """Without `group_size`, groups are as large as divides evenly, up to this."""
-    servers: list[str] = []
+    servers: Several[str] = []
     connect_timeout_s: PositiveFloat | None = None
     """None leaves it to `patience_s`."""
     step_timeout_s: float = Field(default=300.0, gt=0, le=1_000_000)
     max_restarts: NonNegativeInt = 10
-
-    @field_validator("servers", "wrappers", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @field_validator("servers")
     @classmethod

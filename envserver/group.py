@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,9 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.resolving import resolve
 from rollcast.envserver.scalar import ScalarBatch
 from rollcast.envserver.source import Source
+from rollcast.envserver.tasks import Tasked, list_tasks
 from rollcast.proto.description import Description
+from rollcast.proto.manner import USUAL, Manner
 from rollcast.proto.sights import Sight
 from rollcast.proto.spaces import Leaves, leaf_spaces
 from rollcast.proto.steps import Step
@@ -24,9 +27,13 @@ _FEW = 64
 
 
 class Group:
-    def __init__(self, recipe: Recipe, size: int) -> None:
-        self._recipe, self._source = recipe, resolve(recipe)
-        self._batch, self._stack = _make_batch(self._source, recipe, size)
+    def __init__(self, recipe: Recipe, size: int, manner: Manner = USUAL) -> None:
+        self._recipe, self._source, self._next_step = recipe, resolve(recipe), manner.next_step
+        if manner.raw or manner.next_step:
+            self._source = replace(self._source, clip_reward=False, life_loss_terminates=False)
+        self._batch, self._stack = _make_batch(self._source, recipe, size, manner)
+        self.infos: list[dict] = []
+        """Those of the latest reset."""
         self.action_leaves = leaf_spaces(self._batch.observer.action_space)
         self._returns = np.zeros(size)
         self._steps, self._began = 0, np.zeros(size, np.int64)
@@ -47,13 +54,14 @@ class Group:
             customized=self._recipe.customized,
             masked=observer.masked,
             fps=float(self._batch.metadata.get("render_fps") or Description.fps),
+            task_sets=self._batch.task_sets,
         )
 
-    def reset(self, seeds: Sequence[int]) -> Leaves:
+    def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
         self._returns[:] = self._began[:] = self._lives[:] = self._steps = 0
-        observation = self._observation = self._batch.reset(seeds)
-        _require_finite("an observation", observation)
-        return observation
+        self._observation, self.infos = self._batch.reset(seeds, options)
+        _require_finite("an observation", self._observation)
+        return self._observation
 
     def step(self, action: Leaves) -> Step:
         step = self._batch.step(action)
@@ -62,12 +70,12 @@ class Group:
         self._observation = step.observation
         self._returns += step.reward
         self._steps += 1
-        if step.final_observation:
+        if step.final_observation or self._next_step:
             envs = np.flatnonzero(step.terminated | step.truncated)
             lengths = self._steps - self._began[envs]
             totals = envs.tolist(), self._returns[envs].tolist(), lengths.tolist()
             step = step._replace(episodes=list(zip(*totals, strict=True)))
-            self._returns[envs], self._began[envs] = 0, self._steps
+            self._returns[envs], self._began[envs] = 0, self._steps + self._next_step
         if self._source.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._source.life_loss_terminates else step
@@ -79,7 +87,7 @@ class Group:
         spaces, sights = self._batch.observer.leaves, []
         for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
             frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
-            so_far = self._steps - int(self._began[env]), float(self._returns[env])
+            so_far = max(0, self._steps - int(self._began[env])), float(self._returns[env])
             sights.append(Sight(frames, bool(footage), *so_far))
         return sights
 
@@ -111,10 +119,13 @@ class Group:
         )
 
 
-def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch | ScalarBatch, int]:
+def _make_batch(
+    source: Source, recipe: Recipe, size: int, manner: Manner
+) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
-    may_be_native = recipe.vectorize == "auto" and not recipe.wrappers
-    if may_be_native and source.vector and (batch := as_batch(source.vector(size))):
+    may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or manner.tasks)
+    may_be_native &= source.seeds_apart or not manner.raw
+    if may_be_native and source.vector and (batch := as_batch(source.vector(size), manner)):
         return batch, source.stack
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs, stack = [], source.stack
@@ -126,7 +137,10 @@ def _make_batch(source: Source, recipe: Recipe, size: int) -> tuple[NativeBatch 
         if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
             stack, env = env.stack_size, env.env
         envs.append(env)
-    return ScalarBatch(envs), stack
+    if manner.tasks:
+        tasks, turns = list_tasks(envs[0], manner.tasks), manner.turns or [()] * size
+        envs = [Tasked(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+    return ScalarBatch(envs, manner), stack
 
 
 def _require_finite(what: str, arrays: Leaves) -> None:

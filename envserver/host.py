@@ -6,10 +6,13 @@ answered from the last reply.
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rollcast.envserver.making import AnyGroup, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
+from rollcast.proto.manner import USUAL, Manner
+from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.sights import MAX_SIDE, MAX_SIGHTS, sights_to_message
 from rollcast.proto.sockets import RefusalError
 from rollcast.proto.steps import read_leaves, step_to_message
@@ -23,6 +26,7 @@ class _Slot:
     epoch: int
     size: int
     group: AnyGroup | None = None
+    manner: Manner = USUAL
     seq: int = -1
     reply: Message | None = None
 
@@ -73,10 +77,20 @@ class Host:
 
     def _reset(self, slot: _Slot, request: Message) -> Message:
         seeds = request.field("seeds", list)
-        if len(seeds) != slot.size or not all(type(s) is int and 0 <= s < 2**31 for s in seeds):
-            raise ProtocolError(f"A reset needs {slot.size} seeds, each from 0 to 2^31 - 1.")
-        slot.group = slot.group or make_group(self._recipe, slot.size)
-        return Message("started", {}, numbered("observation", slot.group.reset(seeds)))
+        if len(seeds) != slot.size or not all(
+            s is None or (type(s) is int and s >= 0) for s in seeds
+        ):
+            raise ProtocolError(f"A reset needs {slot.size} seeds, each nil or an integer from 0.")
+        if not isinstance(options := from_plain(request.fields.get("options")), dict | None):
+            raise ProtocolError("A reset's `options` must be a map.")
+        if slot.group is None:
+            slot.manner = Manner.of(request, slot.size)
+            slot.group = make_group(self._recipe, slot.size, slot.manner)
+        observation = slot.group.reset(seeds, options)
+        fields: dict[str, Any] = {"next_step": True} if slot.manner.next_step else {}
+        if slot.manner.infos:
+            fields["infos"] = to_plain(slot.group.infos)
+        return Message("started", fields, numbered("observation", observation))
 
     def _step(self, slot: _Slot, request: Message) -> Message:
         if slot.group is None:
@@ -105,6 +119,9 @@ class Host:
         except RollcastError:  # an isolated environment's process has died
             self._recipe = replace(self._recipe, renders=False)
             raise
+        if request.fields.get("exact"):
+            pictures = numbered("picture", [sight.frames[-1] for sight in sights])
+            return Message("looked", {"at": at}, pictures)
         jpegs = [sight._replace(frames=[to_jpeg(sight.frames[-1], side)]) for sight in sights]
         return sights_to_message(jpegs, at=at)
 

@@ -19,6 +19,8 @@ from rollcast.envserver.group import Group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, decode, encode, numbered, under
 from rollcast.proto.description import Description
+from rollcast.proto.manner import Manner
+from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.sights import Sight
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
@@ -33,8 +35,11 @@ from rollcast.runtime.lifeline import (
 
 
 class IsolatedGroup:
-    def __init__(self, recipe: Recipe, size: int) -> None:
+    def __init__(self, recipe: Recipe, size: int, manner: Manner) -> None:
         alone = asdict(replace(recipe, isolate=False, vectorize="scalar"))
+        self._next_step = manner.next_step
+        self.infos: list[dict] = []
+        manners = [manner._replace(turns=manner.turns[env : env + 1]) for env in range(size)]
         self._folders = [
             tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
             for _ in range(size)
@@ -43,10 +48,10 @@ class IsolatedGroup:
             Child(
                 "An environment's process",
                 "rollcast.envserver.isolation",
-                {"recipe": alone, "folder": folder.name},
+                {"recipe": alone, "folder": folder.name, "manner": own},
                 scratch=Path(folder.name),
             )
-            for folder in self._folders
+            for folder, own in zip(self._folders, manners, strict=True)
         ]
         try:
             self._describe()
@@ -55,8 +60,10 @@ class IsolatedGroup:
             raise
         self.action_leaves = self.description.action_leaves
 
-    def reset(self, seeds: Sequence[int]) -> Leaves:
-        replies = self._ask({env: Message("reset", {"seed": s}) for env, s in enumerate(seeds)})
+    def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
+        resets = (Message("reset", {"seed": seed, "options": to_plain(options)}) for seed in seeds)
+        replies = self._ask(dict(enumerate(resets)))
+        self.infos = [info for reply in replies for info in from_plain(reply.fields["infos"])]
         self._describe()  # only now is it known whether there is a mask
         leaves = (under("observation", reply.arrays).values() for reply in replies)
         return tuple(map(np.concatenate, zip(*leaves, strict=True)))
@@ -66,8 +73,8 @@ class IsolatedGroup:
             env: Message("step", {}, numbered("action", [leaf[env : env + 1] for leaf in action]))
             for env in range(len(self._children))
         }
-        leaves = self.description.observation_leaves
-        return join_steps([step_from_message(reply, leaves, 1) for reply in self._ask(requests)])
+        leaves, replies = self.description.observation_leaves, self._ask(requests)
+        return join_steps([step_from_message(r, leaves, 1, self._next_step) for r in replies])
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
         replies = self._ask(dict.fromkeys(envs, Message("look", {"every_frame": every_frame})))
@@ -102,12 +109,13 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
     sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
     os.chdir(spec["folder"])
     os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
+    recipe, manner = Recipe(**spec["recipe"]), Manner(*spec["manner"])
     with ExitStack() as stack:
         group = None
         while True:
             order = parent.receive(None)
             set_watchdog(order["watchdog_s"])
-            group = group or stack.enter_context(closing(Group(Recipe(**spec["recipe"]), 1)))
+            group = group or stack.enter_context(closing(Group(recipe, 1, manner)))
             reply = _answer(group, _message(order))
             set_watchdog(0)
             parent.send(_document(reply))
@@ -116,7 +124,8 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
 def _answer(group: Group, request: Message) -> Message:
     match request.kind:
         case "reset":
-            return Message("", {}, numbered("observation", group.reset([request.fields["seed"]])))
+            first = group.reset([request.fields["seed"]], from_plain(request.fields["options"]))
+            return Message("", {"infos": to_plain(group.infos)}, numbered("observation", first))
         case "step":
             return step_to_message(group.step(tuple(request.arrays.values())))
         case "look":

@@ -1,10 +1,11 @@
 """One interface to a group of environments, whether on a server or in this process."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,14 +16,19 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
+from rollcast.proto.manner import USUAL, Manner
+from rollcast.proto.plain import to_plain
 from rollcast.proto.sights import sights_from_message
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.steps import Step, read_leaves, step_from_message
+from rollcast.proto.steps import Step, read_infos, read_leaves, step_from_message
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import set_watchdog
+from rollcast.runtime.stopwatch import Stopwatch
 
 _WATCHDOG_HEAD_START_S = 1.0
 """Lets a hung worker end itself before its client gives up and opens the group again."""
+
+T = TypeVar("T")
 
 
 class Link(Protocol):
@@ -39,26 +45,25 @@ class Link(Protocol):
 
 
 class InlineLink:
-    def __init__(self, recipe: Recipe, size: int, step_timeout_s: float = 0.0) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        size: int,
+        manner: Manner = USUAL,
+        step_timeout_s: float = 0.0,
+        watch: Stopwatch | None = None,
+    ) -> None:
         """A timeout ends the whole process, so only a supervised one should give it."""
-        self._group = make_group(recipe, size)
-        self._timeout_s = step_timeout_s
+        self._group = make_group(recipe, size, manner)
+        self._timeout_s, self._watch = step_timeout_s, watch or Stopwatch()
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
-        set_watchdog(self._timeout_s)
-        try:
-            return self._group.reset(seeds)
-        finally:
-            set_watchdog(0)
+        return self._guarded(self._group.reset, seeds)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
         yield None
-        set_watchdog(self._timeout_s)
-        try:
-            return self._group.step(action)
-        finally:
-            set_watchdog(0)
+        return self._guarded(self._group.step, action)
 
     def film(self) -> Waiting[list[np.ndarray]]:
         yield None
@@ -66,6 +71,16 @@ class InlineLink:
 
     def close(self) -> None:
         self._group.close()
+
+    def _guarded(self, call: Callable[[Any], T], argument: Any) -> T:
+        if self._timeout_s:
+            set_watchdog(self._timeout_s)
+        try:
+            with self._watch("environment"):
+                return call(argument)
+        finally:
+            if self._timeout_s:
+                set_watchdog(0)
 
 
 @dataclass
@@ -78,29 +93,46 @@ class ServedLink:
     size: int
     connect_timeout_s: float
     step_timeout_s: float
+    manner: Manner = USUAL
+    watch: Stopwatch = field(default_factory=Stopwatch)
+    infos: list[dict] = field(default_factory=list)
+    """Those of the latest reset, if the manner asks for them."""
     _worker: Connection | None = None
+    _lane: str = ""
 
-    def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
-        reply = yield from self._ask(Message("reset", {"seeds": seeds}), 0)
+    def reset(
+        self, seeds: Sequence[int | None], options: dict | None = None, seq: int = 0
+    ) -> Waiting[Leaves]:
+        fields = {"seeds": seeds, **self.manner.to_fields()}
+        if options is not None:
+            fields["options"] = to_plain(options)
+        reply = yield from self.ask(Message("reset", fields), seq)
+        if self.manner.next_step and not reply.fields.get("next_step"):
+            raise RollcastError(
+                f"{self.server} resets only within a step. Ask for AutoresetMode.SAME_STEP."
+            )
+        self.infos = read_infos(reply, "infos", self.size)
         return read_leaves(reply, "observation", self.description.observation_leaves, self.size)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
-        reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
-        return step_from_message(reply, self.description.observation_leaves, self.size)
+        reply = yield from self.ask(Message("step", {}, numbered("action", action)), seq)
+        leaves = self.description.observation_leaves
+        return step_from_message(reply, leaves, self.size, self.manner.next_step)
 
     def film(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.pictures import from_jpeg  # it loads OpenCV
 
-        reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
+        reply = yield from self.ask(Message("look", {"envs": [0], "side": 1024}), 0)
         return [from_jpeg(sight.frames[0]) for sight in sights_from_message(reply)]
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
 
-    def _ask(self, message: Message, seq: int) -> Waiting[Message]:
+    def ask(self, message: Message, seq: int) -> Waiting[Message]:
         if self._worker is None:
             self._worker = Connection((yield from self._open()))
+            self._lane = f"Worker at {self._worker.address}"
         fields = {
             "run": self.run,
             "group": self.group,
@@ -109,10 +141,12 @@ class ServedLink:
             "timeout_s": self.step_timeout_s,
             **message.fields,
         }
+        if self.watch.tracing:
+            fields["traced"] = True
         request, asked = Message(message.kind, fields, message.arrays), time.monotonic()
         try:
-            return (
-                yield from self._worker.ask(request, self.step_timeout_s + _WATCHDOG_HEAD_START_S)
+            reply = yield from self._worker.ask(
+                request, self.step_timeout_s + _WATCHDOG_HEAD_START_S
             )
         except NoReplyError:
             if time.monotonic() - asked >= self.step_timeout_s:
@@ -124,6 +158,9 @@ class ServedLink:
                 "The env server's worker died, or the link to it was cut. The server's output "
                 "says which."
             ) from None
+        if type(seconds := reply.fields.get("seconds")) is float and 0 <= seconds < math.inf:
+            self.watch.add("served", seconds, self._lane, reply.fields.get("began"))
+        return reply
 
     def _open(self) -> Waiting[Address]:
         seat = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}

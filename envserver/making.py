@@ -7,14 +7,15 @@ from rollcast.envserver.group import Group
 from rollcast.envserver.isolation import IsolatedGroup
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
+from rollcast.proto.manner import USUAL, Manner
 from rollcast.proto.spaces import mask_size
 from rollcast.runtime.errors import RollcastError
 
 AnyGroup = Group | IsolatedGroup
 
 
-def make_group(recipe: Recipe, size: int) -> AnyGroup:
-    return IsolatedGroup(recipe, size) if recipe.isolate else Group(recipe, size)
+def make_group(recipe: Recipe, size: int, manner: Manner = USUAL) -> AnyGroup:
+    return (IsolatedGroup if recipe.isolate else Group)(recipe, size, manner)
 
 
 def describe(recipe: Recipe) -> Description:

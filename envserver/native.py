@@ -1,11 +1,12 @@
 """Gives native vector environments the episode-end meaning of scalar ones.
 
 A reset happens within the step that ends an episode. Gymnasium's default, a reset on the next
-step, would store a step that spans two episodes, so it is never allowed to happen.
+step, would store a step that spans two episodes, so it happens only for a client that asks.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -15,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rollcast.envserver.observing import Observer
 from rollcast.envserver.rendering import Footage, render_vector
+from rollcast.proto.manner import Manner
 from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 
@@ -24,16 +26,17 @@ Restart = Callable[[np.ndarray], tuple[Any, dict[str, Any]]]
 """Resets the environments in a mask, and returns what `reset` does. Only those rows are read."""
 
 
-def as_batch(env: VectorEnv) -> "NativeBatch | None":
-    """Return `env` as a batch, or close it if it has no way to reset within a step."""
+def as_batch(env: VectorEnv, manner: Manner) -> "NativeBatch | None":
+    """Return `env` as a batch, or close it if it has no way to reset when it should."""
     env = _with_safe_endings(env)
     mode = _autoreset_mode(env)
-    if mode is AutoresetMode.SAME_STEP:
-        return NativeBatch(env, None)
+    by_mask = type(env) in _GYMNASIUMS or getattr(env, "takes_reset_mask", False)
+    if mode is (AutoresetMode.NEXT_STEP if manner.next_step else AutoresetMode.SAME_STEP):
+        return NativeBatch(env, None, manner)
     if type(env) is CartPoleVectorEnv:
-        return NativeBatch(env, partial(_restart_cartpoles, env))
-    if mode is AutoresetMode.DISABLED or type(env) in _GYMNASIUMS:
-        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}))
+        return NativeBatch(env, partial(_restart_cartpoles, env), manner)
+    if not manner.next_step and (mode is AutoresetMode.DISABLED or by_mask):
+        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}), manner)
     env.close()
     return None
 
@@ -60,16 +63,19 @@ def _restart_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]
 
 
 class NativeBatch:
-    def __init__(self, env: VectorEnv, restart: Restart | None) -> None:
-        self._env = env
-        self._restart = restart
+    def __init__(self, env: VectorEnv, restart: Restart | None, manner: Manner) -> None:
+        self._env, self._restart, self._manner = env, restart, manner
+        self.task_sets: dict[str, int] = {}
         self.metadata = env.metadata
         self.observer = Observer(env.single_observation_space, env.single_action_space)
 
-    def reset(self, seeds: Sequence[int]) -> Leaves:
-        seen, info = self._env.reset(seed=seeds[0])
+    def reset(self, seeds: Sequence[Any], options: dict | None) -> tuple[Leaves, list[dict]]:
+        """Every vector environment takes one seed to count up from. Not all take a list."""
+        counting = None in seeds or list(seeds) == list(range(seeds[0], seeds[0] + len(seeds)))
+        seed: Any = list(seeds) if self._manner.raw and not counting else seeds[0]
+        seen, info = self._env.reset(seed=seed, **({} if options is None else {"options": options}))
         self.observer.look_for_mask(info)
-        return self._copy(seen, info)
+        return self._copy(seen, info), self._infos(info)
 
     def step(self, action: Leaves) -> Step:
         choices = unflatten(self.observer.action_space, (leaf.copy() for leaf in action))
@@ -79,10 +85,13 @@ class NativeBatch:
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended = terminated | truncated
         final: Leaves = ()
-        if not ended.any():
+        infos, restarted = self._infos(info), []
+        if self._manner.next_step or not ended.any():
             pass
         elif self._restart is None:
             final = self._final_observation(info, ended)
+            restarted, lasts = infos, self._infos(info.get("final_info", {}))
+            infos = [lasts[env] if ended[env] else own for env, own in enumerate(infos)]
             last, absent = self._numbers(info.get("final_info", {})), np.nan
             numbers = {
                 key: np.where(ended, last.get(key, absent), numbers.get(key, absent))
@@ -90,15 +99,26 @@ class NativeBatch:
             }
         else:
             final = tuple(leaf[ended] for leaf in observation)
-            for leaf, start in zip(observation, self._copy(*self._restart(ended)), strict=True):
+            seen, info = self._restart(ended)
+            restarted = self._infos(info)
+            for leaf, start in zip(observation, self._copy(seen, info), strict=True):
                 leaf[ended] = start[ended]
-        return Step(observation, reward, terminated, truncated, final, numbers)
+        restarted = list(compress(restarted, ended))
+        return Step(
+            observation, reward, terminated, truncated, final, numbers, (), infos, restarted
+        )
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
         return render_vector(self._env, envs)
 
     def close(self) -> None:
         self._env.close()
+
+    def _infos(self, info: dict[str, Any]) -> list[dict[str, Any]]:
+        if not self._manner.infos:
+            return []
+        own = {key: x for key, x in info.items() if key not in ("final_obs", "final_info")}
+        return [_info_of(env, own) for env in range(self._env.num_envs)]
 
     def _copy(self, batch: Any, info: dict[str, Any]) -> Leaves:
         return self._typed(self.observer(batch, info, (self._env.num_envs,)))
@@ -162,8 +182,13 @@ def _first(batch: Any) -> Any:
 
 
 def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value[env]
-        for key, value in info.items()
-        if isinstance(value, np.ndarray) and value.ndim and not str(key).startswith("_")
-    }
+    """A key's twin, with `_` before it, says which environments gave that key."""
+    own: dict[str, Any] = {}
+    for key, value in info.items():
+        if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][env]):
+            continue
+        if isinstance(value, dict):
+            own[key] = _info_of(env, value)
+        elif isinstance(value, np.ndarray) and value.ndim:
+            own[key] = value[env].copy() if value.ndim > 1 else value[env]
+    return own

@@ -16,6 +16,8 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.source import Source
 from rollcast.runtime.errors import RollcastError
 
+gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
+
 
 def resolve(recipe: Recipe) -> Source:
     if game := ROM_IDS.fullmatch(recipe.id):
@@ -42,7 +44,7 @@ def resolve(recipe: Recipe) -> Source:
         return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
 
     has_vector = found.vector_entry_point is not None and not found.additional_wrappers
-    return Source(scalar, vector if has_vector else None)
+    return Source(scalar, vector if has_vector else None, seeds_apart=False)
 
 
 def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:

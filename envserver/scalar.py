@@ -1,6 +1,7 @@
 """Steps ordinary Gymnasium environments one after another, as one batch."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -8,6 +9,8 @@ import numpy as np
 
 from rollcast.envserver.observing import Observer
 from rollcast.envserver.rendering import Footage, render
+from rollcast.envserver.tasks import task_sets_of
+from rollcast.proto.manner import Manner
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
@@ -18,8 +21,11 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 class ScalarBatch:
     """Copies each observation at once, since an environment may reuse its array."""
 
-    def __init__(self, envs: Sequence[gym.Env]) -> None:
-        self._envs = envs
+    def __init__(self, envs: Sequence[gym.Env], manner: Manner) -> None:
+        self._envs, self._manner = envs, manner
+        self._ended: set[int] = set()
+        """Those that the next step will reset."""
+        self.task_sets = {name: len(tasks) for name, tasks in task_sets_of(envs[0]).items()}
         self.action_space = envs[0].action_space
         self.observer = Observer(envs[0].observation_space, self.action_space)
         self.metadata = envs[0].metadata
@@ -28,15 +34,17 @@ class ScalarBatch:
         ]
         self._is_leaf = leaf_spaces(self.action_space)[0] is self.action_space
 
-    def reset(self, seeds: Sequence[int]) -> Leaves:
+    def reset(self, seeds: Sequence[int | None], options: dict | None) -> tuple[Leaves, list[dict]]:
         observation: Leaves = ()
+        infos, self._ended = [], set()
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
-            seen, info = _reset(env, seed)
+            seen, info = _reset(env, seed, options)
+            infos.append(dict(info))
             if index == 0:
                 self.observer.look_for_mask(info)
                 observation = self._empty()
             self._store(observation, index, seen, info)
-        return observation
+        return observation, infos
 
     def step(self, action: Leaves) -> Step:
         size = len(self._envs)
@@ -45,22 +53,35 @@ class ScalarBatch:
         reward = np.empty(size)
         terminated, truncated = np.empty(size, bool), np.empty(size, bool)
         numbers: dict[str, np.ndarray] = {}
+        infos: list[dict] = []
+        reset_infos: list[dict] = []
         for index, (env, choice) in enumerate(zip(self._envs, self._split(action), strict=True)):
-            seen, reward[index], terminal, cut_short, info = env.step(choice)
+            if index in self._ended:
+                self._ended.remove(index)
+                (seen, info), reward[index], terminal, cut_short = _reset(env), 0, False, False
+            else:
+                seen, reward[index], terminal, cut_short, info = env.step(choice)
             terminated[index], truncated[index] = terminal, cut_short
+            if self._manner.infos:
+                infos.append(deepcopy(info))
             for key, value in info.items():
                 if isinstance(value, NUMBERS):
                     if str(key) not in numbers:
                         numbers[str(key)] = np.full(size, np.nan)
                     numbers[str(key)][index] = value
-            if terminal or cut_short:
+            if (terminal or cut_short) and self._manner.next_step:
+                self._ended.add(index)
+            elif terminal or cut_short:
                 final = final or self._empty()
                 self._store(final, ended, seen, info)
                 ended += 1
-                seen, info = _reset(env, None)
+                seen, info = _reset(env)
+                reset_infos.append(info)
             self._store(observation, index, seen, info)
         final = tuple(leaf[:ended] for leaf in final)
-        return Step(observation, reward, terminated, truncated, final, numbers)
+        return Step(
+            observation, reward, terminated, truncated, final, numbers, (), infos, reset_infos
+        )
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
         return [render(self._envs[env], every_frame) for env in envs]
@@ -87,8 +108,8 @@ class ScalarBatch:
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
 
 
-def _reset(env: gym.Env, seed: int | None) -> tuple[Any, dict[str, Any]]:
-    match env.reset(seed=seed):
+def _reset(env: gym.Env, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+    match env.reset(seed=seed) if options is None else env.reset(seed=seed, options=options):
         case (observation, dict(info)):
             return observation, info
     raise RollcastError("The environment's reset must return (observation, info), as Gymnasium's.")

@@ -15,3 +15,5 @@ class Source:
     clip_reward: bool = False
     life_loss_terminates: bool = False
     """Whether a fall in `info["lives"]` is learned from as the end of an episode."""
+    seeds_apart: bool = True
+    """False if a vector's environments may share one seed, and scalar ones could be had."""

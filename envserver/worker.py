@@ -59,10 +59,10 @@ def _answer(host: Host, request: Message) -> Message:
         if type(timeout_s) not in (int, float) or not timeout_s >= 0:
             raise ProtocolError("`timeout_s` must be a number of seconds, or 0 for no limit.")
         set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
-        if request.kind != "look":
-            return host.handle(request)
+        fields = {"began": time.time()} if "traced" in request.fields else {}
         started, reply = time.perf_counter(), host.handle(request)
-        return reply._replace(fields={**reply.fields, "seconds": time.perf_counter() - started})
+        fields["seconds"] = time.perf_counter() - started
+        return Message(reply.kind, {**reply.fields, **fields}, reply.arrays)
     except Exception as error:
         return error_reply(error)
     finally:

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from pydantic import (
     BaseModel,
     NonNegativeInt,
-    PositiveInt,
     SerializeAsAny,
     ValidationError,
     field_validator,
@@ -18,13 +17,9 @@ from rollcast.agents.registry import find_agent
 from rollcast.deploy.layout import LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
-from rollcast.learner.config import CheckpointConfig, TrainingConfig
+from rollcast.learner.config import CheckpointConfig, TestingConfig, TrainingConfig
 from rollcast.runtime.config import Section
 from rollcast.runtime.errors import RollcastError, nearest
-
-
-class TestingConfig(Section):
-    episodes: PositiveInt = 100
 
 
 class Config(Section):

@@ -12,6 +12,7 @@ from rollcast.actors.job import Job
 from rollcast.agents.interface import Learner, Rank
 from rollcast.agents.registry import modules_named
 from rollcast.deploy.local import LocalCrew
+from rollcast.envserver.tasks import matching
 from rollcast.experiments.announcing import announce
 from rollcast.experiments.journal import Journal, Silence
 from rollcast.experiments.overrides import Settings
@@ -132,6 +133,7 @@ def _start_feed(
         servers=plan.supply.servers,
         connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
         step_timeout_s=environment.step_timeout_s,
+        tasks=matching(config.training.tasks, plan.agent.description.task_sets),
         server_log=str(own.log) if own else "",
     )
     outside = (

@@ -1,18 +1,41 @@
-"""The `training` and `checkpoint` sections."""
+"""The `training`, `testing` and `checkpoint` sections."""
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import Section, Several
+
+Tasks = Several[int | str]
+"""Names or patterns of the environment's task sets or, if it has none, tasks."""
+
+
+class TestingConfig(Section):
+    episodes: PositiveInt = 100
+    tasks: Tasks = []
+    """If there are any, each is played `episodes_per_task` times instead."""
+    episodes_per_task: PositiveInt = 1
+    max_tasks: PositiveInt | None = None
+    """From each set."""
+    stochastic: bool = False
+
+
+class ValidationConfig(TestingConfig):
+    episodes: PositiveInt = 10
+    every_steps: PositiveInt | None = None
+    """None turns validation off."""
+    servers: Several[str] = []
+    """For a run that cannot make its environment. They must not be the run's own."""
 
 
 class TrainingConfig(Section):
-    """A run stops at the first of these that it reaches. None turns one off."""
+    """A run stops at the first of the limits that it reaches. None turns one off."""
 
     steps: PositiveInt | None = 1_000_000
     episodes: PositiveInt | None = None
     seconds: PositiveFloat | None = None
     target_return: float | None = None
     """For the mean over the last 100 episodes, once there have been 100."""
+    tasks: Tasks = []
+    validation: ValidationConfig = ValidationConfig()
 
 
 class CheckpointConfig(Section):

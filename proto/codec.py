@@ -101,7 +101,7 @@ def decode(frames: Sequence[bytes]) -> Message:
             f"`arrays` must list the {len(frames) - 2} frames after the header, "
             f"up to a limit of {MAX_ARRAYS}."
         )
-    return Message(header.pop("kind"), header, dict(map(_view, specs, frames[2:])))
+    return Message(header.pop("kind"), header, dict(map(view, specs, frames[2:])))
 
 
 def is_shape(shape: Any) -> bool:
@@ -116,7 +116,7 @@ def is_shape(shape: Any) -> bool:
     return elements <= MAX_ARRAY_BYTES
 
 
-def _view(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
+def view(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
     if type(spec) is not list or len(spec) != 3 or type(spec[0]) is not str:
         raise ProtocolError(f"An array is listed as [name, dtype, shape], not {spec!r:.100}.")
     name, dtype_name, shape = spec

@@ -1,6 +1,6 @@
 """What a trainer needs to know of an environment, without importing it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -37,6 +37,8 @@ class Description:
     """Whether `info["action_mask"]` follows the observation's own leaves, as one more."""
     fps: float = 30.0
     """The rendered frames that make a second of film."""
+    task_sets: dict[str, int] = field(default_factory=dict)
+    """How many tasks each has."""
 
     @cached_property
     def observation_leaves(self) -> list[Any]:
@@ -78,12 +80,15 @@ class Description:
             "customized": self.customized,
             "masked": self.masked,
             "fps": self.fps,
+            "task_sets": self.task_sets,
         }
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
         defaults = {"stack": 1, "native": False, "customized": False, "masked": False}
-        given = Message("description", defaults | data)
+        given = Message("description", {**defaults, "task_sets": {}, **data})
+        if not all(type(n) is int and n >= 0 for n in given.field("task_sets", dict).values()):
+            raise ProtocolError("`task_sets` must map each name to a number of tasks.")
         if not 1 <= given.field("stack", int) <= MAX_STACK:
             raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
         fps = data.get("fps")
@@ -96,4 +101,5 @@ class Description:
             customized=given.field("customized", bool),
             masked=given.field("masked", bool),
             fps=float(fps) if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else cls.fps,
+            task_sets=given.field("task_sets", dict),
         )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.proto.codec import DTYPES, Message, ProtocolError, numbered
+from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.spaces import Leaves
 
 _BOOL, _FLOAT = DTYPES["|b1"], DTYPES["<f8"]
@@ -25,6 +26,10 @@ class Step(NamedTuple):
     """The numbers in each `info`, [B], from before any reset. NaN where absent."""
     episodes: Sequence[Sequence[Any]] = ()
     """(environment, return, length) for each real end, untouched by clipping and lost lives."""
+    infos: Sequence[dict[str, Any]] = ()
+    """If asked for, each environment's whole `info`, from before any reset."""
+    reset_infos: Sequence[dict[str, Any]] = ()
+    """With those, the `info` of each reset within the step."""
 
 
 def join_steps(steps: Sequence[Step]) -> Step:
@@ -43,6 +48,8 @@ def join_steps(steps: Sequence[Step]) -> Step:
         joined([step.final_observation for step in steps]),
         {key: np.concatenate([step.info.get(key, absent) for step in steps]) for key in keys},
         [(env, *episode[1:]) for env, step in enumerate(steps) for episode in step.episodes],
+        [info for step in steps for info in step.infos],
+        [info for step in steps for info in step.reset_infos],
     )
 
 
@@ -52,6 +59,14 @@ def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -
         message.array(f"{name}.{index}", leaf.dtype, (rows, *leaf.shape))
         for index, leaf in enumerate(leaves)
     )
+
+
+def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
+    """Return none if the message has none."""
+    infos = from_plain(message.fields.get(name) or [])
+    if type(infos) is not list or (infos and [*map(type, infos)] != [dict] * rows):
+        raise ProtocolError(f"`{name}` must be a list of {rows} maps.")
+    return infos
 
 
 def step_to_message(step: Step) -> Message:
@@ -64,13 +79,17 @@ def step_to_message(step: Step) -> Message:
     if step.info:
         fields["info"] = list(step.info)
         arrays["info"] = np.array(list(step.info.values()), _FLOAT)
+    if step.infos:
+        fields |= {"infos": to_plain(step.infos), "reset_infos": to_plain(step.reset_infos)}
     return Message("stepped", fields, arrays)
 
 
-def step_from_message(message: Message, leaves: Sequence[Any], size: int) -> Step:
+def step_from_message(
+    message: Message, leaves: Sequence[Any], size: int, next_step: bool = False
+) -> Step:
     terminated = message.array("terminated", _BOOL, (size,))
     truncated = message.array("truncated", _BOOL, (size,))
-    ended = int(np.count_nonzero(terminated | truncated))
+    ended = 0 if next_step else int(np.count_nonzero(terminated | truncated))
     info: dict[str, np.ndarray] = {}
     if "info" in message.fields:
         keys = [str(key) for key in message.field("info", list)]
@@ -90,4 +109,9 @@ def step_from_message(message: Message, leaves: Sequence[Any], size: int) -> Ste
         read_leaves(message, "final_observation", leaves, ended) if ended else (),
         info,
         episodes,
+        *(
+            (read_infos(message, "infos", size), read_infos(message, "reset_infos", ended))
+            if "infos" in message.fields
+            else ()
+        ),
     )

@@ -55,13 +55,12 @@ def test_without_memory_the_cue_is_a_guess(shell):
     "overrides",
     [
         "agent=ppo agent.recurrent=lstm agent.epochs=2 environment.kwargs.masked=observation",
-        "agent=impala agent.recurrent=gru environment.kwargs.masked=info",
+        "agent=impala agent.recurrent=gru agent.max_lag=0 environment.kwargs.masked=info",
     ],
     ids=["ppo", "impala"],
 )
 def test_with_memory_masks_and_dict_observations_the_cue_is_recalled(shell, overrides):
-    limits = "training.steps=100000", "training.target_return=0.99"
-    run = shell.train(*RECALL, *overrides.split(), *limits)
+    run = shell.train(*RECALL, *overrides.split(), "training.steps=15000")
     assert run.summary["restarts"] == 0  # a forbidden action would be one
     assert shell.score(run, 400) > 0.95
 

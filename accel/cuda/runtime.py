@@ -42,7 +42,6 @@ def packed(arguments: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
 class CudaRuntime(TorchMemory, Runtime):
     def __init__(self, number: int) -> None:
         super().__init__(f"cuda:{number}")
-        self.times = {}
         self._kernels: dict[str, Any] = {}
         torch.cuda.set_device(self.device)
         torch.zeros(1, device=self.device)  # makes torch's context the current one

@@ -4,14 +4,14 @@ import json
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.network import Activation, Dense, Encoder, Head, Network
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import Section, Several
 from rollcast.runtime.files import check_format
 
 FORMAT = 1
@@ -30,17 +30,12 @@ class Layer(Section):
 
 class Argument(Section):
     name: str
-    holds: list[str] = Field(min_length=1)
+    holds: Several[str] = Field(min_length=1)
     """`observations`, `outputs`, or tensors' names in the order that they lie in."""
     layout: Literal["env,feature", "feature,env", "input,unit", "unit,input"]
     """Its two axes, the slower first."""
     blocks: PositiveInt = 1
     """A weight's units are cut into this many parts, which lie one after another."""
-
-    @field_validator("holds", mode="before")
-    @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
     @property
     def order(self) -> Literal["C", "F"]:

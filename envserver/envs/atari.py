@@ -86,17 +86,20 @@ class _SingleFrames(VectorEnv):
     It is reset by mask, since its same-step mode replaces the last `info` of an episode.
     """
 
+    takes_reset_mask = True
+
     def __init__(self, games: Any) -> None:
         self._games = games
-        self.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs = games.num_envs
         self.single_action_space = games.single_action_space
         frame_shape = games.single_observation_space.shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, np.uint8)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
-        # ale-py counts up from the seed, and takes only a C int.
-        seed = None if seed is None else seed % (2**31 - self.num_envs)
+        if seed is not None:  # ale-py counts up from one seed, and takes only a C int
+            most = 2**31 - self.num_envs
+            seed = np.array([n % most for n in seed]) if isinstance(seed, list) else seed % most
         frames, info = self._games.reset(seed=seed, options=options)
         return frames[:, 0], info
 

@@ -1,0 +1,1 @@
+"""Ordering LLVM's passes to shrink a program."""

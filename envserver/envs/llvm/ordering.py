@@ -1,0 +1,129 @@
+"""The environment: each action runs one pass, and is paid for the instructions that it removes."""
+
+import importlib.util
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.envserver.envs.llvm.features import AUTOPHASE, OPCODES
+from rollcast.envserver.envs.llvm.passes import PASSES
+from rollcast.envserver.envs.llvm.programs import Programs
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.errors import RollcastError, suggest
+
+STEPS = 45
+_NAMES = list(PASSES)
+_OBSERVATIONS = "autophase", "autophase-with-history", "instcount", "instcount-with-history"
+_PASS_TIMEOUT_S = 60.0
+_EPISODES_A_PROCESS = 500  # llvmlite leaks a little with every pass
+_LEAK = 0.001
+
+
+def reward_for(before: int, after: int, start: int, oz: int, logarithmic: bool) -> float:
+    """An episode's rewards add up to 1 if it ends level with -Oz."""
+    scale = (lambda count: math.log(max(count, 1))) if logarithmic else float
+    reward = (scale(before) - scale(after)) / max(
+        scale(start) - scale(oz), 0.1 if logarithmic else 1
+    )
+    clamped = min(max(reward, -1), 1)
+    return clamped + _LEAK * (reward - clamped)
+
+
+class PassOrdering(gym.Env):
+    def __init__(
+        self,
+        observation: str = "autophase-with-history",
+        reward: str = "log",
+        folder: str | None = None,
+        clang_flags: Sequence[str] | str = (),
+        generated: int = 200,
+    ) -> None:
+        if not importlib.util.find_spec("llvmlite"):
+            raise RollcastError("The LLVM environment needs `pip install llvmlite`.")
+        for name, choices in ((observation, _OBSERVATIONS), (reward, ("log", "linear"))):
+            if name not in choices:
+                raise RollcastError(f"LLVM has no {name!r}. {suggest(str(name), choices)}")
+        self._kind, _, history = observation.partition("-")
+        self._logarithmic = reward == "log"
+        flags = clang_flags.split() if isinstance(clang_flags, str) else clang_flags
+        self._programs = Programs(generated, folder, flags)
+        self.task_sets = self._programs.sets
+        self._usual = self.task_sets["folder/all" if folder else "csmith/test"][0]
+        self._history = np.zeros(len(PASSES) if history else 0)
+        size = len(AUTOPHASE) if self._kind == "autophase" else 3 + len(OPCODES)
+        highest = 1 if self._kind == "autophase" else np.inf
+        self.observation_space = gym.spaces.Box(0, highest, (size + len(self._history),))
+        self.action_space = gym.spaces.Discrete(len(PASSES))
+        self._compiler: Child | None = None
+        self._episodes = 0
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self._episodes += 1
+        if self._episodes % _EPISODES_A_PROCESS == 0:
+            self.close()
+        self._task = str((options or {}).get("task", self._usual))
+        start, oz = self._programs.prepare(self._task)
+        self._oz, self._start = self._load(oz), self._load(start)
+        self._passes: list[str] = []
+        self._history[:] = 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        before, name = self._count, _NAMES[action]
+        try:
+            self._ask({"pass": name})
+        except RollcastError as fate:
+            print(f"{name} crashed on {self._task}: {fate}", file=sys.stderr)
+            self.close()
+            return self._observe(), 0.0, False, True, self._result(crashed=True)
+        self._passes.append(name)
+        self._history[action : action + 1] += 1
+        reward = reward_for(before, self._count, self._start, self._oz, self._logarithmic)
+        over = len(self._passes) == STEPS
+        return self._observe(), reward, over, False, self._result(crashed=False) if over else {}
+
+    def close(self) -> None:
+        if self._compiler:
+            stop_children([self._compiler], grace_s=0)
+            self._compiler = None
+
+    def _load(self, bitcode: Path) -> int:
+        try:
+            self._ask({"load": str(bitcode)})
+        except RollcastError as fate:
+            self.close()
+            raise RollcastError(
+                f"llvmlite cannot load {self._task}. Take it out.\n{fate}"
+            ) from None
+        return self._count
+
+    def _ask(self, order: dict[str, str]) -> None:
+        spec = {"features": self._kind, "timeout_s": _PASS_TIMEOUT_S}
+        self._compiler = self._compiler or Child("LLVM", f"{__package__}.compiler", spec)
+        self._compiler.channel.send(order)
+        self._features = (self._compiler.report(None) or {})["features"]
+        self._count = self._features[
+            AUTOPHASE.index("TotalInsts") if self._kind == "autophase" else 0
+        ]
+
+    def _observe(self) -> np.ndarray:
+        if self._kind == "instcount":
+            return np.concatenate([self._features, self._history], dtype=np.float32)
+        shares = np.minimum(np.divide(self._features, self._count or np.inf), 1)
+        return np.concatenate([shares, self._history / STEPS], dtype=np.float32)
+
+    def _result(self, crashed: bool) -> dict[str, Any]:
+        return {
+            "instruction_count_init": self._start,
+            "instruction_count_oz": self._oz,
+            "instruction_count_final": self._count,
+            "instruction_count_reduction": max(self._oz, 1) / max(self._count, 1),
+            "crashed": crashed,
+            "passes": ",".join(self._passes),
+        }

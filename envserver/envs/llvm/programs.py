@@ -1,0 +1,108 @@
+"""Where programs come from, how they are split, and their bitcode before and after `opt -Oz`."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import write_atomically
+
+_HELD_OUT = 50
+_SUFFIXES = ".c", ".ll", ".bc"
+_UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"
+_PACKAGES = "On Debian, `apt install clang llvm csmith libcsmith-dev`."
+
+
+class Programs:
+    """A task is `csmith/SEED`, `llvm-stress/SEED` or `folder/FILE`."""
+
+    def __init__(self, generated: int, folder: str | None, clang_flags: Sequence[str]) -> None:
+        self._flags = list(map(str, clang_flags))
+        self._files = _files_in(Path(folder).expanduser().absolute()) if folder else {}
+        self.sets: dict[str, list[str]] = {}
+        for generator in ("csmith", "llvm-stress"):
+            seeds = range(2 * _HELD_OUT + generated)
+            self.sets |= split(generator, [f"{generator}/{seed}" for seed in seeds], _HELD_OUT)
+        if self._files:
+            shuffled = sorted(
+                self._files, key=lambda name: hashlib.sha256(os.fsencode(name)).digest()
+            )
+            self.sets |= split("folder", shuffled, max(1, len(shuffled) // 10))
+            self.sets["folder/all"] = sorted(self._files)
+
+    def prepare(self, task: str) -> tuple[Path, Path]:
+        """Return its two bitcode files. They are kept, as they cost more than an episode."""
+        source, _, seed = task.partition("/")
+        if task in self._files:  # by what clang would read, since headers may change too
+            file = self._files[task]
+            command = ["clang", "-E", *self._flags, str(file)]
+            content = _output_of(*command) if file.suffix.lower() == ".c" else file.read_bytes()
+        elif source in ("csmith", "llvm-stress") and seed.isascii() and seed.isdecimal():
+            content = task.encode() + _version_of(source)
+        else:
+            raise RollcastError(
+                f"There is no program {task!r:.80}. Write csmith/SEED, llvm-stress/SEED, or "
+                "folder/FILE for a file in the environment's `folder`."
+            )
+        key = hashlib.sha256(content + _version_of("opt") + repr(self._flags).encode()).hexdigest()
+        kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm").expanduser()
+        start, oz = kept / f"{key}.bc", kept / f"{key}.oz.bc"
+        if not (start.exists() and oz.exists()):
+            kept.mkdir(parents=True, exist_ok=True)
+            write_atomically(start, bitcode := self._compile(task))
+            write_atomically(oz, _output_of("opt", "-Oz", given=bitcode))
+        return start, oz
+
+    def _compile(self, task: str) -> bytes:
+        source, _, seed = task.partition("/")
+        if source == "llvm-stress":
+            return _output_of("opt", given=_output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
+        if source == "csmith":
+            with tempfile.TemporaryDirectory() as scratch:  # it leaves a file wherever it runs
+                program = _output_of("csmith", "--seed", seed, folder=scratch)
+            headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
+            includes = [f"-I{folder}" for folder in headers]
+            return _output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", given=program)
+        file = self._files[task]
+        if file.suffix.lower() == ".c":
+            return _output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
+        return _output_of("opt", str(file))
+
+
+def split(name: str, tasks: list[str], held_out: int) -> dict[str, list[str]]:
+    parts = tasks[:held_out], tasks[held_out : 2 * held_out], tasks[2 * held_out :]
+    named = zip(("test", "validation", "train"), parts, strict=True)
+    return {f"{name}/{use}": part for use, part in named if part}
+
+
+def _files_in(folder: Path) -> dict[str, Path]:
+    files = {
+        f"folder/{file.relative_to(folder)}": file
+        for file in folder.glob("**/*")
+        if file.suffix.lower() in _SUFFIXES and file.is_file() and not file.name.startswith(".")
+    }
+    if not files:
+        raise RollcastError(f"There is no .c, .ll or .bc file in {folder}. Check `folder`.")
+    return files
+
+
+@cache
+def _version_of(tool: str) -> bytes:
+    return _output_of(tool, "--version").strip().partition(b"\n")[0]
+
+
+def _output_of(*command: str, given: bytes = b"", folder: str | None = None) -> bytes:
+    if not shutil.which(command[0]):
+        raise RollcastError(f"The LLVM environment needs `{command[0]}` on the PATH. {_PACKAGES}")
+    done = subprocess.run(command, input=given, capture_output=True, cwd=folder)
+    if done.returncode:
+        raise RollcastError(
+            f"`{' '.join(command)}` failed. Mend the program, take it out, or give clang_flags."
+            f"\n{done.stderr.decode(errors='replace')[:2000]}"
+        )
+    return done.stdout

@@ -1,0 +1,49 @@
+"""Charges every moment of a process's time to exactly one stage."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+_EPOCH = time.time() - time.perf_counter()
+
+
+class Stopwatch:
+    """`with watch("learning"):` interrupts the present stage, which goes on afterwards."""
+
+    def __init__(self, stage: str = "other", tracing: bool = False) -> None:
+        self.tracing = tracing
+        self._stages, self._since = [stage], time.perf_counter()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._spans: list[Any] = []
+
+    def __call__(self, stage: str) -> "Stopwatch":
+        self._charge()
+        self._stages.append(stage)
+        return self
+
+    def __enter__(self) -> None:
+        """The call has already begun the stage."""
+
+    def __exit__(self, *_: object) -> None:
+        self._charge()
+        self._stages.pop()
+
+    def add(self, stage: str, seconds: float, process: str = "", began: Any = None) -> None:
+        """Count time that another process or a device spent. `began` is a Unix time."""
+        self._seconds[stage] += seconds
+        if self.tracing and type(began) is float:
+            self._spans.append((process, stage, began, seconds))
+
+    def take(self) -> dict[str, Any]:
+        """Return the `seconds` and `spans` since the last call. This process is named ""."""
+        self._charge()
+        taken = {"seconds": dict(self._seconds), "spans": self._spans}
+        self._seconds, self._spans = defaultdict(float), []
+        return taken
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        self._seconds[self._stages[-1]] += now - self._since
+        if self.tracing:
+            self._spans.append(("", self._stages[-1], _EPOCH + self._since, now - self._since))
+        self._since = now
