@@ -16,8 +16,8 @@ def unroll(
 ) -> torch.Tensor:
     """Return each row's new state. An LSTM's is its output and then its cell."""
     steps, keep, states = (
-        x.reshape(len(state), -1, x.shape[1]),
-        ~first.reshape(len(state), -1, 1),
+        x.reshape(state.shape[0], -1, x.shape[1]),
+        ~first.reshape(state.shape[0], -1, 1),
         [],
     )
     for step, kept in zip(steps.unbind(1), keep.unbind(1), strict=True):

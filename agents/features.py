@@ -30,87 +30,91 @@ class Features:
     ) -> None:
         self._spaces, stack = description.observation_leaves, description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
-        self._scored = None if network else _checked_scored_leaf(description)
+        self.scored = None if network else _checked_scored_leaf(description)
         self.scores = 0
         """How many features each action has, if the observation describes each."""
-        if self._scored is not None:
-            self.scores = self._spaces[self._scored].shape[1]
-            shapes[self._scored] = None
+        if self.scored is not None:
+            self.scores = self._spaces[self.scored].shape[1]
+            shapes[self.scored] = None
             if len(shapes) > 1:  # or a value would have nothing to read
-                del shapes[self._scored]
-        self._images = {index: shape for index, shape in shapes.items() if shape and not network}
-        self._vectors = [
-            (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self._images
+                del shapes[self.scored]
+        self.images = {index: shape for index, shape in shapes.items() if shape and not network}
+        self.vectors = [
+            (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self.images
         ]
-        self.vector_size = stack * sum(vector.size for _, vector in self._vectors)
-        self.has_images, self._mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
-        self._choices = category_counts(description.action_space)
+        self.vector_size = stack * sum(vector.size for _, vector in self.vectors)
+        self.has_images, self.mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
+        self.choices = category_counts(description.action_space)
         module = None
         if network:
             from rollcast.agents.own_network import own_module  # it loads torch
 
-            module = own_module(network, kwargs, description, [v.shape for _, v in self._vectors])
+            module = own_module(network, kwargs, description, [v.shape for _, v in self.vectors])
         encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
         self.byte_images: list[int] = []
         """The inputs that are images of bytes up to 255."""
-        for index, (channels, height, width) in self._images.items():
+        for index, (channels, height, width) in self.images.items():
             if _scale(self._spaces[index]) == 1 / 255:
                 self.byte_images.append(len(encoders))
             shape, scale = (stack * channels, height, width), _scale(self._spaces[index])
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
         self.encoders = tuple(encoders)
+        one_box = isinstance(space := description.observation_space, spaces.Box) and stack == 1
+        plain = one_box and not (self.has_images or rescale or network or description.masked)
+        self.plain_scale = _scale(space) if plain else None
+        """If the observation is only flattened and scaled, what it is scaled by."""
 
     def __call__(self, observation: Leaves) -> list[np.ndarray]:
         """Take [N, stack, ...] leaves."""
-        inputs = [vector(observation[index]) for index, vector in self._vectors]
+        inputs = [vector(observation[index]) for index, vector in self.vectors]
         if len(inputs) > 1:
             inputs = [np.concatenate(inputs, axis=1)]
-        for index, shape in self._images.items():
+        for index, shape in self.images.items():
             images = observation[index]
             if images.ndim == 5 and images.shape[2:] != shape:
                 images = np.moveaxis(images, -1, 2)
             inputs.append(images.reshape(len(images), -1, *shape[1:]))
-        if self._scored is not None:
-            inputs.append(observation[self._scored][:, -1].astype(np.float32, copy=False))
+        if self.scored is not None:
+            inputs.append(observation[self.scored][:, -1].astype(np.float32, copy=False))
         return inputs
 
     def mask(self, observation: Leaves) -> np.ndarray | None:
         """Return [N, choices] flags for the allowed actions, if the environment gives them."""
-        if self._mask_leaf is None:
+        if self.mask_leaf is None:
             return None
-        latest = observation[self._mask_leaf][:, -1]
+        latest = observation[self.mask_leaf][:, -1]
         allowed = latest.reshape(len(latest), -1) != 0
         # Something has to be chosen, so a choice with nothing allowed is left unmasked.
-        some = np.logical_or.reduceat(allowed, np.cumsum(self._choices) - self._choices, axis=1)
-        return allowed | ~np.repeat(some, self._choices, axis=1)
+        some = np.logical_or.reduceat(allowed, np.cumsum(self.choices) - self.choices, axis=1)
+        return allowed | ~np.repeat(some, self.choices, axis=1)
 
 
 class _Vector:
     """Flattens a leaf to float32, with categories one-hot."""
 
     def __init__(self, space: Any, rescale: bool) -> None:
-        self._affine: tuple[Any, Any] | None = None
+        self.affine: tuple[Any, Any] | None = None
         if _scale(space) != 1:
-            self._affine = np.float32(0), np.float32(_scale(space))
+            self.affine = np.float32(0), np.float32(_scale(space))
         elif rescale and space.dtype.kind == "f":
             # Some environments write the largest float for "unbounded".
             bounded = (space.low > -_HUGE) & (space.high < _HUGE) & (space.high > space.low)
             low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
-            self._affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
-        self._offsets = None
+            self.affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
+        self.offsets = None
         self.shape = space.shape
         if (counts := category_counts(space)).size:
-            self._offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
+            self.offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
             self.shape = (int(counts.sum()),)
         self.size = math.prod(self.shape)
 
     def __call__(self, leaf: np.ndarray) -> np.ndarray:
-        if self._offsets is None:
-            if self._affine:
-                leaf = (leaf - self._affine[0]) * self._affine[1]
+        if self.offsets is None:
+            if self.affine:
+                leaf = (leaf - self.affine[0]) * self.affine[1]
             return leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
         hot = np.zeros((*leaf.shape[:2], self.size), np.float32)
-        columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self._offsets
+        columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self.offsets
         np.put_along_axis(hot, columns, 1, axis=2)
         return hot.reshape(len(leaf), -1)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
+from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.accel.backend import OptimizerKind
@@ -52,6 +53,16 @@ class NeuralAgent(Agent[C]):
             description, config.rescale_observations, config.network, config.network_kwargs
         )
         self.heavy = self.features.has_images
+
+    def dense_policy(self) -> dict[str, Any] | None:
+        """Describe a policy that is only layers on one scaled vector, and picks by its outputs."""
+        network, scale = self.acting_network, self.features.plain_scale
+        picks = isinstance(self.description.action_space, Discrete | MultiBinary)
+        if scale is None or network.core or not picks:
+            return None
+        layers = network.heads[0].layers
+        rows = [{"units": x.units, "activation": x.activation, "bias": x.bias} for x in layers]
+        return {"inputs": network.width, "scale": scale, "layers": rows}
 
     def head(self, outputs: int, gain: float, usual: tuple[int, ...], constants: int = 0) -> Head:
         """`usual` are the hidden layers if the user gave none."""

@@ -8,7 +8,7 @@ from rollcast.agents.interface import Collective, Rank
 from rollcast.agents.returns import running_returns
 from rollcast.agents.rollout import Rollout
 
-_CLIP = 10.0
+CLIP = 10.0
 _EPSILON = 1e-8
 
 
@@ -37,11 +37,11 @@ class Standardizer:
     """Centres and scales by a table of moments as it was when this was made."""
 
     def __init__(self, table: np.ndarray) -> None:
-        self._mean = table[1].astype(np.float32)
-        self._scale = (1 / np.sqrt(table[2] + _EPSILON)).astype(np.float32)
+        self.mean = table[1].astype(np.float32)
+        self.scale = (1 / np.sqrt(table[2] + _EPSILON)).astype(np.float32)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return np.minimum(np.maximum((x - self._mean) * self._scale, -_CLIP), _CLIP)
+        return np.minimum(np.maximum((x - self.mean) * self.scale, -CLIP), CLIP)
 
 
 class Centerer:
@@ -51,11 +51,11 @@ class Centerer:
     """What a network then scales it by, so that 64 grey levels come to about 1."""
 
     def __init__(self, table: np.ndarray) -> None:
-        self._half = (table[1] // 2).astype(np.int8)
+        self.half = (table[1] // 2).astype(np.int8)
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         centred = (images >> 1).view(np.int8)
-        centred -= self._half.reshape(images.shape[1:])
+        centred -= self.half.reshape(images.shape[1:])
         return centred
 
 
@@ -79,4 +79,4 @@ class RewardScaler:
         self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
         reward = np.hstack([rollout.reward for rollout in rollouts])
         scaled = reward / np.sqrt(self.moments.table[2, 0] + _EPSILON)
-        return scaled.clip(-_CLIP, _CLIP).astype(np.float32)
+        return scaled.clip(-CLIP, CLIP).astype(np.float32)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from gymnasium.vector.utils import batch_space
 
 from rollcast.accel.network import Module, learned_parameters
 from rollcast.proto.description import Description
@@ -23,7 +22,9 @@ class _Unpacking(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = x.split([math.prod(shape) for shape in self._shapes], dim=1)
-        leaves = (p.reshape(len(x), *shape) for p, shape in zip(parts, self._shapes, strict=True))
+        leaves = (
+            p.reshape(x.shape[0], *shape) for p, shape in zip(parts, self._shapes, strict=True)
+        )
         return self.module(unflatten(self._space, leaves))
 
 
@@ -35,14 +36,13 @@ def own_module(
 ) -> Module:
     """`shapes` are those of one frame's leaves, once categories are one-hot."""
     make, frame, stack = load_object(name), description.observation_space, description.stack
-    space = frame if stack == 1 else batch_space(frame, stack)
     shapes = [shape if stack == 1 else (stack, *shape) for shape in shapes]
 
     def build(seed: int) -> torch.nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             # Never in training mode: dropout or batch statistics would set the ranks apart.
-            return _Unpacking(make(space, **kwargs), frame, shapes).eval()
+            return _Unpacking(make(description.stacked_space, **kwargs), frame, shapes).eval()
 
     try:
         module = build(0)

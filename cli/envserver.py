@@ -5,6 +5,8 @@ from argparse import Namespace
 from contextlib import suppress
 
 from rollcast.cli.console import log_to_console
+from rollcast.envserver.cpprl import PORT, serve_cpprl
+from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server import serve
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.presets import compose, presets
@@ -17,10 +19,7 @@ from rollcast.runtime.signals import deferred_stop
 log = logging.getLogger(__name__)
 
 
-def run(arguments: Namespace) -> int:
-    bind = Address.parse(arguments.bind)
-    ports = parse_ports(arguments.worker_ports) if arguments.worker_ports else range(0)
-    keyed = key_to_listen(bind)
+def recipe_of(arguments: Namespace) -> Recipe:
     given = {
         "environment" if arguments.env in presets() else "environment.id": arguments.env,
         "environment.wrappers": arguments.wrapper,
@@ -29,9 +28,15 @@ def run(arguments: Namespace) -> int:
         "environment.isolate": arguments.isolate,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
-    recipe = compose(
-        {key: value for key, value in given.items() if value} | kwargs
-    ).environment.recipe
+    return compose({key: x for key, x in given.items() if x} | kwargs).environment.recipe
+
+
+def run(arguments: Namespace) -> int:
+    is_cpprl = arguments.dialect == "cpprl"
+    bind = Address.parse(arguments.bind or f"127.0.0.1:{PORT if is_cpprl else '*'}")
+    ports = parse_ports(arguments.worker_ports) if arguments.worker_ports else range(0)
+    keyed = not is_cpprl and key_to_listen(bind)
+    recipe = recipe_of(arguments)
     workers = min(arguments.workers or len(usable_cores()), arguments.envs)
     if ports and (bind.path or len(ports) - (bind.port in ports) < workers):
         raise RollcastError(
@@ -41,11 +46,15 @@ def run(arguments: Namespace) -> int:
 
     def ready(addresses: list[Address]) -> None:
         notes = f"--envs {arguments.envs} --workers {workers}{', with the key' if keyed else ''}"
+        notes = f"--envs {arguments.envs} --dialect cpprl" if is_cpprl else notes
         log.info("Serving %s at %s (%s)", recipe.id, addresses[0].from_outside, notes)
         if addresses[0].is_private and not bind.is_private:
             log.warning("%s is loopback here. For other machines, bind to * instead.", bind.host)
 
     log_to_console()
     with suppress(KeyboardInterrupt), deferred_stop(at_once=True):
-        serve(recipe, arguments.envs, workers, [bind], ready, ports)
+        if is_cpprl:
+            serve_cpprl(recipe, arguments.envs, bind, ready)
+        else:
+            serve(recipe, arguments.envs, workers, [bind], ready, ports)
     return 0

@@ -10,7 +10,8 @@ from rollcast.accel.fpga.design import TEMPLATES, Design
 from rollcast.accel.fpga.generate import opencl_source, project_files, write_project
 from rollcast.accel.fpga.manifest import Layer, dense_heads, describe
 from rollcast.accel.fpga.specs import read_algo_spec, read_device_spec
-from rollcast.experiments.evaluation import acting_network
+from rollcast.deploy.placement import network_of
+from rollcast.experiments.evaluation import config_to_test, trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
@@ -44,7 +45,9 @@ def _generate(arguments: Namespace) -> None:
 
 def _policy(env: str | None, run: str | None) -> tuple[int, list[list[Layer]]]:
     if run:
-        return dense_heads(acting_network(RunFolder.find_one(run)))
+        folder = RunFolder.find_one(run)
+        agent, _ = trained_agent(config_to_test(folder, {}), folder.last_checkpoint())
+        return dense_heads(network_of(agent))
     for name, template in TEMPLATES.items():
         if (env or "").lower().removeprefix("ale/").startswith(name):
             return template

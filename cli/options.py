@@ -9,11 +9,19 @@ _TRAIN_EXAMPLES = """examples:
   rollcast train                                   PPO on CartPole
   rollcast train environment=pong seed=3           a preset
   rollcast train environment.id=my_env.py:make_env training.steps=200000
+  rollcast train -m agent=a2c,ppo agent.lr=1e-3,3e-4 num_replicas=3
   mpirun -n 8 learner 'environment.servers=[127.0.0.1:5555]'
 """
+_PRESETS = "your own presets, as DIR/SECTION/NAME.yaml"
+_CHECKPOINT = "best, last or a number of steps (the best, if the run was validated)"
 SUMMARIES = {
-    "train": "Train an agent.",
-    "test": "Evaluate the last checkpoint of a run.",
+    "train": "Train an agent, or a sweep of them.",
+    "test": "Evaluate runs.",
+    "info": "Compare runs, in a table and curves.",
+    "export": "Write a run's policy as ONNX.",
+    "profile": "Say where a run's time went and what to change, or read an XRT summary.",
+    "compose": "Choose the devices and processes for a job.",
+    "check": "Try an environment, or hold an env server to the protocol.",
     "viewer": "Watch a run or an env server in a browser, or record it.",
     "envserver": "Serve environments to one run after another.",
     "learner": "Train as one rank under mpirun. It takes what `train` takes.",
@@ -25,9 +33,10 @@ SUMMARIES = {
 
 
 def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
+    with suppress(ValueError):
+        if (count := float(text)) >= 1 and count.is_integer():
+            return int(count)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
 
 
 def _port(text: str) -> int:
@@ -43,18 +52,73 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
+def _job(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="a setting, such as agent.lr=1e-3")
+    add("--config-path", metavar="RUN", help="start from this run's settings, or a YAML file's")
+    add("--config-dir", metavar="DIR", help=_PRESETS)
+
+
 def _train(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--resume", metavar="RUN", help="continue this run, with any overrides on top")
-    add("overrides", nargs="*", metavar="KEY=VALUE", help="a setting, such as agent.lr=1e-3")
+    add("-m", "--multirun", action="store_true", help="sweep the values that have commas")
+    add("--resume", metavar="RUN", help="continue a run, or a sweep's unfinished jobs")
+    add("--trace", action="store_true", help="write trace.json, a timeline for Perfetto")
+    add("--settings", default="{}", help=argparse.SUPPRESS)  # from a launcher to its ranks
+    _job(parser)
     parser.epilog = _TRAIN_EXAMPLES
 
 
 def _test(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("words", nargs="+", metavar="RUN", help="run folders, and KEY=VALUE overrides")
+    add("words", nargs="*", metavar="RUN", help="folders to search (runs), and KEY=VALUE overrides")
+    add("--checkpoint", metavar="WHICH", help=_CHECKPOINT)
+    add("--stochastic", action="store_true", help="draw actions as in training")
+    add("--no-cache", action="store_true", help="play again, though nothing has changed")
+    add("--config-dir", metavar="DIR", help=_PRESETS)
     add("--episodes", type=_count, metavar="N", help="episodes to play (testing.episodes)")
     add("--video", metavar="FILE.mp4", help="also film one episode")
+
+
+def _info(parser: ArgumentParser) -> None:
+    add, at = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("folders", nargs="*", metavar="DIR", help="folders to search (runs)")
+    at("--steps", type=_count, metavar="N", help="compare here (as far as all have got)")
+    at("--seconds", type=_seconds, nargs="?", const=0.0, metavar="S", help="or at equal time")
+    add("--format", choices=["table", "csv", "json", "latex"], default="table")
+    add("--plot", metavar="FILE", help="where the curves go (curves.png in the first DIR)")
+
+
+def _export(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN")
+    add("file", metavar="FILE.onnx")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="agent.network, if its file has moved")
+    add("--checkpoint", metavar="WHICH", help=_CHECKPOINT)
+
+
+def _profile(parser: ArgumentParser) -> None:
+    parser.add_argument("target", metavar="RUN", help="a run's folder, or a profile_summary.csv")
+    parser.add_argument("--json", action="store_true", help="print it for a script")
+
+
+def _compose(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    _job(parser)
+    add("--out", default="mapping.json", metavar="FILE", help="where the choice goes (%(default)s)")
+    add("--json", action="store_true", help="print it for a script")
+    add("--latencies", metavar="PT.csv", help="plan from PEARL's tables, and measure nothing")
+    add("--links", metavar="BW.csv", help="the other of those tables")
+    add("--fpga", metavar="SPEC.json", help="add a modelled FPGA to them")
+    add("--train-batch", type=_count, metavar="N", help="with tables (a replay agent's, or 512)")
+    add("--insert-batch", type=_count, metavar="N", help="with tables (a replay agent's, or 256)")
+
+
+def _check(parser: ArgumentParser) -> None:
+    _environment(parser, "an environment as `envserver` takes it, or a server's address")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=60.0, metavar="S", help="for a reply (60)"
+    )
 
 
 def _viewer(parser: ArgumentParser) -> None:
@@ -69,11 +133,17 @@ def _viewer(parser: ArgumentParser) -> None:
 
 def _envserver(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("env", metavar="ENV", help="a preset, a Gymnasium id, module:Class or file.py:make_env")
+    _environment(parser, "a preset, a Gymnasium id, module:Class or file.py:make_env")
     add("--envs", type=_count, default=8, metavar="N", help="environments on offer (8)")
     add("--workers", type=_count, metavar="N", help="processes that step them (one a core)")
-    add("--bind", default="127.0.0.1:*", metavar="ADDRESS", help="loopback, on any free port")
+    add("--bind", metavar="ADDRESS", help="loopback, on any free port")
     add("--worker-ports", metavar="FIRST-LAST", help="ports for the workers (any free ones)")
+    add("--dialect", choices=["rollcast", "cpprl"], help="cpprl is pytorch-cpp-rl's, on port 10201")
+
+
+def _environment(parser: ArgumentParser, what: str) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help=what)
     add("--isolate", action="store_true", help="a process and a folder for each environment")
     add("--kwarg", action="append", default=[], metavar="KEY=VALUE", help="an argument of ENV")
     add("--wrapper", action="append", default=[], help="Name, module:Class or Name(arguments)")
@@ -119,7 +189,10 @@ _NETWORKED = {
     "viewer": _viewer,
     "envserver": _envserver,
     "actor": _actor,
+    "compose": _compose,
+    "check": _check,
 }
+_LOCAL = {"info": _info, "export": _export, "profile": _profile}
 
 
 def read_options(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:
@@ -132,6 +205,8 @@ def read_options(command: str, program: str, words: Sequence[str]) -> argparse.N
     if command == "fpga":
         _fpga(parser)
         return parser.parse_args(words)
+    if command in _LOCAL:
+        _LOCAL[command](parser)
     if command in _NETWORKED:
         _NETWORKED[command](parser)
         parser.add_argument(

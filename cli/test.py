@@ -1,45 +1,41 @@
 """`rollcast test`."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
-from statistics import pstdev
 
-from rollcast.experiments.evaluation import evaluate, film
+from rollcast.experiments.announcing import report_test
+from rollcast.experiments.evaluation import RESULTS, evaluate, film
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.errors import RollcastError, explain
 
 
 def run(arguments: Namespace) -> int:
     overrides = [word for word in arguments.words if "=" in word and not Path(word).is_dir()]
-    runs = [
-        run for word in arguments.words if word not in overrides for run in RunFolder.find(word)
-    ]
-    if not runs:
-        raise RollcastError(
-            "There is no run to test. Give the folder that `rollcast train` printed."
-        )
+    folders = [word for word in arguments.words if word not in overrides] or ["runs"]
+    runs = list(dict.fromkeys(run for folder in folders for run in RunFolder.find(folder)))
     if arguments.video and len(runs) > 1:
         raise RollcastError(f"--video films one run, and these are {len(runs)}. Give one's folder.")
-    settings = parse(overrides)
+    flags = {
+        "testing.episodes": arguments.episodes,
+        "testing.stochastic": arguments.stochastic,
+        "config_dir": arguments.config_dir,
+    }
+    settings = parse(overrides) | {key: value for key, value in flags.items() if value}
     if arguments.video:
-        played = film(runs[0], settings, arguments.video)
+        played = film(runs[0], settings, arguments.checkpoint, arguments.video)
         print(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}")
-    if arguments.episodes:
-        settings["testing.episodes"] = arguments.episodes
+    failed = False
     for folder in runs:
-        results = evaluate(folder, settings)
-        returns = results["returns"]
-        print(
-            f"{results['environment']} after {results['checkpoint_steps']:,} steps: mean return "
-            f"{results['mean_return']:,.1f} (sd {pstdev(returns):,.1f}) "
-            f"over {len(returns)} episodes"
-        )
-        if inference := results.get("inference"):
-            print(
-                f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
-                f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
-            )
-        folder.write_result("test-results.json", results)
-        print(f"The results are in {folder.path / 'test-results.json'}")
-    return 0
+        try:
+            results, kept = evaluate(folder, settings, arguments.checkpoint, arguments.no_cache)
+        except Exception as error:
+            if len(runs) == 1:
+                raise
+            print(f"error: {folder.path}: {explain(error)}", file=sys.stderr)
+            failed = True
+            continue
+        print(report_test(results, each_task=len(runs) == 1))
+        print(f"The results {'were already' if kept else 'are'} in {folder.path / RESULTS}")
+    return int(failed)

@@ -1,79 +1,85 @@
 """`rollcast train` and `learner`."""
 
-import signal
-import sys
+import json
 from argparse import Namespace
-from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
 
-from rollcast.deploy.mpi import allocated_nodes, join_world, launch, launched_ranks
-from rollcast.deploy.slurm import requeue_this_job
-from rollcast.experiments.overrides import Settings, parse
-from rollcast.experiments.resuming import configure
+from rollcast.deploy.mpi import launched_ranks
+from rollcast.experiments.executing import execute, rehearse
+from rollcast.experiments.expanding import expand
+from rollcast.experiments.overrides import Settings, parse, sweep
+from rollcast.experiments.reports import compare, find_studies
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.submitting import submit_run
-from rollcast.experiments.training import train_rank
-from rollcast.learner.collective import AgreedError, Solo, World, together
-from rollcast.learner.loop import Outcome
-from rollcast.runtime.errors import RollcastError, explain
+from rollcast.experiments.starting import as_a_rank, start
+from rollcast.experiments.sweeps import SWEEP, Job, Sweep, check, list_jobs
+from rollcast.experiments.tables import as_text
+from rollcast.runtime.errors import RollcastError
 
 
 def run(arguments: Namespace) -> int:
     if launched_ranks():
-        return _as_a_rank(lambda: _settings(arguments))
-    settings = _settings(arguments)
-    config = configure(settings)
-    if config.executor.type == "slurm":
-        return submit_run(settings, config, _in_a_job)
-    if (ranks := config.layout.ranks or allocated_nodes()) > 1:
-        resume = [f"--resume={arguments.resume}"] if arguments.resume else []
-        return launch(ranks, [*resume, *arguments.overrides])
-    return _status(train_rank(settings, Solo()))
+        return as_a_rank(lambda: _settings(arguments, arguments.overrides))
+    if (
+        arguments.resume
+        and (folder := Path(arguments.resume).expanduser()).joinpath(SWEEP).exists()
+    ):
+        return _run_sweep(Sweep.open(folder), expand(_typed(arguments, arguments.overrides)))
+    words = sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    common = set(words[0]).intersection(*words)
+    points = [
+        (" ".join(w for w in own if w not in common), _settings(arguments, own)) for own in words
+    ]
+    settings = points[0][1]
+    if "noop" in (settings.get("executor"), settings.get("executor.type")):
+        return rehearse(list_jobs(points))
+    if not arguments.multirun and settings.get("num_replicas", 1) == 1:
+        return start(settings)
+    if arguments.resume:
+        raise RollcastError(
+            "--resume continues one run, or a sweep as it was. Leave the sweep out."
+        )
+    return _run_sweep(_sweep_of(list_jobs(points)), {})
 
 
-def _settings(arguments: Namespace) -> Settings:
-    settings = parse(arguments.overrides)
+def _typed(arguments: Namespace, words: list[str]) -> Settings:
+    flags = {key: getattr(arguments, key) for key in ("config_path", "config_dir", "trace")}
+    return json.loads(arguments.settings) | {key: x for key, x in flags.items() if x} | parse(words)
+
+
+def _settings(arguments: Namespace, words: list[str]) -> Settings:
+    settings = expand(_typed(arguments, words))
     if arguments.resume is None:
         return settings
-    if "run_dir" in settings:
-        raise RollcastError("--resume continues a run in its own folder. Leave run_dir out.")
+    if "run_dir" in settings or arguments.config_path:
+        raise RollcastError(
+            "--resume continues a run in its own folder. Leave run_dir and --config-path out."
+        )
     return settings | {"run_dir": str(RunFolder.find_one(arguments.resume).path), "resume": True}
 
 
-def _as_a_rank(
-    settings: Callable[[], Settings], then: Callable[[World, Outcome], None] | None = None
-) -> int:
-    ranks = join_world()
-    world = ranks or Solo()
-    try:
-        outcome = train_rank(together(world, settings), world)
-        if then:
-            then(world, outcome)
-        return _status(outcome)
-    except AgreedError as error:
-        if world.rank == 0:
-            print(f"error: {error}", file=sys.stderr)
-        return 1
-    except BaseException as error:
-        if ranks is None:
-            raise
-        # The others know nothing of this, and would wait for this rank for ever.
-        if isinstance(error, KeyboardInterrupt):
-            ranks.abort(128 + signal.SIGINT)
-        print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
-        ranks.abort(1)
+def _sweep_of(jobs: list[Job]) -> Sweep:
+    """If no job could start, that is one mistake, and no folder is made."""
+    problems = []
+    for job in jobs:
+        try:
+            config = check(job.settings | {"resume": False})
+        except RollcastError as error:
+            problems.append(error)
+            continue
+        if (
+            job.settings.get("resume")
+            and config.run_dir
+            and (folder := Path(config.run_dir).expanduser()).joinpath(SWEEP).exists()
+        ):
+            return Sweep.open(folder)
+        return Sweep.create(jobs, config)
+    raise problems[0]
 
 
-def _in_a_job(settings: Settings) -> NoReturn:
-    """Slurm requeues a job that it pre-empts, but only warns one that is near its time limit."""
-
-    def requeue_if_warned(world: World, outcome: Outcome) -> None:
-        # One that could not finish a round in its time would come back for ever.
-        if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
-            requeue_this_job()
-
-    sys.exit(_as_a_rank(lambda: settings, requeue_if_warned))
-
-
-def _status(outcome: Outcome) -> int:
-    return 128 + outcome.signal if outcome.signal else 0
+def _run_sweep(jobs: Sweep, overrides: Settings) -> int:
+    print(f"The sweep is in {jobs.path}", flush=True)
+    status = execute(jobs, overrides)
+    print(as_text(compare(find_studies([str(jobs.path)]), "steps", None)))
+    if status:
+        print(f"To run the unfinished jobs again: rollcast train --resume {jobs.path}")
+    return status

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt, field_validator
@@ -12,7 +11,7 @@ from rollcast.accel.devices import DeviceName
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import FilePath, Section
 from rollcast.runtime.errors import RollcastError
 
 DEFAULT_COUNT = 8
@@ -38,13 +37,10 @@ class LayoutConfig(Section):
     learning: DeviceName = "auto"
     replay: DeviceName = "auto"
     """Where the sum tree of prioritised replay is. Steps are always in the host's memory."""
-    bitstream: str | None = None
+    bitstream: FilePath | None = None
     """A prebuilt OpenCL binary to act through."""
-
-    @field_validator("bitstream")
-    @classmethod
-    def _from_anywhere(cls, file: str | None) -> str | None:
-        return file and str(Path(file).expanduser().absolute())
+    mapping: str | None = None
+    """`auto`, or a file whose settings go under what is typed."""
 
     @field_validator("bind")
     @classmethod

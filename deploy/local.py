@@ -3,8 +3,9 @@
 import secrets
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
-from rollcast.deploy.placement import Placement
+from rollcast.deploy.foreign import ForeignServers
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.children import Child, stop_children
@@ -35,14 +36,14 @@ class LocalServer:
         self._binds = [replace(asked, port=given.port) for asked, given in bound]
         self.addresses = list(map(Address.parse, report["addresses"]))
 
-    def revive(self) -> str | None:
+    def revive(self) -> dict[str, str]:
         try:
             self._child.report()
         except RollcastError as fate:
             self.close()
             self._child = self._spawn()
-            return str(fate)
-        return None
+            return {str(self.addresses[0]): str(fate)}
+        return {}
 
     def close(self) -> None:
         stop_children([self._child], 2 * GRACE_S)  # it has its own workers to wait for
@@ -58,21 +59,15 @@ class LocalServer:
         )
 
 
+OwnServers = LocalServer | ForeignServers
+
+
 class LocalCrew:
     def __init__(
-        self,
-        logs: dict[int, Path],
-        rank: Address,
-        environments: Recipe | LocalServer | None,
-        trusted: list[str],
-        placement: Placement,
-        scratch: Path,
+        self, spec: dict[str, Any], logs: dict[int, Path], servers: OwnServers | None, scratch: Path
     ) -> None:
-        """`logs` has a file for each actor, by its number. A recipe is for inline environments."""
-        self._logs, self._scratch, self._environments = logs, scratch, environments
-        inline = asdict(environments) if isinstance(environments, Recipe) else None
-        self._spec = {"rank": str(rank), "recipe": inline, "trusted": trusted}
-        self._spec |= {"device": placement.inference, "bitstream": placement.bitstream}
+        """`logs` has a file for each actor, by its number."""
+        self._spec, self._logs, self._servers, self._scratch = spec, logs, servers, scratch
         self.tokens: dict[int, str] = {}
         self._actors = {actor: self._spawn(actor) for actor in logs}
 
@@ -89,9 +84,8 @@ class LocalCrew:
         stop_children([self._actors[actor]], grace_s=0)
         self._actors[actor] = self._spawn(actor)
 
-    def revive_server(self) -> str | None:
-        server = self._environments
-        return server.revive() if isinstance(server, LocalServer) else None
+    def revive_servers(self) -> dict[str, str]:
+        return self._servers.revive() if self._servers else {}
 
     def close(self) -> None:
         stop_children(self._actors.values())

@@ -12,7 +12,7 @@ from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import when_parent_goes
-from rollcast.runtime.signals import SAVE_SIGNAL, STOP_SIGNALS
+from rollcast.runtime.signals import handling
 
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
 
@@ -41,12 +41,12 @@ def join_world() -> MpiWorld | None:
     except (ImportError, RuntimeError) as error:
         raise RollcastError(
             f"Cannot load the launcher's MPI library: {str(error).splitlines()[0]}. Load its "
-            f"module, name it in MPI4PY_LIBMPI, or use {_mpiexec()}."
+            f"module, name it in MPI4PY_LIBMPI, or use {mpiexec()}."
         ) from None
     if world.size != launched:
         raise RollcastError(
             f"The launcher started {launched} ranks, but MPI sees {world.size}, so each would "
-            f"train alone. Use the mpirun of the library in use (Rollcast's own is {_mpiexec()}), "
+            f"train alone. Use the mpirun of the library in use (Rollcast's own is {mpiexec()}), "
             "or `srun --mpi=pmi2`."
         )
     if os.environ.pop(_OUR_LAUNCH, None) and world.rank == 0:  # it gets the launcher's input
@@ -61,18 +61,19 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         columns = str(shutil.get_terminal_size().columns)
         environment |= {"TTY_COMPATIBLE": "1", "COLUMNS": columns}
     by_srun = allocated_nodes() > 1
-    launcher = _srun(ranks) if by_srun else [_mpiexec(), "-n", str(ranks)]
+    launcher = _srun(ranks) if by_srun else [mpiexec(), "-n", str(ranks)]
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
     # Each launcher dies of some signals, and passes on the others.
-    instead = {signal.SIGINT: signal.SIGUSR2, signal.SIGTERM: signal.SIGUSR2}
+    instead: dict[int, int] = {signal.SIGINT: signal.SIGUSR2, signal.SIGTERM: signal.SIGUSR2}
     if not by_srun:
         instead = {signal.SIGUSR2: signal.SIGTERM}
     # A session of its own, or the terminal's Ctrl-C and ours would make the two that mean "kill".
-    with subprocess.Popen(
-        [*launcher, *learner], stdin=subprocess.PIPE, env=environment, start_new_session=True
-    ) as started:
-        for number in (*STOP_SIGNALS, SAVE_SIGNAL):
-            signal.signal(number, lambda n, _: started.send_signal(instead.get(n, n)))  # type: ignore
+    with (
+        subprocess.Popen(
+            [*launcher, *learner], stdin=subprocess.PIPE, env=environment, start_new_session=True
+        ) as started,
+        handling(lambda n, _: started.send_signal(instead.get(n, n))),
+    ):
         return started.wait()
 
 
@@ -84,7 +85,7 @@ def _srun(ranks: int) -> list[str]:
     return ["srun", *srun_options(), "--overlap", "--unbuffered", *sizes]
 
 
-def _mpiexec() -> str:
+def mpiexec() -> str:
     """Prefer the launcher that was installed with this package's MPI library."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if found := shutil.which("mpiexec", path=path):

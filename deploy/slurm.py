@@ -35,14 +35,14 @@ def minutes_in(text: str) -> int:
 
 
 class ExecutorConfig(Section):
-    type: Literal["local", "slurm"] = "local"
+    type: Literal["local", "debug", "slurm", "noop"] = "local"
     nodes: PositiveInt = 1
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
     time: str = "60"
-    cpus: PositiveInt = 2
-    """For each rank, with its actors and env server."""
+    cpus: PositiveInt | None = None
+    """For each rank, with its actors and env server. None is 2 on Slurm, and a share here."""
     gpus: NonNegativeInt = 0
     mem: str | None = None
     """This and `gpus` are for each node."""
@@ -82,7 +82,7 @@ def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[
     """Have every rank call `task`, and return the job's id."""
     import submitit
 
-    minutes = minutes_in(executor.time)
+    minutes, cpus = minutes_in(executor.time), executor.cpus or 2
     wanted = {
         "partition": executor.partition,
         "account": executor.account,
@@ -95,12 +95,12 @@ def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[
         job_name="rollcast",
         nodes=executor.nodes,
         ntasks_per_node=per_node,
-        cpus_per_task=executor.cpus,
+        cpus_per_task=cpus,
         time=minutes,
         signal_delay_s=min(_LONGEST_WARNING_S, 15 * minutes),
         setup=executor.setup,
         stderr_to_stdout=True,
-        srun_args=[*srun_options(), f"--cpus-per-task={executor.cpus}"],
+        srun_args=[*srun_options(), f"--cpus-per-task={cpus}"],
         additional_parameters={"requeue": True, **executor.extra},
         **{key: value for key, value in wanted.items() if value},
     )
@@ -124,10 +124,14 @@ def requeue_this_job() -> None:
         )
 
 
-def wait_for_job(job: str) -> None:
+def is_queued(job: str) -> bool:
     """By the queue, which unlike accounting is there on every cluster and follows a requeue."""
+    listed = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, text=True)
+    return bool(listed.stdout.strip() or (listed.returncode and "Invalid job" not in listed.stderr))
+
+
+def wait_for_job(job: str) -> None:
     for polls in itertools.count():
-        listed = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, text=True)
-        if not listed.stdout.strip() and (not listed.returncode or "Invalid job" in listed.stderr):
+        if not is_queued(job):
             return
         time.sleep(min(1 + polls / 10, 30))

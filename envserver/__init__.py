@@ -1,1 +1,11 @@
 """Hosts groups of environments, and is their client. Never imports torch."""
+
+from typing import TYPE_CHECKING
+
+from rollcast.runtime.loading import on_first_use
+
+if TYPE_CHECKING:
+    from rollcast.envserver.remote import RemoteEnv, RemoteVectorEnv
+
+__all__ = ["RemoteEnv", "RemoteVectorEnv"]
+__getattr__ = on_first_use(**dict.fromkeys(__all__, "rollcast.envserver.remote"))

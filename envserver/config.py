@@ -6,11 +6,12 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import CodeName, Section, Several
+from rollcast.runtime.config import CodeName, Program, Section, Several
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
 SLURM_PATIENCE_S = 600.0
+MOST_STEP_TIMEOUT_S = 1_000_000
 
 
 class EnvironmentConfig(Section):
@@ -20,6 +21,8 @@ class EnvironmentConfig(Section):
     max_episode_steps: PositiveInt | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
     isolate: bool = False
+    python: Program | None = None
+    """Another interpreter, under which stand-alone servers make the environment."""
     count: PositiveInt | None = None
     """Environments in the whole run. With `servers`, None takes all that they offer."""
     group_size: PositiveInt | None = None
@@ -28,7 +31,7 @@ class EnvironmentConfig(Section):
     servers: Several[str] = []
     connect_timeout_s: PositiveFloat | None = None
     """None leaves it to `patience_s`."""
-    step_timeout_s: float = Field(default=300.0, gt=0, le=1_000_000)
+    step_timeout_s: float = Field(default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S)
     max_restarts: NonNegativeInt = 10
 
     @field_validator("servers")

@@ -13,12 +13,12 @@ from rollcast.envserver.client import ask_server, endpoint_of
 from rollcast.envserver.making import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.proto.codec import Message, numbered
+from rollcast.proto.codec import Message, numbered, under
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.manner import USUAL, Manner
 from rollcast.proto.plain import to_plain
-from rollcast.proto.sights import sights_from_message
+from rollcast.proto.sights import MAX_SIDE, MAX_SIGHTS, sights_from_message
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, read_infos, read_leaves, step_from_message
 from rollcast.runtime.errors import RollcastError
@@ -106,7 +106,7 @@ class ServedLink:
         fields = {"seeds": seeds, **self.manner.to_fields()}
         if options is not None:
             fields["options"] = to_plain(options)
-        reply = yield from self.ask(Message("reset", fields), seq)
+        reply = yield from self._ask(Message("reset", fields), seq)
         if self.manner.next_step and not reply.fields.get("next_step"):
             raise RollcastError(
                 f"{self.server} resets only within a step. Ask for AutoresetMode.SAME_STEP."
@@ -115,21 +115,37 @@ class ServedLink:
         return read_leaves(reply, "observation", self.description.observation_leaves, self.size)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
-        reply = yield from self.ask(Message("step", {}, numbered("action", action)), seq)
+        reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
         leaves = self.description.observation_leaves
         return step_from_message(reply, leaves, self.size, self.manner.next_step)
 
     def film(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.pictures import from_jpeg  # it loads OpenCV
 
-        reply = yield from self.ask(Message("look", {"envs": [0], "side": 1024}), 0)
+        reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
         return [from_jpeg(sight.frames[0]) for sight in sights_from_message(reply)]
+
+    def pictures(self) -> Waiting[list[np.ndarray]]:
+        """Return each environment's [H, W, 3] bytes, with nothing lost to compression."""
+        pictures: list[np.ndarray] = []
+        for first in range(0, self.size, MAX_SIGHTS):
+            envs = list(range(first, min(first + MAX_SIGHTS, self.size)))
+            reply = yield from self._ask(
+                Message("look", {"envs": envs, "side": MAX_SIDE, "exact": True}), 0
+            )
+            pictures += under("picture", reply.arrays).values()
+        return [np.dstack([x] * 3) if x.ndim == 2 else x.copy() for x in pictures]
+
+    def renew(self) -> None:
+        """Have the next reset open the group afresh."""
+        self.close()
+        self.epoch, self._worker = self.epoch + 1, None
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
 
-    def ask(self, message: Message, seq: int) -> Waiting[Message]:
+    def _ask(self, message: Message, seq: int) -> Waiting[Message]:
         if self._worker is None:
             self._worker = Connection((yield from self._open()))
             self._lane = f"Worker at {self._worker.address}"

@@ -10,14 +10,21 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.runtime.errors import RollcastError, nearest, suggest
-from rollcast.runtime.loading import load_module
+from rollcast.runtime.loading import lent, load_module
 
 _FORMS = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
 
 
 def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     """Return the registered environment, or the class or function, that `name` means."""
+    if factory := lent(name):
+        return factory
     module_name, _, short = name.rpartition(":")
+    if module_name == "__main__":
+        raise RollcastError(
+            f"{short} was defined in a script or a notebook. Put it in a file, and give "
+            f"environment.id=file.py:{short}."
+        )
     module = load_module(module_name) if module_name else None
     if callable(factory := getattr(module, short, None)):
         return factory

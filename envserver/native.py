@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from rollcast.envserver.observing import Observer
 from rollcast.envserver.rendering import Footage, render_vector
 from rollcast.proto.manner import Manner
-from rollcast.proto.spaces import Leaves, flatten, leaf_spaces, unflatten
+from rollcast.proto.spaces import Leaves, batch_of_one, first_of, unflatten
 from rollcast.proto.steps import Step
 
 _GYMNASIUMS = (SyncVectorEnv, AsyncVectorEnv)
@@ -156,29 +156,20 @@ class SingleEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self._vector.reset(seed=seed, options=options)
-        return _first(observation), _info_of(0, info)
+        return first_of(observation), _info_of(0, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        leaves = zip(
-            flatten(self.action_space, action), leaf_spaces(self.action_space), strict=True
-        )
-        batch = unflatten(self.action_space, (np.array([x], space.dtype) for x, space in leaves))
+        batch = batch_of_one(self.action_space, action)
         seen, reward, terminated, truncated, info = self._vector.step(batch)
         if "final_obs" in info and (terminated[0] or truncated[0]):
             seen, info = info["final_obs"], info.get("final_info", {})
-        return _first(seen), reward[0], terminated[0], truncated[0], _info_of(0, info)
+        return first_of(seen), reward[0], terminated[0], truncated[0], _info_of(0, info)
 
     def render(self) -> Any:
         return next(iter(render_vector(self._vector, [0])[0]), None)
 
     def close(self) -> None:
         self._vector.close()
-
-
-def _first(batch: Any) -> Any:
-    if isinstance(batch, dict):
-        return {key: _first(part) for key, part in batch.items()}
-    return tuple(map(_first, batch)) if isinstance(batch, tuple) else batch[0]
 
 
 def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,17 @@
-"""Configuration, run folders, reports and evaluation."""
+"""Configuration, run folders, sweeps, reports and evaluation. The names here are for users."""
+
+from typing import TYPE_CHECKING
+
+from rollcast.runtime.loading import on_first_use
+
+if TYPE_CHECKING:
+    from rollcast.experiments.api import train
+    from rollcast.experiments.policies import load_policy
+    from rollcast.runtime.errors import RollcastError
+
+__all__ = ["RollcastError", "load_policy", "train"]
+__getattr__ = on_first_use(
+    train="rollcast.experiments.api",
+    load_policy="rollcast.experiments.policies",
+    RollcastError="rollcast.runtime.errors",
+)

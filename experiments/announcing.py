@@ -1,7 +1,9 @@
-"""What a run says as it starts."""
+"""What a run says as it starts, and a test as it ends."""
 
 import shlex
 from pathlib import Path
+from statistics import pstdev
+from typing import Any
 
 from rollcast.experiments.planning import Plan
 from rollcast.proto.addresses import Address
@@ -50,6 +52,31 @@ def announce(plan: Plan, door: Address) -> str:
         lines.append(
             f"The learning rate falls to 0 at {agent.schedule_steps:,} steps. To learn beyond "
             "that, raise agent.schedule_steps."
+        )
+    return "\n".join(lines)
+
+
+def report_test(results: dict[str, Any], each_task: bool = False) -> str:
+    lines = []
+    for task in results.get("tasks", ()) if each_task else ():
+        info = task["info"]
+        ratios = [f"{key} {info[key]:.3f}" for key in results["geometric_means"] if key in info]
+        texts = [text for key, text in info.items() if isinstance(text, str) and key != "task"]
+        name = str(info.get("task", task["set"]))
+        lines.append("  ".join([name, f"return {task['return']:,.3f}", *ratios, *texts]))
+    lines.append(
+        f"{results['environment']} after {results['checkpoint_steps']:,} steps: mean return "
+        f"{results['mean_return']:,.1f} (sd {pstdev(results['returns']):,.1f}) "
+        f"over {results['episodes']} episodes"
+    )
+    for name, own in results.get("sets", {}).items():
+        ratios = [f", geometric mean of {k} {x:.3f}" for k, x in own["geometric_means"].items()]
+        episodes = _some(own["episodes"], "episode")
+        lines.append(f"{name}: {episodes}, mean return {own['mean_return']:,.3f}{''.join(ratios)}")
+    if inference := results.get("inference"):
+        lines.append(
+            f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
+            f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
         )
     return "\n".join(lines)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import (
     BaseModel,
     NonNegativeInt,
+    PositiveInt,
     SerializeAsAny,
     ValidationError,
     field_validator,
@@ -26,11 +27,13 @@ class Config(Section):
     seed: NonNegativeInt = 0
     experiment: str = "default"
     outputs: str = "runs"
+    num_replicas: PositiveInt = 1
     run_dir: str | None = None
     resume: Literal["auto", True, False] = False
     init_from: str | None = None
     algo_spec: str | None = None
-    """An FGYM `algo.in`, whose sizes go under what is typed."""
+    """An FGYM `algo.in` or a PEARL JSON file, whose settings go under what is typed."""
+    trace: bool = False
     environment: EnvironmentConfig = EnvironmentConfig()
     agent: SerializeAsAny[AgentConfig]
     layout: LayoutConfig = LayoutConfig()

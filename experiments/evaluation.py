@@ -1,38 +1,29 @@
-"""Plays a run's last checkpoint, taking the policy's best action at every step."""
+"""Tests a run's checkpoint, and keeps the result until the checkpoint or the settings change."""
 
-import math
-import secrets
-from collections.abc import Callable, Sequence
+import hashlib
+import json
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
-import numpy as np
-
 from rollcast.accel.devices import choose_device, load_backend
-from rollcast.accel.network import Network
-from rollcast.actors.collector import Collector, begin
-from rollcast.agents.interface import Policy
+from rollcast.agents.interface import Agent, Policy
 from rollcast.agents.registry import make_agent
-from rollcast.deploy.placement import network_of
-from rollcast.envserver.client import Holds, UnreachableError, survey
-from rollcast.envserver.config import EnvironmentConfig
-from rollcast.envserver.links import InlineLink, Link, ServedLink
-from rollcast.envserver.making import describe
 from rollcast.experiments.comparing import Compared
 from rollcast.experiments.config import Config, validate
+from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, apply
+from rollcast.experiments.playing import Played, find_venue, play
 from rollcast.experiments.presets import compose
 from rollcast.experiments.resuming import check_fits
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import Checkpoint
-from rollcast.proto.connection import Waiting, wait_for
-from rollcast.proto.description import Description
+from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.learner.config import EpisodesConfig
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.seeding import env_seeds
+from rollcast.runtime.files import read_json
 
-_MOST_ENVS = 10
+RESULTS = "test-results.json"
 _TESTABLE = (
     "environment",
     "testing",
@@ -42,78 +33,67 @@ _TESTABLE = (
     "agent.name",
     "agent.network",
 )
+_RATIOS = "_reduction", "_ratio"
 
 
-@dataclass(frozen=True)
-class Played:
-    total: float
-    length: int
-    info: dict[str, float]
+def evaluate(
+    run: RunFolder, settings: Settings, which: str | None = None, again: bool = False
+) -> tuple[dict[str, Any], bool]:
+    """Return the contents of `test-results.json`, and whether they were there already."""
+    config, checkpoint = config_to_test(run, settings), run.checkpoint(which)
+    tested = config.model_dump(include={"seed", "environment", "agent", "testing", "layout"})
+    tested["weights"] = [
+        checkpoint.tally.steps,
+        digest(*(x for _, x in sorted(checkpoint.weights.items()))),
+    ]
+    key = hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
+    # A server may serve something else by now, and a bitstream may have been built again.
+    keeps = not (again or config.environment.servers or config.layout.bitstream)
+    if keeps and (kept := read_json(run.path / RESULTS)) and kept.get("key") == key:
+        return kept, True
+    results = score(config, checkpoint, config.testing, "test") | {"key": key}
+    run.write_result(RESULTS, results)
+    return results, False
 
 
-def evaluate(run: RunFolder, settings: Settings) -> dict[str, Any]:
-    """Return the contents of `test-results.json`."""
-    config, checkpoint = _test_config(run, settings), run.last_checkpoint()
-    episodes = config.testing.episodes
+def score(
+    config: Config, checkpoint: Checkpoint, plan: EpisodesConfig, purpose: str
+) -> dict[str, Any]:
     with ExitStack() as stack:
-        # As few as need no more turns, since those that have played their share are stepped too.
-        turns = math.ceil(episodes / min(config.environment.count or _MOST_ENVS, _MOST_ENVS))
-        size = math.ceil(episodes / turns)
-        link, description, size = _open(config.environment, checkpoint, size, stack)
-        policy, seeds = (
-            _policy(config, checkpoint, description),
-            env_seeds(size, config.seed, "test"),
-        )
-        played = wait_for(_play(link, policy, seeds, description.stack, episodes))
-    keys = sorted({key for episode in played for key in episode.info})
-    return {
-        "environment": description.name,
+        venue = find_venue(config.environment, checkpoint.description.name, stack)
+        check_fits(checkpoint, venue.description)
+        policy = _policy(config, checkpoint)
+        played = play(venue, policy, plan, config.seed, purpose)
+    results = {
+        "environment": venue.description.name,
         "checkpoint_steps": checkpoint.tally.steps,
-        "mean_return": fmean(episode.total for episode in played),
+        **_means(played),
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
-        "metrics": {key: fmean(e.info[key] for e in played if key in e.info) for key in keys},
-    } | ({"inference": policy.results()} if isinstance(policy, Compared) else {})
+    }
+    if plan.tasks:
+        names = dict.fromkeys(episode.task_set for episode in played)
+        results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
+        results["tasks"] = [{"set": e.task_set, "return": e.total, "info": e.info} for e in played]
+    return results | ({"inference": policy.results()} if isinstance(policy, Compared) else {})
 
 
-def film(run: RunFolder, settings: Settings, file: str) -> Played:
+def film(run: RunFolder, settings: Settings, which: str | None, file: str) -> Played:
     """Play one more episode into a video. It is scalar, as some native vectors cannot render."""
     from rollcast.viewer.video import Video  # it loads the encoder
 
-    config = _test_config(run, settings | {"environment.vectorize": "scalar"})
-    checkpoint = run.last_checkpoint()
+    config = config_to_test(run, settings | {"environment.vectorize": "scalar"})
+    checkpoint = run.checkpoint(which)
     with ExitStack() as stack:
-        link, description, _ = _open(config.environment, checkpoint, 1, stack)
-        policy, seeds = _policy(config, checkpoint, description), env_seeds(1, config.seed, "film")
-        video = stack.enter_context(closing(Video(file, description.fps)))
-        return wait_for(_play(link, policy, seeds, description.stack, 1, video.add))[0]
+        venue = find_venue(config.environment, checkpoint.description.name, stack)
+        check_fits(checkpoint, venue.description)
+        policy = _policy(config, checkpoint)
+        video = stack.enter_context(closing(Video(file, venue.description.fps)))
+        return play(venue, policy, config.testing, config.seed, "film", video.add)[0]
 
 
-def acting_network(run: RunFolder) -> Network:
-    settings = validate(run.read_config()).agent.model_dump()
-    return network_of(make_agent(settings, run.last_checkpoint().description))
-
-
-def _policy(config: Config, checkpoint: Checkpoint, description: Description) -> Policy:
-    check_fits(checkpoint, description)
-    layout, weights = config.layout, checkpoint.weights
-    agent = make_agent(config.agent.model_dump(), checkpoint.description)
-    device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
-    try:
-        on_cpu = agent.policy(load_backend(), weights)
-        if device == "cpu":
-            return on_cpu
-        backend = load_backend(device, learns=False, bitstream=layout.bitstream)
-        return Compared(agent.policy(backend, weights), on_cpu, device, backend.times)
-    except (KeyError, ValueError) as error:
-        raise RollcastError(
-            f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
-            "section of config.yaml, and any code that it names, to what they were in training."
-        ) from None
-
-
-def _test_config(run: RunFolder, settings: Settings) -> Config:
-    saved, settings = run.read_config(), dict(settings)
+def config_to_test(run: RunFolder, settings: Settings) -> Config:
+    saved, settings = run.read_config(), expand(settings)
     saved.pop("layout", None)  # this machine need not have the run's devices
     if isinstance(settings.get("environment"), str):
         preset = compose({"environment": settings.pop("environment")})
@@ -128,56 +108,40 @@ def _test_config(run: RunFolder, settings: Settings) -> Config:
     return config
 
 
-def _open(
-    environment: EnvironmentConfig, checkpoint: Checkpoint, size: int, stack: ExitStack
-) -> tuple[Link, Description, int]:
-    if not environment.servers:
-        description = describe(environment.recipe)
-        return stack.enter_context(closing(InlineLink(environment.recipe, size))), description, size
-    run, timeout_s = secrets.token_hex(8), environment.patience_s
+def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy]:
+    """Return it with its policy on the CPU."""
+    agent = make_agent(config.agent.model_dump(), checkpoint.description)
     try:
-        (offer,) = survey(environment.addresses[:1], timeout_s)
-    except UnreachableError as error:
+        return agent, agent.policy(load_backend(), checkpoint.weights)
+    except (KeyError, ValueError) as error:
         raise RollcastError(
-            f"{error} To test without a server, name the environment with environment.id=ID; "
-            f"the run's server called it {checkpoint.description.name!r}."
+            f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
+            "section of config.yaml, and any code that it names, to what they were in training."
         ) from None
-    stack.enter_context(closing(Holds([offer.address], run, timeout_s)))
-    link = ServedLink(
-        server=offer.address,
-        description=offer.description,
-        run=run,
-        group=0,
-        epoch=0,
-        size=min(size, offer.capacity),
-        connect_timeout_s=timeout_s,
-        step_timeout_s=environment.step_timeout_s,
-    )
-    return stack.enter_context(closing(link)), offer.description, link.size
 
 
-def _play(
-    link: Link,
-    policy: Policy,
-    seeds: Sequence[int],
-    stack: int,
-    episodes: int,
-    show: Callable[[np.ndarray], None] | None = None,
-) -> Waiting[list[Played]]:
-    """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
-    quotas = np.bincount(np.arange(episodes) % len(seeds))
-    played: list[Played] = []
-    carry = yield from begin(link, seeds, stack)
-    while quotas.any():
-        if show:
-            for picture in (yield from link.film()):
-                show(picture)
-        collector = Collector(link, policy, carry, unroll=1, rng=None)
-        step = yield from collector.step()
-        carry = collector.carry()
-        for env, total, length in step.episodes:
-            if quotas[env]:
-                quotas[env] -= 1
-                info = {key: float(x[env]) for key, x in step.info.items() if np.isfinite(x[env])}
-                played.append(Played(total, length, info))
-    return played
+def _policy(config: Config, checkpoint: Checkpoint) -> Policy:
+    layout, (agent, on_cpu) = config.layout, trained_agent(config, checkpoint)
+    device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
+    if device == "cpu":
+        return on_cpu
+    backend = load_backend(device, learns=False, bitstream=layout.bitstream)
+    return Compared(agent.policy(backend, checkpoint.weights), on_cpu, device, backend.times)
+
+
+def _means(played: Sequence[Played]) -> dict[str, Any]:
+    columns: dict[str, list[float]] = {}
+    for episode in played:
+        for key, value in episode.info.items():
+            if isinstance(value, float):
+                columns.setdefault(key, []).append(value)
+    return {
+        "episodes": len(played),
+        "mean_return": fmean(episode.total for episode in played),
+        "metrics": {key: fmean(values) for key, values in sorted(columns.items())},
+        "geometric_means": {
+            key: geometric_mean(values) if min(values) > 0 else 0.0
+            for key, values in columns.items()
+            if key.endswith(_RATIOS)
+        },
+    }

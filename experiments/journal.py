@@ -8,15 +8,19 @@ from typing import Any
 
 from rollcast.experiments.beacon import Beacon
 from rollcast.experiments.display import Display, status
+from rollcast.experiments.origins import record_origin
 from rollcast.experiments.planning import Plan
 from rollcast.experiments.plots import plot_returns
+from rollcast.experiments.profiles import PROFILE, Profile, short_table
 from rollcast.experiments.scalars import EventFile, ProgressTable, cut_after
+from rollcast.experiments.tracing import MOST_SPANS, Trace
 from rollcast.learner.loop import Outcome, Round
 from rollcast.learner.tally import Tally
 from rollcast.runtime.files import append_whole, read_json
 
 # A row of metrics is written after either, so that short rounds do not spend their time on it.
 _ROW_EVERY_STEPS, _ROW_EVERY_S = 2048, 5.0
+_PROFILE_EVERY_S = 30.0
 
 _ENDINGS = {
     "target_return": "Reached the target return",
@@ -58,6 +62,9 @@ class Journal:
         self.display = Display(path / "train.log", plan.config.training)
         self._events = EventFile(path, steps)
         self._beacon = Beacon(path, whereabouts)
+        record_origin(plan.folder, steps)
+        self._profile, self._next_profile_s = Profile(plan.shape), 0.0
+        self._trace = Trace(path / "trace.json") if plan.config.trace else None
         self._metrics: dict[str, float] = {}
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._next_row = (0, 0.0)
@@ -68,6 +75,15 @@ class Journal:
                 rows = (",".join(map(str, episode)) + "\n" for episode in latest.episodes)
                 append_whole(self._episodes, "".join(rows))
         self._metrics = latest.metrics
+        self._profile.add(latest)
+        if tally.seconds >= self._next_profile_s:
+            self._next_profile_s = tally.seconds + _PROFILE_EVERY_S
+            self._write_profile()
+        if self._trace and self._trace.spans < MOST_SPANS:
+            with self._writing():
+                self._trace.add(latest)
+            if self._trace.spans >= MOST_SPANS:
+                self.tell(f"The trace ends here, at its limit of {MOST_SPANS:,} spans.")
         for sums in latest.info:
             for name, (total, count) in sums.items():
                 self._info[name][0] += total
@@ -107,6 +123,8 @@ class Journal:
         )
         if outcome.error:
             self.display.record(outcome.error)
+        if profile := self._write_profile():
+            self.display.say(short_table(profile))
         title = f"{self._plan.config.agent.name} on {self._plan.agent.description.name}"
         with self._writing():
             plot_returns(self._episodes, title, self._folder.path / "returns.png")
@@ -116,6 +134,8 @@ class Journal:
         self._beacon.close()
         with self._writing():
             self._events.close()
+            if self._trace:
+                self._trace.close()
         self.display.stop_bar()
 
     @contextmanager
@@ -127,6 +147,12 @@ class Journal:
             if not self._told_of_disk:
                 self.display.say(f"Cannot write the logs: {error.strerror}. Free some space.")
             self._told_of_disk = True
+
+    def _write_profile(self) -> dict[str, Any] | None:
+        if profile := self._profile.to_data():
+            with self._writing():
+                self._folder.write_result(PROFILE, profile)
+        return profile
 
     def _write_row(self, tally: Tally) -> None:
         info = {name: total / count for name, (total, count) in self._info.items()}

@@ -1,7 +1,9 @@
 """Reads Hydra's `key=value` overrides."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice, product
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -16,6 +18,9 @@ Settings = dict[str, Any]
 
 _SECTIONS_WITH_PRESETS = ("agent", "environment", "executor")
 """Their keys choose a preset, so are dotted even when typed as `environment={id: ...}`."""
+_WHOLE = "kwargs", "network_kwargs", "extra"
+"""Their own keys may have dots in them."""
+_MOST_JOBS = 10_000
 _PLAIN_TEXT = re.compile(r"(?P<key>[\w.]+)=(?P<text>[^\[\]{}'\",]+)")
 
 
@@ -35,14 +40,50 @@ def parse(overrides: Sequence[str]) -> Settings:
             continue
         if override.is_sweep_override():
             raise RollcastError(
-                f"{text!r} gives several values. Give one, put a list in [brackets], or put text "
-                "that has a comma in quotes."
+                f"{text!r} gives several values. Sweep them with `rollcast train -m`, put a list "
+                "in [brackets], or put text that has a comma in quotes."
             )
         key, value = override.key_or_group, None if override.is_delete() else override.value()
         if isinstance(value, dict) and key in _SECTIONS_WITH_PRESETS:
             settings |= {f"{key}.{name}": inner for name, inner in value.items()}
         else:
             settings[key] = value
+    return settings
+
+
+def sweep(overrides: Sequence[str]) -> list[list[str]]:
+    """Return the cross product of those that give several values."""
+    choices = list(map(_choices, overrides))
+    check_job_count(math.prod(map(len, choices)))
+    return list(map(list, product(*choices)))
+
+
+def check_job_count(jobs: int) -> None:
+    if not 0 < jobs <= _MOST_JOBS:
+        raise RollcastError(f"A sweep may have 1 to {_MOST_JOBS:,} jobs. Change its values.")
+
+
+def _choices(text: str) -> list[str]:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([text.strip()])
+    except HydraException:
+        return [text]  # `parse` takes it or explains
+    if not override.is_sweep_override():
+        return [text]
+    try:
+        values = islice(override.sweep_string_iterator(), _MOST_JOBS + 1)
+        return [f"{override.get_key_element()}={value}" for value in values]
+    except HydraException:
+        raise RollcastError(f"Cannot sweep {text!r}. List its values, or use range(1,5).") from None
+
+
+def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for key, value in document.items():
+        if isinstance(value, Mapping) and str(key).rpartition(".")[2] not in _WHOLE:
+            settings |= flatten(value, f"{prefix}{key}.")
+        else:
+            settings[f"{prefix}{key}"] = value
     return settings
 
 

@@ -12,15 +12,20 @@ from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
 from rollcast.deploy.placement import Placement, place
 from rollcast.envserver.client import Offer, survey
+from rollcast.envserver.tasks import matching
+from rollcast.experiments.algo_specs import check_dimensions, is_pearls
 from rollcast.experiments.config import Config
+from rollcast.experiments.expanding import SERVERS_OWN
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.resuming import check_fits, configure
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.supply import Supply, given_servers, own_server
+from rollcast.experiments.validating import check_validation
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.collective import AgreedError, World, from_first, together
 from rollcast.learner.tally import Tally
 from rollcast.proto.addresses import Address
+from rollcast.proto.description import Description
 from rollcast.proto.keys import key_path, make_key
 from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.config import Section
@@ -28,11 +33,6 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import available_memory, under_slurm, usable_cores
 
 S = TypeVar("S", bound=Section)
-
-_SERVERS_OWN = tuple(
-    f"environment.{key}"
-    for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate")
-)
 
 
 @dataclass(frozen=True)
@@ -52,16 +52,34 @@ class Plan:
     resumed: Checkpoint | None
     init_from: Checkpoint | None
     tally: Tally
+    cores: int
+    """That each rank has to itself."""
 
     @property
     def lag(self) -> int:
         bound = self.config.agent.lag_bound
         return self.config.layout.lag if bound is None else bound
 
+    @property
+    def shape(self) -> dict[str, Any]:
+        """What a profile's advice starts from. Counts are for each rank, but `busy_workers`."""
+        counts = {"ranks", "actors", "workers", "threads", "envs"}
+        return {
+            **self.config.layout.model_dump(include=counts),
+            **self.placement._asdict(),
+            "lag": self.lag,
+            "cores": self.cores,
+            "heavy": self.agent.heavy,
+            "groups": self.sizes.groups // self.sizes.ranks,
+            "group_size": self.sizes.group_size,
+            "given_servers": bool(self.config.environment.servers),
+            "busy_workers": min(self.supply.workers, self.sizes.groups),
+        }
+
 
 def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack) -> Plan:
     """Every rank raises the same error or none. `stack` holds the servers until the run ends."""
-    config, offers = together(world, lambda: _compose_for_servers(settings, world.size))
+    config, offers = together(world, lambda: compose_for_servers(settings, world.size))
     bind = together(world, lambda: _where_to_listen(config))
     environment, capacities = config.environment, [offer.capacity for offer in offers]
     sizes = together(
@@ -96,6 +114,7 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     heard = together(world, lambda: supply.hold(groups, run, environment.patience_s, stack))
 
     agent = together(world, lambda: make_agent(config.agent.model_dump(), supply.description))
+    together(world, lambda: _check_against(agent.description, config, settings))
     share = len(neighbours) / world.size
     together(world, lambda: sizing.check_memory(agent, share, available_memory()))
     if source := resumed or init_from:
@@ -116,7 +135,17 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
         resumed=resumed,
         init_from=init_from,
         tally=resumed.tally if resumed else Tally(),
+        cores=cores,
     )
+
+
+def _check_against(description: Description, config: Config, settings: Settings) -> None:
+    """Now, rather than when training is over."""
+    check_validation(config)
+    for section in (config.training, config.training.validation, config.testing):
+        matching(section.tasks, description.task_sets)
+    if is_pearls(spec := str(settings.get("algo_spec"))):
+        check_dimensions(spec, description)
 
 
 def _take_folder(config: Config, world: World, stack: ExitStack) -> RunFolder:
@@ -124,6 +153,7 @@ def _take_folder(config: Config, world: World, stack: ExitStack) -> RunFolder:
     if world.rank == 0 and config.run_dir is None:
         stack.callback(folder.discard_if_blank)
     from_first(world, lambda: stack.enter_context(folder.locked()))
+    from_first(world, lambda: folder.note_failure(None))
     return folder
 
 
@@ -146,8 +176,14 @@ def _checkpoints(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, 
     return None, source.last_checkpoint() if source else None
 
 
-def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[Offer]]:
+def compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[Offer]]:
     config = configure(settings, ranks)
+    if config.num_replicas > 1 or config.executor.type == "noop":
+        raise RollcastError("A launcher's ranks train one run. Use `rollcast train` for this.")
+    if config.environment.python and config.layout.envs == "inline":
+        raise RollcastError("environment.python needs servers. Leave layout.envs=inline out.")
+    if config.executor.type == "debug":
+        config = _in_one_process(config, ranks)
     if config.layout.ranks not in (None, ranks):
         raise RollcastError(
             f"layout.ranks is {config.layout.ranks}, but the launcher started {ranks}. "
@@ -161,18 +197,25 @@ def _compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[O
             "that they are elsewhere. Leave one of the two out."
         )
     for key in settings:
-        if key.startswith(_SERVERS_OWN):
+        if key.startswith(SERVERS_OWN):
             raise RollcastError(
                 f"{key} cannot reach environment.servers, which make their own environments. "
                 "Give it to `envserver` instead."
             )
     offers = survey(config.environment.addresses, config.environment.patience_s)
     served = offers[0].description
-    config = configure(settings, ranks, served.name)
+    config = _with(configure(settings, ranks, served.name), layout=config.layout)
     # A test makes the environment that is recorded, so record one only if it is what is served.
     plain = served.name == config.environment.id and not served.customized
     recipe: dict[str, Any] = {"id": served.name if plain else None, "kwargs": {}, "wrappers": []}
     return _with(config, environment=_with(config.environment, **recipe)), offers
+
+
+def _in_one_process(config: Config, ranks: int) -> Config:
+    if ranks > 1:
+        raise RollcastError("executor=debug is one process. Start it without a launcher.")
+    envs = "server" if config.environment.servers or config.environment.python else "inline"
+    return _with(config, layout=_with(config.layout, ranks=1, actors=1, envs=envs))
 
 
 def _with(section: S, **changes: Any) -> S:

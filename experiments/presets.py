@@ -8,13 +8,12 @@ from typing import Any
 
 import yaml
 
-from rollcast.accel.fpga.specs import AlgoSpec, read_algo_spec
-from rollcast.agents.registry import find_agent
 from rollcast.experiments.config import Config, validate
+from rollcast.experiments.expanding import DEFAULT_AGENT, expand
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.runtime.errors import RollcastError, suggest
 
-_DEFAULT_AGENT, _DEFAULT_ENVIRONMENT = "ppo", "cartpole"
+_DEFAULT_ENVIRONMENT = "cartpole"
 
 
 @cache
@@ -36,8 +35,8 @@ def preset_for(env_id: str) -> str | None:
 
 def compose(settings: Settings, served: str | None = None) -> Config:
     """`served` is the name that env servers report. It only ever selects one of our presets."""
-    settings = dict(settings)
-    agent = _choice(settings, "agent") or str(settings.get("agent.name", _DEFAULT_AGENT))
+    settings = expand(settings)
+    agent = _choice(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))
     preset, env_id = _choice(settings, "environment"), settings.get("environment.id")
     if preset is None and (env_id or served):
         preset = preset_for(str(env_id or served))
@@ -48,24 +47,7 @@ def compose(settings: Settings, served: str | None = None) -> Config:
         layers.append({"executor": {"type": executor}})
     if settings.get("environment.servers"):
         layers.append({"environment": {"count": None}})
-    if settings.get("algo_spec"):
-        layers.append(_sizes(read_algo_spec(str(settings["algo_spec"])), agent))
     return validate(apply(layers, settings))
-
-
-def _sizes(spec: AlgoSpec, agent: str) -> dict[str, Any]:
-    """K is the passes over a round or, with replay, the updates after one."""
-    fields = find_agent(agent).Config.model_fields
-    if "epochs" in fields:
-        passes: dict[str, float] = {"epochs": spec.passes}
-    elif "updates_per_step" in fields:
-        passes = {"updates_per_step": spec.passes / (spec.envs * spec.unroll)}
-    else:
-        raise RollcastError(f"{agent} has no use for M and K. Leave algo_spec out.")
-    return {
-        "environment": {"count": spec.envs, "max_group_size": spec.envs},
-        "agent": {"unroll": spec.unroll, "minibatch": spec.minibatch, **passes},
-    }
 
 
 def _choice(settings: Settings, group: str) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollcast.agents.interface import Learner, Named
 from rollcast.experiments.config import Config, validate
+from rollcast.experiments.expanding import FOLLOW_THE_RANKS, expand
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.experiments.presets import compose
 from rollcast.experiments.run_folder import RunFolder
@@ -13,11 +14,10 @@ from rollcast.learner.checkpoints import Checkpoint, digest, list_checkpoints
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
-_FOLLOW_THE_RANKS = ("layout.actors", "layout.workers", "layout.threads", "environment.group_size")
-
 
 def configure(settings: Settings, ranks: int | None = None, served: str | None = None) -> Config:
     """A resumed run has its own settings under those typed. `ranks` are a launcher's."""
+    settings = expand(settings)
     if (run := _run_to_continue(settings)) is None:
         return compose(settings, served)
     saved = validate(run.read_config())
@@ -28,7 +28,7 @@ def configure(settings: Settings, ranks: int | None = None, served: str | None =
     elif ranks:
         renewed["layout.ranks"] = ranks
     if (renewed | typed).get("layout.ranks", saved.layout.ranks) != saved.layout.ranks:
-        renewed |= dict.fromkeys(_FOLLOW_THE_RANKS)
+        renewed |= dict.fromkeys(FOLLOW_THE_RANKS)
     config = validate(apply([saved.model_dump()], renewed | typed))
     if config.agent.name.rpartition(":")[2] != saved.agent.name.rpartition(":")[2]:
         raise _another(run, "agent", saved.agent.name)

@@ -15,11 +15,13 @@ import yaml
 from rollcast.experiments.config import Config
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import check_format, write_atomically, write_json
+from rollcast.runtime.files import check_format, read_json, write_atomically, write_json
+from rollcast.viewer.runs import read_live
 
 FORMAT = 1
 """Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
-_LOCK = ".lock"
+SLURM_JOB = "slurm-job.json"
+_LOCK, _FAILURE = ".lock", "failure.txt"
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class RunFolder:
         """Make a new folder or, to resume, take a run's own. No other is ever written over."""
         try:
             if config.run_dir is None:
-                return cls(_dated_folder(Path(config.outputs).expanduser() / config.experiment))
+                path = dated_folder(config) / "config-0" / "replica-0"
+                path.mkdir(parents=True)
+                return cls(path)
             path = Path(config.run_dir).expanduser()
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise _unwritable(error) from None
+            raise unwritable(error) from None
         if config.resume and cls(path).exists:
             cls(path).read_config()  # it might be some other program's
             return cls(path)
@@ -88,13 +92,48 @@ class RunFolder:
             )
         return Checkpoint.open(paths[-1])
 
+    def checkpoint(self, which: str | int | None = None) -> Checkpoint:
+        """`best`, `last` or a number of steps. None is the best if the run was validated."""
+        best = list_checkpoints(self.checkpoints, "best")[-1:]
+        which = ("best" if best else "last") if which is None else str(which).strip().lower()
+        if which == "last":
+            return self.last_checkpoint()
+        kept = {str(int(path.name[5:])): path for path in best + list_checkpoints(self.checkpoints)}
+        kept |= {"best": best[0]} if best else {}
+        if path := kept.get(which.replace(",", "").replace("_", "").lstrip("0") or "0"):
+            return Checkpoint.open(path)
+        fix = ", or train with training.validation.every_steps" if which == "best" else ""
+        raise RollcastError(
+            f"{self.path} has no checkpoint {which!r:.40}. Choose from "
+            f"{', '.join([*kept, 'last'])}{fix}."
+        )
+
+    @property
+    def state(self) -> str:
+        """`queued`, `running`, `done`, `stopped` or `failed`."""
+        if read_live(self.path):
+            return "running"
+        if (self.path / _FAILURE).exists():
+            return "failed"
+        if summary := read_json(self.path / "summary.json"):
+            return {"error": "failed", "interrupted": "stopped"}.get(summary["stop_reason"], "done")
+        return "failed" if (self.path / "train.log").exists() else "queued"
+
+    def note_failure(self, cause: str | None) -> None:
+        """For a job that nobody is watching. None forgets it."""
+        with suppress(OSError):
+            if cause is None:
+                (self.path / _FAILURE).unlink()
+            else:
+                (self.path / _FAILURE).write_text(f"{cause}\n")
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second process from training here. Some cluster file systems have no locks."""
         try:
             lock = (self.path / _LOCK).open("a")
         except OSError as error:
-            raise _unwritable(error) from None
+            raise unwritable(error) from None
         with lock:
             with suppress(OSError):
                 try:
@@ -121,7 +160,7 @@ class RunFolder:
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)  # another node may lack it
         except OSError as error:
-            raise _unwritable(error) from None
+            raise unwritable(error) from None
         return self.path.absolute() / "logs" / f"{process}.log"
 
     def write_config(self, config: Config) -> None:
@@ -144,14 +183,15 @@ class RunFolder:
         write_json(self.path / name, {"format": FORMAT, **result})
 
 
-def _unwritable(error: OSError) -> RollcastError:
+def unwritable(error: OSError) -> RollcastError:
     return RollcastError(
         f"Cannot make {error.filename}: {error.strerror}. Give another place with "
         "outputs=FOLDER or run_dir=FOLDER."
     )
 
 
-def _dated_folder(experiment: Path) -> Path:
+def dated_folder(config: Config) -> Path:
+    experiment = Path(config.outputs).expanduser() / config.experiment
     while True:
         day, moment = datetime.now().strftime("%Y-%m-%d %H-%M-%S").split()
         (experiment / day).mkdir(parents=True, exist_ok=True)
@@ -160,6 +200,4 @@ def _dated_folder(experiment: Path) -> Path:
         except FileExistsError:  # another run began in this second
             time.sleep(0.2)
             continue
-        path = experiment / day / moment / "config-0" / "replica-0"
-        path.mkdir(parents=True)
-        return path
+        return experiment / day / moment

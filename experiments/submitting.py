@@ -8,7 +8,7 @@ from rollcast.deploy.layout import divide
 from rollcast.experiments.announcing import watch_command
 from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
-from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 
@@ -23,6 +23,7 @@ def submit_run(settings: Settings, config: Config, train: Callable[[Settings], N
     folder = RunFolder.create(config)
     resume = True if config.resume is True else "auto"
     task = partial(train, settings | {"run_dir": str(folder.path.absolute()), "resume": resume})
+    folder.note_failure(None)
     is_new = not folder.exists
     if is_new:
         folder.write_config(config)
@@ -32,6 +33,7 @@ def submit_run(settings: Settings, config: Config, train: Callable[[Settings], N
         if is_new:  # the same command must work once it is put right
             (folder.path / "config.yaml").unlink()
         raise
+    folder.write_result(SLURM_JOB, {"id": job})
     summary = folder.path / "summary.json"
     before = summary.stat().st_mtime_ns if summary.exists() else 0
     print(f"Submitted job {job}\nrun folder   {folder.path}", flush=True)

@@ -5,9 +5,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rollcast.deploy.foreign import ForeignServers
 from rollcast.deploy.layout import Sizes, seat_groups
-from rollcast.deploy.local import LocalServer
+from rollcast.deploy.local import LocalServer, OwnServers
 from rollcast.envserver.client import Holds, Offer, survey
+from rollcast.envserver.making import describe
 from rollcast.experiments.config import Config
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
@@ -21,7 +23,7 @@ class Supply:
     """Where each of this rank's groups is, by its number in the run. Empty when inline."""
     workers: int = 0
     """In the whole run."""
-    own: LocalServer | None = None
+    own: OwnServers | None = None
 
     def hold(self, groups: range, run: str, timeout_s: float, stack: ExitStack) -> dict[str, float]:
         """Keep other runs off the groups' servers. Return when each answered, kept up to date."""
@@ -40,6 +42,10 @@ def own_server(
 ) -> Supply:
     """For an inline run it only describes the environment, which thus stays out of the rank."""
     environment, inline = config.environment, config.layout.envs == "inline"
+    if inline and config.executor.type == "debug":
+        return Supply(describe(environment.recipe))
+    if environment.python:
+        return _foreign_servers(config, sizes, scratch, log, stack)
     workers, host = (1, "") if inline else (config.layout.workers or 1, bind.host if bind else "")
     server = LocalServer(
         environment.recipe, sizes.count // sizes.ranks, workers, host, scratch, log
@@ -52,3 +58,15 @@ def own_server(
         return Supply(offer.description)
     servers = [str(offer.address)] * sizes.groups
     return Supply(offer.description, servers, workers * sizes.ranks, server)
+
+
+def _foreign_servers(
+    config: Config, sizes: Sizes, scratch: Path, log: Path, stack: ExitStack
+) -> Supply:
+    count, capacity = config.layout.workers or 1, sizes.count // sizes.ranks
+    servers = ForeignServers(config.environment, capacity, count, scratch, log)
+    stack.callback(servers.close)
+    servers.wait(config.environment.step_timeout_s)
+    (offer,) = survey(servers.addresses[:1], START_UP_S)
+    seats = [str(servers.addresses[group // sizes.ranks % count]) for group in range(sizes.groups)]
+    return Supply(offer.description, seats, count * sizes.ranks, servers)

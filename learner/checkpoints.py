@@ -29,9 +29,9 @@ def digest(*arrays: Any) -> str:
     return sha.hexdigest()
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted(folder.glob("step-" + "[0-9]" * 12))
+def list_checkpoints(folder: Path, kind: str = "step") -> list[Path]:
+    """Oldest first. The other kind is `best`."""
+    return sorted(folder.glob(f"{kind}-" + "[0-9]" * 12))
 
 
 def _replay_file(checkpoint: Path, env: int) -> Path:
@@ -48,6 +48,8 @@ class Saver:
     world: World
     replay_envs: Sequence[int]
     """The numbers in the run of this rank's environments, or none to leave their replay out."""
+    dense_policy: dict[str, Any] | None = None
+    """What a program in another language needs in order to run the policy."""
 
     def __call__(self, tally: Tally) -> None:
         """Every rank calls this, and all raise the same error or none."""
@@ -75,6 +77,7 @@ class Saver:
                 "format": FORMAT,
                 "weights_sha256": digest(state["parameters"]),
                 "environment": self.description.to_data(),
+                "dense_policy": self.dense_policy,
             }
             write_json(partial / "checkpoint.json", document | tally.to_data())
 

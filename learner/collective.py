@@ -11,6 +11,7 @@ import numpy as np
 
 from rollcast.agents.interface import Collective
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.stopwatch import Stopwatch
 
 _YIELD_FOR_S = 0.002
 """How long a waiting rank only offers its core to others, before it starts to sleep."""
@@ -92,6 +93,25 @@ class MpiWorld:
             if idle:
                 idle()
             time.sleep(min(waited / 20, 0.005))
+
+
+class Timed:
+    """What a learner is given, so that its time in the collective is counted apart."""
+
+    def __init__(self, world: World, watch: Stopwatch) -> None:
+        self._world, self._watch = world, watch
+        self.rank, self.size = world.rank, world.size
+
+    def average(self, flat: np.ndarray) -> None:
+        with self._watch("all-reduce"):
+            self._world.average(flat)
+
+    def broadcast(self, flat: np.ndarray) -> None:
+        self._world.broadcast(flat)
+
+    def gather(self, array: np.ndarray) -> np.ndarray:
+        with self._watch("all-reduce"):
+            return self._world.gather(array)
 
 
 class AgreedError(RollcastError):

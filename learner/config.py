@@ -4,11 +4,13 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.runtime.config import Section, Several
 
+_USUAL_INTERVAL = 100_000
+
 Tasks = Several[int | str]
 """Names or patterns of the environment's task sets or, if it has none, tasks."""
 
 
-class TestingConfig(Section):
+class EpisodesConfig(Section):
     episodes: PositiveInt = 100
     tasks: Tasks = []
     """If there are any, each is played `episodes_per_task` times instead."""
@@ -18,12 +20,20 @@ class TestingConfig(Section):
     stochastic: bool = False
 
 
-class ValidationConfig(TestingConfig):
+class TestingConfig(EpisodesConfig):
+    after_training: bool = False
+
+
+class ValidationConfig(EpisodesConfig):
     episodes: PositiveInt = 10
     every_steps: PositiveInt | None = None
-    """None turns validation off."""
+    """None turns validation off, unless it has tasks."""
     servers: Several[str] = []
     """For a run that cannot make its environment. They must not be the run's own."""
+
+    @property
+    def interval(self) -> int | None:
+        return self.every_steps or (_USUAL_INTERVAL if self.tasks else None)
 
 
 class TrainingConfig(Section):

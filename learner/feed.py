@@ -15,6 +15,7 @@ from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S
+from rollcast.runtime.stopwatch import Stopwatch
 
 _CHECK_EVERY_S = 0.25
 _FAREWELL_MS = 500
@@ -31,8 +32,8 @@ class Crew(Protocol):
 
     def replace(self, actor: int) -> None: ...
 
-    def revive_server(self) -> str | None:
-        """Start the rank's env server again if it has ended, and return the cause."""
+    def revive_servers(self) -> dict[str, str]:
+        """Start each of the rank's env servers that has ended, and return the cause by address."""
 
 
 class Feed:
@@ -44,7 +45,9 @@ class Feed:
         ledger: Ledger,
         outages: Outages,
         guest_numbers: Iterator[int],
+        watch: Stopwatch,
     ) -> None:
+        self._watch = watch
         self._listener, self._crew, self._reception = listener, crew, reception
         self._ledger, self._outages, self._guest_numbers = ledger, outages, guest_numbers
         self._seats: list[Seat] = []
@@ -79,8 +82,9 @@ class Feed:
         """Read what has come, waiting up to `timeout_s` for it, and issue what credits are due."""
         if timeout_s:
             self._listener.socket.poll(int(timeout_s * 1000))
-        for request in iter(self._listener.receive, None):
-            self._handle(request)
+        with self._watch("wire"):
+            for request in iter(self._listener.receive, None):
+                self._handle(request)
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + _CHECK_EVERY_S
             self._check_actors(now)
@@ -91,8 +95,9 @@ class Feed:
 
     def close(self) -> None:
         for seat in self._seats:
-            if seat.guest and seat.peer:
+            if seat.peer:
                 self._listener.send(seat.peer, Message("bye"))
+            if seat.guest:
                 self._listener.socket.linger = _FAREWELL_MS
 
     def _handle(self, request: Request) -> None:
@@ -164,7 +169,8 @@ class Feed:
             seat.versions = {v for v in seat.versions if v >= oldest} | {credit.version}
             seat.heard = time.monotonic()
             seat.out.add(group)
-            self._listener.send(peer, credit.to_message(weights, oldest))
+            with self._watch("weight delivery"):
+                self._listener.send(peer, credit.to_message(weights, oldest))
 
     def _check_actors(self, now: float) -> None:
         ended = self._crew.losses()
@@ -202,8 +208,7 @@ class Feed:
         self._seats, self._shares = seats, share_out(self._ledger.groups, seats)
 
     def _check_servers(self, now: float) -> None:
-        if cause := self._crew.revive_server():
-            server = self._outages.servers[self._ledger.groups[0]]
+        for server, cause in self._crew.revive_servers().items():
             self.events.append(Event(cause, "fault", server, "ended"))
         for group in self._outages.take_returned():
             self.events.append(Event(f"Group {group} is back.", "news"))

@@ -17,6 +17,7 @@ from rollcast.learner.events import Event, Incidents
 from rollcast.learner.feed import Feed
 from rollcast.learner.tally import Episode, Tally
 from rollcast.runtime.signals import StopRequest
+from rollcast.runtime.stopwatch import Stopwatch
 
 _POLL_S = 0.05
 _ROLL_CALL_EVERY_S = 1.0
@@ -30,6 +31,8 @@ class Round(NamedTuple):
     episodes: list[Episode]
     info: list[dict[str, list[float]]]
     """Each group's [total, count] of the numbers in `info`."""
+    times: list[tuple[str, dict[str, Any]]]
+    """What the stopwatches have counted, with each one's process."""
 
 
 class Reporter(Protocol):
@@ -73,6 +76,9 @@ class Loop:
     """Each start or resume of a run has this budget."""
     incidents: Incidents
     tally: Tally
+    watch: Stopwatch
+    validate: Callable[[Tally], None] | None = None
+    """Rank 0's, which is called after the checkpoints that are to be validated."""
 
     def run(self) -> Outcome:
         self._called = self._saved = time.monotonic()
@@ -87,10 +93,13 @@ class Loop:
         self.tally.seconds = time.monotonic() - self._started
         if problem := self._save():
             outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
+        elif self.validate and not outcome.error and self.tally.rounds > first_round:
+            self.validate(self.tally)
         return outcome._replace(rounds=self.tally.rounds - first_round)
 
     def _turn(self) -> Outcome | None:
-        vote = self._vote()
+        with self.watch("waiting"):
+            vote = self._vote()
         if vote.signal:
             return Outcome("interrupted", signal=vote.signal)
         if vote.events and (error := self._take_events()):
@@ -106,10 +115,16 @@ class Loop:
             self.reporter.tell(news, aloud=asked or bool(problem))
         if vote.waiting:
             return None
+        before, every = self.tally.steps, self.limits.validation.interval
         try:
             self._learn(self.feed.take())
         except DivergedError as error:
             return Outcome("error", str(error))
+        if every and self.tally.steps // every > before // every:
+            if problem := self._save():
+                self.reporter.tell(problem)
+            elif self.validate:
+                self.validate(self.tally)
         reason = self.tally.reached(self.limits)
         return Outcome(reason) if reason else None
 
@@ -171,10 +186,12 @@ class Loop:
     def _learn(self, deliveries: Sequence[Delivery]) -> None:
         rollouts, started = [delivery.rollout for delivery in deliveries], time.monotonic()
         lag = self.feed.version - min(rollout.version for rollout in rollouts)
-        metrics = self.learner.update(rollouts, self.tally.steps)
+        with self.watch("learning"):
+            metrics = self.learner.update(rollouts, self.tally.steps)
         finished = time.monotonic()
         self._learning_s += finished - started
-        self.feed.publish(self.learner.weights())
+        with self.watch("weight delivery"):
+            self.feed.publish(self.learner.weights())
         metrics["train/policy_lag"] = lag
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
         metrics["train/samples_per_second"] = self.world.size * samples / (finished - started)
@@ -189,16 +206,19 @@ class Loop:
         self.tally.add_round(steps, episodes, finished - self._started)
         means = mean_metrics([report["metrics"] for report in reports])
         info = [sums for report in reports for sums in report["info"]]
-        self.reporter.round(self.tally, Round(means, episodes, info))
+        times = [(process, taken) for report in reports for process, taken in report["times"]]
+        self.reporter.round(self.tally, Round(means, episodes, info, times))
 
     def _report(self, deliveries: Sequence[Delivery], metrics: dict[str, float]) -> dict[str, Any]:
-        episodes = []
+        episodes, times = [], [(f"Rank {self.world.rank}", self.watch.take())]
         for delivery in deliveries:
             actor = self.feed.actor_of[delivery.group]
+            times.append((f"Actor {actor}", delivery.notes.times))
             episodes += [(t, delivery.group, *rest, actor) for t, *rest in delivery.notes.episodes]
         return {
             "steps": sum(delivery.rollout.reward.size for delivery in deliveries),
             "metrics": {name: float(value) for name, value in metrics.items()},
             "episodes": episodes,
+            "times": times,
             "info": [delivery.notes.sums for delivery in deliveries],
         }

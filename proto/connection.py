@@ -6,7 +6,7 @@ Whoever drives it resumes it when that socket is readable, and at least every `T
 
 import struct
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from socket import create_connection
 from typing import TypeAlias, TypeVar
@@ -142,6 +142,25 @@ def _mechanism_at(address: Address) -> bytes | None:
             with peer.makefile("rb") as stream:
                 return stream.read(32)[12:].rstrip(b"\0")
     return None
+
+
+def wait_for_all(waitings: Sequence[Waiting[T]]) -> list[T]:
+    """Drive them side by side."""
+    awaited: dict[int, zmq.Socket | None] = dict.fromkeys(range(len(waitings)))
+    results: dict[int, T] = {}
+    while awaited:
+        sockets = [(socket, int(zmq.POLLIN)) for socket in awaited.values() if socket]
+        readable = (
+            dict(zmq.zmq_poll(sockets, int(TICK_S * 1000))) if len(sockets) == len(awaited) else {}
+        )
+        for number, socket in list(awaited.items()):
+            if not readable or socket in readable:
+                try:
+                    awaited[number] = next(waitings[number])
+                except StopIteration as done:
+                    del awaited[number]
+                    results[number] = done.value
+    return [results[number] for number in range(len(waitings))]
 
 
 def wait_for(waiting: Waiting[T]) -> T:

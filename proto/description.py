@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from gymnasium import spaces
 from gymnasium.spaces import Space
+from gymnasium.vector.utils import batch_space
 
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.spaces import (
@@ -56,6 +57,12 @@ class Description:
     @cached_property
     def action_leaves(self) -> list[Any]:
         return leaf_spaces(self.action_space)
+
+    @property
+    def stacked_space(self) -> Space:
+        """What a policy sees."""
+        space = self.observation_space
+        return space if self.stack == 1 else batch_space(space, self.stack)
 
     @property
     def interface(self) -> tuple[Any, ...]:

@@ -99,7 +99,7 @@ class Listener:
         self.addresses: list[Address] = []
         try:
             for address in addresses:
-                self.addresses.append(self._bind(address, () if address.path else ports))
+                self.addresses.append(bind(self.socket, address, () if address.path else ports))
         except BaseException:
             self.close()
             raise
@@ -126,30 +126,31 @@ class Listener:
             if address.path:
                 Path(address.path).unlink(missing_ok=True)
 
-    def _bind(self, address: Address, ports: Sequence[int]) -> Address:
-        """Each endpoint keeps the options that the socket had when it was bound."""
-        suit(self.socket, address)
-        if key := key_to_listen(address):
-            _admit_only(key.public)
-            self.socket.curve_secretkey, self.socket.curve_server = key.secret, True
+
+def bind(socket: zmq.Socket, address: Address, ports: Sequence[int] = ()) -> Address:
+    """Each endpoint keeps the options that the socket had when it was bound."""
+    suit(socket, address)
+    if key := key_to_listen(address):
+        _admit_only(key.public)
+        socket.curve_secretkey, socket.curve_server = key.secret, True
+    else:
+        socket.curve_server = False
+    for port in ports or [address.port]:
+        try:
+            socket.bind(str(_bindable(replace(address, port=port))))
+        except (zmq.ZMQError, OSError) as error:
+            problem = error.strerror
         else:
-            self.socket.curve_server = False
-        for port in ports or [address.port]:
-            try:
-                self.socket.bind(str(_bindable(replace(address, port=port))))
-            except (zmq.ZMQError, OSError) as error:
-                problem = error.strerror
-            else:
-                return Address.parse(self.socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        if ports:
-            raise RollcastError(
-                f"No port from {ports[0]} to {ports[-1]} is free on {address.host}: {problem}. "
-                "Give a wider range in --worker-ports."
-            )
+            return Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))
+    if ports:
         raise RollcastError(
-            f"Cannot listen on {address}: {problem}. Give a free port or path on this machine, or "
-            "the port * to let the system pick."
+            f"No port from {ports[0]} to {ports[-1]} is free on {address.host}: {problem}. "
+            "Give a wider range in --worker-ports."
         )
+    raise RollcastError(
+        f"Cannot listen on {address}: {problem}. Give a free port or path on this machine, or "
+        "the port * to let the system pick."
+    )
 
 
 def key_to_listen(address: Address) -> Key | None:

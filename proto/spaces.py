@@ -74,6 +74,17 @@ def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
     return next(leaves)
 
 
+def batch_of_one(space: Space, value: Any) -> Any:
+    leaves = zip(flatten(space, value), leaf_spaces(space), strict=True)
+    return unflatten(space, (np.array([leaf], own.dtype) for leaf, own in leaves))
+
+
+def first_of(batch: Any) -> Any:
+    if isinstance(batch, dict):
+        return {key: first_of(part) for key, part in batch.items()}
+    return tuple(map(first_of, batch)) if isinstance(batch, tuple) else batch[0]
+
+
 def space_to_data(space: Space) -> dict[str, Any]:
     """Describe a space in terms that both msgpack and strict JSON can hold."""
     if isinstance(space, spaces.Dict) and space and all(type(key) is str for key in space):

@@ -24,12 +24,15 @@ _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class Child:
-    """Runs `python -m module`, whose `lifeline.run_child` receives `spec`."""
+    """Runs `python -m module`, whose `lifeline.run_child` receives `spec`.
+
+    Given a whole command instead, it runs that, which must watch its standard input itself.
+    """
 
     def __init__(
         self,
         name: str,
-        module: str,
+        module: str | list[str],
         spec: dict[str, Any],
         *,
         scratch: Path | None = None,
@@ -43,8 +46,9 @@ class Child:
         }
         ours, theirs = Pipe()
         with theirs, log.open("ab") if log else nullcontext() as output:
+            python = [sys.executable, "-P", "-u", "-m", str(module), str(theirs.fileno())]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())],
+                python if isinstance(module, str) else module,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -59,6 +63,10 @@ class Child:
     @property
     def pid(self) -> int:
         return self._process.pid
+
+    def interrupt(self) -> None:
+        """Ask it to stop, in its own time."""
+        self._process.terminate()
 
     def report(self, timeout_s: float | None = 0.0) -> dict[str, Any] | None:
         """Return the child's next report, or None if there is none yet. Raise if it has ended."""

@@ -1,5 +1,6 @@
 """The base of every configuration section."""
 
+from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -13,6 +14,15 @@ Several = Annotated[list[T], BeforeValidator(lambda x: [x] if isinstance(x, str 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 CodeName = Annotated[str, AfterValidator(anchored)]
 """A name that may point into a file, as `file.py:Name` does."""
+
+
+def _absolute(file: str) -> str:
+    """So that it means the same from any folder. Links stay, or a venv's Python would be lost."""
+    return str(Path(file).expanduser().absolute())
+
+
+FilePath = Annotated[str, AfterValidator(_absolute)]
+Program = Annotated[str, AfterValidator(lambda name: _absolute(name) if "/" in name else name)]
 
 
 class Section(BaseModel):

@@ -3,12 +3,27 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError, suggest
+
+_lent: dict[str, Any] = {}
+
+
+def lend(factory: Any) -> str:
+    """Give a class or function a name that means it within this process."""
+    named = getattr(factory, "__qualname__", "").isidentifier()
+    name = f"{factory.__module__}:{factory.__qualname__}" if named else "__main__:make_env"
+    _lent[name] = factory
+    return name
+
+
+def lent(name: str) -> Any:
+    return _lent.get(name)
 
 
 @cache
@@ -47,6 +62,17 @@ def load_object(name: str) -> Any:
         public = (known for known in dir(module) if not known.startswith("_"))
         raise RollcastError(f"{module_name} has no {short!r}. {suggest(short, public)}")
     return getattr(module, short)
+
+
+def on_first_use(**modules: str) -> Callable[[str], Any]:
+    """Return a package's `__getattr__`, so that importing its other modules stays cheap."""
+
+    def get(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(name)
+        return getattr(importlib.import_module(modules[name]), name)
+
+    return get
 
 
 def anchored(name: str) -> str:

@@ -1,9 +1,10 @@
 """Turns signals into requests that a loop honours when it is safe to."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from threading import current_thread, main_thread
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
 SAVE_SIGNAL = signal.SIGUSR1
@@ -33,9 +34,17 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
         else:
             request.signal = number
 
-    previous = {number: signal.signal(number, note) for number in (*STOP_SIGNALS, SAVE_SIGNAL)}
-    try:
+    with handling(note):
         yield request
+
+
+@contextmanager
+def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Take the signals that stop or save. Only the main thread is ever given any."""
+    numbers = (*STOP_SIGNALS, SAVE_SIGNAL) if current_thread() is main_thread() else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

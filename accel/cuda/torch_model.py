@@ -34,7 +34,7 @@ class TorchNetwork:
             reads = inputs[len(network.encoders)] if head.scores else x
             y = _dense(f"head.{number}", head.layers, named, reads).flatten(1)
             if head.constants:
-                y = torch.cat([y, named[f"head.{number}.constants"].expand(len(y), -1)], 1)
+                y = torch.cat([y, named[f"head.{number}.constants"].expand(y.shape[0], -1)], 1)
             outputs.append(y)
         return outputs + states
 

@@ -1,13 +1,12 @@
 """FGYM's `device.in` and `algo.in`, read by key: `KEY VALUE`, `KEY=VALUE` or `KEY: VALUE`."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.reading import read_text
 
 _LINE = re.compile(r"([^\s=:]+)\s*[=:]?\s*(.*)")
-_MOST_BYTES = 1 << 16
 
 
 class DeviceSpec(NamedTuple):
@@ -52,16 +51,9 @@ def read_algo_spec(file: str) -> AlgoSpec:
 
 
 def _read(file: str, keys: list[str], optional: dict[str, str]) -> dict[str, str]:
-    try:
-        with Path(file).expanduser().open(encoding="utf-8-sig", errors="replace") as stream:
-            text = stream.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise RollcastError(f"Cannot read {file}: {error.strerror}. Check its path.") from None
-    if len(text) > _MOST_BYTES or "\0" in text:
-        raise RollcastError(f"{file} must be UTF-8 text of up to 64 KB. Save it as that.")
     known = {key.lower(): key for key in keys}
     values: dict[str, str] = {}
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate(read_text(file).splitlines(), start=1):
         if not (line := line.partition("#")[0].strip()):
             continue
         typed, value = match.groups() if (match := _LINE.fullmatch(line)) else (line, "")

@@ -3,7 +3,7 @@ common:
   training:
     steps: 1_000_000
     tasks: [csmith/train]
-    validation: {tasks: [csmith/validation], every_steps: 100_000}
+    validation: {tasks: [csmith/validation]}
   testing: {tasks: [csmith/test]}
 agents:
   ppo:

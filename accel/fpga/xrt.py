@@ -1,0 +1,93 @@
+"""Xilinx XRT's `profile_summary.csv`, read by the titles of its sections and their columns."""
+
+from itertools import takewhile
+from typing import Any
+
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.reading import Line, folded, read_lines
+
+_MOST_BYTES = 1 << 24
+_TIMES = {"total_ms": "Total Time (ms)", "average_ms": "Average Time (ms)"}
+_RATES = {
+    "mb_per_s": "Transfer Rate (MB/s)",
+    "percent_of_peak": "Average Bandwidth Utilization (%)",
+}
+# For each section: its title, its columns of text and its columns of numbers.
+_SECTIONS: dict[str, tuple[str, dict[str, str], dict[str, str]]] = {
+    "kernels": (
+        "Kernel Execution",
+        {"kernel": "Kernel"},
+        {"count": "Number Of Enqueues", **_TIMES},
+    ),
+    "pcie": (
+        "Data Transfer: Host to Global Memory",
+        {"direction": "Transfer Type"},
+        {
+            "count": "Number Of Buffer Transfers",
+            **_TIMES,
+            "average_kb": "Average Buffer Size (KB)",
+            **_RATES,
+        },
+    ),
+    "ddr": (
+        "Data Transfer: Kernels to Global Memory",
+        {
+            "port": "Compute Unit/Port Name",
+            "memory": "Memory Resources",
+            "direction": "Transfer Type",
+        },
+        {
+            "count": "Number Of Transfers",
+            "average_ns": "Average Latency (ns)",
+            "average_kb": "Average Size (KB)",
+            **_RATES,
+        },
+    ),
+}
+# XRT names a transfer by what the host, or the kernel, does to the device's memory.
+_DIRECTIONS = {
+    "pcie": {"write": "host to device", "read": "device to host"},
+    "ddr": {"read": "memory to kernel", "write": "kernel to memory"},
+}
+_MARKUP = "title:", "section:", "column:", "entry:"
+"""Newer releases add tables whose lines begin so."""
+
+
+def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
+    """Return the rows of `kernels`, `pcie` and `ddr`. A figure that XRT did not have is None."""
+    lines = list(read_lines(file, _MOST_BYTES))
+    titles = {folded(title): name for name, (title, _, _) in _SECTIONS.items()}
+    summary: dict[str, list[dict[str, Any]]] = {name: [] for name in _SECTIONS}
+    starts = [(n, titles[key]) for n, line in enumerate(lines) if (key := _title(line)) in titles]
+    if not starts:
+        raise RollcastError(
+            f"{file} has no section of an XRT profile summary, such as `Kernel Execution`. Give "
+            "the profile_summary.csv that XRT wrote, with commas between its cells."
+        )
+    for start, name in starts:
+        if table := list(takewhile(_is_in_a_table, lines[start + 1 :])):
+            summary[name] += [_row(name, table[0], line) for line in table[1:]]
+    return summary
+
+
+def _title(line: Line) -> str:
+    return folded(line.cells[0]) if len(line.cells) == 1 else ""
+
+
+def _is_in_a_table(line: Line) -> bool:
+    return not (_title(line) or folded(line.cells[0]).startswith(_MARKUP))
+
+
+def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
+    _, texts, numbers = _SECTIONS[section]
+    if len(line.cells) > len(header.cells):
+        raise line.error("it has more cells than its header. Write decimals with a point.")
+    row: dict[str, Any] = {key: line.text(header.column(name)) for key, name in texts.items()}
+    for key, name in numbers.items():
+        column = header.column(name)
+        row[key] = None if folded(line.text(column)) == "n/a" else line.amount(column, name)
+    if directions := _DIRECTIONS.get(section):
+        if folded(row["direction"]) not in directions:
+            raise line.error(f"Transfer Type is {row['direction']!r:.40}. Write READ or WRITE.")
+        row["direction"] = directions[folded(row["direction"])]
+    return row

@@ -1,0 +1,70 @@
+"""`rollcast compose`."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+from rollcast.deploy.composer.mappings import write_mapping
+from rollcast.experiments.composing import measure, plan_from_tables
+from rollcast.experiments.overrides import parse
+from rollcast.experiments.tables import as_text
+from rollcast.runtime.errors import RollcastError
+
+_SHOWN = 6
+
+
+def run(arguments: Namespace) -> int:
+    settings, batches = parse(arguments.overrides), (arguments.train_batch, arguments.insert_batch)
+    settings |= {key: x for key in ("config_path", "config_dir") if (x := getattr(arguments, key))}
+    if arguments.latencies and arguments.links:
+        result = plan_from_tables(
+            settings, arguments.latencies, arguments.links, arguments.fpga, batches
+        )
+    elif arguments.latencies or arguments.links or arguments.fpga or any(batches):
+        raise RollcastError("Planning from tables needs both --latencies and --links.")
+    else:
+        result = measure(settings)
+    write_mapping(arguments.out, result["mapping"])
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        (_show_planned if arguments.latencies else _show_measured)(result)
+        print(f"Wrote {arguments.out}. Train with layout.mapping={arguments.out}")
+    return 0
+
+
+def _show_measured(result: dict[str, Any]) -> None:
+    print("A step is one group's, and the learner and replay are timed for one rank's round.")
+    print(as_text(sorted(result["primitives"], key=lambda row: row["primitive"])), end="\n\n")
+    for link in result["links"]:
+        print(f"To {link['device']}: {link['latency_ms']:.3f} ms, {link['gb_per_s']:.1f} GB/s")
+    print(*result["absent"], "", sep="\n")
+    _show_placements(result["placements"])
+    best = ", ".join(f"{key} {value}" for key, value in result["mapping"].items())
+    print(f"Best: {best}, at about {result['steps_per_second']:,.0f} steps/s.")
+
+
+def _show_planned(result: dict[str, Any]) -> None:
+    if modelled := result.get("modelled_fpga_ms"):
+        times = ", ".join(f"{name} {ms:.6g} ms" for name, ms in modelled.items())
+        print(f"FPGA, modelled and not measured, in place of any in the table: {times}\n")
+    _show_placements(result["placements"])
+    for device, ms in result["storage_ms"].items():
+        print(f"Storage on {device}: {ms:.6f} ms")
+    mapping = result["mapping"]
+    print(
+        f"\nBest: replay {mapping['RM']}, learner {mapping['Learner']}, storage {mapping['DS']}, "
+        f"at {result['samples_per_second']:,.0f} samples/s ({result['iteration_ms']:.6g} ms)."
+    )
+    if result["cannot_run"]:
+        print(f"It cannot run here. {result['cannot_run']}.")
+
+
+def _show_placements(placements: list[dict[str, Any]]) -> None:
+    """The best few, and then the best of each other kind: runnable, or not for each reason."""
+    shown, rest = placements[:_SHOWN], placements[_SHOWN:]
+    for placement in rest:
+        if placement["cannot_run"] not in {other["cannot_run"] for other in shown}:
+            shown.append(placement)
+    rows = [{key.replace("_", " "): value for key, value in row.items()} for row in shown]
+    print(as_text(rows), end="\n\n")

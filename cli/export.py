@@ -1,0 +1,19 @@
+"""`rollcast export`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from rollcast.experiments.overrides import parse
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.runtime.errors import RollcastError
+
+
+def run(arguments: Namespace) -> int:
+    folder, file = RunFolder.find_one(arguments.run), Path(arguments.file).expanduser()
+    if file.suffix.lower() != ".onnx":
+        raise RollcastError(f"{file} must end in .onnx, which is the one format.")
+    from rollcast.experiments.exporting import export  # it loads torch
+
+    names = export(folder, parse(arguments.overrides), arguments.checkpoint, file)
+    print(f"Wrote {file}, from {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")
+    return 0

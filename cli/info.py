@@ -1,0 +1,20 @@
+"""`rollcast info`."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from rollcast.experiments.plots import plot_curves
+from rollcast.experiments.reports import compare, find_studies
+from rollcast.experiments.tables import FORMATS
+
+
+def run(arguments: Namespace) -> int:
+    folders = arguments.folders or ["runs"]
+    studies, axis = find_studies(folders), "steps" if arguments.seconds is None else "seconds"
+    print(FORMATS[arguments.format](compare(studies, axis, arguments.steps or arguments.seconds)))
+    if arguments.plot or arguments.format == "table":
+        picture = Path(arguments.plot or Path(folders[0], "curves.png")).expanduser()
+        if plot_curves(studies, picture):
+            print(f"The curves are in {picture}", file=sys.stderr)
+    return 0

@@ -1,0 +1,50 @@
+"""Times the links: between the host and a device, and among ranks."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from rollcast.deploy.mpi import mpiexec
+from rollcast.learner.collective import MpiWorld
+from rollcast.runtime.errors import RollcastError
+
+_LARGE = 1 << 20
+
+
+def _median_seconds(call: Callable[[], Any], times: int) -> float:
+    readings = []
+    for _ in range(times):
+        started = time.perf_counter()
+        call()
+        readings.append(time.perf_counter() - started)
+    return median(readings)
+
+
+def time_bus(runtime: Any) -> dict[str, float]:
+    """One way, as half of there and back."""
+
+    def one_way(count: int) -> float:
+        array = np.zeros(count, np.float32)
+        return _median_seconds(lambda: runtime.fetch(runtime.send(array), (count,)), 9) / 2
+
+    return {"latency_ms": 1000 * one_way(1), "gb_per_s": 4e-9 * _LARGE / one_way(_LARGE)}
+
+
+def time_all_reduce(ranks: int, floats: int) -> float:
+    command = mpiexec(), "-n", str(ranks), sys.executable, "-P", "-m", __name__, str(floats)
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        raise RollcastError(f"{ranks} ranks would not start: {done.stderr.strip()[-300:]}")
+    return float(done.stdout.split()[-1])
+
+
+if __name__ == "__main__":
+    world, gradient = MpiWorld(), np.zeros(int(sys.argv[1]), np.float32)
+    seconds = _median_seconds(lambda: world.average(gradient), 25)
+    if world.rank == 0:
+        print(seconds)

@@ -1,0 +1,80 @@
+"""Stand-alone servers under another Python, for a simulator that cannot share ours."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.proto.addresses import Address
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import START_UP_S
+
+SCRIPT = Path(__file__).with_name("standalone") / "server.py"
+
+
+class ForeignServers:
+    """Each is one process. They listen by ipc alone, and report nothing but by doing so."""
+
+    def __init__(
+        self,
+        environment: EnvironmentConfig,
+        capacity: int,
+        count: int,
+        scratch: Path,
+        log: Path | None,
+    ) -> None:
+        recipe, python = environment.recipe, shutil.which(environment.python or "")
+        if not python:
+            raise RollcastError(
+                f"There is no program {environment.python}. Check environment.python."
+            )
+        if recipe.wrappers or recipe.isolate:
+            raise RollcastError(
+                "environment.python takes no wrappers and no isolate. Wrap the environment in a "
+                "function of your own, and give that as environment.id=file.py:make_env."
+            )
+        self.log, self._name, self._scratch = log, recipe.id, scratch
+        self.addresses = [Address(path=str(scratch / f"envserver-{n}")) for n in range(count)]
+        self._command = [python, "-u", str(SCRIPT), recipe.id, f"--envs={capacity}", "--supervised"]
+        self._command += [
+            f"--kwargs={json.dumps(recipe.kwargs)}",
+            f"--max-episode-steps={recipe.max_episode_steps or 0}",
+        ]
+        self._children = [self._spawn(address) for address in self.addresses]
+
+    def wait(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s + START_UP_S
+        for child, address in zip(self._children, self.addresses, strict=True):
+            while not Path(address.path).exists():
+                try:
+                    child.report(0.02)
+                except RollcastError as fate:
+                    said = self.log.read_text(errors="replace")[-1500:] if self.log else ""
+                    raise RollcastError(
+                        f"{fate}\n{said}{self._command[0]} needs pyzmq, msgpack, NumPy and the "
+                        "environment's own packages."
+                    ) from None
+                if time.monotonic() > deadline:
+                    raise RollcastError(
+                        f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
+                        "environment.step_timeout_s."
+                    )
+
+    def revive(self) -> dict[str, str]:
+        fates = {}
+        for number, address in enumerate(self.addresses):
+            try:
+                self._children[number].report()
+            except RollcastError as fate:
+                stop_children([self._children[number]])
+                fates[str(address)], self._children[number] = str(fate), self._spawn(address)
+        return fates
+
+    def close(self) -> None:
+        stop_children(self._children)
+
+    def _spawn(self, address: Address) -> Child:
+        command = [*self._command, f"--bind={address}"]
+        return Child("The env server", command, {}, scratch=self._scratch, log=self.log)

@@ -1,0 +1,1 @@
+../../examples/standalone_server.py

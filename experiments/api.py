@@ -1,0 +1,77 @@
+"""Training from a script or a notebook."""
+
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from rollcast.experiments.expanding import expand
+from rollcast.experiments.overrides import Settings, flatten, parse
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.starting import start
+from rollcast.experiments.sweeps import check
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import read_json
+from rollcast.runtime.loading import lend
+
+
+@dataclass(frozen=True)
+class Run:
+    """It can be given wherever a path can."""
+
+    path: Path
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has ended."""
+        return read_json(self.path / "summary.json") or {}
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
+    """Take what `rollcast train` does, as text, mappings or keywords, and return the run.
+
+    `environment` may be a class or a function. It is then stepped in this process.
+    """
+    settings: Settings = {}
+    for given in (*overrides, keys):
+        settings |= parse([given]) if isinstance(given, str) else flatten(given)
+    settings |= {key: fspath(x) for key, x in settings.items() if isinstance(x, PathLike)}
+    for key in ("environment", "environment.id"):
+        if callable(settings.get(key)):
+            settings = _lending(settings.pop(key), settings)
+    config = check(settings := expand(settings))
+    if config.num_replicas > 1 or config.executor.type == "noop":
+        raise RollcastError(
+            "train() makes one run. Call it for each seed, or use `rollcast train`."
+        )
+    folder = RunFolder.create(config)
+    try:
+        status = start(settings | {"run_dir": str(folder.path)})
+    finally:
+        if config.run_dir is None:
+            folder.discard_if_blank()
+    if status == 128 + signal.SIGINT:
+        raise KeyboardInterrupt
+    if status > 128:
+        raise SystemExit(status)
+    if status:
+        raise RollcastError(f"The run failed. See {folder.path / 'train.log'}.")
+    return Run(folder.path.absolute())
+
+
+def _lending(factory: Callable[..., Any], settings: Settings) -> Settings:
+    if settings.get("layout.ranks", 1) != 1 or settings.keys() & {
+        "executor",
+        "executor.type",
+        "environment.isolate",
+    }:
+        raise RollcastError(
+            "An environment given as an object stays in this process. For ranks, an executor or "
+            "isolation, put it in a file and give environment.id=file.py:Name."
+        )
+    return settings | {"environment.id": lend(factory), "executor": "debug"}

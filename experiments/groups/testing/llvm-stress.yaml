@@ -1,0 +1,1 @@
+tasks: [llvm-stress/test]

@@ -1,0 +1,2 @@
+tasks: [csmith/train]
+validation: {tasks: [csmith/validation]}

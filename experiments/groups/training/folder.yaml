@@ -1,0 +1,2 @@
+tasks: [folder/train]
+validation: {tasks: [folder/validation]}

@@ -1,0 +1,2 @@
+tasks: [llvm-stress/train]
+validation: {tasks: [llvm-stress/validation]}

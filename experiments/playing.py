@@ -1,0 +1,134 @@
+"""Plays a fixed number of episodes with a policy, here or through an env server."""
+
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollcast.actors.collector import Collector, begin
+from rollcast.agents.interface import Policy
+from rollcast.deploy.foreign import ForeignServers
+from rollcast.envserver.client import Holds, UnreachableError, survey
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.envserver.making import describe
+from rollcast.envserver.tasks import matching
+from rollcast.learner.config import EpisodesConfig
+from rollcast.proto.addresses import ipc_folder
+from rollcast.proto.connection import Waiting, wait_for
+from rollcast.proto.description import Description
+from rollcast.proto.manner import Manner
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import inherited_scratch
+from rollcast.runtime.seeding import env_seeds, stream
+
+_MOST_ENVS = 10
+
+
+class Venue(NamedTuple):
+    description: Description
+    capacity: int
+    open: Callable[[int, Manner], Link]
+
+
+@dataclass(frozen=True)
+class Played:
+    total: float
+    length: int
+    info: dict[str, float | str]
+    """The numbers and text in its last."""
+    task_set: str
+
+
+def find_venue(environment: EnvironmentConfig, trained_on: str, stack: ExitStack) -> Venue:
+    most, addresses = min(environment.count or _MOST_ENVS, _MOST_ENVS), environment.addresses[:1]
+    if environment.python and not addresses:
+        scratch = stack.enter_context(ipc_folder(inherited_scratch()))
+        foreign = stack.enter_context(closing(ForeignServers(environment, most, 1, scratch, None)))
+        foreign.wait(environment.step_timeout_s)
+        addresses = foreign.addresses
+    if not addresses:
+        return Venue(describe(environment.recipe), most, partial(InlineLink, environment.recipe))
+    run, timeouts = secrets.token_hex(8), (environment.patience_s, environment.step_timeout_s)
+    try:
+        (offer,) = survey(addresses, timeouts[0])
+    except UnreachableError as error:
+        raise RollcastError(
+            f"{error} To test without a server, name the environment with environment.id=ID; "
+            f"the run's server called it {trained_on!r}."
+        ) from None
+    stack.enter_context(closing(Holds(addresses, run, timeouts[0])))
+
+    def link(size: int, manner: Manner) -> Link:
+        return ServedLink(offer.address, offer.description, run, 0, 0, size, *timeouts, manner)
+
+    return Venue(offer.description, min(most, offer.capacity), link)
+
+
+def schedule(plan: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, int]]:
+    """Return each episode's task set, and its task's place among all those that are named."""
+    if not plan.tasks:
+        return [("", 0)] * plan.episodes
+    episodes, first = [], 0
+    for name in matching(plan.tasks, sets):
+        size = sets[str(name)] if sets else 1
+        for place in range(first, first + min(size, plan.max_tasks or size)):
+            episodes += [(str(name), place)] * plan.episodes_per_task
+        first += size
+    if not episodes:
+        raise RollcastError(f"There is no task in {plan.tasks}. Name a set that has some.")
+    return episodes
+
+
+def play(
+    venue: Venue,
+    policy: Policy,
+    plan: EpisodesConfig,
+    seed: int,
+    purpose: str,
+    show: Callable[[np.ndarray], None] | None = None,
+) -> list[Played]:
+    """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
+    sets = venue.description.task_sets
+    episodes = schedule(plan, sets)[: 1 if show else None]
+    # As few as need no more turns, since those that have played their share are stepped too.
+    size = math.ceil(len(episodes) / math.ceil(len(episodes) / venue.capacity))
+    turns = [[place for _, place in episodes[env::size]] for env in range(size)]
+    tasks = matching(plan.tasks, sets)
+    manner = Manner(infos=True, tasks=tasks, turns=turns) if tasks else Manner()
+    rng = stream(seed, purpose, 0) if plan.stochastic else None
+    with closing(venue.open(size, manner)) as link:
+        seeds, stack = env_seeds(size, seed, purpose), venue.description.stack
+        ends = wait_for(_play(link, policy, seeds, stack, list(map(len, turns)), rng, show))
+    return [Played(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
+
+
+def _play(
+    link: Link,
+    policy: Policy,
+    seeds: Sequence[int],
+    stack: int,
+    quotas: list[int],
+    rng: np.random.Generator | None,
+    show: Callable[[np.ndarray], None] | None,
+) -> Waiting[list[list[tuple[float, int, Any]]]]:
+    ends: list[list[tuple[float, int, Any]]] = [[] for _ in seeds]
+    carry, least_exploring = (yield from begin(link, seeds, stack)), np.ones(len(seeds))
+    while any(len(own) < quota for own, quota in zip(ends, quotas, strict=True)):
+        if show:
+            for picture in (yield from link.film()):
+                show(picture)
+        collector = Collector(link, policy, carry, 1, rng, least_exploring)
+        step = yield from collector.step()
+        carry = collector.carry()
+        for env, total, length in step.episodes:
+            whole = step.infos[env] if step.infos else {}
+            info: dict[str, Any] = {key: x for key, x in whole.items() if isinstance(x, str)}
+            info |= {key: float(x[env]) for key, x in step.info.items() if np.isfinite(x[env])}
+            ends[env].append((total, length, info))
+    return ends

@@ -1,0 +1,168 @@
+"""Groups runs that differ only in their seed, and compares the groups at one point in training."""
+
+import csv
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import numpy as np
+
+from rollcast.experiments.evaluation import RESULTS
+from rollcast.experiments.overrides import Settings, flatten
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.sweeps import SWEEP, Sweep
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import read_json
+
+AXES = {"steps": "time/total_timesteps", "seconds": "time/time_elapsed"}
+_RETURN = "rollout/ep_rew_mean"
+_BOOKKEEPING = (
+    "seed",
+    "run_dir",
+    "outputs",
+    "experiment",
+    "num_replicas",
+    "executor.",
+    "trace",
+    "checkpoint.",
+    "testing.",
+)
+_NAMES = "agent.name", "environment.id"
+
+
+@dataclass
+class Study:
+    """One configuration's runs."""
+
+    settings: Settings
+    label: str = ""
+    runs: list[RunFolder] = field(default_factory=list)
+
+
+def find_studies(folders: Sequence[str]) -> list[Study]:
+    labels: dict[Path, str] = {}
+    for folder in (Path(text).expanduser() for text in folders):
+        found = {file.parent: "" for file in folder.glob("**/config.yaml") if _is_a_runs(file)}
+        for sweep in (Sweep.open(file.parent) for file in folder.glob(f"**/{SWEEP}")):
+            found |= {sweep.run_of(job).path: job.label for job in sweep.jobs}
+        if not found:
+            raise RollcastError(
+                f"There is no run in {folder}. Give a folder that has some below it."
+            )
+        labels |= {path.resolve(): label for path, label in found.items()}
+    studies: dict[str, Study] = {}
+    by_parent: dict[Path, Study] = {}
+    # One that has not begun has settings still open, so it goes with its sweep's other replicas.
+    for run in sorted(
+        map(RunFolder, sorted(labels, key=_naturally)), key=lambda run: not _has_begun(run)
+    ):
+        settings, is_replica = _settings_of(run), run.path.name.startswith("replica-")
+        study = by_parent.get(run.path.parent) if is_replica and not _has_begun(run) else None
+        key = repr(sorted(settings.items())) if settings else str(run.path.parent)
+        study = study or studies.setdefault(key, Study(settings))
+        study.label = study.label or labels[run.path]
+        study.runs.append(run)
+        by_parent.setdefault(run.path.parent, study)
+    ordered = sorted(studies.values(), key=lambda study: _naturally(study.runs[0].path))
+    _label(ordered)
+    return ordered
+
+
+def read_curve(run: RunFolder, axis: str) -> np.ndarray:
+    """Return [2, N]: the axis, and the mean return of the last 100 episodes."""
+    points = []
+    with (
+        suppress(OSError),
+        (run.path / "progress.csv").open(newline="", encoding="utf-8-sig") as file,
+    ):
+        for row in csv.DictReader(file):
+            with suppress(KeyError, TypeError, ValueError):  # no episode yet, or half written
+                points.append((float(row[AXES[axis]]), float(row[_RETURN])))
+    return np.array(points).reshape(-1, 2).T
+
+
+def curves_of(study: Study, axis: str) -> list[np.ndarray]:
+    """A run that failed is counted, but not averaged."""
+    curves = (read_curve(run, axis) for run in study.runs if run.state != "failed")
+    return [curve for curve in curves if curve.size]
+
+
+def interval(values: Sequence[float]) -> float | None:
+    """Return half the width of Student's 95% interval for their mean."""
+    if len(values) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    return float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+
+
+def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[str, Any]]:
+    """Return a row for each. Without `at`, it is as far as an environment's runs have all got."""
+    curves = [curves_of(study, axis) for study in studies]
+    reach: dict[Any, float] = {}
+    for study, own in zip(studies, curves, strict=True):
+        name = study.settings.get("environment.id")
+        reach[name] = min([reach.get(name, math.inf), *(curve[0, -1] for curve in own)])
+    rows = []
+    for study, own in zip(studies, curves, strict=True):
+        x = at or reach[study.settings.get("environment.id")]
+        returns = [float(np.interp(x, *curve)) for curve in own if curve[0, 0] <= x <= curve[0, -1]]
+        states = Counter(run.state for run in study.runs)
+        row = {
+            "configuration": study.label,
+            "state": ", ".join(f"{count} {state}" for state, count in sorted(states.items())),
+            axis: (round(x) if axis == "steps" else float(x)) if returns else None,
+            "runs": len(returns),
+        }
+        for name, values in {"return": returns, **_test_scores(study)}.items():
+            row |= {name: fmean(values) if values else None, f"{name} ci95": interval(values)}
+        rows.append(row)
+    columns = dict.fromkeys(key for row in rows for key in row)
+    return [columns | row for row in rows]
+
+
+def _test_scores(study: Study) -> dict[str, list[float]]:
+    """A task set is scored by its first ratio, if it has one."""
+    scores: dict[str, list[float]] = {}
+    for results in filter(None, (read_json(run.path / RESULTS) for run in study.runs)):
+        for name, own in results.get("sets", {"test": results}).items():
+            score = next(iter(own["geometric_means"].values()), own["mean_return"])
+            scores.setdefault(name if name.endswith("test") else f"test {name}", []).append(score)
+    return scores
+
+
+def _label(studies: Sequence[Study]) -> None:
+    """By a sweep's own overrides if those tell them apart, and otherwise by what differs."""
+    if all(labels := [study.label for study in studies]) and len(set(labels)) == len(labels):
+        return
+    for study in (study for study in studies if study.settings):
+        names = [study.settings.get(key) for key in _NAMES]
+        alike = [s.settings for s in studies if [s.settings.get(key) for key in _NAMES] == names]
+        differing = [
+            k for k, value in study.settings.items() if any(s.get(k) != value for s in alike)
+        ]
+        words = (f"{key}={study.settings[key]}" for key in differing)
+        study.label = " ".join([f"{names[0]} on {names[1] or 'servers'}", *words])
+
+
+def _settings_of(run: RunFolder) -> Settings:
+    saved = flatten(run.read_config()) if run.exists else {}
+    return {key: value for key, value in saved.items() if not key.startswith(_BOOKKEEPING)}
+
+
+def _is_a_runs(config: Path) -> bool:
+    return any((config.parent / name).exists() for name in ("checkpoints", "train.log", "slurm"))
+
+
+def _has_begun(run: RunFolder) -> bool:
+    return (run.path / "train.log").exists()
+
+
+def _naturally(path: Path) -> list[tuple[int, str]]:
+    """So that config-10 comes after config-9."""
+    return [(len(part), part) for part in path.parts]

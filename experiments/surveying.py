@@ -1,0 +1,206 @@
+"""A process that tries every layout's parts on this machine, and forecasts each layout's speed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
+from itertools import product
+from typing import Any, TypeVar
+
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.devices import choose_device, find_devices, load_backend
+from rollcast.agents.registry import make_agent
+from rollcast.deploy.composer.forecast import Cost, Shape, best_first, round_seconds
+from rollcast.deploy.composer.links import time_all_reduce, time_bus
+from rollcast.deploy.composer.mappings import why_not
+from rollcast.deploy.layout import LayoutConfig, Sizes, choose_processes, choose_threads, divide
+from rollcast.experiments.planning import compose_for_servers
+from rollcast.experiments.resuming import configure
+from rollcast.experiments.supply import given_servers, own_server
+from rollcast.experiments.timing import Bench
+from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.machine import usable_cores
+
+T = TypeVar("T")
+
+
+class Survey:
+    """Whatever the user has set is kept, and only the rest is chosen."""
+
+    def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
+        typed = configure(settings, launched).layout.ranks
+        self._config, offers = compose_for_servers(settings, launched or typed or 1)
+        config, self._cores, self._launched = self._config, len(usable_cores()), launched
+        self._layout, self._capacities = config.layout, [offer.capacity for offer in offers]
+        self._ranks = [fixed] if (fixed := launched or typed) else _doublings(self._cores)
+        whole = divide(config.environment, config.agent, self._ranks[0], self._capacities)
+        self._envs = ["server"] if offers or config.environment.python else ["server", "inline"]
+        if "layout.envs" in settings:
+            self._envs = [config.layout.envs]
+        if offers:
+            self._supply = given_servers(offers, whole)
+        else:
+            scratch, served = stack.enter_context(ipc_folder()), LayoutConfig(workers=1)
+            one = config.model_copy(update={"layout": served}), Sizes(whole.count, whole.count, 1)
+            self._supply = own_server(*one, None, scratch, scratch / "log", stack)
+        self._agent = make_agent(config.agent.model_dump(), self._supply.description)
+        self._devices, self.absent = ["cpu"], []
+        for family in ("cuda", "opencl"):
+            try:
+                self._devices += [device.name for device in find_devices(family)]
+            except DeviceError as absence:
+                self.absent.append(str(absence))
+        self._backend = cache(load_backend)
+        self.primitives: list[dict[str, Any]] = []
+
+    def links(self) -> list[dict[str, Any]]:
+        runtimes = {name: getattr(self._backend(name), "runtime", None) for name in self._devices}
+        return [{"device": name, **time_bus(x)} for name, x in runtimes.items() if x]
+
+    def placements(self) -> Iterator[dict[str, Any]]:
+        for ranks in self._ranks:
+            try:
+                sizes = divide(
+                    self._config.environment, self._config.agent, ranks, self._capacities
+                )
+            except RollcastError:
+                continue
+            yield from self._on(sizes)
+
+    def _on(self, sizes: Sizes) -> Iterator[dict[str, Any]]:
+        layout, agent, ranks = self._layout, self._agent, sizes.ranks
+        bench, cores = Bench(self._config, agent, sizes), max(1, self._cores // ranks)
+        server = Address.parse(self._supply.servers[0])
+        steps = {envs: bench.stepping(server if envs == "server" else None) for envs in self._envs}
+        for envs, (_, parts) in steps.items():
+            self._note(ranks, envs, parts if envs == "server" else {"env step": parts["env step"]})
+        acting = {
+            device: _tried(self._act, bench, device, ranks)
+            for device in {"cpu", *self._choices(layout.inference)}
+        }
+        trees = (
+            self._choices(layout.replay) if getattr(agent.config, "prioritized", False) else ["cpu"]
+        )
+        for learning, replay in product(self._choices(layout.learning), trees):
+            most = layout.threads or (
+                choose_threads(layout, cores, True) if learning == "cpu" else 1
+            )
+            for threads in sorted(
+                {most, choose_threads(layout, cores, agent.heavy and learning == "cpu")}
+            ):
+                learned = _tried(self._learn, bench, learning, replay, threads, ranks)
+                stores = dict.fromkeys(["cpu", learning] if agent.buffer_bytes() else ["cpu"])
+                for envs, inference, storage in product(
+                    self._envs, self._choices(layout.inference), stores
+                ):
+                    groups, act, on_cpu = sizes.groups // ranks, acting[inference], acting["cpu"]
+                    workers = (
+                        -(-self._supply.workers // ranks)
+                        if self._capacities
+                        else choose_processes(layout, sizes, cores)[1]
+                    )
+                    for actors in (
+                        [min(layout.actors, groups)]
+                        if layout.actors
+                        else _doublings(min(cores, groups))
+                    ):
+                        problem = next((x for x in (act, learned) if isinstance(x, str)), "")
+                        speed = None
+                        if (
+                            isinstance(act, Cost)
+                            and isinstance(on_cpu, Cost)
+                            and isinstance(learned, Cost)
+                        ):
+                            bound = agent.config.lag_bound
+                            lag = layout.lag if bound is None else bound
+                            shape = Shape(
+                                self._cores,
+                                ranks,
+                                groups,
+                                actors,
+                                workers,
+                                agent.config.unroll,
+                                lag > 0,
+                            )
+                            seconds = round_seconds(
+                                shape, steps[envs][0].acting_on(act, on_cpu), learned
+                            )
+                            speed = sizes.count * agent.config.unroll / seconds
+                        yield {
+                            **{
+                                job: _shared(name, ranks)
+                                for job, name in (
+                                    ("inference", inference),
+                                    ("learning", learning),
+                                    ("replay", replay),
+                                    ("storage", storage),
+                                )
+                            },
+                            "envs": envs,
+                            "ranks": ranks,
+                            "actors": actors,
+                            "threads": threads,
+                            "steps_per_second": speed,
+                            "cannot_run": problem or why_not("storage", storage),
+                        }
+
+    def _choices(self, wanted: str) -> list[str]:
+        return self._devices if wanted == "auto" else [choose_device(wanted, False)]
+
+    def _act(self, bench: Bench, device: str, ranks: int) -> Cost:
+        cost = bench.inference(self._backend(device, learns=False))
+        self._note(ranks, device, {"inference": cost.seconds})
+        return cost
+
+    def _learn(self, bench: Bench, device: str, replay: str, threads: int, ranks: int) -> Cost:
+        tree = None if replay == device else self._backend(replay)
+        cost, stages, calls, floats = bench.learning(self._backend(device, threads=threads), tree)
+        self._note(ranks, f"{device}, threads {threads}", {"learner": stages["learning"]})
+        self._note(
+            ranks, replay, {name: s for name, s in stages.items() if name.startswith("replay")}
+        )
+        if ranks == 1 or self._launched:  # a launcher's ranks are busy, and cost every layout alike
+            return cost
+        self._note(ranks, "mpi", {"all-reduce": (each := _all_reduce(ranks, floats))})
+        return Cost(*(seconds + calls * each for seconds in cost))
+
+    def _note(self, ranks: int, on: str, seconds: dict[str, float]) -> None:
+        known = [(row["primitive"], row["on"], row["ranks"]) for row in self.primitives]
+        self.primitives += [
+            {"primitive": name, "on": on, "ranks": ranks, "ms": 1000 * s}
+            for name, s in seconds.items()
+            if (name, on, ranks) not in known
+        ]
+
+
+_all_reduce = cache(time_all_reduce)
+
+
+def _shared(device: str, ranks: int) -> str:
+    """Several ranks are given no GPU's number, so that they take the GPUs in turn."""
+    return "cuda" if ranks > 1 and device.startswith("cuda") else device
+
+
+def _doublings(most: int) -> list[int]:
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+
+
+def _tried(measure: Callable[..., T], *arguments: Any) -> T | str:
+    """Return the reason instead, if it cannot be done."""
+    try:
+        return measure(*arguments)
+    except RollcastError as reason:
+        return str(reason).partition(". ")[0]
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    with ExitStack() as stack:
+        survey = Survey(spec["settings"], spec["launched"], stack)
+        placements = best_first(list(survey.placements()))
+        found = {"primitives": survey.primitives, "links": survey.links(), "absent": survey.absent}
+    parent.send(found | {"placements": placements})
+
+
+if __name__ == "__main__":
+    run_child(main)
