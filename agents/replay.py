@@ -88,12 +88,12 @@ class Replay:
         row, env = np.divmod(slots, self._envs)
         reward, discount = self._reward.take(slots), np.full(len(slots), gamma, np.float32)
         last = row
-        for _ in range(n_step - 1):
-            following = (last + 1) % self._rows
-            going = self._acted[following, env]
-            reward += going * discount * self._reward[following, env]
-            discount[going] *= gamma
-            last = np.where(going, following, last)
+        if n_step > 1:
+            ahead = (row + np.arange(1, n_step)[:, None]) % self._rows * self._envs + env
+            going = np.logical_and.accumulate(self._acted.take(ahead))
+            powers = np.float32(gamma) ** np.arange(1, n_step + 1, dtype=np.float32)
+            reward += powers[:-1] @ np.where(going, self._reward.take(ahead), 0)
+            discount, last = powers[more := going.sum(axis=0)], (row + more) % self._rows
         discount[self._terminated[last, env]] = 0
         after = self._observation((last + 1) % self._rows, env)
         return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)

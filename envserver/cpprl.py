@@ -4,9 +4,10 @@ One PAIR socket carries single frames of msgpack, with arrays as nested lists. I
 truncation, no final observations and no errors, and the server speaks first.
 """
 
+import itertools
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import msgpack
 import numpy as np
 import zmq
 from gymnasium import spaces
+from zmq.utils.monitor import recv_monitor_message
 
 from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.making import AnyGroup, describe, make_group
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 PORT = 10201
 _GREETING = b"Connection established"
+_COMINGS_AND_GOINGS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _WHOLE_FRAMES = {"rgb": True, "stack": 1, "frameskip": 1}
 """The Tetris trainer's network is sized for these."""
 
@@ -133,16 +136,34 @@ def serve_cpprl(
     """Serve one client after another, until interrupted."""
     if not (address.is_private or is_insecure()):
         raise RollcastError("cpprl clients cannot use a key. Bind to loopback, or pass --insecure.")
-    with closing(Session(recipe, capacity)) as session, new_socket(zmq.PAIR) as socket:
-        socket.maxmsgsize, socket.sndtimeo = MAX_HEADER_BYTES, 1000
-        with socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as arrivals:
-            ready([bind(socket, address)])
-            while True:
-                readable, _, _ = zmq.select([arrivals, socket], [], [], 0.5)
-                try:
-                    if arrivals in readable and arrivals.recv_multipart():
-                        socket.send(_GREETING)
-                    elif readable:
-                        socket.send(msgpack.packb(session.answer(socket.recv())))
-                except zmq.Again:
-                    log.warning("The client has gone.")
+    with closing(Session(recipe, capacity)) as session:
+        for turn in itertools.count():
+            # A PAIR ignores for good a client that came before the last had gone, so each gets a
+            # new socket. Ending its context frees the port.
+            with zmq.Context() as context, new_socket(zmq.PAIR, context) as socket:
+                socket.maxmsgsize, socket.sndtimeo = MAX_HEADER_BYTES, 1000
+                with socket.get_monitor_socket(_COMINGS_AND_GOINGS) as events:
+                    address = bind(socket, address)
+                    if not turn:
+                        ready([address])
+                    with suppress(zmq.Again):
+                        _serve_one(session, socket, events)
+            session.close()
+
+
+def _serve_one(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
+    """Return when the first client to connect has gone."""
+    client, greeted = None, False
+    while True:
+        readable, _, _ = zmq.select([events, socket], [], [], 0.5)
+        if events in readable:
+            event = recv_monitor_message(events)
+            if event["event"] == zmq.EVENT_ACCEPTED and client is None:
+                client = event["value"]
+            elif event["event"] == zmq.EVENT_DISCONNECTED and event["value"] == client:
+                return
+            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED and not greeted:
+                greeted = True
+                socket.send(_GREETING)
+        elif readable:
+            socket.send(msgpack.packb(session.answer(socket.recv())))

@@ -147,7 +147,8 @@ def export(
 def _traced(
     graph: _Graph, example: list[torch.Tensor], inputs: list[str], outputs: list[str]
 ) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
         with warnings.catch_warnings(action="ignore"):

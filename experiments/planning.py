@@ -63,6 +63,8 @@ class Plan:
     @property
     def shape(self) -> dict[str, Any]:
         """What a profile's advice starts from. Counts are for each rank, but `busy_workers`."""
+        network, agent = getattr(self.agent, "acting_network", None), self.config.agent
+        minibatch = agent.minibatch or self.sizes.count * agent.unroll
         counts = {"ranks", "actors", "workers", "threads", "envs"}
         return {
             **self.config.layout.model_dump(include=counts),
@@ -70,6 +72,7 @@ class Plan:
             "lag": self.lag,
             "cores": self.cores,
             "heavy": self.agent.heavy,
+            "products": (network.size if network else 0) * minibatch // self.sizes.ranks,
             "groups": self.sizes.groups // self.sizes.ranks,
             "group_size": self.sizes.group_size,
             "given_servers": bool(self.config.environment.servers),

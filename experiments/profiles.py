@@ -8,6 +8,7 @@ from rollcast.learner.loop import Round
 PROFILE = "profile.json"
 _IDLE_ACTOR, _AWAITING_STEP = "waiting for the learner", "waiting for environments"
 _REPLAY = "replay insert", "replay sample", "replay update"
+_WORTH_THREADS = 20_000_000
 
 
 class Profile:
@@ -125,14 +126,20 @@ def _wire(given_servers: bool, envs: str, groups: int, group_size: int, **_: Any
     return larger, "Fewer, larger groups need fewer messages; so does a longer agent.unroll."
 
 
-def _learning(learning: str, heavy: bool, threads: int, cores: int, lag: int, **_: Any) -> Advice:
-    if learning != "cpu" and not heavy:
+def _learning(
+    learning: str, heavy: bool, products: int, threads: int, cores: int, lag: int, **_: Any
+) -> Advice:
+    """`products` are the multiplications in a rank's pass over one minibatch."""
+    large = heavy or products >= _WORTH_THREADS
+    if learning != "cpu" and not large:
         return ["layout.learning=cpu"], "A small network is quicker there than its copies are."
-    if learning == "cpu" and threads < cores:
-        return [f"layout.threads={cores}"], "Threads suit large batches; for small, try more ranks."
+    if learning == "cpu" and large and threads < cores:
+        return [f"layout.threads={cores}"], "Its batches are large enough to share out."
     if not lag:
         return ["layout.lag=1"], "That collects while it learns."
-    return [], "The learner has every core. Add layout.ranks on more cores, or learn on a GPU."
+    if large:
+        return [], "Add layout.ranks on more cores, or set layout.learning=cuda."
+    return [], "More layout.ranks help if cores are idle; `rollcast compose` can tell."
 
 
 def _replay(replay: str | None, **_: Any) -> Advice:

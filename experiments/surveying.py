@@ -1,5 +1,6 @@
 """A process that tries every layout's parts on this machine, and forecasts each layout's speed."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache
@@ -9,9 +10,9 @@ from typing import Any, TypeVar
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, find_devices, load_backend
 from rollcast.agents.registry import make_agent
-from rollcast.deploy.composer.forecast import Cost, Shape, best_first, round_seconds
+from rollcast.deploy.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
 from rollcast.deploy.composer.links import time_all_reduce, time_bus
-from rollcast.deploy.composer.mappings import why_not
+from rollcast.deploy.composer.mappings import DEVICES, why_not
 from rollcast.deploy.layout import LayoutConfig, Sizes, choose_processes, choose_threads, divide
 from rollcast.experiments.planning import compose_for_servers
 from rollcast.experiments.resuming import configure
@@ -69,81 +70,61 @@ class Survey:
             yield from self._on(sizes)
 
     def _on(self, sizes: Sizes) -> Iterator[dict[str, Any]]:
-        layout, agent, ranks = self._layout, self._agent, sizes.ranks
-        bench, cores = Bench(self._config, agent, sizes), max(1, self._cores // ranks)
-        server = Address.parse(self._supply.servers[0])
-        steps = {envs: bench.stepping(server if envs == "server" else None) for envs in self._envs}
-        for envs, (_, parts) in steps.items():
-            self._note(ranks, envs, parts if envs == "server" else {"env step": parts["env step"]})
+        layout, ranks, bench = self._layout, sizes.ranks, Bench(self._config, self._agent, sizes)
+        steps = {envs: self._step(bench, envs, ranks) for envs in self._envs}
+        actors_on = self._choices(layout.inference)
         acting = {
             device: _tried(self._act, bench, device, ranks)
-            for device in {"cpu", *self._choices(layout.inference)}
+            for device in dict.fromkeys(["cpu", *actors_on])
         }
+        for learning, replay, threads in self._learners(ranks):
+            learned = _tried(self._learn, bench, learning, replay, threads, ranks)
+            stores = dict.fromkeys(["cpu", learning] if self._agent.buffer_bytes() else ["cpu"])
+            for envs, inference, storage, shape in product(
+                steps, actors_on, stores, self._shapes(sizes)
+            ):
+                devices = zip(DEVICES, (inference, learning, replay, storage), strict=True)
+                row: dict[str, Any] = {job: _shared(device, ranks) for job, device in devices}
+                row |= {"envs": envs, "ranks": ranks, "actors": shape.actors, "threads": threads}
+                match acting[inference], acting["cpu"], learned:
+                    case Cost() as ours, Cost() as on_cpu, Cost() as cost:
+                        seconds = round_seconds(shape, steps[envs].acting_on(ours, on_cpu), cost)
+                        speed, problem = (
+                            sizes.count * shape.unroll / seconds,
+                            why_not("storage", storage),
+                        )
+                    case reasons:
+                        speed, problem = None, next(x for x in reasons if isinstance(x, str))
+                yield row | {"steps_per_second": speed, "cannot_run": problem}
+
+    def _learners(self, ranks: int) -> Iterator[tuple[str, str, int]]:
+        """Yield the learner's device, replay's, and the threads."""
+        layout, agent, cores = self._layout, self._agent, max(1, self._cores // ranks)
         trees = (
             self._choices(layout.replay) if getattr(agent.config, "prioritized", False) else ["cpu"]
         )
         for learning, replay in product(self._choices(layout.learning), trees):
-            most = layout.threads or (
-                choose_threads(layout, cores, True) if learning == "cpu" else 1
-            )
-            for threads in sorted(
-                {most, choose_threads(layout, cores, agent.heavy and learning == "cpu")}
-            ):
-                learned = _tried(self._learn, bench, learning, replay, threads, ranks)
-                stores = dict.fromkeys(["cpu", learning] if agent.buffer_bytes() else ["cpu"])
-                for envs, inference, storage in product(
-                    self._envs, self._choices(layout.inference), stores
-                ):
-                    groups, act, on_cpu = sizes.groups // ranks, acting[inference], acting["cpu"]
-                    workers = (
-                        -(-self._supply.workers // ranks)
-                        if self._capacities
-                        else choose_processes(layout, sizes, cores)[1]
-                    )
-                    for actors in (
-                        [min(layout.actors, groups)]
-                        if layout.actors
-                        else _doublings(min(cores, groups))
-                    ):
-                        problem = next((x for x in (act, learned) if isinstance(x, str)), "")
-                        speed = None
-                        if (
-                            isinstance(act, Cost)
-                            and isinstance(on_cpu, Cost)
-                            and isinstance(learned, Cost)
-                        ):
-                            bound = agent.config.lag_bound
-                            lag = layout.lag if bound is None else bound
-                            shape = Shape(
-                                self._cores,
-                                ranks,
-                                groups,
-                                actors,
-                                workers,
-                                agent.config.unroll,
-                                lag > 0,
-                            )
-                            seconds = round_seconds(
-                                shape, steps[envs][0].acting_on(act, on_cpu), learned
-                            )
-                            speed = sizes.count * agent.config.unroll / seconds
-                        yield {
-                            **{
-                                job: _shared(name, ranks)
-                                for job, name in (
-                                    ("inference", inference),
-                                    ("learning", learning),
-                                    ("replay", replay),
-                                    ("storage", storage),
-                                )
-                            },
-                            "envs": envs,
-                            "ranks": ranks,
-                            "actors": actors,
-                            "threads": threads,
-                            "steps_per_second": speed,
-                            "cannot_run": problem or why_not("storage", storage),
-                        }
+            heavy = (agent.heavy, True) if learning == "cpu" else (False,)
+            for threads in sorted({choose_threads(layout, cores, as_if) for as_if in heavy}):
+                yield learning, replay, threads
+
+    def _shapes(self, sizes: Sizes) -> Iterator[Shape]:
+        layout, agent, ranks = self._layout, self._config.agent, sizes.ranks
+        cores, groups = max(1, self._cores // ranks), sizes.groups // ranks
+        workers = choose_processes(layout, sizes, cores)[1]
+        if self._capacities:
+            workers = math.ceil(self._supply.workers / ranks)
+        lag = layout.lag if agent.lag_bound is None else agent.lag_bound
+        for actors in (
+            [min(layout.actors, groups)] if layout.actors else _doublings(min(cores, groups))
+        ):
+            yield Shape(self._cores, ranks, groups, actors, workers, agent.unroll, lag > 0)
+
+    def _step(self, bench: Bench, envs: str, ranks: int) -> Stepping:
+        served = envs == "server"
+        step, parts = bench.stepping(Address.parse(self._supply.servers[0]) if served else None)
+        self._note(ranks, envs, parts if served else {"env step": parts["env step"]})
+        return step
 
     def _choices(self, wanted: str) -> list[str]:
         return self._devices if wanted == "auto" else [choose_device(wanted, False)]

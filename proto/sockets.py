@@ -40,8 +40,8 @@ def _context() -> zmq.Context:
     return context
 
 
-def new_socket(kind: int) -> zmq.Socket:
-    socket: zmq.Socket = _context().socket(kind)
+def new_socket(kind: int, context: zmq.Context | None = None) -> zmq.Socket:
+    socket: zmq.Socket = (context or _context()).socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_ARRAY_BYTES
     return socket

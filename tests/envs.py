@@ -250,3 +250,35 @@ class Match(gym.Env):
 
 if "Registered-v0" not in gym.registry:
     gym.register("Registered-v0", Constant, kwargs={"terminates": True})
+
+
+class Chores(gym.Env):
+    """A task is a number, which is how many steps it lasts. Action 1 pays."""
+
+    observation_space, action_space = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
+
+    def __init__(self, sets=True):
+        if sets:
+            self.task_sets = {
+                "a/train": [1, 2],
+                "a/validation": [3],
+                "a/test": [4, 9],
+                "b/test": [6],
+            }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.task = (options or {}).get("task", 50)
+        return np.float32([self.left]), {"options": options}
+
+    def step(self, action):
+        self.left -= 1
+        info = {"size_ratio": self.task, "words": f"did {self.task}"}
+        return np.float32([self.left]), float(action), self.left == 0, False, info
+
+
+class Unruly(Constant):
+    """Ignores its seed, and leaves its space."""
+
+    def step(self, action):
+        return np.float32([7, os.urandom(1)[0]]), *super().step(action)[1:]

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -10,12 +12,21 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from rollcast.experiments.run_folder import RunFolder
 
 ENVS = Path(__file__).with_name("envs.py")
 EXAMPLES = Path(__file__).parent.parent / "examples"
 ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
+
+
+def needs(*programs, root=True):
+    lacking = [name for name in programs if not shutil.which(name)]
+    lacking += ["root"] * (root and os.geteuid() != 0)
+    # In CI a skip would hide a step that is missing from the set-up.
+    skip = bool(lacking) and not os.environ.get("CI")
+    return pytest.mark.skipif(skip, reason=f"needs {', '.join(lacking)}")
 
 
 def free_port():

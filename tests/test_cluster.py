@@ -1,26 +1,16 @@
 """Several hosts in network namespaces, a real Slurm, and another MPI."""
 
 import getpass
-import os
 import re
 import secrets
-import shutil
 import socket
 import subprocess
 from contextlib import ExitStack
 
 import pytest
-from processes import ALONE, EXAMPLES, Run, free_port, until
+from processes import ALONE, EXAMPLES, Run, free_port, needs, until
 
 from rollcast.deploy.slurm import minutes_in
-
-
-def needs(*programs, root=True):
-    lacking = [name for name in programs if not shutil.which(name)]
-    lacking += ["root"] * (root and os.geteuid() != 0)
-    # In CI a skip would hide a step that is missing from the set-up.
-    skip = bool(lacking) and not os.environ.get("CI")
-    return pytest.mark.skipif(skip, reason=f"needs {', '.join(lacking)}")
 
 
 def ip(words):
@@ -159,6 +149,9 @@ def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(she
     refused = slurm(*ALONE, *blocking, "executor.partition=absent", "run_dir=run", status=1)
     assert "Slurm refused the job" in refused and "partition" in refused
     assert "has finished: steps" in slurm(*ALONE, *blocking, "run_dir=run")
+
+    sweep = slurm(*ALONE, "-m", *blocking, "agent=ppo,sac", "run_dir=sweep", status=1)
+    assert "1 failed" in sweep and "1 done" in sweep
 
     example = shell.folder / "train.sbatch"
     example.write_text((EXAMPLES / "train.sbatch").read_text())

@@ -28,7 +28,7 @@ class Hop(NamedTuple):
 
 
 def read_latencies(file: str) -> dict[str, Latencies]:
-    header, rows = _table(file)
+    header, rows = _table(file, may_lack_a_name=True)
     names = [*_PRIMITIVES, *(f"RPLN-{name}" for name in _PRIMITIVES)]
     columns = [header.column(name) for name in names]
     cells = [*map(folded, header.cells), ""]  # an unnamed last column has been trimmed away
@@ -59,12 +59,12 @@ def read_links(file: str) -> dict[frozenset[str], Hop]:
     return links
 
 
-def _table(file: str) -> tuple[Line, list[Line]]:
+def _table(file: str, may_lack_a_name: bool = False) -> tuple[Line, list[Line]]:
     if len(lines := list(read_lines(file))) < 2:
         raise RollcastError(f"{file} has no rows. Give a header, and a row for each device.")
     header, *rows = lines
     for row in rows:
-        if len(row.cells) > len(header.cells) + ("" not in header.cells):
+        if len(row.cells) > len(header.cells) + (may_lack_a_name and "" not in header.cells):
             raise row.error(
                 "it has more cells than the header. Write decimals with a point, and put commas "
                 "only between cells."

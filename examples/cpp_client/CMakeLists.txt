@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.18)
+project(rollcast_client CXX)
+set(CMAKE_CXX_STANDARD 20)
+
+find_path(CPPZMQ_INCLUDE zmq.hpp REQUIRED)
+find_path(MSGPACK_INCLUDE msgpack.hpp REQUIRED)
+find_library(ZMQ_LIBRARY zmq REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+add_executable(play play.cpp checkpoint.cpp)
+target_compile_definitions(play PRIVATE MSGPACK_NO_BOOST)
+target_include_directories(play PRIVATE ${CPPZMQ_INCLUDE} ${MSGPACK_INCLUDE})
+target_link_libraries(play PRIVATE ${ZMQ_LIBRARY} nlohmann_json::nlohmann_json)
+
+# Only libtorch's CPU half is linked, as its own CMake package would demand a matching CUDA toolkit.
+if(NOT TORCH_ROOT)
+  execute_process(
+    COMMAND python3 -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+find_library(TORCH_CPU torch_cpu PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH)
+find_library(TORCH_C10 c10 PATHS ${TORCH_ROOT}/lib NO_DEFAULT_PATH)
+if(TORCH_CPU)
+  target_sources(play PRIVATE torch_engine.cpp)
+  target_compile_definitions(play PRIVATE WITH_TORCH)
+  target_include_directories(play SYSTEM PRIVATE ${TORCH_ROOT}/include)
+  target_link_libraries(play PRIVATE ${TORCH_CPU} ${TORCH_C10})
+else()
+  message(STATUS "No libtorch: activate Rollcast's venv, or give -DTORCH_ROOT=FOLDER")
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES 80 CACHE STRING "The oldest GPU to build for")
+  enable_language(CUDA)
+  set_target_properties(play PROPERTIES CUDA_STANDARD 17 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  target_sources(play PRIVATE cuda_engine.cu)
+  target_compile_definitions(play PRIVATE WITH_CUDA)
+  target_include_directories(play PRIVATE ../../accel/portable)
+endif()

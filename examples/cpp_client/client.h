@@ -1,0 +1,106 @@
+// One environment of an env server, by docs/protocol.md. It uses no key, so keep to loopback.
+#pragma once
+
+#include <chrono>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <msgpack.hpp>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+#include <zmq_addon.hpp>
+
+using Fields = std::map<std::string, msgpack::object>;
+using Spec = std::tuple<std::string, std::string, std::vector<int64_t>>;  // name, dtype, shape
+
+struct Reply {
+  msgpack::object_handle header;
+  Fields fields;
+  std::map<std::string, zmq::message_t> arrays;
+};
+
+class Client {
+ public:
+  explicit Client(const std::string &address) : server_(connect(address)) {
+    welcome_ = ask(server_, "hello", {});
+    description = welcome_.fields.at("description").as<Fields>();
+    auto opened = ask(server_, "open", {{"run", of(run_)}, {"group", of(0)}, {"epoch", of(0)}, {"size", of(1)}});
+    std::string endpoint = address;
+    if (opened.fields.count("port") && address.starts_with("tcp://")) {
+      endpoint = address.substr(0, address.rfind(':') + 1) + std::to_string(opened.fields["port"].as<int>());
+    } else if (opened.fields.count("path")) {
+      endpoint = "ipc://" + opened.fields["path"].as<std::string>();
+    }
+    worker_ = connect(endpoint);
+  }
+
+  Reply reset(int seed) {
+    auto fields = next();
+    fields["seeds"] = of(std::vector{seed});
+    return ask(worker_, "reset", fields);
+  }
+
+  Reply step(const std::string &dtype, const std::vector<int64_t> &shape, const std::string &action) {
+    if (auto now = std::chrono::steady_clock::now(); now - held_ > std::chrono::milliseconds(500)) {
+      held_ = now;
+      ask(server_, "hold", {{"run", of(run_)}});
+    }
+    auto fields = next();
+    fields["arrays"] = of(std::vector<Spec>{{"action.0", dtype, shape}});
+    return ask(worker_, "step", fields, &action);
+  }
+
+  void release() { ask(server_, "release", {{"run", of(run_)}}); }
+
+  Fields description;
+
+ private:
+  template <typename T>
+  msgpack::object of(const T &value) {
+    return msgpack::object(value, zone_);
+  }
+
+  Fields next() { return {{"run", of(run_)}, {"group", of(0)}, {"epoch", of(0)}, {"seq", of(seq_++)}}; }
+
+  zmq::socket_t connect(const std::string &address) {
+    zmq::socket_t socket(context_, zmq::socket_type::dealer);
+    socket.set(zmq::sockopt::linger, 0);
+    socket.set(zmq::sockopt::rcvtimeo, 30'000);
+    socket.connect(address);
+    return socket;
+  }
+
+  Reply ask(zmq::socket_t &peer, const std::string &kind, Fields fields, const std::string *array = nullptr) {
+    fields["kind"] = of(kind);
+    fields["id"] = of(++id_);
+    msgpack::sbuffer header;
+    msgpack::pack(header, fields);
+    zone_.clear();
+    std::vector frames{zmq::const_buffer("\x01", 1), zmq::const_buffer(header.data(), header.size())};
+    if (array) frames.push_back(zmq::buffer(*array));
+    zmq::send_multipart(peer, frames);
+
+    std::vector<zmq::message_t> got;
+    if (!zmq::recv_multipart(peer, std::back_inserter(got)) || got.size() < 2)
+      throw std::runtime_error("No env server answered " + kind + ". Check the address.");
+    Reply reply{msgpack::unpack(got[1].data<char>(), got[1].size()), {}, {}};
+    reply.fields = reply.header->as<Fields>();
+    if (reply.fields.at("kind").as<std::string>() == "error")
+      throw std::runtime_error(reply.fields.at("message").as<std::string>());
+    size_t frame = 2;
+    if (reply.fields.count("arrays"))
+      for (const auto &spec : reply.fields["arrays"].as<std::vector<Spec>>())
+        reply.arrays[std::get<0>(spec)] = std::move(got.at(frame++));
+    return reply;
+  }
+
+  zmq::context_t context_;
+  zmq::socket_t server_, worker_;
+  msgpack::zone zone_;
+  Reply welcome_;
+  std::string run_ = "cpp-" + std::to_string(std::random_device{}());
+  std::chrono::steady_clock::time_point held_;
+  int64_t id_ = 0, seq_ = 0;
+};

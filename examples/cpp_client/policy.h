@@ -1,0 +1,29 @@
+// A dense policy from a checkpoint, and the engines that can run it.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+enum Activation { kLinear, kTanh, kRelu };  // numbered as the kernels number them
+
+struct Layer {
+  int inputs, units;
+  int at;  // where its [inputs, units] weight lies in the parameters; any bias follows that
+  bool bias;
+  Activation activation;
+};
+
+struct Policy {
+  std::vector<Layer> layers;
+  std::vector<float> parameters;
+  float scale;
+  std::vector<double> moments;  // none, or the counts, the means and the variances
+};
+
+Policy read_policy(const std::string &checkpoint);
+
+// From one prepared observation to the last layer's outputs.
+using Engine = std::function<std::vector<float>(std::vector<float> &)>;
+Engine torch_engine(Policy &policy);
+Engine cuda_engine(const Policy &policy);  // it throws if there is no GPU

@@ -1,0 +1,253 @@
+"""Sweeps, presets of one's own, validation, tasks, tests and reports."""
+
+import csv
+import io
+import json
+import signal
+import sys
+
+import pytest
+import yaml
+from processes import ALONE, ENVS, Run, until
+
+from rollcast.experiments.evaluation import evaluate
+from rollcast.experiments.overrides import parse, sweep
+from rollcast.experiments.presets import compose
+from rollcast.experiments.reports import compare, find_studies
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.tables import as_csv, as_latex
+from rollcast.runtime.errors import RollcastError
+
+QUICK = "training.steps=512", "layout.envs=inline"
+
+
+def test_a_sweep_is_the_cross_product_and_has_a_limit():
+    points = sweep(["a=1,2", "b=[1,2],[3]", "c='p,q'", "d=é"])
+    assert [parse(words) for words in points][1] == {"a": 1, "b": [3], "c": "p,q", "d": "é"}
+    assert len(points) == 4
+    with pytest.raises(RollcastError, match="10,000 jobs"):
+        sweep(["a=range(1000000000000)"])
+
+
+def test_noop_checks_every_job_and_starts_nothing(shell):
+    jobs = "-m", "agent=ppo,dqn", "agent.epochs=2", "environment.id=CartPole-v1,CartPool-v1"
+    output = shell.run(*ALONE, *jobs, "num_replicas=2", "executor=noop", status=1)
+    counts = map(output.count, ("can start", "no key agent.epochs", "Did you mean CartPole"))
+    assert list(counts) == [2, 4, 2] and not (shell.folder / "runs").exists()
+
+
+def test_a_failed_job_stops_no_other_and_only_it_is_run_again(shell):
+    source = "import gymnasium, os\ndef make(needs):\n    os.stat(needs)\n"
+    source += "    return gymnasium.make('CartPole-v1')"
+    (shell.folder / "my.py").write_text(source)
+    jobs = (
+        "-m",
+        "environment.id=my.py:make",
+        "environment.kwargs.needs=later,my.py",
+        "num_replicas=2",
+        "seed=5",
+    )
+    output = shell.run(*ALONE, *jobs, "training.steps=1024", "layout.envs=inline", status=1)
+    assert "2 failed" in output and "2 done" in output and "FileNotFoundError" in output
+    (folder,) = shell.folder.glob("runs/default/*/*")
+    done = Run(folder / "config-1/replica-1")
+    before = (done.path / "summary.json").stat().st_mtime_ns
+    assert yaml.safe_load((done.path / "config.yaml").read_text())["seed"] == 6
+
+    (shell.folder / "later").touch()
+    assert shell.run(*ALONE, "--resume", folder, "executor=debug").count("2 done") == 2
+    assert (done.path / "summary.json").stat().st_mtime_ns == before
+    assert (
+        Run(folder / "config-0/replica-1").summary["weights_sha256"]
+        == done.summary["weights_sha256"]
+    )
+    assert shell.run("rollcast", "test", "--episodes=3").count("results are in") == 4
+    assert "The curves are in" in shell.run("rollcast", "info")
+    rows = json.loads(shell.run("rollcast", "info", "--format=json"))
+    assert [(row["runs"], row["steps"]) for row in rows] == [(2, 1024)] * 2 and rows[0][
+        "test ci95"
+    ] >= 0
+
+
+def test_ctrl_c_saves_the_running_jobs_and_leaves_the_rest_queued(shell):
+    endless = "training.steps=null", "training.target_return=null", "layout.envs=inline"
+    command = shell.start(*ALONE, "num_replicas=2", "executor.cpus=999", *endless, "run_dir=sweep")
+    until((shell.folder / "sweep/config-0/replica-0/progress.csv").exists)
+    assert (
+        compare(find_studies([str(shell.folder / "sweep")]), "steps", None)[0]["state"]
+        == "1 queued, 1 running"
+    )
+    command.send_signal(signal.SIGINT)
+    assert "1 queued, 1 stopped" in command.finish(130)
+
+
+def test_a_run_is_repeated_from_its_folder_and_records_its_origin(shell):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    (
+        shell.run(*git, "init"),
+        shell.run(*git, "commit", "--allow-empty", "--no-gpg-sign", "-m", "Start"),
+    )
+    first = shell.train("agent=a2c", "seed=4", "agent.lr=0.01", *QUICK)
+    (origin,) = first.read("origin.json")["starts"]
+    assert origin["git"] == {
+        "commit": shell.run("git", "rev-parse", "HEAD").strip(),
+        "modified": False,
+    }
+    assert "gymnasium" in origin["packages"]
+    assert (
+        shell.train("--config-path", first.path).summary["weights_sha256"]
+        == first.summary["weights_sha256"]
+    )
+    longer = compose({"config_path": str(first.path), "training.steps": 9000})
+    assert (longer.seed, longer.agent.lr, longer.agent.schedule_steps) == (4, 0.01, None)
+    assert compose({"config_path": str(first.path), "agent": "dqn"}).agent.n_step == 20
+
+
+def test_users_keep_presets_of_their_own(tmp_path):
+    files = {
+        "environment/heavy.yaml": "\ufeffextends: pendulum\r\nkwargs: {g: 20}\r\n",
+        "agent/careful.yml": "extends: sac\nlr: 1e-5\ntau: 0.5",
+        "training/short.yaml": "# @package _global_\ntraining: {steps: 7}\nseed: 3",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    typed = "environment=heavy", "agent=careful", "training=short", "testing=all", "agent.tau=0.1"
+    config = compose(parse(typed) | {"config_dir": str(tmp_path)})
+    assert (config.environment.id, config.environment.kwargs) == ("Pendulum-v1", {"g": 20})
+    assert (config.agent.name, config.agent.lr, config.agent.tau, config.agent.gamma) == (
+        "sac",
+        1e-5,
+        0.1,
+        0.98,
+    )
+    assert (config.training.steps, config.seed, config.testing.tasks) == (7, 3, ["*/test"])
+    assert compose({"agent": str(tmp_path / "agent/careful.yml")}).agent.name == "sac"
+    with pytest.raises(RollcastError, match="Did you mean csmith"):
+        compose({"training": "csmth"})
+
+
+def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
+    tasks = "training.tasks=a/train", "training.validation.tasks=a/validation", "testing=all"
+    sizes = (
+        "agent.unroll=16",
+        "training.steps=512",
+        "training.validation.every_steps=256",
+        "checkpoint.keep=1",
+    )
+    run = shell.train(
+        f"environment.id={ENVS}:Chores", *tasks, *sizes, "testing.after_training=true"
+    )
+    assert {length for _, _, length, _ in run.episodes} == {1, 2}
+    with (run.path / "validation.csv").open() as file:
+        scores = [(float(row["mean_return"]), int(row["steps"])) for row in csv.DictReader(file)]
+    folder = RunFolder(run.path)
+    assert len(scores) == 2 and folder.checkpoint().tally.steps == max(scores)[1]
+    assert json.loads((folder.checkpoint().path / "validation.json").read_text())["lengths"] == [3]
+
+    results, kept = evaluate(folder, {})
+    assert (
+        kept and results["lengths"] == [4, 9, 6] and results["tasks"][1]["info"]["words"] == "did 9"
+    )
+    assert results["sets"]["a/test"]["geometric_means"] == {"size_ratio": pytest.approx(6)}
+    drawn = {"testing.stochastic": True, "testing.episodes_per_task": 20, "testing.max_tasks": 1}
+    results, kept = evaluate(folder, drawn, "512")
+    assert (
+        not kept and results["lengths"] == [4] * 20 + [6] * 20 and len(set(results["returns"])) > 2
+    )
+    assert evaluate(folder, drawn, "last")[1]
+    with pytest.raises(RollcastError, match=r"Choose from .*512.*best, last"):
+        evaluate(folder, {}, "7")
+    with pytest.raises(RollcastError, match="Did you mean a/test"):
+        evaluate(folder, {"testing.tasks": "a/tset"})
+
+    server = shell.serve(
+        f"{ENVS}:Chores", "--kwarg=sets=false", "--envs=2", "--workers=1", "--isolate"
+    )
+    served = {"environment.servers": server.address, "testing.tasks": [5, 2, 8]}
+    assert evaluate(folder, served)[0]["lengths"] == [5, 2, 8]
+
+
+def test_an_early_best_outlives_the_checkpoints_after_it(shell):
+    """The environment pays less at each validation."""
+    source = """
+import gymnasium as gym, pathlib
+class Fading(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+    def reset(self, seed=None, options=None):
+        return 0, {}
+    def step(self, action):
+        validations = pathlib.Path("run/validation.csv").read_bytes().splitlines()
+        return 0, -len(validations), True, False, {}
+"""
+    (shell.folder / "fading.py").write_text(source)
+    limits = (
+        "agent.unroll=8",
+        "training.steps=192",
+        "training.validation.every_steps=64",
+        "checkpoint.keep=1",
+    )
+    shell.run(*ALONE, "environment.id=fading.py:Fading", *limits, "executor=debug", "run_dir=run")
+    kept = sorted(path.name for path in (shell.folder / "run/checkpoints").iterdir())
+    assert kept == ["best-000000000064", "step-000000000192"]
+
+
+def fake_run(path, seed, lr, curve):
+    path.mkdir()
+    run = RunFolder(path)
+    run.write_config(compose({"seed": seed, "agent.lr": lr}))
+    run.write_result("summary.json", {"stop_reason": "steps" if curve else "error"})
+    (path / "train.log").touch()
+    rows = [f"{steps},{steps * lr},{value}" for steps, value in curve or [(1, -999)]]
+    (path / "progress.csv").write_text(
+        "\n".join(["time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean", *rows])
+    )
+
+
+def test_runs_that_differ_in_seed_are_averaged_at_equal_steps_or_seconds(tmp_path):
+    fake_run(tmp_path / "a", 0, 1.0, [(0, 0), (100, 10), (200, 99)])
+    fake_run(tmp_path / "b", 1, 1.0, [(0, 0), (100, 14)])
+    fake_run(tmp_path / "c", 2, 1.0, None)
+    fake_run(tmp_path / "d", 0, 0.25, [(0, 0), (200, 40)])
+    studies = find_studies([str(tmp_path)])
+    both, one = compare(studies, "steps", None)
+    assert (
+        both["configuration"] == "ppo on CartPole-v1 agent.lr=1.0"
+        and both["state"] == "2 done, 1 failed"
+    )
+    assert (both["steps"], both["return"], one["return"], one["return ci95"]) == (100, 12, 20, None)
+    assert both["return ci95"] == pytest.approx(
+        12.706 * 2, rel=1e-4
+    )  # t of one degree, times the error
+    assert [row["return"] for row in compare(studies, "seconds", None)] == [6, 40]
+
+
+def test_text_stays_text_in_a_spreadsheet_and_in_latex():
+    rows = [{"name": "=1+1 a_b 5% \\input{x}", "return": -2.5, "return ci95": 0.5}]
+    assert list(csv.reader(io.StringIO(as_csv(rows))))[1] == ["'" + rows[0]["name"], "-2.5", "0.5"]
+    assert r"a\_b 5\% \textbackslash{}input\{x\} & -2.500 $\pm$ 0.500" in as_latex(rows)
+
+
+SCRIPT = """
+import gymnasium as gym
+from rollcast.experiments import load_policy, train
+
+class Mirror(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(3, start=1)
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(1, 4))
+        return self.shown, {}
+    def step(self, action):
+        return 1, float(action == self.shown), True, False, {}
+
+first = train("training.steps=64", {"agent": {"unroll": 8}}, environment=Mirror)
+run = train("training.steps=3000", "agent.lr=0.01", environment=Mirror, seed=1)
+assert first.path != run.path and run.summary["steps"] == 3072
+print("chose", load_policy(run).predict([1, 2, 3], deterministic=True)[0])
+assert train("training.steps=256", "layout.ranks=2").summary["ranks"] == 2
+"""
+
+
+def test_a_script_trains_an_environment_of_its_own(shell):
+    assert "chose [1 2 3]" in shell.run(sys.executable, "-c", SCRIPT)

@@ -1,0 +1,139 @@
+"""Ordering LLVM's passes."""
+
+import os
+import signal
+from contextlib import closing
+
+import pytest
+from processes import needs
+
+from rollcast.envserver.envs.llvm import features
+from rollcast.envserver.envs.llvm.compiler import Optimisation
+from rollcast.envserver.envs.llvm.ordering import PassOrdering, reward_for
+from rollcast.envserver.envs.llvm.passes import PASSES
+from rollcast.envserver.envs.llvm.programs import Programs
+
+pytestmark = needs("clang", "opt", "csmith", "llvm-stress", root=False)
+
+DIAMOND = """; a module
+define i32 @f(i32 %0) {
+  %2 = icmp eq i32 %0, 0
+  br i1 %2, label %"a b", label %4
+
+"a b":
+  %3 = add nsw i32 %0, 1
+  br label %4
+
+4:
+  %5 = phi i32 [ %3, %"a b" ], [ %0, %1 ]
+  %6 = tail call i32 @f(i32 %5)
+  ret i32 %6
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def test_autophase_counts_a_small_function_as_by_hand():
+    counts = dict(
+        zip(features.AUTOPHASE, features.autophase(features.bodies(DIAMOND)), strict=True)
+    )
+    ones = "onePred onePredOneSuc oneSuccessor twoPred twoSuccessor BB03Phi BBNumArgsLo"
+    ones += " BeginPhi returnInt CriticalCount UncondBranches binaryConstArg numConstZeroes"
+    ones += " numConstOnes add call icmp phi ret TotalMemInst TotalFuncs"
+    others = {
+        "BBNoPhi": 2,
+        "BranchCount": 2,
+        "br": 2,
+        "NumEdges": 3,
+        "const32Bit": 2,
+        "BlockLow": 3,
+    }
+    others |= {"TotalBlocks": 3, "TotalInsts": 7, "ArgsPhi": 2}
+    assert {name: n for name, n in counts.items() if n} == dict.fromkeys(ones.split(), 1) | others
+    assert len(counts) == 56 and features.AUTOPHASE[51] == "TotalInsts"
+
+
+@pytest.mark.parametrize("task", ["csmith/6", "llvm-stress/1"])
+def test_counts_from_text_equal_llvms_own_after_every_pass(task):
+    program = Optimisation(Programs(0, None, ()).prepare(task)[0].read_bytes())
+    for name in PASSES:
+        blocks = [block for function in program.module.functions for block in function.blocks]
+        opcodes = [instruction.opcode for block in blocks for instruction in block.instructions]
+        total, counted_blocks, _, *each = features.instcount(features.bodies(program.text))
+        assert (total, counted_blocks, each) == (
+            len(opcodes),
+            len(blocks),
+            list(map(opcodes.count, features.OPCODES)),
+        )
+        program.run(name)
+        program.module.verify()
+
+
+@pytest.mark.parametrize("logarithmic", [True, False])
+def test_rewards_add_up_to_one_at_oz(logarithmic):
+    assert reward_for(900, 400, 900, 100, logarithmic) + reward_for(
+        400, 100, 900, 100, logarithmic
+    ) == pytest.approx(1)
+    assert reward_for(100, 2100, 200, 100, False) == pytest.approx(-1 - 0.019)
+
+
+@pytest.mark.parametrize(
+    ("observation", "size"),
+    [
+        ("autophase", 56),
+        ("autophase-with-history", 92),
+        ("instcount", 70),
+        ("instcount-with-history", 106),
+    ],
+)
+def test_a_crash_costs_one_episode(observation, size):
+    with closing(PassOrdering(observation)) as env:
+        env.reset(options={"task": "llvm-stress/2"})
+        assert env.step(list(PASSES).index("sroa"))[0] in env.observation_space
+        os.kill(env._compiler.pid, signal.SIGKILL)
+        _, reward, terminated, truncated, info = env.step(0)
+        assert (reward, terminated, truncated, info["crashed"], info["passes"]) == (
+            0,
+            False,
+            True,
+            True,
+            "sroa",
+        )
+        assert env.reset(options={"task": "llvm-stress/2"})[0].shape == (size,)
+        assert [env.step(0)[2] for _ in range(45)] == [False] * 44 + [True]
+
+
+def test_a_folder_is_split_trained_on_and_reported_program_by_program(shell):
+    shell.environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
+    (folder := shell.folder / "my programs").mkdir()
+    (folder / "one.c").write_text(
+        "static int g(int x) { return x + 0; }\nint f(int x) { int y = g(x); return y * 1; }"
+    )
+    (folder / "two.ll").write_text(DIAMOND)
+    shell.run("opt", folder / "two.ll", "-o", folder / "three.bc")
+    sets = Programs(0, str(folder), ()).sets
+    assert (
+        sorted(task for use in ("train", "validation", "test") for task in sets[f"folder/{use}"])
+        == sets["folder/all"]
+    )
+    sizes = "environment.count=2", "training.steps=90", "agent.minibatch=45"
+    run = shell.train(
+        "environment=llvm", f"environment.kwargs.folder={folder}", "training=folder", *sizes
+    )
+    output = shell.run("rollcast", "test", run.path, "testing.tasks=folder/all")
+    assert "Validation at 90 steps: return" in run.output
+    assert (
+        "folder/all: 3 episodes" in output
+        and "geometric mean of instruction_count_reduction" in output
+    )
+    for task in run.read("test-results.json")["tasks"]:
+        info = task["info"]
+        assert len(info["passes"].split(",")) == 45 and info["passes"] in output
+        assert (
+            info["instruction_count_reduction"]
+            == info["instruction_count_oz"] / info["instruction_count_final"]
+        )
