@@ -1,13 +1,15 @@
 """Times Rollcast and Stable-Baselines3 in turn on the same work. Use an otherwise idle machine."""
 
 import argparse
+import subprocess
 import sys
 from itertools import product
 from operator import truediv
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from runs import output_of, summary_of, table_row, trained
+from runs import composed, peak_megabytes, summary_of, table_row, training
 from workloads import WORKLOADS
 
 from rollcast.runtime.machine import usable_cores
@@ -15,23 +17,42 @@ from rollcast.runtime.machine import usable_cores
 LAYOUTS = {"Rollcast": [], "`lag=0`": ["layout.lag=0"], "`envs=inline`": ["layout.envs=inline"]}
 
 
-def time_peer(name: str, *settings: str) -> float:
-    peer = str(Path(__file__).with_name("peer.py"))
-    return float(output_of(sys.executable, peer, name, *settings).split()[-1])
+class Timing(NamedTuple):
+    speed: float
+    megabytes: float
+
+
+def time_peer(name: str, *settings: str) -> Timing:
+    command = sys.executable, str(Path(__file__).with_name("peer.py")), name, *settings
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        megabytes = peak_megabytes(process)
+        return Timing(float(process.stdout.read().split()[-1]), megabytes)
 
 
 def best_peer_settings(name: str) -> tuple[str, str]:
     """Try each thread count, and a process per environment where a step costs enough for it."""
     work, cores = WORKLOADS[name], len(usable_cores())
     threads = sorted({cores, *(2**power for power in range(cores.bit_length()))})
-    vectors = ["dummy", "subprocess"] if work.preset == "pong" else ["dummy"]
-    rounds = str(max(3, work.rounds // 3))
+    vectors = ["dummy", "subprocess"] if work.has_pixels else ["dummy"]
+    rounds = str(max(2, work.rounds // 3))
     return max(product(map(str, threads), vectors), key=lambda s: time_peer(name, *s, rounds))
 
 
-def time_rollcast(name: str, layout: list[str]) -> float:
-    with trained([*WORKLOADS[name].settings, *layout]) as run:
-        return summary_of(run)["steps_per_second"]
+def time_rollcast(name: str, layout: list[str]) -> Timing:
+    with training([*WORKLOADS[name].settings, *layout]) as (process, run):
+        megabytes = peak_megabytes(process)
+        return Timing(summary_of(run)["steps_per_second"], megabytes)
+
+
+def floor_of(name: str) -> float:
+    """Return the speed if its parts, each timed on one thread, filled every core with no wire."""
+    work = WORKLOADS[name]
+    one = "ranks=1", "threads=1", "envs=inline", "inference=cpu", "learning=cpu", "replay=cpu"
+    whole = f"environment.group_size={work.envs}"
+    parts = composed([*work.settings, whole, *(f"layout.{key}" for key in one)])["primitives"]
+    each_step = "env step", "inference"
+    ms = sum(part["ms"] * (work.unroll if part["primitive"] in each_step else 1) for part in parts)
+    return 1000 * work.envs * work.unroll * len(usable_cores()) / ms
 
 
 def main() -> None:
@@ -42,17 +63,20 @@ def main() -> None:
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
 
-    table_row("Workload", "Stable-Baselines3", *LAYOUTS)
-    table_row("---", *["--:"] * (1 + len(LAYOUTS)))
+    table_row("Workload", "Stable-Baselines3", *LAYOUTS, "Floor", "Peak MB, peer / Rollcast")
+    table_row("---", *["--:"] * (3 + len(LAYOUTS)))
     for name in arguments.workloads or WORKLOADS:
         settings, turns = best_peer_settings(name), []
         for _ in range(arguments.pairs):
             peer = time_peer(name, *settings)
             turns.append([peer, *(time_rollcast(name, layout) for layout in LAYOUTS.values())])
-            print(name, *settings, *(f"{speed:.0f}" for speed in turns[-1]), file=sys.stderr)
-        peers, *ours = zip(*turns, strict=True)
+            print(name, *settings, *(f"{t.speed:.0f}" for t in turns[-1]), file=sys.stderr)
+        sides = list(zip(*turns, strict=True))
+        peers, *ours = ([timing.speed for timing in side] for side in sides)
+        ours.append([floor_of(name)] * len(peers))
         cells = [f"{median(s):,.0f} ({median(map(truediv, s, peers)):.2f}x)" for s in ours]
-        table_row(f"`{name}`", f"{median(peers):,.0f}", *cells)
+        peaks = (f"{max(timing.megabytes for timing in side):,.0f}" for side in sides[:2])
+        table_row(f"`{name}`", f"{median(peers):,.0f}", *cells, " / ".join(peaks))
 
 
 if __name__ == "__main__":

@@ -5,13 +5,16 @@ usage: peer.py WORKLOAD THREADS dummy|subprocess [ROUNDS]
 
 import sys
 import time
+from functools import partial
 
+import gymnasium as gym
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.atari_wrappers import MaxAndSkipEnv, WarpFrame
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
-from workloads import WORKLOADS
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
+from workloads import WORKLOADS, Workload
 
 
 class Stopwatch(BaseCallback):
@@ -35,19 +38,37 @@ class Stopwatch(BaseCallback):
         return (last_steps - first_steps) / (last_time - first_time)
 
 
+def tetris(env_id: str) -> gym.Env:
+    import gym_tetris.actions
+    from nes_py.wrappers import JoypadSpace
+
+    game = gym.make(env_id, disable_env_checker=True)
+    return WarpFrame(MaxAndSkipEnv(JoypadSpace(game, gym_tetris.actions.SIMPLE_MOVEMENT), 4))
+
+
+def make_envs(work: Workload, vector: str) -> VecEnv:
+    how = {"seed": 0, "vec_env_cls": {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}[vector]}
+    if work.preset == "pong":
+        return VecFrameStack(make_atari_env(f"ale_py:{work.env_id}", work.envs, **how), 4)
+    if work.preset == "tetris":
+        return VecFrameStack(make_vec_env(partial(tetris, work.env_id), work.envs, **how), 4)
+    return make_vec_env(work.env_id, work.envs, **how)
+
+
 def main(name: str, threads: str, vector: str, rounds: str = "") -> None:
     work = WORKLOADS[name]
     work = work._replace(rounds=int(rounds or work.rounds))
     torch.set_num_threads(int(threads))
-    kind = {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}[vector]
-    if work.preset == "pong":
-        games = make_atari_env(f"ale_py:{work.env_id}", work.envs, seed=0, vec_env_cls=kind)
-        policy, env = "CnnPolicy", VecFrameStack(games, 4)
+    env, stopwatch = make_envs(work, vector), Stopwatch()
+    policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
+    both = {"batch_size": work.minibatch, "device": "cpu", "seed": 0}
+    if work.agent == "dqn":
+        sizes = {"train_freq": work.unroll, "gradient_steps": work.passes, "buffer_size": 100_000}
+        network = {"net_arch": [256, 256]}
+        model = DQN(policy, env, learning_starts=0, policy_kwargs=network, **sizes, **both)
     else:
-        policy, env = "MlpPolicy", make_vec_env(work.env_id, work.envs, seed=0, vec_env_cls=kind)
-    sizes = {"n_steps": work.unroll, "batch_size": work.minibatch, "n_epochs": work.epochs}
-    stopwatch = Stopwatch()
-    PPO(policy, env, device="cpu", seed=0, **sizes).learn(work.steps, stopwatch)
+        model = PPO(policy, env, n_steps=work.unroll, n_epochs=work.passes, **both)
+    model.learn(work.steps, stopwatch)
     env.close()
     print(stopwatch.steps_per_second)
 

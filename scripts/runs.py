@@ -5,10 +5,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+_SAMPLED_EVERY_S = 1.0
 ROLLCAST = sys.executable, "-m", "rollcast.cli.main"
 
 
@@ -44,6 +47,30 @@ def trained(overrides: Sequence[str]) -> Iterator[Path]:
 def finish(process: subprocess.Popen) -> None:
     if process.wait():
         sys.exit(f"This failed: {process.args}")
+
+
+def peak_megabytes(process: subprocess.Popen) -> float:
+    """Wait for it to end. Memory that its processes share is counted once."""
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+            peak = max(peak, sum(member.memory_full_info().pss for member in family))
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_SAMPLED_EVERY_S)
+    finish(process)
+    return peak / 1e6
+
+
+def speed_of(overrides: Sequence[str]) -> float:
+    with trained(overrides) as run:
+        return summary_of(run)["steps_per_second"]
+
+
+def composed(overrides: Sequence[str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        out = f"--out={folder}/mapping.json"
+        return json.loads(output_of(*ROLLCAST, "compose", *overrides, "--json", out))
 
 
 def summary_of(run: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from runs import summary_of, table_row, trained
+from runs import speed_of, table_row
 
 STEPS_A_WORKER, ROUNDS = 64, 8
 WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
@@ -31,8 +31,7 @@ def speed(ranks: int, workers: int, count: int, overrides: list[str]) -> float:
         *("agent.minibatch=null", "agent.epochs=4", "training.target_return=null"),
         f"training.steps={ROUNDS * unroll * count}",
     ]
-    with trained([*settings, *overrides]) as run:
-        return summary_of(run)["steps_per_second"]
+    return speed_of([*settings, *overrides])
 
 
 def plot(results: dict[str, dict[int, float]], out: str) -> None:

@@ -9,9 +9,11 @@ class Workload(NamedTuple):
     envs: int
     unroll: int
     minibatch: int
-    epochs: int
+    passes: int
+    """PPO's epochs over a round, or DQN's updates after one."""
     rounds: int
     """How many are run. The first is not timed."""
+    agent: str = "ppo"
     overrides: tuple[str, ...] = ()
 
     @property
@@ -19,13 +21,21 @@ class Workload(NamedTuple):
         return self.rounds * self.envs * self.unroll
 
     @property
+    def has_pixels(self) -> bool:
+        return self.preset != "cartpole"
+
+    @property
     def settings(self) -> list[str]:
+        passes = f"agent.epochs={self.passes}"
+        if self.agent == "dqn":
+            passes = f"agent.updates_per_step={self.passes / (self.envs * self.unroll)}"
         return [
+            f"agent={self.agent}",
             f"environment={self.preset}",
             f"environment.count={self.envs}",
             f"agent.unroll={self.unroll}",
             f"agent.minibatch={self.minibatch}",
-            f"agent.epochs={self.epochs}",
+            passes,
             f"training.steps={self.steps}",
             "training.target_return=null",
             *self.overrides,
@@ -33,9 +43,12 @@ class Workload(NamedTuple):
 
 
 _CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31)
+_NO_WARM_UP = "agent.warmup_steps=0", "agent.hidden=[256,256]"
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
     "cartpole-ppo-scalar": _CARTPOLE._replace(overrides=("environment.vectorize=scalar",)),
     "cartpole-ppo-small": Workload("cartpole", "CartPole-v1", 8, 32, 256, 20, rounds=101),
+    "cartpole-dqn": Workload("cartpole", "CartPole-v1", 8, 32, 64, 128, 41, "dqn", _NO_WARM_UP),
     "pong-ppo": Workload("pong", "PongNoFrameskip-v4", 8, 128, 256, 4, rounds=9),
+    "tetris-ppo": Workload("tetris", "TetrisA-v3", 8, 128, 256, 4, rounds=7),
 }
