@@ -37,8 +37,10 @@ def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for typed, value in pairs:
             value = value.strip() if isinstance(value, str) else value
-            if found.setdefault(key := known.get(folded(typed), typed), value) != value:
+            value = int(value) if isinstance(value, float) and value.is_integer() else value
+            if (key := known.get(folded(typed), typed)) in found and found[key] != value:
                 raise RollcastError(f"{file}: {key} has two values. Keep one.")
+            found[key] = value
         return found
 
     try:

@@ -86,6 +86,7 @@ def test_columns_may_be_in_any_order(saved):
     ("old", "new", "words"),
     [
         ("3,3,2,4", "3,x,2,4", "pt, line 3: RP-insert is 'x'"),
+        (",RP-update", "My table\n,RP-update", "pt, line 1: there must be one column 'RP-update'"),
         ("GPU8,1", "GPU7,1", "pt, line 4: each row needs a device name"),
         (",LN,", ",Learn,", "pt, line 1: there must be one column 'LN'"),
         ("0.5,4E", "0,5,4E", "bw, line 2: it has more cells"),
@@ -116,7 +117,9 @@ def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
     pearls = saved("m.json", '\ufeff{"learner": " gpu2",\r\n "ds": "CPU", "RM": "cpu"}')
     layout = compose({"layout.mapping": pearls, "layout.replay": "opencl"}).layout
     assert (layout.learning, layout.replay) == ("cuda:1", "opencl")
-    config = compose({"algo_spec": saved("a.json", ALGORITHM), "agent.minibatch": 8})
+    config = compose(
+        {"algo_spec": saved("a.json", ALGORITHM | {"replay_size": 900.0}), "agent.minibatch": 8}
+    )
     agent = config.agent
     assert (agent.name, agent.prioritized, agent.minibatch, agent.hidden) == (
         "dqn",
@@ -140,6 +143,7 @@ def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
         ("layout.mapping", '{\n"RM": "CPU",,}', "line 2"),
         ("layout.mapping", {"format": 2}, "Upgrade"),
         ("algo_spec", ALGORITHM | {"batch_size_t": "many"}, "batch_size_t is 'many'"),
+        ("algo_spec", ALGORITHM | {"in_dim": float("nan")}, "in_dim is nan"),
         ("algo_spec", {"alg": "DQN"}, "has no batch_size_t"),
     ],
 )

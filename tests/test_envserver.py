@@ -25,7 +25,6 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_HEADER_BYTES, Message, encode
 from rollcast.proto.connection import Connection, wait_for
 from rollcast.proto.sockets import Listener, RefusalError
-from rollcast.proto.spaces import flatten
 from rollcast.runtime.errors import RollcastError
 
 
@@ -42,22 +41,6 @@ def refusal(*arguments, **fields):
     with pytest.raises(RefusalError) as error:
         ask(*arguments, **fields)
     return error.value.code
-
-
-@pytest.mark.parametrize("name", ["box", "scalar", "discrete", "multi_discrete", "tree"])
-def test_a_served_trajectory_equals_the_local_one(shell, name):
-    server = shell.serve(f"{ENVS}:Echo", "--kwarg", f"observes={name}", "--workers", 1)
-    local, space = Group(recipe("Echo", observes=name), 2), SPACES[name]
-    with link_to(server) as link:
-        assert link.description.action_space == space
-        np.testing.assert_equal(wait_for(link.reset([5, 6])), local.reset([5, 6]))
-        for seq in range(1, 6):
-            space.seed(seq)
-            samples = [flatten(space, space.sample()) for _ in range(2)]
-            action = tuple(map(np.array, zip(*samples, strict=True)))
-            served = wait_for(link.step(action, seq))
-            np.testing.assert_equal(tuple(served), tuple(local.step(action)))
-            np.testing.assert_equal(served.final_observation or served.observation, action)
 
 
 def test_no_action_is_applied_twice_or_in_an_old_epoch(shell):

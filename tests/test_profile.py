@@ -125,3 +125,9 @@ def test_a_damaged_summary_names_its_line(tmp_path, old, new, words):
     )
     with pytest.raises(RollcastError, match=words or "no section"):
         read_summary(str(file))
+
+
+def test_a_summary_with_semicolons_is_not_taken_for_an_empty_one(tmp_path):
+    (file := tmp_path / "summary.csv").write_text(SUMMARY.replace(",", ";"))
+    with pytest.raises(RollcastError, match="with commas between"):
+        read_summary(str(file))

@@ -26,7 +26,7 @@ class DenseStack:
         ]
         self._layers = np.array(rows, np.int64)
         self._parameters = parameters
-        self._width, self._units, self._taped = width, widths[-1], sum(widths[1:])
+        self._units, self._taped = widths[-1], sum(widths[1:])
         # BLAS repacks the weights for every block, so large weights want few blocks.
         self._block = 128 if parameters.size < 32_768 else 1024
 

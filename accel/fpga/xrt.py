@@ -59,14 +59,14 @@ def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
     titles = {folded(title): name for name, (title, _, _) in _SECTIONS.items()}
     summary: dict[str, list[dict[str, Any]]] = {name: [] for name in _SECTIONS}
     starts = [(n, titles[key]) for n, line in enumerate(lines) if (key := _title(line)) in titles]
-    if not starts:
+    tables = [(name, list(takewhile(_is_in_a_table, lines[n + 1 :]))) for n, name in starts]
+    if not any(table for _, table in tables):
         raise RollcastError(
-            f"{file} has no section of an XRT profile summary, such as `Kernel Execution`. Give "
+            f"{file} has no table of an XRT profile summary, such as `Kernel Execution`. Give "
             "the profile_summary.csv that XRT wrote, with commas between its cells."
         )
-    for start, name in starts:
-        if table := list(takewhile(_is_in_a_table, lines[start + 1 :])):
-            summary[name] += [_row(name, table[0], line) for line in table[1:]]
+    for name, table in tables:
+        summary[name] += [_row(name, table[0], line) for line in table[1:]]
     return summary
 
 

@@ -28,9 +28,8 @@ class Hop(NamedTuple):
 
 
 def read_latencies(file: str) -> dict[str, Latencies]:
-    header, rows = _table(file, may_lack_a_name=True)
     names = [*_PRIMITIVES, *(f"RPLN-{name}" for name in _PRIMITIVES)]
-    columns = [header.column(name) for name in names]
+    header, columns, rows = _table(file, names, may_lack_a_name=True)
     cells = [*map(folded, header.cells), ""]  # an unnamed last column has been trimmed away
     first = cells.index("device" if "device" in cells else "")
     devices = {}
@@ -45,8 +44,7 @@ def read_latencies(file: str) -> dict[str, Latencies]:
 
 
 def read_links(file: str) -> dict[frozenset[str], Hop]:
-    header, rows = _table(file)
-    pair, latency, bandwidth = map(header.column, (_PAIR, _LATENCY, _BANDWIDTH))
+    _, (pair, latency, bandwidth), rows = _table(file, [_PAIR, _LATENCY, _BANDWIDTH])
     links: dict[frozenset[str], Hop] = {}
     for row in rows:
         if len(ends := folded(row.text(pair)).upper().split(",")) != 2:
@@ -59,14 +57,18 @@ def read_links(file: str) -> dict[frozenset[str], Hop]:
     return links
 
 
-def _table(file: str, may_lack_a_name: bool = False) -> tuple[Line, list[Line]]:
+def _table(
+    file: str, names: list[str], may_lack_a_name: bool = False
+) -> tuple[Line, list[int], list[Line]]:
+    """Return its header, the places of the named columns, and its rows."""
     if len(lines := list(read_lines(file))) < 2:
         raise RollcastError(f"{file} has no rows. Give a header, and a row for each device.")
     header, *rows = lines
+    columns = [header.column(name) for name in names]
     for row in rows:
         if len(row.cells) > len(header.cells) + (may_lack_a_name and "" not in header.cells):
             raise row.error(
                 "it has more cells than the header. Write decimals with a point, and put commas "
                 "only between cells."
             )
-    return header, rows
+    return header, columns, rows
