@@ -1,6 +1,7 @@
 """`rollcast compose`."""
 
 import json
+import sys
 from argparse import Namespace
 from typing import Any
 
@@ -24,12 +25,14 @@ def run(arguments: Namespace) -> int:
         raise RollcastError("Planning from tables needs both --latencies and --links.")
     else:
         result = measure(settings)
-    write_mapping(arguments.out, result["mapping"])
+    if kept := write_mapping(arguments.out, result["mapping"]):
+        print(f"The {arguments.out} that was there is now {kept}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
         (_show_planned if arguments.latencies else _show_measured)(result)
-        print(f"Wrote {arguments.out}. Train with layout.mapping={arguments.out}")
+        hint = "" if result.get("cannot_run") else f" Train with layout.mapping={arguments.out}"
+        print(f"Wrote {arguments.out}.{hint}")
     return 0
 
 

@@ -36,6 +36,8 @@ def run(arguments: Namespace) -> int:
             print(f"error: {folder.path}: {explain(error)}", file=sys.stderr)
             failed = True
             continue
+        if arguments.episodes and "tasks" in results:
+            print("Each task is played instead of --episodes. See testing.max_tasks.")
         print(report_test(results, each_task=len(runs) == 1))
         print(f"The results {'were already' if kept else 'are'} in {folder.path / RESULTS}")
     return int(failed)

@@ -9,9 +9,9 @@ from rollcast.experiments.executing import execute, rehearse
 from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, parse, sweep
 from rollcast.experiments.reports import compare, find_studies
-from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.run_folder import SWEEP, RunFolder
 from rollcast.experiments.starting import as_a_rank, start
-from rollcast.experiments.sweeps import SWEEP, Job, Sweep, check, list_jobs
+from rollcast.experiments.sweeps import Job, Sweep, check, json_ready, list_jobs
 from rollcast.experiments.tables import as_text
 from rollcast.runtime.errors import RollcastError
 
@@ -71,9 +71,21 @@ def _sweep_of(jobs: list[Job]) -> Sweep:
             and config.run_dir
             and (folder := Path(config.run_dir).expanduser()).joinpath(SWEEP).exists()
         ):
-            return Sweep.open(folder)
+            return _the_same(Sweep.open(folder), jobs)
         return Sweep.create(jobs, config)
     raise problems[0]
+
+
+def _the_same(begun: Sweep, jobs: list[Job]) -> Sweep:
+    def typed(jobs: list[Job]) -> list[Settings]:
+        return [job.settings | {"resume": True} for job in jobs]
+
+    if typed(begun.jobs) != typed(json_ready(jobs)):
+        raise RollcastError(
+            f"{begun.path} holds a sweep with other settings. Give a new run_dir, or go on with "
+            f"that one by --resume {begun.path}."
+        )
+    return begun
 
 
 def _run_sweep(jobs: Sweep, overrides: Settings) -> int:

@@ -22,6 +22,12 @@ from rollcast.proto.stacking import push_frame, stack_frames
 from rollcast.proto.steps import Step, join_steps
 from rollcast.runtime.errors import RollcastError
 
+_MODES = {
+    name: mode
+    for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
+    for name in (mode, mode.name, mode.value)
+}
+
 
 def group_sizes(offers: Sequence[Offer], count: int) -> list[tuple[Offer, int]]:
     """Return a group for each worker, with the servers filled in proportion to what they offer."""
@@ -51,7 +57,7 @@ class RemoteVectorEnv(VectorEnv):
         connect_timeout_s: float = 5.0,
         step_timeout_s: float = 300.0,
     ) -> None:
-        if (mode := AutoresetMode(autoreset_mode)) is AutoresetMode.DISABLED:
+        if (mode := _MODES.get(autoreset_mode)) is None:
             raise RollcastError("A server resets by itself. Ask for NEXT_STEP or SAME_STEP.")
         if render_mode not in (None, "rgb_array"):
             raise RollcastError(f"render_mode is {render_mode!r}. Use rgb_array or None.")
@@ -155,6 +161,7 @@ class RemoteVectorEnv(VectorEnv):
         """An environment that cannot render is shown by its observation."""
         if self.render_mode is None:
             return None
+        self._require_open()
         if self._seq < 0:
             raise gym.error.ResetNeeded("Call reset() first.")
         parts = wait_for_all([link.pictures() for link in self._links])
@@ -167,9 +174,12 @@ class RemoteVectorEnv(VectorEnv):
     def _groups(self) -> Any:
         return zip(self._links, self._rows, strict=True)
 
-    def _ask(self, requests: list[Any]) -> list[Any]:
+    def _require_open(self) -> None:
         if self.closed:
             raise gym.error.ClosedEnvironmentError("This environment has been closed.")
+
+    def _ask(self, requests: list[Any]) -> list[Any]:
+        self._require_open()
         self._sound = False  # some groups may step, and others not
         replies = wait_for_all(requests)
         self._seq, self._sound = self._seq + 1, True
@@ -177,8 +187,13 @@ class RemoteVectorEnv(VectorEnv):
 
     def _action_leaves(self, actions: Any) -> Leaves:
         spaces = self._description.action_leaves
-        given = zip(flatten(self.single_action_space, actions), spaces, strict=True)
+        given = list(zip(flatten(self.single_action_space, actions), spaces, strict=True))
         leaves = tuple(np.asarray(leaf, space.dtype) for leaf, space in given)
+        for leaf, (typed, _) in zip(leaves, given, strict=True):
+            if leaf is not typed and leaf.dtype.kind != "f" and not np.array_equal(leaf, typed):
+                raise RollcastError(
+                    f"{typed!r:.80} are not whole numbers of {self.action_space}. Round them."
+                )
         if [leaf.shape for leaf in leaves] != [(self.num_envs, *space.shape) for space in spaces]:
             raise RollcastError(
                 f"The actions have the shapes {[leaf.shape for leaf in leaves]}. "

@@ -270,7 +270,10 @@ def main():
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warnings are for the run
             signal.signal(number, signal.SIG_IGN)
     sys.path[0] = os.getcwd()
-    server = Server(options.env, options.kwargs, options.max_episode_steps, options.envs)
+    try:
+        server = Server(options.env, options.kwargs, options.max_episode_steps, options.envs)
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {error}. Install it for {sys.executable}, or check {options.env}.")
     socket = zmq.Context().socket(zmq.ROUTER)
     socket.bind(options.bind)
     print(

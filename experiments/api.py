@@ -7,6 +7,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, flatten, parse
 from rollcast.experiments.run_folder import RunFolder
@@ -40,7 +42,7 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     settings: Settings = {}
     for given in (*overrides, keys):
         settings |= parse([given]) if isinstance(given, str) else flatten(given)
-    settings |= {key: fspath(x) for key, x in settings.items() if isinstance(x, PathLike)}
+    settings = {key: _plain(value) for key, value in settings.items()}
     for key in ("environment", "environment.id"):
         if callable(settings.get(key)):
             settings = _lending(settings.pop(key), settings)
@@ -62,6 +64,16 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     if status:
         raise RollcastError(f"The run failed. See {folder.path / 'train.log'}.")
     return Run(folder.path.absolute())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(part) for key, part in value.items()}
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _lending(factory: Callable[..., Any], settings: Settings) -> Settings:

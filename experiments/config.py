@@ -61,7 +61,7 @@ def validate(data: dict[str, Any]) -> Config:
     if not isinstance(data.get("agent"), dict):
         raise RollcastError("`agent` must be a section with a `name`, such as ppo.")
     agent_config = find_agent(str(data["agent"].get("name"))).Config
-    keys = [*_keys(Config), *_keys(agent_config, "agent.")]
+    keys = list(dict.fromkeys([*_keys(Config), *_keys(agent_config, "agent.")]))
     try:
         agent = agent_config.model_validate(data["agent"])
     except ValidationError as error:

@@ -33,6 +33,7 @@ _TESTABLE = (
     "agent.name",
     "agent.network",
 )
+_MAKE_THE_ENVIRONMENT = {"id", "kwargs", "wrappers", "max_episode_steps"}
 _RATIOS = "_reduction", "_ratio"
 
 
@@ -49,9 +50,14 @@ def evaluate(
     key = hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
     # A server may serve something else by now, and a bitstream may have been built again.
     keeps = not (again or config.environment.servers or config.layout.bitstream)
+    keeps &= not config.environment.kwargs.get("folder")  # nor are a user's programs in the key
     if keeps and (kept := read_json(run.path / RESULTS)) and kept.get("key") == key:
         return kept, True
     results = score(config, checkpoint, config.testing, "test") | {"key": key}
+    results["environment_settings"] = json.loads(
+        config.environment.model_dump_json(include=_MAKE_THE_ENVIRONMENT)
+    )
+    results["stochastic"] = config.testing.stochastic
     run.write_result(RESULTS, results)
     return results, False
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from rollcast.deploy import slurm
 from rollcast.experiments.config import Config
 from rollcast.experiments.overrides import Settings
+from rollcast.experiments.presets import compose
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.experiments.starting import start
 from rollcast.experiments.sweeps import Job, Sweep, check
@@ -23,6 +24,17 @@ from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.signals import StopRequest, deferred_stop
 
 _POLL_S = 0.05
+_MAY_CHANGE = (
+    "executor.",
+    "checkpoint.",
+    "layout.actors.",
+    "layout.workers.",
+    "environment.servers.",
+    "environment.max_restarts.",
+    "environment.step_timeout_s.",
+    "environment.connect_timeout_s.",
+    "trace.",
+)
 _STOPPED = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)}
 
 
@@ -50,7 +62,10 @@ def execute(sweep: Sweep, overrides: Settings) -> int:
     """Return the exit status."""
     sweep = Sweep(sweep.path.absolute(), sweep.jobs, sweep.working_folder)
     folder = sweep.working_folder if Path(sweep.working_folder).is_dir() else "."
+    _check_overrides(overrides)
     with RunFolder(sweep.path).locked(), chdir(folder), deferred_stop() as stop:
+        if "noop" in (overrides.get("executor"), overrides.get("executor.type")):
+            return rehearse([job for job in sweep.jobs if sweep.run_of(job).state != "done"])
         tasks = list(_unfinished(sweep, overrides))
         submitted = [task for task in tasks if task.config.executor.type == "slurm"]
         for task in (task for task in tasks if task.config.executor.type in ("slurm", "debug")):
@@ -71,6 +86,18 @@ def execute(sweep: Sweep, overrides: Settings) -> int:
             for job in sweep.jobs
         )
     )
+
+
+def _check_overrides(overrides: Settings) -> None:
+    """A sweep's jobs stay comparable, so only how they are run may change."""
+    for key in overrides:
+        if not f"{key}.".startswith(_MAY_CHANGE):
+            raise RollcastError(
+                f"{key} cannot change when a sweep is resumed, but only "
+                f"{', '.join(name.rstrip('.') for name in _MAY_CHANGE)}. Start a new sweep, or "
+                "resume one of its runs by its own folder."
+            )
+    compose(overrides)  # or a slip would be taken for every job's failure
 
 
 def _unfinished(sweep: Sweep, overrides: Settings) -> Iterator[_Task]:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from rollcast.deploy.composer.mappings import read_mapping
 from rollcast.experiments.algo_specs import from_fgym, from_pearl, is_pearls
@@ -49,12 +51,14 @@ def expand(settings: Settings) -> Settings:
 
 
 def _under(lower: Settings, upper: Settings) -> Settings:
-    """Choosing a preset drops what `lower` says of another."""
+    """Choosing a preset drops what `lower` says of another, if it names one."""
     dropped: tuple[str, ...] = ()
-    if "environment" in upper:
-        dropped += ("environment.",)
-    was = lower.get("agent", lower.get("agent.name"))
-    if upper.get("agent", was) != was:
+    was = (
+        lower.get("environment") or lower.get("environment.id") or lower.get("environment.servers")
+    )
+    if was and upper.get("environment", was) != was:
+        dropped += ("environment.", "training.target_return")
+    if (was := lower.get("agent", lower.get("agent.name"))) and upper.get("agent", was) != was:
         dropped += ("agent.",)
     return {key: value for key, value in lower.items() if not key.startswith(dropped)} | upper
 
@@ -125,9 +129,9 @@ def _repeated(path: str, typed: Settings) -> Settings:
 
 def _parse(file: Path, text: str) -> dict[str, Any]:
     try:
-        document = yaml.safe_load(text) or {}
-    except (yaml.YAMLError, RecursionError) as error:
+        document = OmegaConf.to_container(OmegaConf.create(text))  # it reads 1e5, and no key twice
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise RollcastError(f"{file} is not valid YAML. Put this right: {error}") from None
     if not isinstance(document, dict):
         raise RollcastError(f"{file} must hold lines of `key: value`.")
-    return document
+    return {str(key): x for key, x in document.items() if x is not None or key not in _GROUPS}

@@ -46,7 +46,7 @@ class TrainedPolicy:
         description, stack = self._description, self._description.stack
         try:
             given = list(map(np.asarray, flatten(description.observation_space, observation)))
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, ValueError):
             raise self._misfit("something else") from None
         spaces = description.observation_leaves[: len(given)]
         shapes = [(stack,) * (stack > 1) + space.shape for space in spaces]

@@ -14,8 +14,8 @@ import numpy as np
 
 from rollcast.experiments.evaluation import RESULTS
 from rollcast.experiments.overrides import Settings, flatten
-from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.sweeps import SWEEP, Sweep
+from rollcast.experiments.run_folder import SWEEP, RunFolder
+from rollcast.experiments.sweeps import Sweep
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 
@@ -127,12 +127,18 @@ def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[
 
 
 def _test_scores(study: Study) -> dict[str, list[float]]:
-    """A task set is scored by its first ratio, if it has one."""
+    """A task set is scored by its first ratio, if it has one. Unlike tests are kept apart."""
     scores: dict[str, list[float]] = {}
-    for results in filter(None, (read_json(run.path / RESULTS) for run in study.runs)):
+    for run in study.runs:
+        if run.state == "failed" or not (results := read_json(run.path / RESULTS)):
+            continue
+        made = results["environment_settings"].items()
+        changes = [f"{k}={x}" for k, x in made if x != study.settings.get(f"environment.{k}")]
+        how = " ".join([*changes, *["stochastic"] * results["stochastic"]])
         for name, own in results.get("sets", {"test": results}).items():
+            title = (name if name.endswith("test") else f"test {name}") + (how and f" ({how})")
             score = next(iter(own["geometric_means"].values()), own["mean_return"])
-            scores.setdefault(name if name.endswith("test") else f"test {name}", []).append(score)
+            scores.setdefault(title, []).append(score)
     return scores
 
 

@@ -20,6 +20,7 @@ from rollcast.viewer.runs import read_live
 
 FORMAT = 1
 """Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
+SWEEP = "sweep.json"
 SLURM_JOB = "slurm-job.json"
 _LOCK, _FAILURE = ".lock", "failure.txt"
 
@@ -68,7 +69,8 @@ class RunFolder:
     def find_one(cls, text: str) -> Self:
         """Return the run at a path, or the only one below it."""
         path = Path(text).expanduser()
-        if cls(path).exists or (path / _LOCK).exists():  # the second is one that is starting
+        is_starting = (path / _LOCK).exists() and not (path / SWEEP).exists()
+        if cls(path).exists or is_starting:
             return cls(path)
         match sorted(found.parent for found in path.glob("**/config.yaml")):
             case [only]:

@@ -11,11 +11,9 @@ from rollcast.experiments.config import Config
 from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, check_job_count
 from rollcast.experiments.resuming import configure
-from rollcast.experiments.run_folder import FORMAT, RunFolder, dated_folder, unwritable
+from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json, write_json
-
-SWEEP = "sweep.json"
 
 
 class Job(NamedTuple):
@@ -52,7 +50,18 @@ def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:
         for replica in range(int(replicas)):
             own = settings | {"seed": int(seed) + replica, "num_replicas": 1}
             jobs.append(Job(f"config-{number}/replica-{replica}", label, own))
+    _refuse_twins(jobs)
     return jobs
+
+
+def _refuse_twins(jobs: list[Job]) -> None:
+    seen: dict[str, Job] = {}
+    for job in jobs:
+        if (twin := seen.setdefault(repr(sorted(job.settings.items())), job)) is not job:
+            raise RollcastError(
+                f"{twin.folder} and {job.folder} would be the same run, with seed "
+                f"{job.settings['seed']}. Sweep each value once, and seeds num_replicas apart."
+            )
 
 
 @dataclass(frozen=True)

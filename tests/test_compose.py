@@ -6,6 +6,7 @@ import pytest
 
 from rollcast.deploy.composer import fpga_model
 from rollcast.deploy.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
+from rollcast.deploy.composer.mappings import write_mapping
 from rollcast.deploy.composer.pearl import Traffic, rank_pairings, storage_ms
 from rollcast.deploy.composer.tables import read_latencies, read_links
 from rollcast.experiments.composing import plan_from_tables
@@ -113,6 +114,12 @@ def test_planning_writes_pearls_mapping_and_marks_what_is_not_here(shell, saved)
     assert (written["RM"], written["Learner"]) == ("CPU", "GPU7")
 
 
+def test_a_mapping_is_never_written_over(saved, tmp_path):
+    file = saved("m.json", "by hand")
+    assert write_mapping(file, {"ranks": 2}).read_text() == "by hand"
+    assert write_mapping(file, {"ranks": 2}) is None and len(list(tmp_path.iterdir())) == 2
+
+
 def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
     pearls = saved("m.json", '\ufeff{"learner": " gpu2",\r\n "ds": "CPU", "RM": "cpu"}')
     layout = compose({"layout.mapping": pearls, "layout.replay": "opencl"}).layout
@@ -141,6 +148,7 @@ def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
         ("layout.mapping", {"Learner": "FPGA"}, "only acts on an FPGA"),
         ("layout.mapping", {"Lerner": "CPU"}, "Did you mean Learner"),
         ("layout.mapping", '{\n"RM": "CPU",,}', "line 2"),
+        ("layout.mapping", {"ranks": 0}, "file.json: ranks is 0"),
         ("layout.mapping", {"format": 2}, "Upgrade"),
         ("algo_spec", ALGORITHM | {"batch_size_t": "many"}, "batch_size_t is 'many'"),
         ("algo_spec", ALGORITHM | {"in_dim": float("nan")}, "in_dim is nan"),

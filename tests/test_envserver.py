@@ -151,7 +151,8 @@ def test_an_isolated_group_steps_as_a_plain_one_does(name):
         for _ in range(12):
             action = (seen[-1].argmax(axis=1) if name == "Recall" else np.zeros(2, np.int64),)
             ours, theirs = apart.step(action), together.step(action)
-            np.testing.assert_equal(tuple(ours), (*theirs[:-1], list(theirs.episodes)))
+            np.testing.assert_equal(ours[:6], theirs[:6])
+            np.testing.assert_equal(ours.episodes, theirs.episodes)
             seen = ours.observation
         np.testing.assert_equal(tuple(apart.look([1])[0]), tuple(together.look([1])[0]))
 

@@ -15,6 +15,7 @@ from rollcast.experiments.overrides import parse, sweep
 from rollcast.experiments.presets import compose
 from rollcast.experiments.reports import compare, find_studies
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.sweeps import list_jobs
 from rollcast.experiments.tables import as_csv, as_latex
 from rollcast.runtime.errors import RollcastError
 
@@ -62,11 +63,19 @@ def test_a_failed_job_stops_no_other_and_only_it_is_run_again(shell):
         == done.summary["weights_sha256"]
     )
     assert shell.run("rollcast", "test", "--episodes=3").count("results are in") == 4
+    assert "holds 4 runs" in shell.run("rollcast", "profile", folder, status=1)
+    for slip in ("training.steps=9", "executor.nodez=2"):
+        assert "error: " in shell.run(*ALONE, "--resume", folder, slip, status=1)
     assert "The curves are in" in shell.run("rollcast", "info")
     rows = json.loads(shell.run("rollcast", "info", "--format=json"))
     assert [(row["runs"], row["steps"]) for row in rows] == [(2, 1024)] * 2 and rows[0][
         "test ci95"
     ] >= 0
+
+
+def test_a_sweep_that_would_repeat_a_seed_is_refused():
+    with pytest.raises(RollcastError, match="same run, with seed 1"):
+        list_jobs([("", {"seed": seed, "num_replicas": 2}) for seed in (0, 1)])
 
 
 def test_ctrl_c_saves_the_running_jobs_and_leaves_the_rest_queued(shell):
@@ -125,6 +134,24 @@ def test_users_keep_presets_of_their_own(tmp_path):
     assert compose({"agent": str(tmp_path / "agent/careful.yml")}).agent.name == "sac"
     with pytest.raises(RollcastError, match="Did you mean csmith"):
         compose({"training": "csmth"})
+
+
+def test_a_users_own_file_keeps_what_it_says_under_a_preset(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        "agent: {gamma: 0.5}\ntraining: {steps: 1e5}\nlayout:"
+    )
+    config = compose({"config_path": str(file), "agent": "a2c"})
+    assert (config.agent.gamma, config.training.steps) == (0.5, 100_000)
+    file.write_text("environment: {id: CartPole-v1}\ntraining: {target_return: 7}")
+    assert compose({"config_path": str(file), "environment": "acrobot"}).training.target_return != 7
+    for text, words in [
+        ("seed: 1\nseed: 2", "duplicate key seed"),
+        ("7", "mine.yaml"),
+        ("[]", "key"),
+    ]:
+        file.write_text(text)
+        with pytest.raises(RollcastError, match=words):
+            compose({"config_path": str(file)})
 
 
 def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
@@ -221,6 +248,13 @@ def test_runs_that_differ_in_seed_are_averaged_at_equal_steps_or_seconds(tmp_pat
     )  # t of one degree, times the error
     assert [row["return"] for row in compare(studies, "seconds", None)] == [6, 40]
 
+    for name, limit, mean in [("a", None, 60), ("b", 5, 5), ("c", None, 0)]:
+        how = {"environment_settings": {"max_episode_steps": limit}, "stochastic": False}
+        results = how | {"mean_return": mean, "geometric_means": {}}
+        RunFolder(tmp_path / name).write_result("test-results.json", results)
+    both, _ = compare(studies, "steps", None)
+    assert (both["test"], both["test (max_episode_steps=5)"]) == (60, 5)
+
 
 def test_text_stays_text_in_a_spreadsheet_and_in_latex():
     rows = [{"name": "=1+1 a_b 5% \\input{x}", "return": -2.5, "return ci95": 0.5}]
@@ -229,7 +263,7 @@ def test_text_stays_text_in_a_spreadsheet_and_in_latex():
 
 
 SCRIPT = """
-import gymnasium as gym
+import gymnasium as gym, numpy as np
 from rollcast.experiments import load_policy, train
 
 class Mirror(gym.Env):
@@ -241,7 +275,7 @@ class Mirror(gym.Env):
     def step(self, action):
         return 1, float(action == self.shown), True, False, {}
 
-first = train("training.steps=64", {"agent": {"unroll": 8}}, environment=Mirror)
+first = train("training.steps=64", {"agent": {"unroll": np.int64(8)}}, environment=Mirror)
 run = train("training.steps=3000", "agent.lr=0.01", environment=Mirror, seed=1)
 assert first.path != run.path and run.summary["steps"] == 3072
 print("chose", load_policy(run).predict([1, 2, 3], deterministic=True)[0])

@@ -71,7 +71,7 @@ def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
         space.seed(rows)
         for _ in range(5):
             seen, starts = space.sample(), rng.random(rows) < 0.3
-            leaves = zip(flatten(space, seen), leaf_spaces(frame), strict=True)
+            leaves = zip(flatten(frame, seen), leaf_spaces(frame), strict=True)
             typed = (leaf.astype(own.dtype) for leaf, own in leaves)
             fed, masks = dict(zip(names, typed, strict=False)), None
             if "action_mask" in names:

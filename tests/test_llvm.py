@@ -116,10 +116,8 @@ def test_a_folder_is_split_trained_on_and_reported_program_by_program(shell):
     (folder / "two.ll").write_text(DIAMOND)
     shell.run("opt", folder / "two.ll", "-o", folder / "three.bc")
     sets = Programs(0, str(folder), ()).sets
-    assert (
-        sorted(task for use in ("train", "validation", "test") for task in sets[f"folder/{use}"])
-        == sets["folder/all"]
-    )
+    uses = [sets[f"folder/{use}"] for use in ("train", "validation", "test")]
+    assert uses == [["folder/two.ll"], ["folder/one.c"], ["folder/three.bc"]]
     sizes = "environment.count=2", "training.steps=90", "agent.minibatch=45"
     run = shell.train(
         "environment=llvm", f"environment.kwargs.folder={folder}", "training=folder", *sizes

@@ -123,7 +123,7 @@ def test_a_damaged_summary_names_its_line(tmp_path, old, new, words):
     (file := tmp_path / "summary.csv").write_text(
         SUMMARY.replace(old, new) if words else "a,b\n1,2"
     )
-    with pytest.raises(RollcastError, match=words or "no section"):
+    with pytest.raises(RollcastError, match=words or "no table"):
         read_summary(str(file))
 
 

@@ -92,7 +92,7 @@ def old_python(shell):
     quietly = {"PYENV_VERSION": "3.8", "UV_PYTHON_DOWNLOADS": "never"}
     if shell.start("uv", "venv", "--python=3.8", "old", **quietly).wait():
         shell.run("uv", "venv", f"--python={sys.executable}", "old")
-    shell.run("uv", "pip", "install", "--python=old", "gym==0.23.1", "pyzmq", "msgpack")
+    shell.run("uv", "pip", "install", "--python=old", "gym==0.24.1", "pyzmq", "msgpack")
     return shell.folder / "old/bin/python"
 
 

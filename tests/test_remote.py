@@ -79,10 +79,14 @@ def test_cartpole_takes_gymnasiums_wrappers_renders_and_passes_its_checker(shell
         assert list(counted.return_queue) == list(counted.length_queue) != []
         with pytest.raises(RollcastError, match="shapes"):
             remote.step(np.zeros(3, int))
+        with pytest.raises(RollcastError, match="whole numbers"):
+            remote.step([0.9] * 4)
         with pytest.raises(RollcastError, match="Another run holds"):
             RemoteEnv(address, connect_timeout_s=0.2)
+    with pytest.raises(gym.error.ClosedEnvironmentError):
+        remote.render()
     with pytest.raises(RollcastError, match="offer 4"):
-        RemoteVectorEnv(address, 5)
+        RemoteVectorEnv(address, 5, autoreset_mode="SAME_STEP")
     with RemoteEnv(address) as one:
         check_env(one)
 

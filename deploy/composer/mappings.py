@@ -1,9 +1,14 @@
 """`mapping.json`: a layout to run. PEARL's names are read too."""
 
+import itertools
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from rollcast.deploy.layout import LayoutConfig
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.files import check_format, write_json
 from rollcast.runtime.reading import read_object
@@ -44,11 +49,29 @@ def read_mapping(file: str) -> dict[str, Any]:
         if problem := why_not(key, str(layout[key])):
             raise RollcastError(f"{file}: {typed} is {value}, but {problem}. Write CPU.")
     layout.pop("storage", None)
+    try:
+        LayoutConfig.model_validate(layout)
+    except ValidationError as error:
+        first = error.errors()[0]
+        rule = first["msg"].removeprefix("Value error, ").lower()
+        raise RollcastError(
+            f"{file}: {first['loc'][0]} is {first['input']!r:.40}, but {rule}."
+        ) from None
     return layout
 
 
-def write_mapping(file: str, mapping: dict[str, Any]) -> None:
+def write_mapping(file: str, mapping: dict[str, Any]) -> Path | None:
+    """A file that was there may have been edited by hand. Return where it is kept, if so."""
+    path, document, kept = Path(file).expanduser(), {"format": FORMAT, **mapping}, None
     try:
-        write_json(Path(file).expanduser(), {"format": FORMAT, **mapping})
+        before = path.read_bytes() if path.is_file() else None
+        if before is not None:
+            spare = (path.with_name(f"{path.name}.{n}") for n in itertools.count(1))
+            shutil.copyfile(path, kept := next(name for name in spare if not name.exists()))
+        write_json(path, document)
+        if kept and before == path.read_bytes():
+            kept.unlink()
+            return None
+        return kept
     except OSError as error:
         raise RollcastError(f"Cannot write {file}: {error.strerror}. Give another --out.") from None

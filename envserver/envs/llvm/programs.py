@@ -27,12 +27,10 @@ class Programs:
         self.sets: dict[str, list[str]] = {}
         for generator in ("csmith", "llvm-stress"):
             seeds = range(2 * _HELD_OUT + generated)
-            self.sets |= split(generator, [f"{generator}/{seed}" for seed in seeds], _HELD_OUT)
+            self.sets |= _split(generator, [f"{generator}/{seed}" for seed in seeds])
         if self._files:
-            shuffled = sorted(
-                self._files, key=lambda name: hashlib.sha256(os.fsencode(name)).digest()
-            )
-            self.sets |= split("folder", shuffled, max(1, len(shuffled) // 10))
+            for name in sorted(self._files):
+                self.sets.setdefault(f"folder/{_use_of(name)}", []).append(name)
             self.sets["folder/all"] = sorted(self._files)
 
     def prepare(self, task: str) -> tuple[Path, Path]:
@@ -74,10 +72,16 @@ class Programs:
         return _output_of("opt", str(file))
 
 
-def split(name: str, tasks: list[str], held_out: int) -> dict[str, list[str]]:
-    parts = tasks[:held_out], tasks[held_out : 2 * held_out], tasks[2 * held_out :]
+def _split(name: str, tasks: list[str]) -> dict[str, list[str]]:
+    parts = tasks[:_HELD_OUT], tasks[_HELD_OUT : 2 * _HELD_OUT], tasks[2 * _HELD_OUT :]
     named = zip(("test", "validation", "train"), parts, strict=True)
     return {f"{name}/{use}": part for use, part in named if part}
+
+
+def _use_of(name: str) -> str:
+    """By its name alone, so that adding files never moves one that was trained on into a test."""
+    digest = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest())
+    return ("test", "validation", "train", "train", "train")[digest % 5]
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
