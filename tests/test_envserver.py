@@ -95,7 +95,8 @@ def spoiled(draw, message):
                 [b""],
             )
         case "field":
-            header[draw(st.sampled_from(["kind", "id", *message.fields]))] = draw(JUNK)
+            name = draw(st.sampled_from(["kind", "id", *message.fields]))
+            header[name] = draw(JUNK.filter(lambda value: (name, value) != ("seeds", [None])))
         case "array":
             header["arrays"], buffers = [["action.0", "<i8", [1]]], [bytes(8)]
             header["arrays"][0][draw(st.integers(0, 2))] = draw(JUNK)
@@ -124,7 +125,7 @@ def test_every_spoiled_message_gets_an_error_and_the_server_serves_on(shell):
             peer.socket.send_multipart(data.draw(spoiled(message)))
             assert peer.socket.poll(30_000)
             reply = peer.receive()
-            assert (reply.kind, reply.fields["code"]) == ("error", "bad_request")
+            assert (reply.kind, reply.fields.get("code")) == ("error", "bad_request")
 
         refuses()
         assert ask(worker, "step", action, **seat, seq=1).arrays["reward"] == [1]
