@@ -249,7 +249,8 @@ def leave_with_parent(address):
     """Whoever supervises this writes a byte to stop it, or dies and so closes the pipe."""
     if not os.read(0, 1):
         shutil.rmtree(os.path.dirname(address[len("ipc://") :]), ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)
+    leads = os.getpgrp() == os.getpid()  # if so, the group is what the simulator has started
+    (os.killpg if leads else os.kill)(os.getpid(), signal.SIGKILL)
 
 
 def main():

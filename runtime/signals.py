@@ -1,10 +1,12 @@
 """Turns signals into requests that a loop honours when it is safe to."""
 
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from threading import current_thread, main_thread
+from threading import Timer, current_thread, main_thread
+from typing import Any
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
 SAVE_SIGNAL = signal.SIGUSR1
@@ -34,8 +36,19 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
         else:
             request.signal = number
 
-    with handling(note):
-        yield request
+    def swallowed(lost: Any) -> None:
+        """Python drops an interrupt that lands in a finaliser, so that one is sent again."""
+        if lost.exc_type is not KeyboardInterrupt:
+            return usual(lost)
+        request.at_once = True
+        Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+
+    usual, sys.unraisablehook = sys.unraisablehook, swallowed
+    try:
+        with handling(note):
+            yield request
+    finally:
+        sys.unraisablehook = usual
 
 
 @contextmanager

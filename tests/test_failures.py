@@ -249,3 +249,21 @@ def test_ranks_that_are_waiting_for_a_server_can_be_stopped(shell):
     until(lambda: len(list(Path(shell.environment["TMPDIR"]).glob("rollcast-*"))) == 2)
     command.terminate()
     assert command.wait(60) != 0 and "Traceback" not in command.output
+
+
+LOSES_A_SIGNAL = """
+import signal, time
+from rollcast.runtime.signals import deferred_stop
+class Finalised:
+    def __del__(self): signal.raise_signal(signal.SIGTERM)
+try:
+    with deferred_stop(at_once=True):
+        Finalised()
+        time.sleep(20)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_a_signal_that_lands_in_a_finaliser_still_stops(shell):
+    assert shell.run("python", "-c", LOSES_A_SIGNAL) == "stopped\n"

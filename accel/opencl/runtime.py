@@ -56,7 +56,8 @@ class OpenClRuntime(Runtime):
         except cl.Error as error:
             raise DeviceError(
                 f"{self.name} ({self.device.model}) cannot build kernels from source. An FPGA "
-                f"needs layout.bitstream, and PoCL needs `ld` on the PATH.\n{error}"
+                "needs layout.bitstream. PoCL needs `ld` on the PATH, and on a CPU that it calls "
+                f"'generic', your system's own build (Debian: pocl-opencl-icd).\n{error}"
             ) from None
 
     @cached_property
