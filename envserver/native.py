@@ -118,7 +118,20 @@ class NativeBatch:
         if not self._manner.infos:
             return []
         own = {key: x for key, x in info.items() if key not in ("final_obs", "final_info")}
+        if own and all(self._is_column(key, value) for key, value in own.items()):
+            rows = zip(*(column.tolist() for column in own.values()), strict=True)
+            return [dict(zip(own, row, strict=True)) for row in rows]
         return [_info_of(env, own) for env in range(self._env.num_envs)]
+
+    def _is_column(self, key: Any, value: Any) -> bool:
+        """Whether it is a number for each environment."""
+        return (
+            isinstance(value, np.ndarray)
+            and value.shape == (self._env.num_envs,)
+            and value.dtype.kind in "biuf"
+            and not str(key).startswith("_")
+            and key != "final_obs"
+        )
 
     def _copy(self, batch: Any, info: dict[str, Any]) -> Leaves:
         return self._typed(self.observer(batch, info, (self._env.num_envs,)))
@@ -136,11 +149,7 @@ class NativeBatch:
         return {
             str(key): np.where(info.get(f"_{key}", True), value, np.nan).astype(np.float64)
             for key, value in info.items()
-            if isinstance(value, np.ndarray)
-            and value.shape == (self._env.num_envs,)
-            and value.dtype.kind in "biuf"
-            and not str(key).startswith("_")
-            and key != "final_obs"
+            if self._is_column(key, value)
         }
 
 

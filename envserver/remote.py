@@ -22,6 +22,7 @@ from rollcast.proto.stacking import push_frame, stack_frames
 from rollcast.proto.steps import Step, join_steps
 from rollcast.runtime.errors import RollcastError
 
+_NUMBERS = {int}, {float}, {bool}
 _MODES = {
     name: mode
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
@@ -219,6 +220,12 @@ class RemoteVectorEnv(VectorEnv):
 
     def _batched(self, infos: list[dict]) -> dict[str, Any]:
         batch: dict[str, Any] = {}
+        if all(info.keys() == infos[0].keys() for info in infos):  # as a rule, and far quicker
+            columns = {key: [info[key] for info in infos] for key in infos[0]}
+            if all({*map(type, values)} in _NUMBERS for values in columns.values()):
+                for key, values in columns.items():
+                    batch[key], batch[f"_{key}"] = np.array(values), np.ones(len(infos), bool)
+                return batch
         for env, info in enumerate(infos):
             if info:
                 self._add_info(batch, info, env)

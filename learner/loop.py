@@ -167,7 +167,8 @@ class Loop:
             if event.kind == "fatal":
                 return self._with_first_fault(event.text)
             if event.kind == "news" or not self.incidents.is_new(event, self.tally.rounds):
-                self.reporter.tell(event.text, aloud=event.kind == "news")
+                # How a server ended says more than the lost connection, which may have come first.
+                self.reporter.tell(event.text, event.kind == "news" or event.symptom == "ended")
                 continue
             self._faults.append(event.text)
             if len(self._faults) > self.max_restarts:

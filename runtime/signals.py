@@ -38,10 +38,11 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
 
     def swallowed(lost: Any) -> None:
         """Python drops an interrupt that lands in a finaliser, so that one is sent again."""
-        if lost.exc_type is not KeyboardInterrupt:
-            return usual(lost)
-        request.at_once = True
-        Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+        if lost.exc_type is KeyboardInterrupt:
+            request.at_once = True
+            Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+        else:
+            usual(lost)
 
     usual, sys.unraisablehook = sys.unraisablehook, swallowed
     try:

@@ -39,6 +39,7 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
     stack = kwargs.pop("stack", 4)
     clip_reward = kwargs.pop("clip_reward", True)
     life_loss_terminates = kwargs.pop("life_loss_terminates", True)
+    threads = kwargs.pop("num_threads", 1)  # as a rule, a server's workers fill the cores
 
     def scalar() -> gym.Env:
         frames = gym.wrappers.AtariPreprocessing(raw(frameskip=1), frame_skip=skip)
@@ -48,10 +49,9 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
         from ale_py.vector_env import AtariVectorEnv
 
         _quieten()
-        # One thread, because a server spreads groups over its workers.
         games = AtariVectorEnv(
             num_envs=size,
-            num_threads=1,
+            num_threads=threads,
             frameskip=skip,
             stack_num=1,
             reward_clipping=False,

@@ -61,8 +61,7 @@ class Programs:
         if source == "llvm-stress":
             return _output_of("opt", given=_output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
         if source == "csmith":
-            with tempfile.TemporaryDirectory() as scratch:  # it leaves a file wherever it runs
-                program = _output_of("csmith", "--seed", seed, folder=scratch)
+            program = _output_apart("csmith", "--seed", seed)
             headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
             includes = [f"-I{folder}" for folder in headers]
             return _output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", given=program)
@@ -97,7 +96,12 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 @cache
 def _version_of(tool: str) -> bytes:
-    return _output_of(tool, "--version").strip().partition(b"\n")[0]
+    return _output_apart(tool, "--version").strip().partition(b"\n")[0]
+
+
+def _output_apart(*command: str) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:  # Csmith leaves a file wherever it runs
+        return _output_of(*command, folder=scratch)
 
 
 def _output_of(*command: str, given: bytes = b"", folder: str | None = None) -> bytes:
