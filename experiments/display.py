@@ -24,14 +24,22 @@ def fraction_done(tally: Tally, limits: TrainingConfig) -> float | None:
     return max((min(1.0, done / limit) for done, limit in pairs if limit), default=None)
 
 
-def status(tally: Tally, done: float | None) -> str:
+def seconds_left(tally: Tally, limits: TrainingConfig, speed: float) -> float | None:
+    waits = [limits.seconds - tally.seconds] if limits.seconds else []
+    for done, limit in (tally.steps, limits.steps), (tally.episodes, limits.episodes):
+        if done and limit:
+            waits.append(tally.steps * (limit / done - 1) / speed)
+    return max(0.0, min(waits)) if waits else None
+
+
+def status(tally: Tally, limits: TrainingConfig) -> str:
     parts = [f"{tally.steps:,} steps"]
     if tally.mean_return is not None:
         parts.append(f"return {tally.mean_return:,.1f}")
     if speed := tally.steps_per_second:
         parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
-        if done:
-            parts.append(f"{timedelta(seconds=round(tally.steps * (1 / done - 1) / speed))} left")
+        if (left := seconds_left(tally, limits, speed)) is not None:
+            parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
 
 
@@ -62,15 +70,14 @@ class Display:
 
     def show(self, tally: Tally) -> None:
         done, live = fraction_done(tally, self._limits), self._console.is_interactive
+        line = status(tally, self._limits)
         if live:
             total = None if done is None else 1
-            self._bar.update(
-                self._task, description=status(tally, done), completed=done, total=total
-            )
+            self._bar.update(self._task, description=line, completed=done, total=total)
             self._bar.start()
         if tally.seconds >= self._next_line_s:
             self._next_line_s = tally.seconds + _LINE_EVERY_S
-            (self.record if live else self.say)(status(tally, done))
+            (self.record if live else self.say)(line)
 
     def stop_bar(self) -> None:
         if self._bar.live.is_started:

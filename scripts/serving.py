@@ -71,9 +71,11 @@ def main() -> None:
     poles = partial(gym.make_vec, "CartPole-v1", 64, "async")
     scalar = "CartPole-v1", "--envs=64", "--vectorize=scalar"
     compare("64 scalar CartPoles, `AsyncVectorEnv`", poles, *scalar)
-    for count in (8, 32):
-        games = partial(AtariVectorEnv, "pong", count, num_threads=len(usable_cores()))
-        compare(f"{count} Pongs, ale-py's in this process", games, "pong", f"--envs={count}")
+    cores = len(usable_cores())
+    for count in (8, 32, 128):
+        games = partial(AtariVectorEnv, "pong", count, num_threads=cores)
+        threaded = "pong", f"--envs={count}", "--workers=1", f"--kwarg=num_threads={cores}"
+        compare(f"{count} Pongs, ale-py's in this process", games, *threaded)
     if differing := [env_id for env_id in SPACES if not is_faithful(env_id)]:
         sys.exit(f"FAIL: served trajectories differ for {', '.join(differing)}")
     print(f"\nServed trajectories equal the local ones for {', '.join(SPACES)}.")

@@ -43,12 +43,17 @@ class Workload(NamedTuple):
 
 
 _CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31)
-_NO_WARM_UP = "agent.warmup_steps=0", "agent.hidden=[256,256]"
+_PLAIN = (
+    "agent.warmup_steps=0",
+    "agent.hidden=[256,256]",
+    "agent.double=false",
+    "agent.dueling=false",
+)
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
     "cartpole-ppo-scalar": _CARTPOLE._replace(overrides=("environment.vectorize=scalar",)),
     "cartpole-ppo-small": Workload("cartpole", "CartPole-v1", 8, 32, 256, 20, rounds=101),
-    "cartpole-dqn": Workload("cartpole", "CartPole-v1", 8, 32, 64, 128, 41, "dqn", _NO_WARM_UP),
+    "cartpole-dqn": Workload("cartpole", "CartPole-v1", 8, 32, 64, 128, 41, "dqn", _PLAIN),
     "pong-ppo": Workload("pong", "PongNoFrameskip-v4", 8, 128, 256, 4, rounds=9),
     "tetris-ppo": Workload("tetris", "TetrisA-v3", 8, 128, 256, 4, rounds=7),
 }

@@ -13,6 +13,7 @@ from rollcast.agents.ppo import PPOConfig
 from rollcast.deploy.layout import Sizes, cores_per_rank, divide, seat_groups
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.roster import Roster
+from rollcast.experiments.display import status
 from rollcast.learner import checkpoints
 from rollcast.learner.collective import Solo
 from rollcast.learner.config import TrainingConfig
@@ -219,3 +220,20 @@ def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, save, name, content
     (path / name).write_text(contents)
     with pytest.raises(RollcastError, match=cause):
         _ = checkpoints.Checkpoint.open(path).weights
+
+
+@pytest.mark.parametrize(
+    ("limits", "left"),
+    [
+        ({"seconds": 100}, "0:01:10"),
+        ({"steps": 600}, "0:00:40"),
+        ({"episodes": 4}, "0:00:20"),
+        ({"steps": 600, "seconds": 40}, "0:00:10"),
+        ({"seconds": 25}, "0:00:00"),
+    ],
+)
+def test_the_time_left_is_that_to_the_nearest_limit(limits, left):
+    tally, episodes = Tally(), [Episode(0, 1.0, 1, 0)]
+    tally.add_round(100, episodes, seconds=20)
+    tally.add_round(100, episodes, seconds=30)
+    assert status(tally, TrainingConfig(**{"steps": None} | limits)).endswith(f" {left} left")

@@ -11,7 +11,7 @@ from rollcast.envserver.envs.llvm import features
 from rollcast.envserver.envs.llvm.compiler import Optimisation
 from rollcast.envserver.envs.llvm.ordering import PassOrdering, reward_for
 from rollcast.envserver.envs.llvm.passes import PASSES
-from rollcast.envserver.envs.llvm.programs import Programs
+from rollcast.envserver.envs.llvm.programs import Programs, _version_of
 
 pytestmark = needs("clang", "opt", "csmith", "llvm-stress", root=False)
 
@@ -135,3 +135,11 @@ def test_a_folder_is_split_trained_on_and_reported_program_by_program(shell):
             info["instruction_count_reduction"]
             == info["instruction_count_oz"] / info["instruction_count_final"]
         )
+
+
+def test_generating_a_program_leaves_nothing_in_the_working_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "work").mkdir()
+    monkeypatch.chdir(folder)
+    _version_of.cache_clear()
+    assert all(file.exists() for file in Programs(0, None, ()).prepare("csmith/6"))
+    assert not list(folder.iterdir())
