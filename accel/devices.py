@@ -26,6 +26,7 @@ class Device(NamedTuple):
     model: str
     memory: int
     handle: Any = None
+    driver: Any = None
 
 
 def find_devices(family: str) -> list[Device]:
@@ -54,6 +55,8 @@ def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = F
     # An FPGA runs only binaries, and a GPU is the best at kernels that are built here.
     for kind in ("accelerator", "gpu", "cpu") if binary else ("gpu", "cpu"):
         if best := [device for device in devices if device.kind == kind]:
+            # Another driver may offer the same hardware again.
+            best = [device for device in best if device.driver == best[0].driver]
             return best[neighbour % len(best)].name
     return devices[0].name
 
@@ -120,6 +123,7 @@ def _opencl_devices() -> list[Device]:
             f"{device.name.strip()}, {device.platform.name.strip()}",
             device.global_mem_size,
             device,
+            device.platform,
         )
         for n, device in enumerate(found)
     ]

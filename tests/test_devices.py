@@ -111,6 +111,12 @@ def test_auto_takes_gpus_in_turn_for_images_only(monkeypatch):
         choose_device("cuda:2", False)
 
 
+def test_ranks_share_out_one_drivers_devices_and_not_the_same_hardware_twice(monkeypatch):
+    offered = [Device(f"opencl:{n}", "gpu", "", 0, driver=name) for n, name in enumerate("aabb")]
+    monkeypatch.setattr(devices, "_opencl_devices", lambda: offered)
+    assert [choose_device("opencl", False, rank)[-1] for rank in range(4)] == list("0101")
+
+
 def test_devices_are_listed_and_an_absent_one_is_an_error(shell):
     listed = shell.run("rollcast", "devices", CUDA_VISIBLE_DEVICES="")
     assert re.search(r"(?s)^cpu .*\ncuda +There is no CUDA device.*\nopencl:0 ", listed)
