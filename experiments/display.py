@@ -32,13 +32,13 @@ def seconds_left(tally: Tally, limits: TrainingConfig, speed: float) -> float | 
     return max(0.0, min(waits)) if waits else None
 
 
-def status(tally: Tally, limits: TrainingConfig) -> str:
+def status(tally: Tally, limits: TrainingConfig | None) -> str:
     parts = [f"{tally.steps:,} steps"]
     if tally.mean_return is not None:
         parts.append(f"return {tally.mean_return:,.1f}")
     if speed := tally.steps_per_second:
         parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
-        if (left := seconds_left(tally, limits, speed)) is not None:
+        if limits and (left := seconds_left(tally, limits, speed)) is not None:
             parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
 
