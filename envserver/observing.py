@@ -14,6 +14,10 @@ class Observer:
         self.observation_space, self.action_space = observation_space, action_space
         self.leaves = leaf_spaces(observation_space)
         self.masked = False
+        self.plain_shape = (
+            observation_space.shape if type(observation_space) is spaces.Box else None
+        )
+        """An array of this shape is the only leaf as it stands, and needs no other check."""
         self._ranges = [
             (index, leaf.start, leaf.start + counts.reshape(leaf.shape) - 1)
             for index, leaf in enumerate(self.leaves)
@@ -23,7 +27,7 @@ class Observer:
     def look_for_mask(self, info: dict[str, Any]) -> None:
         """Call with the `info` of a reset. No space says whether there will be a mask."""
         if MASK_KEY in info and mask_size(self.action_space) and not self.masked:
-            self.masked = True
+            self.masked, self.plain_shape = True, None
             self.leaves.append(spaces.MultiBinary(mask_size(self.action_space)))
 
     def __call__(

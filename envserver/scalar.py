@@ -63,7 +63,7 @@ class ScalarBatch:
                 seen, reward[index], terminal, cut_short, info = env.step(choice)
             terminated[index], truncated[index] = terminal, cut_short
             if self._manner.infos:
-                infos.append(deepcopy(info))
+                infos.append(_snapshot(info))
             for key, value in info.items():
                 if isinstance(value, NUMBERS):
                     if str(key) not in numbers:
@@ -94,6 +94,9 @@ class ScalarBatch:
         return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self.observer.leaves)
 
     def _store(self, batch: Leaves, index: int, observation: Any, info: dict[str, Any]) -> None:
+        if type(observation) is np.ndarray and observation.shape == self.observer.plain_shape:
+            batch[0][index] = observation
+            return
         for rows, leaf in zip(batch, self.observer(observation, info), strict=True):
             rows[index] = leaf
 
@@ -106,6 +109,14 @@ class ScalarBatch:
         if self._is_leaf:
             return columns[0]
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
+
+
+def _snapshot(info: dict) -> dict:
+    """A deep copy costs as much as a CartPole's step, and numbers need none."""
+    for value in info.values():
+        if not isinstance(value, NUMBERS):
+            return deepcopy(info)
+    return dict(info)
 
 
 def _reset(env: gym.Env, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
