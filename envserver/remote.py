@@ -220,6 +220,8 @@ class RemoteVectorEnv(VectorEnv):
 
     def _batched(self, infos: list[dict]) -> dict[str, Any]:
         batch: dict[str, Any] = {}
+        if not any(infos):
+            return batch
         if all(info.keys() == infos[0].keys() for info in infos):  # as a rule, and far quicker
             columns = {key: [info[key] for info in infos] for key in infos[0]}
             if all({*map(type, values)} in _NUMBERS for values in columns.values()):

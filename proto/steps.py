@@ -63,10 +63,10 @@ def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -
 
 def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
     """Return none if the message has none."""
-    infos = from_plain(message.fields.get(name) or [])
+    infos = message.fields.get(name) or []
     if type(infos) is not list or (infos and [*map(type, infos)] != [dict] * rows):
         raise ProtocolError(f"`{name}` must be a list of {rows} maps.")
-    return infos
+    return from_plain(infos) if any(infos) else infos
 
 
 def step_to_message(step: Step) -> Message:
@@ -80,7 +80,8 @@ def step_to_message(step: Step) -> Message:
         fields["info"] = list(step.info)
         arrays["info"] = np.array(list(step.info.values()), _FLOAT)
     if step.infos:
-        fields |= {"infos": to_plain(step.infos), "reset_infos": to_plain(step.reset_infos)}
+        infos = to_plain(step.infos) if any(step.infos) else step.infos
+        fields |= {"infos": infos, "reset_infos": to_plain(step.reset_infos)}
     return Message("stepped", fields, arrays)
 
 
