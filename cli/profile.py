@@ -47,7 +47,9 @@ def _xrt(file: str, as_json: bool) -> None:
 def _run(target: str, as_json: bool) -> None:
     folder = RunFolder.find_one(target).path
     if not (profile := read_json(folder / PROFILE)):
-        raise RollcastError(f"{folder} has no {PROFILE}. Wait until the run has finished a round.")
+        raise RollcastError(
+            f"{folder} has no {PROFILE}. Its first round is not timed, so let it finish two."
+        )
     check_format(folder / PROFILE, profile, FORMAT)
     if as_json:
         print(

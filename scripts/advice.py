@@ -15,7 +15,7 @@ from rollcast.runtime.stopwatch import Stopwatch
 
 TURNS = 3
 _WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
-_BRIEFLY = "training.steps=null training.target_return=null training.seconds=5 layout.threads=1"
+_BRIEFLY = "training.steps=null training.target_return=null training.seconds=20 layout.threads=1"
 BOUND = {
     "environment": f"{_WAITING} agent.unroll=16 agent.minibatch=null",
     "inference": "agent.hidden=[2048,2048] agent.unroll=128 agent.epochs=1 agent.minibatch=null "
