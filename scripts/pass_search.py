@@ -38,10 +38,10 @@ def greedy(program: Optimisation) -> int:
 
 
 def at_random(env: PassOrdering, task: str) -> dict:
-    env.reset(options={"task": task})
-    while not (result := env.step(env.action_space.sample())[-1]):
-        pass
-    return result
+    info = env.reset(options={"task": task})[1]
+    while "action_mask" in info:
+        info = env.step(env.action_space.sample(info["action_mask"]))[-1]
+    return info
 
 
 def main() -> None:

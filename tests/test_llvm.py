@@ -107,6 +107,16 @@ def test_a_crash_costs_one_episode(observation, size):
         assert [env.step(0)[2] for _ in range(45)] == [False] * 44 + [True]
 
 
+def test_a_pass_that_did_nothing_is_masked_until_the_module_changes(tmp_path):
+    (tmp_path / "one.c").write_text("int f(int x) { int y = x; return y; }")
+    idle, useful = list(PASSES).index("loop-deletion"), list(PASSES).index("sroa")
+    with closing(PassOrdering(folder=str(tmp_path))) as env:
+        infos = [env.reset()[1], *(env.step(action)[4] for action in (idle, useful, useful))]
+        infos.append(env.reset()[1])
+    masked = [(info["action_mask"] == 0).nonzero()[0].tolist() for info in infos]
+    assert masked == [[], [idle], [], [useful], []]
+
+
 def test_a_folder_is_split_trained_on_and_reported_program_by_program(shell):
     shell.environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
     (folder := shell.folder / "my programs").mkdir()

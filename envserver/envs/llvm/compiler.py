@@ -63,10 +63,10 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
         set_watchdog(spec["timeout_s"])
         if "load" in order:
             program = Optimisation(Path(order["load"]).read_bytes())
-        if "load" in order or program.run(order["pass"]):
+        if changed := "load" in order or program.run(order["pass"]):
             seen = observe(features.bodies(program.text))
         set_watchdog(0)
-        parent.send({"features": seen})
+        parent.send({"features": seen, "changed": changed})
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 from rollcast.envserver.envs.llvm.features import AUTOPHASE, OPCODES
 from rollcast.envserver.envs.llvm.passes import PASSES
 from rollcast.envserver.envs.llvm.programs import Programs
+from rollcast.proto.spaces import MASK_KEY
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, suggest
 
@@ -61,6 +62,8 @@ class PassOrdering(gym.Env):
         self.action_space = gym.spaces.Discrete(len(PASSES))
         self._compiler: Child | None = None
         self._episodes = 0
+        self._idle: set[str] = set()
+        """The passes that have been tried on the module as it stands, and did nothing."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -72,21 +75,29 @@ class PassOrdering(gym.Env):
         self._oz, self._start = self._load(oz), self._load(start)
         self._passes: list[str] = []
         self._history[:] = 0
-        return self._observe(), {}
+        return self._observe(), self._mask()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         before, name = self._count, _NAMES[action]
         try:
-            self._ask({"pass": name})
+            changed = self._ask({"pass": name})
         except RollcastError as fate:
             print(f"{name} crashed on {self._task}: {fate}", file=sys.stderr)
             self.close()
             return self._observe(), 0.0, False, True, self._result(crashed=True)
         self._passes.append(name)
         self._history[action : action + 1] += 1
+        if not changed:
+            self._idle.add(name)
         reward = reward_for(before, self._count, self._start, self._oz, self._logarithmic)
         over = len(self._passes) == STEPS
-        return self._observe(), reward, over, False, self._result(crashed=False) if over else {}
+        return (
+            self._observe(),
+            reward,
+            over,
+            False,
+            self._result(crashed=False) if over else self._mask(),
+        )
 
     def close(self) -> None:
         if self._compiler:
@@ -103,14 +114,24 @@ class PassOrdering(gym.Env):
             ) from None
         return self._count
 
-    def _ask(self, order: dict[str, str]) -> None:
+    def _ask(self, order: dict[str, str]) -> bool:
+        """Return whether the module changed."""
         spec = {"features": self._kind, "timeout_s": _PASS_TIMEOUT_S}
         self._compiler = self._compiler or Child("LLVM", f"{__package__}.compiler", spec)
         self._compiler.channel.send(order)
-        self._features = (self._compiler.report(None) or {})["features"]
+        report = self._compiler.report(None) or {}
+        self._features = report["features"]
         self._count = self._features[
             AUTOPHASE.index("TotalInsts") if self._kind == "autophase" else 0
         ]
+        if report["changed"]:
+            self._idle.clear()
+        return report["changed"]
+
+    def _mask(self) -> dict[str, np.ndarray]:
+        """Without it, a policy that takes its best action can repeat an idle pass to the end."""
+        settled = len(self._idle) == len(_NAMES)
+        return {MASK_KEY: np.array([settled or name not in self._idle for name in _NAMES], np.int8)}
 
     def _observe(self) -> np.ndarray:
         if self._kind == "instcount":
