@@ -80,24 +80,17 @@ class PassOrdering(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         before, name = self._count, _NAMES[action]
         try:
-            changed = self._ask({"pass": name})
+            self._ask({"pass": name})
         except RollcastError as fate:
             print(f"{name} crashed on {self._task}: {fate}", file=sys.stderr)
             self.close()
             return self._observe(), 0.0, False, True, self._result(crashed=True)
         self._passes.append(name)
         self._history[action : action + 1] += 1
-        if not changed:
-            self._idle.add(name)
         reward = reward_for(before, self._count, self._start, self._oz, self._logarithmic)
         over = len(self._passes) == STEPS
-        return (
-            self._observe(),
-            reward,
-            over,
-            False,
-            self._result(crashed=False) if over else self._mask(),
-        )
+        info = self._result(crashed=False) if over else self._mask()
+        return self._observe(), reward, over, False, info
 
     def close(self) -> None:
         if self._compiler:
@@ -114,8 +107,7 @@ class PassOrdering(gym.Env):
             ) from None
         return self._count
 
-    def _ask(self, order: dict[str, str]) -> bool:
-        """Return whether the module changed."""
+    def _ask(self, order: dict[str, str]) -> None:
         spec = {"features": self._kind, "timeout_s": _PASS_TIMEOUT_S}
         self._compiler = self._compiler or Child("LLVM", f"{__package__}.compiler", spec)
         self._compiler.channel.send(order)
@@ -126,7 +118,8 @@ class PassOrdering(gym.Env):
         ]
         if report["changed"]:
             self._idle.clear()
-        return report["changed"]
+        else:
+            self._idle.add(order["pass"])
 
     def _mask(self) -> dict[str, np.ndarray]:
         """Without it, a policy that takes its best action can repeat an idle pass to the end."""
