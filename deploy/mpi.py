@@ -12,7 +12,7 @@ from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import when_parent_goes
-from rollcast.runtime.signals import handling
+from rollcast.runtime.signals import STOP_SIGNALS, handling
 
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
 
@@ -64,9 +64,9 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
     launcher = _srun(ranks) if by_srun else [mpiexec(), "-n", str(ranks)]
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
     # Each launcher dies of some signals, and passes on the others.
-    instead: dict[int, int] = {signal.SIGINT: signal.SIGUSR2, signal.SIGTERM: signal.SIGUSR2}
+    instead: dict[int, int] = dict.fromkeys(STOP_SIGNALS, signal.SIGUSR2)
     if not by_srun:
-        instead = {signal.SIGUSR2: signal.SIGTERM}
+        instead = dict.fromkeys((signal.SIGUSR2, signal.SIGHUP), signal.SIGTERM)
     # A session of its own, or the terminal's Ctrl-C and ours would make the two that mean "kill".
     with (
         subprocess.Popen(

@@ -21,7 +21,7 @@ from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.files import read_json
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.machine import usable_cores
-from rollcast.runtime.signals import StopRequest, deferred_stop
+from rollcast.runtime.signals import STOP_SIGNALS, StopRequest, deferred_stop
 
 _POLL_S = 0.05
 _MAY_CHANGE = (
@@ -35,7 +35,7 @@ _MAY_CHANGE = (
     "environment.connect_timeout_s.",
     "trace.",
 )
-_STOPPED = {128 + number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)}
+_STOPPED = {128 + number for number in STOP_SIGNALS}
 
 
 class _Task(NamedTuple):

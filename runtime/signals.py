@@ -1,6 +1,8 @@
 """Turns signals into requests that a loop honours when it is safe to."""
 
+import os
 import signal
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 from threading import Timer, current_thread, main_thread
 from typing import Any
 
-STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP
 SAVE_SIGNAL = signal.SIGUSR1
 
 
@@ -28,6 +30,8 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
     request = StopRequest(at_once)
 
     def note(number: int, _frame: object) -> None:
+        if number == signal.SIGHUP:
+            _leave_the_terminal()
         if number == SAVE_SIGNAL:
             request.save = True
         elif request.at_once or request.signal == number == signal.SIGINT:
@@ -55,10 +59,19 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
 @contextmanager
 def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Take the signals that stop or save. Only the main thread is ever given any."""
-    numbers = (*STOP_SIGNALS, SAVE_SIGNAL) if current_thread() is main_thread() else ()
+    numbers = {*STOP_SIGNALS, SAVE_SIGNAL} if current_thread() is main_thread() else set()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        numbers.discard(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def _leave_the_terminal() -> None:
+    """Writing to one that has closed would raise. A file or a pipe is kept."""
+    for output in (1, 2):
+        if stat.S_ISCHR(os.fstat(output).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)

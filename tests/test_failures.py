@@ -125,6 +125,19 @@ def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
     assert run.checkpoint.tally.steps == run.summary["steps"] > 0
 
 
+ON_A_TERMINAL = "python", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_whose_terminal_closes_saves_a_checkpoint(shell, ranks):
+    shell.environment["TERM"] = "dumb"
+    terminal, run = shell.under_way(*ON_A_TERMINAL, *ALONE, f"layout.ranks={ranks}")
+    terminal.kill()
+    until((run.path / "returns.png").exists, 30)
+    assert run.summary["stop_reason"] == "interrupted"
+    assert run.checkpoint.tally.steps == run.summary["steps"] > 0
+
+
 @pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
 def test_a_killed_run_leaves_nothing_behind(shell, launcher):
     command, _ = shell.under_way(*launcher)
@@ -133,8 +146,9 @@ def test_a_killed_run_leaves_nothing_behind(shell, launcher):
     shell.assert_nothing_left()
 
 
-def test_a_killed_actor_is_replaced(shell):
-    command, run = shell.under_way(*ALONE)
+def test_a_run_under_nohup_outlives_a_hangup_and_a_killed_actor_is_replaced(shell):
+    command, run = shell.under_way("nohup", *ALONE)
+    command.send_signal(signal.SIGHUP)
     command.descendants("rollcast.actors.actor")[0].kill()
     command.wait_for("Restarting. Actor 0 was killed by signal 9")
     until(lambda: run.progress[-1]["time/restarts"] == "1")
