@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Literal, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -17,6 +17,7 @@ from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction
 from rollcast.runtime.seeding import stream
 
+_READ_BYTES = 1 << 16
 _TREE_BYTES = 24
 """For each slot, at most: its leaf, and its share of the nodes above."""
 
@@ -48,8 +49,7 @@ C = TypeVar("C", bound=OffPolicyConfig)
 
 class OffPolicyAgent(NeuralAgent[C]):
     def buffer_bytes(self) -> int:
-        leaves = self.description.observation_leaves + self.description.action_leaves
-        slot = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        slot = _bytes_in(self.description.observation_leaves + self.description.action_leaves)
         slot += SLOT_OVERHEAD_BYTES + _TREE_BYTES * self.config.prioritized
         return self.config.buffer_size * slot
 
@@ -114,13 +114,14 @@ class ReplayLearner(Learner):
         rng = stream(self.rank.seed, "replay", collective.rank, steps)
         weight = np.ones(size, np.float32)
         done, due = (updates_due(n - self._empty_at, config) for n in (steps, self.steps))
+        even = self._even_batches(due - done, size, rng)
         for _ in range(done, due):
             with watch("replay sample"):
                 if priorities:
                     slots, weight = priorities.draw(size, rng, beta)
+                    batch = self._replay.read(slots, config.n_step, config.gamma)
                 else:
-                    slots = self._replay.draw(size, rng)
-                batch = self._replay.read(slots, config.n_step, config.gamma)
+                    batch = next(even)
             metrics, errors = self.learn(batch, weight, lr, rng)
             history.append(metrics)
             if priorities:
@@ -131,3 +132,16 @@ class ReplayLearner(Learner):
             "train/n_updates": self.updates,
             "train/samples": size * len(history),
         }
+
+    def _even_batches(self, count: int, size: int, rng: np.random.Generator) -> Iterator[Batch]:
+        """Small ones are read many at a time, since NumPy's calls cost more than their bytes."""
+        config, description = self.agent.config, self.agent.description
+        batch_bytes = size * description.stack * _bytes_in(description.observation_leaves)
+        together = max(1, _READ_BYTES // batch_bytes)
+        for first in range(0, count, together):
+            slots = self._replay.draw(size * min(together, count - first), rng)
+            yield from self._replay.read(slots, config.n_step, config.gamma).split(size)
+
+
+def _bytes_in(leaves: Sequence[Any]) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
