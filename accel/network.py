@@ -198,3 +198,10 @@ def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
     q *= np.sign(np.diag(r))  # QR alone favours some signs
     return q if rows >= columns else q.T
+
+
+def with_constants(y: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Append a head's learned numbers to every row of its output."""
+    whole = np.empty((len(y), y.shape[1] + len(values)), np.float32)
+    whole[:, : y.shape[1]], whole[:, y.shape[1] :] = y, values
+    return whole

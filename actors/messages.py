@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from rollcast.agents.interface import Named
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.rollout import STEP_ARRAYS, Rollout
 from rollcast.proto.codec import Message, numbered, prefixed, under
 from rollcast.proto.spaces import Leaves
-
-_STEP_ARRAYS = ("age", "reward", "terminated", "truncated")
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class Delivery:
         rollout = self.rollout
         fields = {"group": self.group, "epoch": self.epoch, "version": rollout.version}
         arrays = {
-            **{name: getattr(rollout, name) for name in _STEP_ARRAYS},
+            **{name: getattr(rollout, name) for name in STEP_ARRAYS},
             **numbered("frames", rollout.frames),
             **numbered("final_frames", rollout.final_frames),
             **prefixed("recorded", rollout.recorded),
@@ -105,7 +103,7 @@ class Delivery:
             frames=tuple(under("frames", arrays).values()),
             final_frames=tuple(under("final_frames", arrays).values()),
             recorded=under("recorded", arrays),
-            **{name: arrays[name] for name in _STEP_ARRAYS},
+            **{name: arrays[name] for name in STEP_ARRAYS},
         )
         notes = Notes(**message.field("notes", dict))
         return cls(message.field("group", int), message.field("epoch", int), rollout, carry, notes)

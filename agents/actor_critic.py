@@ -73,7 +73,7 @@ def with_value_and_entropy(
 
 
 @dataclass(frozen=True)
-class Round:
+class Evaluated:
     """A round as the current weights see it. Arrays are [T, B] but for the flat, time first."""
 
     groups: int
@@ -103,7 +103,7 @@ class ActorCriticLearner(StochasticLearner):
         config = agent.config
         self._scale_rewards = RewardScaler(config.gamma, rank) if config.normalize_rewards else None
 
-    def prepare(self, rollouts: Sequence[Rollout]) -> Round:
+    def prepare(self, rollouts: Sequence[Rollout]) -> Evaluated:
         """Bring the normalisers up to date with a round, and then evaluate it."""
         rollout = side_by_side(rollouts)
         shape, size, observation = rollout.reward.shape, rollout.reward.size, rollout.observations()
@@ -129,7 +129,7 @@ class ActorCriticLearner(StochasticLearner):
         acted = score(flat(rollout.recorded["params"]), sample).log_prob.reshape(shape)
         reward = self._scale_rewards(rollouts) if self._scale_rewards else rollout.reward
         evaluated = reward, values[:-1], next_value, log_prob, log_prob - acted
-        return Round(len(rollouts), rollout, inputs, mask, *evaluated)
+        return Evaluated(len(rollouts), rollout, inputs, mask, *evaluated)
 
     def standardized(self, advantage: np.ndarray, groups: int) -> np.ndarray:
         """Over the whole round on all ranks, which is steadier than a rank's share of a batch."""
@@ -140,7 +140,7 @@ class ActorCriticLearner(StochasticLearner):
 
     def fit(
         self,
-        seen: Round,
+        seen: Evaluated,
         steps: int,
         loss_of: Callable[..., Loss],
         max_kl: float = math.inf,

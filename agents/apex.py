@@ -4,9 +4,8 @@ import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.dqn import QLearner
 from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
-from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig
+from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
 from rollcast.agents.returns import n_step_returns
 from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction

@@ -1,4 +1,4 @@
-"""What DQN and Ape-X share: a network of action values, and how it acts."""
+"""What DQN and Ape-X share: a network of action values, how it acts, and how it learns."""
 
 from typing import TypeVar
 
@@ -8,9 +8,12 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Network
+from rollcast.agents.descent import Descent, pulled, shared_start
 from rollcast.agents.distributions import Categorical, masked
-from rollcast.agents.interface import Context, Named, Policy
-from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig
+from rollcast.agents.interface import Context, Named, Policy, Rank
+from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
+from rollcast.agents.replay import Batch
+from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
 
@@ -40,6 +43,18 @@ def d_outputs(d_values: np.ndarray, dueling: bool) -> Arrays:
         return [d_values]
     total = d_values.sum(axis=1, keepdims=True)
     return [d_values - total / d_values.shape[1], total]
+
+
+def dqn_loss(
+    values: np.ndarray, *, action: np.ndarray, target: np.ndarray, weight: np.ndarray, delta: float
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """Return the Huber loss, its gradient for the [N, actions] `values`, and the errors."""
+    n, taken = len(action), (np.arange(len(action)), action)
+    error = values[taken] - target
+    slope = np.minimum(np.maximum(error, -delta), delta)
+    d_values = np.zeros_like(values)
+    d_values[taken] = weight * slope / n
+    return float(weight @ (slope * (error - slope / 2))) / n, d_values, error
 
 
 C = TypeVar("C", bound=QConfig)
@@ -79,3 +94,58 @@ class EpsilonGreedy(Policy):
             explore = rng.random(len(action)) < self.epsilon(context)
             action = np.where(explore, anything.argmax(axis=1), action)
         return (self.agent.choices.to_action(action),), {"action": action}
+
+
+class QLearner(ReplayLearner):
+    agent: QAgent
+
+    def __init__(self, agent: QAgent, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self._parameters = shared_start(rank, agent.network)
+        self._frozen = self._parameters.copy()
+        self._online = rank.backend.model(agent.network, self._parameters)
+        self._target = rank.backend.model(agent.network, self._frozen)
+        self._descent = Descent(rank, agent.config, self._parameters)
+
+    @property
+    def updates(self) -> int:
+        return self._descent.count
+
+    def epsilon(self) -> float:
+        """The least that any environment explores."""
+        return float(self.warming_up)
+
+    def targets(self, batch: Batch) -> np.ndarray:
+        features = self.agent.features
+        after, mask = features(batch.next_observation), features.mask(batch.next_observation)
+        values = chooser = action_values(self._target.infer(after))
+        if self.agent.config.double:
+            chooser = action_values(self._online.infer(after))
+        best = masked(chooser, mask).argmax(axis=1)
+        return batch.reward + batch.discount * values[np.arange(len(best)), best]
+
+    def learn(
+        self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
+    ) -> tuple[dict[str, float], np.ndarray]:
+        config, target = self.agent.config, self.targets(batch)
+        outputs, tape = self._online.forward(self.agent.features(batch.observation))
+        loss, d_values, error = dqn_loss(
+            action_values(outputs),
+            action=batch.action,
+            target=target,
+            weight=weight,
+            delta=config.huber_delta,
+        )
+        self._descent.step(self._online.backward(tape, d_outputs(d_values, config.dueling))[0], lr)
+        if self._descent.count % config.target_every == 0:
+            self.rank.backend.blend(self._frozen, self._parameters, 1)
+        return {"train/loss": loss}, error
+
+    def weights(self) -> Named:
+        self.rank.backend.pull(self._parameters)
+        return {"parameters": self._parameters.copy(), "epsilon": np.array([self.epsilon()])}
+
+    def state(self) -> Named:
+        optimizer = prefixed("optimizer", self._descent.state)
+        state = {"parameters": self._parameters, "target": self._frozen, **optimizer}
+        return pulled(self.rank.backend, state)

@@ -14,6 +14,7 @@ from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.loading import load_object
 
 _MODULES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+_MODULES.remove("own_network")  # it has no agent, and loads torch
 
 
 def built_in_agents() -> dict[str, type[Agent]]:

@@ -8,6 +8,8 @@ import numpy as np
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.stacking import push_frame, stack_frames
 
+STEP_ARRAYS = "age", "reward", "terminated", "truncated"
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -71,6 +73,6 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         },
         **{
             name: np.concatenate([getattr(r, name) for r in rollouts], axis=1)
-            for name in ("age", "reward", "terminated", "truncated")
+            for name in STEP_ARRAYS
         },
     )

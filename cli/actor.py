@@ -13,7 +13,8 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.connection import NoReplyError
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
-from rollcast.viewer.runs import reachable, read_live
+from rollcast.runtime.run_files import read_live
+from rollcast.viewer.runs import reachable
 
 _PATIENCE_S = 60.0
 

@@ -6,8 +6,9 @@ from argparse import Namespace
 from typing import Any
 
 from rollcast.deploy.composer.mappings import write_mapping
-from rollcast.experiments.composing import measure, plan_from_tables
+from rollcast.experiments.composing import measure
 from rollcast.experiments.overrides import parse
+from rollcast.experiments.table_planning import plan_from_tables
 from rollcast.experiments.tables import as_text
 from rollcast.runtime.errors import RollcastError
 

@@ -9,7 +9,7 @@ from rollcast.envserver.cpprl import PORT, serve_cpprl
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server import serve
 from rollcast.experiments.overrides import parse
-from rollcast.experiments.presets import compose, presets
+from rollcast.experiments.presets import make_config, presets
 from rollcast.proto.addresses import Address, parse_ports
 from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.errors import RollcastError
@@ -28,7 +28,7 @@ def recipe_of(arguments: Namespace) -> Recipe:
         "environment.isolate": arguments.isolate,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
-    return compose({key: x for key, x in given.items() if x} | kwargs).environment.recipe
+    return make_config({key: x for key, x in given.items() if x} | kwargs).environment.recipe
 
 
 def run(arguments: Namespace) -> int:

@@ -5,8 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.accel.fpga.xrt import read_summary
+from rollcast.experiments.diagnosing import diagnose, shares, verdict
 from rollcast.experiments.plots import plot_profile
-from rollcast.experiments.profiles import PROFILE, diagnose, shares, verdict
+from rollcast.experiments.profiles import PROFILE
 from rollcast.experiments.run_folder import FORMAT, RunFolder
 from rollcast.experiments.tables import as_text
 from rollcast.runtime.errors import RollcastError
@@ -47,9 +48,7 @@ def _xrt(file: str, as_json: bool) -> None:
 def _run(target: str, as_json: bool) -> None:
     folder = RunFolder.find_one(target).path
     if not (profile := read_json(folder / PROFILE)):
-        raise RollcastError(
-            f"{folder} has no {PROFILE}. Its first round is not timed, so let it finish two."
-        )
+        raise RollcastError(f"{folder} has no {PROFILE}. Let it finish a round.")
     check_format(folder / PROFILE, profile, FORMAT)
     if as_json:
         print(

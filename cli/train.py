@@ -7,7 +7,7 @@ from pathlib import Path
 from rollcast.deploy.mpi import launched_ranks
 from rollcast.experiments.executing import execute, rehearse
 from rollcast.experiments.expanding import expand
-from rollcast.experiments.overrides import Settings, parse, sweep
+from rollcast.experiments.overrides import Settings, is_rehearsal, parse, sweep
 from rollcast.experiments.reports import compare, find_studies
 from rollcast.experiments.run_folder import SWEEP, RunFolder
 from rollcast.experiments.starting import as_a_rank, start
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> int:
         (" ".join(w for w in own if w not in common), _settings(arguments, own)) for own in words
     ]
     settings = points[0][1]
-    if "noop" in (settings.get("executor"), settings.get("executor.type")):
+    if is_rehearsal(settings):
         return rehearse(list_jobs(points))
     if not arguments.multirun and settings.get("num_replicas", 1) == 1:
         return start(settings)

@@ -49,6 +49,10 @@ class LayoutConfig(Section):
             raise ValueError("input should be HOST:PORT, such as *:5600")
         return text
 
+    def lag_for(self, agent: AgentConfig) -> int:
+        """An agent that runs free has a bound of its own."""
+        return self.lag if agent.lag_bound is None else agent.lag_bound
+
 
 @dataclass(frozen=True)
 class Sizes:

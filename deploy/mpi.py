@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
+from contextlib import suppress
 
 from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
@@ -70,10 +71,18 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
     # A session of its own, or the terminal's Ctrl-C and ours would make the two that mean "kill".
     with (
         subprocess.Popen(
-            [*launcher, *learner], stdin=subprocess.PIPE, env=environment, start_new_session=True
+            [*launcher, *learner],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
         ) as started,
         handling(lambda n, _: started.send_signal(instead.get(n, n))),
     ):
+        # Passed on, since a launcher that cannot write to a closed terminal kills its ranks.
+        while started.stdout and (output := os.read(started.stdout.fileno(), 1 << 16)):
+            with suppress(OSError), open(1, "wb", closefd=False) as ours:
+                ours.write(output)
         return started.wait()
 
 

@@ -31,21 +31,24 @@ def try_out(recipe: Recipe) -> Trial:
     actions, returns, seconds = list[Leaves](), list[float](), 0.0
     with closing(make_group(recipe, 1)) as group:
         seen = group.reset([0])
-        outside, prints = outside_its_space(description.observation_leaves, seen), [_print(seen)]
+        outside, prints = (
+            outside_its_space(description.observation_leaves, seen),
+            [_fingerprint(seen)],
+        )
         while seconds < _FOR_S and len(actions) < _MOST_STEPS:
             actions.append(random_action(description, seen, rng))
             started, step = time.perf_counter(), group.step(actions[-1])
             seconds, seen = seconds + time.perf_counter() - started, step.observation
             for leaves in filter(None, (seen, step.final_observation)):
                 outside = outside or outside_its_space(description.observation_leaves, leaves)
-            prints.append(_print([*seen, *step[1:4]]))
+            prints.append(_fingerprint([*seen, *step[1:4]]))
             returns += [total for _, total, _ in step.episodes]
     with closing(make_group(recipe, 1)) as group:
-        differs_at = None if _print(group.reset([0])) == prints[0] else 0
+        differs_at = None if _fingerprint(group.reset([0])) == prints[0] else 0
         for number, action in enumerate(actions, start=1):
             if (
                 differs_at is None
-                and _print([*(step := group.step(action)).observation, *step[1:4]])
+                and _fingerprint([*(step := group.step(action)).observation, *step[1:4]])
                 != prints[number]
             ):
                 differs_at = number
@@ -74,5 +77,5 @@ def outside_its_space(spaces: Sequence[Any], leaves: Leaves) -> str:
     return ""
 
 
-def _print(arrays: Sequence[Any]) -> int:
+def _fingerprint(arrays: Sequence[Any]) -> int:
     return hash(tuple(array.tobytes() for array in arrays))

@@ -17,6 +17,9 @@ from rollcast.experiments.sweeps import check
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.loading import lend
+from rollcast.runtime.run_files import (
+    SUMMARY,
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """Empty until the run has ended."""
-        return read_json(self.path / "summary.json") or {}
+        return read_json(self.path / SUMMARY) or {}
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollcast.viewer.runs import LIVE, LIVE_FORMAT
+from rollcast.runtime.run_files import LIVE, LIVE_FORMAT
 
 _EVERY_S = 1.0
 

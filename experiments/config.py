@@ -19,7 +19,7 @@ from rollcast.deploy.layout import LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.learner.config import CheckpointConfig, TestingConfig, TrainingConfig
-from rollcast.runtime.config import Section
+from rollcast.runtime.config import Section, broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
 
 
@@ -92,8 +92,7 @@ def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) 
         elif problem["type"] == "model_type":
             lines.append(f"{key} is a section. Set one of {', '.join(_beside(f'{key}.', keys))}.")
         else:
-            rule = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
-            lines.append(f"{key} is {value!r:.80}, but {rule[0].lower()}{rule[1:]}.")
+            lines.append(f"{key} is {value!r:.80}, but {broken_rule(problem)}.")
     return "\n".join(lines)
 
 

@@ -14,12 +14,12 @@ from rollcast.experiments.comparing import Compared
 from rollcast.experiments.config import Config, validate
 from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, apply
-from rollcast.experiments.playing import Played, find_venue, play
-from rollcast.experiments.presets import compose
-from rollcast.experiments.resuming import check_fits
+from rollcast.experiments.playing import Played, Venue, find_venue, play
+from rollcast.experiments.presets import make_config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig
+from rollcast.learner.restoring import check_fits
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 
@@ -33,7 +33,7 @@ _TESTABLE = (
     "agent.name",
     "agent.network",
 )
-_MAKE_THE_ENVIRONMENT = {"id", "kwargs", "wrappers", "max_episode_steps"}
+MAKE_THE_ENVIRONMENT = {"id", "kwargs", "wrappers", "max_episode_steps"}
 _RATIOS = "_reduction", "_ratio"
 
 
@@ -54,8 +54,8 @@ def evaluate(
     if keeps and (kept := read_json(run.path / RESULTS)) and kept.get("key") == key:
         return kept, True
     results = score(config, checkpoint, config.testing, "test") | {"key": key}
-    results["environment_settings"] = json.loads(
-        config.environment.model_dump_json(include=_MAKE_THE_ENVIRONMENT)
+    results["environment_settings"] = config.environment.model_dump(
+        mode="json", include=MAKE_THE_ENVIRONMENT
     )
     results["stochastic"] = config.testing.stochastic
     run.write_result(RESULTS, results)
@@ -63,13 +63,11 @@ def evaluate(
 
 
 def score(
-    config: Config, checkpoint: Checkpoint, plan: EpisodesConfig, purpose: str
+    config: Config, checkpoint: Checkpoint, wanted: EpisodesConfig, purpose: str
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        venue = find_venue(config.environment, checkpoint.description.name, stack)
-        check_fits(checkpoint, venue.description)
-        policy = _policy(config, checkpoint)
-        played = play(venue, policy, plan, config.seed, purpose)
+        venue, policy = _staged(config, checkpoint, stack)
+        played = play(venue, policy, wanted, config.seed, purpose)
     results = {
         "environment": venue.description.name,
         "checkpoint_steps": checkpoint.tally.steps,
@@ -77,7 +75,7 @@ def score(
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
     }
-    if plan.tasks:
+    if wanted.tasks:
         names = dict.fromkeys(episode.task_set for episode in played)
         results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
         results["tasks"] = [{"set": e.task_set, "return": e.total, "info": e.info} for e in played]
@@ -91,9 +89,7 @@ def film(run: RunFolder, settings: Settings, which: str | None, file: str) -> Pl
     config = config_to_test(run, settings | {"environment.vectorize": "scalar"})
     checkpoint = run.checkpoint(which)
     with ExitStack() as stack:
-        venue = find_venue(config.environment, checkpoint.description.name, stack)
-        check_fits(checkpoint, venue.description)
-        policy = _policy(config, checkpoint)
+        venue, policy = _staged(config, checkpoint, stack)
         video = stack.enter_context(closing(Video(file, venue.description.fps)))
         return play(venue, policy, config.testing, config.seed, "film", video.add)[0]
 
@@ -102,7 +98,7 @@ def config_to_test(run: RunFolder, settings: Settings) -> Config:
     saved, settings = run.read_config(), expand(settings)
     saved.pop("layout", None)  # this machine need not have the run's devices
     if isinstance(settings.get("environment"), str):
-        preset = compose({"environment": settings.pop("environment")})
+        preset = make_config({"environment": settings.pop("environment")})
         saved |= preset.model_dump(include={"environment", "testing"})
     config = validate(apply([saved], settings))
     for key in settings:
@@ -124,6 +120,12 @@ def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy
             f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
             "section of config.yaml, and any code that it names, to what they were in training."
         ) from None
+
+
+def _staged(config: Config, checkpoint: Checkpoint, stack: ExitStack) -> tuple[Venue, Policy]:
+    venue = find_venue(config.environment, checkpoint.description.name, stack)
+    check_fits(checkpoint, venue.description)
+    return venue, _policy(config, checkpoint)
 
 
 def _policy(config: Config, checkpoint: Checkpoint) -> Policy:

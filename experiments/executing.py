@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from rollcast.deploy import slurm
 from rollcast.experiments.config import Config
-from rollcast.experiments.overrides import Settings
-from rollcast.experiments.presets import compose
+from rollcast.experiments.overrides import Settings, is_rehearsal
+from rollcast.experiments.presets import make_config
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.experiments.starting import start
-from rollcast.experiments.sweeps import Job, Sweep, check
+from rollcast.experiments.sweeps import MAY_CHANGE, Job, Sweep, check, may_change
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.files import read_json
@@ -24,17 +24,6 @@ from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.signals import STOP_SIGNALS, StopRequest, deferred_stop
 
 _POLL_S = 0.05
-_MAY_CHANGE = (
-    "executor.",
-    "checkpoint.",
-    "layout.actors.",
-    "layout.workers.",
-    "environment.servers.",
-    "environment.max_restarts.",
-    "environment.step_timeout_s.",
-    "environment.connect_timeout_s.",
-    "trace.",
-)
 _STOPPED = {128 + number for number in STOP_SIGNALS}
 
 
@@ -64,7 +53,7 @@ def execute(sweep: Sweep, overrides: Settings) -> int:
     folder = sweep.working_folder if Path(sweep.working_folder).is_dir() else "."
     _check_overrides(overrides)
     with RunFolder(sweep.path).locked(), chdir(folder), deferred_stop() as stop:
-        if "noop" in (overrides.get("executor"), overrides.get("executor.type")):
+        if is_rehearsal(overrides):
             return rehearse([job for job in sweep.jobs if sweep.run_of(job).state != "done"])
         tasks = list(_unfinished(sweep, overrides))
         submitted = [task for task in tasks if task.config.executor.type == "slurm"]
@@ -91,13 +80,13 @@ def execute(sweep: Sweep, overrides: Settings) -> int:
 def _check_overrides(overrides: Settings) -> None:
     """A sweep's jobs stay comparable, so only how they are run may change."""
     for key in overrides:
-        if not f"{key}.".startswith(_MAY_CHANGE):
+        if not may_change(key):
             raise RollcastError(
                 f"{key} cannot change when a sweep is resumed, but only "
-                f"{', '.join(name.rstrip('.') for name in _MAY_CHANGE)}. Start a new sweep, or "
+                f"{', '.join(name.rstrip('.') for name in MAY_CHANGE)}. Start a new sweep, or "
                 "resume one of its runs by its own folder."
             )
-    compose(overrides)  # or a slip would be taken for every job's failure
+    make_config(overrides)  # or a slip would be taken for every job's failure
 
 
 def _unfinished(sweep: Sweep, overrides: Settings) -> Iterator[_Task]:
@@ -169,7 +158,10 @@ def _side_by_side(tasks: list[_Task], stop: StopRequest) -> None:
 
 
 def _cores_for(config: Config, share: int, everything: int) -> int:
-    if config.environment.servers or (config.layout.bind or "*").rpartition(":")[2] not in "*0":
+    if config.environment.servers or (config.layout.bind or "*").rpartition(":")[2] not in (
+        "*",
+        "0",
+    ):
         return everything  # a server, or a port, is one run's at a time
     ranks, each = config.layout.ranks or 1, config.executor.cpus
     return min(everything, ranks * each if each else max(ranks, share))

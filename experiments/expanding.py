@@ -11,11 +11,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rollcast.deploy.composer.mappings import read_mapping
 from rollcast.experiments.algo_specs import from_fgym, from_pearl, is_pearls
-from rollcast.experiments.overrides import Settings, flatten
+from rollcast.experiments.overrides import WITH_OWN_PRESETS, Settings, flatten
 from rollcast.experiments.run_folder import FORMAT, RunFolder
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.files import check_format
 from rollcast.runtime.reading import read_text
+from rollcast.runtime.run_files import (
+    CONFIG,
+)
 
 DEFAULT_AGENT = "ppo"
 FOLLOW_THE_RANKS = "layout.actors", "layout.workers", "layout.threads", "environment.group_size"
@@ -24,8 +27,7 @@ SERVERS_OWN = tuple(
     for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "python")
 )
 _BUILT_IN = Path(__file__).with_name("groups")
-_WITH_OWN_PRESETS = "agent", "environment", "executor"
-_GROUPS = *_WITH_OWN_PRESETS, "layout", "training", "testing", "checkpoint"
+_GROUPS = *WITH_OWN_PRESETS, "layout", "training", "testing", "checkpoint"
 _OF_ONE_RUN = "run_dir", "resume", "algo_spec", "layout.mapping"
 
 
@@ -41,12 +43,14 @@ def expand(settings: Settings) -> Settings:
         settings = flatten({"layout": read_mapping(str(mapping))}) | settings
     if (spec := str(settings.get("algo_spec") or "")) and is_pearls(spec):
         settings = _under(from_pearl(spec), settings)
+    typed = settings
     if repeated:
-        settings = _under(_with_groups(_repeated(str(repeated), settings), folders), settings)
+        earlier = expand(_with_groups(_repeated(str(repeated), typed), folders))
+        settings = _under(earlier, typed)
     if spec and not is_pearls(spec):
         agent = settings.get("agent") or settings.get("agent.name", DEFAULT_AGENT)
         sizes = from_fgym(spec, str(agent))
-        settings = settings | sizes if repeated else sizes | settings
+        settings = settings | sizes | typed
     return settings
 
 
@@ -76,7 +80,7 @@ def _find(group: str, name: str, folders: list[Path]) -> Path | None:
     if name.lower().endswith((".yaml", ".yml")):
         return Path(name)
     files = {file.stem: file for folder in reversed(folders) for file in _yaml_in(folder / group)}
-    if name in files or group in _WITH_OWN_PRESETS:
+    if name in files or group in WITH_OWN_PRESETS:
         return files.get(name)
     hint = suggest(name, files) if files else f"Set keys such as {group}.KEY=VALUE."
     raise RollcastError(
@@ -95,17 +99,19 @@ def _read_group(group: str, file: Path) -> Settings:
     extends = document.pop("extends", None)
     is_global = re.search(r"(?m)^\s*#\s*@package\s+_global_\s*$", text)
     settings = flatten(document if is_global else {group: document})
-    if extends and group not in _WITH_OWN_PRESETS:
-        raise RollcastError(f"{file}: only {', '.join(_WITH_OWN_PRESETS)} can have `extends`.")
+    if extends and group not in WITH_OWN_PRESETS:
+        raise RollcastError(f"{file}: only {', '.join(WITH_OWN_PRESETS)} can have `extends`.")
     return {group: extends} | settings if extends else settings
 
 
 def _repeated(path: str, typed: Settings) -> Settings:
     """Return a run's settings, less those that were worked out from what is now typed anew."""
     is_file = path.lower().endswith((".yaml", ".yml"))
-    file = Path(path) if is_file else RunFolder.find_one(path).path / "config.yaml"
+    file = Path(path) if is_file else RunFolder.find_one(path).path / CONFIG
     document = _parse(file, read_text(file))
     if "format" not in document:  # a user's own, in which nothing was worked out
+        if "config_path" in document:
+            raise RollcastError(f"{file} cannot name another by config_path. Copy its keys in.")
         return flatten(document)
     check_format(file, document, FORMAT)
     saved, dropped = flatten(document), ["format", *_OF_ONE_RUN]

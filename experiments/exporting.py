@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.accel.cuda.torch_model import TorchNetwork
+from rollcast.accel.torch_network import TorchNetwork
 from rollcast.agents.continuous import ContinuousAgent
 from rollcast.agents.interface import Named
 from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.normalizers import CLIP, Centerer
 from rollcast.agents.stochastic import StochasticAgent
-from rollcast.experiments.evaluation import config_to_test, trained_agent
+from rollcast.experiments.evaluation import MAKE_THE_ENVIRONMENT, config_to_test, trained_agent
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import category_counts, space_to_data
@@ -123,9 +123,7 @@ def export(
         example += [torch.zeros(2, core.state_size), torch.zeros(2, dtype=torch.bool)]
         names, outputs = [*names, "state", "episode_start"], [*outputs, "next_state"]
     model = _traced(_Graph(agent, checkpoint.weights), example, names, outputs)
-    recipe = config.environment.model_dump(
-        include={"id", "kwargs", "wrappers", "max_episode_steps"}
-    )
+    recipe = config.environment.model_dump(include=MAKE_THE_ENVIRONMENT)
     recorded = {
         "format": FORMAT,
         "agent": config.agent.name,

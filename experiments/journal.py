@@ -7,16 +7,25 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollcast.experiments.beacon import Beacon
+from rollcast.experiments.diagnosing import short_table
 from rollcast.experiments.display import Display, status
 from rollcast.experiments.origins import record_origin
 from rollcast.experiments.planning import Plan
 from rollcast.experiments.plots import plot_returns
-from rollcast.experiments.profiles import PROFILE, Profile, short_table
+from rollcast.experiments.profiles import PROFILE, Profile
 from rollcast.experiments.scalars import EventFile, ProgressTable, cut_after
 from rollcast.experiments.tracing import MOST_SPANS, Trace
 from rollcast.learner.loop import Outcome, Round
 from rollcast.learner.tally import Tally
 from rollcast.runtime.files import append_whole, read_json
+from rollcast.runtime.run_files import (
+    LOG,
+    PROGRESS,
+    RETURN,
+    SECONDS,
+    STEPS,
+    SUMMARY,
+)
 
 # A row of metrics is written after either, so that short rounds do not spend their time on it.
 _ROW_EVERY_STEPS, _ROW_EVERY_S = 2048, 5.0
@@ -49,7 +58,7 @@ class Journal:
     def __init__(self, plan: Plan, whereabouts: dict[str, Any]) -> None:
         self._folder, self._plan, steps = plan.folder, plan, plan.tally.steps
         path = plan.folder.path
-        self._table = ProgressTable(path / "progress.csv", steps)
+        self._table = ProgressTable(path / PROGRESS, steps)
         self._episodes, self._told_of_disk = path / "episodes.csv", False
         if self._episodes.exists() and self._episodes.stat().st_size:
             cut_after(self._episodes, steps)
@@ -57,9 +66,9 @@ class Journal:
             self._episodes.write_text("steps,return,length,actor\n")
         plan.folder.write_config(plan.config)
         # A resume with nothing left to do measures no speed of its own.
-        self._last_speed = (read_json(path / "summary.json") or {}).get("steps_per_second")
-        (path / "summary.json").unlink(missing_ok=True)
-        self.display = Display(path / "train.log", plan.config.training)
+        self._last_speed = (read_json(path / SUMMARY) or {}).get("steps_per_second")
+        (path / SUMMARY).unlink(missing_ok=True)
+        self.display = Display(path / LOG, plan.config.training)
         self._events = EventFile(path, steps)
         self._beacon = Beacon(path, whereabouts)
         record_origin(plan.folder, steps)
@@ -116,7 +125,7 @@ class Journal:
             "stop_reason": outcome.reason,
         }
         with self._writing():
-            self._folder.write_result("summary.json", summary)
+            self._folder.write_result(SUMMARY, summary)
         self.display.stop_bar()
         self.display.say(
             f"{_ENDINGS[outcome.reason]} in {tally.seconds:.1f} s: {status(tally, None)}"
@@ -157,13 +166,13 @@ class Journal:
     def _write_row(self, tally: Tally) -> None:
         info = {name: total / count for name, (total, count) in self._info.items()}
         values = {
-            "time/total_timesteps": tally.steps,
-            "time/time_elapsed": tally.seconds,
+            STEPS: tally.steps,
+            SECONDS: tally.seconds,
             "time/iterations": tally.rounds,
             "time/episodes": tally.episodes,
             "time/restarts": tally.restarts,
             "time/fps": tally.steps_per_second,
-            "rollout/ep_rew_mean": tally.mean_return,
+            RETURN: tally.mean_return,
             "rollout/ep_len_mean": tally.mean_length,
             "rollout/success_rate": info.get("final_info/is_success"),
             **self._metrics,

@@ -1,5 +1,6 @@
 """Reads Hydra's `key=value` overrides."""
 
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from rollcast.runtime.errors import RollcastError
 Settings = dict[str, Any]
 """Values by dotted key."""
 
-_SECTIONS_WITH_PRESETS = ("agent", "environment", "executor")
+WITH_OWN_PRESETS = ("agent", "environment", "executor")
 """Their keys choose a preset, so are dotted even when typed as `environment={id: ...}`."""
 _WHOLE = "kwargs", "network_kwargs", "extra"
 """Their own keys may have dots in them."""
@@ -44,7 +45,7 @@ def parse(overrides: Sequence[str]) -> Settings:
                 "in [brackets], or put text that has a comma in quotes."
             )
         key, value = override.key_or_group, None if override.is_delete() else override.value()
-        if isinstance(value, dict) and key in _SECTIONS_WITH_PRESETS:
+        if isinstance(value, dict) and key in WITH_OWN_PRESETS:
             settings |= {f"{key}.{name}": inner for name, inner in value.items()}
         else:
             settings[key] = value
@@ -85,6 +86,24 @@ def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
         else:
             settings[f"{prefix}{key}"] = value
     return settings
+
+
+def as_stored(settings: Settings) -> Settings:
+    """Return them as they would be read back from JSON."""
+    return json.loads(json.dumps(settings, default=str))
+
+
+def is_rehearsal(settings: Settings) -> bool:
+    return "noop" in (settings.get("executor"), settings.get("executor.type"))
+
+
+def escaped(value: Any) -> Any:
+    """Return what `apply` will turn back into this value, even if its text has `${` in it."""
+    if isinstance(value, dict):
+        return {key: escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def apply(base: Sequence[dict[str, Any]], settings: Settings) -> dict[str, Any]:

@@ -15,14 +15,15 @@ from rollcast.envserver.client import Offer, survey
 from rollcast.envserver.tasks import matching
 from rollcast.experiments.algo_specs import check_dimensions, is_pearls
 from rollcast.experiments.config import Config
+from rollcast.experiments.configuring import configure
 from rollcast.experiments.expanding import SERVERS_OWN
 from rollcast.experiments.overrides import Settings
-from rollcast.experiments.resuming import check_fits, configure
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.supply import Supply, given_servers, own_server
 from rollcast.experiments.validating import check_validation
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.collective import AgreedError, World, from_first, together
+from rollcast.learner.restoring import check_fits
 from rollcast.learner.tally import Tally
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
@@ -57,8 +58,7 @@ class Plan:
 
     @property
     def lag(self) -> int:
-        bound = self.config.agent.lag_bound
-        return self.config.layout.lag if bound is None else bound
+        return self.config.layout.lag_for(self.config.agent)
 
     @property
     def shape(self) -> dict[str, Any]:

@@ -70,38 +70,38 @@ def find_venue(environment: EnvironmentConfig, trained_on: str, stack: ExitStack
     return Venue(offer.description, min(most, offer.capacity), link)
 
 
-def schedule(plan: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, int]]:
+def schedule(wanted: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, int]]:
     """Return each episode's task set, and its task's place among all those that are named."""
-    if not plan.tasks:
-        return [("", 0)] * plan.episodes
+    if not wanted.tasks:
+        return [("", 0)] * wanted.episodes
     episodes, first = [], 0
-    for name in matching(plan.tasks, sets):
+    for name in matching(wanted.tasks, sets):
         size = sets[str(name)] if sets else 1
-        for place in range(first, first + min(size, plan.max_tasks or size)):
-            episodes += [(str(name), place)] * plan.episodes_per_task
+        for place in range(first, first + min(size, wanted.max_tasks or size)):
+            episodes += [(str(name), place)] * wanted.episodes_per_task
         first += size
     if not episodes:
-        raise RollcastError(f"There is no task in {plan.tasks}. Name a set that has some.")
+        raise RollcastError(f"There is no task in {wanted.tasks}. Name a set that has some.")
     return episodes
 
 
 def play(
     venue: Venue,
     policy: Policy,
-    plan: EpisodesConfig,
+    wanted: EpisodesConfig,
     seed: int,
     purpose: str,
     show: Callable[[np.ndarray], None] | None = None,
 ) -> list[Played]:
     """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
     sets = venue.description.task_sets
-    episodes = schedule(plan, sets)[: 1 if show else None]
+    episodes = schedule(wanted, sets)[: 1 if show else None]
     # As few as need no more turns, since those that have played their share are stepped too.
     size = math.ceil(len(episodes) / math.ceil(len(episodes) / venue.capacity))
     turns = [[place for _, place in episodes[env::size]] for env in range(size)]
-    tasks = matching(plan.tasks, sets)
+    tasks = matching(wanted.tasks, sets)
     manner = Manner(infos=True, tasks=tasks, turns=turns) if tasks else Manner()
-    rng = stream(seed, purpose, 0) if plan.stochastic else None
+    rng = stream(seed, purpose, 0) if wanted.stochastic else None
     with closing(venue.open(size, manner)) as link:
         seeds, stack = env_seeds(size, seed, purpose), venue.description.stack
         ends = wait_for(_play(link, policy, seeds, stack, list(map(len, turns)), rng, show))

@@ -33,7 +33,7 @@ def preset_for(env_id: str) -> str | None:
     return max(matches)[1] if matches else None
 
 
-def compose(settings: Settings, served: str | None = None) -> Config:
+def make_config(settings: Settings, served: str | None = None) -> Config:
     """`served` is the name that env servers report. It only ever selects one of our presets."""
     settings = expand(settings)
     agent = _choice(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))

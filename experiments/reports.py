@@ -15,12 +15,19 @@ import numpy as np
 from rollcast.experiments.evaluation import RESULTS
 from rollcast.experiments.overrides import Settings, flatten
 from rollcast.experiments.run_folder import SWEEP, RunFolder
-from rollcast.experiments.sweeps import Sweep
+from rollcast.experiments.sweeps import Sweep, may_change
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
+from rollcast.runtime.run_files import (
+    CONFIG,
+    LOG,
+    PROGRESS,
+    RETURN,
+    SECONDS,
+    STEPS,
+)
 
-AXES = {"steps": "time/total_timesteps", "seconds": "time/time_elapsed"}
-_RETURN = "rollout/ep_rew_mean"
+AXES = {"steps": STEPS, "seconds": SECONDS}
 _BOOKKEEPING = (
     "seed",
     "run_dir",
@@ -47,7 +54,7 @@ class Study:
 def find_studies(folders: Sequence[str]) -> list[Study]:
     labels: dict[Path, str] = {}
     for folder in (Path(text).expanduser() for text in folders):
-        found = {file.parent: "" for file in folder.glob("**/config.yaml") if _is_a_runs(file)}
+        found = {file.parent: "" for file in folder.glob(f"**/{CONFIG}") if _is_a_runs(file)}
         for sweep in (Sweep.open(file.parent) for file in folder.glob(f"**/{SWEEP}")):
             found |= {sweep.run_of(job).path: job.label for job in sweep.jobs}
         if not found:
@@ -57,12 +64,12 @@ def find_studies(folders: Sequence[str]) -> list[Study]:
         labels |= {path.resolve(): label for path, label in found.items()}
     studies: dict[str, Study] = {}
     by_parent: dict[Path, Study] = {}
-    # One that has not begun has settings still open, so it goes with its sweep's other replicas.
     for run in sorted(
         map(RunFolder, sorted(labels, key=_naturally)), key=lambda run: not _has_begun(run)
     ):
-        settings, is_replica = _settings_of(run), run.path.name.startswith("replica-")
-        study = by_parent.get(run.path.parent) if is_replica and not _has_begun(run) else None
+        settings, study = _settings_of(run), by_parent.get(run.path.parent)
+        if study and not _is_replica_of(study, run, settings):
+            study = None
         key = repr(sorted(settings.items())) if settings else str(run.path.parent)
         study = study or studies.setdefault(key, Study(settings))
         study.label = study.label or labels[run.path]
@@ -78,11 +85,11 @@ def read_curve(run: RunFolder, axis: str) -> np.ndarray:
     points = []
     with (
         suppress(OSError),
-        (run.path / "progress.csv").open(newline="", encoding="utf-8-sig") as file,
+        (run.path / PROGRESS).open(newline="", encoding="utf-8-sig") as file,
     ):
         for row in csv.DictReader(file):
             with suppress(KeyError, TypeError, ValueError):  # no episode yet, or half written
-                points.append((float(row[AXES[axis]]), float(row[_RETURN])))
+                points.append((float(row[AXES[axis]]), float(row[RETURN])))
     return np.array(points).reshape(-1, 2).T
 
 
@@ -161,12 +168,19 @@ def _settings_of(run: RunFolder) -> Settings:
     return {key: value for key, value in saved.items() if not key.startswith(_BOOKKEEPING)}
 
 
+def _is_replica_of(sibling: Study, run: RunFolder, settings: Settings) -> bool:
+    """One that has not begun has settings still open, and a resumed sweep may change some."""
+    keys = (key for key in settings | sibling.settings if not may_change(key))
+    alike = all(settings.get(key) == sibling.settings.get(key) for key in keys)
+    return run.path.name.startswith("replica-") and (alike or not _has_begun(run))
+
+
 def _is_a_runs(config: Path) -> bool:
-    return any((config.parent / name).exists() for name in ("checkpoints", "train.log", "slurm"))
+    return any((config.parent / name).exists() for name in ("checkpoints", LOG, "slurm"))
 
 
 def _has_begun(run: RunFolder) -> bool:
-    return (run.path / "train.log").exists()
+    return (run.path / LOG).exists()
 
 
 def _naturally(path: Path) -> list[tuple[int, str]]:

@@ -13,16 +13,23 @@ from typing import Any, Self
 import yaml
 
 from rollcast.experiments.config import Config
+from rollcast.experiments.overrides import escaped
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import check_format, read_json, write_atomically, write_json
-from rollcast.viewer.runs import read_live
+from rollcast.runtime.files import check_format, write_atomically, write_json
+from rollcast.runtime.run_files import (
+    CONFIG,
+    FAILURE,
+    PROGRESS,
+    SUMMARY,
+    state_of,
+)
 
 FORMAT = 1
 """Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
 SWEEP = "sweep.json"
 SLURM_JOB = "slurm-job.json"
-_LOCK, _FAILURE = ".lock", "failure.txt"
+_LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class RunFolder:
         if config.resume and cls(path).exists:
             cls(path).read_config()  # it might be some other program's
             return cls(path)
-        for name in ("config.yaml", "checkpoints", "progress.csv", "summary.json"):
+        for name in (CONFIG, "checkpoints", PROGRESS, SUMMARY):
             if (path / name).exists():
                 raise RollcastError(
                     f"{path} already holds a run's {name}. Give a new run_dir, or continue that "
@@ -57,7 +64,7 @@ class RunFolder:
         """Return the run at a path, or all the runs below it."""
         path = Path(text).expanduser()
         runs = [cls(found.parent) for found in sorted(path.glob("**/checkpoints"))]
-        runs = [run for run in runs if (run.path / "config.yaml").is_file()]
+        runs = [run for run in runs if (run.path / CONFIG).is_file()]
         if not runs:
             raise RollcastError(
                 f"There is no run with a checkpoint in {path}. Give the folder that "
@@ -72,7 +79,7 @@ class RunFolder:
         is_starting = (path / _LOCK).exists() and not (path / SWEEP).exists()
         if cls(path).exists or is_starting:
             return cls(path)
-        match sorted(found.parent for found in path.glob("**/config.yaml")):
+        match sorted(found.parent for found in path.glob(f"**/{CONFIG}")):
             case [only]:
                 return cls(only)
             case [*others, last]:
@@ -85,7 +92,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return (self.path / "config.yaml").is_file()
+        return (self.path / CONFIG).is_file()
 
     def last_checkpoint(self) -> Checkpoint:
         if not (paths := list_checkpoints(self.checkpoints)):
@@ -112,22 +119,15 @@ class RunFolder:
 
     @property
     def state(self) -> str:
-        """`queued`, `running`, `done`, `stopped` or `failed`."""
-        if read_live(self.path):
-            return "running"
-        if (self.path / _FAILURE).exists():
-            return "failed"
-        if summary := read_json(self.path / "summary.json"):
-            return {"error": "failed", "interrupted": "stopped"}.get(summary["stop_reason"], "done")
-        return "failed" if (self.path / "train.log").exists() else "queued"
+        return state_of(self.path)
 
     def note_failure(self, cause: str | None) -> None:
         """For a job that nobody is watching. None forgets it."""
         with suppress(OSError):
             if cause is None:
-                (self.path / _FAILURE).unlink()
+                (self.path / FAILURE).unlink()
             else:
-                (self.path / _FAILURE).write_text(f"{cause}\n")
+                (self.path / FAILURE).write_text(f"{cause}\n")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -166,12 +166,12 @@ class RunFolder:
         return self.path.absolute() / "logs" / f"{process}.log"
 
     def write_config(self, config: Config) -> None:
-        document = {"format": FORMAT, **config.model_dump(exclude={"resume"})}
+        document = {"format": FORMAT, **escaped(config.model_dump(exclude={"resume"}))}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", text.encode())
+        write_atomically(self.path / CONFIG, text.encode())
 
     def read_config(self) -> dict[str, Any]:
-        path = self.path / "config.yaml"
+        path = self.path / CONFIG
         try:
             with path.open("rb") as file:
                 document = yaml.safe_load(file)

@@ -10,8 +10,8 @@ from typing import NoReturn
 from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composing import with_auto_mapping
+from rollcast.experiments.configuring import configure
 from rollcast.experiments.overrides import Settings
-from rollcast.experiments.resuming import configure
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.submitting import submit_run
 from rollcast.experiments.training import train_rank

@@ -11,6 +11,10 @@ from rollcast.experiments.overrides import Settings
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
+from rollcast.runtime.run_files import (
+    CONFIG,
+    SUMMARY,
+)
 
 
 def submit_run(settings: Settings, config: Config, train: Callable[[Settings], None]) -> int:
@@ -31,10 +35,10 @@ def submit_run(settings: Settings, config: Config, train: Callable[[Settings], N
         job = slurm.submit(executor, per_node, folder.path.absolute() / "slurm", task)
     except RollcastError:
         if is_new:  # the same command must work once it is put right
-            (folder.path / "config.yaml").unlink()
+            (folder.path / CONFIG).unlink()
         raise
     folder.write_result(SLURM_JOB, {"id": job})
-    summary = folder.path / "summary.json"
+    summary = folder.path / SUMMARY
     before = summary.stat().st_mtime_ns if summary.exists() else 0
     print(f"Submitted job {job}\nrun folder   {folder.path}", flush=True)
     print(f"watch        {watch_command(folder.path)}", flush=True)

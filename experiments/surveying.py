@@ -14,8 +14,8 @@ from rollcast.deploy.composer.forecast import Cost, Shape, Stepping, best_first,
 from rollcast.deploy.composer.links import time_all_reduce, time_bus
 from rollcast.deploy.composer.mappings import DEVICES, why_not
 from rollcast.deploy.layout import LayoutConfig, Sizes, choose_processes, choose_threads, divide
+from rollcast.experiments.configuring import configure
 from rollcast.experiments.planning import compose_for_servers
-from rollcast.experiments.resuming import configure
 from rollcast.experiments.supply import given_servers, own_server
 from rollcast.experiments.timing import Bench
 from rollcast.proto.addresses import Address, ipc_folder
@@ -114,7 +114,7 @@ class Survey:
         workers = choose_processes(layout, sizes, cores)[1]
         if self._capacities:
             workers = math.ceil(self._supply.workers / ranks)
-        lag = layout.lag if agent.lag_bound is None else agent.lag_bound
+        lag = layout.lag_for(agent)
         for actors in (
             [min(layout.actors, groups)] if layout.actors else _doublings(min(cores, groups))
         ):

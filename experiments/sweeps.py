@@ -1,6 +1,5 @@
 """A sweep: a folder of jobs, each one run. `sweep.json` lists them, so that it can be resumed."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -8,12 +7,26 @@ from typing import NamedTuple, Self
 from rollcast.deploy.layout import divide
 from rollcast.envserver.resolving import resolve
 from rollcast.experiments.config import Config
+from rollcast.experiments.configuring import configure
 from rollcast.experiments.expanding import expand
-from rollcast.experiments.overrides import Settings, check_job_count
-from rollcast.experiments.resuming import configure
+from rollcast.experiments.overrides import Settings, as_stored, check_job_count
 from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json, write_json
+
+MAY_CHANGE = (
+    "executor.",
+    "checkpoint.",
+    "layout.actors.",
+    "layout.workers.",
+    "layout.threads.",
+    "environment.servers.",
+    "environment.max_restarts.",
+    "environment.step_timeout_s.",
+    "environment.connect_timeout_s.",
+    "trace.",
+)
+"""How a job is run, rather than what it learns. Replicas may differ in these."""
 
 
 class Job(NamedTuple):
@@ -103,6 +116,8 @@ class Sweep:
 
 def json_ready(jobs: list[Job]) -> list[Job]:
     """As they will be read back, so that a resumed job is the same as a new one."""
-    return [
-        job._replace(settings=json.loads(json.dumps(job.settings, default=str))) for job in jobs
-    ]
+    return [job._replace(settings=as_stored(job.settings)) for job in jobs]
+
+
+def may_change(key: str) -> bool:
+    return f"{key}.".startswith(MAY_CHANGE)

@@ -21,7 +21,6 @@ from rollcast.experiments.evaluation import evaluate
 from rollcast.experiments.journal import Journal, Silence
 from rollcast.experiments.overrides import Settings
 from rollcast.experiments.planning import Plan, make_plan
-from rollcast.experiments.resuming import continue_from, start_from
 from rollcast.experiments.validating import Validator
 from rollcast.learner.checkpoints import Saver, digest
 from rollcast.learner.collective import AgreedError, Timed, World, from_first, together
@@ -31,6 +30,7 @@ from rollcast.learner.feed import Crew, Feed
 from rollcast.learner.loop import Loop, Outcome
 from rollcast.learner.outages import Outages
 from rollcast.learner.reception import Reception
+from rollcast.learner.restoring import continue_from, start_from
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.sockets import Listener
 from rollcast.runtime.signals import deferred_stop

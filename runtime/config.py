@@ -1,7 +1,8 @@
 """The base of every configuration section."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -31,3 +32,9 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+
+def broken_rule(problem: Mapping[str, Any]) -> str:
+    """Return one of pydantic's complaints as a clause, in a user's words."""
+    rule = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+    return rule[0].lower() + rule[1:]

@@ -17,7 +17,7 @@ from rollcast.agents import Context
 from rollcast.agents.registry import built_in_agents, make_agent
 from rollcast.envserver.making import describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.experiments.presets import compose
+from rollcast.experiments.presets import make_config
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
@@ -204,7 +204,7 @@ def test_an_actor_imports_nothing_on_a_ranks_word(tmp_path):
 
 
 def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():
-    config = compose({"agent": "reinforce", "environment": "pong"})
+    config = make_config({"agent": "reinforce", "environment": "pong"})
     pong = config.environment.recipe
     agent = make_agent(config.agent.model_dump() | {"episodes_per_update": 1}, describe(pong))
     assert [tensor.shape for tensor in agent.network.tensors] == [(6400, 200), (200, 1)]

@@ -9,8 +9,8 @@ from rollcast.deploy.composer.forecast import Cost, Shape, Stepping, best_first,
 from rollcast.deploy.composer.mappings import write_mapping
 from rollcast.deploy.composer.pearl import Traffic, rank_pairings, storage_ms
 from rollcast.deploy.composer.tables import read_latencies, read_links
-from rollcast.experiments.composing import plan_from_tables
-from rollcast.experiments.presets import compose
+from rollcast.experiments.presets import make_config
+from rollcast.experiments.table_planning import plan_from_tables
 from rollcast.runtime.errors import RollcastError
 
 LATENCIES = """\
@@ -122,9 +122,9 @@ def test_a_mapping_is_never_written_over(saved, tmp_path):
 
 def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
     pearls = saved("m.json", '\ufeff{"learner": " gpu2",\r\n "ds": "CPU", "RM": "cpu"}')
-    layout = compose({"layout.mapping": pearls, "layout.replay": "opencl"}).layout
+    layout = make_config({"layout.mapping": pearls, "layout.replay": "opencl"}).layout
     assert (layout.learning, layout.replay) == ("cuda:1", "opencl")
-    config = compose(
+    config = make_config(
         {"algo_spec": saved("a.json", ALGORITHM | {"replay_size": 900.0}), "agent.minibatch": 8}
     )
     agent = config.agent
@@ -157,7 +157,7 @@ def test_a_mapping_and_an_algorithm_go_under_what_is_typed(saved):
 )
 def test_a_file_that_cannot_be_run_says_why(saved, key, content, words):
     with pytest.raises(RollcastError, match=words):
-        compose({key: saved("file.json", content)})
+        make_config({key: saved("file.json", content)})
 
 
 def test_the_forecast_takes_the_slowest_stage_or_all_the_cores():

@@ -3,13 +3,13 @@ import pytest
 from rollcast.agents.registry import built_in_agents
 from rollcast.experiments.config import validate
 from rollcast.experiments.overrides import parse
-from rollcast.experiments.presets import compose, presets
+from rollcast.experiments.presets import make_config, presets
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
 
 def config(*overrides, served=None):
-    return compose(parse(overrides), served)
+    return make_config(parse(overrides), served)
 
 
 def test_the_command_line_beats_a_tuned_preset_which_beats_the_defaults():

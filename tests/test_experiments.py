@@ -10,9 +10,10 @@ import pytest
 import yaml
 from processes import ALONE, ENVS, Run, until
 
-from rollcast.experiments.evaluation import evaluate
+from rollcast.experiments.configuring import configure
+from rollcast.experiments.evaluation import config_to_test, evaluate
 from rollcast.experiments.overrides import parse, sweep
-from rollcast.experiments.presets import compose
+from rollcast.experiments.presets import make_config
 from rollcast.experiments.reports import compare, find_studies
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.sweeps import list_jobs
@@ -107,9 +108,9 @@ def test_a_run_is_repeated_from_its_folder_and_records_its_origin(shell):
         shell.train("--config-path", first.path).summary["weights_sha256"]
         == first.summary["weights_sha256"]
     )
-    longer = compose({"config_path": str(first.path), "training.steps": 9000})
+    longer = make_config({"config_path": str(first.path), "training.steps": 9000})
     assert (longer.seed, longer.agent.lr, longer.agent.schedule_steps) == (4, 0.01, None)
-    assert compose({"config_path": str(first.path), "agent": "dqn"}).agent.n_step == 20
+    assert make_config({"config_path": str(first.path), "agent": "dqn"}).agent.n_step == 20
 
 
 def test_users_keep_presets_of_their_own(tmp_path):
@@ -122,7 +123,7 @@ def test_users_keep_presets_of_their_own(tmp_path):
         (tmp_path / name).parent.mkdir()
         (tmp_path / name).write_text(text)
     typed = "environment=heavy", "agent=careful", "training=short", "testing=all", "agent.tau=0.1"
-    config = compose(parse(typed) | {"config_dir": str(tmp_path)})
+    config = make_config(parse(typed) | {"config_dir": str(tmp_path)})
     assert (config.environment.id, config.environment.kwargs) == ("Pendulum-v1", {"g": 20})
     assert (config.agent.name, config.agent.lr, config.agent.tau, config.agent.gamma) == (
         "sac",
@@ -131,19 +132,22 @@ def test_users_keep_presets_of_their_own(tmp_path):
         0.98,
     )
     assert (config.training.steps, config.seed, config.testing.tasks) == (7, 3, ["*/test"])
-    assert compose({"agent": str(tmp_path / "agent/careful.yml")}).agent.name == "sac"
+    assert make_config({"agent": str(tmp_path / "agent/careful.yml")}).agent.name == "sac"
     with pytest.raises(RollcastError, match="Did you mean csmith"):
-        compose({"training": "csmth"})
+        make_config({"training": "csmth"})
 
 
 def test_a_users_own_file_keeps_what_it_says_under_a_preset(tmp_path):
     (file := tmp_path / "mine.yaml").write_text(
         "agent: {gamma: 0.5}\ntraining: {steps: 1e5}\nlayout:"
     )
-    config = compose({"config_path": str(file), "agent": "a2c"})
+    config = make_config({"config_path": str(file), "agent": "a2c"})
     assert (config.agent.gamma, config.training.steps) == (0.5, 100_000)
     file.write_text("environment: {id: CartPole-v1}\ntraining: {target_return: 7}")
-    assert compose({"config_path": str(file), "environment": "acrobot"}).training.target_return != 7
+    assert (
+        make_config({"config_path": str(file), "environment": "acrobot"}).training.target_return
+        != 7
+    )
     for text, words in [
         ("seed: 1\nseed: 2", "duplicate key seed"),
         ("7", "mine.yaml"),
@@ -151,7 +155,7 @@ def test_a_users_own_file_keeps_what_it_says_under_a_preset(tmp_path):
     ]:
         file.write_text(text)
         with pytest.raises(RollcastError, match=words):
-            compose({"config_path": str(file)})
+            make_config({"config_path": str(file)})
 
 
 def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
@@ -219,10 +223,10 @@ class Fading(gym.Env):
     assert kept == ["best-000000000064", "step-000000000192"]
 
 
-def fake_run(path, seed, lr, curve):
+def fake_run(path, seed, lr, curve, workers=1):
     path.mkdir()
     run = RunFolder(path)
-    run.write_config(compose({"seed": seed, "agent.lr": lr}))
+    run.write_config(make_config({"seed": seed, "agent.lr": lr, "layout.workers": workers}))
     run.write_result("summary.json", {"stop_reason": "steps" if curve else "error"})
     (path / "train.log").touch()
     rows = [f"{steps},{steps * lr},{value}" for steps, value in curve or [(1, -999)]]
@@ -254,6 +258,25 @@ def test_runs_that_differ_in_seed_are_averaged_at_equal_steps_or_seconds(tmp_pat
         RunFolder(tmp_path / name).write_result("test-results.json", results)
     both, _ = compare(studies, "steps", None)
     assert (both["test"], both["test (max_episode_steps=5)"]) == (60, 5)
+
+
+def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_path):
+    for seed, (lr, workers) in enumerate([(1.0, 1), (1.0, 2), (0.5, 1)]):
+        fake_run(tmp_path / f"replica-{seed}", seed, lr, [(0, 0)], workers)
+    assert [len(study.runs) for study in find_studies([str(tmp_path)])] == [2, 1]
+
+
+@pytest.mark.parametrize("typed", [r"A=\${HOME}", r"A=\\\${HOME} \n \${B}"])
+def test_a_literal_dollar_and_brace_comes_back_from_a_run(tmp_path, typed):
+    config, run = make_config({"environment.kwargs.line": typed}), RunFolder(tmp_path)
+    assert "${HOME}" in config.environment.kwargs["line"]
+    run.write_config(config)
+    for again in (
+        config_to_test(run, {}),
+        configure({"run_dir": str(tmp_path), "resume": True}),
+        configure({"config_path": str(tmp_path)}),
+    ):
+        assert again.environment.kwargs == config.environment.kwargs
 
 
 def test_text_stays_text_in_a_spreadsheet_and_in_latex():

@@ -14,7 +14,7 @@ from processes import EXAMPLES
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy
 from rollcast.experiments.exporting import export
-from rollcast.experiments.presets import compose
+from rollcast.experiments.presets import make_config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Saver
 from rollcast.learner.collective import Solo
@@ -49,7 +49,7 @@ def saved_run(path, made, settings):
     learner, _ = play_and_learn(agent, made)
     parameters = learner.state()["parameters"]
     parameters += np.random.default_rng(0).normal(0, 0.05, parameters.shape).astype(np.float32)
-    config = compose({"environment.id": made.id, "environment.wrappers": made.wrappers})
+    config = make_config({"environment.id": made.id, "environment.wrappers": made.wrappers})
     (run := RunFolder(path)).write_config(config.model_copy(update={"agent": agent.config}))
     Saver(run.checkpoints, 1, agent.description, learner, Solo(), [])(Tally(24))
     return run

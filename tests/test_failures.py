@@ -133,7 +133,7 @@ def test_a_run_whose_terminal_closes_saves_a_checkpoint(shell, ranks):
     shell.environment["TERM"] = "dumb"
     terminal, run = shell.under_way(*ON_A_TERMINAL, *ALONE, f"layout.ranks={ranks}")
     terminal.kill()
-    until((run.path / "returns.png").exists, 30)
+    until((run.path / "returns.png").exists)
     assert run.summary["stop_reason"] == "interrupted"
     assert run.checkpoint.tally.steps == run.summary["steps"] > 0
 

@@ -19,7 +19,7 @@ from rollcast.accel.fpga.manifest import Layer, read_manifest
 from rollcast.accel.fpga.specs import AlgoSpec, DeviceSpec, read_algo_spec, read_device_spec
 from rollcast.accel.network import Dense, Encoder, Head, Network
 from rollcast.accel.opencl.runtime import OpenClRuntime
-from rollcast.experiments.presets import compose
+from rollcast.experiments.presets import make_config
 from rollcast.runtime.errors import RollcastError
 
 BOARD, SIZES = DeviceSpec("a_board_1", 4, 0, 128), AlgoSpec(8, 64, 32, 2)
@@ -129,14 +129,18 @@ def test_specs_are_read_by_key_however_they_were_typed(tmp_path):
         b"\xef\xbb\xbf# mine\r\n\r\nk: 2\r\nM\t32 \r\n N = 8\r\nT 64 # steps"
     )
     assert read_algo_spec(spec) == SIZES
-    config = compose({"algo_spec": str(spec), "agent.minibatch": 16})
+    config = make_config({"algo_spec": str(spec), "agent.minibatch": 16})
     assert (
         config.environment.count,
         config.agent.unroll,
         config.agent.minibatch,
         config.agent.epochs,
     ) == (8, 64, 16, 2)
-    assert compose({"algo_spec": str(spec), "agent": "dqn"}).agent.updates_per_step == 2 / 512
+    assert make_config({"algo_spec": str(spec), "agent": "dqn"}).agent.updates_per_step == 2 / 512
+    (earlier := tmp_path / "earlier.yaml").write_text("agent: {unroll: 5, minibatch: 8}")
+    both = {"config_path": str(earlier), "algo_spec": str(spec)}
+    agent = make_config(both | {"agent.minibatch": 16}).agent
+    assert (agent.unroll, agent.minibatch) == (64, 16)
     spec.write_text("PLRAM 128\nDDR 4 \nplatform =a_board_1")
     assert read_device_spec(spec) == BOARD
 

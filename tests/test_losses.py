@@ -9,9 +9,8 @@ from torch import distributions
 from rollcast.agents.a2c import a2c_loss
 from rollcast.agents.continuous import critic_loss
 from rollcast.agents.distributions import distribution_for, masked
-from rollcast.agents.dqn import dqn_loss
 from rollcast.agents.ppo import PPOConfig, ppo_loss
-from rollcast.agents.q_learning import action_values, d_outputs
+from rollcast.agents.q_learning import action_values, d_outputs, dqn_loss
 from rollcast.agents.sac import sac_actor_loss, squashed_gaussian
 
 CONFIG = PPOConfig(name="ppo", value_coef=0.7, entropy_coef=0.1)

@@ -8,7 +8,7 @@ import pytest
 from processes import ENVS
 
 from rollcast.accel.fpga.xrt import read_summary
-from rollcast.experiments.profiles import diagnose
+from rollcast.experiments.diagnosing import diagnose
 from rollcast.runtime.errors import RollcastError
 
 SLOW = ENVS.with_name("slow.py")

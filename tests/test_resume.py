@@ -13,10 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rollcast.accel.devices import load_backend
 from rollcast.envserver.recipe import Recipe
-from rollcast.experiments.resuming import continue_from, start_from
 from rollcast.experiments.scalars import cut_after
 from rollcast.learner.checkpoints import Checkpoint, Saver, list_checkpoints
 from rollcast.learner.collective import Solo
+from rollcast.learner.restoring import continue_from, start_from
 from rollcast.learner.tally import Tally
 from rollcast.runtime.errors import RollcastError
 

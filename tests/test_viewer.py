@@ -182,7 +182,7 @@ def test_the_page_shows_a_run_while_it_lasts_and_its_curves_afterwards(shell, pa
     expect(page.locator("#speed-chart polyline")).to_be_attached()
     command.terminate()
     command.finish(143)
-    expect(page.locator("#state")).to_have_text("interrupted")
+    expect(page.locator("#state")).to_have_text("stopped")
     page.goto(watch(shell, run.path).url)
     expect(page.locator("#return-chart polyline")).to_be_attached()
     expect(page.locator("#counters")).to_contain_text(f"{run.summary['steps']:,}")
@@ -214,7 +214,9 @@ def test_recordings_and_films_play_in_a_browser(shell, page):
 
 def test_a_curve_stays_short_and_follows_new_columns_and_resumes(tmp_path):
     table, reader = ProgressTable(tmp_path / "progress.csv", 0), RunReader(tmp_path)
-    assert (reader.read()["state"], reader.read()["curve"]) == ("waiting", [])
+    assert (reader.read()["state"], reader.read()["curve"]) == ("queued", [])
+    (tmp_path / "failure.txt").write_text("It could not start.")
+    assert reader.read()["state"] == "failed"
     for steps in range(1, 3001):
         returns = {"rollout/ep_rew_mean": -steps} if steps > 5 else {}
         table.write({"time/total_timesteps": steps, "time/time_elapsed": steps / 2, **returns})

@@ -98,7 +98,7 @@ def _is_over(scene: Scene) -> bool:
 
 def _why_none_will_come(scene: Scene, overdue: bool) -> str | None:
     run, servers = scene.state["run"], scene.state["servers"]
-    if run and run["state"] in ("finished", "silent"):
+    if run and run["state"] not in ("queued", "running"):
         return "The run has ended. `rollcast test RUN --video FILE.mp4` films its policy."
     if run and run["state"] == "running" and not servers:
         return "The run's environments are inline. Start it without layout.envs=inline."

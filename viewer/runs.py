@@ -3,25 +3,22 @@
 import csv
 import math
 import socket
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rollcast.proto.addresses import Address
-from rollcast.runtime.files import check_format, read_json
+from rollcast.runtime.run_files import (
+    PROGRESS,
+    RETURN,
+    SECONDS,
+    STEPS,
+    read_live,
+    state_of,
+)
 
-LIVE, LIVE_FORMAT = "live.json", 1
-_SILENT_S = 30.0
 _MOST_POINTS = 600
-_COLUMNS = "time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"
-
-
-def read_live(folder: Path) -> dict[str, Any] | None:
-    """Return None unless the run is running."""
-    if live := read_json(folder / LIVE):
-        check_format(folder / LIVE, live, LIVE_FORMAT)
-    return live if live and time.time() - live["time"] < _SILENT_S else None
+_COLUMNS = STEPS, SECONDS, RETURN
 
 
 def reachable(place: dict[str, Any]) -> Address | None:
@@ -41,21 +38,16 @@ def _exists(path: str) -> bool:
 
 class RunReader:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._curve = folder, _Curve(folder / "progress.csv")
+        self._folder, self._curve = folder, _Curve(folder / PROGRESS)
 
     def read(self) -> dict[str, Any]:
-        live, summary = read_live(self._folder), read_json(self._folder / "summary.json")
-        curves = self._curve.read()
-        began = curves["curve"] or (self._folder / LIVE).exists()
-        state = "running" if live else "finished" if summary else "silent" if began else "waiting"
-        here = live or {"servers": [], "ranks": []}
+        live = read_live(self._folder) or {"servers": [], "ranks": []}
         return {
             "name": str(self._folder),
-            "state": state,
-            "stop_reason": summary.get("stop_reason") if summary else None,
-            "servers": here["servers"],
-            "ranks": here["ranks"],
-            **curves,
+            "state": state_of(self._folder),
+            "servers": live["servers"],
+            "ranks": live["ranks"],
+            **self._curve.read(),
         }
 
 

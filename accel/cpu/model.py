@@ -8,7 +8,7 @@ import numpy as np
 
 from rollcast.accel.backend import Arrays
 from rollcast.accel.cpu.dense import DenseStack
-from rollcast.accel.network import Network
+from rollcast.accel.network import Network, with_constants
 
 
 class Stage(Protocol):
@@ -23,15 +23,11 @@ class Stage(Protocol):
 
 
 class _Constants:
-    """Appends learned numbers to every row."""
-
     def __init__(self, values: np.ndarray) -> None:
         self._values = values
 
     def infer(self, x: np.ndarray) -> np.ndarray:
-        y = np.empty((len(x), x.shape[1] + len(self._values)), np.float32)
-        y[:, : x.shape[1]], y[:, x.shape[1] :] = x, self._values
-        return y
+        return with_constants(x, self._values)
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         return self.infer(x), None

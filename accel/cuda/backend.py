@@ -7,10 +7,11 @@ from rollcast.accel.backend import Model
 from rollcast.accel.cuda.graphs import Capture, GraphedModel, Graphs, capture_graph
 from rollcast.accel.cuda.memory import TorchMemory
 from rollcast.accel.cuda.runtime import CudaRuntime
-from rollcast.accel.cuda.torch_model import TorchModel, TorchNetwork
+from rollcast.accel.cuda.torch_model import TorchModel
 from rollcast.accel.network import Network
 from rollcast.accel.portable.backend import PortableBackend
 from rollcast.accel.portable.model import lacking
+from rollcast.accel.torch_network import TorchNetwork
 
 
 class TorchModels:

@@ -6,7 +6,8 @@ import torch
 
 from rollcast.accel.backend import Arrays
 from rollcast.accel.cuda.memory import TorchMemory
-from rollcast.accel.cuda.torch_model import Tensors, TorchModel, TorchNetwork, fetched, sent
+from rollcast.accel.cuda.torch_model import TorchModel, fetched, sent
+from rollcast.accel.torch_network import Tensors, TorchNetwork
 
 Capture = Callable[[Callable[[], Tensors]], tuple[Callable[[], None], Tensors]]
 

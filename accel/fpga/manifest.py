@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.network import Activation, Dense, Encoder, Head, Network
-from rollcast.runtime.config import Section, Several
+from rollcast.runtime.config import Section, Several, broken_rule
 from rollcast.runtime.files import check_format
 
 FORMAT = 1
@@ -161,7 +161,9 @@ def read_manifest(binary: Path) -> Manifest:
             "generate` wrote, or write one for this binary."
         ) from None
     except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))} {e['msg']}".strip() for e in error.errors())
+        problems = (
+            f"{'.'.join(map(str, e['loc']))} {broken_rule(e)}".strip() for e in error.errors()
+        )
         raise DeviceError(f"Put the manifest {path} right: {'; '.join(problems)}") from None
     except ValueError as error:
         raise DeviceError(f"The manifest {path} is not JSON. Put this right: {error}") from None

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from rollcast.accel.backend import Arrays, DeviceError, Model
 from rollcast.accel.fpga.manifest import Argument, Manifest, read_manifest
-from rollcast.accel.network import Network
+from rollcast.accel.network import Network, with_constants
 from rollcast.accel.opencl.runtime import OpenClRuntime
 
 
@@ -97,5 +97,5 @@ class _BitstreamModel:
         for number, head in enumerate(self._network.heads):
             if head.constants:
                 values = self._parameters[self._network.span(f"head.{number}.constants")]
-                outputs[number] = np.hstack([outputs[number], np.tile(values, (len(x), 1))])
+                outputs[number] = with_constants(outputs[number], values)
         return outputs

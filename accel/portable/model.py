@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.accel.backend import Arrays
-from rollcast.accel.network import Dense, Network
+from rollcast.accel.network import Dense, Network, with_constants
 from rollcast.accel.portable.layers import DenseLayers, Matrix, convolve
 from rollcast.accel.portable.runtime import Buffer, Runtime
 
@@ -58,7 +58,7 @@ class PortableModel:
             outputs.append(run.fetch(y.buffer, (rows, y.rows * y.width // rows)))
             if len(values := self._parameters[constants]):
                 run.pull(values)
-                outputs[-1] = np.hstack([outputs[-1], np.tile(values, (rows, 1))])
+                outputs[-1] = with_constants(outputs[-1], values)
         return outputs, (encoded, headed)
 
     def backward(

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import time
+import timeit
 from collections.abc import Callable
 from statistics import median
 from typing import Any
@@ -17,12 +17,7 @@ _LARGE = 1 << 20
 
 
 def _median_seconds(call: Callable[[], Any], times: int) -> float:
-    readings = []
-    for _ in range(times):
-        started = time.perf_counter()
-        call()
-        readings.append(time.perf_counter() - started)
-    return median(readings)
+    return median(timeit.repeat(call, number=1, repeat=times))
 
 
 def time_bus(runtime: Any) -> dict[str, float]:

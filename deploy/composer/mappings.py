@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollcast.deploy.layout import LayoutConfig
+from rollcast.runtime.config import broken_rule
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.files import check_format, write_json
 from rollcast.runtime.reading import read_object
@@ -53,9 +54,8 @@ def read_mapping(file: str) -> dict[str, Any]:
         LayoutConfig.model_validate(layout)
     except ValidationError as error:
         first = error.errors()[0]
-        rule = first["msg"].removeprefix("Value error, ").lower()
         raise RollcastError(
-            f"{file}: {first['loc'][0]} is {first['input']!r:.40}, but {rule}."
+            f"{file}: {first['loc'][0]} is {first['input']!r:.40}, but {broken_rule(first)}."
         ) from None
     return layout
 

@@ -6,8 +6,8 @@ const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const some = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const TONES = {
   good: ["running", "serving", "collecting", "learning"],
-  wait: ["connecting", "starting", "leaving", "private", "interrupted"],
-  bad: ["gone", "refused", "silent", "failed", "disconnected"],
+  wait: ["connecting", "starting", "leaving", "private", "stopped"],
+  bad: ["gone", "refused", "failed", "disconnected"],
 };
 const tiles = new Map();
 let state = null, enlarged = null, since = 0;
@@ -98,8 +98,8 @@ function notices({ run, servers }) {
     state === "gone" ? `The env server at ${address} has gone. Its pictures will return when it does.` : `${address}: ${problem}`,
   );
   if (!run && servers[0].state === "idle") lines.push("No run is using this server. Pictures will appear when one does.");
-  if (run?.state === "waiting") lines.push("The run has not started yet.");
-  if (run?.state === "silent") lines.push("The run has stopped reporting. It may have been killed.");
+  if (run?.state === "queued") lines.push("The run has not started yet.");
+  if (run?.state === "failed") lines.push("The run has failed, or was killed. The logs in its folder may say why.");
   if (run?.state === "running" && !servers.length) lines.push("Its environments are inline, so there are no pictures.");
   return lines;
 }
@@ -116,8 +116,7 @@ function show() {
   $("title").textContent = name ?? place;
   $("subtitle").textContent = name ? place : "";
   document.title = `${name ?? place} · Rollcast`;
-  const ending = run?.state === "finished" && { error: "failed", interrupted: "interrupted" }[run.stop_reason];
-  showNotice(ending || (run ?? servers[0]).state, notices(state));
+  showNotice((run ?? servers[0]).state, notices(state));
   showTiles(state.tiles);
   showProcesses(servers, run?.ranks ?? []);
   $("run").hidden = !run;

@@ -1,0 +1,59 @@
+"""Puts a checkpoint into a learner: all of it to go on with a run, or its weights to start one."""
+
+from collections.abc import Sequence
+
+from rollcast.agents.interface import Learner, Named
+from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import RollcastError
+
+
+def check_fits(checkpoint: Checkpoint, description: Description) -> None:
+    if checkpoint.description.interface != description.interface:
+        raise RollcastError(
+            f"The policy cannot play this environment.\n  It was trained on "
+            f"{checkpoint.description}\n  and this is {description}\n"
+            "Give the same id, arguments and wrappers."
+        )
+
+
+def start_from(checkpoint: Checkpoint, learner: Learner) -> None:
+    """Take the weights and normalisers, and leave the optimisers as new."""
+    new = {name: x for name, x in learner.state().items() if name.startswith("optimizer.")}
+    old = {name: x for name, x in checkpoint.state.items() if not name.startswith("optimizer.")}
+    _restore(checkpoint, learner, old | new, 0)
+
+
+def continue_from(
+    checkpoint: Checkpoint, learner: Learner, replay_envs: Sequence[int], count: int
+) -> None:
+    _restore(checkpoint, learner, checkpoint.state, checkpoint.tally.steps)
+    if not (replay_envs and checkpoint.replay_envs):
+        return
+    try:
+        if checkpoint.replay_envs != count:
+            raise ValueError(f"it is of {checkpoint.replay_envs} environments, not {count}")
+        for column, env in enumerate(replay_envs):
+            learner.restore_experience(column, checkpoint.experience(env))
+    except ValueError as error:
+        raise RollcastError(
+            f"The replay in {checkpoint.path} does not fit: {error}. Keep environment.count and "
+            "agent.buffer_size as they were, or go on from an empty buffer with "
+            "checkpoint.replay=false."
+        ) from None
+
+
+def _restore(checkpoint: Checkpoint, learner: Learner, state: Named, steps: int) -> None:
+    ours, theirs = ({name: x.shape for name, x in s.items()} for s in (learner.state(), state))
+    if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        raise RollcastError(
+            f"{checkpoint.path} does not fit this agent: its {different[0]} is "
+            f"{theirs.get(different[0], 'absent')}, and here {ours.get(different[0], 'absent')}. "
+            "Give the agent the network, optimiser and normalisers that its config.yaml has."
+        )
+    learner.restore(state, steps)
+    if any(digest(array) != digest(state[name]) for name, array in learner.state().items()):
+        raise RollcastError(
+            f"{type(learner).__name__} did not take the checkpoint's state. Have its `state` "
+            "return its own arrays, or give it a `restore(state, steps)`."
+        )
