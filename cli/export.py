@@ -1,5 +1,6 @@
 """`rollcast export`."""
 
+import signal
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ def run(arguments: Namespace) -> int:
     folder, file = RunFolder.find_one(arguments.run), Path(arguments.file).expanduser()
     if file.suffix.lower() != ".onnx":
         raise RollcastError(f"{file} must end in .onnx, which is the one format.")
+    print("Tracing the policy with torch, which takes a while.", flush=True)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would take Ctrl-C for a failed trace
     from rollcast.experiments.exporting import export  # it loads torch
 
     names = export(folder, parse(arguments.overrides), arguments.checkpoint, file)

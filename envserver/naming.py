@@ -25,6 +25,8 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
             f"{short} was defined in a script or a notebook. Put it in a file, and give "
             f"environment.id=file.py:{short}."
         )
+    if name.endswith(".py"):
+        raise RollcastError(f"Say which class or function in the file makes it: {name}:NAME.")
     module = load_module(module_name) if module_name else None
     if callable(factory := getattr(module, short, None)):
         return factory

@@ -61,6 +61,13 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
                 f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one, or take "
                 "a `num_envs` argument and return a VectorEnv."
             )
+        try:
+            inspect.signature(env.reset).bind(seed=0)
+        except TypeError:
+            raise RollcastError(
+                f"The reset of {recipe.id} takes no seed. Write it as "
+                "`def reset(self, *, seed=None, options=None)`."
+            ) from None
         return recipe.limit(env)
 
     return Source(scalar, vector if takes_count and not recipe.max_episode_steps else None)

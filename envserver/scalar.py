@@ -60,7 +60,16 @@ class ScalarBatch:
                 self._ended.remove(index)
                 (seen, info), reward[index], terminal, cut_short = _reset(env), 0, False, False
             else:
-                seen, reward[index], terminal, cut_short, info = env.step(choice)
+                stepped = env.step(choice)
+                try:
+                    seen, gain, terminal, cut_short, info = stepped
+                    reward[index] = float(gain)  # NumPy alone would take None for NaN
+                except (TypeError, ValueError):
+                    raise RollcastError(
+                        "The environment's step must return (observation, reward, terminated, "
+                        "truncated, info), as Gymnasium's, with one number for the reward. It "
+                        f"returned {stepped!r:.200}"
+                    ) from None
             terminated[index], truncated[index] = terminal, cut_short
             if self._manner.infos:
                 infos.append(_snapshot(info))

@@ -1,4 +1,4 @@
-"""What a run says as it starts, and a test as it ends."""
+"""What a run says as it starts and ends, and a test as it ends."""
 
 import shlex
 from pathlib import Path
@@ -6,6 +6,8 @@ from statistics import pstdev
 from typing import Any
 
 from rollcast.experiments.planning import Plan
+from rollcast.learner.loop import Outcome
+from rollcast.learner.tally import Tally
 from rollcast.proto.addresses import Address
 
 
@@ -54,6 +56,21 @@ def announce(plan: Plan, door: Address) -> str:
             "that, raise agent.schedule_steps."
         )
     return "\n".join(lines)
+
+
+def after_ending(tally: Tally, outcome: Outcome, run: Path) -> str | None:
+    if outcome.error:
+        return None
+    if outcome.signal:
+        return f"Saved a checkpoint. To go on: rollcast train --resume {shlex.quote(str(run))}"
+    if not outcome.rounds:
+        return (
+            f"Nothing was trained. training.{outcome.reason} is for the whole run, over all its "
+            "resumes: raise it, or set it to null."
+        )
+    if not tally.episodes:
+        return "There is no return, as no episode has ended. See environment.max_episode_steps."
+    return None
 
 
 def report_test(results: dict[str, Any], each_task: bool = False) -> str:

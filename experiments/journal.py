@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rollcast.experiments.announcing import after_ending
 from rollcast.experiments.beacon import Beacon
 from rollcast.experiments.diagnosing import short_table
 from rollcast.experiments.display import Display, status
@@ -130,9 +131,11 @@ class Journal:
         self.display.say(
             f"{_ENDINGS[outcome.reason]} in {tally.seconds:.1f} s: {status(tally, None)}"
         )
+        if advice := after_ending(tally, outcome, self._folder.path):
+            self.display.say(advice)
         if outcome.error:
             self.display.record(outcome.error)
-        if profile := self._write_profile():
+        if (profile := self._write_profile()) and not outcome.error:
             self.display.say(short_table(profile))
         title = f"{self._plan.config.agent.name} on {self._plan.agent.description.name}"
         with self._writing():

@@ -1,5 +1,6 @@
 """Plays a fixed number of episodes with a policy, here or through an env server."""
 
+import logging
 import math
 import secrets
 from collections.abc import Callable, Sequence
@@ -27,7 +28,9 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import inherited_scratch
 from rollcast.runtime.seeding import env_seeds, stream
 
+log = logging.getLogger(__name__)
 _MOST_ENVS = 10
+_LONG_WAIT = 10_000
 
 
 class Venue(NamedTuple):
@@ -126,6 +129,12 @@ def _play(
         collector = Collector(link, policy, carry, 1, rng, least_exploring)
         step = yield from collector.step()
         carry = collector.carry()
+        if carry.seq == _LONG_WAIT and not any(ends):
+            log.warning(
+                "No episode has ended in %d steps. If none ever does, stop this and give "
+                "environment.max_episode_steps.",
+                carry.seq,
+            )
         for env, total, length in step.episodes:
             whole = step.infos[env] if step.infos else {}
             info: dict[str, Any] = {key: x for key, x in whole.items() if isinstance(x, str)}

@@ -133,6 +133,17 @@ def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[
     return [columns | row for row in rows]
 
 
+def caveats(studies: Sequence[Study], rows: Sequence[dict[str, Any]], axis: str) -> list[str]:
+    """Return what a reader of these rows would not guess."""
+    pairs = [(row, curves_of(study, axis)) for study, row in zip(studies, rows, strict=True)]
+    notes = []
+    if any(row["runs"] < len(curves) for row, curves in pairs):
+        notes.append(f"Runs with no return at those {axis} are left out.")
+    if any(row[axis] and c[0, -1] > 2 * row[axis] for row, curves in pairs for c in curves):
+        notes.append("Some runs went much further than where they are compared.")
+    return notes and [*notes, f"Choose the point with --{axis} N, or give fewer folders."]
+
+
 def _test_scores(study: Study) -> dict[str, list[float]]:
     """A task set is scored by its first ratio, if it has one. Unlike tests are kept apart."""
     scores: dict[str, list[float]] = {}
@@ -150,17 +161,25 @@ def _test_scores(study: Study) -> dict[str, list[float]]:
 
 
 def _label(studies: Sequence[Study]) -> None:
-    """By a sweep's own overrides if those tell them apart, and otherwise by what differs."""
+    """By a sweep's own overrides if those tell them apart, and otherwise by what is unusual."""
     if all(labels := [study.label for study in studies]) and len(set(labels)) == len(labels):
         return
     for study in (study for study in studies if study.settings):
         names = [study.settings.get(key) for key in _NAMES]
         alike = [s.settings for s in studies if [s.settings.get(key) for key in _NAMES] == names]
-        differing = [
-            k for k, value in study.settings.items() if any(s.get(k) != value for s in alike)
-        ]
-        words = (f"{key}={study.settings[key]}" for key in differing)
+        unusual = {
+            key: "null" if value is None else value
+            for key, value in study.settings.items()
+            if not _is_commonest(value, [settings.get(key) for settings in alike])
+        }
+        if unusual.get("agent.schedule_steps") == unusual.get("training.steps"):
+            unusual.pop("agent.schedule_steps", None)
+        words = (f"{key}={value}" for key, value in unusual.items())
         study.label = " ".join([f"{names[0]} on {names[1] or 'servers'}", *words])
+
+
+def _is_commonest(value: Any, values: Sequence[Any]) -> bool:
+    return all(values.count(value) > values.count(other) for other in values if other != value)
 
 
 def _settings_of(run: RunFolder) -> Settings:

@@ -64,20 +64,12 @@ FORMATS = {"table": as_text, "csv": as_csv, "json": as_json, "latex": as_latex}
 def _cells(rows: Rows) -> tuple[list[list[str]], list[bool]]:
     """Return the header and the rows, with each interval beside its mean, and which are numbers."""
     keys = [key for key in rows[0] if not key.endswith(_INTERVAL)]
-    lines = [
-        [" ± ".join(filter(None, map(_cell, (row[key], row.get(key + _INTERVAL))))) for key in keys]
-        for row in rows
-    ]
+    lines = [[_cell(row[key], row.get(key + _INTERVAL)) for key in keys] for row in rows]
     return [keys, *lines], [not any(isinstance(row[key], str) for row in rows) for key in keys]
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, interval: float | None) -> str:
     if isinstance(value, float):
-        return (
-            f"{value:,.0f}"
-            if abs(value) >= 1e4
-            else f"{value:,.1f}"
-            if abs(value) >= 10
-            else f"{value:.3f}"
-        )
+        decimals = 0 if abs(value) >= 1e4 else 1 if abs(value) >= 10 else 3
+        return " ± ".join(f"{x:,.{decimals}f}" for x in (value, interval) if x is not None)
     return f"{value:,}" if isinstance(value, int) else " ".join(str(value or "").split())

@@ -14,7 +14,7 @@ from rollcast.experiments.configuring import configure
 from rollcast.experiments.evaluation import config_to_test, evaluate
 from rollcast.experiments.overrides import parse, sweep
 from rollcast.experiments.presets import make_config
-from rollcast.experiments.reports import compare, find_studies
+from rollcast.experiments.reports import caveats, compare, find_studies
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.sweeps import list_jobs
 from rollcast.experiments.tables import as_csv, as_latex
@@ -258,6 +258,16 @@ def test_runs_that_differ_in_seed_are_averaged_at_equal_steps_or_seconds(tmp_pat
         RunFolder(tmp_path / name).write_result("test-results.json", results)
     both, _ = compare(studies, "steps", None)
     assert (both["test"], both["test (max_episode_steps=5)"]) == (60, 5)
+
+
+def test_a_row_is_named_by_what_is_unusual_and_a_short_run_is_pointed_out(tmp_path):
+    for name, lr, workers, end in [("a", 1.0, 1, 10), ("b", 1.0, None, 90), ("c", 0.5, 1, 90)]:
+        fake_run(tmp_path / name, 0, lr, [(0, 0), (end, 1)], workers)
+    rows = compare(studies := find_studies([str(tmp_path)]), "steps", None)
+    labels = [row["configuration"].removeprefix("ppo on CartPole-v1") for row in rows]
+    assert labels == ["", " layout.workers=null", " agent.lr=0.5"]
+    assert "much further" in caveats(studies, rows, "steps")[0]
+    assert "left out" in caveats(studies, compare(studies, "steps", 80), "steps")[0]
 
 
 def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_path):

@@ -119,7 +119,7 @@ def test_an_error_on_one_rank_ends_them_all_with_its_traceback(shell):
 def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
     command, run = shell.under_way(*launcher)
     os.killpg(command.pid, signal.SIGINT)  # the whole group, as a terminal does
-    assert "Traceback" not in command.finish(130)
+    assert "Traceback" not in command.finish(130) and "--resume run" in command.output
     shell.assert_nothing_left()
     assert run.summary["stop_reason"] == "interrupted"
     assert run.checkpoint.tally.steps == run.summary["steps"] > 0

@@ -26,7 +26,7 @@ function setPill(node, word) {
 
 function makeTile(id, name) {
   const image = Object.assign(new Image(), { alt: "" });
-  const [step, total] = [element("span", "step"), element("span", "return")];
+  const [step, total] = [element("span", "step", "no picture yet"), element("span", "return")];
   const kind = Object.assign(element("span", "kind", "observation"), { hidden: true });
   const caption = element("span", "caption", element("span", "name", name), step, total);
   const tile = { id, name, node: element("button", "tile", image, kind, caption) };
