@@ -15,6 +15,8 @@ from rollcast.runtime.config import FilePath, Section
 from rollcast.runtime.errors import RollcastError
 
 DEFAULT_COUNT = 8
+_MOST_SCALAR = 32
+"""Stepping more than this one by one takes longer than a message to a second worker."""
 _MOST_THREADS = 16
 _USABLE_MEMORY = 0.9
 
@@ -77,10 +79,13 @@ def divide(
 ) -> Sizes:
     """Split a run into equal groups, an equal number to each rank, that fit in the servers."""
     count, size = environment.count or sum(capacities) or DEFAULT_COUNT, environment.group_size
+    most = environment.max_group_size
+    if environment.vectorize == "scalar":
+        most = min(most, _MOST_SCALAR)
     causes, fixes = [], []
 
     def fitting(count: int, size: int | None) -> int | None:
-        for option in [size] if size else range(min(count, environment.max_group_size), 0, -1):
+        for option in [size] if size else range(min(count, most), 0, -1):
             room = sum(c - c % option for c in capacities) if capacities else count
             if count % (option * ranks) == 0 and count <= room:
                 return option

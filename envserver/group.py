@@ -71,7 +71,7 @@ class Group:
         self._returns += step.reward
         self._steps += 1
         if step.final_observation or self._next_step:
-            envs = np.flatnonzero(step.terminated | step.truncated)
+            envs = (step.terminated | step.truncated).nonzero()[0]
             lengths = self._steps - self._began[envs]
             totals = envs.tolist(), self._returns[envs].tolist(), lengths.tolist()
             step = step._replace(episodes=list(zip(*totals, strict=True)))

@@ -86,7 +86,7 @@ class NativeBatch:
         ended = terminated | truncated
         final: Leaves = ()
         infos, restarted = self._infos(info), []
-        if self._manner.next_step or not ended.any():
+        if self._manner.next_step or not np.count_nonzero(ended):
             pass
         elif self._restart is None:
             final = self._final_observation(info, ended)

@@ -34,6 +34,12 @@ class Observer:
         self, observation: Any, info: dict[str, Any], rows: tuple[int, ...] = ()
     ) -> list[np.ndarray]:
         """Return the leaves of one observation, or of a batch of `rows`. They are not copies."""
+        if (
+            self.plain_shape
+            and type(observation) is np.ndarray
+            and observation.shape == rows + self.plain_shape
+        ):
+            return [observation]
         arrays = [np.asarray(leaf) for leaf in flatten(self.observation_space, observation)]
         if self.masked:
             arrays.append(self._mask(info.get(MASK_KEY), rows))

@@ -67,6 +67,8 @@ def flatten(space: Space, tree: Any) -> list[Any]:
 
 
 def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
+    if space.shape is not None:  # a leaf
+        return next(leaves)
     if isinstance(space, spaces.Dict):
         return {key: unflatten(part, leaves) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -237,3 +237,11 @@ def test_the_time_left_is_that_to_the_nearest_limit(limits, left):
     tally.add_round(100, episodes, seconds=20)
     tally.add_round(100, episodes, seconds=30)
     assert status(tally, TrainingConfig(**{"steps": None} | limits)).endswith(f" {left} left")
+
+
+def test_many_scalar_environments_are_shared_among_workers():
+    def groups(vectorize):
+        environment = EnvironmentConfig(count=64, max_group_size=64, vectorize=vectorize)
+        return divide(environment, PPOConfig(name="ppo"), ranks=1).groups
+
+    assert (groups("auto"), groups("scalar")) == (1, 2)
