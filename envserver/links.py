@@ -1,15 +1,17 @@
 """One interface to a group of environments, whether on a server or in this process."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from rollcast.envserver.client import ask_server, endpoint_of
+from rollcast.envserver.client import Holds, ask_server, endpoint_of
+from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.making import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
@@ -190,3 +192,17 @@ class ServedLink:
                 )
             reply = yield from ask_server(server, Message("open", seat), self.connect_timeout_s)
         return endpoint_of(self.server, reply)
+
+
+def hold_for_one_group(
+    server: Address, description: Description, environment: EnvironmentConfig, stack: ExitStack
+) -> Callable[..., ServedLink]:
+    """Take a server outside any run. Return what makes its link from a size, manner and watch."""
+    run, patience_s = secrets.token_hex(8), environment.patience_s
+    stack.enter_context(closing(Holds([server], run, patience_s)))
+
+    def link(size: int, *how: Any) -> ServedLink:
+        timeouts = patience_s, environment.step_timeout_s
+        return ServedLink(server, description, run, 0, 0, size, *timeouts, *how)
+
+    return link

@@ -69,7 +69,7 @@ def after_ending(tally: Tally, outcome: Outcome, run: Path) -> str | None:
             "resumes: raise it, or set it to null."
         )
     if not tally.episodes:
-        return "There is no return, as no episode has ended. See environment.max_episode_steps."
+        return "No episode has ended yet. If none ever does, set environment.max_episode_steps."
     return None
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ import numpy as np
 from rollcast.actors.collector import Collector, begin
 from rollcast.agents.interface import Policy
 from rollcast.deploy.foreign import ForeignServers
-from rollcast.envserver.client import Holds, UnreachableError, survey
+from rollcast.envserver.client import UnreachableError, survey
 from rollcast.envserver.config import EnvironmentConfig
-from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.envserver.links import InlineLink, Link, hold_for_one_group
 from rollcast.envserver.making import describe
 from rollcast.envserver.tasks import matching
 from rollcast.learner.config import EpisodesConfig
@@ -57,19 +56,14 @@ def find_venue(environment: EnvironmentConfig, trained_on: str, stack: ExitStack
         addresses = foreign.addresses
     if not addresses:
         return Venue(describe(environment.recipe), most, partial(InlineLink, environment.recipe))
-    run, timeouts = secrets.token_hex(8), (environment.patience_s, environment.step_timeout_s)
     try:
-        (offer,) = survey(addresses, timeouts[0])
+        (offer,) = survey(addresses, environment.patience_s)
     except UnreachableError as error:
         raise RollcastError(
             f"{error} To test without a server, name the environment with environment.id=ID; "
             f"the run's server called it {trained_on!r}."
         ) from None
-    stack.enter_context(closing(Holds(addresses, run, timeouts[0])))
-
-    def link(size: int, manner: Manner) -> Link:
-        return ServedLink(offer.address, offer.description, run, 0, 0, size, *timeouts, manner)
-
+    link = hold_for_one_group(offer.address, offer.description, environment, stack)
     return Venue(offer.description, min(most, offer.capacity), link)
 
 

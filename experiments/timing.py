@@ -1,6 +1,5 @@
 """Times a job's primitives, by running its real environments, policy and learner for a moment."""
 
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -18,9 +17,8 @@ from rollcast.agents.interface import Agent, Policy, Rank
 from rollcast.agents.rollout import Rollout
 from rollcast.deploy.composer.forecast import Cost, Stepping
 from rollcast.deploy.layout import Sizes
-from rollcast.envserver.client import Holds
 from rollcast.envserver.config import EnvironmentConfig
-from rollcast.envserver.links import InlineLink, Link, ServedLink
+from rollcast.envserver.links import InlineLink, Link, hold_for_one_group
 from rollcast.envserver.tasks import matching
 from rollcast.experiments.config import Config
 from rollcast.learner.collective import Solo
@@ -189,7 +187,5 @@ class Bench:
             return stack.enter_context(
                 closing(InlineLink(environment.recipe, size, manner, 0, watch))
             )
-        run, timeouts = secrets.token_hex(8), (environment.patience_s, environment.step_timeout_s)
-        stack.enter_context(closing(Holds([server], run, timeouts[0])))
-        link = ServedLink(server, description, run, 0, 0, size, *timeouts, manner, watch)
+        link = hold_for_one_group(server, description, environment, stack)(size, manner, watch)
         return stack.enter_context(closing(link))

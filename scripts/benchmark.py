@@ -3,7 +3,7 @@
 import argparse
 import subprocess
 import sys
-from itertools import product
+from itertools import product, zip_longest
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -59,6 +59,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"all of {', '.join(WORKLOADS)} by default")
     parser.add_argument("--pairs", type=int, default=3, help="turns that each side takes (3)")
+    parser.add_argument("--quick", action="store_true", help="the other layouts take one turn")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
@@ -67,11 +68,11 @@ def main() -> None:
     table_row("---", *["--:"] * (3 + len(LAYOUTS)))
     for name in arguments.workloads or WORKLOADS:
         settings, turns = best_peer_settings(name), []
-        for _ in range(arguments.pairs):
-            peer = time_peer(name, *settings)
-            turns.append([peer, *(time_rollcast(name, layout) for layout in LAYOUTS.values())])
+        for turn in range(arguments.pairs):
+            layouts = list(LAYOUTS.values())[: 1 if turn and arguments.quick else None]
+            turns.append([time_peer(name, *settings), *(time_rollcast(name, x) for x in layouts)])
             print(name, *settings, *(f"{t.speed:.0f}" for t in turns[-1]), file=sys.stderr)
-        sides = list(zip(*turns, strict=True))
+        sides = [list(filter(None, side)) for side in zip_longest(*turns)]
         peers, *ours = ([timing.speed for timing in side] for side in sides)
         ours.append([floor_of(name)] * len(peers))
         cells = [f"{median(s):,.0f} ({median(map(truediv, s, peers)):.2f}x)" for s in ours]

@@ -111,13 +111,14 @@ def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="parts of AGENT-ENVIRONMENT-RANKS, and overrides")
+    parser.add_argument("words", nargs="*", help="AGENT-ENVIRONMENT-RANKS or parts, and overrides")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=1, help="seeds to train side by side (1)")
     arguments = parser.parse_args()
     overrides = [word for word in arguments.words if "=" in word]
     wanted = [word for word in arguments.words if "=" not in word] or [""]
-    cases = [case for case in CASES if any(word in case.name for word in wanted)]
+    cases = [case for case in CASES if case.name in wanted]
+    cases = cases or [case for case in CASES if any(word in case.name for word in wanted)]
     if not cases:
         parser.error(f"nothing matches; the cases are {', '.join(case.name for case in CASES)}")
 

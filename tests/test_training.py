@@ -45,7 +45,9 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell):
 
 
 def test_two_ranks_learn_continuous_actions_with_shared_normalisers(shell):
-    run = shell.train("environment=pendulum", "layout.ranks=2", "training.steps=80000")
+    run = shell.train(
+        "environment=pendulum", "layout.ranks=2", "training.steps=80000", "layout.envs=inline"
+    )
     assert run.summary["ranks"] == 2
     assert shell.score(run) > -400  # at random it is about -1200
 
@@ -73,7 +75,7 @@ def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_r
 
 def test_replay_does_not_depend_on_the_layout_but_does_on_the_seed(shell):
     same = "agent=td3", "environment=pendulum", "training.steps=1200", "agent.warmup_steps=1000"
-    same += "environment.count=4", "environment.group_size=1", "layout.ranks=2"
+    same += "environment.count=4", "environment.group_size=1", "layout.ranks=2", "agent.hidden=[16]"
     layouts = [["layout.actors=2"], ["layout.envs=inline"], ["layout.envs=inline", "seed=1"]]
     served, inline, other = (shell.train(*same, *x).summary["weights_sha256"] for x in layouts)
     assert served == inline != other
