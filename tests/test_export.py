@@ -105,7 +105,5 @@ def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell):
     code = "from rollcast.experiments import load_policy; load_policy('moved').predict([0] * 4)"
     loaded = shell.run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
     assert not {"mpi4py", "torch"} & set(loaded)
-    assert (
-        shell.run("rollcast", "export", "moved", "a.onnx")
-        == "Wrote a.onnx, from observation to action\n"
-    )
+    _, *said = shell.run("rollcast", "export", "moved", "a.onnx").splitlines()
+    assert said == ["Wrote a.onnx, from observation to action"]
