@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="AGENT-ENVIRONMENT-RANKS or parts, and overrides")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=1, help="seeds to train side by side (1)")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     overrides = [word for word in arguments.words if "=" in word]
     wanted = [word for word in arguments.words if "=" not in word] or [""]
     cases = [case for case in CASES if case.name in wanted]
