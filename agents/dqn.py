@@ -4,12 +4,7 @@ from collections.abc import Sequence
 
 from rollcast.accel.backend import Backend
 from rollcast.agents.interface import Learner, Named, Policy, Rank
-from rollcast.agents.q_learning import (
-    EpsilonGreedy,
-    QAgent,
-    QConfig,
-    QLearner,
-)
+from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
 from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction
 

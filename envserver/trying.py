@@ -31,10 +31,8 @@ def try_out(recipe: Recipe) -> Trial:
     actions, returns, seconds = list[Leaves](), list[float](), 0.0
     with closing(make_group(recipe, 1)) as group:
         seen = group.reset([0])
-        outside, prints = (
-            outside_its_space(description.observation_leaves, seen),
-            [_fingerprint(seen)],
-        )
+        outside = outside_its_space(description.observation_leaves, seen)
+        prints = [_fingerprint(seen)]
         while seconds < _FOR_S and len(actions) < _MOST_STEPS:
             actions.append(random_action(description, seen, rng))
             started, step = time.perf_counter(), group.step(actions[-1])

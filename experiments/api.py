@@ -17,9 +17,7 @@ from rollcast.experiments.sweeps import check
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.loading import lend
-from rollcast.runtime.run_files import (
-    SUMMARY,
-)
+from rollcast.runtime.run_files import SUMMARY
 
 
 @dataclass(frozen=True)

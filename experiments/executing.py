@@ -158,10 +158,8 @@ def _side_by_side(tasks: list[_Task], stop: StopRequest) -> None:
 
 
 def _cores_for(config: Config, share: int, everything: int) -> int:
-    if config.environment.servers or (config.layout.bind or "*").rpartition(":")[2] not in (
-        "*",
-        "0",
-    ):
+    port = (config.layout.bind or "*").rpartition(":")[2]
+    if config.environment.servers or port not in ("*", "0"):
         return everything  # a server, or a port, is one run's at a time
     ranks, each = config.layout.ranks or 1, config.executor.cpus
     return min(everything, ranks * each if each else max(ranks, share))

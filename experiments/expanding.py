@@ -16,9 +16,7 @@ from rollcast.experiments.run_folder import FORMAT, RunFolder
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.files import check_format
 from rollcast.runtime.reading import read_text
-from rollcast.runtime.run_files import (
-    CONFIG,
-)
+from rollcast.runtime.run_files import CONFIG
 
 DEFAULT_AGENT = "ppo"
 FOLLOW_THE_RANKS = "layout.actors", "layout.workers", "layout.threads", "environment.group_size"

@@ -19,14 +19,7 @@ from rollcast.experiments.tracing import MOST_SPANS, Trace
 from rollcast.learner.loop import Outcome, Round
 from rollcast.learner.tally import Tally
 from rollcast.runtime.files import append_whole, read_json
-from rollcast.runtime.run_files import (
-    LOG,
-    PROGRESS,
-    RETURN,
-    SECONDS,
-    STEPS,
-    SUMMARY,
-)
+from rollcast.runtime.run_files import LOG, PROGRESS, RETURN, SECONDS, STEPS, SUMMARY
 
 # A row of metrics is written after either, so that short rounds do not spend their time on it.
 _ROW_EVERY_STEPS, _ROW_EVERY_S = 2048, 5.0

@@ -18,14 +18,7 @@ from rollcast.experiments.run_folder import SWEEP, RunFolder
 from rollcast.experiments.sweeps import Sweep, may_change
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.run_files import (
-    CONFIG,
-    LOG,
-    PROGRESS,
-    RETURN,
-    SECONDS,
-    STEPS,
-)
+from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RETURN, SECONDS, STEPS
 
 AXES = {"steps": STEPS, "seconds": SECONDS}
 _BOOKKEEPING = (

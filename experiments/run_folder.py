@@ -17,13 +17,7 @@ from rollcast.experiments.overrides import escaped
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
-from rollcast.runtime.run_files import (
-    CONFIG,
-    FAILURE,
-    PROGRESS,
-    SUMMARY,
-    state_of,
-)
+from rollcast.runtime.run_files import CONFIG, FAILURE, PROGRESS, SUMMARY, state_of
 
 FORMAT = 1
 """Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
@@ -64,7 +58,7 @@ class RunFolder:
         """Return the run at a path, or all the runs below it."""
         path = Path(text).expanduser()
         runs = [cls(found.parent) for found in sorted(path.glob("**/checkpoints"))]
-        runs = [run for run in runs if (run.path / CONFIG).is_file()]
+        runs = [run for run in runs if run.exists]
         if not runs:
             raise RollcastError(
                 f"There is no run with a checkpoint in {path}. Give the folder that "

@@ -11,10 +11,7 @@ from rollcast.experiments.overrides import Settings
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.run_files import (
-    CONFIG,
-    SUMMARY,
-)
+from rollcast.runtime.run_files import CONFIG, SUMMARY
 
 
 def submit_run(settings: Settings, config: Config, train: Callable[[Settings], None]) -> int:

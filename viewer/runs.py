@@ -8,14 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.proto.addresses import Address
-from rollcast.runtime.run_files import (
-    PROGRESS,
-    RETURN,
-    SECONDS,
-    STEPS,
-    read_live,
-    state_of,
-)
+from rollcast.runtime.run_files import PROGRESS, RETURN, SECONDS, STEPS, read_live, state_of
 
 _MOST_POINTS = 600
 _COLUMNS = STEPS, SECONDS, RETURN
