@@ -84,7 +84,7 @@ def contenders() -> Iterator[tuple[str, Callable[..., Step], str]]:
 
 
 def milliseconds(step: Step, network: Network, batch: int) -> float:
-    """Images are noise, so the CPU's short cut for still backgrounds plays no part."""
+    """Images are noise, so the CPU finds no windows that repeat."""
     (encoder,), rng = network.encoders, np.random.default_rng(0)
     x = rng.integers(256, size=(batch, *encoder.shape), dtype=np.uint8)
     x = x if encoder.convs else x / np.float32(256)

@@ -1,5 +1,6 @@
 """The conformance suite: every backend that is here, against plain torch and its autograd."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,7 +10,7 @@ from backends import KERNELS, MODELS, backend_named, on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcast.accel.cpu.changes import mostly_still
+from rollcast.accel.cpu.repeats import distinct
 from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
 
 TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
@@ -18,6 +19,7 @@ IMAGE = Encoder((3, 38, 45), CONVS, (Dense(20, "relu"),), scale=1 / 255)
 NETWORKS = {
     "towers": Network((Encoder((4,)),), (Head((*TOWER, Dense(2)), 2), Head((*TOWER, Dense(1))))),
     "wide": Network((Encoder((9,)),), (Head((Dense(256, "relu"), Dense(256, "relu"), Dense(3))),)),
+    "large": Network((Encoder((9,)),), (Head((Dense(1024, "relu"), Dense(520), Dense(3))),)),
     "unbiased": Network(
         (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
     ),
@@ -104,13 +106,23 @@ def test_outputs_and_gradients_equal_autograd(network, rows, backend):
 
 
 @on(*MODELS)
-@pytest.mark.parametrize(("rows", "dtype"), [(2, np.uint8), (70, np.uint8), (70, np.int8)])
-def test_images_on_a_still_background_give_the_same_answer(rows, dtype, backend):
+@pytest.mark.parametrize(("rows", "dtype"), [(2, "u1"), (150, "u1"), (70, "i1"), (5, "f4")])
+@pytest.mark.parametrize("convs", [CONVS, (Conv(5, 3, 2), Conv(4, 2, 3)), (Conv(4, 4, 6),)])
+def test_images_that_repeat_themselves_give_the_same_answer(convs, rows, dtype, backend):
+    network = replace(NETWORKS["mixed"], encoders=(Encoder((5,)), replace(IMAGE, convs=convs)))
     rng = np.random.default_rng(0)
-    vectors, noise = random_inputs(NETWORKS["mixed"], rows, rng)
-    images = np.where(rng.random(noise.shape) < 0.03, noise, noise[0]).view(dtype)
-    assert mostly_still(images) and not mostly_still(noise)
-    check_against_torch(NETWORKS["mixed"], [vectors, images], backend, rng)
+    vectors, noise = random_inputs(network, rows, rng)
+    background = np.where(np.arange(45) < 20, noise[0], 7)
+    images = np.where(rng.random(noise.shape) < 0.001, noise, background).astype(dtype)
+    check_against_torch(network, [vectors, images], backend, rng)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 300), st.integers(1, 9), st.sampled_from("Bif"))
+def test_distinct_rows_are_each_kept_once(seed, count, width, dtype):
+    rows = np.random.default_rng(seed).integers(2, size=(count, width)).astype(dtype)
+    table, ids = distinct(rows)
+    np.testing.assert_equal(table[ids], rows)
+    assert len(table) == len(np.unique(rows, axis=0))
 
 
 @on(*KERNELS)

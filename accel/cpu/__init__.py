@@ -1,1 +1,1 @@
-"""The CPU backend: Numba kernels for dense layers, and torch for convolutions."""
+"""The CPU backend: Numba and BLAS, and torch for recurrent cores and users' modules."""

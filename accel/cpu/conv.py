@@ -1,65 +1,150 @@
-"""A stack of convolutions, run channels-last by torch on views of the flat buffer."""
+"""A stack of convolutions that computes each distinct window of a batch once.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+A simulator's frames repeat themselves, from place to place and from one to the next. So a layer's
+input is held as a table of its distinct vectors, and a grid of their row numbers. Equal windows of
+that grid give equal outputs, which makes the next layer's table and grid.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from rollcast.accel.cpu.changes import ConvolveChanges, mostly_still
-from rollcast.accel.cpu.torch_bridge import as_tensor, differentiate, views
+from rollcast.accel.cpu.kernels import RELU, activate, deactivate
+from rollcast.accel.cpu.repeats import add_rows, distinct
 from rollcast.accel.network import Encoder, Tensor
 
-_CHUNK = 64
-"""Images that go through the stack together: few enough for their activations to stay cached."""
+_IMAGES = 128
+"""That share a table. More would repeat little more, and would not stay cached."""
+_WINDOWS = 256
+"""That go into one matrix product."""
+
+
+class _Taped(NamedTuple):
+    inputs: np.ndarray
+    windows: np.ndarray
+    """For each row of `outputs`, the rows of `inputs` that it reads."""
+    outputs: np.ndarray
+
+    def patches(self, block: slice) -> np.ndarray:
+        windows = self.windows[block]
+        return self.inputs.take(windows, axis=0).reshape(len(windows), -1)
+
+
+class _Layer:
+    """Reads a grid of square tiles, each `tile` pixels wide and laid out channels first."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor, stride: int, tile: int, grid: tuple[int, ...]
+    ) -> None:
+        self._tensors = weight, bias
+        channels_out, kernel, _, channels_in = weight.shape
+        kernel, stride = kernel // tile, stride // tile
+        self._tiled = channels_out, kernel, tile, kernel, tile, channels_in
+        places = np.arange(math.prod(grid)).reshape(grid)
+        windows = sliding_window_view(places, (kernel, kernel))[::stride, ::stride]
+        self.grid, self._places = windows.shape[:2], windows.reshape(-1)
+        self._area = kernel**2
+
+    def forward(
+        self, parameters: np.ndarray, table: np.ndarray, grid: np.ndarray
+    ) -> tuple[_Taped, np.ndarray]:
+        weight, bias = self._views(parameters)
+        weight = weight.reshape(len(bias), -1)
+        windows, ids = distinct(grid.take(self._places, axis=1).reshape(-1, self._area))
+        taped = _Taped(table, windows, np.empty((len(windows), len(bias)), np.float32))
+        for block in _blocks(len(windows), _WINDOWS):
+            y = np.matmul(taped.patches(block), weight.T, out=taped.outputs[block])
+            activate(y, bias, RELU)
+        return taped, ids.reshape(len(grid), -1)
+
+    def backward(
+        self,
+        parameters: np.ndarray,
+        taped: _Taped,
+        d_outputs: np.ndarray,
+        d_parameters: np.ndarray,
+        to_inputs: bool,
+    ) -> np.ndarray:
+        """Add to `d_parameters`. The gradient that it returns is zero unless asked for."""
+        d_weight, d_bias = self._views(d_parameters)
+        weight = self._views(parameters)[0].reshape(len(d_bias), -1)
+        d_inputs = np.zeros_like(taped.inputs)
+        for block in _blocks(len(d_outputs), _WINDOWS):
+            d_y, ids = d_outputs[block], taped.windows[block].ravel()
+            deactivate(d_y, taped.outputs[block], d_bias, RELU)
+            d_weight += (d_y.T @ taped.patches(block)).reshape(d_weight.shape)
+            if to_inputs:
+                add_rows(d_inputs, ids, (d_y @ weight).reshape(len(ids), -1))
+        return d_inputs
+
+    def _views(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the weight, in the order of a patch, and the bias."""
+        weight, bias = (parameters[tensor.start : tensor.stop] for tensor in self._tensors)
+        return weight.reshape(self._tiled).transpose(0, 1, 3, 5, 2, 4), bias
 
 
 class ConvStack:
     def __init__(self, encoder: Encoder, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
-        self._encoder = encoder
-        self._views = views(tensors, parameters)
-
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        chunks = self._convolve(x)
-        return torch.cat([chunk.detach() for chunk in chunks]).numpy(), chunks
+        start = tensors[0].start
+        self._encoder, self._parameters = encoder, parameters[start : tensors[-1].stop]
+        own = (tensor._replace(start=tensor.start - start) for tensor in tensors)
+        # The largest tiles that the first layer's windows are made of.
+        self._tile = tile = math.gcd(encoder.convs[0].kernel, encoder.convs[0].stride)
+        grid = tuple(side // tile for side in encoder.shape[1:])
+        self._layers: list[_Layer] = []
+        for conv in encoder.convs:
+            self._layers.append(_Layer(next(own), next(own), conv.stride, tile, grid))
+            tile, grid = 1, self._layers[-1].grid
 
     def infer(self, x: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
-            return torch.cat(self._convolve(x)).numpy()
+        y = np.empty((len(x), self._encoder.flat_size), np.float32)
+        for block in _blocks(len(x), _IMAGES):
+            self._convolve(x[block], y[block])
+        return y
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
+        y = np.empty((len(x), self._encoder.flat_size), np.float32)
+        return y, [self._convolve(x[block], y[block]) for block in _blocks(len(x), _IMAGES)]
 
     def backward(
         self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
     ) -> None:
-        d_chunks = as_tensor(d_y).split(_CHUNK)
-        differentiate(tape, d_chunks, self._views, d_parameters)
+        d_parameters[:] = 0
+        d_y = np.require(d_y, np.float32, ["C", "W"])
+        for block, (tapes, ids) in zip(_blocks(len(d_y), _IMAGES), tape, strict=True):
+            d_table = np.zeros_like(tapes[-1].outputs)
+            add_rows(d_table, ids, d_y[block].reshape(len(ids), -1))
+            for depth, layer in reversed(list(enumerate(self._layers))):
+                d_table = layer.backward(
+                    self._parameters, tapes[depth], d_table, d_parameters, depth > 0
+                )
 
-    def _convolve(self, x: np.ndarray) -> list[torch.Tensor]:
-        weights = [weight.permute(0, 3, 1, 2) for weight in self._views[::2]]
-        strides = [conv.stride for conv in self._encoder.convs]
-        first, *rest = zip(weights, self._views[1::2], strides, strict=True)
-        enter = self._first_layer(x, *first)
-        outputs = []
-        for start in range(0, len(x), _CHUNK):
-            y = enter(x[start : start + _CHUNK])
-            for weight, bias, stride in rest:
-                y = torch.conv2d(y, weight, bias, stride).relu_()
-            outputs.append(y.permute(0, 2, 3, 1).flatten(1))
-        return outputs
+    def _convolve(self, images: np.ndarray, y: np.ndarray) -> tuple[list[_Taped], np.ndarray]:
+        tiles, ids = distinct(_tiles(images, self._tile))
+        table = np.multiply(tiles, self._encoder.scale, dtype=np.float32)
+        grid, tapes = ids.reshape(len(images), -1), []
+        for layer in self._layers:
+            taped, grid = layer.forward(self._parameters, table, grid)
+            tapes.append(taped)
+            table = taped.outputs
+        table.take(grid, axis=0, out=y.reshape(*grid.shape, -1), mode="clip")  # or it buffers
+        return tapes, grid.ravel()
 
-    def _first_layer(
-        self, x: np.ndarray, weight: torch.Tensor, bias: torch.Tensor, stride: int
-    ) -> Callable[[np.ndarray], torch.Tensor]:
-        weight = weight * self._encoder.scale  # the same as scaling the images, for less work
 
-        def whole(images: np.ndarray) -> torch.Tensor:
-            pixels = as_tensor(images)
-            return torch.conv2d(
-                pixels.to(torch.float32, memory_format=torch.channels_last), weight, bias, stride
-            )
+def _tiles(images: np.ndarray, side: int) -> np.ndarray:
+    """Cut [N, C, H, W] images into a row for each whole tile, in reading order."""
+    count, channels, height, width = images.shape
+    whole = np.ascontiguousarray(images[..., : height - height % side, : width - width % side])
+    # A tile's width moves as one item, which is several times faster than pixel by pixel.
+    runs = whole.view(f"V{side * whole.itemsize}").reshape(
+        count, channels, height // side, side, -1
+    )
+    tiles = np.ascontiguousarray(runs.transpose(0, 2, 4, 1, 3))
+    return tiles.reshape(-1, channels * side).view(images.dtype)
 
-        if not mostly_still(x):
-            return lambda images: whole(images).relu_()
-        base, taps = whole(x[:1]).permute(0, 2, 3, 1), weight.permute(1, 2, 3, 0).contiguous()
-        return lambda images: (
-            ConvolveChanges.apply(base, taps, images, x[0], stride).relu_().permute(0, 3, 1, 2)
-        )
+
+def _blocks(length: int, size: int) -> Iterator[slice]:
+    return (slice(first, first + size) for first in range(0, length, size))

@@ -11,6 +11,7 @@ import numpy as np
 from numba import njit
 
 LINEAR, TANH, RELU = 0, 1, 2
+_FEW_ROWS, _LARGE_WEIGHT = 8, 1 << 19
 
 # Not all of fastmath: NaN must come through, for the learner to notice it.
 OPTIONS: dict[str, Any] = {
@@ -35,8 +36,8 @@ def _tanh(x: Any) -> Any:
     return x * p / q
 
 
-@njit(**OPTIONS)
-def _activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
+@njit("void(f4[:, ::1], f4[::1], i8)", **OPTIONS)
+def activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
     for row in range(y.shape[0]):
         values = y[row]
         if activation == TANH:
@@ -51,8 +52,8 @@ def _activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
                 values[unit] += bias[unit]
 
 
-@njit(**OPTIONS)
-def _deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
+@njit("void(f4[:, ::1], f4[:, ::1], f4[::1], i8)", **OPTIONS)
+def deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
     """Take `d_y` back through the activation in place, and add its rows to `d_bias`."""
     for row in range(y.shape[0]):
         slopes, values = d_y[row], y[row]
@@ -64,6 +65,21 @@ def _deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: 
                 slopes[unit] = slopes[unit] if values[unit] > f32(0) else f32(0)
         for unit in range(values.size):
             d_bias[unit] += slopes[unit]
+
+
+@njit(**OPTIONS)
+def _multiply(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
+    """For a few rows, BLAS would spend longer repacking a large weight than multiplying by it."""
+    if len(x) > _FEW_ROWS or weight.size < _LARGE_WEIGHT:
+        np.dot(x, weight, y)
+        return
+    y[:] = 0
+    for feature in range(len(weight)):
+        for row in range(len(x)):
+            value = x[row, feature]
+            if value != 0:
+                for unit in range(weight.shape[1]):
+                    y[row, unit] += value * weight[feature, unit]
 
 
 @njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **OPTIONS)
@@ -78,9 +94,9 @@ def dense_forward(
             weight = parameters[at : at + width * units].reshape(width, units)
             at += width * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
-            np.dot(inputs, weight, y)
+            _multiply(inputs, weight, y)
             bias = parameters[at : at + units] if biases else np.zeros(units, np.float32)
-            _activate(y, bias, layers[layer, 2])
+            activate(y, bias, layers[layer, 2])
             inputs, at, taped = y, at + biases, taped + rows * units
 
 
@@ -118,7 +134,7 @@ def dense_backward(
             elif first == 0:
                 for unit in range(units):
                     d_bias[unit] = 0
-            _deactivate(d_y, y, d_bias, layers[layer, 2])
+            deactivate(d_y, y, d_bias, layers[layer, 2])
             part = np.empty_like(d_weight) if first else d_weight
             np.dot(inputs.T, d_y, part.reshape(width, units))
             if first:

@@ -146,7 +146,7 @@ class CpuModel:
 
 
 def _encoder(network: Network, index: int, parameters: np.ndarray) -> _Chain:
-    """Imports torch only for what needs it, so that a dense network never loads it."""
+    """Loads torch, and each kernel, only for a network that needs it."""
     encoder, chain = network.encoders[index], _Chain()
     if encoder.convs:
         from rollcast.accel.cpu.conv import ConvStack

@@ -28,4 +28,4 @@ class ModuleStage:
     def backward(
         self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
     ) -> None:
-        differentiate([tape], [as_tensor(d_y)], self._weights, d_parameters)
+        differentiate(tape, d_y, self._weights, d_parameters)

@@ -32,7 +32,7 @@ class RecurrentCore:
 
     def backward(self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray) -> Any:
         inputs, y = tape
-        return differentiate([y], [as_tensor(d_y)], self._weights, d_parameters, inputs)
+        return differentiate(y, d_y, self._weights, d_parameters, inputs)
 
     def _unroll(self, x: torch.Tensor, start: np.ndarray, first: np.ndarray) -> torch.Tensor:
         return unroll(self._core, self._weights, x, as_tensor(start), as_tensor(first))

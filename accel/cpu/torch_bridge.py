@@ -23,8 +23,8 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def differentiate(
-    outputs: Sequence[torch.Tensor],
-    d_outputs: Sequence[torch.Tensor],
+    y: torch.Tensor,
+    d_y: np.ndarray,
     weights: Sequence[torch.Tensor],
     d_weights: np.ndarray,
     x: torch.Tensor | None = None,
@@ -33,7 +33,7 @@ def differentiate(
     wanted = [*weights, *([] if x is None else [x])]
     if not wanted:
         return None
-    gradients = torch.autograd.grad(outputs, wanted, d_outputs, materialize_grads=True)
+    gradients = torch.autograd.grad(y, wanted, as_tensor(d_y), materialize_grads=True)
     if weights:
         flat = [gradient.reshape(-1) for gradient in gradients[: len(weights)]]
         torch.cat(flat, out=torch.from_numpy(d_weights))
