@@ -15,7 +15,7 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.machine import allow_many_files
+from rollcast.runtime.machine import allow_many_files, polite_threads
 
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
 _MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
@@ -37,6 +37,10 @@ def _context() -> zmq.Context:
     allow_many_files()
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
+    # ZeroMQ's thread starts with the first socket. If it cut in on whoever had just handed it a
+    # message, the two would chase each other from core to core, which costs more than the message.
+    with polite_threads():
+        context.socket(zmq.PAIR).close()
     return context
 
 

@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -39,6 +40,17 @@ def allow_many_files() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads started within get their fair share, but on waking wait for whoever is running."""
+    with ExitStack() as stack:
+        with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """The protocol's page, and the programs that were written from it or for another."""
 
+import os
 import re
 import shutil
 import sys
@@ -206,3 +207,13 @@ def test_cpprl_lays_images_out_as_its_trainers_expect(shell, name, shape):
         ask("reset", x=0)
         seen = np.array(ask("step", actions=[[3.0]], render=False)["observation"])
         assert list(seen.shape) == [1, *shape] and seen.dtype.kind == "i" and seen.max() > 100
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_only_zeromqs_threads_wait_their_turn(shell):
+    code = (
+        "import os, zmq; from rollcast.proto.sockets import new_socket; s = new_socket(zmq.PAIR);"
+        "print(*(os.sched_getscheduler(int(t)) for t in [0, *os.listdir('/proc/self/task')]))"
+    )
+    own, *every = map(int, shell.run(sys.executable, "-c", code).split())
+    assert own == os.SCHED_OTHER and os.SCHED_BATCH in every
