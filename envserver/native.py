@@ -6,7 +6,6 @@ step, would store a step that spans two episodes, so it happens only for a clien
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import gymnasium as gym
@@ -84,9 +83,10 @@ class NativeBatch:
         reward = np.array(reward, np.float64)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended = terminated | truncated
+        (rows,) = ended.nonzero()  # quicker to index by than the mask
         final: Leaves = ()
         infos, restarted = self._infos(info), []
-        if self._manner.next_step or not np.count_nonzero(ended):
+        if self._manner.next_step or not len(rows):
             pass
         elif self._restart is None:
             final = self._final_observation(info, ended)
@@ -98,12 +98,13 @@ class NativeBatch:
                 for key in numbers | last
             }
         else:
-            final = tuple(leaf[ended] for leaf in observation)
+            final = tuple(leaf.take(rows, axis=0) for leaf in observation)
             seen, info = self._restart(ended)
             restarted = self._infos(info)
-            for leaf, start in zip(observation, self._copy(seen, info), strict=True):
-                leaf[ended] = start[ended]
-        restarted = list(compress(restarted, ended))
+            starts = self.observer(seen, info, ended.shape)
+            for leaf, start in zip(observation, starts, strict=True):
+                leaf[rows] = start.take(rows, axis=0)
+        restarted = restarted and [restarted[row] for row in rows]
         return Step(
             observation, reward, terminated, truncated, final, numbers, (), infos, restarted
         )
