@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import zmq
@@ -16,6 +16,7 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting, wait_for
 from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.startup import loading_for_good
 
 _HEARTBEAT_S = 1.0
 _JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeline
@@ -29,7 +30,8 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         try:
-            backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
+            with loading_for_good() if parent else nullcontext():
+                backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
             with closing(Redeemer(job, backend, inline, spec["trusted"], bool(parent))) as redeemer:
                 work(rank, redeemer, lambda: False)
         except DeviceError as error:  # another actor would only fail in the same way

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.startup import loading_for_good
 
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
@@ -17,7 +18,8 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     try:
         if getattr(arguments, "insecure", False):
             importlib.import_module("rollcast.proto.keys").allow_insecure()
-        module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
+        with loading_for_good():
+            module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
         sys.exit(module.run(arguments))
     except RollcastError as error:
         sys.exit(f"error: {error}")
