@@ -146,6 +146,7 @@ def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:
 def choose_processes(layout: LayoutConfig, sizes: Sizes, cores: int) -> tuple[int, int]:
     """Return each rank's actors and server workers. Neither changes what is learned."""
     groups = sizes.groups // sizes.ranks
+    # One actor for two workers leaves each idle while it serves the other.
     actors = layout.actors or (cores if layout.envs == "inline" else max(min(2, cores), cores // 4))
     return min(actors, groups), min(layout.workers or cores, groups)
 

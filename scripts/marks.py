@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from runs import ROLLCAST, mean_test_return, output_of, summary_of, table_row, trained
 
+from rollcast.experiments.overrides import parse
 from rollcast.experiments.presets import make_config
 
 MARKS = {
@@ -95,7 +96,7 @@ def device_settings(case: Case) -> Iterator[list[str]]:
 
 def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
     preset = {"agent": case.agent, "environment": case.environment}
-    config = make_config(preset)
+    config = make_config(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
     batch = config.environment.count * config.agent.unroll
     settings = preset | {

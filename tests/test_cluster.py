@@ -41,7 +41,7 @@ def test_a_job_on_three_hosts_with_keys_outlives_cut_links(shell, hosts):
     guest = shell.start(*on[2], "actor", "10.77.0.1:5600", "--connect-timeout", 200)
     shell.start(*on[1], "envserver", "cartpole", "--bind", "tcp://*:5555", "--workers", 1)
     served = "environment.servers=[10.77.0.2:5555]", "environment.connect_timeout_s=200"
-    settings = "layout.bind=*:5600", "environment.group_size=4", "agent.epochs=1"
+    settings = "layout.bind=*:5600", "layout.actors=1", "environment.group_size=4", "agent.epochs=1"
     command, run = shell.under_way(*on[0], *ALONE, *served, *settings)
     until(lambda: any(actor == 1 for *_, actor in run.episodes))
     shell.run(*on[2], "viewer", "10.77.0.2:5555", "--record", "far.mp4", "--seconds", 0.2)

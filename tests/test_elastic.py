@@ -40,7 +40,7 @@ def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell):
     guest = shell.start("actor", door, "--import", "own_network.py", "--connect-timeout", 200)
     unasked = shell.start("actor", door, "--connect-timeout", 200)
     same = f"agent.network={network}:Residual", "agent.epochs=1", "training.steps=2048"
-    same += "environment.count=4", "environment.group_size=2"
+    same += "environment.count=4", "environment.group_size=2", "layout.actors=1"
     served = f"environment.servers=[{server}]", "environment.connect_timeout_s=200"
     command = shell.start(*ALONE, *same, *served, f"layout.bind={door}", "run_dir=run")
     gate = shell.folder / "gate"
