@@ -10,6 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from runs import ROLLCAST, mean_test_return, output_of, summary_of, table_row, trained
+from workloads import WORKLOADS
 
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.presets import make_config
@@ -23,7 +24,7 @@ MARKS = {
     "inverted-pendulum": 950,
 }
 _ACTING = ["layout.inference=opencl"]
-DEVICES = {
+VARIANTS = {
     "": [],
     "opencl-acting": _ACTING,
     "opencl-all": [
@@ -33,6 +34,9 @@ DEVICES = {
         "agent.prioritized=true",
     ],
     "opencl-binary": _ACTING,
+    "timed-large": WORKLOADS["cartpole-ppo"].recipe,
+    "timed-scalar": WORKLOADS["cartpole-ppo-scalar"].recipe,
+    "timed": WORKLOADS["cartpole-dqn"].recipe,
 }
 
 
@@ -42,7 +46,7 @@ class Case(NamedTuple):
     budget: int
     ranks: int = 1
     on: str = ""
-    """A key of `DEVICES`."""
+    """A key of `VARIANTS`."""
 
     @property
     def name(self) -> str:
@@ -75,13 +79,16 @@ CASES = [
     Case("dqn", "cartpole", 50_000, on="opencl-acting"),
     Case("dqn", "cartpole", 50_000, on="opencl-binary"),
     Case("dqn", "cartpole", 50_000, on="opencl-all"),
+    Case("ppo", "cartpole", 100_000, on="timed-large"),
+    Case("ppo", "cartpole", 100_000, on="timed-scalar"),
+    Case("dqn", "cartpole", 50_000, on="timed"),
 ]
 
 
 @contextmanager
-def device_settings(case: Case) -> Iterator[list[str]]:
+def variant_settings(case: Case) -> Iterator[list[str]]:
     if case.on != "opencl-binary":
-        yield DEVICES[case.on]
+        yield VARIANTS[case.on]
         return
     with trained(
         [f"agent={case.agent}", f"environment={case.environment}", "training.steps=1"]
@@ -91,7 +98,7 @@ def device_settings(case: Case) -> Iterator[list[str]]:
             path.write_text(text)
         output_of(*ROLLCAST, "fpga", "generate", *map(str, specs), f"--run={run}", f"--out={run}")
         output_of(*ROLLCAST, "fpga", "emulate", str(run))
-        yield [*DEVICES[case.on], f"layout.bitstream={run / 'top.bin'}"]
+        yield [*VARIANTS[case.on], f"layout.bitstream={run / 'top.bin'}"]
 
 
 def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
@@ -127,8 +134,8 @@ def main() -> None:
     table_row("---", "---", *["--:"] * 5, "---", "---")
     missed = False
     for case in cases:
-        with device_settings(case) as devices, ThreadPoolExecutor(arguments.jobs) as pool:
-            results = pool.map(partial(attempt, case, devices + overrides), range(arguments.seeds))
+        with variant_settings(case) as variant, ThreadPoolExecutor(arguments.jobs) as pool:
+            results = pool.map(partial(attempt, case, variant + overrides), range(arguments.seeds))
             returns, steps, seconds = zip(*results, strict=True)
         mark = MARKS[case.environment]
         passed = median(returns) >= mark and max(steps) <= case.budget

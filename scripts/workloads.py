@@ -25,7 +25,8 @@ class Workload(NamedTuple):
         return self.preset != "cartpole"
 
     @property
-    def settings(self) -> list[str]:
+    def recipe(self) -> list[str]:
+        """Its settings, but for when to stop."""
         passes = f"agent.epochs={self.passes}"
         if self.agent == "dqn":
             passes = f"agent.updates_per_step={self.passes / (self.envs * self.unroll)}"
@@ -36,13 +37,22 @@ class Workload(NamedTuple):
             f"agent.unroll={self.unroll}",
             f"agent.minibatch={self.minibatch}",
             passes,
-            f"training.steps={self.steps}",
-            "training.target_return=null",
             *self.overrides,
         ]
 
+    @property
+    def settings(self) -> list[str]:
+        return [*self.recipe, f"training.steps={self.steps}", "training.target_return=null"]
 
-_CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31)
+
+# With rounds this large the pass mark's budget allows only 12, so each must go further.
+_BOLD = (
+    "agent.lr=0.01",
+    "agent.clip_schedule=constant",
+    "agent.gae_lambda=0.95",
+    "agent.normalize_rewards=true",
+)
+_CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31, overrides=_BOLD)
 _PLAIN = (
     "agent.warmup_steps=0",
     "agent.hidden=[256,256]",
@@ -51,7 +61,7 @@ _PLAIN = (
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
-    "cartpole-ppo-scalar": _CARTPOLE._replace(overrides=("environment.vectorize=scalar",)),
+    "cartpole-ppo-scalar": _CARTPOLE._replace(overrides=(*_BOLD, "environment.vectorize=scalar")),
     "cartpole-ppo-small": Workload("cartpole", "CartPole-v1", 8, 32, 256, 20, rounds=101),
     "cartpole-dqn": Workload("cartpole", "CartPole-v1", 8, 32, 64, 128, 41, "dqn", _PLAIN),
     "pong-ppo": Workload("pong", "PongNoFrameskip-v4", 8, 128, 256, 4, rounds=9),
