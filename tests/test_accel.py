@@ -19,7 +19,6 @@ IMAGE = Encoder((3, 38, 45), CONVS, (Dense(20, "relu"),), scale=1 / 255)
 NETWORKS = {
     "towers": Network((Encoder((4,)),), (Head((*TOWER, Dense(2)), 2), Head((*TOWER, Dense(1))))),
     "wide": Network((Encoder((9,)),), (Head((Dense(256, "relu"), Dense(256, "relu"), Dense(3))),)),
-    "large": Network((Encoder((9,)),), (Head((Dense(1024, "relu"), Dense(520), Dense(3))),)),
     "unbiased": Network(
         (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
     ),

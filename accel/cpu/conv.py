@@ -18,7 +18,7 @@ from rollcast.accel.network import Encoder, Tensor
 
 _IMAGES = 128
 """That share a table. More would repeat little more, and would not stay cached."""
-_WINDOWS = 256
+_WINDOWS = 1024
 """That go into one matrix product."""
 
 

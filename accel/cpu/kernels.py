@@ -11,7 +11,6 @@ import numpy as np
 from numba import njit
 
 LINEAR, TANH, RELU = 0, 1, 2
-_FEW_ROWS, _LARGE_WEIGHT = 8, 1 << 19
 
 # Not all of fastmath: NaN must come through, for the learner to notice it.
 OPTIONS: dict[str, Any] = {
@@ -67,21 +66,6 @@ def deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: i
             d_bias[unit] += slopes[unit]
 
 
-@njit(**OPTIONS)
-def _multiply(x: np.ndarray, weight: np.ndarray, y: np.ndarray) -> None:
-    """For a few rows, BLAS would spend longer repacking a large weight than multiplying by it."""
-    if len(x) > _FEW_ROWS or weight.size < _LARGE_WEIGHT:
-        np.dot(x, weight, y)
-        return
-    y[:] = 0
-    for feature in range(len(weight)):
-        for row in range(len(x)):
-            value = x[row, feature]
-            if value != 0:
-                for unit in range(weight.shape[1]):
-                    y[row, unit] += value * weight[feature, unit]
-
-
 @njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **OPTIONS)
 def dense_forward(
     parameters: np.ndarray, layers: np.ndarray, block: int, x: np.ndarray, tape: np.ndarray
@@ -94,7 +78,7 @@ def dense_forward(
             weight = parameters[at : at + width * units].reshape(width, units)
             at += width * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
-            _multiply(inputs, weight, y)
+            np.dot(inputs, weight, y)
             bias = parameters[at : at + units] if biases else np.zeros(units, np.float32)
             activate(y, bias, layers[layer, 2])
             inputs, at, taped = y, at + biases, taped + rows * units
