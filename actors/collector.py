@@ -109,6 +109,6 @@ class Collector:
 
     def _observation(self, t: int) -> Leaves:
         if self._stack == 1:
-            return tuple(leaf[t][:, None] for leaf in self._frames)
+            return tuple([leaf[t, :, None] for leaf in self._frames])
         row, age = self._stack - 1 + t, self._context.age
         return tuple(stack_frames(leaf, row, self._envs, age, self._stack) for leaf in self._frames)

@@ -42,6 +42,7 @@ class Categorical:
     def __init__(self, space: Any) -> None:
         self._space = space
         self.units = int(space.n)
+        self._as_drawn = space.start == 0 and space.dtype == np.intp
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return (params + rng.gumbel(size=params.shape) if rng else params).argmax(axis=1)
@@ -60,7 +61,7 @@ class Categorical:
         return Scores((log_p * chosen).sum(axis=0), entropy, backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:
-        return (sample + self._space.start).astype(self._space.dtype, copy=False)
+        return sample if self._as_drawn else (sample + self._space.start).astype(self._space.dtype)
 
 
 class Gaussian:

@@ -71,11 +71,8 @@ class Group:
         self._returns += step.reward
         self._steps += 1
         if step.final_observation or self._next_step:
-            envs = (step.terminated | step.truncated).nonzero()[0]
-            lengths = self._steps - self._began[envs]
-            totals = envs.tolist(), self._returns[envs].tolist(), lengths.tolist()
-            step = step._replace(episodes=list(zip(*totals, strict=True)))
-            self._returns[envs], self._began[envs] = 0, self._steps + self._next_step
+            envs = (step.terminated | step.truncated).nonzero()[0].tolist()
+            step = step._replace(episodes=list(map(self._end_episode, envs)))
         if self._source.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._source.life_loss_terminates else step
@@ -102,6 +99,11 @@ class Group:
             self._renders = False
             log.warning("Cannot render %s, so showing observations: %r", self._recipe.id, error)
         return [[] for _ in envs]
+
+    def _end_episode(self, env: int) -> tuple[int, float, int]:
+        episode = env, self._returns.item(env), self._steps - self._began.item(env)
+        self._returns[env], self._began[env] = 0, self._steps + self._next_step
+        return episode
 
     def _end_lost_lives(self, step: Step) -> Step:
         """Mark a lost life as terminal, though the game goes on from the same observation."""

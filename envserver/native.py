@@ -55,9 +55,10 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 def _restart_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]:
-    env.state[:, mask] = env.np_random.uniform(env.low, env.high, (4, np.count_nonzero(mask)))
-    env.steps[mask] = 0
-    env.prev_done[:] = False
+    (rows,) = mask.nonzero()
+    env.state[:, rows] = env.np_random.uniform(env.low, env.high, (4, len(rows)))
+    env.steps[rows] = 0
+    env.prev_done.fill(False)
     return env.state.T, {}
 
 
@@ -77,7 +78,7 @@ class NativeBatch:
         return self._copy(seen, info), self._infos(info)
 
     def step(self, action: Leaves) -> Step:
-        choices = unflatten(self.observer.action_space, (leaf.copy() for leaf in action))
+        choices = unflatten(self.observer.action_space, map(np.array, action))
         seen, reward, terminated, truncated, info = self._env.step(choices)
         observation, numbers = self._copy(seen, info), self._numbers(info)
         reward = np.array(reward, np.float64)
@@ -98,7 +99,7 @@ class NativeBatch:
                 for key in numbers | last
             }
         else:
-            final = tuple(leaf.take(rows, axis=0) for leaf in observation)
+            final = tuple([leaf.take(rows, axis=0) for leaf in observation])
             seen, info = self._restart(ended)
             restarted = self._infos(info)
             starts = self.observer(seen, info, ended.shape)
@@ -139,7 +140,7 @@ class NativeBatch:
 
     def _typed(self, leaves: Iterable[Any]) -> Leaves:
         pairs = zip(leaves, self.observer.leaves, strict=True)
-        return tuple(np.array(leaf, space.dtype, order="C") for leaf, space in pairs)
+        return tuple([np.array(leaf, space.dtype, order="C") for leaf, space in pairs])
 
     def _final_observation(self, info: dict[str, Any], ended: np.ndarray) -> Leaves:
         last = info.get("final_info", {})

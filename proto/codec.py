@@ -73,7 +73,7 @@ def encode(message: Message, request_id: int = 0) -> list[Any]:
         small = array.nbytes <= _SMALL_BYTES
         buffers.append(array.tobytes() if small else np.ascontiguousarray(array))
     header = {"kind": message.kind, "id": request_id, **message.fields, "arrays": specs}
-    return [_VERSION_FRAME, msgpack.packb(header), *buffers]
+    return [_VERSION_FRAME, msgpack.packb(header, buf_size=_SMALL_BYTES), *buffers]
 
 
 def decode(frames: Sequence[bytes]) -> Message:

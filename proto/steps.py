@@ -55,10 +55,10 @@ def join_steps(steps: Sequence[Step]) -> Step:
 
 def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -> Leaves:
     """Return `rows` values of the space with these leaves, checked against it."""
-    return tuple(
-        message.array(f"{name}.{index}", leaf.dtype, (rows, *leaf.shape))
-        for index, leaf in enumerate(leaves)
-    )
+    arrays: Leaves = ()
+    for leaf in leaves:
+        arrays += (message.array(f"{name}.{len(arrays)}", leaf.dtype, (rows, *leaf.shape)),)
+    return arrays
 
 
 def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
@@ -90,7 +90,7 @@ def step_from_message(
 ) -> Step:
     terminated = message.array("terminated", _BOOL, (size,))
     truncated = message.array("truncated", _BOOL, (size,))
-    ended = 0 if next_step else int(np.count_nonzero(terminated | truncated))
+    ended = 0 if next_step else len((terminated | truncated).nonzero()[0])
     info: dict[str, np.ndarray] = {}
     if "info" in message.fields:
         keys = [str(key) for key in message.field("info", list)]
