@@ -21,6 +21,7 @@ from rollcast.proto.description import Description
 from rollcast.proto.manner import USUAL, Manner
 from rollcast.proto.plain import to_plain
 from rollcast.proto.sights import MAX_SIDE, MAX_SIGHTS, sights_from_message
+from rollcast.proto.sockets import RefusalError
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step, read_infos, read_leaves, step_from_message
 from rollcast.runtime.errors import RollcastError
@@ -176,6 +177,14 @@ class ServedLink:
                 "The env server's worker died, or the link to it was cut. The server's output "
                 "says which."
             ) from None
+        except RefusalError as refusal:
+            # A group that was idle while its worker was replaced is answered by the new one.
+            if refusal.code == "not_open" and message.kind != "look":
+                raise NoReplyError(
+                    "The env server no longer has this group: its worker died, or the hold on it "
+                    "lapsed. The server's output says which."
+                ) from None
+            raise
         if type(seconds := reply.fields.get("seconds")) is float and 0 <= seconds < math.inf:
             self.watch.add("served", seconds, self._lane, reply.fields.get("began"))
         return reply

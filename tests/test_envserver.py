@@ -23,7 +23,7 @@ from rollcast.envserver.observing import Observer
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_HEADER_BYTES, Message, encode
-from rollcast.proto.connection import Connection, wait_for
+from rollcast.proto.connection import Connection, NoReplyError, wait_for
 from rollcast.proto.sockets import Listener, RefusalError
 from rollcast.runtime.errors import RollcastError
 
@@ -41,6 +41,20 @@ def refusal(*arguments, **fields):
     with pytest.raises(RefusalError) as error:
         ask(*arguments, **fields)
     return error.value.code
+
+
+def test_a_group_that_was_idle_while_its_worker_was_replaced_reports_a_lost_link(shell):
+    """Otherwise one death would cost a restart for each such group."""
+    bind = f"ipc://{shell.environment['TMPDIR']}/server"
+    server = shell.serve(f"{ENVS}:Constant", "--envs", 4, "--workers", 1, "--bind", bind)
+    with link_to(server) as idle:
+        wait_for(idle.reset([0, 1]))
+        server.descendants("rollcast.envserver.worker")[0].kill()
+        server.wait_for("Starting another")
+        with closing(replace(idle, group=1, _worker=None)) as other:
+            wait_for(other.reset([0, 1]))
+        with pytest.raises(NoReplyError, match="worker died"):
+            wait_for(idle.step((np.zeros(2, np.int64),), 1))
 
 
 def test_no_action_is_applied_twice_or_in_an_old_epoch(shell):
