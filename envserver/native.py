@@ -90,7 +90,7 @@ class NativeBatch:
         if self._manner.next_step or not len(rows):
             pass
         elif self._restart is None:
-            final = self._final_observation(info, ended)
+            final = self._final_observation(info, rows)
             restarted, lasts = infos, self._infos(info.get("final_info", {}))
             infos = [lasts[env] if ended[env] else own for env, own in enumerate(infos)]
             last, absent = self._numbers(info.get("final_info", {})), np.nan
@@ -142,10 +142,10 @@ class NativeBatch:
         pairs = zip(leaves, self.observer.leaves, strict=True)
         return tuple([np.array(leaf, space.dtype, order="C") for leaf, space in pairs])
 
-    def _final_observation(self, info: dict[str, Any], ended: np.ndarray) -> Leaves:
+    def _final_observation(self, info: dict[str, Any], rows: np.ndarray) -> Leaves:
         last = info.get("final_info", {})
-        rows = [self.observer(info["final_obs"][i], _info_of(i, last)) for i in ended.nonzero()[0]]
-        return self._typed(zip(*rows, strict=True))
+        finals = [self.observer(info["final_obs"][row], _info_of(row, last)) for row in rows]
+        return self._typed(zip(*finals, strict=True))
 
     def _numbers(self, info: dict[str, Any]) -> dict[str, np.ndarray]:
         return {

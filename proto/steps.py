@@ -55,10 +55,11 @@ def join_steps(steps: Sequence[Step]) -> Step:
 
 def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -> Leaves:
     """Return `rows` values of the space with these leaves, checked against it."""
-    arrays: Leaves = ()
-    for leaf in leaves:
-        arrays += (message.array(f"{name}.{len(arrays)}", leaf.dtype, (rows, *leaf.shape)),)
-    return arrays
+    arrays = [
+        message.array(f"{name}.{index}", leaf.dtype, (rows, *leaf.shape))
+        for index, leaf in enumerate(leaves)
+    ]
+    return tuple(arrays)
 
 
 def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
