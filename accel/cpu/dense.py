@@ -27,13 +27,11 @@ class DenseStack:
         self._layers = np.array(rows, np.int64)
         self._parameters = parameters
         self._units, self._taped = widths[-1], sum(widths[1:])
-        # BLAS repacks the weights for every block, so large weights want few blocks.
-        self._block = 128 if parameters.size < 32_768 else 1024
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
         x, rows = _kernel_input(x), len(x)
         tape = np.empty(rows * self._taped, np.float32)
-        kernels.dense_forward(self._parameters, self._layers, self._block, x, tape)
+        kernels.dense_forward(self._parameters, self._layers, x, tape)
         return tape[rows * (self._taped - self._units) :].reshape(rows, self._units), (x, tape)
 
     def infer(self, x: np.ndarray) -> np.ndarray:
@@ -44,6 +42,6 @@ class DenseStack:
     ) -> np.ndarray | None:
         x, activations = tape
         d_x = np.empty_like(x) if to_input else _NO_ROWS
-        stack = self._parameters, self._layers, self._block
+        stack = self._parameters, self._layers
         kernels.dense_backward(*stack, x, activations, _kernel_input(d_y), d_parameters, d_x)
         return d_x if to_input else None

@@ -3,6 +3,10 @@
 A stack of dense layers is given by `layers`, a row (inputs, units, activation, biases) for each.
 Its tape holds each layer's [N, units] output in turn. Rows go through the whole stack a block at a
 time, so that activations stay cached between the matrix product and the work that follows it.
+
+BLAS repacks a large product's operands, but reads a small one's where they lie. That is up to twice
+as quick if the right operand starts on a cache line and is not transposed, so small weights are
+first copied into that form.
 """
 
 from typing import Any
@@ -11,6 +15,8 @@ import numpy as np
 from numba import njit
 
 LINEAR, TANH, RELU = 0, 1, 2
+_SMALL_STACK = 32_768  # parameters
+_CACHE_LINE = 64
 
 # Not all of fastmath: NaN must come through, for the learner to notice it.
 OPTIONS: dict[str, Any] = {
@@ -33,6 +39,36 @@ def _tanh(x: Any) -> Any:
     p = f32(1) + z * (f32(1.344685324e-01) + z * p)
     q = f32(1) + z * (f32(4.678018256e-01) + z * q)
     return x * p / q
+
+
+@njit("f4[::1](i8)", **OPTIONS)
+def _aligned(size: int) -> np.ndarray:
+    room = np.empty(size + _CACHE_LINE // 4, np.float32)
+    start = -np.int64(room.ctypes.data) % _CACHE_LINE // 4
+    return room[start : start + size]
+
+
+@njit("f4[::1](f4[::1])", **OPTIONS)
+def _aligned_copy(values: np.ndarray) -> np.ndarray:
+    copy = _aligned(values.size)
+    for index in range(values.size):
+        copy[index] = values[index]
+    return copy
+
+
+@njit("f4[::1](f4[::1], i8[:, ::1])", **OPTIONS)
+def _transposed(parameters: np.ndarray, layers: np.ndarray) -> np.ndarray:
+    """Return each layer's weights as [units, inputs], in the places that they had."""
+    flipped, at = _aligned(parameters.size), 0
+    for layer in range(layers.shape[0]):
+        width, units = layers[layer, 0], layers[layer, 1]
+        weight = parameters[at : at + width * units].reshape(width, units)
+        target = flipped[at : at + width * units].reshape(units, width)
+        for unit in range(units):
+            for source in range(width):
+                target[unit, source] = weight[source, unit]
+        at += width * units + layers[layer, 3]
+    return flipped
 
 
 @njit("void(f4[:, ::1], f4[::1], i8)", **OPTIONS)
@@ -66,11 +102,19 @@ def deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: i
             d_bias[unit] += slopes[unit]
 
 
-@njit("void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1])", **OPTIONS)
+@njit(inline="always", **OPTIONS)
+def _block_rows(parameters: Any) -> int:
+    """BLAS repacks large weights for every block, so they want few blocks."""
+    return 128 if parameters.size < _SMALL_STACK else 1024
+
+
+@njit("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1])", **OPTIONS)
 def dense_forward(
-    parameters: np.ndarray, layers: np.ndarray, block: int, x: np.ndarray, tape: np.ndarray
+    parameters: np.ndarray, layers: np.ndarray, x: np.ndarray, tape: np.ndarray
 ) -> None:
-    rows = x.shape[0]
+    rows, block = x.shape[0], _block_rows(parameters)
+    if parameters.size < _SMALL_STACK and rows >= block:
+        parameters = _aligned_copy(parameters)
     for first in range(0, rows, block):
         inputs, at, taped = x[first : first + block], 0, 0
         for layer in range(layers.shape[0]):
@@ -84,14 +128,10 @@ def dense_forward(
             inputs, at, taped = y, at + biases, taped + rows * units
 
 
-@njit(
-    "void(f4[::1], i8[:, ::1], i8, f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])",
-    **OPTIONS,
-)
+@njit("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])", **OPTIONS)
 def dense_backward(
     parameters: np.ndarray,
     layers: np.ndarray,
-    block: int,
     x: np.ndarray,
     tape: np.ndarray,
     d_output: np.ndarray,
@@ -99,7 +139,9 @@ def dense_backward(
     d_x: np.ndarray,
 ) -> None:
     """Overwrite `d_parameters`, and `d_x` unless it has no rows."""
-    rows = x.shape[0]
+    rows, block = x.shape[0], _block_rows(parameters)
+    flip = parameters.size < _SMALL_STACK and rows >= block
+    weights = _transposed(parameters, layers) if flip else parameters
     for first in range(0, rows, block):
         last = min(first + block, rows)
         d_y, at, taped = d_output[first:last].copy(), parameters.size, tape.size
@@ -126,8 +168,12 @@ def dense_backward(
                     d_weight[index] += part[index]
 
             if layer or d_x.shape[0]:
-                d_inputs = np.empty_like(inputs) if layer else d_x[first:last]
-                np.dot(d_y, parameters[at : at + width * units].reshape(width, units).T, d_inputs)
+                d_inputs = _aligned(inputs.size).reshape(inputs.shape) if layer else d_x[first:last]
+                weight = weights[at : at + width * units]
+                if flip:
+                    np.dot(d_y, weight.reshape(units, width), d_inputs)
+                else:
+                    np.dot(d_y, weight.reshape(width, units).T, d_inputs)
                 d_y = d_inputs
 
 
