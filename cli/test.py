@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.experiments.announcing import report_test
+from rollcast.experiments.display import LongTestLines
 from rollcast.experiments.evaluation import RESULTS, evaluate, film
 from rollcast.experiments.overrides import parse
 from rollcast.experiments.run_folder import RunFolder
@@ -29,7 +30,9 @@ def run(arguments: Namespace) -> int:
     failed = False
     for folder in runs:
         try:
-            results, kept = evaluate(folder, settings, arguments.checkpoint, arguments.no_cache)
+            results, kept = evaluate(
+                folder, settings, arguments.checkpoint, arguments.no_cache, LongTestLines()
+            )
         except Exception as error:
             if len(runs) == 1:
                 raise

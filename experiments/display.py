@@ -1,5 +1,7 @@
 """What a run shows as it goes: a live bar on a terminal, and plain lines anywhere else."""
 
+import sys
+import time
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -41,6 +43,18 @@ def status(tally: Tally, limits: TrainingConfig | None) -> str:
         if limits and (left := seconds_left(tally, limits, speed)) is not None:
             parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
+
+
+class LongTestLines:
+    """Says now and then how far a test has got. A quick one says nothing."""
+
+    def __init__(self) -> None:
+        self._said = time.monotonic()
+
+    def __call__(self, done: int, wanted: int, steps: int) -> None:
+        if (now := time.monotonic()) - self._said >= _LINE_EVERY_S:
+            self._said = now
+            print(f"Testing: {done} of {wanted} episodes, {steps:,} steps", file=sys.stderr)
 
 
 class Display:

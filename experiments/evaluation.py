@@ -14,7 +14,7 @@ from rollcast.experiments.comparing import Compared
 from rollcast.experiments.config import Config, validate
 from rollcast.experiments.expanding import expand
 from rollcast.experiments.overrides import Settings, apply
-from rollcast.experiments.playing import Played, Venue, find_venue, play
+from rollcast.experiments.playing import Played, Progress, Venue, find_venue, play
 from rollcast.experiments.presets import make_config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
@@ -38,7 +38,11 @@ _RATIOS = "_reduction", "_ratio"
 
 
 def evaluate(
-    run: RunFolder, settings: Settings, which: str | None = None, again: bool = False
+    run: RunFolder,
+    settings: Settings,
+    which: str | None = None,
+    again: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[dict[str, Any], bool]:
     """Return the contents of `test-results.json`, and whether they were there already."""
     config, checkpoint = config_to_test(run, settings), run.checkpoint(which)
@@ -53,7 +57,7 @@ def evaluate(
     keeps &= not config.environment.kwargs.get("folder")  # nor are a user's programs in the key
     if keeps and (kept := read_json(run.path / RESULTS)) and kept.get("key") == key:
         return kept, True
-    results = score(config, checkpoint, config.testing, "test") | {"key": key}
+    results = score(config, checkpoint, config.testing, "test", progress) | {"key": key}
     results["environment_settings"] = config.environment.model_dump(
         mode="json", include=MAKE_THE_ENVIRONMENT
     )
@@ -63,11 +67,15 @@ def evaluate(
 
 
 def score(
-    config: Config, checkpoint: Checkpoint, wanted: EpisodesConfig, purpose: str
+    config: Config,
+    checkpoint: Checkpoint,
+    wanted: EpisodesConfig,
+    purpose: str,
+    progress: Progress | None = None,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
         venue, policy = _staged(config, checkpoint, stack)
-        played = play(venue, policy, wanted, config.seed, purpose)
+        played = play(venue, policy, wanted, config.seed, purpose, progress=progress)
     results = {
         "environment": venue.description.name,
         "checkpoint_steps": checkpoint.tally.steps,

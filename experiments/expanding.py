@@ -1,19 +1,21 @@
 """Replaces each setting that names a file by what the file says, underneath what was typed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rollcast.agents.registry import built_in_agents
 from rollcast.deploy.composer.mappings import read_mapping
+from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.experiments.algo_specs import from_fgym, from_pearl, is_pearls
 from rollcast.experiments.overrides import WITH_OWN_PRESETS, Settings, flatten
 from rollcast.experiments.run_folder import FORMAT, RunFolder
-from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.files import check_format
 from rollcast.runtime.reading import read_text
 from rollcast.runtime.run_files import CONFIG
@@ -24,6 +26,7 @@ SERVERS_OWN = tuple(
     f"environment.{key}"
     for key in ("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "python")
 )
+TUNED = Path(__file__).with_name("tuned")
 _BUILT_IN = Path(__file__).with_name("groups")
 _GROUPS = *WITH_OWN_PRESETS, "layout", "training", "testing", "checkpoint"
 _OF_ONE_RUN = "run_dir", "resume", "algo_spec", "layout.mapping"
@@ -78,12 +81,31 @@ def _find(group: str, name: str, folders: list[Path]) -> Path | None:
     if name.lower().endswith((".yaml", ".yml")):
         return Path(name)
     files = {file.stem: file for folder in reversed(folders) for file in _yaml_in(folder / group)}
-    if name in files or group in WITH_OWN_PRESETS:
-        return files.get(name)
+    if name in files:
+        return files[name]
+    if group in WITH_OWN_PRESETS:
+        _refuse_a_slip(group, name, files)
+        return None
     hint = suggest(name, files) if files else f"Set keys such as {group}.KEY=VALUE."
     raise RollcastError(
         f"There is no {group} preset {name!r}. {hint} Give your own by --config-dir."
     )
+
+
+def _refuse_a_slip(group: str, name: str, own: Collection[str]) -> None:
+    """Whoever reads the name next knows only Rollcast's presets, so cannot offer the user's."""
+    if not own or ":" in name or name in (shipped := list(_shipped(group))):
+        return
+    if (meant := nearest(name, [*shipped, *own])) in own:
+        raise RollcastError(f"There is no {group} preset {name!r}. Did you mean {meant}?")
+
+
+def _shipped(group: str) -> Iterable[str]:
+    if group == "agent":
+        return built_in_agents()
+    if group == "environment":
+        return (file.stem for file in _yaml_in(TUNED))
+    return get_args(ExecutorConfig.model_fields["type"].annotation)
 
 
 def _yaml_in(folder: Path) -> Iterator[Path]:

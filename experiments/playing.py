@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 _MOST_ENVS = 10
 _LONG_WAIT = 10_000
 
+Progress = Callable[[int, int, int], None]
+"""Told after each step how many episodes are done, how many are wanted, and the steps so far."""
+
 
 class Venue(NamedTuple):
     description: Description
@@ -89,6 +92,7 @@ def play(
     seed: int,
     purpose: str,
     show: Callable[[np.ndarray], None] | None = None,
+    progress: Progress | None = None,
 ) -> list[Played]:
     """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
     sets = venue.description.task_sets
@@ -101,7 +105,8 @@ def play(
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
     with closing(venue.open(size, manner)) as link:
         seeds, stack = env_seeds(size, seed, purpose), venue.description.stack
-        ends = wait_for(_play(link, policy, seeds, stack, list(map(len, turns)), rng, show))
+        quotas = list(map(len, turns))
+        ends = wait_for(_play(link, policy, seeds, stack, quotas, rng, show, progress))
     return [Played(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
 
 
@@ -113,6 +118,7 @@ def _play(
     quotas: list[int],
     rng: np.random.Generator | None,
     show: Callable[[np.ndarray], None] | None,
+    progress: Progress | None,
 ) -> Waiting[list[list[tuple[float, int, Any]]]]:
     ends: list[list[tuple[float, int, Any]]] = [[] for _ in seeds]
     carry, least_exploring = (yield from begin(link, seeds, stack)), np.ones(len(seeds))
@@ -134,4 +140,6 @@ def _play(
             info: dict[str, Any] = {key: x for key, x in whole.items() if isinstance(x, str)}
             info |= {key: float(x[env]) for key, x in step.info.items() if np.isfinite(x[env])}
             ends[env].append((total, length, info))
+        if progress:
+            progress(sum(map(min, map(len, ends), quotas)), sum(quotas), carry.seq * len(seeds))
     return ends

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollcast.experiments.config import Config, validate
-from rollcast.experiments.expanding import DEFAULT_AGENT, expand
+from rollcast.experiments.expanding import DEFAULT_AGENT, TUNED, expand
 from rollcast.experiments.overrides import Settings, apply
 from rollcast.runtime.errors import RollcastError, suggest
 
@@ -19,7 +18,7 @@ _DEFAULT_ENVIRONMENT = "cartpole"
 @cache
 def presets() -> dict[str, dict[str, Any]]:
     """Each has `common` settings, those tuned for `agents`, and may extend another."""
-    paths = sorted((Path(__file__).parent / "tuned").glob("*.yaml"))
+    paths = sorted(TUNED.glob("*.yaml"))
     return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
 
 

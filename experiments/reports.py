@@ -1,6 +1,7 @@
 """Groups runs that differ only in their seed, and compares the groups at one point in training."""
 
 import csv
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RETURN, SECONDS, STEPS
 
+log = logging.getLogger(__name__)
 AXES = {"steps": STEPS, "seconds": SECONDS}
 _BOOKKEEPING = (
     "seed",
@@ -57,10 +59,9 @@ def find_studies(folders: Sequence[str]) -> list[Study]:
         labels |= {path.resolve(): label for path, label in found.items()}
     studies: dict[str, Study] = {}
     by_parent: dict[Path, Study] = {}
-    for run in sorted(
-        map(RunFolder, sorted(labels, key=_naturally)), key=lambda run: not _has_begun(run)
-    ):
-        settings, study = _settings_of(run), by_parent.get(run.path.parent)
+    runs = map(RunFolder, sorted(labels, key=_naturally))
+    for run, settings in _readable(sorted(runs, key=lambda run: not _has_begun(run))).items():
+        study = by_parent.get(run.path.parent)
         if study and not _is_replica_of(study, run, settings):
             study = None
         key = repr(sorted(settings.items())) if settings else str(run.path.parent)
@@ -173,6 +174,21 @@ def _label(studies: Sequence[Study]) -> None:
 
 def _is_commonest(value: Any, values: Sequence[Any]) -> bool:
     return all(values.count(value) > values.count(other) for other in values if other != value)
+
+
+def _readable(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
+    """One damaged run should not hide the others."""
+    readable, problems = {}, []
+    for run in runs:
+        try:
+            readable[run] = _settings_of(run)
+        except RollcastError as error:
+            problems.append(error)
+    if not readable:
+        raise problems[0]
+    for problem in problems:
+        log.warning("A run is left out. %s", problem)
+    return readable
 
 
 def _settings_of(run: RunFolder) -> Settings:

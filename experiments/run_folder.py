@@ -169,6 +169,10 @@ class RunFolder:
         try:
             with path.open("rb") as file:
                 document = yaml.safe_load(file)
+        except OSError as error:
+            raise RollcastError(
+                f"Cannot read {path}: {error.strerror}. Check the file and who may read it."
+            ) from None
         except yaml.YAMLError as error:
             raise RollcastError(f"{path} is not valid YAML. Put this right: {error}") from None
         check_format(path, document, FORMAT)

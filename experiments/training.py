@@ -17,6 +17,7 @@ from rollcast.deploy.threaded import ThreadCrew
 from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
 from rollcast.envserver.tasks import matching
 from rollcast.experiments.announcing import announce, report_test
+from rollcast.experiments.display import LongTestLines
 from rollcast.experiments.evaluation import evaluate
 from rollcast.experiments.journal import Journal, Silence
 from rollcast.experiments.overrides import Settings
@@ -95,8 +96,13 @@ def train_rank(settings: Settings, world: World) -> Outcome:
     if outcome.error:
         raise AgreedError(outcome.error)
     if config.testing.after_training and not outcome.signal:
-        from_first(world, lambda: print(report_test(evaluate(plan.folder, {})[0]), flush=True))
+        from_first(world, lambda: _test(plan))
     return outcome
+
+
+def _test(plan: Plan) -> None:
+    results, _ = evaluate(plan.folder, {}, progress=LongTestLines())
+    print(report_test(results), flush=True)
 
 
 def _place(addresses: list[Address]) -> dict[str, Any]:

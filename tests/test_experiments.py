@@ -137,6 +137,18 @@ def test_users_keep_presets_of_their_own(tmp_path):
         make_config({"training": "csmth"})
 
 
+@pytest.mark.parametrize(
+    ("group", "shipped"), [("agent", "td3"), ("environment", "acrobot"), ("executor", "debug")]
+)
+def test_a_users_preset_is_offered_for_a_slip_and_hides_no_shipped_one(tmp_path, group, shipped):
+    (tmp_path / group).mkdir()
+    (tmp_path / group / f"my_{shipped}.yaml").write_text(f"extends: {shipped}")
+    with pytest.raises(RollcastError, match=f"Did you mean my_{shipped}"):
+        make_config({group: f"my-{shipped}", "config_dir": str(tmp_path)})
+    own = make_config({group: shipped, "config_dir": str(tmp_path)})
+    assert own == make_config({group: shipped})
+
+
 def test_a_users_own_file_keeps_what_it_says_under_a_preset(tmp_path):
     (file := tmp_path / "mine.yaml").write_text(
         "agent: {gamma: 0.5}\ntraining: {steps: 1e5}\nlayout:"
@@ -268,6 +280,17 @@ def test_a_row_is_named_by_what_is_unusual_and_a_short_run_is_pointed_out(tmp_pa
     assert labels == ["", " layout.workers=null", " agent.lr=0.5"]
     assert "much further" in caveats(studies, rows, "steps")[0]
     assert "left out" in caveats(studies, compare(studies, "steps", 80), "steps")[0]
+
+
+@pytest.mark.parametrize("damage", [b"", b"seed: [", b"format: 99", bytes(64), b"\xff\x00x"])
+def test_a_damaged_run_is_named_and_hides_no_other(tmp_path, caplog, damage):
+    for seed, name in enumerate("ab"):
+        fake_run(tmp_path / name, seed, 1.0, [(0, 0), (100, 10 + seed)])
+    (tmp_path / "a/config.yaml").write_bytes(damage)
+    (row,) = compare(find_studies([str(tmp_path)]), "steps", None)
+    assert (row["runs"], row["return"]) == (1, 11) and "a/config.yaml" in caplog.text
+    with pytest.raises(RollcastError, match=r"a/config\.yaml"):
+        find_studies([str(tmp_path / "a")])
 
 
 def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_path):

@@ -10,6 +10,7 @@ from rollcast.accel.devices import load_backend
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.trying import try_out
+from rollcast.experiments.display import LongTestLines
 from rollcast.experiments.playing import find_venue, play
 from rollcast.learner.config import EpisodesConfig
 from rollcast.runtime.errors import RollcastError
@@ -45,6 +46,19 @@ def test_a_mistake_is_named(tmp_path, right, wrong, message):
 def test_a_file_without_a_name_in_it_is_told_from_an_unknown_id():
     with pytest.raises(RollcastError, match=r"my_env.py:NAME"):
         try_out(Recipe(f"{EXAMPLES}/my_env.py"))
+
+
+def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
+    monkeypatch.setattr("rollcast.experiments.display._LINE_EVERY_S", 0)
+    agent = agent_for(Recipe("CartPole-v1"), "ppo")
+    policy = agent.policy(load_backend(), agent.learner(alone()).weights())
+    with ExitStack() as stack:
+        venue = find_venue(EnvironmentConfig(id="CartPole-v1", max_episode_steps=2), "", stack)
+        play(venue, policy, EpisodesConfig(episodes=11), 0, "test", progress=LongTestLines())
+    assert capsys.readouterr().err.splitlines()[1::2] == [
+        "Testing: 6 of 11 episodes, 12 steps",
+        "Testing: 11 of 11 episodes, 24 steps",
+    ]
 
 
 def test_a_test_says_when_no_episode_ends(tmp_path, caplog):
