@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -45,6 +46,11 @@ class Study:
     label: str = ""
     runs: list[RunFolder] = field(default_factory=list)
 
+    @cached_property
+    def progress(self) -> list[dict[str, np.ndarray]]:
+        """A run that failed is counted, but not averaged."""
+        return [read_progress(run) for run in self.runs if run.state != "failed"]
+
 
 def find_studies(folders: Sequence[str]) -> list[Study]:
     labels: dict[Path, str] = {}
@@ -74,23 +80,27 @@ def find_studies(folders: Sequence[str]) -> list[Study]:
     return ordered
 
 
-def read_curve(run: RunFolder, axis: str) -> np.ndarray:
-    """Return [2, N]: the axis, and the mean return of the last 100 episodes."""
-    points = []
-    with (
-        suppress(OSError),
-        (run.path / PROGRESS).open(newline="", encoding="utf-8-sig") as file,
-    ):
-        for row in csv.DictReader(file):
-            with suppress(KeyError, TypeError, ValueError):  # no episode yet, or half written
-                points.append((float(row[AXES[axis]]), float(row[RETURN])))
-    return np.array(points).reshape(-1, 2).T
+def read_progress(run: RunFolder) -> dict[str, np.ndarray]:
+    """Return the axes, and the mean return of the last 100 episodes, wherever there is one."""
+    path, columns, points = run.path / PROGRESS, (*AXES.values(), RETURN), []
+    try:
+        with (
+            suppress(FileNotFoundError),
+            path.open(newline="", encoding="utf-8-sig", errors="replace") as file,
+        ):
+            rows = csv.DictReader(file, skipinitialspace=True)
+            if rows.fieldnames and STEPS not in rows.fieldnames:
+                raise ValueError(f"its first line has no {STEPS} between commas")
+            cells = ([row.get(column) for column in columns] for row in rows)
+            points = [np.array(point, float) for point in cells if all(point)]
+    except (OSError, ValueError, csv.Error) as error:
+        log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
+    return dict(zip(columns, np.reshape(points, (-1, len(columns))).T, strict=True))
 
 
 def curves_of(study: Study, axis: str) -> list[np.ndarray]:
-    """A run that failed is counted, but not averaged."""
-    curves = (read_curve(run, axis) for run in study.runs if run.state != "failed")
-    return [curve for curve in curves if curve.size]
+    """Return [2, N] for each run that has any: the axis, and the return."""
+    return [np.array([own[AXES[axis]], own[RETURN]]) for own in study.progress if own[RETURN].size]
 
 
 def interval(values: Sequence[float]) -> float | None:

@@ -293,6 +293,17 @@ def test_a_damaged_run_is_named_and_hides_no_other(tmp_path, caplog, damage):
         find_studies([str(tmp_path / "a")])
 
 
+@pytest.mark.parametrize(("written", "saved"), [(",", ";"), ("\n2000,", '\n"2,000",')])
+def test_progress_that_a_spreadsheet_has_changed_is_named_once(tmp_path, caplog, written, saved):
+    for seed, name in enumerate("ab"):
+        fake_run(tmp_path / name, seed, 1.0, [(0, ""), (500, 1), (2000, 10 + seed)])
+    table = tmp_path / "a/progress.csv"
+    table.write_text(table.read_text().replace(written, saved))
+    (row,) = rows = compare(studies := find_studies([str(tmp_path)]), "steps", None)
+    assert (row["runs"], row["return"], caveats(studies, rows, "steps")) == (1, 11, [])
+    assert caplog.text.count("progress.csv is left out") == 1
+
+
 def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_path):
     for seed, (lr, workers) in enumerate([(1.0, 1), (1.0, 2), (0.5, 1)]):
         fake_run(tmp_path / f"replica-{seed}", seed, lr, [(0, 0)], workers)
