@@ -108,12 +108,17 @@ def _block_rows(parameters: Any) -> int:
     return 128 if parameters.size < _SMALL_STACK else 1024
 
 
+@njit(inline="always", **OPTIONS)
+def _worth_copying(parameters: Any, rows: int) -> bool:
+    return parameters.size < _SMALL_STACK and rows >= _block_rows(parameters)
+
+
 @njit("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1])", **OPTIONS)
 def dense_forward(
     parameters: np.ndarray, layers: np.ndarray, x: np.ndarray, tape: np.ndarray
 ) -> None:
     rows, block = x.shape[0], _block_rows(parameters)
-    if parameters.size < _SMALL_STACK and rows >= block:
+    if _worth_copying(parameters, rows):
         parameters = _aligned_copy(parameters)
     for first in range(0, rows, block):
         inputs, at, taped = x[first : first + block], 0, 0
@@ -140,7 +145,7 @@ def dense_backward(
 ) -> None:
     """Overwrite `d_parameters`, and `d_x` unless it has no rows."""
     rows, block = x.shape[0], _block_rows(parameters)
-    flip = parameters.size < _SMALL_STACK and rows >= block
+    flip = _worth_copying(parameters, rows)
     weights = _transposed(parameters, layers) if flip else parameters
     for first in range(0, rows, block):
         last = min(first + block, rows)
