@@ -94,7 +94,7 @@ def _find(group: str, name: str, folders: list[Path]) -> Path | None:
 
 def _refuse_a_slip(group: str, name: str, own: Collection[str]) -> None:
     """Whoever reads the name next knows only Rollcast's presets, so cannot offer the user's."""
-    if not own or ":" in name or name in (shipped := list(_shipped(group))):
+    if ":" in name or not nearest(name, own) or name in (shipped := list(_shipped(group))):
         return
     if (meant := nearest(name, [*shipped, *own])) in own:
         raise RollcastError(f"There is no {group} preset {name!r}. Did you mean {meant}?")
