@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rollcast.accel.network import Dense, Network
-from rollcast.accel.unrolling import unroll
+from rollcast.accel.torch_recurrent import unroll
 
 Tensors = Sequence[torch.Tensor]
 _ACTIVATIONS: dict[str, Any] = {"linear": lambda x: x, "tanh": torch.tanh, "relu": torch.relu}

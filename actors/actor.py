@@ -10,7 +10,7 @@ import zmq
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
-from rollcast.actors.redeemer import Redeemer
+from rollcast.actors.rollout_worker import Redeemer
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message

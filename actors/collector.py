@@ -7,10 +7,10 @@ import numpy as np
 from rollcast.actors.messages import Carry, Notes
 from rollcast.agents.interface import Context, Named, Policy
 from rollcast.agents.rollout import Rollout
-from rollcast.envserver.links import Link
+from rollcast.envserver.client.links import Link
 from rollcast.proto.connection import Waiting
+from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.stacking import stack_frames
 from rollcast.proto.steps import Step
 from rollcast.runtime.stopwatch import Stopwatch
 

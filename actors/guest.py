@@ -10,8 +10,8 @@ from importlib.metadata import version
 from rollcast.accel.backend import Backend
 from rollcast.actors.actor import work
 from rollcast.actors.job import Job
-from rollcast.actors.redeemer import Redeemer
-from rollcast.envserver.client import endpoint_of
+from rollcast.actors.rollout_worker import Redeemer
+from rollcast.envserver.client.servers import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for

@@ -10,13 +10,13 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from rollcast.accel.backend import Arrays
 from rollcast.accel.network import Core, Head
-from rollcast.agents.descent import mean_metrics
 from rollcast.agents.distributions import masked
 from rollcast.agents.interface import Named, Rank
 from rollcast.agents.normalizers import Moments, RewardScaler
 from rollcast.agents.returns import explained_variance
 from rollcast.agents.rollout import Rollout, flat, side_by_side
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
+from rollcast.agents.synced_optimizer import mean_metrics
 from rollcast.runtime.seeding import stream
 
 

@@ -12,11 +12,11 @@ from pydantic import PositiveFloat
 
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Encoder, Network
-from rollcast.agents.descent import Descent, pulled, shared_start
 from rollcast.agents.interface import Context, Named, Policy, Rank
 from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
 from rollcast.agents.replay import Batch
+from rollcast.agents.synced_optimizer import Descent, pulled, shared_start
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rollcast.agents.descent import mean_metrics, restore_on
 from rollcast.agents.interface import Learner, Named, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
 from rollcast.agents.rollout import Rollout
+from rollcast.agents.synced_optimizer import mean_metrics, restore_on
 from rollcast.runtime.config import Fraction
 from rollcast.runtime.seeding import stream
 

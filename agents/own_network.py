@@ -10,7 +10,7 @@ from rollcast.accel.network import Module, learned_parameters
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import unflatten
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.loading import load_object
+from rollcast.runtime.imports import load_object
 
 
 class _Unpacking(torch.nn.Module):

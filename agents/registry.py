@@ -11,7 +11,7 @@ from rollcast.agents.interface import Agent
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import brief
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.loading import load_object
+from rollcast.runtime.imports import load_object
 
 _MODULES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
 _MODULES.remove("own_network")  # it has no agent, and loads torch

@@ -13,8 +13,8 @@ import numpy as np
 from rollcast.agents.interface import Named
 from rollcast.agents.rollout import Rollout
 from rollcast.proto.codec import numbered, under
+from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.stacking import stack_frames
 
 SLOT_OVERHEAD_BYTES = 10
 """Age, reward and two flags."""

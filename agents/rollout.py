@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rollcast.proto.frame_stack import push_frame, stack_frames
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.stacking import push_frame, stack_frames
 
 STEP_ARRAYS = "age", "reward", "terminated", "truncated"
 

@@ -9,9 +9,9 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from rollcast.accel.backend import Arrays
 from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
-from rollcast.agents.descent import Descent
 from rollcast.agents.distributions import LOG_SQRT_2PI
 from rollcast.agents.interface import Learner, Rank
+from rollcast.agents.synced_optimizer import Descent
 
 _LOG_STD_RANGE = -20.0, 2.0
 

@@ -10,11 +10,11 @@ from pydantic import NonNegativeFloat
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Core, Head, Network
-from rollcast.agents.descent import Descent, pulled, restore_on, shared_start
 from rollcast.agents.distributions import Distribution, distribution_for, masked
 from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.normalizers import Centerer, Moments, Standardizer
+from rollcast.agents.synced_optimizer import Descent, pulled, restore_on, shared_start
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from statistics import fmean
 
 from rollcast.cli.envserver import recipe_of
-from rollcast.envserver.conformance import Suite
+from rollcast.envserver.check.conformance import Suite
+from rollcast.envserver.check.random_play import try_out
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.trying import try_out
 from rollcast.proto.addresses import Address
 from rollcast.proto.spaces import brief
 from rollcast.runtime.errors import RollcastError, explain

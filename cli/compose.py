@@ -5,11 +5,11 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from rollcast.deploy.composer.mappings import write_mapping
-from rollcast.experiments.composing import measure
-from rollcast.experiments.overrides import parse
-from rollcast.experiments.table_planning import plan_from_tables
-from rollcast.experiments.tables import as_text
+from rollcast.experiments.composer.auto_layout import measure
+from rollcast.experiments.composer.table_planner import plan_from_tables
+from rollcast.experiments.config.mappings import write_mapping
+from rollcast.experiments.config.overrides import parse
+from rollcast.experiments.reports.tables import as_text
 from rollcast.runtime.errors import RollcastError
 
 _SHOWN = 6

@@ -5,11 +5,11 @@ from argparse import Namespace
 from contextlib import suppress
 
 from rollcast.cli.console import log_to_console
-from rollcast.envserver.cpprl import PORT, serve_cpprl
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server import serve
-from rollcast.experiments.overrides import parse
-from rollcast.experiments.presets import make_config, presets
+from rollcast.envserver.server.control import serve
+from rollcast.envserver.server.cpprl import PORT, serve_cpprl
+from rollcast.experiments.config.overrides import parse
+from rollcast.experiments.config.presets import make_config, presets
 from rollcast.proto.addresses import Address, parse_ports
 from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.errors import RollcastError

@@ -4,7 +4,7 @@ import signal
 from argparse import Namespace
 from pathlib import Path
 
-from rollcast.experiments.overrides import parse
+from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
@@ -15,7 +15,7 @@ def run(arguments: Namespace) -> int:
         raise RollcastError(f"{file} must end in .onnx, which is the one format.")
     print("Tracing the policy with torch, which takes a while.", flush=True)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would take Ctrl-C for a failed trace
-    from rollcast.experiments.exporting import export  # it loads torch
+    from rollcast.experiments.evaluation.onnx_export import export  # it loads torch
 
     names = export(folder, parse(arguments.overrides), arguments.checkpoint, file)
     print(f"Wrote {file}, from {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")

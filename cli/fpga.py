@@ -11,7 +11,7 @@ from rollcast.accel.fpga.generate import opencl_source, project_files, write_pro
 from rollcast.accel.fpga.manifest import Layer, dense_heads, describe
 from rollcast.accel.fpga.specs import read_algo_spec, read_device_spec
 from rollcast.deploy.placement import network_of
-from rollcast.experiments.evaluation import config_to_test, trained_agent
+from rollcast.experiments.evaluation.checkpoint_test import config_to_test, trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 

@@ -4,9 +4,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from rollcast.experiments.plots import plot_curves
-from rollcast.experiments.reports import caveats, compare, find_studies
-from rollcast.experiments.tables import FORMATS
+from rollcast.experiments.reports.comparison import caveats, compare, find_studies
+from rollcast.experiments.reports.plots import plot_curves
+from rollcast.experiments.reports.tables import FORMATS
 
 
 def run(arguments: Namespace) -> int:

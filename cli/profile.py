@@ -5,11 +5,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.accel.fpga.xrt import read_summary
-from rollcast.experiments.diagnosing import diagnose, shares, verdict
-from rollcast.experiments.plots import plot_profile
-from rollcast.experiments.profiles import PROFILE
+from rollcast.experiments.monitoring.bottleneck import diagnose, shares, verdict
+from rollcast.experiments.monitoring.profile import PROFILE
+from rollcast.experiments.reports.plots import plot_profile
+from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.run_folder import FORMAT, RunFolder
-from rollcast.experiments.tables import as_text
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json
 

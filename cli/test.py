@@ -4,10 +4,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from rollcast.experiments.announcing import report_test
-from rollcast.experiments.display import LongTestLines
-from rollcast.experiments.evaluation import RESULTS, evaluate, film
-from rollcast.experiments.overrides import parse
+from rollcast.experiments.config.overrides import parse
+from rollcast.experiments.evaluation.checkpoint_test import RESULTS, evaluate, film
+from rollcast.experiments.monitoring.display import LongTestLines
+from rollcast.experiments.monitoring.summaries import report_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError, explain
 

@@ -5,14 +5,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.deploy.mpi import launched_ranks
-from rollcast.experiments.executing import execute, rehearse
-from rollcast.experiments.expanding import expand
-from rollcast.experiments.overrides import Settings, is_rehearsal, parse, sweep
-from rollcast.experiments.reports import compare, find_studies
+from rollcast.experiments.config.files import expand
+from rollcast.experiments.config.overrides import Settings, is_rehearsal, parse, sweep
+from rollcast.experiments.launch.single_run import as_a_rank, start
+from rollcast.experiments.launch.sweep_executor import execute, rehearse
+from rollcast.experiments.launch.sweeps import Job, Sweep, check, json_ready, list_jobs
+from rollcast.experiments.reports.comparison import compare, find_studies
+from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.run_folder import SWEEP, RunFolder
-from rollcast.experiments.starting import as_a_rank, start
-from rollcast.experiments.sweeps import Job, Sweep, check, json_ready, list_jobs
-from rollcast.experiments.tables import as_text
 from rollcast.runtime.errors import RollcastError
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 from rollcast.cli.console import find_target, log_to_console
 from rollcast.proto.addresses import Address
-from rollcast.proto.sights import MAX_SIGHTS
+from rollcast.proto.previews import MAX_SIGHTS
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import deferred_stop
 from rollcast.viewer.runs import RunReader
@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> int:
     subject = target if isinstance(target, Address) else RunReader(target.path)
     with closing(Scene(subject, arguments.envs, arguments.fps)) as scene:
         if arguments.record:
-            from rollcast.viewer.recording import record  # it loads the encoder
+            from rollcast.viewer.recorder import record  # it loads the encoder
 
             with deferred_stop() as stop:
                 seconds = record(scene, arguments.record, arguments.seconds, stop)

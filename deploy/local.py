@@ -52,7 +52,7 @@ class LocalServer:
         spec = self._spec | {"binds": list(map(str, self._binds))}
         return Child(
             "The env server",
-            "rollcast.envserver.server",
+            "rollcast.envserver.server.control",
             spec,
             scratch=self._scratch,
             log=self.log,

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from rollcast.runtime.loading import on_first_use
+from rollcast.runtime.imports import on_first_use
 
 if TYPE_CHECKING:
-    from rollcast.envserver.remote import RemoteEnv, RemoteVectorEnv
+    from rollcast.envserver.client.remote_env import RemoteEnv, RemoteVectorEnv
 
 __all__ = ["RemoteEnv", "RemoteVectorEnv"]
-__getattr__ = on_first_use(**dict.fromkeys(__all__, "rollcast.envserver.remote"))
+__getattr__ = on_first_use(**dict.fromkeys(__all__, "rollcast.envserver.client.remote_env"))

@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from rollcast.runtime.loading import on_first_use
+from rollcast.runtime.imports import on_first_use
 
 if TYPE_CHECKING:
     from rollcast.experiments.api import train
-    from rollcast.experiments.policies import load_policy
+    from rollcast.experiments.evaluation.trained_policy import load_policy
     from rollcast.runtime.errors import RollcastError
 
 __all__ = ["RollcastError", "load_policy", "train"]
 __getattr__ = on_first_use(
     train="rollcast.experiments.api",
-    load_policy="rollcast.experiments.policies",
+    load_policy="rollcast.experiments.evaluation.trained_policy",
     RollcastError="rollcast.runtime.errors",
 )

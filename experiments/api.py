@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.experiments.expanding import expand
-from rollcast.experiments.overrides import Settings, flatten, parse
+from rollcast.experiments.config.files import expand
+from rollcast.experiments.config.overrides import Settings, flatten, parse
+from rollcast.experiments.launch.single_run import start
+from rollcast.experiments.launch.sweeps import check
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.starting import start
-from rollcast.experiments.sweeps import check
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.loading import lend
+from rollcast.runtime.imports import lend
 from rollcast.runtime.run_files import SUMMARY
 
 

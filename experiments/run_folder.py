@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import yaml
 
-from rollcast.experiments.config import Config
-from rollcast.experiments.overrides import escaped
+from rollcast.experiments.config.overrides import escaped
+from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from rollcast.agents.interface import Learner, Named
 from rollcast.learner.collective import AgreedError, World, from_first, together
-from rollcast.learner.tally import Tally
+from rollcast.learner.counters import Tally
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json

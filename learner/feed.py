@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from rollcast.actors.messages import Delivery
 from rollcast.agents.interface import Named
+from rollcast.learner.actor_state import Seat, share_out
 from rollcast.learner.credits import Ledger
 from rollcast.learner.events import Event
+from rollcast.learner.join_handler import Reception
 from rollcast.learner.outages import Outages
-from rollcast.learner.reception import Reception
-from rollcast.learner.seats import Seat, share_out
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.errors import RollcastError

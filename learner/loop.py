@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import Delivery
-from rollcast.agents.descent import DivergedError, mean_metrics
 from rollcast.agents.interface import Learner
+from rollcast.agents.synced_optimizer import DivergedError, mean_metrics
 from rollcast.learner.collective import AgreedError, World
 from rollcast.learner.config import TrainingConfig
+from rollcast.learner.counters import Episode, Tally
 from rollcast.learner.events import Event, Incidents
 from rollcast.learner.feed import Feed
-from rollcast.learner.tally import Episode, Tally
 from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from rollcast.runtime.loading import anchored
+from rollcast.runtime.imports import anchored
 
 T = TypeVar("T")
 

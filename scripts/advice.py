@@ -7,14 +7,14 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from runs import ROLLCAST, composed, output_of, speed_of, summary_of, table_row, trained
+from support.runs import ROLLCAST, composed, output_of, speed_of, summary_of, table_row, trained
 from workloads import WORKLOADS
 
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.stopwatch import Stopwatch
 
 TURNS = 3
-_WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
+_WAITING = f"environment.id={Path(__file__).parent / 'support/waiting_env.py'}:Waiting"
 _BRIEFLY = "training.steps=null training.target_return=null training.seconds=20 layout.threads=1"
 BOUND = {
     "environment": f"{_WAITING} agent.unroll=16 agent.minibatch=null",

@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from runs import table_row
+from support.runs import table_row
 from torch import nn
 
 from rollcast.accel.backend import DeviceError

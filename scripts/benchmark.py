@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from runs import composed, peak_megabytes, summary_of, table_row, training
+from support.runs import composed, peak_megabytes, summary_of, table_row, training
 from workloads import WORKLOADS
 
 from rollcast.runtime.machine import usable_cores

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from runs import finish, output_of, speed_of, summary_of, table_row, trained, training
+from support.runs import finish, output_of, speed_of, summary_of, table_row, trained, training
 from workloads import WORKLOADS
 
 
@@ -20,7 +20,7 @@ def seconds_for(*command: str) -> float:
 
 
 def solving() -> None:
-    zoo = sys.executable, str(Path(__file__).with_name("zoo.py"))
+    zoo = sys.executable, str(Path(__file__).parent / "support/zoo.py")
     threads, peers, ours = min("12", key=lambda n: seconds_for(*zoo, "0", n)), [], []
     for seed in range(5):
         peers.append(seconds_for(*zoo, str(seed), threads))
@@ -42,7 +42,9 @@ def _watched(settings: Sequence[str]) -> tuple[float, float, float]:
             with suppress(psutil.Error):
                 family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
                 sizes = {member: member.memory_info().rss for member in family}
-                own = [n for p, n in sizes.items() if "rollcast.envserver.worker" in p.cmdline()]
+                own = [
+                    n for p, n in sizes.items() if "rollcast.envserver.server.worker" in p.cmdline()
+                ]
                 total, worker = max(total, sum(sizes.values())), max([worker, *own])
             time.sleep(0.25)
         finish(process)

@@ -9,11 +9,11 @@ from functools import partial
 from statistics import median
 from typing import NamedTuple
 
-from runs import ROLLCAST, mean_test_return, output_of, summary_of, table_row, trained
+from support.runs import ROLLCAST, mean_test_return, output_of, summary_of, table_row, trained
 from workloads import WORKLOADS
 
-from rollcast.experiments.overrides import parse
-from rollcast.experiments.presets import make_config
+from rollcast.experiments.config.overrides import parse
+from rollcast.experiments.config.presets import make_config
 
 MARKS = {
     "cartpole": 475,

@@ -5,7 +5,7 @@ import os
 from multiprocessing import Pipe
 from statistics import geometric_mean
 
-from runs import table_row
+from support.runs import table_row
 
 from rollcast.envserver.envs.llvm.compiler import Optimisation
 from rollcast.envserver.envs.llvm.features import bodies, instcount

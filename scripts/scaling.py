@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from runs import speed_of, table_row
+from support.runs import speed_of, table_row
 
 STEPS_A_WORKER, ROUNDS = 64, 8
-WAITING = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
+WAITING = f"environment.id={Path(__file__).parent / 'support/waiting_env.py'}:Waiting"
 TITLES = {
     "workers": "Server workers, an environment each",
     "groups": "Server workers, four environments each",

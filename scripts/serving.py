@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import VectorEnv
-from runs import ROLLCAST, table_row
+from support.runs import ROLLCAST, table_row
 
 from rollcast.envserver import RemoteVectorEnv
 from rollcast.runtime.machine import usable_cores

@@ -9,10 +9,10 @@ from statistics import median
 
 import psutil
 from marks import MARKS
-from runs import finish, mean_test_return, summary_of, table_row, training
+from support.runs import finish, mean_test_return, summary_of, table_row, training
 
 MOST_GROWTH = 0.03
-VICTIMS = "rollcast.envserver.worker", "rollcast.actors.actor"
+VICTIMS = "rollcast.envserver.server.worker", "rollcast.actors.actor"
 
 
 def main() -> None:

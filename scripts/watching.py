@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
 
-from runs import ROLLCAST, table_row, training
+from support.runs import ROLLCAST, table_row, training
 from workloads import WORKLOADS
 
 FPS = 30

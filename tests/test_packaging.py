@@ -55,7 +55,7 @@ def test_a_folder_imports_only_from_those_above_it(folder):
     [
         ("import rollcast.cli.main", {"numpy", "pydantic"}),
         ("import rollcast.cli.envserver", {"torch", "numba", "mpi4py", "rich", "tensorboard"}),
-        ("import rollcast.cli.viewer, rollcast.viewer.recording", {"torch", "numba"}),
+        ("import rollcast.cli.viewer, rollcast.viewer.recorder", {"torch", "numba"}),
         ("import rollcast.agents.ppo", {"zmq", "mpi4py", "torch"}),
         ("import rollcast.actors.actor as a, rollcast.agents.ppo; a.load_backend()", {"torch"}),
         ("import rollcast.accel.cpu.conv", {"torch"}),

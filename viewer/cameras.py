@@ -9,12 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollcast.envserver.client import endpoint_of
+from rollcast.envserver.client.servers import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.keys import BadKeyError
-from rollcast.proto.sights import Sight, sights_from_message
+from rollcast.proto.previews import Sight, sights_from_message
 from rollcast.runtime.errors import RollcastError
 
 _ANSWER_S = 3.0

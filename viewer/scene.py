@@ -11,7 +11,7 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Waiting
 from rollcast.proto.keys import BadKeyError
-from rollcast.proto.sights import Sight
+from rollcast.proto.previews import Sight
 from rollcast.runtime.errors import RollcastError
 from rollcast.viewer.cameras import Lookout, Order, Seat, film
 from rollcast.viewer.runs import RunReader, reachable

@@ -8,7 +8,7 @@ import torch
 
 from rollcast.accel.cpu.torch_bridge import as_tensor, differentiate, views
 from rollcast.accel.network import Core, Tensor
-from rollcast.accel.unrolling import unroll
+from rollcast.accel.torch_recurrent import unroll
 
 
 class RecurrentCore:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.reading import read_text
+from rollcast.runtime.user_files import read_text
 
 _LINE = re.compile(r"([^\s=:]+)\s*[=:]?\s*(.*)")
 

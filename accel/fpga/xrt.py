@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.reading import Line, folded, read_lines
+from rollcast.runtime.user_files import Line, folded, read_lines
 
 _MOST_BYTES = 1 << 24
 _TIMES = {"total_ms": "Total Time (ms)", "average_ms": "Average Time (ms)"}

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rollcast.envserver.local.constructors import Source
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.source import Source
 
 _FRAME_SKIP = 4
 _NATIVE_ARGUMENTS = {

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.envs.tetris import rom
+from rollcast.envserver.local.constructors import Source
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.source import Source
 
 _BUTTONS = 0, rom.A, rom.B, rom.RIGHT, rom.LEFT, rom.DOWN
 _SIDE = 84

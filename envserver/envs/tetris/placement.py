@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.envs.tetris import rom
-from rollcast.envserver.envs.tetris.observing import (
+from rollcast.envserver.envs.tetris.observations import (
     make_spaces,
     observe,
     require_allowed,

@@ -1,0 +1,121 @@
+"""An actor's logic: turns each credit into a rollout, or into a report of why it could not."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from rollcast.accel.backend import Backend, DeviceError
+from rollcast.actors.collector import Collector, begin
+from rollcast.actors.job import Job
+from rollcast.actors.messages import Credit, Delivery
+from rollcast.agents.interface import Policy
+from rollcast.agents.registry import make_agent, with_trusted_code
+from rollcast.envserver.client.links import InlineLink, Link, ServedLink
+from rollcast.envserver.client.servers import UnreachableError
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message, under
+from rollcast.proto.connection import NoReplyError, Waiting
+from rollcast.proto.description import Description
+from rollcast.proto.step_options import Manner
+from rollcast.runtime.errors import explain
+from rollcast.runtime.seeding import env_seeds, stream
+from rollcast.runtime.stopwatch import Stopwatch
+
+_LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: "lost"}
+
+
+class Redeemer:
+    """Holds only what can be made again: policies by version, and links by group and epoch."""
+
+    def __init__(
+        self,
+        job: Job,
+        backend: Backend,
+        inline: Recipe | None,
+        trusted: Sequence[str],
+        supervised: bool = True,
+    ) -> None:
+        """`trusted` names the users' modules that whoever started this actor lets it import."""
+        settings = with_trusted_code(job.agent, trusted)
+        self._job, self._backend, self._inline = job, backend, inline
+        self._watchdog_s = job.step_timeout_s if supervised else 0.0
+        self._manner = Manner(tasks=job.tasks)
+        self.watch, self._device_s = Stopwatch("wire", job.tracing), dict(backend.times)
+        self._description = Description.from_data(job.description)
+        self._agent = make_agent(settings, self._description)
+        self._policies: dict[int, Policy] = {}
+        self._links: dict[int, tuple[int, Link]] = {}
+
+    def redeem(self, message: Message) -> Waiting[Message]:
+        credit, oldest = Credit.from_message(message), message.field("oldest_version", int)
+        self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
+        if credit.version not in self._policies:
+            weights = under("weights", message.arrays)
+            with self.watch("weight delivery"):
+                self._policies[credit.version] = self._agent.policy(self._backend, weights)
+        return self._attempt(credit, self._policies[credit.version])
+
+    def close(self) -> None:
+        for group in list(self._links):
+            self._unlink(group)
+
+    def _attempt(self, credit: Credit, policy: Policy) -> Waiting[Message]:
+        try:
+            return (yield from self._collect(credit, policy)).to_message()
+        except DeviceError:
+            raise
+        except Exception as error:
+            self._unlink(credit.group)
+            link = _LINK_FAULTS.get(type(error), "")
+            log = f" See {self._job.server_log}" if link and self._job.server_log else ""
+            fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
+            return Message("fault", fault)
+
+    def _collect(self, credit: Credit, policy: Policy) -> Waiting[Delivery]:
+        job, group, epoch, unroll = self._job, credit.group, credit.epoch, self._agent.config.unroll
+        link, carry = self._link(group, epoch), credit.carry
+        if carry is None:
+            seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)
+            carry = yield from begin(link, seeds, self._description.stack)
+        rng = stream(job.seed, "act", group, epoch, credit.index)
+        place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
+        collector = Collector(link, policy, carry, unroll, rng, place, self.watch)
+        for _ in range(unroll):
+            yield from collector.step()
+        rollout = collector.rollout(group, credit.version)
+        notes = collector.notes()
+        for phase in ("copy in", "copy out"):
+            self.watch.add(phase, self._backend.times.get(phase, 0) - self._device_s.get(phase, 0))
+        notes.times, self._device_s = self.watch.take(), dict(self._backend.times)
+        return Delivery(group, epoch, rollout, collector.carry(), notes)
+
+    def _link(self, group: int, epoch: int) -> Link:
+        job = self._job
+        if group not in self._links or self._links[group][0] != epoch:
+            self._unlink(group)
+            link: Link
+            if self._inline:
+                link = InlineLink(
+                    self._inline, job.group_size, self._manner, self._watchdog_s, self.watch
+                )
+            else:
+                link = ServedLink(
+                    server=Address.parse(job.servers[group]),
+                    description=self._description,
+                    run=job.run,
+                    group=group,
+                    epoch=epoch,
+                    size=job.group_size,
+                    connect_timeout_s=job.connect_timeout_s,
+                    step_timeout_s=job.step_timeout_s,
+                    manner=self._manner,
+                    watch=self.watch,
+                )
+            self._links[group] = epoch, link
+        return self._links[group][1]
+
+    def _unlink(self, group: int) -> None:
+        with suppress(Exception):  # a broken environment may not close either
+            self._links.pop(group)[1].close()

@@ -1,0 +1,1 @@
+"""What `rollcast check` does to an environment or an env server."""

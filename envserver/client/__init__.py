@@ -1,0 +1,1 @@
+"""Finds env servers, and steps the groups that they serve."""

@@ -1,0 +1,217 @@
+"""One interface to a group of environments, whether on a server or in this process."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from rollcast.envserver.client.servers import Holds, ask_server, endpoint_of
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.local.factory import make_group
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message, numbered, under
+from rollcast.proto.connection import Connection, NoReplyError, Waiting
+from rollcast.proto.description import Description
+from rollcast.proto.plain import to_plain
+from rollcast.proto.previews import MAX_SIDE, MAX_SIGHTS, sights_from_message
+from rollcast.proto.sockets import RefusalError
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.steps import Step, read_infos, read_leaves, step_from_message
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import set_watchdog
+from rollcast.runtime.stopwatch import Stopwatch
+
+_WATCHDOG_HEAD_START_S = 1.0
+"""Lets a hung worker end itself before its client gives up and opens the group again."""
+
+T = TypeVar("T")
+
+
+class Link(Protocol):
+    """One group in one epoch. `seq` is 0 for the reset and rises by one a step."""
+
+    def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]: ...
+
+    def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...
+
+    def film(self) -> Waiting[list[np.ndarray]]:
+        """Return pictures of the first environment: one, or all since the last call if it can."""
+
+    def close(self) -> None: ...
+
+
+class InlineLink:
+    def __init__(
+        self,
+        recipe: Recipe,
+        size: int,
+        manner: Manner = USUAL,
+        step_timeout_s: float = 0.0,
+        watch: Stopwatch | None = None,
+    ) -> None:
+        """A timeout ends the whole process, so only a supervised one should give it."""
+        self._group = make_group(recipe, size, manner)
+        self._timeout_s, self._watch = step_timeout_s, watch or Stopwatch()
+
+    def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
+        yield None
+        return self._guarded(self._group.reset, seeds)
+
+    def step(self, action: Leaves, seq: int) -> Waiting[Step]:
+        yield None
+        return self._guarded(self._group.step, action)
+
+    def film(self) -> Waiting[list[np.ndarray]]:
+        yield None
+        return self._group.look([0], every_frame=True)[0].frames
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _guarded(self, call: Callable[[Any], T], argument: Any) -> T:
+        if self._timeout_s:
+            set_watchdog(self._timeout_s)
+        try:
+            with self._watch("environment"):
+                return call(argument)
+        finally:
+            if self._timeout_s:
+                set_watchdog(0)
+
+
+@dataclass
+class ServedLink:
+    server: Address
+    description: Description
+    run: str
+    group: int
+    epoch: int
+    size: int
+    connect_timeout_s: float
+    step_timeout_s: float
+    manner: Manner = USUAL
+    watch: Stopwatch = field(default_factory=Stopwatch)
+    infos: list[dict] = field(default_factory=list)
+    """Those of the latest reset, if the manner asks for them."""
+    _worker: Connection | None = None
+    _lane: str = ""
+
+    def reset(
+        self, seeds: Sequence[int | None], options: dict | None = None, seq: int = 0
+    ) -> Waiting[Leaves]:
+        fields = {"seeds": seeds, **self.manner.to_fields()}
+        if options is not None:
+            fields["options"] = to_plain(options)
+        reply = yield from self._ask(Message("reset", fields), seq)
+        if self.manner.next_step and not reply.fields.get("next_step"):
+            raise RollcastError(
+                f"{self.server} resets only within a step. Ask for AutoresetMode.SAME_STEP."
+            )
+        self.infos = read_infos(reply, "infos", self.size)
+        return read_leaves(reply, "observation", self.description.observation_leaves, self.size)
+
+    def step(self, action: Leaves, seq: int) -> Waiting[Step]:
+        reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
+        leaves = self.description.observation_leaves
+        return step_from_message(reply, leaves, self.size, self.manner.next_step)
+
+    def film(self) -> Waiting[list[np.ndarray]]:
+        from rollcast.envserver.local.pictures import from_jpeg  # it loads OpenCV
+
+        reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
+        return [from_jpeg(sight.frames[0]) for sight in sights_from_message(reply)]
+
+    def pictures(self) -> Waiting[list[np.ndarray]]:
+        """Return each environment's [H, W, 3] bytes, with nothing lost to compression."""
+        pictures: list[np.ndarray] = []
+        for first in range(0, self.size, MAX_SIGHTS):
+            envs = list(range(first, min(first + MAX_SIGHTS, self.size)))
+            reply = yield from self._ask(
+                Message("look", {"envs": envs, "side": MAX_SIDE, "exact": True}), 0
+            )
+            pictures += under("picture", reply.arrays).values()
+        return [np.dstack([x] * 3) if x.ndim == 2 else x.copy() for x in pictures]
+
+    def renew(self) -> None:
+        """Have the next reset open the group afresh."""
+        self.close()
+        self.epoch, self._worker = self.epoch + 1, None
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def _ask(self, message: Message, seq: int) -> Waiting[Message]:
+        if self._worker is None:
+            self._worker = Connection((yield from self._open()))
+            self._lane = f"Worker at {self._worker.address}"
+        fields = {
+            "run": self.run,
+            "group": self.group,
+            "epoch": self.epoch,
+            "seq": seq,
+            "timeout_s": self.step_timeout_s,
+            **message.fields,
+        }
+        if self.watch.tracing:
+            fields["traced"] = True
+        request, asked = Message(message.kind, fields, message.arrays), time.monotonic()
+        try:
+            reply = yield from self._worker.ask(
+                request, self.step_timeout_s + _WATCHDOG_HEAD_START_S
+            )
+        except NoReplyError:
+            if time.monotonic() - asked >= self.step_timeout_s:
+                raise NoReplyError(
+                    f"A {message.kind} took over {self.step_timeout_s:g} s. If the environment is "
+                    "only slow, raise environment.step_timeout_s."
+                ) from None
+            raise NoReplyError(
+                "The env server's worker died, or the link to it was cut. The server's output "
+                "says which."
+            ) from None
+        except RefusalError as refusal:
+            # A group that was idle while its worker was replaced is answered by the new one.
+            if refusal.code == "not_open" and message.kind != "look":
+                raise NoReplyError(
+                    "The env server no longer has this group: its worker died, or the hold on it "
+                    "lapsed. The server's output says which."
+                ) from None
+            raise
+        if type(seconds := reply.fields.get("seconds")) is float and 0 <= seconds < math.inf:
+            self.watch.add("served", seconds, self._lane, reply.fields.get("began"))
+        return reply
+
+    def _open(self) -> Waiting[Address]:
+        seat = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}
+        with closing(Connection(self.server)) as server:
+            welcome = yield from ask_server(server, Message("hello"), self.connect_timeout_s)
+            served = Description.from_data(welcome.field("description", dict))
+            if served.interface != self.description.interface:
+                raise RollcastError(
+                    f"{self.server} now serves {served}, not {self.description}. Start it again "
+                    "with the run's environment."
+                )
+            reply = yield from ask_server(server, Message("open", seat), self.connect_timeout_s)
+        return endpoint_of(self.server, reply)
+
+
+def hold_for_one_group(
+    server: Address, description: Description, environment: EnvironmentConfig, stack: ExitStack
+) -> Callable[..., ServedLink]:
+    """Take a server outside any run. Return what makes its link from a size, manner and watch."""
+    run, patience_s = secrets.token_hex(8), environment.patience_s
+    stack.enter_context(closing(Holds([server], run, patience_s)))
+
+    def link(size: int, *how: Any) -> ServedLink:
+        timeouts = patience_s, environment.step_timeout_s
+        return ServedLink(server, description, run, 0, 0, size, *timeouts, *how)
+
+    return link

@@ -1,0 +1,1 @@
+"""Makes and steps groups of environments on this machine."""

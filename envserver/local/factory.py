@@ -1,0 +1,37 @@
+"""Makes a recipe's groups, in this process or in processes of their own."""
+
+import traceback
+from contextlib import closing
+
+from rollcast.envserver.local.group import Group
+from rollcast.envserver.local.isolation import IsolatedGroup
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import mask_size
+from rollcast.proto.step_options import USUAL, Manner
+from rollcast.runtime.errors import RollcastError
+
+AnyGroup = Group | IsolatedGroup
+
+
+def make_group(recipe: Recipe, size: int, manner: Manner = USUAL) -> AnyGroup:
+    return (IsolatedGroup if recipe.isolate else Group)(recipe, size, manner)
+
+
+def describe(recipe: Recipe) -> Description:
+    """Make one environment to learn its spaces, and check that the wire can carry them."""
+    try:
+        with closing(make_group(recipe, 1)) as group:
+            if mask_size(Description.from_data(group.description.to_data()).action_space):
+                group.reset([0])
+            return group.description
+    except RollcastError:
+        raise
+    except Exception as error:
+        # The frames of the environment's own code are the ones that help.
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        raise RollcastError(
+            f"Cannot make {recipe.id}: {type(error).__name__}: {error}\n"
+            f"{''.join(traceback.format_list(frames))}"
+            "Check its arguments and wrappers, and that its packages are installed."
+        ) from None

@@ -1,0 +1,158 @@
+"""A group: B environments stepped together, with their raw episode returns kept apart."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.lookup import find_wrapper
+from rollcast.envserver.local.native import NativeBatch, as_batch
+from rollcast.envserver.local.resolve import resolve
+from rollcast.envserver.local.scalar import ScalarBatch
+from rollcast.envserver.local.tasks import Tasked, list_tasks
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.description import Description
+from rollcast.proto.previews import Sight
+from rollcast.proto.spaces import Leaves, leaf_spaces
+from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.steps import Step
+from rollcast.runtime.errors import RollcastError
+
+log = logging.getLogger(__name__)
+_FEW = 64
+
+
+class Group:
+    def __init__(self, recipe: Recipe, size: int, manner: Manner = USUAL) -> None:
+        self._recipe, self._source, self._next_step = recipe, resolve(recipe), manner.next_step
+        if manner.raw or manner.next_step:
+            self._source = replace(self._source, clip_reward=False, life_loss_terminates=False)
+        self._batch, self._stack = _make_batch(self._source, recipe, size, manner)
+        self.infos: list[dict] = []
+        """Those of the latest reset."""
+        self.action_leaves = leaf_spaces(self._batch.observer.action_space)
+        self._returns = np.zeros(size)
+        self._steps, self._began = 0, np.zeros(size, np.int64)
+        self._lives = np.zeros(size)
+        self._observation: Leaves = ()
+        self._renders = recipe.renders
+
+    @property
+    def description(self) -> Description:
+        """Only after a reset does it know of a mask in `info`."""
+        observer = self._batch.observer
+        return Description(
+            name=self._recipe.id,
+            observation_space=observer.observation_space,
+            action_space=observer.action_space,
+            stack=self._stack,
+            native=isinstance(self._batch, NativeBatch),
+            customized=self._recipe.customized,
+            masked=observer.masked,
+            fps=float(self._batch.metadata.get("render_fps") or Description.fps),
+            task_sets=self._batch.task_sets,
+        )
+
+    def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
+        self._returns[:] = self._began[:] = self._lives[:] = self._steps = 0
+        self._observation, self.infos = self._batch.reset(seeds, options)
+        _require_finite("an observation", self._observation)
+        return self._observation
+
+    def step(self, action: Leaves) -> Step:
+        step = self._batch.step(action)
+        _require_finite("an observation", step.observation + step.final_observation)
+        _require_finite("a reward", (step.reward,))
+        self._observation = step.observation
+        self._returns += step.reward
+        self._steps += 1
+        if step.final_observation or self._next_step:
+            envs = (step.terminated | step.truncated).nonzero()[0].tolist()
+            step = step._replace(episodes=list(map(self._end_episode, envs)))
+        if self._source.clip_reward:
+            step = step._replace(reward=np.sign(step.reward))
+        return self._end_lost_lives(step) if self._source.life_loss_terminates else step
+
+    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
+        """An environment that cannot render is shown by its observation."""
+        from rollcast.envserver.local.pictures import picture_of  # it loads OpenCV
+
+        spaces, sights = self._batch.observer.leaves, []
+        for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
+            frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
+            so_far = max(0, self._steps - int(self._began[env])), float(self._returns[env])
+            sights.append(Sight(frames, bool(footage), *so_far))
+        return sights
+
+    def close(self) -> None:
+        self._batch.close()
+
+    def _render(self, envs: Sequence[int], every_frame: bool) -> list[list[np.ndarray]]:
+        try:
+            if self._renders:
+                return self._batch.render(envs, every_frame)
+        except Exception as error:
+            self._renders = False
+            log.warning("Cannot render %s, so showing observations: %r", self._recipe.id, error)
+        return [[] for _ in envs]
+
+    def _end_episode(self, env: int) -> tuple[int, float, int]:
+        episode = env, self._returns.item(env), self._steps - self._began.item(env)
+        self._returns[env], self._began[env] = 0, self._steps + self._next_step
+        return episode
+
+    def _end_lost_lives(self, step: Step) -> Step:
+        """Mark a lost life as terminal, though the game goes on from the same observation."""
+        ended = step.terminated | step.truncated
+        lost = step.info["lives"] < self._lives
+        self._lives = np.where(ended, 0, step.info["lives"])
+        if not lost.any():
+            return step
+        final = [leaf.copy() for leaf in step.observation]
+        for leaf, last in zip(final, step.final_observation, strict=False):
+            leaf[ended] = last
+        return step._replace(
+            terminated=step.terminated | lost,
+            final_observation=tuple(leaf[ended | lost] for leaf in final),
+        )
+
+
+def _make_batch(
+    source: Source, recipe: Recipe, size: int, manner: Manner
+) -> tuple[NativeBatch | ScalarBatch, int]:
+    """Return the batch and the depth of its frame stack."""
+    may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or manner.tasks)
+    may_be_native &= source.seeds_apart or not manner.raw
+    if may_be_native and source.vector and (batch := as_batch(source.vector(size), manner)):
+        return batch, source.stack
+    wrappers = [find_wrapper(text) for text in recipe.wrappers]
+    envs, stack = [], source.stack
+    for _ in range(size):
+        env = source.scalar()
+        for wrap in wrappers:
+            env = wrap(env)
+        # Taking this wrapper off, and declaring its depth, sends each frame only once.
+        if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
+            stack, env = env.stack_size, env.env
+        envs.append(env)
+    if manner.tasks:
+        tasks, turns = list_tasks(envs[0], manner.tasks), manner.turns or [()] * size
+        envs = [Tasked(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+    return ScalarBatch(envs, manner), stack
+
+
+def _require_finite(what: str, arrays: Leaves) -> None:
+    for array in arrays:
+        # For a few numbers Python is quicker than NumPy, above all when caches are cold.
+        if array.dtype.kind != "f" or (
+            array.size <= _FEW and math.isfinite(sum(array.ravel().tolist()))
+        ):
+            continue
+        if np.count_nonzero(np.isfinite(array)) != array.size:
+            raise RollcastError(
+                f"The environment returned {what} with NaN or infinity in it. Keep it finite."
+            )

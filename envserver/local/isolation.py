@@ -1,0 +1,138 @@
+"""A group whose environments each have a process and a scratch folder of their own.
+
+They step side by side. A process serves one environment and ends with it, so no global state
+passes from one environment to another, or from before a fault to after it.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollcast.envserver.local.group import Group
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.codec import Message, decode, encode, numbered, under
+from rollcast.proto.description import Description
+from rollcast.proto.plain import from_plain, to_plain
+from rollcast.proto.previews import Sight
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.step_options import Manner
+from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.lifeline import (
+    Channel,
+    inherited_scratch,
+    run_child,
+    set_watchdog,
+    watchdog_left,
+)
+
+
+class IsolatedGroup:
+    def __init__(self, recipe: Recipe, size: int, manner: Manner) -> None:
+        alone = asdict(replace(recipe, isolate=False, vectorize="scalar"))
+        self._next_step = manner.next_step
+        self.infos: list[dict] = []
+        manners = [manner._replace(turns=manner.turns[env : env + 1]) for env in range(size)]
+        self._folders = [
+            tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
+            for _ in range(size)
+        ]
+        self._children = [
+            Child(
+                "An environment's process",
+                "rollcast.envserver.local.isolation",
+                {"recipe": alone, "folder": folder.name, "manner": own},
+                scratch=Path(folder.name),
+            )
+            for folder, own in zip(self._folders, manners, strict=True)
+        ]
+        try:
+            self._describe()
+        except BaseException:
+            self.close()
+            raise
+        self.action_leaves = self.description.action_leaves
+
+    def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
+        resets = (Message("reset", {"seed": seed, "options": to_plain(options)}) for seed in seeds)
+        replies = self._ask(dict(enumerate(resets)))
+        self.infos = [info for reply in replies for info in from_plain(reply.fields["infos"])]
+        self._describe()  # only now is it known whether there is a mask
+        leaves = (under("observation", reply.arrays).values() for reply in replies)
+        return tuple(map(np.concatenate, zip(*leaves, strict=True)))
+
+    def step(self, action: Leaves) -> Step:
+        requests = {
+            env: Message("step", {}, numbered("action", [leaf[env : env + 1] for leaf in action]))
+            for env in range(len(self._children))
+        }
+        leaves, replies = self.description.observation_leaves, self._ask(requests)
+        return join_steps([step_from_message(r, leaves, 1, self._next_step) for r in replies])
+
+    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
+        replies = self._ask(dict.fromkeys(envs, Message("look", {"every_frame": every_frame})))
+        return [Sight(list(reply.arrays.values()), *reply.fields["rest"]) for reply in replies]
+
+    def close(self) -> None:
+        stop_children(self._children)
+        for folder in self._folders:
+            folder.cleanup()
+
+    def _describe(self) -> None:
+        (reply,) = self._ask({0: Message("describe")})
+        self.description = Description.from_data(reply.field("description", dict))
+
+    def _ask(self, requests: dict[int, Message]) -> list[Message]:
+        # A process that hangs in native code would not notice that this one had been ended.
+        deadline = {"watchdog_s": watchdog_left() and watchdog_left() + 1}
+        for env, request in requests.items():
+            self._children[env].channel.send(_document(request) | deadline)
+        return [_message(self._children[env].report(None)) for env in requests]
+
+
+def _document(message: Message) -> dict[str, Any]:
+    return {"frames": [bytes(frame) for frame in encode(message)]}
+
+
+def _message(document: Any) -> Message:
+    return decode(document["frames"])
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
+    os.chdir(spec["folder"])
+    os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
+    recipe, manner = Recipe(**spec["recipe"]), Manner(*spec["manner"])
+    with ExitStack() as stack:
+        group = None
+        while True:
+            order = parent.receive(None)
+            set_watchdog(order["watchdog_s"])
+            group = group or stack.enter_context(closing(Group(recipe, 1, manner)))
+            reply = _answer(group, _message(order))
+            set_watchdog(0)
+            parent.send(_document(reply))
+
+
+def _answer(group: Group, request: Message) -> Message:
+    match request.kind:
+        case "reset":
+            first = group.reset([request.fields["seed"]], from_plain(request.fields["options"]))
+            return Message("", {"infos": to_plain(group.infos)}, numbered("observation", first))
+        case "step":
+            return step_to_message(group.step(tuple(request.arrays.values())))
+        case "look":
+            ((frames, *rest),) = group.look([0], request.fields["every_frame"])
+            return Message("", {"rest": rest}, numbered("frame", frames))
+    return Message("", {"description": group.description.to_data()})
+
+
+if __name__ == "__main__":
+    run_child(main)

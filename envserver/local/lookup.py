@@ -1,0 +1,71 @@
+"""Finds the environments and wrappers that users name."""
+
+import ast
+import importlib
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from rollcast.runtime.errors import RollcastError, nearest, suggest
+from rollcast.runtime.imports import lent, load_module
+
+_FORMS = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
+
+
+def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
+    """Return the registered environment, or the class or function, that `name` means."""
+    if factory := lent(name):
+        return factory
+    module_name, _, short = name.rpartition(":")
+    if module_name == "__main__":
+        raise RollcastError(
+            f"{short} was defined in a script or a notebook. Put it in a file, and give "
+            f"environment.id=file.py:{short}."
+        )
+    if name.endswith(".py"):
+        raise RollcastError(f"Say which class or function in the file makes it: {name}:NAME.")
+    module = load_module(module_name) if module_name else None
+    if callable(factory := getattr(module, short, None)):
+        return factory
+    if short not in gym.registry:
+        importlib.import_module("ale_py")  # registers the Atari games
+    if spec := _registered(short):
+        return spec
+    match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
+    hint = f"Did you mean {match}? " if match else ""
+    raise RollcastError(f"There is no environment {name!r}. {hint}{_FORMS}")
+
+
+def _registered(env_id: str) -> EnvSpec | None:
+    try:
+        namespace, name, version = parse_env_id(env_id)
+    except gym.error.Error:
+        return None
+    if version is None:
+        version = find_highest_version(namespace, name)
+    return gym.registry.get(get_env_id(namespace, name, version))
+
+
+def find_wrapper(text: str) -> Callable[[gym.Env], gym.Env]:
+    """Read `Name`, `module:Class` or `module.Class`, with literal arguments in brackets."""
+    name, bracket, arguments = text.strip().partition("(")
+    module_name, _, short = name.strip().rpartition(":" if ":" in name else ".")
+    module = load_module(module_name) if module_name else gym.wrappers
+    try:
+        wrapper: Any = reduce(getattr, short.split("."), module)
+    except AttributeError:
+        public = (known for known in dir(module) if not known.startswith("_"))
+        raise RollcastError(f"There is no wrapper {name!r}. {suggest(short, public)}") from None
+    try:
+        call: Any = ast.parse(f"wrapper({arguments if bracket else ')'}", mode="eval").body
+        args = [ast.literal_eval(argument) for argument in call.args]
+        kwargs = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise RollcastError(
+            f"Cannot read the wrapper {text!r}. Write its arguments as Python literals, "
+            "as in TimeLimit(max_episode_steps=50)."
+        ) from None
+    return lambda env: wrapper(env, *args, **kwargs)

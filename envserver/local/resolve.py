@@ -1,0 +1,73 @@
+"""Resolves a recipe into the ways of making its environments."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+
+from rollcast.envserver.envs.atari import atari_source, is_atari
+from rollcast.envserver.envs.tetris import ROM_IDS
+from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.lookup import find_environment
+from rollcast.envserver.local.native import SingleEnv
+from rollcast.envserver.recipe import Recipe
+from rollcast.runtime.errors import RollcastError
+
+gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
+
+
+def resolve(recipe: Recipe) -> Source:
+    if game := ROM_IDS.fullmatch(recipe.id):
+        from rollcast.envserver.envs.tetris.pixels import tetris_source  # it loads OpenCV
+
+        return tetris_source(game[1], recipe)
+    found = find_environment(recipe.id)
+    if not isinstance(found, EnvSpec):
+        return _from_factory(found, recipe)
+    if is_atari(found):
+        return atari_source(found, recipe)
+    kwargs: dict[str, Any] = dict(recipe.kwargs)
+    if recipe.max_episode_steps:
+        kwargs["max_episode_steps"] = recipe.max_episode_steps
+
+    def vector(size: int) -> VectorEnv:
+        return gym.make_vec(found, size, "vector_entry_point", **kwargs)
+
+    if found.entry_point is None:
+        return Source(lambda: SingleEnv(vector(1)), vector)
+
+    def scalar() -> gym.Env:
+        # By id, since Gymnasium takes a spec's own wrappers and checker over these arguments.
+        return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
+
+    has_vector = found.vector_entry_point is not None and not found.additional_wrappers
+    return Source(scalar, vector if has_vector else None, seeds_apart=False)
+
+
+def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
+    """A class or function makes a vector environment if it takes `num_envs`."""
+    takes_count = "num_envs" in inspect.signature(factory).parameters
+
+    def vector(size: int) -> VectorEnv:
+        return factory(num_envs=size, **recipe.kwargs)
+
+    def scalar() -> gym.Env:
+        env = SingleEnv(vector(1)) if takes_count else factory(**recipe.kwargs)
+        if not isinstance(env, gym.Env):
+            raise RollcastError(
+                f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one, or take "
+                "a `num_envs` argument and return a VectorEnv."
+            )
+        try:
+            inspect.signature(env.reset).bind(seed=0)
+        except TypeError:
+            raise RollcastError(
+                f"The reset of {recipe.id} takes no seed. Write it as "
+                "`def reset(self, *, seed=None, options=None)`."
+            ) from None
+        return recipe.limit(env)
+
+    return Source(scalar, vector if takes_count and not recipe.max_episode_steps else None)

@@ -1,0 +1,1 @@
+"""Serves groups of environments to clients over ZeroMQ."""

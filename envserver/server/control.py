@@ -1,0 +1,196 @@
+"""The address that users type: it describes the environment, seats groups and keeps workers alive.
+
+Steps never pass through it, and it runs none of the environment's code, so it outlives any fault.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.server.allocator import Roster
+from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.sockets import Listener, Request, error_reply
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import Channel, inherited_scratch, run_child
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    recipe: Recipe,
+    capacity: int,
+    workers: int,
+    binds: Sequence[Address],
+    ready: Callable[[list[Address]], None],
+    worker_ports: range = range(0),
+) -> None:
+    """Serve until interrupted. `ready` is told the addresses once the workers are up."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(closing(Listener(*binds)))
+        folder = stack.enter_context(ipc_folder(inherited_scratch()))
+        pool = stack.enter_context(closing(_Workers(recipe, folder, binds, worker_ports)))
+        description = pool.start(workers)
+        ready(listener.addresses)
+        welcome = {"description": description, "capacity": capacity, "workers": workers}
+        _Front(listener, pool, Roster(capacity, workers), Message("welcome", welcome)).run()
+
+
+class _Workers:
+    """Worker processes, replaced when they die. They listen wherever the server does."""
+
+    def __init__(
+        self, recipe: Recipe, folder: Path, binds: Sequence[Address], ports: range
+    ) -> None:
+        self._recipe, self._folder, self._binds, self._ports = recipe, folder, binds, ports
+        self.children: dict[int, Child] = {}
+        self.endpoints: dict[int, dict[str, Any]] = {}
+        """The `path` and `port` of each that is up."""
+        self._rendering: dict[int, bool] = {}
+
+    def start(self, count: int) -> dict[str, Any]:
+        """Wait for the first workers, and return the environment's description."""
+        for index in range(count):
+            self._spawn(index, describe=index == 0)
+        reports = [self._hear(index, None) for index in range(count)]
+        return reports[0]["description"]
+
+    def check(self) -> None:
+        for index, child in self.children.items():
+            try:
+                self._hear(index, 0)
+            except RollcastError as fate:
+                log.warning("%s Starting another.", fate)
+                if self._rendering.pop(index, False):
+                    log.warning("It was rendering, so viewers will be shown observations.")
+                    self._recipe = replace(self._recipe, renders=False)
+                stop_children([child])
+                self.endpoints.pop(index, None)
+                self._spawn(index, describe=False)
+
+    def close(self) -> None:
+        stop_children(self.children.values())
+
+    def _spawn(self, index: int, describe: bool) -> None:
+        (path := self._folder / str(index)).unlink(missing_ok=True)
+        # A host stays as it was typed, since that decides whether it needs the key.
+        binds = [
+            Address(path=str(path)) if bind.path else Address(bind.host) for bind in self._binds
+        ]
+        spec = {
+            "recipe": asdict(self._recipe),
+            "binds": list(map(str, binds)),
+            "ports": [self._ports.start, self._ports.stop],
+            "describe": describe,
+        }
+        self.children[index] = Child(
+            f"Worker {index}", "rollcast.envserver.server.worker", spec, scratch=self._folder
+        )
+
+    def _hear(self, index: int, timeout_s: float | None) -> Any:
+        report = self.children[index].report(timeout_s)
+        if report and "rendering" in report:
+            self._rendering[index] = report["rendering"]
+        elif report:
+            bound = map(Address.parse, report["addresses"])
+            self.endpoints[index] = dict(
+                ("path", a.path) if a.path else ("port", a.port) for a in bound
+            )
+        return report
+
+
+class _Front:
+    def __init__(self, listener: Listener, pool: _Workers, roster: Roster, welcome: Message):
+        self._listener, self._pool, self._roster, self._welcome = listener, pool, roster, welcome
+        self._name = welcome.fields["description"]["name"]
+        self._served: str | None = None
+
+    def run(self) -> None:
+        postponed: list[Request] = []
+        while True:
+            poller = zmq.Poller()
+            poller.register(self._listener.socket, zmq.POLLIN)
+            for child in self._pool.children.values():
+                poller.register(child.channel.fileno(), zmq.POLLIN)
+            poller.poll(1000)
+            self._pool.check()
+            requests, postponed = [*postponed, *iter(self._listener.receive, None)], []
+            for request in requests:
+                try:
+                    reply = self._answer(request.message)
+                except RollcastError as error:
+                    reply = error_reply(error)
+                if reply is None:
+                    postponed.append(request)
+                else:
+                    self._listener.reply(request, reply)
+            self._roster.expire(time.monotonic())
+            self._follow_run()
+
+    def _answer(self, request: Message) -> Message | None:
+        """Return the reply, or None while the worker that it needs is starting."""
+        match request.kind:
+            case "hello":
+                return self._welcome
+            case "hold":
+                self._roster.hold(request.field("run", str), time.monotonic())
+                return Message("held")
+            case "release":
+                self._roster.release(request.field("run", str))
+                return Message("released")
+            case "open":
+                return self._open(request)
+            case "watch":
+                return Message("watching", {"name": self._name, "groups": self._groups()})
+        raise ProtocolError(
+            f"This address takes hello, hold, open, release and watch, not {request.kind!r:.40}."
+        )
+
+    def _open(self, request: Message) -> Message | None:
+        run = request.field("run", str)
+        seat = {name: request.field(name, int) for name in ("group", "epoch", "size")}
+        self._roster.hold(run, time.monotonic())
+        self._follow_run()
+        worker = self._roster.seat(**seat)
+        if (endpoint := self._pool.endpoints.get(worker)) is None:
+            return None
+        self._pool.children[worker].channel.send({"admit": {"run": run, **seat}})
+        return Message("opened", endpoint)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [
+            {"group": group, "size": size, **endpoint}
+            for group, size, worker in self._roster.seated
+            if (endpoint := self._pool.endpoints.get(worker))
+        ]
+
+    def _follow_run(self) -> None:
+        """Close the last run's environments when the hold changes hands."""
+        if self._served != self._roster.run:
+            self._served = self._roster.run
+            log.info("Serving a run." if self._served else "Free for the next run.")
+            for child in self._pool.children.values():
+                child.channel.send({"clear": True})
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    """The server that a run starts for itself."""
+    serve(
+        Recipe(**spec["recipe"]),
+        spec["capacity"],
+        spec["workers"],
+        list(map(Address.parse, spec["binds"])),
+        lambda addresses: parent.send({"addresses": list(map(str, addresses))}),
+    )
+
+
+if __name__ == "__main__":
+    run_child(main)

@@ -1,0 +1,169 @@
+"""`--dialect cpprl`: the protocol of pytorch-cpp-rl's gym server, for its C++ trainers.
+
+One PAIR socket carries single frames of msgpack, with arrays as nested lists. It has no seeds, no
+truncation, no final observations and no errors, and the server speaks first.
+"""
+
+import itertools
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import msgpack
+import numpy as np
+import zmq
+from gymnasium import spaces
+from zmq.utils.monitor import recv_monitor_message
+
+from rollcast.envserver.envs.tetris import ROM_IDS
+from rollcast.envserver.local.factory import AnyGroup, describe, make_group
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import MAX_HEADER_BYTES
+from rollcast.proto.frame_stack import push_frame
+from rollcast.proto.keys import is_insecure
+from rollcast.proto.sockets import bind, new_socket
+from rollcast.runtime.errors import RollcastError, explain
+
+log = logging.getLogger(__name__)
+
+PORT = 10201
+_GREETING = b"Connection established"
+_COMINGS_AND_GOINGS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_WHOLE_FRAMES = {"rgb": True, "stack": 1, "frameskip": 1}
+"""The Tetris trainer's network is sized for these."""
+
+
+class Session:
+    def __init__(self, recipe: Recipe, capacity: int) -> None:
+        if ROM_IDS.fullmatch(recipe.id):
+            recipe = replace(recipe, kwargs=_WHOLE_FRAMES | recipe.kwargs)
+        self._recipe, self._capacity = replace(recipe, vectorize="scalar"), capacity
+        self._description = description = describe(self._recipe)
+        self._actions: Any = description.action_space
+        seen: Any = description.observation_space
+        if not isinstance(seen, spaces.Box) or not isinstance(
+            self._actions, spaces.Box | spaces.Discrete | spaces.MultiBinary
+        ):
+            raise RollcastError(
+                f"cpprl cannot carry {description}. Use a wrapper to make its observations a Box, "
+                "and its actions Discrete, MultiBinary or a Box."
+            )
+        self._shape = _laid_out(np.zeros((1, description.stack, *seen.shape), seen.dtype)).shape[1:]
+        self._group: AnyGroup | None = None
+        self._stacks = np.empty(0)
+
+    def answer(self, frame: bytes) -> dict[str, Any]:
+        """A failure is logged and still answered, or the client would wait for ever."""
+        try:
+            match msgpack.unpackb(frame):
+                case {"method": "make", "param": {"env_name": name, "num_envs": int(count)}}:
+                    return self._make(name, count)
+                case {"method": "info"}:
+                    return self._info()
+                case {"method": "reset"} if self._group:
+                    first = self._group.reset(list(range(self._count)))[0]
+                    self._stacks = np.repeat(first[:, None], self._description.stack, axis=1)
+                    return {"observation": _laid_out(self._stacks).tolist()}
+                case {"method": "step", "param": {"actions": list(actions)}} if (
+                    self._group and self._stacks.size
+                ):
+                    return self._step(self._group, actions)
+            raise RollcastError("Send make, info, reset and then step, each with its `param`.")
+        except Exception as error:
+            log.error("%s", explain(error))
+            return {"result": str(error), "error": str(error)}
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+        self._group, self._stacks = None, np.empty(0)
+
+    def _make(self, name: Any, count: int) -> dict[str, Any]:
+        self.close()
+        if not 0 < count <= self._capacity:
+            raise RollcastError(
+                f"The client wants {count} environments. Raise --envs from {self._capacity}."
+            )
+        if name != self._recipe.id:  # a trainer has its id compiled in, and it may be long retired
+            log.warning("The client asked for %.80r. It is served %s.", name, self._recipe.id)
+        self._group, self._count = make_group(self._recipe, count), count
+        return {"result": "OK"}
+
+    def _info(self) -> dict[str, Any]:
+        actions = self._actions
+        size = actions.n if isinstance(actions, spaces.Discrete) else np.prod(actions.shape)
+        return {
+            "action_space_type": type(actions).__name__,
+            "action_space_shape": [int(size)],
+            "observation_space_type": "Box",
+            "observation_space_shape": list(self._shape),
+        }
+
+    def _step(self, group: AnyGroup, actions: list[Any]) -> dict[str, Any]:
+        space = self._actions
+        action = np.array(actions, float).reshape(self._count, *space.shape) + getattr(
+            space, "start", 0
+        )
+        step = group.step((action.astype(space.dtype),))
+        done, frames = step.terminated | step.truncated, step.observation[0]
+        self._stacks = push_frame(self._stacks, frames)
+        self._stacks[done] = frames[done, None]
+        reward = step.reward[:, None].tolist()
+        seen = _laid_out(self._stacks).tolist()
+        return {
+            "observation": seen,
+            "reward": reward,
+            "done": done[:, None].tolist(),
+            "real_reward": reward,
+        }
+
+
+def _laid_out(stacks: np.ndarray) -> np.ndarray:
+    """The client takes [N, D], or images as [N, C, H, W] if grey and [N, C, W, H] if in colour."""
+    if stacks.dtype != np.uint8 or stacks.ndim not in (4, 5):
+        return stacks.reshape(len(stacks), -1)
+    if stacks.ndim == 5 and stacks.shape[4] < stacks.shape[2]:
+        stacks = stacks.transpose(0, 1, 4, 3, 2)
+    return stacks.reshape(len(stacks), -1, *stacks.shape[-2:])
+
+
+def serve_cpprl(
+    recipe: Recipe, capacity: int, address: Address, ready: Callable[[list[Address]], None]
+) -> None:
+    """Serve one client after another, until interrupted."""
+    if not (address.is_private or is_insecure()):
+        raise RollcastError("cpprl clients cannot use a key. Bind to loopback, or pass --insecure.")
+    with closing(Session(recipe, capacity)) as session:
+        for turn in itertools.count():
+            # A PAIR ignores for good a client that came before the last had gone, so each gets a
+            # new socket. Ending its context frees the port.
+            with zmq.Context() as context, new_socket(zmq.PAIR, context) as socket:
+                socket.maxmsgsize, socket.sndtimeo = MAX_HEADER_BYTES, 1000
+                with socket.get_monitor_socket(_COMINGS_AND_GOINGS) as events:
+                    address = bind(socket, address)
+                    if not turn:
+                        ready([address])
+                    with suppress(zmq.Again):
+                        _serve_one(session, socket, events)
+            session.close()
+
+
+def _serve_one(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
+    """Return when the first client to connect has gone."""
+    client, greeted = None, False
+    while True:
+        readable, _, _ = zmq.select([events, socket], [], [], 0.5)
+        if events in readable:
+            event = recv_monitor_message(events)
+            if event["event"] == zmq.EVENT_ACCEPTED and client is None:
+                client = event["value"]
+            elif event["event"] == zmq.EVENT_DISCONNECTED and event["value"] == client:
+                return
+            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED and not greeted:
+                greeted = True
+                socket.send(_GREETING)
+        elif readable:
+            socket.send(msgpack.packb(session.answer(socket.recv())))

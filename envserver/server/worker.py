@@ -1,0 +1,73 @@
+"""A worker process: steps its groups for clients, which talk to it directly."""
+
+import time
+from contextlib import closing
+from typing import Any
+
+import zmq
+
+from rollcast.envserver.local.factory import describe
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.server.group_host import Host
+from rollcast.proto.addresses import Address
+from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.sockets import Listener, error_reply
+from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
+
+MAX_TIMEOUT_S = 10**8
+
+
+def main(spec: dict[str, Any], server: Channel) -> None:
+    recipe = Recipe(**spec["recipe"])
+    description = describe(recipe).to_data() if spec["describe"] else None
+    host = Host(recipe)
+    binds = map(Address.parse, spec["binds"])
+    with closing(Listener(*binds, ports=range(*spec["ports"]))) as listener:
+        server.send({"addresses": list(map(str, listener.addresses)), "description": description})
+        try:
+            _serve(listener, host, server)
+        finally:
+            host.clear()
+
+
+def _serve(listener: Listener, host: Host, server: Channel) -> None:
+    orders: Any = server.fileno()
+    watched = [(listener.socket, int(zmq.POLLIN)), (orders, int(zmq.POLLIN))]
+    proven = False
+    while True:
+        # Orders come first: the server sends one before it tells a client to come here.
+        if orders in dict(zmq.zmq_poll(watched)):
+            order = server.receive()
+            if "admit" in order:
+                host.admit(**order["admit"])
+            else:
+                host.clear()
+        elif request := listener.receive():
+            # The server is told, so that a renderer that kills this worker never kills the next.
+            if trial := request.message.kind == "look" and not proven:
+                server.send({"rendering": True})
+            reply = _answer(host, request.message)
+            if trial:
+                server.send({"rendering": False})
+                proven = reply.kind == "looked"
+            listener.reply(request, reply)
+
+
+def _answer(host: Host, request: Message) -> Message:
+    try:
+        timeout_s = request.fields.get("timeout_s", 0)
+        if type(timeout_s) not in (int, float) or not timeout_s >= 0:
+            raise ProtocolError("`timeout_s` must be a number of seconds, or 0 for no limit.")
+        set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
+        fields = {"began": time.time()} if "traced" in request.fields else {}
+        started, reply = time.perf_counter(), host.handle(request)
+        fields["seconds"] = time.perf_counter() - started
+        return Message(reply.kind, {**reply.fields, **fields}, reply.arrays)
+    except Exception as error:
+        return error_reply(error)
+    finally:
+        set_watchdog(0)
+
+
+if __name__ == "__main__":
+    run_child(main)

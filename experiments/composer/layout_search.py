@@ -1,0 +1,187 @@
+"""A process that tries every layout's parts on this machine, and forecasts each layout's speed."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache
+from itertools import product
+from typing import Any, TypeVar
+
+from rollcast.accel.backend import DeviceError
+from rollcast.accel.devices import choose_device, find_devices, load_backend
+from rollcast.agents.registry import make_agent
+from rollcast.deploy.layout import LayoutConfig, Sizes, choose_processes, choose_threads, divide
+from rollcast.experiments.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
+from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
+from rollcast.experiments.composer.stage_timer import Bench
+from rollcast.experiments.config.mappings import DEVICES, why_not
+from rollcast.experiments.config.resolve import configure
+from rollcast.experiments.training.env_servers import given_servers, own_server
+from rollcast.experiments.training.setup import compose_for_servers
+from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.machine import usable_cores
+
+T = TypeVar("T")
+
+
+class Survey:
+    """Whatever the user has set is kept, and only the rest is chosen."""
+
+    def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
+        typed = configure(settings, launched).layout.ranks
+        self._config, offers = compose_for_servers(settings, launched or typed or 1)
+        config, self._cores, self._launched = self._config, len(usable_cores()), launched
+        self._layout, self._capacities = config.layout, [offer.capacity for offer in offers]
+        self._ranks = [fixed] if (fixed := launched or typed) else _doublings(self._cores)
+        whole = divide(config.environment, config.agent, self._ranks[0], self._capacities)
+        self._envs = ["server"] if offers or config.environment.python else ["server", "inline"]
+        if "layout.envs" in settings:
+            self._envs = [config.layout.envs]
+        if offers:
+            self._supply = given_servers(offers, whole)
+        else:
+            scratch, served = stack.enter_context(ipc_folder()), LayoutConfig(workers=1)
+            one = config.model_copy(update={"layout": served}), Sizes(whole.count, whole.count, 1)
+            self._supply = own_server(*one, None, scratch, scratch / "log", stack)
+        self._agent = make_agent(config.agent.model_dump(), self._supply.description)
+        self._devices, self.absent = ["cpu"], []
+        for family in ("cuda", "opencl"):
+            try:
+                self._devices += [device.name for device in find_devices(family)]
+            except DeviceError as absence:
+                self.absent.append(str(absence))
+        self._backend = cache(load_backend)
+        self.primitives: list[dict[str, Any]] = []
+
+    def links(self) -> list[dict[str, Any]]:
+        runtimes = {name: getattr(self._backend(name), "runtime", None) for name in self._devices}
+        return [{"device": name, **time_bus(x)} for name, x in runtimes.items() if x]
+
+    def placements(self) -> Iterator[dict[str, Any]]:
+        for ranks in self._ranks:
+            try:
+                sizes = divide(
+                    self._config.environment, self._config.agent, ranks, self._capacities
+                )
+            except RollcastError:
+                continue
+            yield from self._on(sizes)
+
+    def _on(self, sizes: Sizes) -> Iterator[dict[str, Any]]:
+        layout, ranks, bench = self._layout, sizes.ranks, Bench(self._config, self._agent, sizes)
+        steps = {envs: self._step(bench, envs, ranks) for envs in self._envs}
+        actors_on = self._choices(layout.inference)
+        acting = {
+            device: _tried(self._act, bench, device, ranks)
+            for device in dict.fromkeys(["cpu", *actors_on])
+        }
+        for learning, replay, threads in self._learners(ranks):
+            learned = _tried(self._learn, bench, learning, replay, threads, ranks)
+            stores = dict.fromkeys(["cpu", learning] if self._agent.buffer_bytes() else ["cpu"])
+            for envs, inference, storage, shape in product(
+                steps, actors_on, stores, self._shapes(sizes)
+            ):
+                devices = zip(DEVICES, (inference, learning, replay, storage), strict=True)
+                row: dict[str, Any] = {job: _shared(device, ranks) for job, device in devices}
+                row |= {"envs": envs, "ranks": ranks, "actors": shape.actors, "threads": threads}
+                match acting[inference], acting["cpu"], learned:
+                    case Cost() as ours, Cost() as on_cpu, Cost() as cost:
+                        seconds = round_seconds(shape, steps[envs].acting_on(ours, on_cpu), cost)
+                        speed, problem = (
+                            sizes.count * shape.unroll / seconds,
+                            why_not("storage", storage),
+                        )
+                    case reasons:
+                        speed, problem = None, next(x for x in reasons if isinstance(x, str))
+                yield row | {"steps_per_second": speed, "cannot_run": problem}
+
+    def _learners(self, ranks: int) -> Iterator[tuple[str, str, int]]:
+        """Yield the learner's device, replay's, and the threads."""
+        layout, agent, cores = self._layout, self._agent, max(1, self._cores // ranks)
+        trees = (
+            self._choices(layout.replay) if getattr(agent.config, "prioritized", False) else ["cpu"]
+        )
+        for learning, replay in product(self._choices(layout.learning), trees):
+            heavy = (agent.heavy, True) if learning == "cpu" else (False,)
+            for threads in sorted({choose_threads(layout, cores, as_if) for as_if in heavy}):
+                yield learning, replay, threads
+
+    def _shapes(self, sizes: Sizes) -> Iterator[Shape]:
+        layout, agent, ranks = self._layout, self._config.agent, sizes.ranks
+        cores, groups = max(1, self._cores // ranks), sizes.groups // ranks
+        workers = choose_processes(layout, sizes, cores)[1]
+        if self._capacities:
+            workers = math.ceil(self._supply.workers / ranks)
+        lag = layout.lag_for(agent)
+        for actors in (
+            [min(layout.actors, groups)] if layout.actors else _doublings(min(cores, groups))
+        ):
+            yield Shape(self._cores, ranks, groups, actors, workers, agent.unroll, lag > 0)
+
+    def _step(self, bench: Bench, envs: str, ranks: int) -> Stepping:
+        served = envs == "server"
+        step, parts = bench.stepping(Address.parse(self._supply.servers[0]) if served else None)
+        self._note(ranks, envs, parts if served else {"env step": parts["env step"]})
+        return step
+
+    def _choices(self, wanted: str) -> list[str]:
+        return self._devices if wanted == "auto" else [choose_device(wanted, False)]
+
+    def _act(self, bench: Bench, device: str, ranks: int) -> Cost:
+        cost = bench.inference(self._backend(device, learns=False))
+        self._note(ranks, device, {"inference": cost.seconds})
+        return cost
+
+    def _learn(self, bench: Bench, device: str, replay: str, threads: int, ranks: int) -> Cost:
+        tree = None if replay == device else self._backend(replay)
+        cost, stages, calls, floats = bench.learning(self._backend(device, threads=threads), tree)
+        self._note(ranks, f"{device}, threads {threads}", {"learner": stages["learning"]})
+        self._note(
+            ranks, replay, {name: s for name, s in stages.items() if name.startswith("replay")}
+        )
+        if ranks == 1 or self._launched:  # a launcher's ranks are busy, and cost every layout alike
+            return cost
+        self._note(ranks, "mpi", {"all-reduce": (each := _all_reduce(ranks, floats))})
+        return Cost(*(seconds + calls * each for seconds in cost))
+
+    def _note(self, ranks: int, on: str, seconds: dict[str, float]) -> None:
+        known = [(row["primitive"], row["on"], row["ranks"]) for row in self.primitives]
+        self.primitives += [
+            {"primitive": name, "on": on, "ranks": ranks, "ms": 1000 * s}
+            for name, s in seconds.items()
+            if (name, on, ranks) not in known
+        ]
+
+
+_all_reduce = cache(time_all_reduce)
+
+
+def _shared(device: str, ranks: int) -> str:
+    """Several ranks are given no GPU's number, so that they take the GPUs in turn."""
+    return "cuda" if ranks > 1 and device.startswith("cuda") else device
+
+
+def _doublings(most: int) -> list[int]:
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+
+
+def _tried(measure: Callable[..., T], *arguments: Any) -> T | str:
+    """Return the reason instead, if it cannot be done."""
+    try:
+        return measure(*arguments)
+    except RollcastError as reason:
+        return str(reason).partition(". ")[0]
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    with ExitStack() as stack:
+        survey = Survey(spec["settings"], spec["launched"], stack)
+        placements = best_first(list(survey.placements()))
+        found = {"primitives": survey.primitives, "links": survey.links(), "absent": survey.absent}
+    parent.send(found | {"placements": placements})
+
+
+if __name__ == "__main__":
+    run_child(main)

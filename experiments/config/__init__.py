@@ -1,0 +1,1 @@
+"""Turns overrides, presets and files into one validated configuration."""

@@ -1,0 +1,95 @@
+"""`algo_spec`: another system's file of sizes, as settings."""
+
+import math
+from typing import Any
+
+from rollcast.accel.fpga.specs import read_algo_spec
+from rollcast.agents.registry import find_agent
+from rollcast.experiments.config.overrides import Settings
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.user_files import read_object, require
+
+_SIZES = ["batch_size_t", "batch_size_i", "replay_size", "replay_fanout", "in_dim", "out_dim"]
+_KEYS = [*_SIZES, "alg", "env", "replay_prioritized", "hiddenl_sizes"]
+_MOST_ENVS = 8
+
+
+def is_pearls(file: str) -> bool:
+    return file.lower().endswith(".json")
+
+
+def from_fgym(file: str, agent: str) -> Settings:
+    """K is the passes over a round or, with replay, the updates after one."""
+    spec, fields = read_algo_spec(file), find_agent(agent).Config.model_fields
+    if "epochs" in fields:
+        passes: Settings = {"agent.epochs": spec.passes}
+    elif "updates_per_step" in fields:
+        passes = {"agent.updates_per_step": spec.passes / (spec.envs * spec.unroll)}
+    else:
+        raise RollcastError(f"{agent} has no use for M and K. Leave algo_spec out.")
+    return passes | {
+        "environment.count": spec.envs,
+        "environment.max_group_size": spec.envs,
+        "agent.unroll": spec.unroll,
+        "agent.minibatch": spec.minibatch,
+    }
+
+
+def from_pearl(file: str) -> Settings:
+    spec = _read_pearls(file)
+    count = math.gcd(spec["batch_size_i"], _MOST_ENVS)
+    return {
+        "agent": spec["alg"].lower(),
+        "environment.id": spec["env"],
+        "environment.count": count,
+        "agent.unroll": spec["batch_size_i"] // count,
+        "agent.minibatch": spec["batch_size_t"],
+        "agent.prioritized": str(spec["replay_prioritized"]).lower() == "true",
+        "agent.buffer_size": spec["replay_size"],
+        "agent.fanout": spec["replay_fanout"],
+        "agent.hidden": spec["hiddenl_sizes"],
+    }
+
+
+def dimensions(description: Description) -> tuple[int, int]:
+    """Return PEARL's sizes of an observation and of the actions."""
+    numbers = sum(math.prod(leaf.shape) for leaf in description.observation_leaves)
+    actions = sum(
+        int(getattr(x, "n", math.prod(x.shape))) if not x.shape else math.prod(x.shape)
+        for x in description.action_leaves
+    )
+    return numbers * description.stack, actions
+
+
+def check_dimensions(file: str, description: Description) -> None:
+    """Only for the file's own environment, since another may have been typed over it."""
+    spec, (inputs, outputs) = _read_pearls(file), dimensions(description)
+    if spec["env"] == description.name and (spec["in_dim"], spec["out_dim"]) != (inputs, outputs):
+        raise RollcastError(
+            f"{file} does not fit {description}. Make in_dim {inputs} and out_dim {outputs}."
+        )
+
+
+def _read_pearls(file: str) -> dict[str, Any]:
+    spec = read_object(file, _KEYS)
+
+    def is_size(value: Any) -> bool:
+        return type(value) is int and value > 0
+
+    rules = dict.fromkeys(_SIZES, (is_size, "a whole number of 1 or more")) | {
+        "alg": (lambda value: str(value).lower() in ("dqn", "ddpg"), "DQN or DDPG"),
+        "env": (lambda value: type(value) is str and bool(value), "an environment's id"),
+        "replay_prioritized": (
+            lambda value: str(value).lower() in ("true", "false"),
+            "True or False",
+        ),
+        "hiddenl_sizes": (
+            lambda value: type(value) is list and all(map(is_size, value)),
+            "a list of sizes",
+        ),
+    }
+    for key, (holds, wanted) in rules.items():
+        if not holds(require(file, spec, key)):
+            raise RollcastError(f"{file}: {key} is {spec[key]!r:.40}. Write {wanted}.")
+    return spec

@@ -1,0 +1,1 @@
+"""Uses a trained policy: tests, validation, `load_policy` and ONNX export."""

@@ -1,0 +1,131 @@
+"""Scores checkpoints while training goes on, and keeps the best."""
+
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollcast.experiments.config.schema import Config, validate
+from rollcast.experiments.evaluation.checkpoint_test import score
+from rollcast.experiments.monitoring.scalars import cut_after
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
+from rollcast.learner.counters import Tally
+from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.files import append_whole, read_json, write_json
+from rollcast.runtime.lifeline import Channel, run_child
+from rollcast.runtime.signals import StopRequest
+
+_POLL_S = 0.1
+
+
+class Validator:
+    """One at a time, each in a process of its own, so that no fault in one reaches the run."""
+
+    def __init__(
+        self,
+        config: Config,
+        run: RunFolder,
+        steps: int,
+        stop: StopRequest,
+        tell: Callable[[str], None],
+    ) -> None:
+        self._config, self._run, self._stop, self._tell = config, run, stop, tell
+        self._table, self._candidate = run.path / "validation.csv", run.checkpoints / ".candidate"
+        if self._table.exists():
+            cut_after(self._table, steps)
+        else:
+            self._table.write_text("steps,seconds,mean_return\n")
+        self._thread: threading.Thread | None = None
+        self._latest, self._closing = -1, False
+
+    def __call__(self, tally: Tally) -> None:
+        """Begin on the checkpoint that has just been saved, once the one before has been scored."""
+        self.wait()
+        if self._stop.signal or tally.steps == self._latest:
+            return
+        self._latest = tally.steps
+        try:
+            shutil.rmtree(self._candidate, ignore_errors=True)
+            newest = list_checkpoints(self._run.checkpoints)[-1]
+            shutil.copytree(newest, self._candidate, ignore=shutil.ignore_patterns("replay"))
+        except OSError as error:
+            self._tell(f"Cannot validate: {error}. Free some space.")
+            return
+        self._thread = threading.Thread(target=self._validate, args=[tally.steps, tally.seconds])
+        self._thread.start()
+
+    def wait(self) -> None:
+        while self._thread and self._thread.is_alive() and not self._stop.signal:
+            self._thread.join(_POLL_S)
+
+    def close(self) -> None:
+        self._closing = True
+        if self._thread:
+            self._thread.join()
+        shutil.rmtree(self._candidate, ignore_errors=True)
+
+    def _validate(self, steps: int, seconds: float) -> None:
+        try:
+            if results := self._score():
+                mean = results["mean_return"]
+                append_whole(self._table, f"{steps},{seconds},{mean}\n")
+                verdict = ", the best yet" if self._keep_if_best(steps, results) else ""
+                self._tell(f"Validation at {steps:,} steps: return {mean:,.3f}{verdict}")
+        except Exception as error:
+            self._tell(f"Validation at {steps:,} steps failed: {explain(error)}")
+
+    def _score(self) -> dict[str, Any] | None:
+        spec = {"config": self._config.model_dump(), "checkpoint": str(self._candidate)}
+        if self._config.executor.type == "debug":
+            return _score(spec)
+        log, results = self._run.log_of("validation"), None
+        child = Child("Its process", "rollcast.experiments.evaluation.validation", spec, log=log)
+        try:
+            while not (results or self._closing):
+                results = child.report(_POLL_S)
+            return results
+        finally:
+            stop_children([child])
+
+    def _keep_if_best(self, steps: int, results: dict[str, Any]) -> bool:
+        """Of equals, the later has had more training."""
+        older = list_checkpoints(self._run.checkpoints, "best")
+        best = read_json(older[-1] / "validation.json") if older else None
+        if best and results["mean_return"] < best["mean_return"]:
+            return False
+        write_json(self._candidate / "validation.json", {"format": 1, **results})
+        kept = self._run.checkpoints / f"best-{steps:012d}"
+        if not kept.exists():
+            self._candidate.rename(kept)
+        for old in set(older) - {kept}:
+            shutil.rmtree(old.rename(self._run.checkpoints / ".outdone"))
+        return True
+
+
+def check_validation(config: Config) -> None:
+    plan = config.training.validation
+    if plan.interval and not (config.environment.id or plan.servers):
+        raise RollcastError(
+            "Validation needs environments of its own, and this run cannot make any. Start another "
+            "server, and give it in training.validation.servers."
+        )
+
+
+def _score(spec: dict[str, Any]) -> dict[str, Any]:
+    data = spec["config"] | {"layout": {"inference": "cpu"}}
+    data["environment"] = data["environment"] | {
+        "servers": data["training"]["validation"]["servers"]
+    }
+    config, checkpoint = validate(data), Checkpoint.open(Path(spec["checkpoint"]))
+    return score(config, checkpoint, config.training.validation, "validation")
+
+
+def main(spec: dict[str, Any], parent: Channel) -> None:
+    parent.send(_score(spec))
+
+
+if __name__ == "__main__":
+    run_child(main)

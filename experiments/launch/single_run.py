@@ -1,0 +1,84 @@
+"""Starts one run: in this process, on ranks that it launches, or as a Slurm job."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from rollcast.deploy.mpi import allocated_nodes, join_world, launch
+from rollcast.deploy.slurm import requeue_this_job
+from rollcast.experiments.composer.auto_layout import with_auto_mapping
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.resolve import configure
+from rollcast.experiments.launch.slurm_job import submit_run
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.training.rank import train_rank
+from rollcast.learner.collective import AgreedError, Solo, World, from_first, together
+from rollcast.learner.loop import Outcome
+from rollcast.runtime.errors import RollcastError, explain
+
+
+def start(settings: Settings) -> int:
+    """Return the exit status."""
+    config = configure(settings)
+    if config.executor.type == "slurm":
+        return submit_run(settings, config, _in_a_job)
+    if config.executor.type == "debug":
+        return _status(train_rank(settings, Solo()))
+    if settings.get("layout.mapping") == "auto" and allocated_nodes() == 1:
+        config = configure(settings := with_auto_mapping(settings))
+    if (ranks := config.layout.ranks or allocated_nodes()) > 1:
+        return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
+    return _status(train_rank(settings, Solo()))
+
+
+def as_a_rank(
+    read_settings: Callable[[], Settings], then: Callable[[World, Outcome], None] | None = None
+) -> int:
+    ranks = join_world()
+    world = ranks or Solo()
+    try:
+        settings = typed = together(world, read_settings)
+        if settings.get("layout.mapping") == "auto":
+            settings = from_first(world, lambda: with_auto_mapping(typed, world.size))
+        outcome = train_rank(settings, world)
+        if then:
+            then(world, outcome)
+        return _status(outcome)
+    except AgreedError as error:
+        if world.rank == 0:
+            print(f"error: {error}", file=sys.stderr)
+        return 1
+    except BaseException as error:
+        if ranks is None:
+            raise
+        # The others know nothing of this, and would wait for this rank for ever.
+        if isinstance(error, KeyboardInterrupt):
+            ranks.abort(128 + signal.SIGINT)
+        print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
+        ranks.abort(1)
+
+
+def _in_a_job(settings: Settings) -> NoReturn:
+    """Slurm requeues a job that it pre-empts, but only warns one that is near its time limit."""
+
+    def requeue_if_warned(world: World, outcome: Outcome) -> None:
+        # One that could not finish a round in its time would come back for ever.
+        if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
+            requeue_this_job()
+
+    run, status = RunFolder(Path(settings["run_dir"])), 1
+    try:
+        status = as_a_rank(lambda: settings, requeue_if_warned)
+    except RollcastError as error:
+        print(f"error: {error}", file=sys.stderr)
+    finally:
+        if status == 1:
+            run.note_failure(f"The job failed. See {run.path / 'slurm'}.")
+    sys.exit(status)
+
+
+def _status(outcome: Outcome) -> int:
+    return 128 + outcome.signal if outcome.signal else 0

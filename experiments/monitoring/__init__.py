@@ -1,0 +1,1 @@
+"""What a run prints and writes while it trains: logs, metrics and its profile."""

@@ -1,0 +1,98 @@
+"""What a run shows as it goes: a live bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from rollcast.learner.config import TrainingConfig
+from rollcast.learner.counters import Tally
+from rollcast.runtime.files import append_whole
+
+_LINE_EVERY_S = 5.0
+
+
+def fraction_done(tally: Tally, limits: TrainingConfig) -> float | None:
+    """Return how near the run is to the nearest of its limits, if it has one that counts up."""
+    pairs = (
+        (tally.steps, limits.steps),
+        (tally.episodes, limits.episodes),
+        (tally.seconds, limits.seconds),
+    )
+    return max((min(1.0, done / limit) for done, limit in pairs if limit), default=None)
+
+
+def seconds_left(tally: Tally, limits: TrainingConfig, speed: float) -> float | None:
+    waits = [limits.seconds - tally.seconds] if limits.seconds else []
+    for done, limit in (tally.steps, limits.steps), (tally.episodes, limits.episodes):
+        if done and limit:
+            waits.append(tally.steps * (limit / done - 1) / speed)
+    return max(0.0, min(waits)) if waits else None
+
+
+def status(tally: Tally, limits: TrainingConfig | None) -> str:
+    parts = [f"{tally.steps:,} steps"]
+    if tally.mean_return is not None:
+        parts.append(f"return {tally.mean_return:,.1f}")
+    if speed := tally.steps_per_second:
+        parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
+        if limits and (left := seconds_left(tally, limits, speed)) is not None:
+            parts.append(f"{timedelta(seconds=round(left))} left")
+    return "  ".join(parts)
+
+
+class LongTestLines:
+    """Says now and then how far a test has got. A quick one says nothing."""
+
+    def __init__(self) -> None:
+        self._said = time.monotonic()
+
+    def __call__(self, done: int, wanted: int, steps: int) -> None:
+        if (now := time.monotonic()) - self._said >= _LINE_EVERY_S:
+            self._said = now
+            print(f"Testing: {done} of {wanted} episodes, {steps:,} steps", file=sys.stderr)
+
+
+class Display:
+    """Everything that it says also goes to the log file."""
+
+    def __init__(self, log: Path, limits: TrainingConfig) -> None:
+        self._limits = limits
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._log = log
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            console=self._console,
+            refresh_per_second=4,
+            transient=True,
+        )
+        self._task = self._bar.add_task("", total=None)
+        self._next_line_s = 0.0
+
+    def say(self, text: str) -> None:
+        self.record(text)
+        self._console.print(text)
+
+    def record(self, text: str) -> None:
+        with suppress(OSError):  # the journal tells of a full disk
+            append_whole(self._log, f"{datetime.now():%F %T} {text}\n")
+
+    def show(self, tally: Tally) -> None:
+        done, live = fraction_done(tally, self._limits), self._console.is_interactive
+        line = status(tally, self._limits)
+        if live:
+            total = None if done is None else 1
+            self._bar.update(self._task, description=line, completed=done, total=total)
+            self._bar.start()
+        if tally.seconds >= self._next_line_s:
+            self._next_line_s = tally.seconds + _LINE_EVERY_S
+            (self.record if live else self.say)(line)
+
+    def stop_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

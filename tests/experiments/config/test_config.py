@@ -1,0 +1,112 @@
+import pytest
+
+from rollcast.agents.registry import built_in_agents
+from rollcast.experiments.config.overrides import parse
+from rollcast.experiments.config.presets import make_config, presets
+from rollcast.experiments.config.schema import validate
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.runtime.errors import RollcastError
+
+
+def config(*overrides, served=None):
+    return make_config(parse(overrides), served)
+
+
+def test_the_command_line_beats_a_tuned_preset_which_beats_the_defaults():
+    agent = config("agent.epochs=3").agent
+    assert (agent.epochs, agent.gamma, agent.value_coef) == (3, 0.98, 0.5)
+
+
+def test_an_id_takes_its_own_preset_and_never_cartpoles():
+    assert config("environment.id=Acrobot-v1") == config("environment=acrobot")
+    assert config("environment.id=ALE/Breakout-v5").agent == config("environment=atari").agent
+    assert config("environment.id=ALE/Pong-v5").agent == config("environment=pong").agent
+    assert config("environment.id=TetrisB-v0").agent == config("environment=tetris").agent
+    assert config("environment={id:Acrobot-v1}") == config("environment=acrobot")
+    other = config("environment.id=MountainCar-v0")
+    assert (other.training.target_return, other.agent.gamma) == (None, 0.99)
+
+
+def test_a_served_name_selects_a_preset_and_is_never_itself_made():
+    servers = "environment.servers=[127.0.0.1:5555]"
+    known = config(servers, served="Acrobot-v1")
+    assert (known.agent.gae_lambda, known.environment.count) == (0.94, None)
+    assert config(servers, served="ALE/../evil.py:make").environment.id is None
+
+
+@pytest.mark.parametrize("name", presets())
+def test_every_preset_is_valid_for_every_agent_and_divides_among_eight_ranks(name):
+    assert presets()[name].get("agents", {}).keys() <= built_in_agents().keys()
+    for agent in built_in_agents():
+        composed = config(f"environment={name}", f"agent={agent}")
+        assert composed.environment.count % 8 == (composed.agent.minibatch or 0) % 8 == 0
+
+
+def test_values_are_read_as_people_type_them():
+    typed = config(
+        "training.steps=1e5",
+        "training.target_return=null",
+        "experiment=2026",
+        "outputs=/home/zoë/my runs (new)",
+        "agent.hidden=[32, 16]",
+        "+environment.kwargs.size=3",
+        "environment.kwargs.deep.on=True",
+        "environment.servers=localhost:5555",
+        "environment.wrappers=['TimeLimit(9)']",
+        "testing.episodes=${environment.kwargs.size}",
+    )
+    assert (typed.training.steps, typed.training.target_return) == (100_000, None)
+    assert (typed.experiment, typed.outputs) == ("2026", "/home/zoë/my runs (new)")
+    assert (typed.agent.hidden, typed.testing.episodes) == ((32, 16), 3)
+    assert typed.environment.kwargs == {"size": 3, "deep": {"on": True}}
+    assert typed.environment.servers == ["tcp://127.0.0.1:5555"]
+    assert typed.environment.wrappers == ["TimeLimit(9)"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("agent.gama=0.9", "no key agent.gama. Did you mean agent.gamma?"),
+        ("trainig.steps=5", "no key trainig.steps. Did you mean training.steps?"),
+        ("lr=0.1", "Did you mean agent.lr?"),
+        ("enviroment=pong", "Did you mean environment?"),
+        ("layout.zzz=1", "Choose from layout.ranks"),
+        ("agent=pop", "Did you mean ppo?"),
+        ("environment=cartpol", "Did you mean cartpole?"),
+        ("environment=MountainCar-v0", "write environment.id=MountainCar-v0"),
+        ("agent.gamma=2", "agent.gamma is 2, but input should be less than or equal to 1."),
+        ("agent.lr=nan", "finite"),
+        ("training=5", "training is a section"),
+        ("environment.step_timeout_s=1e9", "less than or equal to 1000000"),
+        ("seed=1,2", "several values"),
+        ("seed", "Write KEY=VALUE"),
+        ("seed=${nothing}", "nothing"),
+        ("experiment=../up", "one folder's name"),
+        ("environment.servers=[a:1,a:1]", "twice"),
+    ],
+)
+def test_a_mistake_gets_its_cause_and_its_fix(override, message):
+    with pytest.raises(RollcastError) as error:
+        config(override)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_config_reads_back_however_an_editor_saved_it(tmp_path, encoding):
+    saved, folder = (
+        config("experiment=zoë", "agent.lr=1e-5", "agent.hidden=[4]", "environment.kwargs.x=inf"),
+        RunFolder(tmp_path),
+    )
+    folder.write_config(saved)
+    path = tmp_path / "config.yaml"
+    path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert validate(folder.read_config()) == saved
+
+
+def test_runs_never_share_a_folder(tmp_path):
+    settings = config(f"outputs={tmp_path}")
+    first, second = RunFolder.create(settings), RunFolder.create(settings)
+    assert first != second
+    first.write_config(settings)
+    with pytest.raises(RollcastError, match="already holds a run"):
+        RunFolder.create(config(f"run_dir={first.path}"))

@@ -1,0 +1,109 @@
+"""A policy outside its run: `load_policy`, and ONNX held equal to it."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.vector.utils import batch_space
+from processes import EXAMPLES
+from rollouts import agent_for, play_and_learn, recipe
+
+from rollcast.envserver.recipe import Recipe
+from rollcast.experiments import load_policy
+from rollcast.experiments.config.presets import make_config
+from rollcast.experiments.evaluation.onnx_export import export
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Saver
+from rollcast.learner.collective import Solo
+from rollcast.learner.counters import Tally
+from rollcast.proto.spaces import flatten, leaf_spaces
+from rollcast.runtime.errors import RollcastError
+
+STACK = ["FrameStackObservation(2)"]
+CASES = {
+    "stacked tree, lstm": (
+        recipe("Echo", STACK, observes="tree", takes="multi_discrete"),
+        {"recurrent": "lstm", "normalize_observations": True, "center_images": True},
+    ),
+    "masks, gru": (recipe("Recall", masked="info"), {"recurrent": "gru"}),
+    "own network": (
+        recipe("Echo", observes="unbounded", takes="box"),
+        {"network": f"{EXAMPLES}/own_network.py:Residual"},
+    ),
+    "image, bits": (recipe("Echo", observes="image", takes="multi_binary"), {}),
+    "dueling": (
+        recipe("Echo", observes="multi_discrete", takes="discrete"),
+        {"name": "dqn", "dueling": True},
+    ),
+    "sac": (Recipe("Pendulum-v1"), {"name": "sac", "rescale_observations": True}),
+    "scorer": (Recipe("TetrisSim-v0"), {}),
+}
+
+
+def saved_run(path, made, settings):
+    settings = {"name": "ppo", "unroll": 8, "minibatch": 24} | settings
+    agent = agent_for(made, **settings)
+    learner, _ = play_and_learn(agent, made)
+    parameters = learner.state()["parameters"]
+    parameters += np.random.default_rng(0).normal(0, 0.05, parameters.shape).astype(np.float32)
+    config = make_config({"environment.id": made.id, "environment.wrappers": made.wrappers})
+    (run := RunFolder(path)).write_config(config.model_copy(update={"agent": agent.config}))
+    Saver(run.checkpoints, 1, agent.description, learner, Solo(), [])(Tally(24))
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
+    run, rng = saved_run(tmp_path, *CASES[case]), np.random.default_rng(0)
+    names = export(run, {}, None, file := tmp_path / "policy.onnx")["inputs"]
+    session, policy, actions = onnxruntime.InferenceSession(file), load_policy(tmp_path), set()
+    assert str(EXAMPLES.parent).encode() not in file.read_bytes().replace(
+        str(CASES[case][0].id).encode(), b""
+    )
+    recorded = session.get_modelmeta().custom_metadata_map
+    assert json.loads(recorded["rollcast.environment"])["wrappers"] == CASES[case][0].wrappers
+    frame = run.checkpoint(None).description.observation_space
+    for rows in (1, 7):
+        space, state = batch_space(policy.observation_space, rows), None
+        space.seed(rows)
+        for _ in range(5):
+            seen, starts = space.sample(), rng.random(rows) < 0.3
+            leaves = zip(flatten(frame, seen), leaf_spaces(frame), strict=True)
+            typed = (leaf.astype(own.dtype) for leaf, own in leaves)
+            fed, masks = dict(zip(names, typed, strict=False)), None
+            if "action_mask" in names:
+                masks = fed["action_mask"] = rng.integers(
+                    2, size=(rows, policy.action_space.n), dtype=np.int8
+                )
+            if "state" in names:
+                blank = np.zeros((rows, session.get_inputs()[-2].shape[1]), np.float32)
+                fed |= {"state": state["state"] if state else blank, "episode_start": starts}
+            action, *more = session.run(None, fed)
+            expected, state = policy.predict(seen, state, starts, True, masks)
+            assert action.dtype == expected.dtype and action == pytest.approx(expected, abs=1e-4)
+            assert all(x == pytest.approx(state["state"], abs=1e-4) for x in more)
+            actions |= {row.tobytes() for row in action}
+    assert len(actions) > 1
+
+
+def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell):
+    (shell.folder / "mine.py").write_text(
+        "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
+    )
+    run = shell.train("environment.id=mine.py:make", "training.steps=1", "executor=debug")
+    (shell.folder / "mine.py").unlink()
+    policy = load_policy(shutil.move(run.path, shell.folder / "moved"))
+    action, state = policy.predict(np.zeros(4))
+    assert action in policy.action_space and state is None
+    assert len(set(policy.predict(np.zeros((50, 4)))[0])) == 2
+    assert len(set(policy.predict(np.zeros((50, 4)), deterministic=True)[0])) == 1
+    with pytest.raises(RollcastError, match=r"\(3,\)"):
+        policy.predict(np.zeros(3))
+    code = "from rollcast.experiments import load_policy; load_policy('moved').predict([0] * 4)"
+    loaded = shell.run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
+    assert not {"mpi4py", "torch"} & set(loaded)
+    _, *said = shell.run("rollcast", "export", "moved", "a.onnx").splitlines()
+    assert said == ["Wrote a.onnx, from observation to action"]

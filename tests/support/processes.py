@@ -1,0 +1,172 @@
+"""Starts real commands for tests, and keeps track of everything that they start in turn."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rollcast.experiments.run_folder import RunFolder
+
+ENVS = Path(__file__).with_name("envs.py")
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples"
+ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
+
+
+def needs(*programs, root=True):
+    lacking = [name for name in programs if not shutil.which(name)]
+    lacking += ["root"] * (root and os.geteuid() != 0)
+    # In CI a skip would hide a step that is missing from the set-up.
+    skip = bool(lacking) and not os.environ.get("CI")
+    return pytest.mark.skipif(skip, reason=f"needs {', '.join(lacking)}")
+
+
+def free_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        return unused.getsockname()[1]
+
+
+def until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.05)
+    return result
+
+
+class Command(subprocess.Popen):
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def is_stopped(self):
+        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+
+    def wait_for(self, pattern):
+        def found():
+            ended = self.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        return until(found)
+
+    def finish(self, status=0):
+        assert self.wait(280) == status, self.output
+        return self.output
+
+    def descendants(self, word):
+        found = psutil.Process(self.pid).children(recursive=True)
+        return [process for process in found if word in " ".join(process.cmdline())]
+
+
+class Run:
+    def __init__(self, path):
+        self.path = path
+
+    def read(self, name):
+        return json.loads((self.path / name).read_text())
+
+    @property
+    def summary(self):
+        return self.read("summary.json")
+
+    @property
+    def checkpoint(self):
+        return RunFolder(self.path).last_checkpoint()
+
+    @property
+    def progress(self):
+        with (self.path / "progress.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    @property
+    def episodes(self):
+        lines = (self.path / "episodes.csv").read_text().split("\n")[1:-1]
+        return [list(map(float, line.split(","))) for line in lines]
+
+    def goes_on(self):
+        """Wait for more steps than any round that is already in flight could give."""
+        rows = len(self.progress)
+        until(lambda: len(self.progress) >= rows + 3)
+
+
+class Shell:
+    def __init__(self, folder, environment):
+        self.folder, self.environment, self._commands = folder, environment, []
+
+    def start(self, *words, **variables):
+        log = self.folder / f"command-{len(self._commands)}.txt"
+        with log.open("w") as output:
+            command = Command(
+                list(map(str, words)),
+                cwd=self.folder,
+                env=self.environment | {name: str(value) for name, value in variables.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        command.log = log
+        self._commands.append(command)
+        return command
+
+    def run(self, *words, status=0, **variables):
+        return self.start(*words, **variables).finish(status)
+
+    def train(self, *overrides, launcher=("rollcast", "train"), status=0):
+        run = Run(self.folder / f"run-{len(self._commands)}")
+        run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
+        return run
+
+    def under_way(self, *words, run="run"):
+        """Start a run that has no end, and wait until it is learning."""
+        endless = "training.steps=null", "training.target_return=null", f"run_dir={run}"
+        command = self.start(*words, *endless)
+        command.wait_for(r"(?m)^[\d,]+ steps")
+        return command, Run(self.folder / run)
+
+    def score(self, run, episodes=20):
+        self.run("rollcast", "test", run.path, "--episodes", episodes)
+        return run.read("test-results.json")["mean_return"]
+
+    def serve(self, *arguments):
+        server = self.start("envserver", *arguments)
+        server.address = server.wait_for(r" at (\S+) ")[1]
+        return server
+
+    def stop_all(self):
+        for command in reversed(self._commands):
+            command.terminate()
+            command.wait(30)
+
+    def assert_nothing_left(self):
+        with suppress(AssertionError):
+            until(lambda: not self._survivors(), 15)
+        assert not [process.cmdline() for process in self._survivors()]
+        left = Path(self.environment["TMPDIR"]).glob("rollcast-*")
+        assert not (folders := {path: list(path.iterdir()) for path in left}), folders
+
+    def kill_all(self):
+        for process in self._survivors():
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _survivors(self):
+        """Orphans are no longer our descendants, but they still have this test's own TMPDIR."""
+        return [
+            process
+            for process in psutil.process_iter(["environ"])
+            if (process.info["environ"] or {}).get("TMPDIR") == self.environment["TMPDIR"]
+        ]

@@ -1,0 +1,55 @@
+"""Plays groups in the test's own process."""
+
+import numpy as np
+from processes import ENVS
+
+from rollcast.accel.devices import load_backend
+from rollcast.actors.collector import Collector, begin
+from rollcast.agents import Policy, Rank
+from rollcast.agents.registry import make_agent
+from rollcast.envserver.client.links import InlineLink
+from rollcast.envserver.local.factory import describe
+from rollcast.envserver.recipe import Recipe
+from rollcast.learner.collective import Solo
+from rollcast.proto.connection import wait_for
+
+
+def recipe(name, wrappers=(), vectorize="auto", **kwargs):
+    return Recipe(f"{ENVS}:{name}", kwargs, list(wrappers), vectorize=vectorize)
+
+
+class AlwaysZero(Policy):
+    def act(self, observation, context):
+        action = np.zeros(len(context.age), np.int64)
+        return (action,), {"seen": observation[0].copy(), "action": action}
+
+
+def alone(envs=3, seed=0):
+    return Rank(load_backend(), Solo(), seed, envs)
+
+
+def agent_for(recipe, name="ppo", **settings):
+    return make_agent({"name": name, **settings}, describe(recipe))
+
+
+def play_and_learn(agent, recipe, steps=0, rounds=1):
+    """Return the learner, and its last metrics."""
+    learner, stack = agent.learner(alone()), agent.description.stack
+    policy = agent.policy(load_backend(), learner.weights())
+    for rollout in collect(recipe, 3, agent.config.unroll, rounds, stack, policy):
+        metrics = learner.update([rollout], steps)
+        steps += rollout.reward.size
+    return learner, metrics
+
+
+def collect(recipe, size=3, unroll=16, rounds=1, stack=1, policy=None, seed=0):
+    link, rollouts = InlineLink(recipe, size), []
+    carry = wait_for(begin(link, list(range(seed, seed + size)), stack))
+    for _ in range(rounds):
+        collector = Collector(link, policy or AlwaysZero(), carry, unroll, np.random.default_rng(0))
+        for _ in range(unroll):
+            wait_for(collector.step())
+        rollouts.append(collector.rollout(group=0, version=0))
+        carry = collector.carry()
+    link.close()
+    return rollouts
