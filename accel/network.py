@@ -203,5 +203,6 @@ def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray
 def with_constants(y: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Append a head's learned numbers to every row of its output."""
     whole = np.empty((len(y), y.shape[1] + len(values)), np.float32)
-    whole[:, : y.shape[1]], whole[:, y.shape[1] :] = y, values
+    whole[:, : y.shape[1]] = y
+    whole[:, y.shape[1] :] = values
     return whole

@@ -18,11 +18,13 @@ class TorchNetwork:
         self._modules = [e.module and e.module.build(0).to(device) for e in network.encoders]
 
     def __call__(self, flat: torch.Tensor, inputs: Tensors) -> Tensors:
-        network, tensors = self.network, self.network.tensors
+        network = self.network
+        tensors = self.network.tensors
         pieces = flat.split([tensor.stop - tensor.start for tensor in tensors])
         named = {t.name: piece.view(t.shape) for t, piece in zip(tensors, pieces, strict=True)}
         x = torch.cat([self._encode(n, named, inputs[n]) for n in range(len(network.encoders))], 1)
-        outputs, states = [], []
+        outputs = []
+        states = []
         if network.core:
             weights = [named[tensor.name] for tensor in network.within("core.")]
             states.append(unroll(network.core, weights, x, *inputs[-2:]))
@@ -36,7 +38,8 @@ class TorchNetwork:
         return outputs + states
 
     def _encode(self, number: int, named: dict[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-        encoder, part = self.network.encoders[number], f"encoder.{number}"
+        encoder = self.network.encoders[number]
+        part = f"encoder.{number}"
         if module := self._modules[number]:
             learned = [name for name, weight in module.named_parameters() if weight.requires_grad]
             weights = {name: named[f"{part}.module.{n}"] for n, name in enumerate(learned)}
@@ -54,9 +57,7 @@ def _dense(
     part: str, layers: Sequence[Dense], named: dict[str, torch.Tensor], x: torch.Tensor
 ) -> torch.Tensor:
     for index, layer in enumerate(layers):
-        weight, bias = (
-            named[f"{part}.dense.{index}.weight"],
-            named.get(f"{part}.dense.{index}.bias"),
-        )
+        weight = named[f"{part}.dense.{index}.weight"]
+        bias = named.get(f"{part}.dense.{index}.bias")
         x = _ACTIVATIONS[layer.activation](torch.nn.functional.linear(x, weight.T, bias))
     return x

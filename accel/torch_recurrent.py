@@ -15,11 +15,9 @@ def unroll(
     first: torch.Tensor,
 ) -> torch.Tensor:
     """Return each row's new state. An LSTM's is its output and then its cell."""
-    steps, keep, states = (
-        x.reshape(state.shape[0], -1, x.shape[1]),
-        ~first.reshape(state.shape[0], -1, 1),
-        [],
-    )
+    steps = x.reshape(state.shape[0], -1, x.shape[1])
+    keep = ~first.reshape(state.shape[0], -1, 1)
+    states = []
     for step, kept in zip(steps.unbind(1), keep.unbind(1), strict=True):
         state = state * kept
         if core.kind == "gru":

@@ -8,5 +8,6 @@ def tree_shape(size: int, fanout: int) -> tuple[int, int]:
     """Return the node that is the first leaf, and the levels above the leaves."""
     first_leaf = levels = 1
     while fanout**levels < size:
-        first_leaf, levels = first_leaf + fanout**levels, levels + 1
+        first_leaf = first_leaf + fanout**levels
+        levels = levels + 1
     return first_leaf, levels

@@ -10,13 +10,13 @@ import zmq
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
-from rollcast.actors.rollout_worker import Redeemer
+from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting, wait_for
 from rollcast.runtime.lifeline import Channel, run_child
-from rollcast.runtime.startup import loading_for_good
+from rollcast.runtime.startup import without_gc_of_imports
 
 _HEARTBEAT_S = 1.0
 _JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeline
@@ -30,17 +30,19 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
         reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         try:
-            with loading_for_good() if parent else nullcontext():
+            with without_gc_of_imports() if parent else nullcontext():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
-            with closing(Redeemer(job, backend, inline, spec["trusted"], bool(parent))) as redeemer:
-                work(rank, redeemer, lambda: False)
+            with closing(
+                RolloutWorker(job, backend, inline, spec["trusted"], bool(parent))
+            ) as rollout_worker:
+                work(rank, rollout_worker, lambda: False)
         except DeviceError as error:  # another actor would only fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
             if parent:
                 parent.receive(None)
 
 
-def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool]) -> bool:
+def work(rank: Connection, rollout_worker: RolloutWorker, should_leave: Callable[[], bool]) -> bool:
     """Return True once the rank has let this actor go, or False if they have lost each other."""
     # Each rollout under way, with the socket that it waits on, or None if it can go on now.
     awaited: dict[Waiting[Message], zmq.Socket | None] = {}
@@ -49,7 +51,7 @@ def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool])
         sockets = [(s, _READABLE) for s in (rank.socket, *awaited.values()) if s is not None]
         timeout_ms = int(TICK_S * 1000) if len(sockets) > len(awaited) else 0
         if timeout_ms:
-            with redeemer.watch(
+            with rollout_worker.stopwatch(
                 "waiting for environments" if awaited else "waiting for the learner"
             ):
                 readable = dict(zmq.zmq_poll(sockets, timeout_ms))
@@ -58,7 +60,7 @@ def work(rank: Connection, redeemer: Redeemer, should_leave: Callable[[], bool])
         if rank.socket in readable:
             for message in iter(rank.receive, None):
                 if message.kind == "credit":
-                    awaited[redeemer.redeem(message)] = None
+                    awaited[rollout_worker.collect(message)] = None
                 elif message.kind in ("bye", "rejoin"):
                     return message.kind == "bye"
 

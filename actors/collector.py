@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.actors.messages import Carry, Notes
-from rollcast.agents.interface import Context, Named, Policy
+from rollcast.actors.messages import Carry, RolloutStats
+from rollcast.agents.interface import Context, NamedArrays, Policy
 from rollcast.agents.rollout import Rollout
 from rollcast.envserver.client.links import Link
 from rollcast.proto.connection import Waiting
@@ -15,7 +15,7 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.stopwatch import Stopwatch
 
 
-def begin(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
+def reset_group(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
     observation = yield from link.reset(seeds)
     frames = tuple(np.repeat(leaf[None], stack, axis=0) for leaf in observation)
     return Carry(0, frames, np.zeros(len(seeds), np.int32), {})
@@ -32,11 +32,14 @@ class Collector:
         unroll: int,
         rng: np.random.Generator | None,
         place: np.ndarray | None = None,
-        watch: Stopwatch | None = None,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
-        self._watch = watch or Stopwatch()
-        self._link, self._policy, self._first_seq = link, policy, carry.seq + 1
-        self._stack, self._envs = len(carry.frames[0]), np.arange(len(carry.age))
+        self._stopwatch = stopwatch or Stopwatch()
+        self._link = link
+        self._policy = policy
+        self._first_seq = carry.seq + 1
+        self._stack = len(carry.frames[0])
+        self._envs = np.arange(len(carry.age))
         self._frames = tuple(
             np.concatenate([leaf, np.empty((unroll, *leaf.shape[1:]), leaf.dtype)])
             for leaf in carry.frames
@@ -45,11 +48,12 @@ class Collector:
         self._context = Context(rng, carry.age, place, dict(carry.memory))
         self._ages = [carry.age]
         self._steps: list[Step] = []
-        self._recorded: list[Named] = []
+        self._recorded: list[NamedArrays] = []
 
     def step(self) -> Waiting[Step]:
-        t, context = len(self._steps), self._context
-        with self._watch("inference"):
+        t = len(self._steps)
+        context = self._context
+        with self._stopwatch("inference"):
             action, recorded = self._policy.act(self._observation(t), context)
         step = yield from self._link.step(action, self._first_seq + t)
         for frames, frame in zip(self._frames, step.observation, strict=True):
@@ -87,12 +91,12 @@ class Collector:
                 for name in self._recorded[0]
             },
         )
-        with self._watch("inference"):
+        with self._stopwatch("inference"):
             rollout.recorded.update(self._policy.review(rollout))
         return rollout
 
-    def notes(self) -> Notes:
-        notes = Notes()
+    def notes(self) -> RolloutStats:
+        notes = RolloutStats()
         values: dict[str, list[np.ndarray]] = {}
         for t, step in enumerate(self._steps):
             notes.episodes += [[t, total, length] for _, total, length in step.episodes]
@@ -110,5 +114,6 @@ class Collector:
     def _observation(self, t: int) -> Leaves:
         if self._stack == 1:
             return tuple([leaf[t, :, None] for leaf in self._frames])
-        row, age = self._stack - 1 + t, self._context.age
+        row = self._stack - 1 + t
+        age = self._context.age
         return tuple(stack_frames(leaf, row, self._envs, age, self._stack) for leaf in self._frames)

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from rollcast.accel.backend import Backend
 from rollcast.actors.actor import work
 from rollcast.actors.job import Job
-from rollcast.actors.rollout_worker import Redeemer
+from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.envserver.client.servers import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _TRY_S = 3.0
 
 
-def visit(
+def run_guest(
     find: Callable[[], Address], backend: Backend, trusted: Sequence[str], timeout_s: float
 ) -> None:
     """`find` is asked before each try, since a run that is resumed may be somewhere new."""
@@ -41,15 +41,18 @@ def visit(
                         ) from None
                     time.sleep(0.2)
                     continue
-                redeemer = stack.enter_context(closing(Redeemer(job, backend, None, trusted)))
+                rollout_worker = stack.enter_context(
+                    closing(RolloutWorker(job, backend, None, trusted))
+                )
                 rank.send(Message("ready", {"host": socket.gethostname()}))
                 log.info("Acting for the run at %s. Ctrl-C hands its groups back.", rank.address)
                 stop.at_once = False
-                if work(rank, redeemer, lambda: bool(stop.signal)) or stop.signal:
+                if work(rank, rollout_worker, lambda: bool(stop.signal)) or stop.signal:
                     log.info("Left the run." if stop.signal else "The run has ended.")
                     return
             log.info("Lost the run. Trying to join it again.")
-            stop.at_once, deadline = True, time.monotonic() + timeout_s
+            stop.at_once = True
+            deadline = time.monotonic() + timeout_s
 
 
 def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:

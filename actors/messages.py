@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agents.interface import Named
+from rollcast.agents.interface import NamedArrays
 from rollcast.agents.rollout import STEP_ARRAYS, Rollout
 from rollcast.proto.codec import Message, numbered, prefixed, under
 from rollcast.proto.spaces import Leaves
@@ -19,9 +19,9 @@ class Carry:
     frames: Leaves
     """[stack, B, ...], the latest frames."""
     age: np.ndarray
-    memory: Named
+    memory: NamedArrays
 
-    def to_arrays(self) -> Named:
+    def to_arrays(self) -> NamedArrays:
         arrays = {"seq": np.array([self.seq]), "age": self.age, **numbered("frames", self.frames)}
         return prefixed("carry", arrays | prefixed("memory", self.memory))
 
@@ -44,7 +44,7 @@ class Credit:
     carry: Carry | None
     """None at the start of an epoch, when the group is reset."""
 
-    def to_message(self, weights: Named, oldest_version: int) -> Message:
+    def to_message(self, weights: NamedArrays, oldest_version: int) -> Message:
         """`weights` is empty if the actor has them. It may forget those before `oldest_version`."""
         fields = {name: getattr(self, name) for name in ("group", "epoch", "index", "version")}
         arrays = prefixed("weights", weights) | (self.carry.to_arrays() if self.carry else {})
@@ -59,7 +59,7 @@ class Credit:
 
 
 @dataclass
-class Notes:
+class RolloutStats:
     """What happened in a rollout, for the logs."""
 
     episodes: list[list[Any]] = field(default_factory=list)
@@ -71,14 +71,14 @@ class Notes:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class RolloutResult:
     """A credit, redeemed."""
 
     group: int
     epoch: int
     rollout: Rollout
     carry: Carry
-    notes: Notes
+    notes: RolloutStats
 
     def to_message(self) -> Message:
         rollout = self.rollout
@@ -93,8 +93,9 @@ class Delivery:
         return Message("rollout", fields | {"notes": vars(self.notes)}, arrays)
 
     @classmethod
-    def from_message(cls, message: Message) -> "Delivery":
-        arrays, carry = message.arrays, Carry.from_message(message)
+    def from_message(cls, message: Message) -> "RolloutResult":
+        arrays = message.arrays
+        carry = Carry.from_message(message)
         if carry is None:
             raise ValueError("A rollout must return its carry")
         rollout = Rollout(
@@ -105,5 +106,5 @@ class Delivery:
             recorded=under("recorded", arrays),
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
-        notes = Notes(**message.field("notes", dict))
+        notes = RolloutStats(**message.field("notes", dict))
         return cls(message.field("group", int), message.field("epoch", int), rollout, carry, notes)

@@ -6,9 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from rollcast.accel.backend import Backend, DeviceError
-from rollcast.actors.collector import Collector, begin
+from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.job import Job
-from rollcast.actors.messages import Credit, Delivery
+from rollcast.actors.messages import Credit, RolloutResult
 from rollcast.agents.interface import Policy
 from rollcast.agents.registry import make_agent, with_trusted_code
 from rollcast.envserver.client.links import InlineLink, Link, ServedLink
@@ -18,7 +18,7 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, under
 from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import explain
 from rollcast.runtime.seeding import env_seeds, stream
 from rollcast.runtime.stopwatch import Stopwatch
@@ -26,7 +26,7 @@ from rollcast.runtime.stopwatch import Stopwatch
 _LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: "lost"}
 
 
-class Redeemer:
+class RolloutWorker:
     """Holds only what can be made again: policies by version, and links by group and epoch."""
 
     def __init__(
@@ -39,21 +39,25 @@ class Redeemer:
     ) -> None:
         """`trusted` names the users' modules that whoever started this actor lets it import."""
         settings = with_trusted_code(job.agent, trusted)
-        self._job, self._backend, self._inline = job, backend, inline
+        self._job = job
+        self._backend = backend
+        self._inline = inline
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
-        self._manner = Manner(tasks=job.tasks)
-        self.watch, self._device_s = Stopwatch("wire", job.tracing), dict(backend.times)
+        self._step_options = StepOptions(tasks=job.tasks)
+        self.stopwatch = Stopwatch("wire", job.tracing)
+        self._device_s = dict(backend.times)
         self._description = Description.from_data(job.description)
         self._agent = make_agent(settings, self._description)
         self._policies: dict[int, Policy] = {}
         self._links: dict[int, tuple[int, Link]] = {}
 
-    def redeem(self, message: Message) -> Waiting[Message]:
-        credit, oldest = Credit.from_message(message), message.field("oldest_version", int)
+    def collect(self, message: Message) -> Waiting[Message]:
+        credit = Credit.from_message(message)
+        oldest = message.field("oldest_version", int)
         self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
         if credit.version not in self._policies:
             weights = under("weights", message.arrays)
-            with self.watch("weight delivery"):
+            with self.stopwatch("weight delivery"):
                 self._policies[credit.version] = self._agent.policy(self._backend, weights)
         return self._attempt(credit, self._policies[credit.version])
 
@@ -73,23 +77,30 @@ class Redeemer:
             fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
             return Message("fault", fault)
 
-    def _collect(self, credit: Credit, policy: Policy) -> Waiting[Delivery]:
-        job, group, epoch, unroll = self._job, credit.group, credit.epoch, self._agent.config.unroll
-        link, carry = self._link(group, epoch), credit.carry
+    def _collect(self, credit: Credit, policy: Policy) -> Waiting[RolloutResult]:
+        job = self._job
+        group = credit.group
+        epoch = credit.epoch
+        unroll = self._agent.config.unroll
+        link = self._link(group, epoch)
+        carry = credit.carry
         if carry is None:
             seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)
-            carry = yield from begin(link, seeds, self._description.stack)
+            carry = yield from reset_group(link, seeds, self._description.stack)
         rng = stream(job.seed, "act", group, epoch, credit.index)
         place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
-        collector = Collector(link, policy, carry, unroll, rng, place, self.watch)
+        collector = Collector(link, policy, carry, unroll, rng, place, self.stopwatch)
         for _ in range(unroll):
             yield from collector.step()
         rollout = collector.rollout(group, credit.version)
         notes = collector.notes()
         for phase in ("copy in", "copy out"):
-            self.watch.add(phase, self._backend.times.get(phase, 0) - self._device_s.get(phase, 0))
-        notes.times, self._device_s = self.watch.take(), dict(self._backend.times)
-        return Delivery(group, epoch, rollout, collector.carry(), notes)
+            self.stopwatch.add(
+                phase, self._backend.times.get(phase, 0) - self._device_s.get(phase, 0)
+            )
+        notes.times = self.stopwatch.take()
+        self._device_s = dict(self._backend.times)
+        return RolloutResult(group, epoch, rollout, collector.carry(), notes)
 
     def _link(self, group: int, epoch: int) -> Link:
         job = self._job
@@ -98,7 +109,11 @@ class Redeemer:
             link: Link
             if self._inline:
                 link = InlineLink(
-                    self._inline, job.group_size, self._manner, self._watchdog_s, self.watch
+                    self._inline,
+                    job.group_size,
+                    self._step_options,
+                    self._watchdog_s,
+                    self.stopwatch,
                 )
             else:
                 link = ServedLink(
@@ -110,8 +125,8 @@ class Redeemer:
                     size=job.group_size,
                     connect_timeout_s=job.connect_timeout_s,
                     step_timeout_s=job.step_timeout_s,
-                    manner=self._manner,
-                    watch=self.watch,
+                    step_options=self._step_options,
+                    stopwatch=self.stopwatch,
                 )
             self._links[group] = epoch, link
         return self._links[group][1]

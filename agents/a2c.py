@@ -54,7 +54,8 @@ class _Learner(ActorCriticLearner):
     agent: A2C
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config, seen = self.agent.config, self.prepare(rollouts)
+        config = self.agent.config
+        seen = self.prepare(rollouts)
         advantage = gae(**seen.transitions, gamma=config.gamma, lam=config.gae_lambda)
         return self.fit(
             seen,

@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from rollcast.accel.backend import Arrays
 from rollcast.accel.network import Core, Head
 from rollcast.agents.distributions import masked
-from rollcast.agents.interface import Named, Rank
+from rollcast.agents.interface import NamedArrays, Rank
 from rollcast.agents.normalizers import Moments, RewardScaler
 from rollcast.agents.returns import explained_variance
 from rollcast.agents.rollout import Rollout, flat, side_by_side
@@ -61,8 +61,11 @@ def with_value_and_entropy(
     config: ActorCriticConfig,
 ) -> Loss:
     """Add the mean squared `error` of the values, and the entropy bonus, to a policy's loss."""
-    n, value_coef, entropy_coef = len(error), config.value_coef, config.entropy_coef
-    value_loss, entropy_loss = float(error @ error) / n, -float(entropy.sum()) / n
+    n = len(error)
+    value_coef = config.value_coef
+    entropy_coef = config.entropy_coef
+    value_loss = float(error @ error) / n
+    entropy_loss = -float(entropy.sum()) / n
     metrics = {
         "train/loss": policy_loss + value_coef * value_loss + entropy_coef * entropy_loss,
         "train/policy_gradient_loss": policy_loss,
@@ -106,9 +109,12 @@ class ActorCriticLearner(StochasticLearner):
     def prepare(self, rollouts: Sequence[Rollout]) -> Evaluated:
         """Bring the normalisers up to date with a round, and then evaluate it."""
         rollout = side_by_side(rollouts)
-        shape, size, observation = rollout.reward.shape, rollout.reward.size, rollout.observations()
+        shape = rollout.reward.shape
+        size = rollout.reward.size
+        observation = rollout.observations()
         self.follow(observation, shape, len(rollouts))
-        inputs, mask = self.inputs(observation), self.agent.features.mask(observation)
+        inputs = self.inputs(observation)
+        mask = self.agent.features.mask(observation)
         if self._recurrent:
             rows = _sequences(np.arange(shape[1]), *rollout.age.shape)
             outputs = self.model.infer(self._take(inputs, rollout, rows, len(rollout.age)))
@@ -116,7 +122,8 @@ class ActorCriticLearner(StochasticLearner):
         else:
             params, values, *states = self.model.infer(inputs)
 
-        values, cut = values.reshape(rollout.age.shape), rollout.truncated
+        values = values.reshape(rollout.age.shape)
+        cut = rollout.truncated
         next_value = values[1:].copy()
         if cut.any():
             last = self.inputs(rollout.final_observations(cut))
@@ -124,7 +131,8 @@ class ActorCriticLearner(StochasticLearner):
                 last += [states[0][:size][cut.ravel()], np.zeros(len(last[0]), bool)]
             next_value[cut] = self.model.infer(last)[1][:, 0]
 
-        score, sample = self.agent.distribution.score, flat(rollout.recorded["sample"])
+        score = self.agent.distribution.score
+        sample = flat(rollout.recorded["sample"])
         log_prob = score(masked(params, mask)[:size], sample).log_prob.reshape(shape)
         acted = score(flat(rollout.recorded["params"]), sample).log_prob.reshape(shape)
         reward = self._scale_rewards(rollouts) if self._scale_rewards else rollout.reward
@@ -148,8 +156,12 @@ class ActorCriticLearner(StochasticLearner):
     ) -> dict[str, float]:
         """Descend `loss_of(log_prob, entropy, value, **given)`. `given` includes `target`."""
         given = {name: array.ravel() for name, array in given.items()}
-        rollout, lr, history, samples = seen.rollout, self.learning_rate(steps), [], 0
-        sample, unroll = flat(rollout.recorded["sample"]), len(rollout.reward)
+        rollout = seen.rollout
+        lr = self.learning_rate(steps)
+        history = []
+        samples = 0
+        sample = flat(rollout.recorded["sample"])
+        unroll = len(rollout.reward)
         for rows in self._minibatches(unroll, rollout.reward.shape[1], steps):
             (params, value, *_), tape = self.model.forward(
                 self._take(seen.inputs, rollout, rows, unroll)
@@ -168,7 +180,7 @@ class ActorCriticLearner(StochasticLearner):
         metrics = mean_metrics(history) | self.common_metrics(steps, samples)
         return metrics | {"train/explained_variance": explained}
 
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         scaler = self._scale_rewards
         return super().state() | ({"return_moments": scaler.moments.table} if scaler else {})
 
@@ -180,7 +192,8 @@ class ActorCriticLearner(StochasticLearner):
 
     def _minibatches(self, unroll: int, envs: int, steps: int) -> Iterator[np.ndarray]:
         """Yield flat rows. For a recurrent network they are whole sequences."""
-        config, collective = self.agent.config, self.rank.collective
+        config = self.agent.config
+        collective = self.rank.collective
         share = config.minibatch // collective.size if config.minibatch else unroll * envs
         rng = stream(self.rank.seed, "shuffle", collective.rank, steps)
         if self._recurrent:

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
+from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
 from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
 from rollcast.agents.returns import n_step_returns
 from rollcast.agents.rollout import Rollout
@@ -30,7 +30,7 @@ class ApexConfig(QConfig):
 class Apex(QAgent[ApexConfig]):
     Config = ApexConfig
 
-    def policy(self, backend: Backend, weights: Named) -> Policy:
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         return _Policy(self, backend, weights)
 
     def learner(self, rank: Rank) -> Learner:
@@ -45,9 +45,10 @@ class _Policy(EpsilonGreedy):
         ladder = config.epsilon ** (1 + config.epsilon_spread * context.place)
         return np.maximum(ladder, super().epsilon(context))
 
-    def review(self, rollout: Rollout) -> Named:
+    def review(self, rollout: Rollout) -> NamedArrays:
         """Each step's n-step error by the actor's own network, to be its first priority."""
-        config, cut = self.agent.config, rollout.truncated
+        config = self.agent.config
+        cut = rollout.truncated
         values = self.values(rollout.observations()).reshape(*rollout.age.shape, -1)
         next_value = values[1:].max(axis=2)
         if cut.any():

@@ -12,11 +12,11 @@ from pydantic import PositiveFloat
 
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Encoder, Network
-from rollcast.agents.interface import Context, Named, Policy, Rank
+from rollcast.agents.interface import Context, NamedArrays, Policy, Rank
 from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
 from rollcast.agents.replay import Batch
-from rollcast.agents.synced_optimizer import Descent, pulled, shared_start
+from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, shared_start
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -35,7 +35,8 @@ def critic_loss(
     values: Arrays, *, target: np.ndarray, weight: np.ndarray
 ) -> tuple[float, Arrays, np.ndarray]:
     """Return the critics' summed mean squared errors, the gradients, and the first's errors."""
-    errors, n = [value[:, 0] - target for value in values], len(target)
+    errors = [value[:, 0] - target for value in values]
+    n = len(target)
     loss = sum(float(weight @ (error * error)) for error in errors) / n
     return loss, [(weight * error * (2 / n))[:, None] for error in errors], errors[0]
 
@@ -67,21 +68,24 @@ class ContinuousAgent(OffPolicyAgent[C]):
         return np.tanh(outputs)
 
     def in_bounds(self, action: np.ndarray) -> np.ndarray:
-        low, high = self._box.low, self._box.high
+        low = self._box.low
+        high = self._box.high
         scaled = (high / 2 + low / 2) + (high / 2 - low / 2) * action.reshape(-1, *low.shape)
         return np.minimum(np.maximum(scaled.astype(low.dtype), low), high)
 
-    def policy(self, backend: Backend, weights: Named) -> Policy:
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         return _Policy(self, backend, weights)
 
 
 class _Policy(Policy):
-    def __init__(self, agent: ContinuousAgent, backend: Backend, weights: Named) -> None:
-        self._agent, self._warming_up = agent, bool(weights["warming_up"][0])
+    def __init__(self, agent: ContinuousAgent, backend: Backend, weights: NamedArrays) -> None:
+        self._agent = agent
+        self._warming_up = bool(weights["warming_up"][0])
         self._model = backend.model(agent.actor, weights["parameters"].copy())
 
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
-        agent, rng = self._agent, context.rng
+    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
+        agent = self._agent
+        rng = context.rng
         action = agent.choose(self._model.infer(agent.features(observation))[0], rng)
         if rng:
             if self._warming_up:
@@ -111,8 +115,8 @@ class ContinuousLearner(ReplayLearner):
         first = agent.critic.first_head()
         self.first_critic = model(first, self.parameters[critic][: first.size])
         self.descents = {
-            "actor": Descent(rank, agent.config, self.parameters[actor]),
-            "critic": Descent(rank, agent.config, self.parameters[critic]),
+            "actor": SyncedOptimizer(rank, agent.config, self.parameters[actor]),
+            "critic": SyncedOptimizer(rank, agent.config, self.parameters[critic]),
         }
 
     @property
@@ -148,11 +152,11 @@ class ContinuousLearner(ReplayLearner):
             self.rank.backend.blend(self._trailing, self.parameters, self.agent.config.tau)
         return metrics, error
 
-    def weights(self) -> Named:
+    def weights(self) -> NamedArrays:
         self.rank.backend.pull(actor := self.parameters[: self.agent.actor.size])
         return {"parameters": actor.copy(), "warming_up": np.array([self.warming_up])}
 
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         state = {"parameters": self.parameters, "target": self._trailing}
         for name, descent in self.descents.items():
             state |= prefixed(f"optimizer.{name}", descent.state)

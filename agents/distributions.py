@@ -52,7 +52,8 @@ class Categorical:
         logits = np.ascontiguousarray(params.T)
         logits = logits - logits.max(axis=0)
         log_p = logits - np.log(np.exp(logits).sum(axis=0))
-        p, chosen = np.exp(log_p), sample == np.arange(self.units)[:, None]
+        p = np.exp(log_p)
+        chosen = sample == np.arange(self.units)[:, None]
         entropy = -(p * log_p).sum(axis=0)
 
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
@@ -72,11 +73,13 @@ class Gaussian:
         self.units = self.constants = math.prod(space.shape)
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        mean, log_std = params[:, : self.units], params[:, self.units :]
+        mean = params[:, : self.units]
+        log_std = params[:, self.units :]
         return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32) if rng else mean
 
     def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
-        mean, log_std = params[:, : self.units], params[:, self.units :]
+        mean = params[:, : self.units]
+        log_std = params[:, self.units :]
         precision = np.exp(-log_std)
         z = (sample - mean) * precision
         normalizer = (log_std + LOG_SQRT_2PI).sum(axis=1)
@@ -101,7 +104,8 @@ class MultiCategorical:
     constants = 0
 
     def __init__(self, space: Any) -> None:
-        self._space, counts = space, space.nvec.ravel().tolist()
+        self._space = space
+        counts = space.nvec.ravel().tolist()
         spans = (slice(*span) for span in pairwise(accumulate(counts, initial=0)))
         self._parts = list(zip(map(Categorical, map(spaces.Discrete, counts)), spans, strict=True))
         self.units = sum(counts)
@@ -142,7 +146,8 @@ class Bernoulli:
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
             return d_log_prob[:, None] * (sample - p) - d_entropy * params * p * (1 - p)
 
-        log_prob, entropy = sample * params - normalizer, normalizer - p * params
+        log_prob = sample * params - normalizer
+        entropy = normalizer - p * params
         return Scores(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.interface import Learner, Named, Policy, Rank
+from rollcast.agents.interface import Learner, NamedArrays, Policy, Rank
 from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
 from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction
@@ -18,7 +18,7 @@ class DQNConfig(QConfig):
 class DQN(QAgent[DQNConfig]):
     Config = DQNConfig
 
-    def policy(self, backend: Backend, weights: Named) -> Policy:
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         return EpsilonGreedy(self, backend, weights)
 
     def learner(self, rank: Rank) -> Learner:

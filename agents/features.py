@@ -28,7 +28,8 @@ class Features:
         network: str | None = None,
         kwargs: Mapping[str, Any] = {},
     ) -> None:
-        self._spaces, stack = description.observation_leaves, description.stack
+        self._spaces = description.observation_leaves
+        stack = description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
         self.scored = None if network else _checked_scored_leaf(description)
         self.scores = 0
@@ -43,7 +44,8 @@ class Features:
             (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self.images
         ]
         self.vector_size = stack * sum(vector.size for _, vector in self.vectors)
-        self.has_images, self.mask_leaf = any(shapes.values()), _checked_mask_leaf(description)
+        self.has_images = any(shapes.values())
+        self.mask_leaf = _checked_mask_leaf(description)
         self.choices = category_counts(description.action_space)
         module = None
         if network:
@@ -56,7 +58,8 @@ class Features:
         for index, (channels, height, width) in self.images.items():
             if _scale(self._spaces[index]) == 1 / 255:
                 self.byte_images.append(len(encoders))
-            shape, scale = (stack * channels, height, width), _scale(self._spaces[index])
+            shape = (stack * channels, height, width)
+            scale = _scale(self._spaces[index])
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
         self.encoders = tuple(encoders)
         one_box = isinstance(space := description.observation_space, spaces.Box) and stack == 1
@@ -99,7 +102,8 @@ class _Vector:
         elif rescale and space.dtype.kind == "f":
             # Some environments write the largest float for "unbounded".
             bounded = (space.low > -_HUGE) & (space.high < _HUGE) & (space.high > space.low)
-            low, high = np.where(bounded, space.low, -1) / 2, np.where(bounded, space.high, 1) / 2
+            low = np.where(bounded, space.low, -1) / 2
+            high = np.where(bounded, space.high, 1) / 2
             self.affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
         self.offsets = None
         self.shape = space.shape
@@ -120,7 +124,8 @@ class _Vector:
 
 
 def _checked_mask_leaf(description: Description) -> int | None:
-    leaf, needed = description.mask_leaf, mask_size(description.action_space)
+    leaf = description.mask_leaf
+    needed = mask_size(description.action_space)
     if leaf is not None and math.prod(description.observation_leaves[leaf].shape) != needed:
         raise RollcastError(
             f"The observation's action_mask is {description.observation_leaves[leaf]}, but "

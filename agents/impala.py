@@ -41,10 +41,10 @@ def vtrace(
     """Return the value targets and the policy's advantages. Arrays are [T, B], as for `gae`."""
     rho, c = (np.exp(np.minimum(log_ratio, np.log(cap, dtype="f4"))) for cap in (max_rho, max_c))
     going_on = gamma * (~(terminated | truncated)).astype(value.dtype)
-    surprise = reward + np.where(terminated, 0, gamma * next_value) - value
-    correction = discounted_sums(rho * surprise, going_on * c)
+    td_error = reward + np.where(terminated, 0, gamma * next_value) - value
+    correction = discounted_sums(rho * td_error, going_on * c)
     next_correction = np.concatenate([correction[1:], np.zeros_like(correction[:1])])
-    return value + correction, rho * (surprise + going_on * next_correction)
+    return value + correction, rho * (td_error + going_on * next_correction)
 
 
 class Impala(ActorCritic[ImpalaConfig]):
@@ -58,7 +58,8 @@ class _Learner(ActorCriticLearner):
     agent: Impala
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config, seen = self.agent.config, self.prepare(rollouts)
+        config = self.agent.config
+        seen = self.prepare(rollouts)
         target, advantage = vtrace(
             **seen.transitions,
             log_ratio=seen.log_ratio,

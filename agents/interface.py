@@ -16,7 +16,7 @@ from rollcast.proto.spaces import Leaves
 from rollcast.runtime.config import CodeName, Section
 from rollcast.runtime.stopwatch import Stopwatch
 
-Named = dict[str, np.ndarray]
+NamedArrays = dict[str, np.ndarray]
 
 
 class AgentConfig(Section):
@@ -51,16 +51,16 @@ class Context:
     """[B], the steps since each episode began."""
     place: np.ndarray
     """[B], where each environment stands among all those of the run, from 0 to 1."""
-    memory: Named = field(default_factory=dict)
+    memory: NamedArrays = field(default_factory=dict)
     """The policy's own, [B, ...] each. It starts empty, and is carried between rollouts."""
 
 
 class Policy(ABC):
     @abstractmethod
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
+    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         """Take [B, stack, ...] leaves. Return the action, and what the learner should be told."""
 
-    def review(self, rollout: Rollout) -> Named:
+    def review(self, rollout: Rollout) -> NamedArrays:
         """Return any more to record that takes the whole rollout to work out."""
         return {}
 
@@ -92,7 +92,7 @@ class Rank:
     """How many environments each rank has."""
     replay_backend: Backend | None = None
     """Where priorities are kept, if not on `backend`."""
-    watch: Stopwatch = field(default_factory=Stopwatch)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def columns(self, rollout: Rollout) -> np.ndarray:
         """Return which of this rank's environments a rollout's are."""
@@ -106,23 +106,23 @@ class Learner(ABC):
         """Learn from this rank's share of a round, `steps` into the run. Return metrics."""
 
     @abstractmethod
-    def weights(self) -> Named:
+    def weights(self) -> NamedArrays:
         """Return a copy of what a policy needs."""
 
     @abstractmethod
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         """Return all that is learned, the same on every rank. `parameters` is the flat buffer."""
 
-    def restore(self, state: Named, steps: int) -> None:
+    def restore(self, state: NamedArrays, steps: int) -> None:
         """Go on from a checkpoint's `state`. This will do if `state()` gives the live arrays."""
         for name, array in self.state().items():
             array[...] = state[name]
 
-    def experience(self, column: int) -> Named:
+    def experience(self, column: int) -> NamedArrays:
         """Return what replay holds of one of this rank's environments."""
         return {}
 
-    def restore_experience(self, column: int, experience: Named) -> None:  # noqa: B027
+    def restore_experience(self, column: int, experience: NamedArrays) -> None:  # noqa: B027
         """Undo `experience`. Raise ValueError if it does not fit."""
 
 
@@ -149,7 +149,7 @@ class Agent(ABC, Generic[C]):
         return 0
 
     @abstractmethod
-    def policy(self, backend: Backend, weights: Named) -> Policy: ...
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy: ...
 
     @abstractmethod
     def learner(self, rank: Rank) -> Learner: ...

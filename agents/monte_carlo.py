@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollcast.agents.interface import Named
+from rollcast.agents.interface import NamedArrays
 from rollcast.agents.returns import discounted_sums
 from rollcast.agents.rollout import Rollout
 
@@ -14,17 +14,19 @@ class ReturnKeeper:
     """Each step has its `return` so far, and the `discount` on whatever comes after that."""
 
     def __init__(self, gamma: float, reward_ends_return: bool) -> None:
-        self._gamma, self._reward_ends_return = gamma, reward_ends_return
-        self._parts: list[Named] = []
+        self._gamma = gamma
+        self._reward_ends_return = reward_ends_return
+        self._parts: list[NamedArrays] = []
 
-    def add(self, rollout: Rollout, steps: Named) -> None:
+    def add(self, rollout: Rollout, steps: NamedArrays) -> None:
         """`steps` are [T * B, ...], time first. Successive rollouts are of the same group."""
         stops = rollout.ended | (self._reward_ends_return & (rollout.reward != 0))
         decay = np.where(stops, 0, self._gamma)
         returns = discounted_sums(rollout.reward.astype(np.float64), decay)
         discount = np.cumprod(decay[::-1], axis=0)[::-1]
         for part in self._parts:
-            env, waiting = part["env"], part["discount"] >= _NEGLIGIBLE
+            env = part["env"]
+            waiting = part["discount"] >= _NEGLIGIBLE
             part["lost"] |= waiting & (rollout.age[0, env] == 0)  # a fault cut its episode short
             part["return"] += waiting * part["discount"] * returns[0, env]
             part["discount"] *= discount[0, env]
@@ -32,8 +34,9 @@ class ReturnKeeper:
         books = {"return": returns.ravel(), "discount": discount.ravel(), "env": env}
         self._parts.append(steps | books | {"lost": np.zeros(len(env), bool)})
 
-    def take_finished(self) -> Named:
+    def take_finished(self) -> NamedArrays:
         steps = {name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]}
-        finished, kept = steps["discount"] < _NEGLIGIBLE, ~steps["lost"]
+        finished = steps["discount"] < _NEGLIGIBLE
+        kept = ~steps["lost"]
         self._parts = [{name: array[kept & ~finished] for name, array in steps.items()}]
         return {name: array[kept & finished] for name, array in steps.items()}

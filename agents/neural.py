@@ -56,7 +56,8 @@ class NeuralAgent(Agent[C]):
 
     def dense_policy(self) -> dict[str, Any] | None:
         """Describe a policy that is only layers on one scaled vector, and picks by its outputs."""
-        network, scale = self.acting_network, self.features.plain_scale
+        network = self.acting_network
+        scale = self.features.plain_scale
         picks = isinstance(self.description.action_space, Discrete | MultiBinary)
         if scale is None or network.core or not picks:
             return None

@@ -64,14 +64,16 @@ class RewardScaler:
 
     def __init__(self, gamma: float, rank: Rank) -> None:
         self.moments = Moments(1)
-        self._gamma, self._rank = gamma, rank
+        self._gamma = gamma
+        self._rank = rank
         self._returns = np.zeros(rank.envs)
 
     def __call__(self, rollouts: Sequence[Rollout]) -> np.ndarray:
         """Return their rewards side by side, scaled."""
         returns = []
         for rollout in rollouts:
-            columns, first = self._rank.columns(rollout), rollout.age[:-1] == 0
+            columns = self._rank.columns(rollout)
+            first = rollout.age[:-1] == 0
             returns.append(
                 running_returns(rollout.reward, first, self._returns[columns], self._gamma)
             )

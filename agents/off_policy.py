@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rollcast.agents.interface import Learner, Named, Rank
+from rollcast.agents.interface import Learner, NamedArrays, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
@@ -58,13 +58,17 @@ class ReplayLearner(Learner):
     """Each rank keeps the steps of its own groups, and draws its share of a batch from them."""
 
     def __init__(self, agent: OffPolicyAgent, rank: Rank) -> None:
-        self.agent, self.rank, self.steps = agent, rank, 0
+        self.agent = agent
+        self.rank = rank
+        self.steps = 0
         self._empty_at = 0
         """The steps at which the buffer was empty: 0, unless a run was resumed without it."""
-        config, stack = agent.config, agent.description.stack
+        config = agent.config
+        stack = agent.description.stack
         rows = config.buffer_size // (rank.envs * rank.collective.size)
         rows = max(rows, Replay.fewest_rows(config.unroll, stack))
-        self._replay, self._priorities = Replay(rows, rank.envs, stack), None
+        self._replay = Replay(rows, rank.envs, stack)
+        self._priorities = None
         if config.prioritized:
             tree = (rank.replay_backend or rank.backend).sum_tree(rows * rank.envs, config.fanout)
             self._priorities = Priorities(tree, config.priority_alpha)
@@ -83,32 +87,35 @@ class ReplayLearner(Learner):
     ) -> tuple[dict[str, float], np.ndarray]:
         """Take one update. Return its metrics, and each step's temporal-difference error."""
 
-    def restore(self, state: Named, steps: int) -> None:
+    def restore(self, state: NamedArrays, steps: int) -> None:
         restore_on(self.rank.backend, self.state(), state)
         self.steps = self._empty_at = steps
 
-    def experience(self, column: int) -> Named:
+    def experience(self, column: int) -> NamedArrays:
         saved = self._replay.export(column)
         if saved and self._priorities:
             saved |= self._priorities.export(self._replay.steps_of(column))
         return saved and saved | {"empty_at": np.array([self._empty_at])}
 
-    def restore_experience(self, column: int, experience: Named) -> None:
+    def restore_experience(self, column: int, experience: NamedArrays) -> None:
         self._replay.restore(column, experience)
         self._empty_at = int(experience["empty_at"][0])
         if self._priorities:
             self._priorities.restore(self._replay.steps_of(column), experience)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config, collective, priorities = self.agent.config, self.rank.collective, self._priorities
-        with (watch := self.rank.watch)("replay insert"):
+        config = self.agent.config
+        collective = self.rank.collective
+        priorities = self._priorities
+        with (stopwatch := self.rank.stopwatch)("replay insert"):
             for rollout in rollouts:
                 slots, emptied = self._replay.insert(rollout, self.rank.columns(rollout))
                 if priorities:
                     priorities.insert(slots, emptied, rollout.recorded.get("error"))
         self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
 
-        size, history = config.minibatch // collective.size, []
+        size = config.minibatch // collective.size
+        history = []
         lr = config.scheduled(config.lr, config.lr_schedule, steps)
         beta = config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
         rng = stream(self.rank.seed, "replay", collective.rank, steps)
@@ -116,7 +123,7 @@ class ReplayLearner(Learner):
         done, due = (updates_due(n - self._empty_at, config) for n in (steps, self.steps))
         even = self._even_batches(due - done, size, rng)
         for _ in range(done, due):
-            with watch("replay sample"):
+            with stopwatch("replay sample"):
                 if priorities:
                     slots, weight = priorities.draw(size, rng, beta)
                     batch = self._replay.read(slots, config.n_step, config.gamma)
@@ -125,7 +132,7 @@ class ReplayLearner(Learner):
             metrics, errors = self.learn(batch, weight, lr, rng)
             history.append(metrics)
             if priorities:
-                with watch("replay update"):
+                with stopwatch("replay update"):
                     priorities.update(slots, errors)
         return mean_metrics(history) | {
             "train/learning_rate": lr,
@@ -135,11 +142,12 @@ class ReplayLearner(Learner):
 
     def _even_batches(self, count: int, size: int, rng: np.random.Generator) -> Iterator[Batch]:
         """Small ones are read many at a time, since NumPy's calls cost more than their bytes."""
-        config, description = self.agent.config, self.agent.description
+        config = self.agent.config
+        description = self.agent.description
         batch_bytes = size * description.stack * _bytes_in(description.observation_leaves)
-        together = max(1, _READ_BYTES // batch_bytes)
-        for first in range(0, count, together):
-            slots = self._replay.draw(size * min(together, count - first), rng)
+        batches_per_read = max(1, _READ_BYTES // batch_bytes)
+        for first in range(0, count, batches_per_read):
+            slots = self._replay.draw(size * min(batches_per_read, count - first), rng)
             yield from self._replay.read(slots, config.n_step, config.gamma).split(size)
 
 

@@ -18,7 +18,9 @@ class _Unpacking(torch.nn.Module):
 
     def __init__(self, module: Any, space: Any, shapes: Sequence[tuple[int, ...]]) -> None:
         super().__init__()
-        self.module, self._space, self._shapes = module, space, shapes
+        self.module = module
+        self._space = space
+        self._shapes = shapes
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = x.split([math.prod(shape) for shape in self._shapes], dim=1)
@@ -35,7 +37,9 @@ def own_module(
     shapes: Sequence[tuple[int, ...]],
 ) -> Module:
     """`shapes` are those of one frame's leaves, once categories are one-hot."""
-    make, frame, stack = load_object(name), description.observation_space, description.stack
+    make = load_object(name)
+    frame = description.observation_space
+    stack = description.stack
     shapes = [shape if stack == 1 else (stack, *shape) for shape in shapes]
 
     def build(seed: int) -> torch.nn.Module:

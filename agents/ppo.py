@@ -50,10 +50,12 @@ def ppo_loss(
     config: ActorCriticConfig,
 ) -> Loss:
     """The clipped surrogate objective. Arrays are [N]."""
-    n, log_ratio = len(log_prob), log_prob - old_log_prob
+    n = len(log_prob)
+    log_ratio = log_prob - old_log_prob
     ratio = np.exp(log_ratio)
     clipped = np.minimum(np.maximum(ratio, 1 - clip), 1 + clip)
-    gain, clipped_gain = ratio * advantage, clipped * advantage
+    gain = ratio * advantage
+    clipped_gain = clipped * advantage
 
     policy_loss = -float(np.minimum(gain, clipped_gain).sum()) / n
     d_log_prob = gain * (gain <= clipped_gain) * (-1 / n)
@@ -74,7 +76,8 @@ class _Learner(ActorCriticLearner):
     agent: PPO
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config, seen = self.agent.config, self.prepare(rollouts)
+        config = self.agent.config
+        seen = self.prepare(rollouts)
         clip = config.scheduled(config.clip, config.clip_schedule, steps)
         advantage = gae(**seen.transitions, gamma=config.gamma, lam=config.gae_lambda)
         metrics = self.fit(

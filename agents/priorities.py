@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollcast.accel.backend import SumTree
-from rollcast.agents.interface import Named
+from rollcast.agents.interface import NamedArrays
 
 _FLOOR = 1e-3
 """Added to every error, so that no step is left with no chance of being drawn."""
@@ -11,7 +11,8 @@ _FLOOR = 1e-3
 
 class Priorities:
     def __init__(self, tree: SumTree, alpha: float) -> None:
-        self._tree, self._alpha = tree, alpha
+        self._tree = tree
+        self._alpha = alpha
         self._largest = 1.0
 
     def insert(self, slots: np.ndarray, emptied: np.ndarray, errors: np.ndarray | None) -> None:
@@ -28,10 +29,10 @@ class Priorities:
         self._largest = max(self._largest, float(priorities.max()))
         self._tree.set(slots, priorities)
 
-    def export(self, slots: np.ndarray) -> Named:
+    def export(self, slots: np.ndarray) -> NamedArrays:
         return {"priority": self._tree.get(slots), "largest_priority": np.array([self._largest])}
 
-    def restore(self, slots: np.ndarray, saved: Named) -> None:
+    def restore(self, slots: np.ndarray, saved: NamedArrays) -> None:
         """Steps that were saved without priorities all start alike."""
         self._tree.set(slots, saved.get("priority", np.ones(len(slots))))
         self._largest = max(self._largest, *saved.get("largest_priority", np.ones(1)).tolist())

@@ -9,10 +9,10 @@ from pydantic import PositiveFloat, PositiveInt
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Network
 from rollcast.agents.distributions import Categorical, masked
-from rollcast.agents.interface import Context, Named, Policy, Rank
+from rollcast.agents.interface import Context, NamedArrays, Policy, Rank
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
 from rollcast.agents.replay import Batch
-from rollcast.agents.synced_optimizer import Descent, pulled, shared_start
+from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, shared_start
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -49,7 +49,8 @@ def dqn_loss(
     values: np.ndarray, *, action: np.ndarray, target: np.ndarray, weight: np.ndarray, delta: float
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """Return the Huber loss, its gradient for the [N, actions] `values`, and the errors."""
-    n, taken = len(action), (np.arange(len(action)), action)
+    n = len(action)
+    taken = (np.arange(len(action)), action)
     error = values[taken] - target
     slope = np.minimum(np.maximum(error, -delta), delta)
     d_values = np.zeros_like(values)
@@ -74,8 +75,9 @@ class QAgent(OffPolicyAgent[C]):
 
 
 class EpsilonGreedy(Policy):
-    def __init__(self, agent: QAgent, backend: Backend, weights: Named) -> None:
-        self.agent, self.weights = agent, weights
+    def __init__(self, agent: QAgent, backend: Backend, weights: NamedArrays) -> None:
+        self.agent = agent
+        self.weights = weights
         self._model = backend.model(agent.network, weights["parameters"].copy())
 
     def epsilon(self, context: Context) -> np.ndarray:
@@ -86,7 +88,7 @@ class EpsilonGreedy(Policy):
         values = action_values(self._model.infer(features(observation)))
         return masked(values, features.mask(observation))
 
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
+    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         values = self.values(observation)
         action = values.argmax(axis=1)
         if rng := context.rng:
@@ -105,7 +107,7 @@ class QLearner(ReplayLearner):
         self._frozen = self._parameters.copy()
         self._online = rank.backend.model(agent.network, self._parameters)
         self._target = rank.backend.model(agent.network, self._frozen)
-        self._descent = Descent(rank, agent.config, self._parameters)
+        self._descent = SyncedOptimizer(rank, agent.config, self._parameters)
 
     @property
     def updates(self) -> int:
@@ -117,7 +119,8 @@ class QLearner(ReplayLearner):
 
     def targets(self, batch: Batch) -> np.ndarray:
         features = self.agent.features
-        after, mask = features(batch.next_observation), features.mask(batch.next_observation)
+        after = features(batch.next_observation)
+        mask = features.mask(batch.next_observation)
         values = chooser = action_values(self._target.infer(after))
         if self.agent.config.double:
             chooser = action_values(self._online.infer(after))
@@ -127,7 +130,8 @@ class QLearner(ReplayLearner):
     def learn(
         self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
-        config, target = self.agent.config, self.targets(batch)
+        config = self.agent.config
+        target = self.targets(batch)
         outputs, tape = self._online.forward(self.agent.features(batch.observation))
         loss, d_values, error = dqn_loss(
             action_values(outputs),
@@ -141,11 +145,11 @@ class QLearner(ReplayLearner):
             self.rank.backend.blend(self._frozen, self._parameters, 1)
         return {"train/loss": loss}, error
 
-    def weights(self) -> Named:
+    def weights(self) -> NamedArrays:
         self.rank.backend.pull(self._parameters)
         return {"parameters": self._parameters.copy(), "epsilon": np.array([self.epsilon()])}
 
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         optimizer = prefixed("optimizer", self._descent.state)
         state = {"parameters": self._parameters, "target": self._frozen, **optimizer}
         return pulled(self.rank.backend, state)

@@ -37,7 +37,8 @@ def find_agent(name: str) -> type[Agent]:
 
 
 def make_agent(settings: dict[str, Any], description: Description) -> Agent:
-    kind, space = find_agent(settings["name"]), description.action_space
+    kind = find_agent(settings["name"])
+    space = description.action_space
     if not kind.handles(space):
         able = [name for name, other in built_in_agents().items() if other.handles(space)]
         fix = f"These agents can: {', '.join(able)}. Choose one with agent=NAME."

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.agents.distributions import masked
-from rollcast.agents.interface import Learner, Named, Rank
+from rollcast.agents.interface import Learner, NamedArrays, Rank
 from rollcast.agents.monte_carlo import ReturnKeeper
 from rollcast.agents.returns import importance_weight
 from rollcast.agents.rollout import Rollout, flat, side_by_side
@@ -59,10 +59,12 @@ class _Learner(StochasticLearner):
         self._metrics: dict[str, float] = {}
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        whole, gather = side_by_side(rollouts), self.rank.collective.gather
+        whole = side_by_side(rollouts)
+        gather = self.rank.collective.gather
         self.follow(whole.observations(), whole.reward.shape, len(rollouts))
         for rollout in rollouts:
-            sample, params = flat(rollout.recorded["sample"]), flat(rollout.recorded["params"])
+            sample = flat(rollout.recorded["sample"])
+            params = flat(rollout.recorded["params"])
             acted = self.agent.distribution.score(params, sample).log_prob
             seen = numbered("observation", [leaf[: len(sample)] for leaf in rollout.observations()])
             self._keepers[rollout.group].add(rollout, {"sample": sample, "acted": acted, **seen})
@@ -73,16 +75,19 @@ class _Learner(StochasticLearner):
         if overdue or self._episodes >= self.agent.config.episodes_per_update:
             parts = [keeper.take_finished() for keeper in self._keepers.values()]
             batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            self._episodes, self._updated_at = 0, steps
-            self._metrics, samples = self._descend(batch, steps), len(batch["return"])
+            self._episodes = 0
+            self._updated_at = steps
+            self._metrics = self._descend(batch, steps)
+            samples = len(batch["return"])
         return self._metrics | self.common_metrics(steps, samples)
 
-    def restore(self, state: Named, steps: int) -> None:
+    def restore(self, state: NamedArrays, steps: int) -> None:
         super().restore(state, steps)
         self._updated_at = steps
 
-    def _descend(self, batch: Named, steps: int) -> dict[str, float]:
-        collective, returns = self.rank.collective, batch["return"]
+    def _descend(self, batch: NamedArrays, steps: int) -> dict[str, float]:
+        collective = self.rank.collective
+        returns = batch["return"]
         sums = np.array([len(returns), returns.sum(), returns @ returns])
         count, total, squares = collective.gather(sums).sum(axis=0).tolist()
         if not count:
@@ -92,7 +97,9 @@ class _Learner(StochasticLearner):
 
         # Ranks have unequal shares, so each sums, and the mean over ranks becomes one over steps.
         scale = collective.size / count
-        gradient, loss, entropy = np.zeros_like(self.parameters), 0.0, 0.0
+        gradient = np.zeros_like(self.parameters)
+        loss = 0.0
+        entropy = 0.0
         for rows in (slice(first, first + _CHUNK) for first in range(0, len(returns), _CHUNK)):
             observation = tuple(leaf[rows] for leaf in under("observation", batch).values())
             (params,), tape = self.model.forward(self.inputs(observation))
@@ -103,6 +110,7 @@ class _Learner(StochasticLearner):
             )
             d_params = scores.backward(d_log_prob, -self.agent.config.entropy_coef)
             gradient += self.model.backward(tape, [scale * d_params])[0]
-            loss, entropy = loss + part, entropy + float(scores.entropy.sum())
+            loss = loss + part
+            entropy = entropy + float(scores.entropy.sum())
         self.descent.step(gradient, self.learning_rate(steps))
         return {"train/policy_gradient_loss": scale * loss, "train/entropy_loss": -scale * entropy}

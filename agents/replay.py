@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollcast.agents.interface import Named
+from rollcast.agents.interface import NamedArrays
 from rollcast.agents.rollout import Rollout
 from rollcast.proto.codec import numbered, under
 from rollcast.proto.frame_stack import stack_frames
@@ -41,7 +41,9 @@ class Replay:
     """A slot's number is `row * envs + env`."""
 
     def __init__(self, rows: int, envs: int, stack: int) -> None:
-        self._rows, self._envs, self._stack = rows, envs, stack
+        self._rows = rows
+        self._envs = envs
+        self._stack = stack
         self._frames: Leaves = ()
         self._action = np.empty(0)
         self._age = np.zeros((rows, envs), np.int32)
@@ -57,7 +59,8 @@ class Replay:
 
     def insert(self, rollout: Rollout, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the [T, B] slots that its steps went to, and other slots that now hold none."""
-        action, ended = rollout.recorded["action"], rollout.ended
+        action = rollout.recorded["action"]
+        ended = rollout.ended
         if not self._frames:
             self._frames = tuple(self._like(leaf) for leaf in rollout.frames)
             self._action = self._like(action)
@@ -66,16 +69,22 @@ class Replay:
         cut = (rollout.age[0] == 0) & (self._age[newest % self._rows, columns] > 0)
         position = np.cumsum([newest + cut, *(1 + ended)], axis=0)
         self._newest[columns] = position[-1]
-        rows, (t, env) = position % self._rows, np.nonzero(ended)
-        steps, finals = (rows[:-1], columns), ((rows[t, env] + 1) % self._rows, columns[env])
+        rows = position % self._rows
+        t, env = np.nonzero(ended)
+        steps = (rows[:-1], columns)
+        finals = ((rows[t, env] + 1) % self._rows, columns[env])
 
         for ring, frames, last in zip(
             self._frames, rollout.frames, rollout.final_frames, strict=True
         ):
-            ring[rows, columns], ring[finals] = frames[self._stack - 1 :], last
-        self._age[rows, columns], self._age[finals] = rollout.age, rollout.age[t, env] + 1
-        self._action[steps], self._reward[steps] = action, rollout.reward
-        self._terminated[steps], self._acted[steps] = rollout.terminated, True
+            ring[rows, columns] = frames[self._stack - 1 :]
+            ring[finals] = last
+        self._age[rows, columns] = rollout.age
+        self._age[finals] = rollout.age[t, env] + 1
+        self._action[steps] = action
+        self._reward[steps] = rollout.reward
+        self._terminated[steps] = rollout.terminated
+        self._acted[steps] = True
 
         # The oldest steps go too, where their stacks reach back to what was just written over.
         ahead = (rows[-1] + np.arange(self._stack)[:, None]) % self._rows, columns
@@ -94,19 +103,21 @@ class Replay:
 
     def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
         row, env = np.divmod(slots, self._envs)
-        reward, discount = self._reward.take(slots), np.full(len(slots), gamma, np.float32)
+        reward = self._reward.take(slots)
+        discount = np.full(len(slots), gamma, np.float32)
         last = row
         if n_step > 1:
             ahead = (row + np.arange(1, n_step)[:, None]) % self._rows * self._envs + env
             going = np.logical_and.accumulate(self._acted.take(ahead))
             powers = np.float32(gamma) ** np.arange(1, n_step + 1, dtype=np.float32)
             reward += powers[:-1] @ np.where(going, self._reward.take(ahead), 0)
-            discount, last = powers[more := going.sum(axis=0)], (row + more) % self._rows
+            discount = powers[more := going.sum(axis=0)]
+            last = (row + more) % self._rows
         discount[self._terminated[last, env]] = 0
         after = self._observation((last + 1) % self._rows, env)
         return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)
 
-    def export(self, column: int) -> Named:
+    def export(self, column: int) -> NamedArrays:
         """Return one environment's ring, without the slots that were never used."""
         if not self._frames:
             return {}
@@ -114,7 +125,7 @@ class Replay:
         rings = {name: np.ascontiguousarray(x[used, column]) for name, x in self._rings().items()}
         return rings | {"position": np.array([self._newest[column], self._rows])}
 
-    def restore(self, column: int, saved: Named) -> None:
+    def restore(self, column: int, saved: NamedArrays) -> None:
         newest, rows = saved["position"].tolist()
         if rows != self._rows and newest + self._stack >= min(rows, self._rows):
             raise ValueError(f"it has {rows:,} slots an environment, not {self._rows:,}")
@@ -130,7 +141,7 @@ class Replay:
         """Return an environment's slots that hold a step."""
         return self._slots(np.flatnonzero(self._acted[:, column]), np.array(column))
 
-    def _rings(self) -> Named:
+    def _rings(self) -> NamedArrays:
         names = "action", "age", "reward", "terminated", "acted"
         return numbered("frames", self._frames) | {n: getattr(self, f"_{n}") for n in names}
 

@@ -26,9 +26,9 @@ def gae(
     `next_value[t]` is the value of what step t led to, not of the next episode's start. It counts
     after a truncation and not after a termination, and the sum stops at either.
     """
-    surprise = reward - value + np.where(terminated, 0, gamma * next_value)
+    td_error = reward - value + np.where(terminated, 0, gamma * next_value)
     return discounted_sums(
-        surprise, np.where(terminated | truncated, 0, gamma * lam).astype(surprise.dtype)
+        td_error, np.where(terminated | truncated, 0, gamma * lam).astype(td_error.dtype)
     )
 
 
@@ -43,7 +43,8 @@ def n_step_returns(
 ) -> np.ndarray:
     """Return n rewards and then a value, or fewer where the episode or the rollout ends first."""
     one_step = reward + np.where(terminated, 0, gamma * next_value)
-    returns, ended = one_step.copy(), (terminated | truncated)[:-1]
+    returns = one_step.copy()
+    ended = (terminated | truncated)[:-1]
     for _ in range(n - 1):
         returns[:-1] = np.where(ended, one_step[:-1], reward[:-1] + gamma * returns[1:])
     return returns

@@ -39,7 +39,8 @@ class Rollout:
 
     def final_observations(self, wanted: np.ndarray) -> Leaves:
         """Return what the steps in the mask `wanted`, all of which ended, produced."""
-        stacks, rows = self._stacks(*np.nonzero(wanted)), wanted[self.ended]
+        stacks = self._stacks(*np.nonzero(wanted))
+        rows = wanted[self.ended]
         pairs = zip(stacks, self.final_frames, strict=True)
         return tuple(push_frame(stack, final[rows]) for stack, final in pairs)
 

@@ -11,7 +11,7 @@ from rollcast.accel.backend import Arrays
 from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
 from rollcast.agents.distributions import LOG_SQRT_2PI
 from rollcast.agents.interface import Learner, Rank
-from rollcast.agents.synced_optimizer import Descent
+from rollcast.agents.synced_optimizer import SyncedOptimizer
 
 _LOG_STD_RANGE = -20.0, 2.0
 
@@ -35,10 +35,13 @@ class Squashed(NamedTuple):
 
 def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> Squashed:
     """Draw tanh(mean + std * noise). `outputs` are means, then log standard deviations."""
-    mean, raw = outputs[:, : outputs.shape[1] // 2], outputs[:, outputs.shape[1] // 2 :]
-    log_std, noise = raw.clip(*_LOG_STD_RANGE), rng.standard_normal(mean.shape, np.float32)
+    mean = outputs[:, : outputs.shape[1] // 2]
+    raw = outputs[:, outputs.shape[1] // 2 :]
+    log_std = raw.clip(*_LOG_STD_RANGE)
+    noise = rng.standard_normal(mean.shape, np.float32)
     offset = np.exp(log_std) * noise
-    action, size = np.tanh(mean + offset), np.abs(mean + offset)
+    action = np.tanh(mean + offset)
+    size = np.abs(mean + offset)
     log_slope = 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size)))  # log(1 - tanh^2), safely
     log_prob = (-0.5 * noise * noise - log_std - LOG_SQRT_2PI - log_slope).sum(axis=1)
 
@@ -53,7 +56,8 @@ def sac_actor_loss(
     values: Arrays, log_prob: np.ndarray, temperature: float
 ) -> tuple[float, Arrays, float]:
     """Return the loss, and its gradients for both critics' values and for each `log_prob`."""
-    n, (first, second) = len(log_prob), values
+    n = len(log_prob)
+    first, second = values
     loss = float(temperature * log_prob.sum() - np.minimum(first, second).sum()) / n
     return loss, [(first <= second) / -n, (first > second) / -n], temperature / n
 
@@ -80,7 +84,7 @@ class _Learner(ContinuousLearner):
         super().__init__(agent, rank)
         self.parameters[-1] = math.log(agent.config.temperature)
         rank.backend.push(self.parameters)
-        self.descents["temperature"] = Descent(rank, agent.config, self.parameters[-1:])
+        self.descents["temperature"] = SyncedOptimizer(rank, agent.config, self.parameters[-1:])
 
     @property
     def temperature(self) -> float:
@@ -94,7 +98,8 @@ class _Learner(ContinuousLearner):
     def improve_actor(
         self, inputs: Arrays, lr: float, rng: np.random.Generator
     ) -> dict[str, float]:
-        config, temperature = self.agent.config, self.temperature
+        config = self.agent.config
+        temperature = self.temperature
         (outputs,), actor_tape = self.actor.forward(inputs)
         drawn = squashed_gaussian(outputs, rng)
         values, critic_tape = self.critic.forward([*inputs, drawn.action])

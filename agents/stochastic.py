@@ -11,10 +11,10 @@ from pydantic import NonNegativeFloat
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Core, Head, Network
 from rollcast.agents.distributions import Distribution, distribution_for, masked
-from rollcast.agents.interface import Context, Learner, Named, Policy, Rank
+from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.normalizers import Centerer, Moments, Standardizer
-from rollcast.agents.synced_optimizer import Descent, pulled, restore_on, shared_start
+from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, restore_on, shared_start
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -38,9 +38,11 @@ class StochasticAgent(NeuralAgent[C]):
         super().__init__(config, description)
         space = description.action_space
         self.distribution: Distribution = distribution_for(space)(space)
-        units, constants = self.distribution.units, self.distribution.constants
+        units = self.distribution.units
+        constants = self.distribution.constants
         heads = self.action_head(units, 0.01, constants), *self.other_heads()
-        encoders, self.normalized = list(self.features.encoders), {}
+        encoders = list(self.features.encoders)
+        self.normalized = {}
         if config.normalize_observations and self.features.vector_size:
             self.normalized["observation_moments"] = 0
         for index in self.features.byte_images if config.center_images else ():
@@ -59,25 +61,27 @@ class StochasticAgent(NeuralAgent[C]):
     def core(self) -> Core | None:
         return None
 
-    def normalizers(self, tables: Named) -> dict[int, Centerer | Standardizer]:
+    def normalizers(self, tables: NamedArrays) -> dict[int, Centerer | Standardizer]:
         return {
             index: (Centerer if self.network.encoders[index].convs else Standardizer)(tables[name])
             for name, index in self.normalized.items()
         }
 
-    def policy(self, backend: Backend, weights: Named) -> Policy:
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         return _Policy(self, backend, weights)
 
 
 class _Policy(Policy):
-    def __init__(self, agent: StochasticAgent, backend: Backend, weights: Named) -> None:
-        self._features, self._distribution = agent.features, agent.distribution
+    def __init__(self, agent: StochasticAgent, backend: Backend, weights: NamedArrays) -> None:
+        self._features = agent.features
+        self._distribution = agent.distribution
         self._core = agent.network.core
         self._model = backend.model(agent.acting_network, weights["parameters"].copy())
         self._normalizers = agent.normalizers(weights)
 
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
-        inputs, recorded = self._features(observation), {}
+    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
+        inputs = self._features(observation)
+        recorded = {}
         for index, normalize in self._normalizers.items():
             inputs[index] = normalize(inputs[index])
         if self._core:
@@ -93,10 +97,11 @@ class _Policy(Policy):
 
 class StochasticLearner(Learner):
     def __init__(self, agent: StochasticAgent, rank: Rank) -> None:
-        self.agent, self.rank = agent, rank
+        self.agent = agent
+        self.rank = rank
         self.parameters = shared_start(rank, agent.network)
         self.model = rank.backend.model(agent.network, self.parameters)
-        self.descent = Descent(rank, agent.config, self.parameters)
+        self.descent = SyncedOptimizer(rank, agent.config, self.parameters)
         self._moments = {
             name: Moments(math.prod(agent.network.encoders[index].shape))
             for name, index in agent.normalized.items()
@@ -134,15 +139,15 @@ class StochasticLearner(Learner):
             metrics["train/std"] = float(np.exp(log_std).mean())
         return metrics
 
-    def weights(self) -> Named:
+    def weights(self) -> NamedArrays:
         acting = {"parameters": self.parameters[: self.agent.acting_network.size], **self._tables}
         return {name: array.copy() for name, array in pulled(self.rank.backend, acting).items()}
 
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         optimizer = prefixed("optimizer", self.descent.state)
         return pulled(
             self.rank.backend, {"parameters": self.parameters, **optimizer, **self._tables}
         )
 
-    def restore(self, state: Named, steps: int) -> None:
+    def restore(self, state: NamedArrays, steps: int) -> None:
         restore_on(self.rank.backend, self.state(), state)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network, initial_parameters
-from rollcast.agents.interface import Named, Rank
+from rollcast.agents.interface import NamedArrays, Rank
 from rollcast.agents.neural import NeuralConfig
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
@@ -26,23 +26,24 @@ def shared_start(rank: Rank, *networks: Network, spare: int = 0) -> np.ndarray:
     return parameters
 
 
-def pulled(backend: Backend, arrays: Named) -> Named:
+def pulled(backend: Backend, arrays: NamedArrays) -> NamedArrays:
     """Bring a learner's live arrays up to date with its device."""
     backend.pull(*arrays.values())
     return arrays
 
 
-def restore_on(backend: Backend, live: Named, saved: Named) -> None:
+def restore_on(backend: Backend, live: NamedArrays, saved: NamedArrays) -> None:
     for name, array in live.items():
         array[...] = saved[name]
     backend.push(*live.values())
 
 
-class Descent:
+class SyncedOptimizer:
     """One optimiser on its slice of the flat buffer, with one all-reduce a step."""
 
     def __init__(self, rank: Rank, config: NeuralConfig, parameters: np.ndarray) -> None:
-        self._collective, self._max_norm = rank.collective, config.max_grad_norm
+        self._collective = rank.collective
+        self._max_norm = config.max_grad_norm
         self._optimizer = rank.backend.optimizer(config.optimizer, parameters)
         self.state = self._optimizer.state
 
@@ -57,7 +58,8 @@ class Descent:
         if self._collective.size > 1:
             buffer = np.append(gradient, np.float32(kl))
             self._collective.average(buffer)
-            gradient, kl = buffer[:-1], float(buffer[-1])
+            gradient = buffer[:-1]
+            kl = float(buffer[-1])
         if kl > max_kl:
             return False
         norm = math.sqrt(np.vdot(gradient, gradient))

@@ -27,7 +27,8 @@ class _Learner(DDPGLearner):
     agent: TD3
 
     def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
-        config, action = self.agent.config, np.tanh(self.target_actor.infer(after)[0])
+        config = self.agent.config
+        action = np.tanh(self.target_actor.infer(after)[0])
         noise = config.target_noise * rng.standard_normal(action.shape, np.float32)
         noise = noise.clip(-config.target_noise_clip, config.target_noise_clip)
         return self.lowest_target(after, (action + noise).clip(-1, 1))

@@ -5,7 +5,7 @@ from argparse import Namespace
 from functools import partial
 
 from rollcast.accel.devices import choose_device, load_backend
-from rollcast.actors.guest import visit
+from rollcast.actors.guest import run_guest
 from rollcast.cli.console import find_target, log_to_console
 from rollcast.envserver.config import SLURM_PATIENCE_S
 from rollcast.experiments.run_folder import RunFolder
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     timeout_s = arguments.connect_timeout or (SLURM_PATIENCE_S if under_slurm() else _PATIENCE_S)
     device = choose_device(arguments.inference, heavy=False, binary=bool(arguments.bitstream))
     backend = load_backend(device, learns=False, bitstream=arguments.bitstream)
-    visit(
+    run_guest(
         partial(_address_of, find_target(arguments.target)), backend, arguments.imports, timeout_s
     )
     return 0

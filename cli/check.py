@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from statistics import fmean
 
 from rollcast.cli.envserver import recipe_of
-from rollcast.envserver.check.conformance import Suite
-from rollcast.envserver.check.random_play import try_out
+from rollcast.envserver.check.conformance import ConformanceSuite
+from rollcast.envserver.check.random_play import play_randomly
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.spaces import brief
@@ -22,7 +22,7 @@ def run(arguments: Namespace) -> int:
         return _check_environment(recipe_of(arguments))
     failed = 0
     with ExitStack() as stack:
-        suite = Suite(address, arguments.timeout, stack)
+        suite = ConformanceSuite(address, arguments.timeout, stack)
         print(f"{address} serves {suite.offer.description}")
         for verdict, claim, detail in suite.results():
             print(f"{verdict:<9}{claim} {detail}".rstrip(), flush=True)
@@ -33,10 +33,12 @@ def run(arguments: Namespace) -> int:
 
 def _check_environment(recipe: Recipe) -> int:
     try:
-        trial = try_out(recipe)
+        trial = play_randomly(recipe)
     except Exception as error:
         raise RollcastError(explain(error)) from None
-    described, returns, differs = trial.description, trial.returns, trial.differs_at
+    described = trial.description
+    returns = trial.returns
+    differs = trial.differs_at
     rows = {
         "environment": f"{described.name}, {'native' if described.native else 'scalar'}",
         "observations": brief(described.stacked_space),

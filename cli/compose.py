@@ -16,7 +16,8 @@ _SHOWN = 6
 
 
 def run(arguments: Namespace) -> int:
-    settings, batches = parse(arguments.overrides), (arguments.train_batch, arguments.insert_batch)
+    settings = parse(arguments.overrides)
+    batches = (arguments.train_batch, arguments.insert_batch)
     settings |= {key: x for key in ("config_path", "config_dir") if (x := getattr(arguments, key))}
     if arguments.latencies and arguments.links:
         result = plan_from_tables(
@@ -66,7 +67,8 @@ def _show_planned(result: dict[str, Any]) -> None:
 
 def _show_placements(placements: list[dict[str, Any]]) -> None:
     """The best few, and then the best of each other kind: runnable, or not for each reason."""
-    shown, rest = placements[:_SHOWN], placements[_SHOWN:]
+    shown = placements[:_SHOWN]
+    rest = placements[_SHOWN:]
     for placement in rest:
         if placement["cannot_run"] not in {other["cannot_run"] for other in shown}:
             shown.append(placement)

@@ -10,7 +10,8 @@ from rollcast.runtime.errors import RollcastError
 
 
 def run(arguments: Namespace) -> int:
-    folder, file = RunFolder.find_one(arguments.run), Path(arguments.file).expanduser()
+    folder = RunFolder.find_one(arguments.run)
+    file = Path(arguments.file).expanduser()
     if file.suffix.lower() != ".onnx":
         raise RollcastError(f"{file} must end in .onnx, which is the one format.")
     print("Tracing the policy with torch, which takes a while.", flush=True)

@@ -25,9 +25,12 @@ def _generate(arguments: Namespace) -> None:
     specs = read_device_spec(arguments.device_spec), read_algo_spec(arguments.algo_spec)
     options = {name: getattr(arguments, name) for name in ("target", "replay", "profile")}
     design = replace(Design.of(*specs, *_policy(arguments.env, arguments.run)), **options)
-    files, out, manifest = project_files(design), Path(arguments.out).expanduser(), design.manifest
+    files = project_files(design)
+    out = Path(arguments.out).expanduser()
+    manifest = design.manifest
     write_project(files, out, arguments.force)
-    quoted, binary = shlex.quote(str(out)), out / f"top.{design.target}.xclbin"
+    quoted = shlex.quote(str(out))
+    binary = out / f"top.{design.target}.xclbin"
     rows = {
         "policy": describe(manifest.inputs, manifest.heads),
         "batch": f"N {design.algo.envs}, M {design.algo.minibatch}",
@@ -59,7 +62,8 @@ def _policy(env: str | None, run: str | None) -> tuple[int, list[list[Layer]]]:
 
 def _emulate(arguments: Namespace) -> None:
     folder = Path(arguments.folder).expanduser()
-    source, name = opencl_source(folder), choose_device(arguments.device, heavy=False)
+    source = opencl_source(folder)
+    name = choose_device(arguments.device, heavy=False)
     if not name.startswith("opencl"):
         raise RollcastError(f"--device must be opencl or opencl:N, not {arguments.device}.")
     from rollcast.accel.opencl.runtime import OpenClRuntime  # PyOpenCL is an extra

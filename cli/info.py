@@ -11,7 +11,8 @@ from rollcast.experiments.reports.tables import FORMATS
 
 def run(arguments: Namespace) -> int:
     folders = arguments.folders or ["runs"]
-    studies, axis = find_studies(folders), "steps" if arguments.seconds is None else "seconds"
+    studies = find_studies(folders)
+    axis = "steps" if arguments.seconds is None else "seconds"
     rows = compare(studies, axis, arguments.steps or arguments.seconds)
     print(FORMATS[arguments.format](rows))
     if notes := caveats(studies, rows, axis):

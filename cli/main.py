@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.startup import loading_for_good
+from rollcast.runtime.startup import without_gc_of_imports
 
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
@@ -18,7 +18,7 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     try:
         if getattr(arguments, "insecure", False):
             importlib.import_module("rollcast.proto.keys").allow_insecure()
-        with loading_for_good():
+        with without_gc_of_imports():
             module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
         sys.exit(module.run(arguments))
     except RollcastError as error:

@@ -81,7 +81,8 @@ def _test(parser: ArgumentParser) -> None:
 
 
 def _info(parser: ArgumentParser) -> None:
-    add, at = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument
+    at = parser.add_mutually_exclusive_group().add_argument
     add("folders", nargs="*", metavar="DIR", help="folders to search (runs)")
     at("--steps", type=_count, metavar="N", help="compare here (as far as all have got)")
     at("--seconds", type=_seconds, nargs="?", const=0.0, metavar="S", help="or at equal time")

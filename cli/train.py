@@ -6,9 +6,9 @@ from pathlib import Path
 
 from rollcast.deploy.mpi import launched_ranks
 from rollcast.experiments.config.files import expand
-from rollcast.experiments.config.overrides import Settings, is_rehearsal, parse, sweep
+from rollcast.experiments.config.overrides import Settings, is_dry_run, parse, sweep
 from rollcast.experiments.launch.single_run import as_a_rank, start
-from rollcast.experiments.launch.sweep_executor import execute, rehearse
+from rollcast.experiments.launch.sweep_executor import dry_run, execute
 from rollcast.experiments.launch.sweeps import Job, Sweep, check, json_ready, list_jobs
 from rollcast.experiments.reports.comparison import compare, find_studies
 from rollcast.experiments.reports.tables import as_text
@@ -30,8 +30,8 @@ def run(arguments: Namespace) -> int:
         (" ".join(w for w in own if w not in common), _settings(arguments, own)) for own in words
     ]
     settings = points[0][1]
-    if is_rehearsal(settings):
-        return rehearse(list_jobs(points))
+    if is_dry_run(settings):
+        return dry_run(list_jobs(points))
     if not arguments.multirun and settings.get("num_replicas", 1) == 1:
         return start(settings)
     if arguments.resume:

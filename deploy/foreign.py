@@ -14,7 +14,7 @@ from rollcast.runtime.lifeline import START_UP_S
 SCRIPT = Path(__file__).with_name("standalone") / "server.py"
 
 
-class ForeignServers:
+class StandaloneServers:
     """Each is one process. They listen by ipc alone, and report nothing but by doing so."""
 
     def __init__(
@@ -25,7 +25,8 @@ class ForeignServers:
         scratch: Path,
         log: Path | None,
     ) -> None:
-        recipe, python = environment.recipe, shutil.which(environment.python or "")
+        recipe = environment.recipe
+        python = shutil.which(environment.python or "")
         if not python:
             raise RollcastError(
                 f"There is no program {environment.python}. Check environment.python."
@@ -35,7 +36,9 @@ class ForeignServers:
                 "environment.python takes no wrappers and no isolate. Wrap the environment in a "
                 "function of your own, and give that as environment.id=file.py:make_env."
             )
-        self.log, self._name, self._scratch = log, recipe.id, scratch
+        self.log = log
+        self._name = recipe.id
+        self._scratch = scratch
         self.addresses = [Address(path=str(scratch / f"envserver-{n}")) for n in range(count)]
         self._command = [python, "-u", str(SCRIPT), recipe.id, f"--envs={capacity}", "--supervised"]
         self._command += [
@@ -62,14 +65,15 @@ class ForeignServers:
                         "environment.step_timeout_s."
                     )
 
-    def revive(self) -> dict[str, str]:
+    def restart_exited(self) -> dict[str, str]:
         fates = {}
         for number, address in enumerate(self.addresses):
             try:
                 self._children[number].report()
             except RollcastError as fate:
                 stop_children([self._children[number]])
-                fates[str(address)], self._children[number] = str(fate), self._spawn(address)
+                fates[str(address)] = str(fate)
+                self._children[number] = self._spawn(address)
         return fates
 
     def close(self) -> None:

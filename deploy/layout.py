@@ -57,7 +57,7 @@ class LayoutConfig(Section):
 
 
 @dataclass(frozen=True)
-class Sizes:
+class EnvPartition:
     count: int
     group_size: int
     ranks: int
@@ -74,15 +74,17 @@ class Sizes:
         return [group * size + env for group in self.groups_of(rank) for env in range(size)]
 
 
-def divide(
+def partition_envs(
     environment: EnvironmentConfig, agent: AgentConfig, ranks: int, capacities: Sequence[int] = ()
-) -> Sizes:
+) -> EnvPartition:
     """Split a run into equal groups, an equal number to each rank, that fit in the servers."""
-    count, size = environment.count or sum(capacities) or DEFAULT_COUNT, environment.group_size
+    count = environment.count or sum(capacities) or DEFAULT_COUNT
+    size = environment.group_size
     most = environment.max_group_size
     if environment.vectorize == "scalar":
         most = min(most, _MOST_SCALAR)
-    causes, fixes = [], []
+    causes = []
+    fixes = []
 
     def fitting(count: int, size: int | None) -> int | None:
         for option in [size] if size else range(min(count, most), 0, -1):
@@ -110,21 +112,22 @@ def divide(
             fixes.append(f"environment.count={workable}")
         if not fitting(workable, size):
             fixes.append(f"environment.group_size={fitting(workable, None)}")
-    minibatch, least = agent.minibatch, agent.smallest_share
+    minibatch = agent.minibatch
+    least = agent.smallest_share
     if minibatch and (minibatch % ranks or minibatch < least * ranks):
         whole = f", each with whole sequences of {least} steps" if least > 1 else ""
         causes.append(f"A minibatch of {minibatch} cannot be divided among {_ranks(ranks)}{whole}.")
         fixes.append(f"agent.minibatch={max(least, math.ceil(minibatch / ranks)) * ranks}")
     if causes or not found:
         raise RollcastError(f"{' '.join(causes)} This works: {' '.join(fixes)}")
-    return Sizes(count, found, ranks)
+    return EnvPartition(count, found, ranks)
 
 
 def _ranks(ranks: int) -> str:
     return "1 rank" if ranks == 1 else f"{ranks} ranks"
 
 
-def seat_groups(sizes: Sizes, capacities: Sequence[int]) -> list[int]:
+def assign_servers(sizes: EnvPartition, capacities: Sequence[int]) -> list[int]:
     """Return each group's server, filling the servers in proportion to what they offer.
 
     A server's groups are consecutive, so that each rank's are spread over the servers.
@@ -143,7 +146,7 @@ def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:
     return max(1, min(shares))
 
 
-def choose_processes(layout: LayoutConfig, sizes: Sizes, cores: int) -> tuple[int, int]:
+def choose_processes(layout: LayoutConfig, sizes: EnvPartition, cores: int) -> tuple[int, int]:
     """Return each rank's actors and server workers. Neither changes what is learned."""
     groups = sizes.groups // sizes.ranks
     # One actor for two workers leaves each idle while it serves the other.

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rollcast.deploy.foreign import ForeignServers
+from rollcast.deploy.foreign import StandaloneServers
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.children import Child, stop_children
@@ -20,7 +20,9 @@ class LocalServer:
         self, recipe: Recipe, capacity: int, workers: int, host: str, scratch: Path, log: Path
     ) -> None:
         self._spec = {"recipe": asdict(recipe), "capacity": capacity, "workers": workers}
-        self._name, self._scratch, self.log = recipe.id, scratch, log
+        self._name = recipe.id
+        self._scratch = scratch
+        self.log = log
         self.addresses = [Address(path=str(scratch / "envserver"))] + [Address(host)] * bool(host)
         self._binds = self.addresses
         self._child = self._spawn()
@@ -36,7 +38,7 @@ class LocalServer:
         self._binds = [replace(asked, port=given.port) for asked, given in bound]
         self.addresses = list(map(Address.parse, report["addresses"]))
 
-    def revive(self) -> dict[str, str]:
+    def restart_exited(self) -> dict[str, str]:
         try:
             self._child.report()
         except RollcastError as fate:
@@ -59,40 +61,44 @@ class LocalServer:
         )
 
 
-OwnServers = LocalServer | ForeignServers
+OwnServers = LocalServer | StandaloneServers
 
 
-class LocalCrew:
+class ProcessSupervisor:
     def __init__(
         self, spec: dict[str, Any], logs: dict[int, Path], servers: OwnServers | None, scratch: Path
     ) -> None:
         """`logs` has a file for each actor, by its number."""
-        self._spec, self._logs, self._servers, self._scratch = spec, logs, servers, scratch
+        self._spec = spec
+        self._logs = logs
+        self._servers = servers
+        self._scratch = scratch
         self.tokens: dict[int, str] = {}
         self._actors = {actor: self._spawn(actor) for actor in logs}
 
-    def losses(self) -> dict[int, str]:
-        losses = {}
+    def exited_actors(self) -> dict[int, str]:
+        exited_actors = {}
         for actor, child in self._actors.items():
             try:
                 child.report()
             except RollcastError as fate:
-                losses[actor] = str(fate)
-        return losses
+                exited_actors[actor] = str(fate)
+        return exited_actors
 
     def replace(self, actor: int) -> None:
         stop_children([self._actors[actor]], grace_s=0)
         self._actors[actor] = self._spawn(actor)
 
-    def revive_servers(self) -> dict[str, str]:
-        return self._servers.revive() if self._servers else {}
+    def restart_servers(self) -> dict[str, str]:
+        return self._servers.restart_exited() if self._servers else {}
 
     def close(self) -> None:
         stop_children(self._actors.values())
 
     def _spawn(self, actor: int) -> Child:
         self.tokens[actor] = secrets.token_hex(8)
-        spec, log = {**self._spec, "token": self.tokens[actor]}, self._logs[actor]
+        spec = {**self._spec, "token": self.tokens[actor]}
+        log = self._logs[actor]
         return Child(
             f"Actor {actor}", "rollcast.actors.actor", spec, scratch=self._scratch, log=log
         )

@@ -14,7 +14,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
-from rollcast.runtime.config import Section, Several
+from rollcast.runtime.config import OneOrMore, Section
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -46,7 +46,7 @@ class ExecutorConfig(Section):
     gpus: NonNegativeInt = 0
     mem: str | None = None
     """This and `gpus` are for each node."""
-    setup: Several[str] = []
+    setup: OneOrMore[str] = []
     """Shell lines that run first."""
     extra: dict[str, str | bool] = {}
     """Any other options of sbatch."""
@@ -82,7 +82,8 @@ def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[
     """Have every rank call `task`, and return the job's id."""
     import submitit
 
-    minutes, cpus = minutes_in(executor.time), executor.cpus or 2
+    minutes = minutes_in(executor.time)
+    cpus = executor.cpus or 2
     wanted = {
         "partition": executor.partition,
         "account": executor.account,

@@ -9,21 +9,22 @@ from rollcast.runtime.errors import explain
 from rollcast.runtime.lifeline import GRACE_S
 
 
-class ThreadCrew:
+class ThreadSupervisor:
     def __init__(self, spec: dict[str, Any]) -> None:
         self._spec = spec
         self.tokens: dict[int, str] = {}
         self.replace(0)
 
-    def losses(self) -> dict[int, str]:
+    def exited_actors(self) -> dict[int, str]:
         return {} if self._thread.is_alive() else {0: self._fate}
 
     def replace(self, actor: int) -> None:
-        self.tokens[actor], self._fate = secrets.token_hex(8), "The actor ended."
+        self.tokens[actor] = secrets.token_hex(8)
+        self._fate = "The actor ended."
         self._thread = threading.Thread(target=self._act, args=[self.tokens[actor]], daemon=True)
         self._thread.start()
 
-    def revive_servers(self) -> dict[str, str]:
+    def restart_servers(self) -> dict[str, str]:
         return {}
 
     def close(self) -> None:

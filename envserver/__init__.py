@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from rollcast.runtime.imports import on_first_use
+from rollcast.runtime.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from rollcast.envserver.client.remote_env import RemoteEnv, RemoteVectorEnv
 
 __all__ = ["RemoteEnv", "RemoteVectorEnv"]
-__getattr__ = on_first_use(**dict.fromkeys(__all__, "rollcast.envserver.client.remote_env"))
+__getattr__ = lazy_attributes(**dict.fromkeys(__all__, "rollcast.envserver.client.remote_env"))

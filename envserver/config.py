@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import CodeName, Program, Section, Several
+from rollcast.runtime.config import CodeName, OneOrMore, Program, Section
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -17,7 +17,7 @@ MOST_STEP_TIMEOUT_S = 1_000_000
 class EnvironmentConfig(Section):
     id: CodeName | None = None
     kwargs: dict[str, Any] = {}
-    wrappers: Several[CodeName] = []
+    wrappers: OneOrMore[CodeName] = []
     max_episode_steps: PositiveInt | None = None
     vectorize: Literal["auto", "scalar"] = "auto"
     isolate: bool = False
@@ -28,7 +28,7 @@ class EnvironmentConfig(Section):
     group_size: PositiveInt | None = None
     max_group_size: PositiveInt = 4
     """Without `group_size`, groups are as large as divides evenly, up to this."""
-    servers: Several[str] = []
+    servers: OneOrMore[str] = []
     connect_timeout_s: PositiveFloat | None = None
     """None leaves it to `patience_s`."""
     step_timeout_s: float = Field(default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S)

@@ -22,7 +22,8 @@ class Corridor(gym.Env):
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
         self._place = max(0, self._place + (1 if action else -1))
         self._steps += 1
-        terminated, truncated = self._place == self._length, self._steps == 100
+        terminated = self._place == self._length
+        truncated = self._steps == 100
         return self._observe(), -1.0, terminated, truncated, {}
 
     def _observe(self) -> np.ndarray:

@@ -33,7 +33,8 @@ class QTable(Agent):
 
 class TablePolicy(Policy):
     def __init__(self, table, epsilon):
-        self.table, self.epsilon = table, epsilon
+        self.table = table
+        self.epsilon = epsilon
 
     def act(self, observation, context):
         action = self.table[observation[0][:, -1]].argmax(axis=1)
@@ -45,7 +46,9 @@ class TablePolicy(Policy):
 
 class TableLearner(Learner):
     def __init__(self, table, config, collective):
-        self.table, self.config, self.collective = table, config, collective
+        self.table = table
+        self.config = config
+        self.collective = collective
 
     def update(self, rollouts, steps):
         for rollout in rollouts:

@@ -73,8 +73,12 @@ def describe(space):
 
 class Group:
     def __init__(self, server, size, epoch):
-        self.server, self.size, self.epoch = server, size, epoch
-        self.envs, self.seq, self.reply = [], -1, None
+        self.server = server
+        self.size = size
+        self.epoch = epoch
+        self.envs = []
+        self.seq = -1
+        self.reply = None
 
     def reset(self, header, arrays):
         require(
@@ -87,12 +91,15 @@ class Group:
         for env, seed in zip(self.envs, header["seeds"]):
             if seed is not None and hasattr(env, "seed"):
                 env.seed(seed)
-        self.returns, self.lengths, self.over = [0.0] * self.size, [0] * self.size, set()
+        self.returns = [0.0] * self.size
+        self.lengths = [0] * self.size
+        self.over = set()
         first = self.stacked([np.array(env.reset()) for env in self.envs])
         return "started", {"next_step": self.next_step}, {"observation.0": first}
 
     def step(self, header, arrays):
-        actions, space = arrays["action.0"], self.server.actions
+        actions = arrays["action.0"]
+        space = self.server.actions
         fits = (actions.dtype.str, list(actions.shape)) == (
             space["dtype"],
             [self.size, *space["shape"]],
@@ -100,7 +107,9 @@ class Group:
         require(
             fits and self.envs, "bad_request", "Reset first, and give actions of the action space."
         )
-        rows, finals, episodes = [], [], []
+        rows = []
+        finals = []
+        episodes = []
         for n, (env, action) in enumerate(zip(self.envs, actions)):
             if n in self.over:
                 self.over.remove(n)
@@ -109,13 +118,15 @@ class Group:
             seen, reward, done, info = env.step(
                 action.item() if space["type"] == "Discrete" else action.copy()
             )
-            self.returns[n], self.lengths[n] = self.returns[n] + float(reward), self.lengths[n] + 1
+            self.returns[n] = self.returns[n] + float(reward)
+            self.lengths[n] = self.lengths[n] + 1
             cut = bool(info.get("TimeLimit.truncated")) or (
                 not done and self.lengths[n] == self.server.limit
             )
             if done or cut:
                 episodes.append([n, self.returns[n], self.lengths[n]])
-                self.returns[n], self.lengths[n] = 0.0, 0
+                self.returns[n] = 0.0
+                self.lengths[n] = 0
                 if self.next_step:
                     self.over.add(n)
                 else:
@@ -141,12 +152,12 @@ class Group:
 
 class Server:
     def __init__(self, name, kwargs, limit, capacity):
-        self.make, self.limit, self.capacity = lambda: make(name, kwargs), limit, capacity
+        self.make = lambda: make(name, kwargs)
+        self.limit = limit
+        self.capacity = capacity
         env = self.make()
-        self.observations, self.actions = (
-            describe(env.observation_space),
-            describe(env.action_space),
-        )
+        self.observations = describe(env.observation_space)
+        self.actions = describe(env.action_space)
         env.close()
         # Customized, since Gymnasium's environment of the same name need not be this one.
         self.description = {
@@ -155,7 +166,9 @@ class Server:
             "action_space": self.actions,
             "customized": True,
         }
-        self.run, self.heard, self.groups = None, 0.0, {}
+        self.run = None
+        self.heard = 0.0
+        self.groups = {}
 
     def answer(self, header, arrays):
         kind = header["kind"]
@@ -189,7 +202,8 @@ class Server:
     def hand_to(self, run):
         for group in self.groups.values():
             group.close()
-        self.run, self.groups = run, {}
+        self.run = run
+        self.groups = {}
 
     def open(self, number, epoch, size):
         old = self.groups.get(number)
@@ -216,18 +230,21 @@ class Server:
                 group.reply = getattr(group, header["kind"])(header, arrays)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            group.seq, self.heard = header["seq"], time.monotonic()
+            group.seq = header["seq"]
+            self.heard = time.monotonic()
             group.reply[1]["seconds"] = time.perf_counter() - began
         return group.reply
 
 
 def handle(server, frames):
     """Return the frames of the reply."""
-    request, code = 0, "bad_request"
+    request = 0
+    code = "bad_request"
     try:
         require(frames[0] == b"\x01", "bad_request", "This server speaks version 1.")
         header = msgpack.unpackb(frames[1])
-        request, listed = header.get("id", 0), header.get("arrays", [])
+        request = header.get("id", 0)
+        listed = header.get("arrays", [])
         require(len(listed) == len(frames) - 2, "bad_request", "List each array's frame.")
         arrays = {
             name: np.frombuffer(data, dtype).reshape(shape)
@@ -236,9 +253,12 @@ def handle(server, frames):
         code = "failed" if header["kind"] in ("reset", "step") else code
         kind, fields, arrays = server.answer(header, arrays)
     except RefusalError as refusal:
-        kind, fields, arrays = "error", dict(zip(("code", "message"), refusal.args)), {}
+        kind = "error"
+        fields = dict(zip(("code", "message"), refusal.args))
+        arrays = {}
     except Exception as error:
-        kind, arrays = "error", {}
+        kind = "error"
+        arrays = {}
         fields = {"code": code, "message": repr(error), "traceback": traceback.format_exc()}
     listed = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
     header = msgpack.packb({"kind": kind, "id": request, **fields, "arrays": listed})

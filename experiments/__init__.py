@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rollcast.runtime.imports import on_first_use
+from rollcast.runtime.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from rollcast.experiments.api import train
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from rollcast.runtime.errors import RollcastError
 
 __all__ = ["RollcastError", "load_policy", "train"]
-__getattr__ = on_first_use(
+__getattr__ = lazy_attributes(
     train="rollcast.experiments.api",
     load_policy="rollcast.experiments.evaluation.trained_policy",
     RollcastError="rollcast.runtime.errors",

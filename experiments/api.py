@@ -16,7 +16,7 @@ from rollcast.experiments.launch.sweeps import check
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.imports import lend
+from rollcast.runtime.imports import register_object
 from rollcast.runtime.run_files import SUMMARY
 
 
@@ -87,4 +87,4 @@ def _lending(factory: Callable[..., Any], settings: Settings) -> Settings:
             "An environment given as an object stays in this process. For ranks, an executor or "
             "isolation, put it in a file and give environment.id=file.py:Name."
         )
-    return settings | {"environment.id": lend(factory), "executor": "debug"}
+    return settings | {"environment.id": register_object(factory), "executor": "debug"}

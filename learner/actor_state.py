@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Seat:
+class ActorState:
     number: int
     """The actor's, in the whole run."""
     guest: str = ""
     """The host of an actor that joined by hand. The rank starts the others itself."""
     peer: bytes | None = None
-    heard: float = 0.0
+    last_heard: float = 0.0
     leaving: bool = False
     out: set[int] = field(default_factory=set)
     """The groups whose credits it holds."""
@@ -28,7 +28,7 @@ class Seat:
         return "leaving" if self.leaving else "collecting" if self.out else "waiting"
 
 
-def share_out(groups: Sequence[int], seats: Sequence[Seat]) -> dict[int, Seat]:
+def assign_groups(groups: Sequence[int], seats: Sequence[ActorState]) -> dict[int, ActorState]:
     """Deal the groups round, guests first, since they take work off the learner's cores."""
     staying = sorted((seat for seat in seats if not seat.leaving), key=lambda seat: not seat.guest)
     return {group: staying[turn % len(staying)] for turn, group in enumerate(groups)}

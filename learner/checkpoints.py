@@ -12,9 +12,9 @@ from typing import Any, Self
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from rollcast.agents.interface import Learner, Named
-from rollcast.learner.collective import AgreedError, World, from_first, together
-from rollcast.learner.counters import Tally
+from rollcast.agents.interface import Learner, NamedArrays
+from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
+from rollcast.learner.counters import RunCounters
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
@@ -51,22 +51,23 @@ class Saver:
     dense_policy: dict[str, Any] | None = None
     """What a program in another language needs in order to run the policy."""
 
-    def __call__(self, tally: Tally) -> None:
+    def __call__(self, counters: RunCounters) -> None:
         """Every rank calls this, and all raise the same error or none."""
-        path, partial = self.folder / f"step-{tally.steps:012d}", self.folder / ".partial"
+        path = self.folder / f"step-{counters.steps:012d}"
+        partial = self.folder / ".partial"
         if len(set(self.world.share(digest(*self.learner.state().values())))) > 1:
             raise RuntimeError("The ranks no longer hold the same weights and normalisers")
-        if from_first(self.world, path.exists):  # no round has finished since
+        if on_rank_zero(self.world, path.exists):  # no round has finished since
             return
         try:
-            from_first(self.world, lambda: self._begin(partial, tally))
-            together(self.world, lambda: self._add_replay(partial))
-            from_first(self.world, lambda: self._finish(partial, path))
-        except AgreedError:  # half of one would keep a full disk full
-            from_first(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
+            on_rank_zero(self.world, lambda: self._begin(partial, counters))
+            on_all_ranks(self.world, lambda: self._add_replay(partial))
+            on_rank_zero(self.world, lambda: self._finish(partial, path))
+        except CollectiveError:  # half of one would keep a full disk full
+            on_rank_zero(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
             raise
 
-    def _begin(self, partial: Path, tally: Tally) -> None:
+    def _begin(self, partial: Path, counters: RunCounters) -> None:
         state = self.learner.state()
         with _writing():
             shutil.rmtree(partial, ignore_errors=True)
@@ -79,7 +80,7 @@ class Saver:
                 "environment": self.description.to_data(),
                 "dense_policy": self.dense_policy,
             }
-            write_json(partial / "checkpoint.json", document | tally.to_data())
+            write_json(partial / "checkpoint.json", document | counters.to_data())
 
     def _add_replay(self, partial: Path) -> None:
         with _writing():
@@ -99,7 +100,7 @@ class Saver:
                     shutil.rmtree(old.rename(partial))
 
 
-def _write(path: Path, arrays: Named) -> None:
+def _write(path: Path, arrays: NamedArrays) -> None:
     write_atomically(path, safetensors.numpy.save(arrays))
 
 
@@ -119,7 +120,7 @@ class Checkpoint:
     """It names nothing to import."""
 
     path: Path
-    tally: Tally
+    counters: RunCounters
     description: Description
 
     @classmethod
@@ -128,25 +129,27 @@ class Checkpoint:
             document = json.loads((path / "checkpoint.json").read_bytes())
             check_format(path / "checkpoint.json", document, FORMAT)
             return cls(
-                path, Tally.from_data(document), Description.from_data(document["environment"])
+                path,
+                RunCounters.from_data(document),
+                Description.from_data(document["environment"]),
             )
 
     @property
-    def weights(self) -> Named:
+    def weights(self) -> NamedArrays:
         return self._read(self.path / "policy.safetensors")
 
     @property
-    def state(self) -> Named:
+    def state(self) -> NamedArrays:
         return self._read(self.path / "learner.safetensors")
 
     @property
     def replay_envs(self) -> int:
         return len(list(self.path.glob("replay/env-*.safetensors")))
 
-    def experience(self, env: int) -> Named:
+    def experience(self, env: int) -> NamedArrays:
         return self._read(_replay_file(self.path, env))
 
-    def _read(self, file: Path) -> Named:
+    def _read(self, file: Path) -> NamedArrays:
         with _reading(self.path):
             return safetensors.numpy.load_file(file)
 

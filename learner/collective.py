@@ -27,8 +27,9 @@ class World(Collective, Protocol):
         """Return every rank's value, which is plain data."""
 
 
-class Solo:
-    rank, size = 0, 1
+class SingleRank:
+    rank = 0
+    size = 1
 
     def average(self, flat: np.ndarray) -> None:
         """One rank's mean is itself."""
@@ -49,8 +50,10 @@ class MpiWorld:
     def __init__(self) -> None:
         from mpi4py import MPI
 
-        self._mpi, self._world = MPI, MPI.COMM_WORLD
-        self.rank, self.size = self._world.rank, self._world.size
+        self._mpi = MPI
+        self._world = MPI.COMM_WORLD
+        self.rank = self._world.rank
+        self.size = self._world.size
 
     def average(self, flat: np.ndarray) -> None:
         self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, flat))
@@ -60,10 +63,8 @@ class MpiWorld:
         self._wait(self._world.Ibcast(flat))
 
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
-        mine, everyone = (
-            np.ascontiguousarray(array),
-            np.empty((self.size, *array.shape), array.dtype),
-        )
+        mine = np.ascontiguousarray(array)
+        everyone = np.empty((self.size, *array.shape), array.dtype)
         self._wait(self._world.Iallgather(mine, everyone), idle)
         return everyone
 
@@ -95,42 +96,45 @@ class MpiWorld:
             time.sleep(min(waited / 20, 0.005))
 
 
-class Timed:
+class TimedCollective:
     """What a learner is given, so that its time in the collective is counted apart."""
 
-    def __init__(self, world: World, watch: Stopwatch) -> None:
-        self._world, self._watch = world, watch
-        self.rank, self.size = world.rank, world.size
+    def __init__(self, world: World, stopwatch: Stopwatch) -> None:
+        self._world = world
+        self._stopwatch = stopwatch
+        self.rank = world.rank
+        self.size = world.size
 
     def average(self, flat: np.ndarray) -> None:
-        with self._watch("all-reduce"):
+        with self._stopwatch("all-reduce"):
             self._world.average(flat)
 
     def broadcast(self, flat: np.ndarray) -> None:
         self._world.broadcast(flat)
 
     def gather(self, array: np.ndarray) -> np.ndarray:
-        with self._watch("all-reduce"):
+        with self._stopwatch("all-reduce"):
             return self._world.gather(array)
 
 
-class AgreedError(RollcastError):
+class CollectiveError(RollcastError):
     """An error that every rank raises at the same point, so that one of them can report it."""
 
 
-def together(world: World, action: Callable[[], T]) -> T:
+def on_all_ranks(world: World, action: Callable[[], T]) -> T:
     """Run `action` on each rank. If any meets a user's error, all raise the first of those."""
     result: Any = None
     try:
-        result, problem = action(), None
+        result = action()
+        problem = None
     except RollcastError as error:
         problem = str(error)
     for problem in world.share(problem):  # noqa: B020
         if problem is not None:
-            raise AgreedError(problem)
+            raise CollectiveError(problem)
     return result
 
 
-def from_first(world: World, action: Callable[[], T]) -> T:
+def on_rank_zero(world: World, action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and give every rank its result, which is plain data."""
-    return world.share(together(world, lambda: None if world.rank else action()))[0]
+    return world.share(on_all_ranks(world, lambda: None if world.rank else action()))[0]

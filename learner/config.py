@@ -2,11 +2,11 @@
 
 from pydantic import PositiveFloat, PositiveInt
 
-from rollcast.runtime.config import Section, Several
+from rollcast.runtime.config import OneOrMore, Section
 
 _USUAL_INTERVAL = 100_000
 
-Tasks = Several[int | str]
+Tasks = OneOrMore[int | str]
 """Names or patterns of the environment's task sets or, if it has none, tasks."""
 
 
@@ -28,7 +28,7 @@ class ValidationConfig(EpisodesConfig):
     episodes: PositiveInt = 10
     every_steps: PositiveInt | None = None
     """None turns validation off, unless it has tasks."""
-    servers: Several[str] = []
+    servers: OneOrMore[str] = []
     """For a run that cannot make its environment. They must not be the run's own."""
 
     @property

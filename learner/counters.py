@@ -20,7 +20,7 @@ class Episode(NamedTuple):
 
 
 @dataclass
-class Tally:
+class RunCounters:
     steps: int = 0
     rounds: int = 0
     episodes: int = 0
@@ -45,11 +45,11 @@ class Tally:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        tally = cls(seconds=float(data["seconds"]))
+        counters = cls(seconds=float(data["seconds"]))
         for name in _COUNTERS:
-            setattr(tally, name, int(data[name]))
-        tally.recent.extend(Episode(*episode) for episode in data["recent_episodes"])
-        return tally
+            setattr(counters, name, int(data[name]))
+        counters.recent.extend(Episode(*episode) for episode in data["recent_episodes"])
+        return counters
 
     @property
     def mean_return(self) -> float | None:

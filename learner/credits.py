@@ -11,7 +11,7 @@ a slow group only when its rollout would otherwise be over `lag` old.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rollcast.actors.messages import Carry, Credit, Delivery
+from rollcast.actors.messages import Carry, Credit, RolloutResult
 
 
 @dataclass
@@ -25,9 +25,11 @@ class _Account:
 
 class Ledger:
     def __init__(self, groups: Iterable[int], lag: int, free: bool = False, epoch: int = 0) -> None:
-        self.groups, self.lag, self.free = list(groups), lag, free
+        self.groups = list(groups)
+        self.lag = lag
+        self.free = free
         self._accounts = {group: _Account(epoch) for group in self.groups}
-        self._delivered: list[tuple[Credit, Delivery]] = []
+        self._delivered: list[tuple[Credit, RolloutResult]] = []
         self._rounds = 0
 
     @property
@@ -46,18 +48,22 @@ class Ledger:
         account.out = Credit(group, account.epoch, account.index, version, account.carry)
         return account.out
 
-    def deliver(self, delivery: Delivery) -> None:
+    def deliver(self, delivery: RolloutResult) -> None:
         account = self._accounts[delivery.group]
         if account.out and delivery.epoch == account.epoch:
             self._delivered.append((account.out, delivery))
-            account.index, account.carry, account.out = account.index + 1, delivery.carry, None
+            account.index = account.index + 1
+            account.carry = delivery.carry
+            account.out = None
 
     def fault(self, group: int) -> None:
         """Start a new epoch: the group is reset, and the same rollout is collected again."""
         account = self._accounts[group]
-        account.epoch, account.carry, account.out = account.epoch + 1, None, None
+        account.epoch = account.epoch + 1
+        account.carry = None
+        account.out = None
 
-    def take(self) -> list[Delivery]:
+    def take(self) -> list[RolloutResult]:
         """Return the next round, in group order."""
         taken = {(credit.group, credit.index): delivery for credit, delivery in self._next_round()}
         self._delivered = [(c, d) for c, d in self._delivered if (c.group, c.index) not in taken]
@@ -72,7 +78,7 @@ class Ledger:
         version = max(0, account.index - self.lag)
         return version if version <= latest else None
 
-    def _next_round(self) -> list[tuple[Credit, Delivery]]:
+    def _next_round(self) -> list[tuple[Credit, RolloutResult]]:
         """Return it, or less than all of it if it is not ready."""
         if not self.free:
             return [pair for pair in self._delivered if pair[0].index == self._rounds]

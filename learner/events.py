@@ -14,7 +14,7 @@ class Event(NamedTuple):
 
 
 @dataclass
-class Incidents:
+class FaultDeduplicator:
     """One death of a server or a worker is one incident, however many groups notice it."""
 
     window: int

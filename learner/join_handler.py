@@ -10,7 +10,7 @@ from rollcast.proto.sockets import RefusalError
 
 
 @dataclass
-class Reception:
+class JoinHandler:
     job: Job
     outside_servers: list[str]
     """The job's servers, as an actor that has come over TCP reaches them."""

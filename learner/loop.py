@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollcast.actors.messages import Delivery
+from rollcast.actors.messages import RolloutResult
 from rollcast.agents.interface import Learner
 from rollcast.agents.synced_optimizer import DivergedError, mean_metrics
-from rollcast.learner.collective import AgreedError, World
+from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
-from rollcast.learner.counters import Episode, Tally
-from rollcast.learner.events import Event, Incidents
+from rollcast.learner.counters import Episode, RunCounters
+from rollcast.learner.events import Event, FaultDeduplicator
 from rollcast.learner.feed import Feed
 from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
@@ -36,7 +36,7 @@ class Round(NamedTuple):
 
 
 class Reporter(Protocol):
-    def round(self, tally: Tally, latest: Round) -> None: ...
+    def round(self, counters: RunCounters, latest: Round) -> None: ...
 
     def tell(self, text: str, aloud: bool = True) -> None: ...
 
@@ -68,37 +68,39 @@ class Loop:
     feed: Feed
     world: World
     reporter: Reporter
-    save: Callable[[Tally], None]
+    save: Callable[[RunCounters], None]
     stop: StopRequest
     limits: TrainingConfig
     save_every_s: float | None
     max_restarts: int
     """Each start or resume of a run has this budget."""
-    incidents: Incidents
-    tally: Tally
-    watch: Stopwatch
-    validate: Callable[[Tally], None] | None = None
+    fault_deduplicator: FaultDeduplicator
+    counters: RunCounters
+    stopwatch: Stopwatch
+    validate: Callable[[RunCounters], None] | None = None
     """Rank 0's, which is called after the checkpoints that are to be validated."""
 
     def run(self) -> Outcome:
         self._called = self._saved = time.monotonic()
-        self._started, self._learning_s = self._saved - self.tally.seconds, 0.0
+        self._started = self._saved - self.counters.seconds
+        self._learning_s = 0.0
         self._faults: list[str] = []
-        first_round, reason = self.tally.rounds, self.tally.reached(self.limits)
+        first_round = self.counters.rounds
+        reason = self.counters.reached(self.limits)
         outcome = Outcome(reason) if reason else None
         if outcome is None:
             self.feed.publish(self.learner.weights())
         while outcome is None:
             outcome = self._turn()
-        self.tally.seconds = time.monotonic() - self._started
+        self.counters.seconds = time.monotonic() - self._started
         if problem := self._save():
             outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
-        elif self.validate and not outcome.error and self.tally.rounds > first_round:
-            self.validate(self.tally)
-        return outcome._replace(rounds=self.tally.rounds - first_round)
+        elif self.validate and not outcome.error and self.counters.rounds > first_round:
+            self.validate(self.counters)
+        return outcome._replace(rounds=self.counters.rounds - first_round)
 
     def _turn(self) -> Outcome | None:
-        with self.watch("waiting"):
+        with self.stopwatch("waiting"):
             vote = self._vote()
         if vote.signal:
             return Outcome("interrupted", signal=vote.signal)
@@ -109,30 +111,34 @@ class Loop:
         if vote.roll_call:
             self._call_the_roll()
         if vote.save:
-            asked, self.stop.save = self.stop.save, False
+            asked = self.stop.save
+            self.stop.save = False
             problem = self._save()
-            news = problem or f"Saved a checkpoint at {self.tally.steps:,} steps."
+            news = problem or f"Saved a checkpoint at {self.counters.steps:,} steps."
             self.reporter.tell(news, aloud=asked or bool(problem))
         if vote.waiting:
             return None
-        before, every = self.tally.steps, self.limits.validation.interval
+        before = self.counters.steps
+        every = self.limits.validation.interval
         try:
             self._learn(self.feed.take())
         except DivergedError as error:
             return Outcome("error", str(error))
-        if every and self.tally.steps // every > before // every:
+        if every and self.counters.steps // every > before // every:
             if problem := self._save():
                 self.reporter.tell(problem)
             elif self.validate:
-                self.validate(self.tally)
-        reason = self.tally.reached(self.limits)
+                self.validate(self.counters)
+        reason = self.counters.reached(self.limits)
         return Outcome(reason) if reason else None
 
     def _vote(self) -> _Vote:
-        feed, deadline = self.feed, time.monotonic() + _VOTE_EVERY_S
+        feed = self.feed
+        deadline = time.monotonic() + _VOTE_EVERY_S
         while not (feed.ready or feed.events or self.stop.signal) and time.monotonic() < deadline:
             feed.serve(_POLL_S)
-        now, seconds = time.monotonic(), self.limits.seconds
+        now = time.monotonic()
+        seconds = self.limits.seconds
         mine = _Vote(
             waiting=not feed.ready,
             events=len(feed.events),
@@ -146,8 +152,8 @@ class Loop:
     def _save(self) -> str | None:
         """Return what went wrong. A full disk need not end a run, as it may be freed in time."""
         try:
-            self.save(self.tally)
-        except AgreedError as error:
+            self.save(self.counters)
+        except CollectiveError as error:
             return str(error)
         finally:
             self._saved = time.monotonic()
@@ -156,17 +162,21 @@ class Loop:
     def _call_the_roll(self) -> None:
         now = time.monotonic()
         busy = min(1.0, self._learning_s / (now - self._called))
-        self._called, self._learning_s = now, 0.0
+        self._called = now
+        self._learning_s = 0.0
         mine = {"host": socket.gethostname(), "learning": busy, "actors": self.feed.roll_call()}
         self.reporter.roll_call(self.world.share(mine))
 
     def _take_events(self) -> str | None:
         """Report every rank's, and return why the run must end, if it must."""
-        mine, self.feed.events = self.feed.events, []
+        mine = self.feed.events
+        self.feed.events = []
         for event in (Event(*event) for some in self.world.share(mine) for event in some):
             if event.kind == "fatal":
                 return self._with_first_fault(event.text)
-            if event.kind == "news" or not self.incidents.is_new(event, self.tally.rounds):
+            if event.kind == "news" or not self.fault_deduplicator.is_new(
+                event, self.counters.rounds
+            ):
                 # How a server ended says more than the lost connection, which may have come first.
                 self.reporter.tell(event.text, event.kind == "news" or event.symptom == "ended")
                 continue
@@ -177,21 +187,22 @@ class Loop:
                     f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
                     "raise environment.max_restarts."
                 )
-            self.tally.restarts += 1
+            self.counters.restarts += 1
             self.reporter.tell(f"Restarting. {event.text}")
         return None
 
     def _with_first_fault(self, text: str) -> str:
         return "\nThe first fault was this: ".join([text, *self._faults[:1]])
 
-    def _learn(self, deliveries: Sequence[Delivery]) -> None:
-        rollouts, started = [delivery.rollout for delivery in deliveries], time.monotonic()
+    def _learn(self, deliveries: Sequence[RolloutResult]) -> None:
+        rollouts = [delivery.rollout for delivery in deliveries]
+        started = time.monotonic()
         lag = self.feed.version - min(rollout.version for rollout in rollouts)
-        with self.watch("learning"):
-            metrics = self.learner.update(rollouts, self.tally.steps)
+        with self.stopwatch("learning"):
+            metrics = self.learner.update(rollouts, self.counters.steps)
         finished = time.monotonic()
         self._learning_s += finished - started
-        with self.watch("weight delivery"):
+        with self.stopwatch("weight delivery"):
             self.feed.publish(self.learner.weights())
         metrics["train/policy_lag"] = lag
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
@@ -201,17 +212,20 @@ class Loop:
         unroll = len(rollouts[0].reward)
         steps = sum(report["steps"] for report in reports)
         episodes = [
-            Episode(self.tally.steps + (t + 1) * steps // unroll, total, length, actor)
+            Episode(self.counters.steps + (t + 1) * steps // unroll, total, length, actor)
             for t, _, total, length, actor in sorted(e for r in reports for e in r["episodes"])
         ]
-        self.tally.add_round(steps, episodes, finished - self._started)
+        self.counters.add_round(steps, episodes, finished - self._started)
         means = mean_metrics([report["metrics"] for report in reports])
         info = [sums for report in reports for sums in report["info"]]
         times = [(process, taken) for report in reports for process, taken in report["times"]]
-        self.reporter.round(self.tally, Round(means, episodes, info, times))
+        self.reporter.round(self.counters, Round(means, episodes, info, times))
 
-    def _report(self, deliveries: Sequence[Delivery], metrics: dict[str, float]) -> dict[str, Any]:
-        episodes, times = [], [(f"Rank {self.world.rank}", self.watch.take())]
+    def _report(
+        self, deliveries: Sequence[RolloutResult], metrics: dict[str, float]
+    ) -> dict[str, Any]:
+        episodes = []
+        times = [(f"Rank {self.world.rank}", self.stopwatch.take())]
         for delivery in deliveries:
             actor = self.feed.actor_of[delivery.group]
             times.append((f"Actor {actor}", delivery.notes.times))

@@ -12,7 +12,7 @@ class Outages:
 
     servers: Mapping[int, str]
     """The server of each of the rank's groups."""
-    heard: Mapping[str, float]
+    last_heard: Mapping[str, float]
     """When each server last answered. Others keep it up to date."""
     patience_s: float
     since: dict[int, float] = field(default_factory=dict)
@@ -23,10 +23,12 @@ class Outages:
         return [group for group in self.servers if group not in self.since]
 
     def answers(self, group: int, now: float) -> bool:
-        return now - self.heard.get(self.servers[group], 0) < _RECENT_S
+        return now - self.last_heard.get(self.servers[group], 0) < _RECENT_S
 
     def take_returned(self) -> list[int]:
-        back = [g for g, gone in self.since.items() if self.heard.get(self.servers[g], 0) > gone]
+        back = [
+            g for g, gone in self.since.items() if self.last_heard.get(self.servers[g], 0) > gone
+        ]
         for group in back:
             del self.since[group]
         return back

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollcast.agents.interface import Learner, Named
+from rollcast.agents.interface import Learner, NamedArrays
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -27,7 +27,7 @@ def start_from(checkpoint: Checkpoint, learner: Learner) -> None:
 def continue_from(
     checkpoint: Checkpoint, learner: Learner, replay_envs: Sequence[int], count: int
 ) -> None:
-    _restore(checkpoint, learner, checkpoint.state, checkpoint.tally.steps)
+    _restore(checkpoint, learner, checkpoint.state, checkpoint.counters.steps)
     if not (replay_envs and checkpoint.replay_envs):
         return
     try:
@@ -43,7 +43,7 @@ def continue_from(
         ) from None
 
 
-def _restore(checkpoint: Checkpoint, learner: Learner, state: Named, steps: int) -> None:
+def _restore(checkpoint: Checkpoint, learner: Learner, state: NamedArrays, steps: int) -> None:
     ours, theirs = ({name: x.shape for name, x in s.items()} for s in (learner.state(), state))
     if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         raise RollcastError(

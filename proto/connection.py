@@ -72,7 +72,8 @@ class Connection:
         while self._events.poll(0):
             (event,) = struct.unpack_from("=H", self._events.recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._greeted, self._refusals = True, 0
+                self._greeted = True
+                self._refusals = 0
             elif self._greeted:
                 self._greeted = False
                 raise NoReplyError(f"The connection to {self.address} was lost.")
@@ -89,7 +90,9 @@ class Connection:
             self.socket.close()
 
     def _connect(self, key: Key | None) -> None:
-        self.socket, self._key, self._greeted = new_socket(zmq.DEALER), key, False
+        self.socket = new_socket(zmq.DEALER)
+        self._key = key
+        self._greeted = False
         suit(self.socket, self.address)
         self.socket.sndhwm = 0  # credits bound the queue, and nothing may be dropped
         if key:
@@ -109,7 +112,8 @@ class Connection:
 
     def _key_to_try(self) -> Key | None:
         """Work out why a handshake failed. ZeroMQ itself does not always say."""
-        wanted, path = _mechanism_at(self.address), key_path()
+        wanted = _mechanism_at(self.address)
+        path = key_path()
         if wanted == b"NULL" and self._key:
             raise BadKeyError(
                 f"{self.address} uses no key, so nothing proves who it is. Start it without "

@@ -8,10 +8,10 @@ import numpy as np
 from rollcast.proto.codec import DTYPES, Message, ProtocolError, numbered
 
 MAX_SIDE = 4096
-MAX_SIGHTS = 64
+MAX_PREVIEWS = 64
 
 
-class Sight(NamedTuple):
+class Preview(NamedTuple):
     frames: list[np.ndarray]
     """Oldest first: pictures or, on the wire, one JPEG's bytes."""
     rendered: bool
@@ -21,23 +21,23 @@ class Sight(NamedTuple):
     """The episode's steps and raw return so far."""
 
 
-def sights_to_message(sights: Sequence[Sight], **fields: object) -> Message:
-    rows = [sight[1:] for sight in sights]
-    jpegs = numbered("jpeg", [sight.frames[-1] for sight in sights])
+def previews_to_message(previews: Sequence[Preview], **fields: object) -> Message:
+    rows = [preview[1:] for preview in previews]
+    jpegs = numbered("jpeg", [preview.frames[-1] for preview in previews])
     return Message("looked", {"sights": rows, **fields}, jpegs)
 
 
-def sights_from_message(message: Message) -> list[Sight]:
-    sights = []
+def previews_from_message(message: Message) -> list[Preview]:
+    previews = []
     for index, row in enumerate(message.field("sights", list)):
         jpeg = message.arrays.get(f"jpeg.{index}")
         match row:
             case [bool(rendered), int(length), float() | int() as total] if (
                 jpeg is not None and jpeg.dtype == DTYPES["|u1"] and jpeg.ndim == 1
             ):
-                sights.append(Sight([jpeg], rendered, length, float(total)))
+                previews.append(Preview([jpeg], rendered, length, float(total)))
             case _:
                 raise ProtocolError(
                     f"A sight is [rendered, length, return] and a JPEG's bytes, not {row!r:.60}."
                 )
-    return sights
+    return previews

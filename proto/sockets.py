@@ -15,12 +15,14 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.machine import allow_many_files, polite_threads
+from rollcast.runtime.machine import allow_many_files, batch_scheduled_threads
 
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
-_MORE, _NO_WAIT = int(zmq.SNDMORE), int(zmq.DONTWAIT)
+_MORE = int(zmq.SNDMORE)
+_NO_WAIT = int(zmq.DONTWAIT)
 _send = zmq.backend.Socket.send  # without pyzmq's wrapper in Python, which costs as much again
-_HEARTBEAT_MS, _HEARTBEAT_TIMEOUT_MS = 2_000, 15_000
+_HEARTBEAT_MS = 2_000
+_HEARTBEAT_TIMEOUT_MS = 15_000
 
 
 class RefusalError(RollcastError):
@@ -39,7 +41,7 @@ def _context() -> zmq.Context:
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
     # ZeroMQ's thread starts with the first socket. If it cut in on whoever had just handed it a
     # message, the two would chase each other from core to core, which costs more than the message.
-    with polite_threads():
+    with batch_scheduled_threads():
         context.socket(zmq.PAIR).close()
     return context
 
@@ -136,7 +138,8 @@ def bind(socket: zmq.Socket, address: Address, ports: Sequence[int] = ()) -> Add
     suit(socket, address)
     if key := key_to_listen(address):
         _admit_only(key.public)
-        socket.curve_secretkey, socket.curve_server = key.secret, True
+        socket.curve_secretkey = key.secret
+        socket.curve_server = True
     else:
         socket.curve_server = False
     for port in ports or [address.port]:

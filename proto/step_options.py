@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rollcast.proto.codec import Message, ProtocolError
 
 
-class Manner(NamedTuple):
+class StepOptions(NamedTuple):
     next_step: bool = False
     """Reset on the step after an episode's end, as Gymnasium's vector environments do."""
     raw: bool = False
@@ -22,11 +22,12 @@ class Manner(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value}
 
     @classmethod
-    def of(cls, reset: Message, size: int) -> "Manner":
+    def of(cls, reset: Message, size: int) -> "StepOptions":
         given = Message(
             reset.kind, {**cls._field_defaults, "tasks": [], "turns": [], **reset.fields}
         )
-        tasks, turns = given.field("tasks", list), given.field("turns", list)
+        tasks = given.field("tasks", list)
+        turns = given.field("turns", list)
         if not all(type(task) in (str, int) for task in tasks):
             raise ProtocolError("`tasks` must be strings or integers.")
         if len(turns) not in (0, size) or not all(map(_are_places, turns)):
@@ -35,7 +36,7 @@ class Manner(NamedTuple):
         return cls(next_step, raw, infos, tasks, turns)
 
 
-USUAL = Manner()
+DEFAULT_STEP_OPTIONS = StepOptions()
 
 
 def _are_places(turn: Any) -> bool:

@@ -9,7 +9,8 @@ from rollcast.proto.codec import DTYPES, Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.spaces import Leaves
 
-_BOOL, _FLOAT = DTYPES["|b1"], DTYPES["<f8"]
+_BOOL = DTYPES["|b1"]
+_FLOAT = DTYPES["<f8"]
 
 
 class Step(NamedTuple):
@@ -39,7 +40,8 @@ def join_steps(steps: Sequence[Step]) -> Step:
         return tuple(map(np.concatenate, zip(*filter(None, parts), strict=True)))
 
     reward, terminated, truncated = joined([step[1:4] for step in steps])
-    keys, absent = {key: None for step in steps for key in step.info}, np.full(1, np.nan)
+    keys = {key: None for step in steps for key in step.info}
+    absent = np.full(1, np.nan)
     return Step(
         joined([step.observation for step in steps]),
         reward,

@@ -6,14 +6,14 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from rollcast.runtime.imports import anchored
+from rollcast.runtime.imports import with_absolute_path
 
 T = TypeVar("T")
 
-Several = Annotated[list[T], BeforeValidator(lambda x: [x] if isinstance(x, str | int) else x)]
+OneOrMore = Annotated[list[T], BeforeValidator(lambda x: [x] if isinstance(x, str | int) else x)]
 """A list, which may be typed as its one item."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
-CodeName = Annotated[str, AfterValidator(anchored)]
+CodeName = Annotated[str, AfterValidator(with_absolute_path)]
 """A name that may point into a file, as `file.py:Name` does."""
 
 

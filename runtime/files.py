@@ -35,7 +35,8 @@ def read_json(path: Path) -> dict[str, Any] | None:
 def append_whole(path: Path, text: str) -> None:
     """Add all of `text` or, on a full disk, none of it."""
     with path.open("ab", buffering=0) as file:
-        end, data = file.tell(), text.encode(errors="replace")
+        end = file.tell()
+        data = text.encode(errors="replace")
         if file.write(data) < len(data):
             file.truncate(end)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

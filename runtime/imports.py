@@ -11,19 +11,19 @@ from typing import Any
 
 from rollcast.runtime.errors import RollcastError, suggest
 
-_lent: dict[str, Any] = {}
+_registered_objects: dict[str, Any] = {}
 
 
-def lend(factory: Any) -> str:
+def register_object(factory: Any) -> str:
     """Give a class or function a name that means it within this process."""
     named = getattr(factory, "__qualname__", "").isidentifier()
     name = f"{factory.__module__}:{factory.__qualname__}" if named else "__main__:make_env"
-    _lent[name] = factory
+    _registered_objects[name] = factory
     return name
 
 
-def lent(name: str) -> Any:
-    return _lent.get(name)
+def registered_object(name: str) -> Any:
+    return _registered_objects.get(name)
 
 
 @cache
@@ -64,7 +64,7 @@ def load_object(name: str) -> Any:
     return getattr(module, short)
 
 
-def on_first_use(**modules: str) -> Callable[[str], Any]:
+def lazy_attributes(**modules: str) -> Callable[[str], Any]:
     """Return a package's `__getattr__`, so that importing its other modules stays cheap."""
 
     def get(name: str) -> Any:
@@ -75,7 +75,7 @@ def on_first_use(**modules: str) -> Callable[[str], Any]:
     return get
 
 
-def anchored(name: str) -> str:
+def with_absolute_path(name: str) -> str:
     """Make a file's path absolute, so that a run can be tested from any folder."""
     file, separator, rest = name.strip().partition(".py:")
     return f"{Path(file).expanduser().absolute()}{separator}{rest}" if separator else file

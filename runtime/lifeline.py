@@ -70,7 +70,9 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` as the whole of a `children.Child` process."""
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
-    birth, orphaned, parted = parent.receive(None), threading.Event(), threading.Event()
+    birth = parent.receive(None)
+    orphaned = threading.Event()
+    parted = threading.Event()
     if birth["scratch"]:
         os.environ[_SCRATCH] = birth["scratch"]
 

@@ -43,7 +43,7 @@ def allow_many_files() -> None:
 
 
 @contextmanager
-def polite_threads() -> Iterator[None]:
+def batch_scheduled_threads() -> Iterator[None]:
     """Threads started within get their fair share, but on waking wait for whoever is running."""
     with ExitStack() as stack:
         with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse
@@ -56,7 +56,8 @@ def polite_threads() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. Otherwise each update pays to fault its arrays in anew."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 1 << 30)
         libc.mallopt(mmap_threshold, 32 << 20)

@@ -6,10 +6,16 @@ from typing import Any
 
 from rollcast.runtime.files import check_format, read_json
 
-CONFIG, PROGRESS, SUMMARY = "config.yaml", "progress.csv", "summary.json"
-LOG, FAILURE = "train.log", "failure.txt"
-LIVE, LIVE_FORMAT = "live.json", 1
-STEPS, SECONDS, RETURN = "time/total_timesteps", "time/time_elapsed", "rollout/ep_rew_mean"
+CONFIG = "config.yaml"
+PROGRESS = "progress.csv"
+SUMMARY = "summary.json"
+LOG = "train.log"
+FAILURE = "failure.txt"
+LIVE = "live.json"
+LIVE_FORMAT = 1
+STEPS = "time/total_timesteps"
+SECONDS = "time/time_elapsed"
+RETURN = "rollout/ep_rew_mean"
 """Columns of `progress.csv`."""
 _SILENT_S = 30.0
 

@@ -48,7 +48,8 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
         else:
             usual(lost)
 
-    usual, sys.unraisablehook = sys.unraisablehook, swallowed
+    usual = sys.unraisablehook
+    sys.unraisablehook = swallowed
     try:
         with handling(note):
             yield request

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def loading_for_good() -> Iterator[None]:
+def without_gc_of_imports() -> Iterator[None]:
     """Never collect what exists by the end of this, even at exit.
 
     It must come before users' code, whose open files may be flushed only by that last collection.

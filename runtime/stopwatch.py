@@ -12,7 +12,8 @@ class Stopwatch:
 
     def __init__(self, stage: str = "other", tracing: bool = False) -> None:
         self.tracing = tracing
-        self._stages, self._since = [stage], time.perf_counter()
+        self._stages = [stage]
+        self._since = time.perf_counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._spans: list[Any] = []
 
@@ -38,7 +39,8 @@ class Stopwatch:
         """Return the `seconds` and `spans` since the last call. This process is named ""."""
         self._charge()
         taken = {"seconds": dict(self._seconds), "spans": self._spans}
-        self._seconds, self._spans = defaultdict(float), []
+        self._seconds = defaultdict(float)
+        self._spans = []
         return taken
 
     def _charge(self) -> None:

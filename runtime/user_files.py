@@ -24,21 +24,21 @@ def read_text(file: str | Path, most_bytes: int = 1 << 16) -> str:
     return text
 
 
-def folded(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Return a name without its case or its spaces."""
     return "".join(name.casefold().split())
 
 
 def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
     """Read a JSON object with these keys in any case. Others are kept as they are."""
-    known = {folded(key): key for key in keys}
+    known = {normalized_name(key): key for key in keys}
 
     def by_key(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for typed, value in pairs:
             value = value.strip() if isinstance(value, str) else value
             value = int(value) if isinstance(value, float) and value.is_integer() else value
-            if (key := known.get(folded(typed), typed)) in found and found[key] != value:
+            if (key := known.get(normalized_name(typed), typed)) in found and found[key] != value:
                 raise RollcastError(f"{file}: {key} has two values. Keep one.")
             found[key] = value
         return found
@@ -71,7 +71,9 @@ class Line(NamedTuple):
 
     def column(self, name: str) -> int:
         """For a header."""
-        places = [n for n, cell in enumerate(self.cells) if folded(cell) == folded(name)]
+        places = [
+            n for n, cell in enumerate(self.cells) if normalized_name(cell) == normalized_name(name)
+        ]
         if len(places) != 1:
             raise self.error(
                 f"there must be one column {name!r}, and there are {len(places)}. Name it in this "

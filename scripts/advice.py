@@ -32,20 +32,22 @@ def diagnoses() -> None:
         with trained(settings := f"{_BRIEFLY} {overrides}".split()) as run:
             limit = json.loads(output_of(*ROLLCAST, "profile", str(run), "--json"))["limit"]
             before = summary_of(run)["steps_per_second"]
-        after, advice = speed_of([*settings, *limit["settings"]]), " ".join(limit["settings"])
+        after = speed_of([*settings, *limit["settings"]])
+        advice = " ".join(limit["settings"])
         gain = f"{after:,.0f} ({after / before:.2f}x)"
         table_row(stage, limit["stage"], f"`{advice}`", f"{before:,.0f}", gain)
 
 
 def cost() -> None:
     """Runs differ by more than it costs, so it is counted: a trace has a span for each reading."""
-    watch = Stopwatch()
+    stopwatch = Stopwatch()
     each = min(timeit.repeat("with watch('a'): pass", number=10_000, globals=locals())) / 20_000
     table_row("Workload", "Clock readings a second", "Of one core")
     table_row("---", "--:", "--:")
     for name in COMPOSED:
         with trained([*WORKLOADS[name].settings, "--trace"]) as run:
-            trace, summary = json.loads((run / "trace.json").read_text()), summary_of(run)
+            trace = json.loads((run / "trace.json").read_text())
+            summary = summary_of(run)
         spans = trace["traceEvents"] if isinstance(trace, dict) else trace
         rate = len(spans) / summary["steps"] * summary["steps_per_second"]
         table_row(f"`{name}`", f"{rate:,.0f}", f"{rate * each:.2%}")
@@ -67,11 +69,9 @@ def forecasts() -> None:
             [speed_of([*settings, *words]) for words in layouts.values()] for _ in range(TURNS)
         ]
         speeds = dict(zip(layouts, map(median, zip(*turns, strict=True)), strict=True))
-        ours, forecast, best = (
-            speeds.pop("choice"),
-            result["steps_per_second"],
-            max(speeds, key=speeds.get),
-        )
+        ours = speeds.pop("choice")
+        forecast = result["steps_per_second"]
+        best = max(speeds, key=speeds.get)
         choice = "{envs}, {ranks} ranks, {threads} threads".format_map(result["mapping"])
         figures = f"{forecast:,.0f}", f"{ours:,.0f}", f"{forecast / ours - 1:+.0%}"
         table_row(f"`{name}`", choice, *figures, best, f"{ours / speeds[best]:.0%}")

@@ -39,7 +39,8 @@ Step = Callable[[np.ndarray], object]
 def ours(network: Network, device: str, job: str) -> Step:
     parameters = initial_parameters(network, np.random.default_rng(0))
     backend = load_backend(device, learns=job == "training")
-    model, adam = backend.model(network, parameters), backend.optimizer("adam", parameters)
+    model = backend.model(network, parameters)
+    adam = backend.optimizer("adam", parameters)
 
     def train(x: np.ndarray) -> None:
         (y,), tape = model.forward([x])
@@ -50,8 +51,11 @@ def ours(network: Network, device: str, job: str) -> Step:
 
 
 def plain_torch(network: Network, device: str, job: str) -> Step:
-    (encoder,), (head,) = network.encoders, network.heads
-    layers, channels, width = [], encoder.shape[0], encoder.flat_size
+    (encoder,) = network.encoders
+    (head,) = network.heads
+    layers = []
+    channels = encoder.shape[0]
+    width = encoder.flat_size
     for conv in encoder.convs:
         layers += [nn.Conv2d(channels, conv.channels, conv.kernel, conv.stride), nn.ReLU()]
         channels = conv.channels
@@ -85,7 +89,8 @@ def contenders() -> Iterator[tuple[str, Callable[..., Step], str]]:
 
 def milliseconds(step: Step, network: Network, batch: int) -> float:
     """Images are noise, so the CPU finds no windows that repeat."""
-    (encoder,), rng = network.encoders, np.random.default_rng(0)
+    (encoder,) = network.encoders
+    rng = np.random.default_rng(0)
     x = rng.integers(256, size=(batch, *encoder.shape), dtype=np.uint8)
     x = x if encoder.convs else x / np.float32(256)
     step(x), step(x)

@@ -31,7 +31,8 @@ def time_peer(name: str, *settings: str) -> Timing:
 
 def best_peer_settings(name: str) -> tuple[str, str]:
     """Try each thread count, and a process per environment where a step costs enough for it."""
-    work, cores = WORKLOADS[name], len(usable_cores())
+    work = WORKLOADS[name]
+    cores = len(usable_cores())
     threads = sorted({cores, *(2**power for power in range(cores.bit_length()))})
     vectors = ["dummy", "subprocess"] if work.has_pixels else ["dummy"]
     rounds = str(max(2, work.rounds // 3))
@@ -67,7 +68,8 @@ def main() -> None:
     table_row("Workload", "Stable-Baselines3", *LAYOUTS, "Floor", "Peak MB, peer / Rollcast")
     table_row("---", *["--:"] * (3 + len(LAYOUTS)))
     for name in arguments.workloads or WORKLOADS:
-        settings, turns = best_peer_settings(name), []
+        settings = best_peer_settings(name)
+        turns = []
         for turn in range(arguments.pairs):
             layouts = list(LAYOUTS.values())[: 1 if turn and arguments.quick else None]
             turns.append([time_peer(name, *settings), *(time_rollcast(name, x) for x in layouts)])

@@ -21,7 +21,9 @@ def seconds_for(*command: str) -> float:
 
 def solving() -> None:
     zoo = sys.executable, str(Path(__file__).parent / "support/zoo.py")
-    threads, peers, ours = min("12", key=lambda n: seconds_for(*zoo, "0", n)), [], []
+    threads = min("12", key=lambda n: seconds_for(*zoo, "0", n))
+    peers = []
+    ours = []
     for seed in range(5):
         peers.append(seconds_for(*zoo, str(seed), threads))
         started = time.perf_counter()
@@ -45,7 +47,8 @@ def _watched(settings: Sequence[str]) -> tuple[float, float, float]:
                 own = [
                     n for p, n in sizes.items() if "rollcast.envserver.server.worker" in p.cmdline()
                 ]
-                total, worker = max(total, sum(sizes.values())), max([worker, *own])
+                total = max(total, sum(sizes.values()))
+                worker = max([worker, *own])
             time.sleep(0.25)
         finish(process)
         return 1e6 / summary_of(run)["steps_per_second"], total / 1e6, worker / 1e6

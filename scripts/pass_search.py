@@ -45,11 +45,14 @@ def at_random(env: PassOrdering, task: str) -> dict:
 
 
 def main() -> None:
-    programs, env, rows = Programs(0, None, ()), PassOrdering("instcount"), []
+    programs = Programs(0, None, ())
+    env = PassOrdering("instcount")
+    rows = []
     env.action_space.seed(0)
     table_row("Program", "-Oz", "Random", "Greedy")
     for task in programs.sets["csmith/test"]:
-        start, random = programs.prepare(task)[0].read_bytes(), at_random(env, task)
+        start = programs.prepare(task)[0].read_bytes()
+        random = at_random(env, task)
         counts = random["instruction_count_oz"], random["instruction_count_final"]
         rows.append((*counts, greedy(Optimisation(start))))
         table_row(task, *rows[-1])

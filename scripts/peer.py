@@ -34,7 +34,8 @@ class Stopwatch(BaseCallback):
 
     @property
     def steps_per_second(self) -> float:
-        (first_steps, first_time), (last_steps, last_time) = self.marks[1], self.marks[-1]
+        first_steps, first_time = self.marks[1]
+        last_steps, last_time = self.marks[-1]
         return (last_steps - first_steps) / (last_time - first_time)
 
 
@@ -59,7 +60,8 @@ def main(name: str, threads: str, vector: str, rounds: str = "") -> None:
     work = WORKLOADS[name]
     work = work._replace(rounds=int(rounds or work.rounds))
     torch.set_num_threads(int(threads))
-    env, stopwatch = make_envs(work, vector), Stopwatch()
+    env = make_envs(work, vector)
+    stopwatch = Stopwatch()
     policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
     both = {"batch_size": work.minibatch, "device": "cpu", "seed": 0}
     if work.agent == "dqn":

@@ -10,7 +10,8 @@ from statistics import median
 from matplotlib.figure import Figure
 from support.runs import speed_of, table_row
 
-STEPS_A_WORKER, ROUNDS = 64, 8
+STEPS_A_WORKER = 64
+ROUNDS = 8
 WAITING = f"environment.id={Path(__file__).parent / 'support/waiting_env.py'}:Waiting"
 TITLES = {
     "workers": "Server workers, an environment each",

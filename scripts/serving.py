@@ -19,7 +19,8 @@ from support.runs import ROLLCAST, table_row
 from rollcast.envserver import RemoteVectorEnv
 from rollcast.runtime.machine import usable_cores
 
-TURNS, TURN_S = 7, 2.0
+TURNS = 7
+TURN_S = 2.0
 SPACES = ["Taxi-v4", "CartPole-v1", "Pendulum-v1", "Blackjack-v1"]
 
 
@@ -38,7 +39,8 @@ def served(*words: str) -> Iterator[RemoteVectorEnv]:
 def speed(env: VectorEnv) -> float:
     choices = env.single_action_space.n
     actions = np.random.default_rng(0).integers(choices, size=(1000, env.num_envs))
-    steps, started = 0, time.perf_counter()
+    steps = 0
+    started = time.perf_counter()
     while (seconds := time.perf_counter() - started) < TURN_S:
         env.step(actions[steps % len(actions)])
         steps += 1

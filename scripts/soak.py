@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--every", type=float, default=10, help="seconds between kills (10)")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    seconds, rng = 60 * arguments.minutes, random.Random(arguments.seed)
+    seconds = 60 * arguments.minutes
+    rng = random.Random(arguments.seed)
     settings = [
         *(
             "environment=lunarlander",
@@ -32,11 +33,13 @@ def main() -> None:
         *("training.steps=null", "training.target_return=null", f"training.seconds={seconds}"),
         *("environment.group_size=4", "environment.max_restarts=100000"),
     ]
-    samples, kills = [], dict.fromkeys(VICTIMS, 0)
+    samples = []
+    kills = dict.fromkeys(VICTIMS, 0)
     with training(settings) as (process, run):
         while not (run / "progress.csv").exists() and process.poll() is None:
             time.sleep(0.1)
-        rank, started = psutil.Process(process.pid), time.monotonic()
+        rank = psutil.Process(process.pid)
+        started = time.monotonic()
         for turn in range(1, int(seconds / arguments.every)):
             time.sleep(max(0, started + turn * arguments.every - time.monotonic()))
             with suppress(psutil.Error):
@@ -48,7 +51,8 @@ def main() -> None:
                 victim.kill()
                 kills[kind] += 1
         finish(process)
-        summary, tested = summary_of(run), mean_test_return(run, 100)
+        summary = summary_of(run)
+        tested = mean_test_return(run, 100)
 
     # The first quarter is left out, since buffers are still reaching their size.
     quarter = len(samples) // 4

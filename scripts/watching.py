@@ -36,7 +36,9 @@ def read_like_the_page(url: str, seen: threading.Event, done: threading.Event) -
                 page.getresponse().read()
             page.request("GET", f"/frames?since={since}")
             serials = [frame["serial"] for frame in json.load(page.getresponse()).values()]
-            since, asked, pictures = max([since, *serials]), asked + 1, pictures + len(serials)
+            since = max([since, *serials])
+            asked = asked + 1
+            pictures = pictures + len(serials)
             if pictures:
                 seen.set()
     rates = (count / (time.monotonic() - started) for count in (asked, pictures))
@@ -45,11 +47,9 @@ def read_like_the_page(url: str, seen: threading.Event, done: threading.Event) -
 
 @contextmanager
 def watched(run: Path, stopped: bool) -> Iterator[None]:
-    command, seen, done = (
-        [*ROLLCAST, "viewer", run, f"--fps={FPS}"],
-        threading.Event(),
-        threading.Event(),
-    )
+    command = [*ROLLCAST, "viewer", run, f"--fps={FPS}"]
+    seen = threading.Event()
+    done = threading.Event()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
         url = viewer.stdout.readline().split()[-1]
         (page := threading.Thread(target=read_like_the_page, args=[url, seen, done])).start()
@@ -89,7 +89,8 @@ def speed(run: Path, process: subprocess.Popen, rows: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=5, help="turns that each takes (5)")
-    turns, speeds = parser.parse_args().turns, {viewer: [] for viewer in VIEWERS}
+    turns = parser.parse_args().turns
+    speeds = {viewer: [] for viewer in VIEWERS}
     with training([*WORKLOADS["pong-ppo"].settings, "training.steps=null"]) as (process, run):
         for viewer in VIEWERS * turns:
             with nullcontext() if viewer == "none" else watched(run, viewer == "stopped"):
@@ -97,10 +98,8 @@ def main() -> None:
     table_row("Viewer", "Steps per second", "Of unwatched", "Each turn")
     table_row("---", "--:", "--:", "---")
     for viewer, turns in speeds.items():
-        share, each = (
-            median(map(truediv, turns, speeds["none"])),
-            ", ".join(f"{x:.0f}" for x in turns),
-        )
+        share = median(map(truediv, turns, speeds["none"]))
+        each = ", ".join(f"{x:.0f}" for x in turns)
         table_row(viewer, f"{median(turns):.0f}", f"{share:.0%}", each)
 
 

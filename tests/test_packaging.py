@@ -68,7 +68,8 @@ def test_nothing_heavy_is_imported_indirectly(shell, code, unwanted):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_trains_when_installed_elsewhere(shell, source):
-    copy, venv = shell.folder / "copy", shell.folder / "venv"
+    copy = shell.folder / "copy"
+    venv = shell.folder / "venv"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
     if source == "wheel":
         shell.run("uv", "build", "--wheel", "--out-dir", "dist", copy)

@@ -14,7 +14,7 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.keys import BadKeyError
-from rollcast.proto.previews import Sight, sights_from_message
+from rollcast.proto.previews import Preview, previews_from_message
 from rollcast.runtime.errors import RollcastError
 
 _ANSWER_S = 3.0
@@ -24,7 +24,7 @@ _WORKERS_SHARE = 0.05
 """The most of a worker's time that pictures may take. Costly ones come less often."""
 
 
-class Seat(NamedTuple):
+class ServedGroup(NamedTuple):
     group: int
     size: int
     endpoint: Address
@@ -44,7 +44,7 @@ class Lookout:
     state: str = "connecting"
     """Then idle, serving, gone or refused."""
     problem: RollcastError | None = None
-    seats: list[Seat] = field(default_factory=list)
+    seats: list[ServedGroup] = field(default_factory=list)
 
     def run(self) -> Waiting[None]:
         while True:
@@ -55,7 +55,8 @@ class Lookout:
                         yield from pause_until(time.monotonic() + _WATCH_EVERY_S)
             except RollcastError as error:
                 self.state = "gone" if isinstance(error, NoReplyError) else "refused"
-                self.problem, self.seats = error, []
+                self.problem = error
+                self.seats = []
             wrong_key = isinstance(self.problem, BadKeyError)
             yield from pause_until(time.monotonic() + (_ANSWER_S if wrong_key else _WATCH_EVERY_S))
 
@@ -64,10 +65,13 @@ class Lookout:
         if not all(type(group) is dict for group in groups):
             raise ProtocolError("`groups` must be a list of maps.")
         self.seats = [
-            Seat(seat.field("group", int), seat.field("size", int), endpoint_of(self.address, seat))
+            ServedGroup(
+                seat.field("group", int), seat.field("size", int), endpoint_of(self.address, seat)
+            )
             for seat in (Message("group", group) for group in groups)
         ]
-        self.name, self.problem = reply.field("name", str), None
+        self.name = reply.field("name", str)
+        self.problem = None
         self.state = "serving" if self.seats else "idle"
 
 
@@ -79,7 +83,7 @@ class Order(NamedTuple):
 
 
 def film(
-    seat: Seat, fps: float, order: Callable[[], Order], show: Callable[[int, Sight], None]
+    seat: ServedGroup, fps: float, order: Callable[[], Order], show: Callable[[int, Preview], None]
 ) -> Waiting[None]:
     """Keep `show` up to date with the environments that `order` wants, while it wants any."""
     while True:
@@ -95,17 +99,21 @@ def _keep_looking(
     group: int,
     fps: float,
     order: Callable[[], Order],
-    show: Callable[[int, Sight], None],
+    show: Callable[[int, Preview], None],
 ) -> Waiting[None]:
-    last, seen, due, costs = None, None, time.monotonic(), [0.0]
+    last = None
+    seen = None
+    due = time.monotonic()
+    costs = [0.0]
     while True:
         if (wanted := order()).envs:
             fields = {"group": group, "envs": wanted.envs, "side": wanted.side}
             fields |= {"seen": seen if wanted == last else None, "timeout_s": _HUNG_RENDER_S}
             reply = yield from worker.ask(Message("look", fields), _ANSWER_S, patient=True)
-            for env, sight in zip(wanted.envs, sights_from_message(reply), strict=False):
-                show(env, sight)
-            last, seen = wanted, reply.fields.get("at")
+            for env, preview in zip(wanted.envs, previews_from_message(reply), strict=False):
+                show(env, preview)
+            last = wanted
+            seen = reply.fields.get("at")
             # The lesser of two, since a first picture pays for loading the renderer.
             cost = reply.fields.get("seconds")
             costs = [costs[-1], cost if isinstance(cost, float) and cost > 0 else 0.0]

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from rollcast.envserver.local.pictures import from_jpeg
-from rollcast.proto.previews import Sight
+from rollcast.proto.previews import Preview
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import StopRequest
 from rollcast.viewer.scene import Scene
@@ -18,31 +18,35 @@ from rollcast.viewer.video import Video
 
 log = logging.getLogger(__name__)
 
-_SIDE, _CAPTION, _GAP = 256, 24, 4
-_PAPER, _INK = (13, 16, 23), (225, 230, 240)
+_SIDE = 256
+_CAPTION = 24
+_GAP = 4
+_PAPER = (13, 16, 23)
+_INK = (225, 230, 240)
 _SETTLE_S = 1.5
 """For all of a run's groups to open, since the first frame fixes the grid."""
 _GONE_S = 10.0
 
 
-def mosaic(sights: Sequence[Sight | None], cell: tuple[int, int]) -> np.ndarray:
+def mosaic(previews: Sequence[Preview | None], cell: tuple[int, int]) -> np.ndarray:
     """Lay out JPEG sights, each `cell` (width, height) with its step and return below."""
-    columns, (width, height) = math.ceil(len(sights) ** 0.5), cell
-    across, down = width + _GAP, height + _CAPTION
+    columns = math.ceil(len(previews) ** 0.5)
+    width, height = cell
+    across = width + _GAP
+    down = height + _CAPTION
     sheet = np.empty(
-        (math.ceil(len(sights) / columns) * down + _GAP, columns * across + _GAP, 3), np.uint8
+        (math.ceil(len(previews) / columns) * down + _GAP, columns * across + _GAP, 3), np.uint8
     )
     cv2.rectangle(sheet, (0, 0), sheet.shape[1::-1], _PAPER, cv2.FILLED)
-    for index, sight in enumerate(sights):
-        if sight:
-            top, left = _GAP + index // columns * down, _GAP + index % columns * across
+    for index, preview in enumerate(previews):
+        if preview:
+            top = _GAP + index // columns * down
+            left = _GAP + index % columns * across
             sheet[top : top + height, left : left + width] = cv2.resize(
-                from_jpeg(sight.frames[0]), cell
+                from_jpeg(preview.frames[0]), cell
             )
-            caption, corner = (
-                f"step {sight.length}  return {sight.total:.4g}",
-                (left + 2, top + height + 16),
-            )
+            caption = f"step {preview.length}  return {preview.total:.4g}"
+            corner = (left + 2, top + height + 16)
             cv2.putText(
                 sheet, caption, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.42, _INK, 1, cv2.LINE_AA
             )
@@ -54,7 +58,7 @@ def record(scene: Scene, file: str, seconds: float | None, stop: StopRequest) ->
     with closing(Video(file, scene.fps)) as video:
         names = _wait_for_pictures(scene, stop)
         shape = from_jpeg(
-            next(scene.tiles[n] for n in names if n in scene.tiles).sight.frames[0]
+            next(scene.tiles[n] for n in names if n in scene.tiles).preview.frames[0]
         ).shape
         cell = (
             round(_SIDE * shape[1] / max(shape[:2])) or 1,
@@ -68,7 +72,7 @@ def record(scene: Scene, file: str, seconds: float | None, stop: StopRequest) ->
                 played = now
                 if (at := int((now - started) * scene.fps)) >= video.frames:
                     tiles = map(scene.tiles.get, names)
-                    video.add(mosaic([tile and tile.sight for tile in tiles], cell), at)
+                    video.add(mosaic([tile and tile.preview for tile in tiles], cell), at)
             elif _is_over(scene) or now - played > _GONE_S:
                 break
             scene.turn()
@@ -76,12 +80,14 @@ def record(scene: Scene, file: str, seconds: float | None, stop: StopRequest) ->
 
 
 def _wait_for_pictures(scene: Scene, stop: StopRequest) -> list[str]:
-    started, settled = time.monotonic(), math.inf
+    started = time.monotonic()
+    settled = math.inf
     log.info("Waiting for environments to be played.")
     while not stop.signal:
         scene.want()
         scene.turn()
-        names, now = [tile["id"] for tile in scene.state["tiles"]], time.monotonic()
+        names = [tile["id"] for tile in scene.state["tiles"]]
+        now = time.monotonic()
         if any(name in scene.tiles for name in names):
             if now > (settled := min(settled, now + _SETTLE_S)):
                 return names
@@ -97,7 +103,8 @@ def _is_over(scene: Scene) -> bool:
 
 
 def _why_none_will_come(scene: Scene, overdue: bool) -> str | None:
-    run, servers = scene.state["run"], scene.state["servers"]
+    run = scene.state["run"]
+    servers = scene.state["servers"]
     if run and run["state"] not in ("queued", "running"):
         return "The run has ended. `rollcast test RUN --video FILE.mp4` films its policy."
     if run and run["state"] == "running" and not servers:

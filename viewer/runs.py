@@ -31,7 +31,8 @@ def _exists(path: str) -> bool:
 
 class RunReader:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._curve = folder, _Curve(folder / PROGRESS)
+        self._folder = folder
+        self._curve = _Curve(folder / PROGRESS)
 
     def read(self) -> dict[str, Any]:
         live = read_live(self._folder) or {"servers": [], "ranks": []}
@@ -72,17 +73,23 @@ class _Curve:
         }
 
     def _begin(self, header: bytes = b"") -> None:
-        self._header, self._names = header, _cells(header)
-        self._end, self._last_line = len(header), b""
-        self._rows, self._stride = 0, 1
+        self._header = header
+        self._names = _cells(header)
+        self._end = len(header)
+        self._last_line = b""
+        self._rows = 0
+        self._stride = 1
         self._kept: list[list[float | None]] = []
 
     def _add(self, line: bytes) -> None:
         if self._rows % self._stride == 0:
             self._kept.append(self._point(line))
         if len(self._kept) > _MOST_POINTS:
-            self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._rows, self._end, self._last_line = self._rows + 1, self._end + len(line), line
+            self._kept = self._kept[::2]
+            self._stride = 2 * self._stride
+        self._rows = self._rows + 1
+        self._end = self._end + len(line)
+        self._last_line = line
 
     def _point(self, line: bytes) -> list[float | None]:
         return list(map(self._numbers(line).get, _COLUMNS))

@@ -11,9 +11,9 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Waiting
 from rollcast.proto.keys import BadKeyError
-from rollcast.proto.previews import Sight
+from rollcast.proto.previews import Preview
 from rollcast.runtime.errors import RollcastError
-from rollcast.viewer.cameras import Lookout, Order, Seat, film
+from rollcast.viewer.cameras import Lookout, Order, ServedGroup, film
 from rollcast.viewer.runs import RunReader, reachable
 
 GRID = ""
@@ -26,12 +26,12 @@ _READ_EVERY_S = 1.0
 
 class Tile(NamedTuple):
     serial: int
-    sight: Sight
+    preview: Preview
 
 
 class _Spot(NamedTuple):
     server: int
-    seat: Seat
+    seat: ServedGroup
 
     def number(self, env: int) -> int:
         return self.seat.group * self.seat.size + env
@@ -42,7 +42,9 @@ class _Spot(NamedTuple):
 
 class Scene:
     def __init__(self, subject: Address | RunReader, most_envs: int, fps: float) -> None:
-        self._subject, self._most_envs, self.fps = subject, most_envs, fps
+        self._subject = subject
+        self._most_envs = most_envs
+        self.fps = fps
         self._lookouts: dict[Address, Lookout] = {}
         self._spots: dict[_Spot, list[int]] = {}
         self._tasks: dict[Any, Waiting[None]] = {}
@@ -115,19 +117,21 @@ class Scene:
         if isinstance(self._subject, Address):
             return [(self._subject, self._subject.host)]
         if self._run is None or now >= self._next_read:
-            self._run, self._next_read = self._subject.read(), now + _READ_EVERY_S
+            self._run = self._subject.read()
+            self._next_read = now + _READ_EVERY_S
         return [(reachable(place), place["host"]) for place in self._run["servers"]]
 
     def _order(self, spot: _Spot) -> Order:
-        since, envs = time.monotonic() - _WANTED_FOR_S, self._spots[spot]
+        since = time.monotonic() - _WANTED_FOR_S
+        envs = self._spots[spot]
         enlarged = [env for env in envs if self._wanted.get(spot.tile(env), since) > since]
         if self._wanted.get(GRID, since) <= since:
             return Order(enlarged, _SIDES[1], 1)
         sharers = Counter(other.seat.endpoint for other in self._spots)[spot.seat.endpoint]
         return Order(envs, _SIDES[bool(enlarged)], sharers)
 
-    def _show(self, spot: _Spot, env: int, sight: Sight) -> None:
-        self.tiles[spot.tile(env)] = Tile(next(self._serials), sight)
+    def _show(self, spot: _Spot, env: int, preview: Preview) -> None:
+        self.tiles[spot.tile(env)] = Tile(next(self._serials), preview)
 
 
 def _choose(spots: list[_Spot], most: int) -> dict[_Spot, list[int]]:

@@ -17,7 +17,8 @@ class Video:
     """A file that is already there is replaced only by a whole video."""
 
     def __init__(self, file: str, fps: float) -> None:
-        self._path, self._rate = Path(file).expanduser(), Fraction(fps).limit_denominator(1001)
+        self._path = Path(file).expanduser()
+        self._rate = Fraction(fps).limit_denominator(1001)
         if self._path.suffix.lower() != ".mp4" or self._path.is_dir():
             raise RollcastError(
                 f"A video is written as MP4, so give a file's name such as play.mp4, not {file}."

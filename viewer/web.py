@@ -35,19 +35,20 @@ def _frames(scene: Scene, since: int, focus: str) -> dict[str, Any]:
     return {
         name: {
             "serial": serial,
-            "jpeg": base64.b64encode(sight.frames[0].data).decode(),
-            "rendered": sight.rendered,
-            "step": sight.length,
-            "return": sight.total if math.isfinite(sight.total) else None,
+            "jpeg": base64.b64encode(preview.frames[0].data).decode(),
+            "rendered": preview.rendered,
+            "step": preview.length,
+            "return": preview.total if math.isfinite(preview.total) else None,
         }
-        for name, (serial, sight) in scene.tiles.copy().items()
+        for name, (serial, preview) in scene.tiles.copy().items()
         if serial > since and focus in (GRID, name)
     }
 
 
 class WebServer(ThreadingHTTPServer):
     def __init__(self, scene: Scene, port: int) -> None:
-        self.scene, (self.page, self.policy) = scene, _whole_page()
+        self.scene = scene
+        self.page, self.policy = _whole_page()
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
@@ -75,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         try:
-            url, host = urlsplit(self.path), urlsplit(f"//{self.headers['Host']}").hostname
+            url = urlsplit(self.path)
+            host = urlsplit(f"//{self.headers['Host']}").hostname
             query = dict(parse_qsl(url.query))
             since = int(query.get("since", 0))
         except ValueError:

@@ -53,7 +53,9 @@ class CpuBackend:
 
 class _SharedOut:
     def __init__(self, model: CpuModel, pool: ThreadPoolExecutor, threads: int) -> None:
-        self._model, self._pool, self._threads = model, pool, threads
+        self._model = model
+        self._pool = pool
+        self._threads = threads
 
     def infer(self, inputs: Arrays) -> Arrays:
         return _gather(list(self._pool.map(self._model.infer, self._share(inputs))))

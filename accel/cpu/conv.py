@@ -41,11 +41,13 @@ class _Layer:
     ) -> None:
         self._tensors = weight, bias
         channels_out, kernel, _, channels_in = weight.shape
-        kernel, stride = kernel // tile, stride // tile
+        kernel = kernel // tile
+        stride = stride // tile
         self._tiled = channels_out, kernel, tile, kernel, tile, channels_in
         places = np.arange(math.prod(grid)).reshape(grid)
         windows = sliding_window_view(places, (kernel, kernel))[::stride, ::stride]
-        self.grid, self._places = windows.shape[:2], windows.reshape(-1)
+        self.grid = windows.shape[:2]
+        self._places = windows.reshape(-1)
         self._area = kernel**2
 
     def forward(
@@ -73,7 +75,8 @@ class _Layer:
         weight = self._views(parameters)[0].reshape(len(d_bias), -1)
         d_inputs = np.zeros_like(taped.inputs)
         for block in _blocks(len(d_outputs), _WINDOWS):
-            d_y, ids = d_outputs[block], taped.windows[block].ravel()
+            d_y = d_outputs[block]
+            ids = taped.windows[block].ravel()
             deactivate(d_y, taped.outputs[block], d_bias, RELU)
             d_weight += (d_y.T @ taped.patches(block)).reshape(d_weight.shape)
             if to_inputs:
@@ -89,7 +92,8 @@ class _Layer:
 class ConvStack:
     def __init__(self, encoder: Encoder, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
         start = tensors[0].start
-        self._encoder, self._parameters = encoder, parameters[start : tensors[-1].stop]
+        self._encoder = encoder
+        self._parameters = parameters[start : tensors[-1].stop]
         own = (tensor._replace(start=tensor.start - start) for tensor in tensors)
         # The largest tiles that the first layer's windows are made of.
         self._tile = tile = math.gcd(encoder.convs[0].kernel, encoder.convs[0].stride)
@@ -97,7 +101,8 @@ class ConvStack:
         self._layers: list[_Layer] = []
         for conv in encoder.convs:
             self._layers.append(_Layer(next(own), next(own), conv.stride, tile, grid))
-            tile, grid = 1, self._layers[-1].grid
+            tile = 1
+            grid = self._layers[-1].grid
 
     def infer(self, x: np.ndarray) -> np.ndarray:
         y = np.empty((len(x), self._encoder.flat_size), np.float32)
@@ -125,7 +130,8 @@ class ConvStack:
     def _convolve(self, images: np.ndarray, y: np.ndarray) -> tuple[list[_Taped], np.ndarray]:
         tiles, ids = distinct(_tiles(images, self._tile))
         table = np.multiply(tiles, self._encoder.scale, dtype=np.float32)
-        grid, tapes = ids.reshape(len(images), -1), []
+        grid = ids.reshape(len(images), -1)
+        tapes = []
         for layer in self._layers:
             taped, grid = layer.forward(self._parameters, table, grid)
             tapes.append(taped)

@@ -26,10 +26,12 @@ class DenseStack:
         ]
         self._layers = np.array(rows, np.int64)
         self._parameters = parameters
-        self._units, self._taped = widths[-1], sum(widths[1:])
+        self._units = widths[-1]
+        self._taped = sum(widths[1:])
 
     def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        x, rows = _kernel_input(x), len(x)
+        rows = len(x)
+        x = _kernel_input(x)
         tape = np.empty(rows * self._taped, np.float32)
         kernels.dense_forward(self._parameters, self._layers, x, tape)
         return tape[rows * (self._taped - self._units) :].reshape(rows, self._units), (x, tape)

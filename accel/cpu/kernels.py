@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-LINEAR, TANH, RELU = 0, 1, 2
+LINEAR = 0
+TANH = 1
+RELU = 2
 _SMALL_STACK = 32_768  # parameters
 _CACHE_LINE = 64
 
@@ -59,9 +61,11 @@ def _aligned_copy(values: np.ndarray) -> np.ndarray:
 @njit("f4[::1](f4[::1], i8[:, ::1])", **OPTIONS)
 def _transposed(parameters: np.ndarray, layers: np.ndarray) -> np.ndarray:
     """Return each layer's weights as [units, inputs], in the places that they had."""
-    flipped, at = _aligned(parameters.size), 0
+    flipped = _aligned(parameters.size)
+    at = 0
     for layer in range(layers.shape[0]):
-        width, units = layers[layer, 0], layers[layer, 1]
+        width = layers[layer, 0]
+        units = layers[layer, 1]
         weight = parameters[at : at + width * units].reshape(width, units)
         target = flipped[at : at + width * units].reshape(units, width)
         for unit in range(units):
@@ -91,7 +95,8 @@ def activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
 def deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
     """Take `d_y` back through the activation in place, and add its rows to `d_bias`."""
     for row in range(y.shape[0]):
-        slopes, values = d_y[row], y[row]
+        slopes = d_y[row]
+        values = y[row]
         if activation == TANH:
             for unit in range(values.size):
                 slopes[unit] *= f32(1) - values[unit] * values[unit]
@@ -117,20 +122,27 @@ def _worth_copying(parameters: Any, rows: int) -> bool:
 def dense_forward(
     parameters: np.ndarray, layers: np.ndarray, x: np.ndarray, tape: np.ndarray
 ) -> None:
-    rows, block = x.shape[0], _block_rows(parameters)
+    rows = x.shape[0]
+    block = _block_rows(parameters)
     if _worth_copying(parameters, rows):
         parameters = _aligned_copy(parameters)
     for first in range(0, rows, block):
-        inputs, at, taped = x[first : first + block], 0, 0
+        inputs = x[first : first + block]
+        at = 0
+        taped = 0
         for layer in range(layers.shape[0]):
-            width, units, biases = layers[layer, 0], layers[layer, 1], layers[layer, 3]
+            width = layers[layer, 0]
+            units = layers[layer, 1]
+            biases = layers[layer, 3]
             weight = parameters[at : at + width * units].reshape(width, units)
             at += width * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
             np.dot(inputs, weight, y)
             bias = parameters[at : at + units] if biases else np.zeros(units, np.float32)
             activate(y, bias, layers[layer, 2])
-            inputs, at, taped = y, at + biases, taped + rows * units
+            inputs = y
+            at = at + biases
+            taped = taped + rows * units
 
 
 @njit("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])", **OPTIONS)
@@ -144,15 +156,21 @@ def dense_backward(
     d_x: np.ndarray,
 ) -> None:
     """Overwrite `d_parameters`, and `d_x` unless it has no rows."""
-    rows, block = x.shape[0], _block_rows(parameters)
+    rows = x.shape[0]
+    block = _block_rows(parameters)
     flip = _worth_copying(parameters, rows)
     weights = _transposed(parameters, layers) if flip else parameters
     for first in range(0, rows, block):
         last = min(first + block, rows)
-        d_y, at, taped = d_output[first:last].copy(), parameters.size, tape.size
+        d_y = d_output[first:last].copy()
+        at = parameters.size
+        taped = tape.size
         for layer in range(layers.shape[0] - 1, -1, -1):
-            width, units, biases = layers[layer, 0], layers[layer, 1], layers[layer, 3]
-            at, taped = at - biases - width * units, taped - rows * units
+            width = layers[layer, 0]
+            units = layers[layer, 1]
+            biases = layers[layer, 3]
+            at = at - biases - width * units
+            taped = taped - rows * units
             y = tape[taped : taped + rows * units].reshape(rows, units)[first:last]
             inputs = x[first:last]
             if layer:

@@ -43,7 +43,8 @@ class _Scorer:
     """Applies one stack to each choice's features."""
 
     def __init__(self, stack: DenseStack, shared_width: int) -> None:
-        self._stack, self._shared_width = stack, shared_width
+        self._stack = stack
+        self._shared_width = shared_width
 
     def infer(self, x: np.ndarray) -> np.ndarray:
         return self.forward(x)[0]
@@ -113,7 +114,9 @@ class CpuModel:
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
         encoded = [chain.forward(x) for chain, x in zip(self._encoders, inputs, strict=False)]
-        x, core_tape, more = _join([y for y, _ in encoded]), None, []
+        x = _join([y for y, _ in encoded])
+        core_tape = None
+        more = []
         if self._core:
             x, states, core_tape = self._core.forward(x, *inputs[-2:])
             more = [states]
@@ -147,7 +150,8 @@ class CpuModel:
 
 def _encoder(network: Network, index: int, parameters: np.ndarray) -> _Chain:
     """Loads torch, and each kernel, only for a network that needs it."""
-    encoder, chain = network.encoders[index], _Chain()
+    encoder = network.encoders[index]
+    chain = _Chain()
     if encoder.convs:
         from rollcast.accel.cpu.conv import ConvStack
 
@@ -167,7 +171,9 @@ def _encoder(network: Network, index: int, parameters: np.ndarray) -> _Chain:
 
 
 def _head(network: Network, index: int, parameters: np.ndarray) -> _Chain:
-    head, chain, span = network.heads[index], _Chain(), network.span(f"head.{index}.dense.")
+    head = network.heads[index]
+    chain = _Chain()
+    span = network.span(f"head.{index}.dense.")
     stack = DenseStack(head.scores or network.width, head.layers, parameters[span])
     chain.add(_Scorer(stack, network.width) if head.scores else stack, span)
     if head.constants:

@@ -23,6 +23,8 @@ class Adam:
         self.state["steps"] = np.zeros(1, np.int64)
 
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
-        mean, square, steps = self.state["mean"], self.state["square"], self.state["steps"]
+        mean = self.state["mean"]
+        square = self.state["square"]
+        steps = self.state["steps"]
         steps += 1
         kernels.adam_step(self._parameters, gradient, mean, square, steps[0], lr, scale, EPSILON)

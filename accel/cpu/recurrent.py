@@ -13,7 +13,8 @@ from rollcast.accel.torch_recurrent import unroll
 
 class RecurrentCore:
     def __init__(self, core: Core, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
-        self._core, self._weights = core, views(tensors, parameters)
+        self._core = core
+        self._weights = views(tensors, parameters)
 
     def infer(
         self, x: np.ndarray, state: np.ndarray, first: np.ndarray

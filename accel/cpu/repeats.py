@@ -31,7 +31,9 @@ def _differ(rows: np.ndarray, one: int, other: int) -> bool:
 def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """Number rows in order of first appearance, through a hash table with 2**bits slots."""
     slots = np.full(1 << bits, -1, np.int32)
-    firsts, ids, count = np.empty(len(rows), np.intp), np.empty(len(rows), np.int32), 0
+    firsts = np.empty(len(rows), np.intp)
+    ids = np.empty(len(rows), np.int32)
+    count = 0
     for row in range(len(rows)):
         code = np.uint64(0)
         for column in range(rows.shape[1]):
@@ -40,7 +42,8 @@ def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
         while slots[slot] >= 0 and _differ(rows, row, firsts[slots[slot]]):
             slot = (slot + 1) & (len(slots) - 1)
         if slots[slot] < 0:
-            slots[slot], firsts[count] = count, row
+            slots[slot] = count
+            firsts[count] = row
             count += 1
         ids[row] = slots[slot]
     return firsts[:count], ids
@@ -50,6 +53,7 @@ def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
 def add_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
     """`np.add.at(table, ids, rows)`, many times faster."""
     for row in range(len(ids)):
-        target, source = table[ids[row]], rows[row]
+        target = table[ids[row]]
+        source = rows[row]
         for column in range(len(source)):
             target[column] += source[column]

@@ -9,7 +9,8 @@ from rollcast.accel.tree_shape import tree_shape
 
 class CpuSumTree:
     def __init__(self, size: int, fanout: int) -> None:
-        self._fanout, (self._first_leaf, _) = fanout, tree_shape(size, fanout)
+        self._fanout = fanout
+        self._first_leaf, _ = tree_shape(size, fanout)
         self._nodes = np.zeros(self._first_leaf + size)
 
     @property
@@ -47,7 +48,8 @@ def _descend(
     tree: np.ndarray, fanout: int, first_leaf: int, sums: np.ndarray, found: np.ndarray
 ) -> None:
     for index in range(sums.size):
-        node, rest = 0, sums[index]
+        node = 0
+        rest = sums[index]
         while node < first_leaf:
             first = node = fanout * node + 1
             for child in range(first, min(first + fanout, tree.size)):

@@ -18,7 +18,8 @@ class TorchModels:
     """Keeps what each policy version of a network can share."""
 
     def __init__(self, memory: TorchMemory, capture: Capture | None) -> None:
-        self._memory, self._capture = memory, capture
+        self._memory = memory
+        self._capture = capture
         self._functions: dict[Network, TorchNetwork] = {}
         self._graphs: dict[Network, Graphs] = {}
 
@@ -41,7 +42,8 @@ class CudaBackend(PortableBackend):
         super().__init__(runtime := CudaRuntime(number), learns)
         self._torch = TorchModels(runtime, None if learns else capture_graph)
         # The same seed must give the same weights, and outputs must match the other backends'.
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         if lacking(network, learns=True):

@@ -18,7 +18,8 @@ _MOST_GRAPHS = 4
 
 def capture_graph(run: Callable[[], Tensors]) -> tuple[Callable[[], None], Tensors]:
     """Return what replays `run`, and the tensors that each replay writes."""
-    aside, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    aside = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     aside.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(aside):
         for _ in range(_WARM_UP):
@@ -33,7 +34,9 @@ class Graphs:
     """A graph reads fixed addresses, so weights and inputs are copied to those."""
 
     def __init__(self, memory: TorchMemory, function: TorchNetwork, capture: Capture) -> None:
-        self._memory, self._function, self._capture = memory, function, capture
+        self._memory = memory
+        self._function = function
+        self._capture = capture
         self._flat = memory.empty(function.network.size)
         self._graphs: dict[tuple, tuple[Tensors, Callable[[], None], Tensors]] = {}
 

@@ -24,7 +24,9 @@ def fetched(memory: TorchMemory, tensors: Tensors) -> list[np.ndarray]:
 class TorchModel:
     def __init__(self, memory: TorchMemory, function: TorchNetwork, parameters: np.ndarray) -> None:
         function.network.check(parameters)
-        self._memory, self._function, self._parameters = memory, function, parameters
+        self._memory = memory
+        self._function = function
+        self._parameters = parameters
         buffer, at = memory.mirror(parameters)
         self.flat = buffer[at : at + parameters.size]
 
@@ -33,7 +35,9 @@ class TorchModel:
             return fetched(self._memory, self._function(self.flat, sent(self._memory, inputs)))
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        network, flat, xs = self._function.network, self.flat.detach(), sent(self._memory, inputs)
+        network = self._function.network
+        flat = self.flat.detach()
+        xs = sent(self._memory, inputs)
         vectors = [None if e.convs else x for e, x in zip(network.encoders, xs, strict=False)]
         for leaf in (flat, *(x for x in vectors if x is not None)):
             leaf.requires_grad_()

@@ -16,7 +16,8 @@ class _Template(Template):
 
 
 def project_files(design: Design) -> dict[str, str]:
-    manifest, names = design.manifest, [argument.name for argument in design.manifest.arguments]
+    manifest = design.manifest
+    names = [argument.name for argument in design.manifest.arguments]
     ports = ", ".join(f"GLOBAL {'' if name == 'Out' else 'const '}float *{name}" for name in names)
     policy = describe(manifest.inputs, manifest.heads)
     interfaces = (
@@ -75,15 +76,20 @@ def _filled(name: str, **values: object) -> str:
 
 
 def _layers(design: Design) -> Iterator[str]:
-    number, column, batch = 0, 0, design.manifest.batch
+    number = 0
+    column = 0
+    batch = design.manifest.batch
     for head in design.manifest.heads:
-        reads, width = "In", design.manifest.inputs
+        reads = "In"
+        width = design.manifest.inputs
         for layer in head:
             yield f"\n  float layer{number}[{layer.units} * BATCH];"
             yield f"#pragma HLS ARRAY_PARTITION variable=layer{number} cyclic factor={batch}"
             finish = f"{int(layer.bias)}, {layer.activation.upper()}"
             yield f"  DENSE({reads}, {width}, W{number}, layer{number}, {layer.units}, {finish});"
-            reads, width, number = f"layer{number}", layer.units, number + 1
+            reads = f"layer{number}"
+            width = layer.units
+            number = number + 1
         yield f"  for (int i = 0; i < {width} * BATCH; i++) Out[{column} * BATCH + i] = {reads}[i];"
         column += width
 

@@ -11,12 +11,13 @@ from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.network import Activation, Dense, Encoder, Head, Network
-from rollcast.runtime.config import Section, Several, broken_rule
+from rollcast.runtime.config import OneOrMore, Section, broken_rule
 from rollcast.runtime.files import check_format
 
 FORMAT = 1
 SUFFIX = ".manifest.json"
-_PORT_LAYOUTS, _WEIGHT_LAYOUTS = ("env,feature", "feature,env"), ("input,unit", "unit,input")
+_PORT_LAYOUTS = ("env,feature", "feature,env")
+_WEIGHT_LAYOUTS = ("input,unit", "unit,input")
 
 
 class Layer(Section):
@@ -30,7 +31,7 @@ class Layer(Section):
 
 class Argument(Section):
     name: str
-    holds: Several[str] = Field(min_length=1)
+    holds: OneOrMore[str] = Field(min_length=1)
     """`observations`, `outputs`, or tensors' names in the order that they lie in."""
     layout: Literal["env,feature", "feature,env", "input,unit", "unit,input"]
     """Its two axes, the slower first."""

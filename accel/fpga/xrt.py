@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.user_files import Line, folded, read_lines
+from rollcast.runtime.user_files import Line, normalized_name, read_lines
 
 _MOST_BYTES = 1 << 24
 _TIMES = {"total_ms": "Total Time (ms)", "average_ms": "Average Time (ms)"}
@@ -56,7 +56,7 @@ _MARKUP = "title:", "section:", "column:", "entry:"
 def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
     """Return the rows of `kernels`, `pcie` and `ddr`. A figure that XRT did not have is None."""
     lines = list(read_lines(file, _MOST_BYTES))
-    titles = {folded(title): name for name, (title, _, _) in _SECTIONS.items()}
+    titles = {normalized_name(title): name for name, (title, _, _) in _SECTIONS.items()}
     summary: dict[str, list[dict[str, Any]]] = {name: [] for name in _SECTIONS}
     starts = [(n, titles[key]) for n, line in enumerate(lines) if (key := _title(line)) in titles]
     tables = [(name, list(takewhile(_is_in_a_table, lines[n + 1 :]))) for n, name in starts]
@@ -71,11 +71,11 @@ def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
 
 
 def _title(line: Line) -> str:
-    return folded(line.cells[0]) if len(line.cells) == 1 else ""
+    return normalized_name(line.cells[0]) if len(line.cells) == 1 else ""
 
 
 def _is_in_a_table(line: Line) -> bool:
-    return not (_title(line) or folded(line.cells[0]).startswith(_MARKUP))
+    return not (_title(line) or normalized_name(line.cells[0]).startswith(_MARKUP))
 
 
 def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
@@ -85,9 +85,11 @@ def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
     row: dict[str, Any] = {key: line.text(header.column(name)) for key, name in texts.items()}
     for key, name in numbers.items():
         column = header.column(name)
-        row[key] = None if folded(line.text(column)) == "n/a" else line.amount(column, name)
+        row[key] = (
+            None if normalized_name(line.text(column)) == "n/a" else line.amount(column, name)
+        )
     if directions := _DIRECTIONS.get(section):
-        if folded(row["direction"]) not in directions:
+        if normalized_name(row["direction"]) not in directions:
             raise line.error(f"Transfer Type is {row['direction']!r:.40}. Write READ or WRITE.")
-        row["direction"] = directions[folded(row["direction"])]
+        row["direction"] = directions[normalized_name(row["direction"])]
     return row

@@ -16,7 +16,9 @@ class BitstreamBackend:
     """It has one buffer for each argument, and one policy's weights in them at a time."""
 
     def __init__(self, runtime: OpenClRuntime, binary: Path) -> None:
-        self.runtime, self.times, self._binary = runtime, runtime.times, binary
+        self.runtime = runtime
+        self.times = runtime.times
+        self._binary = binary
         self.manifest = manifest = read_manifest(binary)
         try:
             program = cl.Program(runtime.context, [runtime.device.handle], [binary.read_bytes()])
@@ -55,12 +57,14 @@ class BitstreamBackend:
 
     def run(self, model: "_BitstreamModel", x: np.ndarray) -> np.ndarray:
         """Take up to a batch of rows, and return all the heads' outputs side by side."""
-        manifest, runtime = self.manifest, self.runtime
+        manifest = self.manifest
+        runtime = self.runtime
         if self._loaded is not model:
             for argument in manifest.weights:
                 runtime.write(self._buffers[argument.name], model.packed(argument))
             self._loaded = model
-        into, out_of = manifest.port("observations"), manifest.port("outputs")
+        into = manifest.port("observations")
+        out_of = manifest.port("outputs")
         padded = np.zeros((manifest.batch, manifest.inputs), np.float32, order=into.order)
         padded[: len(x)] = x
         runtime.write(self._buffers[into.name], padded.ravel("K"))
@@ -76,7 +80,9 @@ class BitstreamBackend:
 
 class _BitstreamModel:
     def __init__(self, backend: BitstreamBackend, network: Network, parameters: np.ndarray) -> None:
-        self._backend, self._network, self._parameters = backend, network, parameters
+        self._backend = backend
+        self._network = network
+        self._parameters = parameters
         self._manifest: Manifest = backend.manifest
         self._edges = np.cumsum([head.layers[-1].units for head in network.heads])[:-1]
         self.forward = self.backward = backend._only_acts
@@ -89,7 +95,8 @@ class _BitstreamModel:
         return np.concatenate([argument.arranged(named[name]) for name in argument.holds])
 
     def infer(self, inputs: Arrays) -> Arrays:
-        (x,), batch = inputs, self._manifest.batch
+        (x,) = inputs
+        batch = self._manifest.batch
         parts = [
             self._backend.run(self, x[first : first + batch]) for first in range(0, len(x), batch)
         ]

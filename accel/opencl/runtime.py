@@ -17,7 +17,8 @@ _SCALARS: dict[type, Any] = {int: np.int32, float: np.float32}
 class OpenClRuntime(Runtime):
     def __init__(self, device: Device) -> None:
         super().__init__(device.name)
-        self.device, self.context = device, cl.Context([device.handle])
+        self.device = device
+        self.context = cl.Context([device.handle])
         profiled = cl.command_queue_properties.PROFILING_ENABLE
         self.queue = cl.CommandQueue(self.context, properties=profiled)
         self.pool = MemoryPool(ImmediateAllocator(self.queue))

@@ -18,7 +18,9 @@ from rollcast.accel.portable.sum_tree import PortableSumTree
 
 class PortableBackend:
     def __init__(self, runtime: Runtime, learns: bool) -> None:
-        self.runtime, self._learns, self.times = runtime, learns, runtime.times
+        self.runtime = runtime
+        self._learns = learns
+        self.times = runtime.times
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         if what := lacking(network, self._learns):
@@ -36,7 +38,9 @@ class PortableBackend:
         return PortableSumTree(self.runtime, size, fanout)
 
     def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
-        to, of, size = self.runtime.mirror(target), self.runtime.mirror(source), target.size
+        to = self.runtime.mirror(target)
+        of = self.runtime.mirror(source)
+        size = target.size
         self.runtime.for_each(
             "combine", size, size, *to, size, 1.0 - share, *of, size, float(share)
         )
@@ -50,7 +54,9 @@ class PortableBackend:
 
 class _Optimizer:
     def __init__(self, runtime: Runtime, kind: OptimizerKind, parameters: np.ndarray) -> None:
-        self._run, self._kind, self._weights = runtime, kind, runtime.mirror(parameters)
+        self._run = runtime
+        self._kind = kind
+        self._weights = runtime.mirror(parameters)
         names = ("mean", "square") if kind == "adam" else ("square",)
         self.state = {name: np.zeros_like(parameters) for name in names}
         self._moments = [runtime.mirror(self.state[name])[0] for name in reversed(names)]
@@ -58,9 +64,11 @@ class _Optimizer:
 
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
         self.state["steps"] += 1
-        more, steps = [], int(self.state["steps"][0])
+        more = []
+        steps = int(self.state["steps"][0])
         if self._kind == "adam":
-            lr, more = lr / (1 - 0.9**steps), [1 / (1 - 0.999**steps)]
+            lr = lr / (1 - 0.9**steps)
+            more = [1 / (1 - 0.999**steps)]
         descent = self._run.send(gradient), float(scale), float(lr), EPSILON
         self._run.for_each(
             self._kind, gradient.size, *self._weights, *descent, *self._moments, *more

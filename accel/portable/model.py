@@ -26,7 +26,9 @@ def lacking(network: Network, learns: bool) -> str | None:
 class PortableModel:
     def __init__(self, runtime: Runtime, network: Network, parameters: np.ndarray) -> None:
         network.check(parameters)
-        self._run, self._network, self._parameters = runtime, network, parameters
+        self._run = runtime
+        self._network = network
+        self._parameters = parameters
         self._weights, self._base = runtime.mirror(parameters)
         self._encoders = [
             self._dense(f"encoder.{n}", e.layers) for n, e in enumerate(network.encoders)
@@ -42,11 +44,14 @@ class PortableModel:
         return self.forward(inputs)[0]
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        run, network, rows = self._run, self._network, len(inputs[0])
+        run = self._run
+        network = self._network
+        rows = len(inputs[0])
         encoded = [
             layers.forward(self._enter(n, inputs[n])) for n, layers in enumerate(self._encoders)
         ]
-        shared, headed = self._join([tape[-1] for tape in encoded]), []
+        shared = self._join([tape[-1] for tape in encoded])
+        headed = []
         for head, layers in zip(network.heads, self._heads, strict=True):
             x = shared
             if head.scores:
@@ -64,8 +69,12 @@ class PortableModel:
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
     ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        run, network, (encoded, headed) = self._run, self._network, tape
-        gradient, rows, width = run.empty(network.size), len(d_outputs[0]), network.width
+        run = self._run
+        network = self._network
+        encoded, headed = tape
+        gradient = run.empty(network.size)
+        rows = len(d_outputs[0])
+        width = network.width
         go_on = to_inputs or any(encoder.layers for encoder in network.encoders)
         d_shared = run.send(np.zeros(rows * width)) if go_on else None
         for head, layers, taped, d_y in zip(
@@ -81,7 +90,8 @@ class PortableModel:
         for layers, taped, column in zip(
             self._encoders if go_on else (), encoded, self._columns, strict=False
         ):
-            d_y, own = run.empty(rows * taped[-1].width), taped[-1].width
+            d_y = run.empty(rows * taped[-1].width)
+            own = taped[-1].width
             run.for_each("combine", rows * own, own, d_y, 0, own, 0.0, d_shared, column, width, 1.0)
             d_x = layers.backward(taped, d_y, gradient, to_inputs)
             if to_inputs:
@@ -103,7 +113,8 @@ class PortableModel:
     def _join(self, parts: list[Matrix]) -> Matrix:
         if len(parts) == 1:
             return parts[0]
-        rows, width = parts[0].rows, self._network.width
+        rows = parts[0].rows
+        width = self._network.width
         joined: Buffer = self._run.empty(rows * width)
         for (x, _, own), column in zip(parts, self._columns, strict=False):
             self._run.for_each(

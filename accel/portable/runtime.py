@@ -12,7 +12,9 @@ from rollcast.accel.backend import DeviceError
 SOURCE = Path(__file__).with_name("kernels.cl")
 Buffer = Any
 
-_LANES, _TILE, _LINE = 8, 32, 64
+_LANES = 8
+_TILE = 32
+_LINE = 64
 _MOST_ELEMENTS = 2**31 - 2**16
 """The kernels index by 32-bit integers."""
 

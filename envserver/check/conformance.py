@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envserver.check.random_play import outside_its_space, random_action
-from rollcast.envserver.client.servers import ask_server, endpoint_of, survey
+from rollcast.envserver.client.servers import ask_server, endpoint_of, query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered
 from rollcast.proto.connection import Connection, wait_for
@@ -28,17 +28,18 @@ def _expect(holds: Any, otherwise: str) -> None:
         raise RollcastError(otherwise)
 
 
-class Suite:
+class ConformanceSuite:
     """Each check opens the group at a new epoch, so one that fails does not fail the rest."""
 
     def __init__(self, address: Address, timeout_s: float, stack: ExitStack) -> None:
-        (self.offer,) = survey([address], min(timeout_s, 5.0))
-        self._timeout_s, self._stack, self._run = timeout_s, stack, secrets.token_hex(8)
-        self._size, self._epoch = min(2, self.offer.capacity), 0
-        self._leaves, self._rng = (
-            self.offer.description.observation_leaves,
-            np.random.default_rng(0),
-        )
+        (self.offer,) = query_servers([address], min(timeout_s, 5.0))
+        self._timeout_s = timeout_s
+        self._stack = stack
+        self._run = secrets.token_hex(8)
+        self._size = min(2, self.offer.capacity)
+        self._epoch = 0
+        self._leaves = self.offer.description.observation_leaves
+        self._rng = np.random.default_rng(0)
         self._server = self._worker = stack.enter_context(closing(Connection(address)))
         wait_for(ask_server(self._server, Message("hold", {"run": self._run}), min(timeout_s, 5.0)))
         stack.callback(self._release)
@@ -56,7 +57,7 @@ class Suite:
             yield verdict[0], str(check.__doc__), verdict[1]
 
     def _checks(self) -> list[Callable[[], None]]:
-        return [getattr(self, name) for name in vars(Suite) if name.startswith("check_")]
+        return [getattr(self, name) for name in vars(ConformanceSuite) if name.startswith("check_")]
 
     def check_unknown(self) -> None:
         """Unknown fields are ignored, and unknown requests refused."""
@@ -151,7 +152,9 @@ class Suite:
         raise NotOfferedError(f"No episode ended in {_MOST_STEPS:,} steps.")
 
     def _begin(self, **fields: Any) -> Message:
-        self._epoch, self._seq, self._next_step = self._epoch + 1, 0, bool(fields)
+        self._epoch = self._epoch + 1
+        self._seq = 0
+        self._next_step = bool(fields)
         seat = {"run": self._run, "group": 0, "epoch": self._epoch, "size": self._size}
         endpoint = endpoint_of(
             self.offer.address, self._ask(self._server, Message("open", seat), "opened")

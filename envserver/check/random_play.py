@@ -13,10 +13,11 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves, category_counts
 
-_FOR_S, _MOST_STEPS = 2.0, 2000
+_FOR_S = 2.0
+_MOST_STEPS = 2000
 
 
-class Trial(NamedTuple):
+class RandomPlayReport(NamedTuple):
     description: Description
     steps: int
     steps_per_second: float
@@ -26,17 +27,22 @@ class Trial(NamedTuple):
     outside: str
 
 
-def try_out(recipe: Recipe) -> Trial:
-    description, rng = describe(recipe), np.random.default_rng(0)
-    actions, returns, seconds = list[Leaves](), list[float](), 0.0
+def play_randomly(recipe: Recipe) -> RandomPlayReport:
+    description = describe(recipe)
+    rng = np.random.default_rng(0)
+    actions = list[Leaves]()
+    returns = list[float]()
+    seconds = 0.0
     with closing(make_group(recipe, 1)) as group:
         seen = group.reset([0])
         outside = outside_its_space(description.observation_leaves, seen)
         prints = [_fingerprint(seen)]
         while seconds < _FOR_S and len(actions) < _MOST_STEPS:
             actions.append(random_action(description, seen, rng))
-            started, step = time.perf_counter(), group.step(actions[-1])
-            seconds, seen = seconds + time.perf_counter() - started, step.observation
+            started = time.perf_counter()
+            step = group.step(actions[-1])
+            seconds = seconds + time.perf_counter() - started
+            seen = step.observation
             for leaves in filter(None, (seen, step.final_observation)):
                 outside = outside or outside_its_space(description.observation_leaves, leaves)
             prints.append(_fingerprint([*seen, *step[1:4]]))
@@ -50,12 +56,15 @@ def try_out(recipe: Recipe) -> Trial:
                 != prints[number]
             ):
                 differs_at = number
-    return Trial(description, len(actions), len(actions) / seconds, returns, differs_at, outside)
+    return RandomPlayReport(
+        description, len(actions), len(actions) / seconds, returns, differs_at, outside
+    )
 
 
 def random_action(description: Description, seen: Leaves, rng: np.random.Generator) -> Leaves:
     """One for each row of `seen`, among those that its mask allows."""
-    rows, action = len(seen[0]), []
+    rows = len(seen[0])
+    action = []
     for space in map(deepcopy, description.action_leaves):
         space.seed(int(rng.integers(2**31)))
         masks: list[Any] = [None] * rows

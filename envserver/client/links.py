@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from rollcast.envserver.client.servers import Holds, ask_server, endpoint_of
+from rollcast.envserver.client.servers import ServerHolds, ask_server, endpoint_of
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
@@ -19,10 +19,10 @@ from rollcast.proto.codec import Message, numbered, under
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.plain import to_plain
-from rollcast.proto.previews import MAX_SIDE, MAX_SIGHTS, sights_from_message
+from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_from_message
 from rollcast.proto.sockets import RefusalError
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step, read_infos, read_leaves, step_from_message
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import set_watchdog
@@ -52,13 +52,14 @@ class InlineLink:
         self,
         recipe: Recipe,
         size: int,
-        manner: Manner = USUAL,
+        step_options: StepOptions = DEFAULT_STEP_OPTIONS,
         step_timeout_s: float = 0.0,
-        watch: Stopwatch | None = None,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
         """A timeout ends the whole process, so only a supervised one should give it."""
-        self._group = make_group(recipe, size, manner)
-        self._timeout_s, self._watch = step_timeout_s, watch or Stopwatch()
+        self._group = make_group(recipe, size, step_options)
+        self._timeout_s = step_timeout_s
+        self._stopwatch = stopwatch or Stopwatch()
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
@@ -79,7 +80,7 @@ class InlineLink:
         if self._timeout_s:
             set_watchdog(self._timeout_s)
         try:
-            with self._watch("environment"):
+            with self._stopwatch("environment"):
                 return call(argument)
         finally:
             if self._timeout_s:
@@ -96,8 +97,8 @@ class ServedLink:
     size: int
     connect_timeout_s: float
     step_timeout_s: float
-    manner: Manner = USUAL
-    watch: Stopwatch = field(default_factory=Stopwatch)
+    step_options: StepOptions = DEFAULT_STEP_OPTIONS
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     infos: list[dict] = field(default_factory=list)
     """Those of the latest reset, if the manner asks for them."""
     _worker: Connection | None = None
@@ -106,11 +107,11 @@ class ServedLink:
     def reset(
         self, seeds: Sequence[int | None], options: dict | None = None, seq: int = 0
     ) -> Waiting[Leaves]:
-        fields = {"seeds": seeds, **self.manner.to_fields()}
+        fields = {"seeds": seeds, **self.step_options.to_fields()}
         if options is not None:
             fields["options"] = to_plain(options)
         reply = yield from self._ask(Message("reset", fields), seq)
-        if self.manner.next_step and not reply.fields.get("next_step"):
+        if self.step_options.next_step and not reply.fields.get("next_step"):
             raise RollcastError(
                 f"{self.server} resets only within a step. Ask for AutoresetMode.SAME_STEP."
             )
@@ -120,19 +121,19 @@ class ServedLink:
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
         reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
         leaves = self.description.observation_leaves
-        return step_from_message(reply, leaves, self.size, self.manner.next_step)
+        return step_from_message(reply, leaves, self.size, self.step_options.next_step)
 
     def film(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.local.pictures import from_jpeg  # it loads OpenCV
 
         reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
-        return [from_jpeg(sight.frames[0]) for sight in sights_from_message(reply)]
+        return [from_jpeg(preview.frames[0]) for preview in previews_from_message(reply)]
 
     def pictures(self) -> Waiting[list[np.ndarray]]:
         """Return each environment's [H, W, 3] bytes, with nothing lost to compression."""
         pictures: list[np.ndarray] = []
-        for first in range(0, self.size, MAX_SIGHTS):
-            envs = list(range(first, min(first + MAX_SIGHTS, self.size)))
+        for first in range(0, self.size, MAX_PREVIEWS):
+            envs = list(range(first, min(first + MAX_PREVIEWS, self.size)))
             reply = yield from self._ask(
                 Message("look", {"envs": envs, "side": MAX_SIDE, "exact": True}), 0
             )
@@ -142,7 +143,8 @@ class ServedLink:
     def renew(self) -> None:
         """Have the next reset open the group afresh."""
         self.close()
-        self.epoch, self._worker = self.epoch + 1, None
+        self.epoch = self.epoch + 1
+        self._worker = None
 
     def close(self) -> None:
         if self._worker:
@@ -160,9 +162,10 @@ class ServedLink:
             "timeout_s": self.step_timeout_s,
             **message.fields,
         }
-        if self.watch.tracing:
+        if self.stopwatch.tracing:
             fields["traced"] = True
-        request, asked = Message(message.kind, fields, message.arrays), time.monotonic()
+        request = Message(message.kind, fields, message.arrays)
+        asked = time.monotonic()
         try:
             reply = yield from self._worker.ask(
                 request, self.step_timeout_s + _WATCHDOG_HEAD_START_S
@@ -186,7 +189,7 @@ class ServedLink:
                 ) from None
             raise
         if type(seconds := reply.fields.get("seconds")) is float and 0 <= seconds < math.inf:
-            self.watch.add("served", seconds, self._lane, reply.fields.get("began"))
+            self.stopwatch.add("served", seconds, self._lane, reply.fields.get("began"))
         return reply
 
     def _open(self) -> Waiting[Address]:
@@ -207,8 +210,9 @@ def hold_for_one_group(
     server: Address, description: Description, environment: EnvironmentConfig, stack: ExitStack
 ) -> Callable[..., ServedLink]:
     """Take a server outside any run. Return what makes its link from a size, manner and watch."""
-    run, patience_s = secrets.token_hex(8), environment.patience_s
-    stack.enter_context(closing(Holds([server], run, patience_s)))
+    run = secrets.token_hex(8)
+    patience_s = environment.patience_s
+    stack.enter_context(closing(ServerHolds([server], run, patience_s)))
 
     def link(size: int, *how: Any) -> ServedLink:
         timeouts = patience_s, environment.step_timeout_s

@@ -13,12 +13,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from rollcast.envserver.client.links import ServedLink
-from rollcast.envserver.client.servers import Holds, Offer, survey
+from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import wait_for_all
 from rollcast.proto.frame_stack import push_frame, stack_frames
 from rollcast.proto.spaces import Leaves, batch_of_one, first_of, flatten, unflatten
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step, join_steps
 from rollcast.runtime.errors import RollcastError
 
@@ -30,7 +30,7 @@ _MODES = {
 }
 
 
-def group_sizes(offers: Sequence[Offer], count: int) -> list[tuple[Offer, int]]:
+def group_sizes(offers: Sequence[ServerInfo], count: int) -> list[tuple[ServerInfo, int]]:
     """Return a group for each worker, with the servers filled in proportion to what they offer."""
     if not 0 < count <= (capacity := sum(offer.capacity for offer in offers)):
         raise RollcastError(
@@ -68,7 +68,7 @@ class RemoteVectorEnv(VectorEnv):
         ]
         if not servers or len(set(servers)) < len(servers):
             raise RollcastError("Give one or more addresses, each once.")
-        offers = survey(servers, connect_timeout_s)
+        offers = query_servers(servers, connect_timeout_s)
         self._description = description = offers[0].description
         self.num_envs = sum(offer.capacity for offer in offers) if num_envs is None else num_envs
         self.render_mode = render_mode
@@ -77,15 +77,16 @@ class RemoteVectorEnv(VectorEnv):
             "render_modes": ["rgb_array"],
             "render_fps": description.fps,
         }
-        self.single_observation_space, self.single_action_space = (
-            description.stacked_space,
-            description.action_space,
-        )
+        self.single_observation_space = description.stacked_space
+        self.single_action_space = description.action_space
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
 
-        groups, run = group_sizes(offers, self.num_envs), secrets.token_hex(8)
-        self._manner = Manner(next_step=mode is AutoresetMode.NEXT_STEP, raw=True, infos=True)
+        groups = group_sizes(offers, self.num_envs)
+        run = secrets.token_hex(8)
+        self._step_options = StepOptions(
+            next_step=mode is AutoresetMode.NEXT_STEP, raw=True, infos=True
+        )
         self._links = [
             ServedLink(
                 offer.address,
@@ -96,7 +97,7 @@ class RemoteVectorEnv(VectorEnv):
                 size,
                 connect_timeout_s,
                 step_timeout_s,
-                self._manner,
+                self._step_options,
             )
             for group, (offer, size) in enumerate(groups)
         ]
@@ -104,12 +105,16 @@ class RemoteVectorEnv(VectorEnv):
         self._rows = [slice(end - size, end) for end, (_, size) in zip(ends, groups, strict=True)]
         stack = ExitStack()
         stack.enter_context(
-            closing(Holds(list({link.server for link in self._links}), run, connect_timeout_s))
+            closing(
+                ServerHolds(list({link.server for link in self._links}), run, connect_timeout_s)
+            )
         )
         for link in self._links:
             stack.callback(link.close)
         self._release = weakref.finalize(self, stack.close)
-        self._seq, self._envs, self._sound = -1, np.arange(self.num_envs), True
+        self._seq = -1
+        self._envs = np.arange(self.num_envs)
+        self._sound = True
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -135,7 +140,8 @@ class RemoteVectorEnv(VectorEnv):
         )
         frames = [np.concatenate(leaves) for leaves in zip(*parts, strict=True)]
         self._rings = [np.repeat(leaf[None], self._description.stack, axis=0) for leaf in frames]
-        self._age, self._ended = np.zeros(self.num_envs, int), np.zeros(self.num_envs, bool)
+        self._age = np.zeros(self.num_envs, int)
+        self._ended = np.zeros(self.num_envs, bool)
         infos = [info for link in self._links for info in link.infos or [{}] * link.size]
         return self._tree(self._stacks()), self._batched(infos)
 
@@ -148,10 +154,13 @@ class RemoteVectorEnv(VectorEnv):
         ]
         steps = self._ask(requests)
         step = steps[0] if len(steps) == 1 else join_steps(steps)
-        ended, infos = step.terminated | step.truncated, list(step.infos) or [{}] * self.num_envs
+        ended = step.terminated | step.truncated
+        infos = list(step.infos) or [{}] * self.num_envs
         if step.final_observation:
             infos = self._with_finals(step, ended, infos)
-        self._age = np.where(self._ended if self._manner.next_step else ended, 0, self._age + 1)
+        self._age = np.where(
+            self._ended if self._step_options.next_step else ended, 0, self._age + 1
+        )
         self._ended = ended
         for ring, frame in zip(self._rings, step.observation, strict=True):
             ring[self._seq % len(ring)] = frame
@@ -183,7 +192,8 @@ class RemoteVectorEnv(VectorEnv):
         self._require_open()
         self._sound = False  # some groups may step, and others not
         replies = wait_for_all(requests)
-        self._seq, self._sound = self._seq + 1, True
+        self._seq = self._seq + 1
+        self._sound = True
         return replies
 
     def _action_leaves(self, actions: Any) -> Leaves:
@@ -203,7 +213,8 @@ class RemoteVectorEnv(VectorEnv):
         return leaves
 
     def _stacks(self, seq: int | None = None) -> list[np.ndarray]:
-        depth, row = self._description.stack, self._seq if seq is None else seq
+        depth = self._description.stack
+        row = self._seq if seq is None else seq
         return [stack_frames(ring, row, self._envs, self._age, depth) for ring in self._rings]
 
     def _tree(self, stacks: Sequence[np.ndarray], row: Any = slice(None)) -> Any:
@@ -226,7 +237,8 @@ class RemoteVectorEnv(VectorEnv):
             columns = {key: [info[key] for info in infos] for key in infos[0]}
             if all({*map(type, values)} in _NUMBERS for values in columns.values()):
                 for key, values in columns.items():
-                    batch[key], batch[f"_{key}"] = np.array(values), np.ones(len(infos), bool)
+                    batch[key] = np.array(values)
+                    batch[f"_{key}"] = np.ones(len(infos), bool)
                 return batch
         for env, info in enumerate(infos):
             if info:
@@ -242,12 +254,11 @@ class RemoteEnv(gym.Env):
         self._vector = vector = _Unbatched(
             address, 1, autoreset_mode=AutoresetMode.NEXT_STEP, **options
         )
-        self.observation_space, self.action_space = (
-            vector.single_observation_space,
-            vector.single_action_space,
-        )
+        self.observation_space = vector.single_observation_space
+        self.action_space = vector.single_action_space
         self.metadata = {key: vector.metadata[key] for key in ("render_modes", "render_fps")}
-        self.render_mode, self._over = vector.render_mode, True
+        self.render_mode = vector.render_mode
+        self._over = True
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

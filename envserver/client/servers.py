@@ -13,14 +13,15 @@ from rollcast.proto.description import Description
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 
-_RENEW_S, _ANSWER_S = 0.5, 2.0
+_RENEW_S = 0.5
+_ANSWER_S = 2.0
 
 
 class UnreachableError(RollcastError):
     """A server that is not there, or not free."""
 
 
-class Offer(NamedTuple):
+class ServerInfo(NamedTuple):
     address: Address
     description: Description
     capacity: int
@@ -51,7 +52,7 @@ def ask_server(server: Connection, message: Message, timeout_s: float) -> Waitin
         yield server.socket
 
 
-def survey(addresses: Sequence[Address], timeout_s: float) -> list[Offer]:
+def query_servers(addresses: Sequence[Address], timeout_s: float) -> list[ServerInfo]:
     """Return what each server offers, having checked that one policy can play them all."""
     offers = []
     for address in addresses:
@@ -65,7 +66,7 @@ def survey(addresses: Sequence[Address], timeout_s: float) -> list[Offer]:
                 f"{address} did not answer as an env server does. {error} Give the address that "
                 "`envserver` printed."
             ) from None
-        offers.append(Offer(address, description, *sizes))
+        offers.append(ServerInfo(address, description, *sizes))
         if description.interface != offers[0].description.interface:
             raise RollcastError(
                 f"The servers' spaces differ.\n  {addresses[0]} serves {offers[0].description}\n"
@@ -84,13 +85,14 @@ def endpoint_of(server: Address, given: Message) -> Address:
     return server
 
 
-class Holds:
+class ServerHolds:
     """Keeps other runs off these servers, by heartbeats that stop if this process dies."""
 
     def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float) -> None:
-        self._run, self._done = run, threading.Event()
+        self._run = run
+        self._done = threading.Event()
         self._hearts: list[threading.Thread] = []
-        self.heard: dict[str, float] = {}
+        self.last_heard: dict[str, float] = {}
         """When each server last confirmed the hold."""
         try:
             for address in addresses:
@@ -115,7 +117,7 @@ class Holds:
             with suppress(RollcastError), closing(Connection(address)) as server:
                 while not self._done.is_set():
                     wait_for(server.ask(Message("hold", {"run": self._run}), _ANSWER_S))
-                    self.heard[str(address)] = time.monotonic()
+                    self.last_heard[str(address)] = time.monotonic()
                     self._done.wait(_RENEW_S)
                 wait_for(server.ask(Message("release", {"run": self._run}), _ANSWER_S))
             self._done.wait(_RENEW_S)

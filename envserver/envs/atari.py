@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.recipe import Recipe
 
 _FRAME_SKIP = 4
@@ -23,7 +23,7 @@ def is_atari(spec: EnvSpec) -> bool:
     return spec.entry_point == "ale_py.env:AtariEnv"
 
 
-def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
+def atari_source(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
     kwargs = spec.kwargs | recipe.kwargs
     preprocess = kwargs.pop("preprocess", kwargs.get("obs_type") != "ram")
 
@@ -32,7 +32,7 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
         return gym.make(spec.id, disable_env_checker=True, **kwargs, **more)
 
     if not preprocess:
-        return Source(lambda: recipe.limit(raw()))
+        return EnvConstructors(lambda: recipe.limit(raw()))
 
     del kwargs["frameskip"]
     skip = recipe.kwargs.get("frameskip", _FRAME_SKIP)
@@ -60,7 +60,9 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> Source:
         return _SingleFrames(games)
 
     native = kwargs.keys() <= _NATIVE_ARGUMENTS and not recipe.max_episode_steps
-    return Source(scalar, vector if native else None, stack, clip_reward, life_loss_terminates)
+    return EnvConstructors(
+        scalar, vector if native else None, stack, clip_reward, life_loss_terminates
+    )
 
 
 def _quieten() -> None:

@@ -7,7 +7,8 @@ import numpy as np
 
 _COURT = slice(35, 195, 2), slice(None, None, 2), 0
 _BACKGROUND = 0, 109, 144
-_UP, _DOWN = 2, 3
+_UP = 2
+_DOWN = 3
 
 
 class FrameDifferences(gym.Wrapper):

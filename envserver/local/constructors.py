@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvConstructors:
     scalar: Callable[[], gym.Env]
     vector: Callable[[int], VectorEnv] | None = None
     stack: int = 1

@@ -8,14 +8,16 @@ from rollcast.envserver.local.isolation import IsolatedGroup
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import mask_size
-from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.runtime.errors import RollcastError
 
 AnyGroup = Group | IsolatedGroup
 
 
-def make_group(recipe: Recipe, size: int, manner: Manner = USUAL) -> AnyGroup:
-    return (IsolatedGroup if recipe.isolate else Group)(recipe, size, manner)
+def make_group(
+    recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
+) -> AnyGroup:
+    return (IsolatedGroup if recipe.isolate else Group)(recipe, size, step_options)
 
 
 def describe(recipe: Recipe) -> Description:

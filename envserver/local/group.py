@@ -8,17 +8,17 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
-from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, as_batch
 from rollcast.envserver.local.resolve import resolve
 from rollcast.envserver.local.scalar import ScalarBatch
-from rollcast.envserver.local.tasks import Tasked, list_tasks
+from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
-from rollcast.proto.previews import Sight
+from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves, leaf_spaces
-from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
@@ -27,16 +27,21 @@ _FEW = 64
 
 
 class Group:
-    def __init__(self, recipe: Recipe, size: int, manner: Manner = USUAL) -> None:
-        self._recipe, self._source, self._next_step = recipe, resolve(recipe), manner.next_step
-        if manner.raw or manner.next_step:
+    def __init__(
+        self, recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
+    ) -> None:
+        self._recipe = recipe
+        self._source = resolve(recipe)
+        self._next_step = step_options.next_step
+        if step_options.raw or step_options.next_step:
             self._source = replace(self._source, clip_reward=False, life_loss_terminates=False)
-        self._batch, self._stack = _make_batch(self._source, recipe, size, manner)
+        self._batch, self._stack = _make_batch(self._source, recipe, size, step_options)
         self.infos: list[dict] = []
         """Those of the latest reset."""
         self.action_leaves = leaf_spaces(self._batch.observer.action_space)
         self._returns = np.zeros(size)
-        self._steps, self._began = 0, np.zeros(size, np.int64)
+        self._steps = 0
+        self._began = np.zeros(size, np.int64)
         self._lives = np.zeros(size)
         self._observation: Leaves = ()
         self._renders = recipe.renders
@@ -77,16 +82,17 @@ class Group:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._source.life_loss_terminates else step
 
-    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
+    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         """An environment that cannot render is shown by its observation."""
         from rollcast.envserver.local.pictures import picture_of  # it loads OpenCV
 
-        spaces, sights = self._batch.observer.leaves, []
+        spaces = self._batch.observer.leaves
+        previews = []
         for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
             frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
             so_far = max(0, self._steps - int(self._began[env])), float(self._returns[env])
-            sights.append(Sight(frames, bool(footage), *so_far))
-        return sights
+            previews.append(Preview(frames, bool(footage), *so_far))
+        return previews
 
     def close(self) -> None:
         self._batch.close()
@@ -102,7 +108,8 @@ class Group:
 
     def _end_episode(self, env: int) -> tuple[int, float, int]:
         episode = env, self._returns.item(env), self._steps - self._began.item(env)
-        self._returns[env], self._began[env] = 0, self._steps + self._next_step
+        self._returns[env] = 0
+        self._began[env] = self._steps + self._next_step
         return episode
 
     def _end_lost_lives(self, step: Step) -> Step:
@@ -122,27 +129,30 @@ class Group:
 
 
 def _make_batch(
-    source: Source, recipe: Recipe, size: int, manner: Manner
+    source: EnvConstructors, recipe: Recipe, size: int, step_options: StepOptions
 ) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
-    may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or manner.tasks)
-    may_be_native &= source.seeds_apart or not manner.raw
-    if may_be_native and source.vector and (batch := as_batch(source.vector(size), manner)):
+    may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or step_options.tasks)
+    may_be_native &= source.seeds_apart or not step_options.raw
+    if may_be_native and source.vector and (batch := as_batch(source.vector(size), step_options)):
         return batch, source.stack
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
-    envs, stack = [], source.stack
+    envs = []
+    stack = source.stack
     for _ in range(size):
         env = source.scalar()
         for wrap in wrappers:
             env = wrap(env)
         # Taking this wrapper off, and declaring its depth, sends each frame only once.
         if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
-            stack, env = env.stack_size, env.env
+            stack = env.stack_size
+            env = env.env
         envs.append(env)
-    if manner.tasks:
-        tasks, turns = list_tasks(envs[0], manner.tasks), manner.turns or [()] * size
-        envs = [Tasked(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
-    return ScalarBatch(envs, manner), stack
+    if step_options.tasks:
+        tasks = list_tasks(envs[0], step_options.tasks)
+        turns = step_options.turns or [()] * size
+        envs = [TaskWrapper(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+    return ScalarBatch(envs, step_options), stack
 
 
 def _require_finite(what: str, arrays: Leaves) -> None:

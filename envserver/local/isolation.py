@@ -20,9 +20,9 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, decode, encode, numbered, under
 from rollcast.proto.description import Description
 from rollcast.proto.plain import from_plain, to_plain
-from rollcast.proto.previews import Sight
+from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.lifeline import (
@@ -35,11 +35,13 @@ from rollcast.runtime.lifeline import (
 
 
 class IsolatedGroup:
-    def __init__(self, recipe: Recipe, size: int, manner: Manner) -> None:
+    def __init__(self, recipe: Recipe, size: int, step_options: StepOptions) -> None:
         alone = asdict(replace(recipe, isolate=False, vectorize="scalar"))
-        self._next_step = manner.next_step
+        self._next_step = step_options.next_step
         self.infos: list[dict] = []
-        manners = [manner._replace(turns=manner.turns[env : env + 1]) for env in range(size)]
+        manners = [
+            step_options._replace(turns=step_options.turns[env : env + 1]) for env in range(size)
+        ]
         self._folders = [
             tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
             for _ in range(size)
@@ -73,12 +75,13 @@ class IsolatedGroup:
             env: Message("step", {}, numbered("action", [leaf[env : env + 1] for leaf in action]))
             for env in range(len(self._children))
         }
-        leaves, replies = self.description.observation_leaves, self._ask(requests)
+        leaves = self.description.observation_leaves
+        replies = self._ask(requests)
         return join_steps([step_from_message(r, leaves, 1, self._next_step) for r in replies])
 
-    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Sight]:
+    def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         replies = self._ask(dict.fromkeys(envs, Message("look", {"every_frame": every_frame})))
-        return [Sight(list(reply.arrays.values()), *reply.fields["rest"]) for reply in replies]
+        return [Preview(list(reply.arrays.values()), *reply.fields["rest"]) for reply in replies]
 
     def close(self) -> None:
         stop_children(self._children)
@@ -109,13 +112,14 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
     sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
     os.chdir(spec["folder"])
     os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
-    recipe, manner = Recipe(**spec["recipe"]), Manner(*spec["manner"])
+    recipe = Recipe(**spec["recipe"])
+    step_options = StepOptions(*spec["manner"])
     with ExitStack() as stack:
         group = None
         while True:
             order = parent.receive(None)
             set_watchdog(order["watchdog_s"])
-            group = group or stack.enter_context(closing(Group(recipe, 1, manner)))
+            group = group or stack.enter_context(closing(Group(recipe, 1, step_options)))
             reply = _answer(group, _message(order))
             set_watchdog(0)
             parent.send(_document(reply))

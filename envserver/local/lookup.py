@@ -10,14 +10,14 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.runtime.errors import RollcastError, nearest, suggest
-from rollcast.runtime.imports import lent, load_module
+from rollcast.runtime.imports import load_module, registered_object
 
 _FORMS = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
 
 
 def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     """Return the registered environment, or the class or function, that `name` means."""
-    if factory := lent(name):
+    if factory := registered_object(name):
         return factory
     module_name, _, short = name.rpartition(":")
     if module_name == "__main__":

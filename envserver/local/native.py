@@ -13,10 +13,10 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rollcast.envserver.local.observations import Observer
+from rollcast.envserver.local.observations import ObservationReader
 from rollcast.envserver.local.render import Footage, render_vector
 from rollcast.proto.spaces import Leaves, batch_of_one, first_of, unflatten
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 
 _GYMNASIUMS = (SyncVectorEnv, AsyncVectorEnv)
@@ -25,17 +25,17 @@ Restart = Callable[[np.ndarray], tuple[Any, dict[str, Any]]]
 """Resets the environments in a mask, and returns what `reset` does. Only those rows are read."""
 
 
-def as_batch(env: VectorEnv, manner: Manner) -> "NativeBatch | None":
+def as_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch | None":
     """Return `env` as a batch, or close it if it has no way to reset when it should."""
     env = _with_safe_endings(env)
     mode = _autoreset_mode(env)
     by_mask = type(env) in _GYMNASIUMS or getattr(env, "takes_reset_mask", False)
-    if mode is (AutoresetMode.NEXT_STEP if manner.next_step else AutoresetMode.SAME_STEP):
-        return NativeBatch(env, None, manner)
+    if mode is (AutoresetMode.NEXT_STEP if step_options.next_step else AutoresetMode.SAME_STEP):
+        return NativeBatch(env, None, step_options)
     if type(env) is CartPoleVectorEnv:
-        return NativeBatch(env, partial(_restart_cartpoles, env), manner)
-    if not manner.next_step and (mode is AutoresetMode.DISABLED or by_mask):
-        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}), manner)
+        return NativeBatch(env, partial(_restart_cartpoles, env), step_options)
+    if not step_options.next_step and (mode is AutoresetMode.DISABLED or by_mask):
+        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}), step_options)
     env.close()
     return None
 
@@ -63,16 +63,18 @@ def _restart_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]
 
 
 class NativeBatch:
-    def __init__(self, env: VectorEnv, restart: Restart | None, manner: Manner) -> None:
-        self._env, self._restart, self._manner = env, restart, manner
+    def __init__(self, env: VectorEnv, restart: Restart | None, step_options: StepOptions) -> None:
+        self._env = env
+        self._restart = restart
+        self._step_options = step_options
         self.task_sets: dict[str, int] = {}
         self.metadata = env.metadata
-        self.observer = Observer(env.single_observation_space, env.single_action_space)
+        self.observer = ObservationReader(env.single_observation_space, env.single_action_space)
 
     def reset(self, seeds: Sequence[Any], options: dict | None) -> tuple[Leaves, list[dict]]:
         """Every vector environment takes one seed to count up from. Not all take a list."""
         counting = None in seeds or list(seeds) == list(range(seeds[0], seeds[0] + len(seeds)))
-        seed: Any = list(seeds) if self._manner.raw and not counting else seeds[0]
+        seed: Any = list(seeds) if self._step_options.raw and not counting else seeds[0]
         seen, info = self._env.reset(seed=seed, **({} if options is None else {"options": options}))
         self.observer.look_for_mask(info)
         return self._copy(seen, info), self._infos(info)
@@ -80,20 +82,25 @@ class NativeBatch:
     def step(self, action: Leaves) -> Step:
         choices = unflatten(self.observer.action_space, map(np.array, action))
         seen, reward, terminated, truncated, info = self._env.step(choices)
-        observation, numbers = self._copy(seen, info), self._numbers(info)
+        observation = self._copy(seen, info)
+        numbers = self._numbers(info)
         reward = np.array(reward, np.float64)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        terminated = np.array(terminated, bool)
+        truncated = np.array(truncated, bool)
         ended = terminated | truncated
         (rows,) = ended.nonzero()  # quicker to index by than the mask
         final: Leaves = ()
-        infos, restarted = self._infos(info), []
-        if self._manner.next_step or not len(rows):
+        infos = self._infos(info)
+        restarted = []
+        if self._step_options.next_step or not len(rows):
             pass
         elif self._restart is None:
             final = self._final_observation(info, rows)
-            restarted, lasts = infos, self._infos(info.get("final_info", {}))
+            restarted = infos
+            lasts = self._infos(info.get("final_info", {}))
             infos = [lasts[env] if ended[env] else own for env, own in enumerate(infos)]
-            last, absent = self._numbers(info.get("final_info", {})), np.nan
+            last = self._numbers(info.get("final_info", {}))
+            absent = np.nan
             numbers = {
                 key: np.where(ended, last.get(key, absent), numbers.get(key, absent))
                 for key in numbers | last
@@ -117,7 +124,7 @@ class NativeBatch:
         self._env.close()
 
     def _infos(self, info: dict[str, Any]) -> list[dict[str, Any]]:
-        if not self._manner.infos:
+        if not self._step_options.infos:
             return []
         own = {key: x for key, x in info.items() if key not in ("final_obs", "final_info")}
         if own and all(self._is_column(key, value) for key, value in own.items()):
@@ -173,7 +180,8 @@ class SingleEnv(gym.Env):
         batch = batch_of_one(self.action_space, action)
         seen, reward, terminated, truncated, info = self._vector.step(batch)
         if "final_obs" in info and (terminated[0] or truncated[0]):
-            seen, info = info["final_obs"], info.get("final_info", {})
+            seen = info["final_obs"]
+            info = info.get("final_info", {})
         return first_of(seen), reward[0], terminated[0], truncated[0], _info_of(0, info)
 
     def render(self) -> Any:

@@ -9,9 +9,10 @@ from rollcast.proto.spaces import MASK_KEY, category_counts, flatten, leaf_space
 from rollcast.runtime.errors import RollcastError
 
 
-class Observer:
+class ObservationReader:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
         self.leaves = leaf_spaces(observation_space)
         self.masked = False
         self.plain_shape = (
@@ -27,7 +28,8 @@ class Observer:
     def look_for_mask(self, info: dict[str, Any]) -> None:
         """Call with the `info` of a reset. No space says whether there will be a mask."""
         if MASK_KEY in info and mask_size(self.action_space) and not self.masked:
-            self.masked, self.plain_shape = True, None
+            self.masked = True
+            self.plain_shape = None
             self.leaves.append(spaces.MultiBinary(mask_size(self.action_space)))
 
     def __call__(

@@ -8,10 +8,14 @@ import numpy as np
 
 from rollcast.proto.codec import ProtocolError
 
-_WIDTH, _HEIGHT = 320, 240
+_WIDTH = 320
+_HEIGHT = 240
 _MOST_BARS = 12
 _SMALLEST_IMAGE = 8
-_PAPER, _BAR, _AXIS, _INK = (20, 24, 33), (86, 182, 255), (70, 78, 95), (225, 230, 240)
+_PAPER = (20, 24, 33)
+_BAR = (86, 182, 255)
+_AXIS = (70, 78, 95)
+_INK = (225, 230, 240)
 
 
 def picture_of(leaves: Sequence[np.ndarray], spaces: Sequence[Any]) -> np.ndarray:
@@ -66,11 +70,15 @@ def _stretched(values: np.ndarray) -> np.ndarray:
 
 def _bars(numbers: np.ndarray) -> np.ndarray:
     picture = np.full((_HEIGHT, _WIDTH, 3), _PAPER, np.uint8)
-    pitch, zero, reach = min(40, (_HEIGHT - 12) // max(1, len(numbers))), 205, 100
-    top, largest = (_HEIGHT - pitch * len(numbers)) // 2, np.abs(numbers).max(initial=1)
+    pitch = min(40, (_HEIGHT - 12) // max(1, len(numbers)))
+    zero = 205
+    reach = 100
+    top = (_HEIGHT - pitch * len(numbers)) // 2
+    largest = np.abs(numbers).max(initial=1)
     cv2.line(picture, (zero, top), (zero, _HEIGHT - top), _AXIS)
     for index, number in enumerate(numbers):
-        middle, end = top + pitch * index + pitch // 2, zero + round(reach * number / largest)
+        middle = top + pitch * index + pitch // 2
+        end = zero + round(reach * number / largest)
         cv2.rectangle(picture, (zero, middle - pitch // 3), (end, middle + pitch // 3), _BAR, -1)
         font = cv2.FONT_HERSHEY_SIMPLEX
         cv2.putText(picture, f"{number:.3g}", (12, middle + 5), font, 0.5, _INK, 1, cv2.LINE_AA)

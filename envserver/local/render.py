@@ -25,7 +25,9 @@ def render_vector(vector: Any, envs: Sequence[int]) -> list[Footage]:
     if isinstance(vector.unwrapped, SyncVectorEnv):
         return [render(vector.unwrapped.envs[env]) for env in envs]
     if type(vector) is CartPoleVectorEnv:  # its own `render` draws every one of them
-        twin, footage, states = CartPoleEnv(), [], np.asarray(vector.state)
+        twin = CartPoleEnv()
+        footage = []
+        states = np.asarray(vector.state)
         for env in envs:
             twin.state = states[:, env]
             footage.append(render(twin))
@@ -35,7 +37,8 @@ def render_vector(vector: Any, envs: Sequence[int]) -> list[Footage]:
 
 
 def _in_rgb_mode(env: Any) -> Any:
-    core, mode = env.unwrapped, env.unwrapped.render_mode
+    core = env.unwrapped
+    mode = env.unwrapped.render_mode
     if mode == "rgb_array":
         return env.render()
     if mode is not None or "rgb_array" not in core.metadata.get("render_modes", ()):

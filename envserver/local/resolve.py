@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 
 from rollcast.envserver.envs.atari import atari_source, is_atari
 from rollcast.envserver.envs.tetris import ROM_IDS
-from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_environment
 from rollcast.envserver.local.native import SingleEnv
 from rollcast.envserver.recipe import Recipe
@@ -19,7 +19,7 @@ from rollcast.runtime.errors import RollcastError
 gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
 
 
-def resolve(recipe: Recipe) -> Source:
+def resolve(recipe: Recipe) -> EnvConstructors:
     if game := ROM_IDS.fullmatch(recipe.id):
         from rollcast.envserver.envs.tetris.pixels import tetris_source  # it loads OpenCV
 
@@ -37,17 +37,17 @@ def resolve(recipe: Recipe) -> Source:
         return gym.make_vec(found, size, "vector_entry_point", **kwargs)
 
     if found.entry_point is None:
-        return Source(lambda: SingleEnv(vector(1)), vector)
+        return EnvConstructors(lambda: SingleEnv(vector(1)), vector)
 
     def scalar() -> gym.Env:
         # By id, since Gymnasium takes a spec's own wrappers and checker over these arguments.
         return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
 
     has_vector = found.vector_entry_point is not None and not found.additional_wrappers
-    return Source(scalar, vector if has_vector else None, seeds_apart=False)
+    return EnvConstructors(scalar, vector if has_vector else None, seeds_apart=False)
 
 
-def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
+def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructors:
     """A class or function makes a vector environment if it takes `num_envs`."""
     takes_count = "num_envs" in inspect.signature(factory).parameters
 
@@ -70,4 +70,4 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> Source:
             ) from None
         return recipe.limit(env)
 
-    return Source(scalar, vector if takes_count and not recipe.max_episode_steps else None)
+    return EnvConstructors(scalar, vector if takes_count and not recipe.max_episode_steps else None)

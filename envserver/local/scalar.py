@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rollcast.envserver.local.observations import Observer
+from rollcast.envserver.local.observations import ObservationReader
 from rollcast.envserver.local.render import Footage, render
 from rollcast.envserver.local.tasks import task_sets_of
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
@@ -21,13 +21,14 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 class ScalarBatch:
     """Copies each observation at once, since an environment may reuse its array."""
 
-    def __init__(self, envs: Sequence[gym.Env], manner: Manner) -> None:
-        self._envs, self._manner = envs, manner
+    def __init__(self, envs: Sequence[gym.Env], step_options: StepOptions) -> None:
+        self._envs = envs
+        self._step_options = step_options
         self._ended: set[int] = set()
         """Those that the next step will reset."""
         self.task_sets = {name: len(tasks) for name, tasks in task_sets_of(envs[0]).items()}
         self.action_space = envs[0].action_space
-        self.observer = Observer(envs[0].observation_space, self.action_space)
+        self.observer = ObservationReader(envs[0].observation_space, self.action_space)
         self.metadata = envs[0].metadata
         self._discrete = [
             isinstance(x, gym.spaces.Discrete) for x in leaf_spaces(self.action_space)
@@ -36,7 +37,8 @@ class ScalarBatch:
 
     def reset(self, seeds: Sequence[int | None], options: dict | None) -> tuple[Leaves, list[dict]]:
         observation: Leaves = ()
-        infos, self._ended = [], set()
+        infos = []
+        self._ended = set()
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             seen, info = _reset(env, seed, options)
             infos.append(dict(info))
@@ -48,17 +50,22 @@ class ScalarBatch:
 
     def step(self, action: Leaves) -> Step:
         size = len(self._envs)
-        observation, ended = self._empty(), 0
+        observation = self._empty()
+        ended = 0
         final: Leaves = ()
         reward = np.empty(size)
-        terminated, truncated = np.empty(size, bool), np.empty(size, bool)
+        terminated = np.empty(size, bool)
+        truncated = np.empty(size, bool)
         numbers: dict[str, np.ndarray] = {}
         infos: list[dict] = []
         reset_infos: list[dict] = []
         for index, (env, choice) in enumerate(zip(self._envs, self._split(action), strict=True)):
             if index in self._ended:
                 self._ended.remove(index)
-                (seen, info), reward[index], terminal, cut_short = _reset(env), 0, False, False
+                seen, info = _reset(env)
+                reward[index] = 0
+                terminal = False
+                cut_short = False
             else:
                 stepped = env.step(choice)
                 try:
@@ -70,15 +77,16 @@ class ScalarBatch:
                         "truncated, info), as Gymnasium's, with one number for the reward. It "
                         f"returned {stepped!r:.200}"
                     ) from None
-            terminated[index], truncated[index] = terminal, cut_short
-            if self._manner.infos:
+            terminated[index] = terminal
+            truncated[index] = cut_short
+            if self._step_options.infos:
                 infos.append(_snapshot(info))
             for key, value in info.items():
                 if isinstance(value, NUMBERS):
                     if str(key) not in numbers:
                         numbers[str(key)] = np.full(size, np.nan)
                     numbers[str(key)][index] = value
-            if (terminal or cut_short) and self._manner.next_step:
+            if (terminal or cut_short) and self._step_options.next_step:
                 self._ended.add(index)
             elif terminal or cut_short:
                 final = final or self._empty()

@@ -40,14 +40,15 @@ def list_tasks(env: gym.Env, wanted: Sequence[str | int]) -> list[Any]:
     return tasks
 
 
-class Tasked(gym.Wrapper):
+class TaskWrapper(gym.Wrapper):
     """Plays the tasks at the places in `turn`, over and over, or else draws them by the seed."""
 
     def __init__(self, env: gym.Env, tasks: Sequence[Any], turn: Sequence[int]) -> None:
         super().__init__(env)
         if turn and max(turn) >= len(tasks):
             raise RollcastError(f"There are {len(tasks)} tasks, so none is at place {max(turn)}.")
-        self._tasks, self._turn = tasks, turn
+        self._tasks = tasks
+        self._turn = turn
         self._places = self._order(0)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:

@@ -18,7 +18,7 @@ class _Seat:
     epoch: int
 
 
-class Roster:
+class GroupAllocator:
     """Times are monotonic seconds."""
 
     def __init__(self, capacity: int, workers: int) -> None:
@@ -33,12 +33,14 @@ class Roster:
         if run != self.run:
             if self.run is not None and now - self._heard < CONTESTED_HOLD_S:
                 raise RefusalError("busy", "Another run holds this server.")
-            self.run, self._seats = run, {}
+            self.run = run
+            self._seats = {}
         self._heard = now
 
     def release(self, run: str) -> None:
         if run == self.run:
-            self.run, self._seats = None, {}
+            self.run = None
+            self._seats = {}
 
     def expire(self, now: float) -> None:
         if self.run is not None and now - self._heard > IDLE_HOLD_S:

@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server.allocator import Roster
+from rollcast.envserver.server.allocator import GroupAllocator
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.sockets import Listener, Request, error_reply
@@ -41,7 +41,7 @@ def serve(
         description = pool.start(workers)
         ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
-        _Front(listener, pool, Roster(capacity, workers), Message("welcome", welcome)).run()
+        _Front(listener, pool, GroupAllocator(capacity, workers), Message("welcome", welcome)).run()
 
 
 class _Workers:
@@ -50,7 +50,10 @@ class _Workers:
     def __init__(
         self, recipe: Recipe, folder: Path, binds: Sequence[Address], ports: range
     ) -> None:
-        self._recipe, self._folder, self._binds, self._ports = recipe, folder, binds, ports
+        self._recipe = recipe
+        self._folder = folder
+        self._binds = binds
+        self._ports = ports
         self.children: dict[int, Child] = {}
         self.endpoints: dict[int, dict[str, Any]] = {}
         """The `path` and `port` of each that is up."""
@@ -108,8 +111,13 @@ class _Workers:
 
 
 class _Front:
-    def __init__(self, listener: Listener, pool: _Workers, roster: Roster, welcome: Message):
-        self._listener, self._pool, self._roster, self._welcome = listener, pool, roster, welcome
+    def __init__(
+        self, listener: Listener, pool: _Workers, allocator: GroupAllocator, welcome: Message
+    ):
+        self._listener = listener
+        self._pool = pool
+        self._allocator = allocator
+        self._welcome = welcome
         self._name = welcome.fields["description"]["name"]
         self._served: str | None = None
 
@@ -122,7 +130,8 @@ class _Front:
                 poller.register(child.channel.fileno(), zmq.POLLIN)
             poller.poll(1000)
             self._pool.check()
-            requests, postponed = [*postponed, *iter(self._listener.receive, None)], []
+            requests = [*postponed, *iter(self._listener.receive, None)]
+            postponed = []
             for request in requests:
                 try:
                     reply = self._answer(request.message)
@@ -132,7 +141,7 @@ class _Front:
                     postponed.append(request)
                 else:
                     self._listener.reply(request, reply)
-            self._roster.expire(time.monotonic())
+            self._allocator.expire(time.monotonic())
             self._follow_run()
 
     def _answer(self, request: Message) -> Message | None:
@@ -141,10 +150,10 @@ class _Front:
             case "hello":
                 return self._welcome
             case "hold":
-                self._roster.hold(request.field("run", str), time.monotonic())
+                self._allocator.hold(request.field("run", str), time.monotonic())
                 return Message("held")
             case "release":
-                self._roster.release(request.field("run", str))
+                self._allocator.release(request.field("run", str))
                 return Message("released")
             case "open":
                 return self._open(request)
@@ -157,9 +166,9 @@ class _Front:
     def _open(self, request: Message) -> Message | None:
         run = request.field("run", str)
         seat = {name: request.field(name, int) for name in ("group", "epoch", "size")}
-        self._roster.hold(run, time.monotonic())
+        self._allocator.hold(run, time.monotonic())
         self._follow_run()
-        worker = self._roster.seat(**seat)
+        worker = self._allocator.seat(**seat)
         if (endpoint := self._pool.endpoints.get(worker)) is None:
             return None
         self._pool.children[worker].channel.send({"admit": {"run": run, **seat}})
@@ -168,14 +177,14 @@ class _Front:
     def _groups(self) -> list[dict[str, Any]]:
         return [
             {"group": group, "size": size, **endpoint}
-            for group, size, worker in self._roster.seated
+            for group, size, worker in self._allocator.seated
             if (endpoint := self._pool.endpoints.get(worker))
         ]
 
     def _follow_run(self) -> None:
         """Close the last run's environments when the hold changes hands."""
-        if self._served != self._roster.run:
-            self._served = self._roster.run
+        if self._served != self._allocator.run:
+            self._served = self._allocator.run
             log.info("Serving a run." if self._served else "Free for the next run.")
             for child in self._pool.children.values():
                 child.channel.send({"clear": True})

@@ -40,7 +40,8 @@ class Session:
     def __init__(self, recipe: Recipe, capacity: int) -> None:
         if ROM_IDS.fullmatch(recipe.id):
             recipe = replace(recipe, kwargs=_WHOLE_FRAMES | recipe.kwargs)
-        self._recipe, self._capacity = replace(recipe, vectorize="scalar"), capacity
+        self._recipe = replace(recipe, vectorize="scalar")
+        self._capacity = capacity
         self._description = description = describe(self._recipe)
         self._actions: Any = description.action_space
         seen: Any = description.observation_space
@@ -79,7 +80,8 @@ class Session:
     def close(self) -> None:
         if self._group:
             self._group.close()
-        self._group, self._stacks = None, np.empty(0)
+        self._group = None
+        self._stacks = np.empty(0)
 
     def _make(self, name: Any, count: int) -> dict[str, Any]:
         self.close()
@@ -89,7 +91,8 @@ class Session:
             )
         if name != self._recipe.id:  # a trainer has its id compiled in, and it may be long retired
             log.warning("The client asked for %.80r. It is served %s.", name, self._recipe.id)
-        self._group, self._count = make_group(self._recipe, count), count
+        self._group = make_group(self._recipe, count)
+        self._count = count
         return {"result": "OK"}
 
     def _info(self) -> dict[str, Any]:
@@ -108,7 +111,8 @@ class Session:
             space, "start", 0
         )
         step = group.step((action.astype(space.dtype),))
-        done, frames = step.terminated | step.truncated, step.observation[0]
+        done = step.terminated | step.truncated
+        frames = step.observation[0]
         self._stacks = push_frame(self._stacks, frames)
         self._stacks[done] = frames[done, None]
         reward = step.reward[:, None].tolist()
@@ -141,7 +145,8 @@ def serve_cpprl(
             # A PAIR ignores for good a client that came before the last had gone, so each gets a
             # new socket. Ending its context frees the port.
             with zmq.Context() as context, new_socket(zmq.PAIR, context) as socket:
-                socket.maxmsgsize, socket.sndtimeo = MAX_HEADER_BYTES, 1000
+                socket.maxmsgsize = MAX_HEADER_BYTES
+                socket.sndtimeo = 1000
                 with socket.get_monitor_socket(_COMINGS_AND_GOINGS) as events:
                     address = bind(socket, address)
                     if not turn:
@@ -153,7 +158,8 @@ def serve_cpprl(
 
 def _serve_one(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
     """Return when the first client to connect has gone."""
-    client, greeted = None, False
+    client = None
+    greeted = False
     while True:
         readable, _, _ = zmq.select([events, socket], [], [], 0.5)
         if events in readable:

@@ -12,9 +12,9 @@ from rollcast.envserver.local.factory import AnyGroup, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
-from rollcast.proto.previews import MAX_SIDE, MAX_SIGHTS, sights_to_message
+from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_to_message
 from rollcast.proto.sockets import RefusalError
-from rollcast.proto.step_options import USUAL, Manner
+from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import read_leaves, step_to_message
 from rollcast.runtime.errors import RollcastError
 
@@ -26,12 +26,12 @@ class _Slot:
     epoch: int
     size: int
     group: AnyGroup | None = None
-    manner: Manner = USUAL
+    step_options: StepOptions = DEFAULT_STEP_OPTIONS
     seq: int = -1
     reply: Message | None = None
 
 
-class Host:
+class GroupHost:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._slots: dict[tuple[str, int], _Slot] = {}
@@ -55,7 +55,8 @@ class Host:
                 f"This endpoint takes reset, step and look, not {request.kind!r:.40}."
             )
         key = request.field("run", str), request.field("group", int)
-        epoch, seq = request.field("epoch", int), request.field("seq", int)
+        epoch = request.field("epoch", int)
+        seq = request.field("seq", int)
         slot = self._slots.get(key)
         if slot is None or epoch > slot.epoch:
             raise RefusalError("not_open", f"Group {key[1]} is not open at epoch {epoch}.")
@@ -72,7 +73,8 @@ class Host:
         except Exception:
             self._drop(key)  # some of its environments may have stepped
             raise
-        slot.seq, slot.reply = seq, reply
+        slot.seq = seq
+        slot.reply = reply
         return reply
 
     def _reset(self, slot: _Slot, request: Message) -> Message:
@@ -84,11 +86,11 @@ class Host:
         if not isinstance(options := from_plain(request.fields.get("options")), dict | None):
             raise ProtocolError("A reset's `options` must be a map.")
         if slot.group is None:
-            slot.manner = Manner.of(request, slot.size)
-            slot.group = make_group(self._recipe, slot.size, slot.manner)
+            slot.step_options = StepOptions.of(request, slot.size)
+            slot.group = make_group(self._recipe, slot.size, slot.step_options)
         observation = slot.group.reset(seeds, options)
-        fields: dict[str, Any] = {"next_step": True} if slot.manner.next_step else {}
-        if slot.manner.infos:
+        fields: dict[str, Any] = {"next_step": True} if slot.step_options.next_step else {}
+        if slot.step_options.infos:
             fields["infos"] = to_plain(slot.group.infos)
         return Message("started", fields, numbered("observation", observation))
 
@@ -102,28 +104,32 @@ class Host:
         """Nothing is drawn again for a viewer that has seen this step."""
         from rollcast.envserver.local.pictures import to_jpeg  # it loads OpenCV
 
-        number, envs = request.field("group", int), request.field("envs", list)
+        number = request.field("group", int)
+        envs = request.field("envs", list)
         side = request.field("side", int)
         slot = next((slot for key, slot in self._slots.items() if key[1] == number), None)
         if slot is None or slot.group is None or slot.seq < 0:
             raise RefusalError("not_open", f"Group {number} has not been reset yet.")
         if not all(type(env) is int and 0 <= env < slot.size for env in envs):
             raise ProtocolError(f"`envs` must be numbers from 0 to {slot.size - 1}.")
-        if len(envs) > MAX_SIGHTS or len(set(envs)) < len(envs) or not 0 < side <= MAX_SIDE:
+        if len(envs) > MAX_PREVIEWS or len(set(envs)) < len(envs) or not 0 < side <= MAX_SIDE:
             raise ProtocolError(
-                f"A look takes up to {MAX_SIGHTS} different `envs`, and a `side` up to {MAX_SIDE}."
+                f"A look takes up to {MAX_PREVIEWS} different `envs`, and a `side` up to "
+                f"{MAX_SIDE}."
             )
         at = [slot.epoch, slot.seq]
         try:
-            sights = [] if request.fields.get("seen") == at else slot.group.look(envs)
+            previews = [] if request.fields.get("seen") == at else slot.group.look(envs)
         except RollcastError:  # an isolated environment's process has died
             self._recipe = replace(self._recipe, renders=False)
             raise
         if request.fields.get("exact"):
-            pictures = numbered("picture", [sight.frames[-1] for sight in sights])
+            pictures = numbered("picture", [preview.frames[-1] for preview in previews])
             return Message("looked", {"at": at}, pictures)
-        jpegs = [sight._replace(frames=[to_jpeg(sight.frames[-1], side)]) for sight in sights]
-        return sights_to_message(jpegs, at=at)
+        jpegs = [
+            preview._replace(frames=[to_jpeg(preview.frames[-1], side)]) for preview in previews
+        ]
+        return previews_to_message(jpegs, at=at)
 
     def _drop(self, key: tuple[str, int]) -> None:
         slot = self._slots.pop(key, None)

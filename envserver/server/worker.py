@@ -8,7 +8,7 @@ import zmq
 
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server.group_host import Host
+from rollcast.envserver.server.group_host import GroupHost
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.sockets import Listener, error_reply
@@ -20,7 +20,7 @@ MAX_TIMEOUT_S = 10**8
 def main(spec: dict[str, Any], server: Channel) -> None:
     recipe = Recipe(**spec["recipe"])
     description = describe(recipe).to_data() if spec["describe"] else None
-    host = Host(recipe)
+    host = GroupHost(recipe)
     binds = map(Address.parse, spec["binds"])
     with closing(Listener(*binds, ports=range(*spec["ports"]))) as listener:
         server.send({"addresses": list(map(str, listener.addresses)), "description": description})
@@ -30,7 +30,7 @@ def main(spec: dict[str, Any], server: Channel) -> None:
             host.clear()
 
 
-def _serve(listener: Listener, host: Host, server: Channel) -> None:
+def _serve(listener: Listener, host: GroupHost, server: Channel) -> None:
     orders: Any = server.fileno()
     watched = [(listener.socket, int(zmq.POLLIN)), (orders, int(zmq.POLLIN))]
     proven = False
@@ -53,14 +53,15 @@ def _serve(listener: Listener, host: Host, server: Channel) -> None:
             listener.reply(request, reply)
 
 
-def _answer(host: Host, request: Message) -> Message:
+def _answer(host: GroupHost, request: Message) -> Message:
     try:
         timeout_s = request.fields.get("timeout_s", 0)
         if type(timeout_s) not in (int, float) or not timeout_s >= 0:
             raise ProtocolError("`timeout_s` must be a number of seconds, or 0 for no limit.")
         set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
         fields = {"began": time.time()} if "traced" in request.fields else {}
-        started, reply = time.perf_counter(), host.handle(request)
+        started = time.perf_counter()
+        reply = host.handle(request)
         fields["seconds"] = time.perf_counter() - started
         return Message(reply.kind, {**reply.fields, **fields}, reply.arrays)
     except Exception as error:

@@ -11,7 +11,8 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.user_files import read_object, require
 
 _KEYS = ["num_DSPs", "num_DSPs_per_MultAdd", "freq", "DDR_bandwdith", "DDR_latency"]
-_REPLAY_BATCH, _BYTES_A_SAMPLE = 128, 24
+_REPLAY_BATCH = 128
+_BYTES_A_SAMPLE = 24
 
 
 class Fpga(NamedTuple):
@@ -38,7 +39,8 @@ def read_fpga(file: str) -> Fpga:
 
 def model(fpga: Fpga, widths: Sequence[int], batch: int, slots: int, fanout: int) -> Latencies:
     """`widths` are the network's, from its input to its output."""
-    depth, cycle_ms = tree_shape(slots, fanout)[1], 1000 / fpga.hz
+    depth = tree_shape(slots, fanout)[1]
+    cycle_ms = 1000 / fpga.hz
     memory_ms = _BYTES_A_SAMPLE * _REPLAY_BATCH / (fpga.ddr_gb_per_s * 1e6)
     write = 2 * depth * cycle_ms + memory_ms
     sample = 2 * fanout * (_REPLAY_BATCH + depth) * cycle_ms + memory_ms
@@ -54,7 +56,8 @@ def learner_cycles(widths: Sequence[int], batch: int, multipliers: float) -> flo
     cycles = float(batch)
     for number, (inputs, units) in enumerate(layers):
         share = math.floor(multipliers * inputs * units / products)
-        lanes, work = 1 << max(0, max(0, share - 1).bit_length() - 1), batch * inputs * units
+        lanes = 1 << max(0, max(0, share - 1).bit_length() - 1)
+        work = batch * inputs * units
         cycles += work / min(lanes, units)
         if number:  # the backward stage is the narrower, so never the quicker
             cycles += work / min(lanes, inputs)

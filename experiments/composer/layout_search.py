@@ -10,10 +10,16 @@ from typing import Any, TypeVar
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, find_devices, load_backend
 from rollcast.agents.registry import make_agent
-from rollcast.deploy.layout import LayoutConfig, Sizes, choose_processes, choose_threads, divide
+from rollcast.deploy.layout import (
+    EnvPartition,
+    LayoutConfig,
+    choose_processes,
+    choose_threads,
+    partition_envs,
+)
 from rollcast.experiments.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
 from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
-from rollcast.experiments.composer.stage_timer import Bench
+from rollcast.experiments.composer.stage_timer import StageTimer
 from rollcast.experiments.config.mappings import DEVICES, why_not
 from rollcast.experiments.config.resolve import configure
 from rollcast.experiments.training.env_servers import given_servers, own_server
@@ -26,27 +32,35 @@ from rollcast.runtime.machine import usable_cores
 T = TypeVar("T")
 
 
-class Survey:
+class LayoutSearch:
     """Whatever the user has set is kept, and only the rest is chosen."""
 
     def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
         typed = configure(settings, launched).layout.ranks
         self._config, offers = compose_for_servers(settings, launched or typed or 1)
-        config, self._cores, self._launched = self._config, len(usable_cores()), launched
-        self._layout, self._capacities = config.layout, [offer.capacity for offer in offers]
+        config = self._config
+        self._cores = len(usable_cores())
+        self._launched = launched
+        self._layout = config.layout
+        self._capacities = [offer.capacity for offer in offers]
         self._ranks = [fixed] if (fixed := launched or typed) else _doublings(self._cores)
-        whole = divide(config.environment, config.agent, self._ranks[0], self._capacities)
+        whole = partition_envs(config.environment, config.agent, self._ranks[0], self._capacities)
         self._envs = ["server"] if offers or config.environment.python else ["server", "inline"]
         if "layout.envs" in settings:
             self._envs = [config.layout.envs]
         if offers:
-            self._supply = given_servers(offers, whole)
+            self._env_servers = given_servers(offers, whole)
         else:
-            scratch, served = stack.enter_context(ipc_folder()), LayoutConfig(workers=1)
-            one = config.model_copy(update={"layout": served}), Sizes(whole.count, whole.count, 1)
-            self._supply = own_server(*one, None, scratch, scratch / "log", stack)
-        self._agent = make_agent(config.agent.model_dump(), self._supply.description)
-        self._devices, self.absent = ["cpu"], []
+            scratch = stack.enter_context(ipc_folder())
+            served = LayoutConfig(workers=1)
+            one = (
+                config.model_copy(update={"layout": served}),
+                EnvPartition(whole.count, whole.count, 1),
+            )
+            self._env_servers = own_server(*one, None, scratch, scratch / "log", stack)
+        self._agent = make_agent(config.agent.model_dump(), self._env_servers.description)
+        self._devices = ["cpu"]
+        self.absent = []
         for family in ("cuda", "opencl"):
             try:
                 self._devices += [device.name for device in find_devices(family)]
@@ -62,23 +76,25 @@ class Survey:
     def placements(self) -> Iterator[dict[str, Any]]:
         for ranks in self._ranks:
             try:
-                sizes = divide(
+                sizes = partition_envs(
                     self._config.environment, self._config.agent, ranks, self._capacities
                 )
             except RollcastError:
                 continue
             yield from self._on(sizes)
 
-    def _on(self, sizes: Sizes) -> Iterator[dict[str, Any]]:
-        layout, ranks, bench = self._layout, sizes.ranks, Bench(self._config, self._agent, sizes)
-        steps = {envs: self._step(bench, envs, ranks) for envs in self._envs}
+    def _on(self, sizes: EnvPartition) -> Iterator[dict[str, Any]]:
+        layout = self._layout
+        ranks = sizes.ranks
+        timer = StageTimer(self._config, self._agent, sizes)
+        steps = {envs: self._step(timer, envs, ranks) for envs in self._envs}
         actors_on = self._choices(layout.inference)
         acting = {
-            device: _tried(self._act, bench, device, ranks)
+            device: _tried(self._act, timer, device, ranks)
             for device in dict.fromkeys(["cpu", *actors_on])
         }
         for learning, replay, threads in self._learners(ranks):
-            learned = _tried(self._learn, bench, learning, replay, threads, ranks)
+            learned = _tried(self._learn, timer, learning, replay, threads, ranks)
             stores = dict.fromkeys(["cpu", learning] if self._agent.buffer_bytes() else ["cpu"])
             for envs, inference, storage, shape in product(
                 steps, actors_on, stores, self._shapes(sizes)
@@ -89,17 +105,18 @@ class Survey:
                 match acting[inference], acting["cpu"], learned:
                     case Cost() as ours, Cost() as on_cpu, Cost() as cost:
                         seconds = round_seconds(shape, steps[envs].acting_on(ours, on_cpu), cost)
-                        speed, problem = (
-                            sizes.count * shape.unroll / seconds,
-                            why_not("storage", storage),
-                        )
+                        speed = sizes.count * shape.unroll / seconds
+                        problem = why_not("storage", storage)
                     case reasons:
-                        speed, problem = None, next(x for x in reasons if isinstance(x, str))
+                        speed = None
+                        problem = next(x for x in reasons if isinstance(x, str))
                 yield row | {"steps_per_second": speed, "cannot_run": problem}
 
     def _learners(self, ranks: int) -> Iterator[tuple[str, str, int]]:
         """Yield the learner's device, replay's, and the threads."""
-        layout, agent, cores = self._layout, self._agent, max(1, self._cores // ranks)
+        layout = self._layout
+        agent = self._agent
+        cores = max(1, self._cores // ranks)
         trees = (
             self._choices(layout.replay) if getattr(agent.config, "prioritized", False) else ["cpu"]
         )
@@ -108,35 +125,40 @@ class Survey:
             for threads in sorted({choose_threads(layout, cores, as_if) for as_if in heavy}):
                 yield learning, replay, threads
 
-    def _shapes(self, sizes: Sizes) -> Iterator[Shape]:
-        layout, agent, ranks = self._layout, self._config.agent, sizes.ranks
-        cores, groups = max(1, self._cores // ranks), sizes.groups // ranks
+    def _shapes(self, sizes: EnvPartition) -> Iterator[Shape]:
+        layout = self._layout
+        agent = self._config.agent
+        ranks = sizes.ranks
+        cores = max(1, self._cores // ranks)
+        groups = sizes.groups // ranks
         workers = choose_processes(layout, sizes, cores)[1]
         if self._capacities:
-            workers = math.ceil(self._supply.workers / ranks)
+            workers = math.ceil(self._env_servers.workers / ranks)
         lag = layout.lag_for(agent)
         for actors in (
             [min(layout.actors, groups)] if layout.actors else _doublings(min(cores, groups))
         ):
             yield Shape(self._cores, ranks, groups, actors, workers, agent.unroll, lag > 0)
 
-    def _step(self, bench: Bench, envs: str, ranks: int) -> Stepping:
+    def _step(self, timer: StageTimer, envs: str, ranks: int) -> Stepping:
         served = envs == "server"
-        step, parts = bench.stepping(Address.parse(self._supply.servers[0]) if served else None)
+        step, parts = timer.stepping(
+            Address.parse(self._env_servers.servers[0]) if served else None
+        )
         self._note(ranks, envs, parts if served else {"env step": parts["env step"]})
         return step
 
     def _choices(self, wanted: str) -> list[str]:
         return self._devices if wanted == "auto" else [choose_device(wanted, False)]
 
-    def _act(self, bench: Bench, device: str, ranks: int) -> Cost:
-        cost = bench.inference(self._backend(device, learns=False))
+    def _act(self, timer: StageTimer, device: str, ranks: int) -> Cost:
+        cost = timer.inference(self._backend(device, learns=False))
         self._note(ranks, device, {"inference": cost.seconds})
         return cost
 
-    def _learn(self, bench: Bench, device: str, replay: str, threads: int, ranks: int) -> Cost:
+    def _learn(self, timer: StageTimer, device: str, replay: str, threads: int, ranks: int) -> Cost:
         tree = None if replay == device else self._backend(replay)
-        cost, stages, calls, floats = bench.learning(self._backend(device, threads=threads), tree)
+        cost, stages, calls, floats = timer.learning(self._backend(device, threads=threads), tree)
         self._note(ranks, f"{device}, threads {threads}", {"learner": stages["learning"]})
         self._note(
             ranks, replay, {name: s for name, s in stages.items() if name.startswith("replay")}
@@ -177,9 +199,9 @@ def _tried(measure: Callable[..., T], *arguments: Any) -> T | str:
 
 def main(spec: dict[str, Any], parent: Channel) -> None:
     with ExitStack() as stack:
-        survey = Survey(spec["settings"], spec["launched"], stack)
-        placements = best_first(list(survey.placements()))
-        found = {"primitives": survey.primitives, "links": survey.links(), "absent": survey.absent}
+        search = LayoutSearch(spec["settings"], spec["launched"], stack)
+        placements = best_first(list(search.placements()))
+        found = {"primitives": search.primitives, "links": search.links(), "absent": search.absent}
     parent.send(found | {"placements": placements})
 
 

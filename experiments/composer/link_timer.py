@@ -39,7 +39,8 @@ def time_all_reduce(ranks: int, floats: int) -> float:
 
 
 if __name__ == "__main__":
-    world, gradient = MpiWorld(), np.zeros(int(sys.argv[1]), np.float32)
+    world = MpiWorld()
+    gradient = np.zeros(int(sys.argv[1]), np.float32)
     seconds = _median_seconds(lambda: world.average(gradient), 25)
     if world.rank == 0:
         print(seconds)

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.user_files import Line, folded, read_lines
+from rollcast.runtime.user_files import Line, normalized_name, read_lines
 
 _PRIMITIVES = "RP-update", "RP-insert", "RP-sample", "LN"
-_PAIR, _LATENCY, _BANDWIDTH = "device 1, device 2", "latency-ms", "bandwidth-GBpms"
+_PAIR = "device 1, device 2"
+_LATENCY = "latency-ms"
+_BANDWIDTH = "bandwidth-GBpms"
 
 
 class Primitives(NamedTuple):
@@ -30,11 +32,14 @@ class Hop(NamedTuple):
 def read_latencies(file: str) -> dict[str, Latencies]:
     names = [*_PRIMITIVES, *(f"RPLN-{name}" for name in _PRIMITIVES)]
     header, columns, rows = _table(file, names, may_lack_a_name=True)
-    cells = [*map(folded, header.cells), ""]  # an unnamed last column has been trimmed away
+    cells = [
+        *map(normalized_name, header.cells),
+        "",
+    ]  # an unnamed last column has been trimmed away
     first = cells.index("device" if "device" in cells else "")
     devices = {}
     for row in rows:
-        if not (device := folded(row.text(first)).upper()) or device in devices:
+        if not (device := normalized_name(row.text(first)).upper()) or device in devices:
             raise row.error("each row needs a device name of its own, in a column named Device.")
         times = [row.amount(column, name) for column, name in zip(columns, names, strict=True)]
         if not (times[3] and times[7]):
@@ -47,7 +52,7 @@ def read_links(file: str) -> dict[frozenset[str], Hop]:
     _, (pair, latency, bandwidth), rows = _table(file, [_PAIR, _LATENCY, _BANDWIDTH])
     links: dict[frozenset[str], Hop] = {}
     for row in rows:
-        if len(ends := folded(row.text(pair)).upper().split(",")) != 2:
+        if len(ends := normalized_name(row.text(pair)).upper().split(",")) != 2:
             raise row.error('a link is two devices in quotes, such as "CPU,GPU1".')
         hop = Hop(row.amount(latency, _LATENCY), row.amount(bandwidth, _BANDWIDTH))
         if not hop.gb_per_ms:

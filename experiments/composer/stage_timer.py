@@ -12,20 +12,20 @@ import psutil
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.devices import load_backend
-from rollcast.actors.collector import Collector, begin
+from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents.interface import Agent, Policy, Rank
 from rollcast.agents.rollout import Rollout
-from rollcast.deploy.layout import Sizes
+from rollcast.deploy.layout import EnvPartition
 from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.tasks import matching
 from rollcast.experiments.composer.forecast import Cost, Stepping
 from rollcast.experiments.config.schema import Config
-from rollcast.learner.collective import Solo
+from rollcast.learner.collective import SingleRank
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Waiting, wait_for
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.seeding import env_seeds, stream
 from rollcast.runtime.stopwatch import Stopwatch
@@ -43,16 +43,18 @@ def _cpu_seconds() -> float:
     return total
 
 
-def _repeated(call: Callable[[], Any], watch: Stopwatch) -> tuple[Cost, dict[str, float]]:
+def _repeated(call: Callable[[], Any], stopwatch: Stopwatch) -> tuple[Cost, dict[str, float]]:
     """Return the mean cost of a call after the first, and its stages."""
     call()
-    calls, cpu = 0, _cpu_seconds()
-    watch.take()
-    started, own = time.perf_counter(), time.process_time()
+    calls = 0
+    cpu = _cpu_seconds()
+    stopwatch.take()
+    started = time.perf_counter()
+    own = time.process_time()
     while (seconds := time.perf_counter() - started) < _FOR_S:
         call()
         calls += 1
-    stages = watch.take()["seconds"] | {"own cpu": time.process_time() - own}
+    stages = stopwatch.take()["seconds"] | {"own cpu": time.process_time() - own}
     cost = Cost(seconds / calls, (_cpu_seconds() - cpu) / calls)
     return cost, {stage: total / calls for stage, total in stages.items()}
 
@@ -68,14 +70,17 @@ class _Recording:
         return next(self._steps)
 
 
-class _OneOf(Solo):
+class _OneOf(SingleRank):
     """Stands in for several ranks, and counts what they would have exchanged."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.calls, self.floats = size, 0, 1
+        self.size = size
+        self.calls = 0
+        self.floats = 1
 
     def average(self, flat: np.ndarray) -> None:
-        self.calls, self.floats = self.calls + 1, max(self.floats, flat.size)
+        self.calls = self.calls + 1
+        self.floats = max(self.floats, flat.size)
 
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
         return np.repeat(array[None], self.size, axis=0)
@@ -90,35 +95,33 @@ class Learning(NamedTuple):
     floats: int
 
 
-class Bench:
+class StageTimer:
     """One group of one size. `stepping` comes first, and the rest reuse what it saw."""
 
-    def __init__(self, config: Config, agent: Agent, sizes: Sizes) -> None:
-        self._config, self._agent, self._sizes = config, agent, sizes
+    def __init__(self, config: Config, agent: Agent, sizes: EnvPartition) -> None:
+        self._config = config
+        self._agent = agent
+        self._sizes = sizes
         self._weights = agent.learner(
-            Rank(load_backend(), Solo(), config.seed, sizes.count)
+            Rank(load_backend(), SingleRank(), config.seed, sizes.count)
         ).weights()
-        self._policy, self._rng = (
-            agent.policy(load_backend(), self._weights),
-            stream(config.seed, "timing"),
-        )
+        self._policy = agent.policy(load_backend(), self._weights)
+        self._rng = stream(config.seed, "timing")
         self._steps: list[Step] = []
 
     def stepping(self, server: Address | None) -> tuple[Stepping, dict[str, float]]:
         """Through a server, or else inline."""
-        watch, size = Stopwatch("wire"), self._sizes.group_size
+        stopwatch = Stopwatch("wire")
+        size = self._sizes.group_size
         with ExitStack() as stack:
-            link = self._link(self._config.environment, server, watch, stack)
-            seeds, depth = (
-                env_seeds(size, self._config.seed, "timing"),
-                self._agent.description.stack,
-            )
-            carry = self._start = wait_for(begin(link, seeds, depth))
-            unroll, steps = self._agent.config.unroll, list[Step]()
-            collector, taken = (
-                Collector(link, self._policy, carry, unroll, self._rng, None, watch),
-                0,
-            )
+            link = self._link(self._config.environment, server, stopwatch, stack)
+            seeds = env_seeds(size, self._config.seed, "timing")
+            depth = self._agent.description.stack
+            carry = self._start = wait_for(reset_group(link, seeds, depth))
+            unroll = self._agent.config.unroll
+            steps = list[Step]()
+            collector = Collector(link, self._policy, carry, unroll, self._rng, None, stopwatch)
+            taken = 0
 
             def step() -> None:
                 nonlocal collector, taken
@@ -129,10 +132,10 @@ class Bench:
                 if (taken := taken + 1) % unroll == 0:
                     collector.rollout(0, 0), collector.notes()
                     collector = Collector(
-                        link, self._policy, collector.carry(), unroll, self._rng, None, watch
+                        link, self._policy, collector.carry(), unroll, self._rng, None, stopwatch
                     )
 
-            cost, stages = _repeated(step, watch)
+            cost, stages = _repeated(step, stopwatch)
         self._steps = steps
         env_s = stages.get("served", 0) + stages.get("environment", 0)
         parts = {"env step": env_s, "wire": max(0, cost.seconds - env_s - stages["inference"])}
@@ -143,17 +146,24 @@ class Bench:
         ), parts
 
     def inference(self, backend: Backend) -> Cost:
-        policy, recording = self._agent.policy(backend, self._weights), _Recording(self._steps)
+        policy = self._agent.policy(backend, self._weights)
+        recording = _Recording(self._steps)
         return _repeated(
             lambda: wait_for(self._collector(recording, policy, 1).step()), Stopwatch()
         )[0]
 
     def learning(self, backend: Backend, replay: Backend | None) -> Learning:
-        sizes, watch, world = self._sizes, Stopwatch("learning"), _OneOf(self._sizes.ranks)
-        rank = Rank(backend, world, self._config.seed, sizes.count // sizes.ranks, replay, watch)
-        learner, rollout = self._agent.learner(rank), self._rollout()
+        sizes = self._sizes
+        stopwatch = Stopwatch("learning")
+        world = _OneOf(self._sizes.ranks)
+        rank = Rank(
+            backend, world, self._config.seed, sizes.count // sizes.ranks, replay, stopwatch
+        )
+        learner = self._agent.learner(rank)
+        rollout = self._rollout()
         rollouts = [replace(rollout, group=group) for group in sizes.groups_of(0)]
-        warm, rounds = getattr(self._agent.config, "warmup_steps", 0), 0
+        warm = getattr(self._agent.config, "warmup_steps", 0)
+        rounds = 0
 
         def learn() -> None:
             nonlocal rounds
@@ -161,7 +171,7 @@ class Bench:
             learner.weights()
             rounds += 1
 
-        return Learning(*_repeated(learn, watch), world.calls / rounds, world.floats)
+        return Learning(*_repeated(learn, stopwatch), world.calls / rounds, world.floats)
 
     def _rollout(self) -> Rollout:
         collector = self._collector(
@@ -178,14 +188,19 @@ class Bench:
         self,
         environment: EnvironmentConfig,
         server: Address | None,
-        watch: Stopwatch,
+        stopwatch: Stopwatch,
         stack: ExitStack,
     ) -> Link:
-        description, size = self._agent.description, self._sizes.group_size
-        manner = Manner(tasks=matching(self._config.training.tasks, description.task_sets))
+        description = self._agent.description
+        size = self._sizes.group_size
+        step_options = StepOptions(
+            tasks=matching(self._config.training.tasks, description.task_sets)
+        )
         if server is None:
             return stack.enter_context(
-                closing(InlineLink(environment.recipe, size, manner, 0, watch))
+                closing(InlineLink(environment.recipe, size, step_options, 0, stopwatch))
             )
-        link = hold_for_one_group(server, description, environment, stack)(size, manner, watch)
+        link = hold_for_one_group(server, description, environment, stack)(
+            size, step_options, stopwatch
+        )
         return stack.enter_context(closing(link))

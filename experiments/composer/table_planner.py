@@ -14,7 +14,9 @@ from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.presets import make_config
 from rollcast.runtime.errors import RollcastError
 
-_PEARLS_BATCHES, _PEARLS_TREE, _PEARLS_HIDDEN = (512, 256), (8192, 16), (64, 64)
+_PEARLS_BATCHES = (512, 256)
+_PEARLS_TREE = (8192, 16)
+_PEARLS_HIDDEN = (64, 64)
 
 
 def plan_from_tables(
@@ -25,8 +27,12 @@ def plan_from_tables(
     batches: tuple[int | None, int | None],
 ) -> dict[str, Any]:
     """Sizes that are not given are a replay agent's, or else PEARL's defaults."""
-    devices, hops, config = read_latencies(latencies), read_links(links), make_config(settings)
-    agent, usual, tree = config.agent.model_dump(), _PEARLS_BATCHES, _PEARLS_TREE
+    devices = read_latencies(latencies)
+    hops = read_links(links)
+    config = make_config(settings)
+    agent = config.agent.model_dump()
+    usual = _PEARLS_BATCHES
+    tree = _PEARLS_TREE
     if "buffer_size" in agent:
         usual = agent["minibatch"], (config.environment.count or 1) * agent["unroll"]
         tree = agent["buffer_size"], agent["fanout"]
@@ -34,10 +40,8 @@ def plan_from_tables(
     traffic = Traffic(batches[0] or usual[0], batches[1] or usual[1], inputs, outputs)
     modelled = {}
     if fpga:
-        board, widths = (
-            fpga_model.read_fpga(fpga),
-            [inputs, *(agent.get("hidden") or _PEARLS_HIDDEN), outputs],
-        )
+        board = fpga_model.read_fpga(fpga)
+        widths = [inputs, *(agent.get("hidden") or _PEARLS_HIDDEN), outputs]
         devices["FPGA"] = fpga_model.model(board, widths, traffic.train_batch, *tree)
         hops.setdefault(frozenset(["FPGA"]), board.memory)
         modelled = {"modelled_fpga_ms": devices["FPGA"].apart._asdict()}

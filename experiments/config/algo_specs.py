@@ -21,7 +21,8 @@ def is_pearls(file: str) -> bool:
 
 def from_fgym(file: str, agent: str) -> Settings:
     """K is the passes over a round or, with replay, the updates after one."""
-    spec, fields = read_algo_spec(file), find_agent(agent).Config.model_fields
+    spec = read_algo_spec(file)
+    fields = find_agent(agent).Config.model_fields
     if "epochs" in fields:
         passes: Settings = {"agent.epochs": spec.passes}
     elif "updates_per_step" in fields:
@@ -64,7 +65,8 @@ def dimensions(description: Description) -> tuple[int, int]:
 
 def check_dimensions(file: str, description: Description) -> None:
     """Only for the file's own environment, since another may have been typed over it."""
-    spec, (inputs, outputs) = _read_pearls(file), dimensions(description)
+    spec = _read_pearls(file)
+    inputs, outputs = dimensions(description)
     if spec["env"] == description.name and (spec["in_dim"], spec["out_dim"]) != (inputs, outputs):
         raise RollcastError(
             f"{file} does not fit {description}. Make in_dim {inputs} and out_dim {outputs}."

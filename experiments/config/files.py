@@ -35,7 +35,8 @@ _OF_ONE_RUN = "run_dir", "resume", "algo_spec", "layout.mapping"
 def expand(settings: Settings) -> Settings:
     """Doing it twice changes nothing."""
     settings = dict(settings)
-    folder, repeated = settings.pop("config_dir", None), settings.pop("config_path", None)
+    folder = settings.pop("config_dir", None)
+    repeated = settings.pop("config_path", None)
     if folder and not Path(folder).expanduser().is_dir():
         raise RollcastError(f"There is no folder {folder}. Check --config-dir.")
     folders = [*([Path(folder).expanduser()] if folder else []), _BUILT_IN]
@@ -134,7 +135,8 @@ def _repeated(path: str, typed: Settings) -> Settings:
             raise RollcastError(f"{file} cannot name another by config_path. Copy its keys in.")
         return flatten(document)
     check_format(file, document, FORMAT)
-    saved, dropped = flatten(document), ["format", *_OF_ONE_RUN]
+    saved = flatten(document)
+    dropped = ["format", *_OF_ONE_RUN]
     if typed.keys() & {
         "layout.ranks",
         "layout.envs",

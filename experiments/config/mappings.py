@@ -37,7 +37,8 @@ def why_not(job: str, device: str) -> str:
 
 def read_mapping(file: str) -> dict[str, Any]:
     """Return keys of the `layout` section."""
-    known, layout = [*KEYS, *_PEARLS, "format"], {}
+    known = [*KEYS, *_PEARLS, "format"]
+    layout = {}
     document = {"format": FORMAT} | read_object(file, known)
     check_format(Path(file), document, FORMAT)
     del document["format"]
@@ -62,7 +63,9 @@ def read_mapping(file: str) -> dict[str, Any]:
 
 def write_mapping(file: str, mapping: dict[str, Any]) -> Path | None:
     """A file that was there may have been edited by hand. Return where it is kept, if so."""
-    path, document, kept = Path(file).expanduser(), {"format": FORMAT, **mapping}, None
+    path = Path(file).expanduser()
+    document = {"format": FORMAT, **mapping}
+    kept = None
     try:
         before = path.read_bytes() if path.is_file() else None
         if before is not None:

@@ -44,7 +44,8 @@ def parse(overrides: Sequence[str]) -> Settings:
                 f"{text!r} gives several values. Sweep them with `rollcast train -m`, put a list "
                 "in [brackets], or put text that has a comma in quotes."
             )
-        key, value = override.key_or_group, None if override.is_delete() else override.value()
+        key = override.key_or_group
+        value = None if override.is_delete() else override.value()
         if isinstance(value, dict) and key in WITH_OWN_PRESETS:
             settings |= {f"{key}.{name}": inner for name, inner in value.items()}
         else:
@@ -93,7 +94,7 @@ def as_stored(settings: Settings) -> Settings:
     return json.loads(json.dumps(settings, default=str))
 
 
-def is_rehearsal(settings: Settings) -> bool:
+def is_dry_run(settings: Settings) -> bool:
     return "noop" in (settings.get("executor"), settings.get("executor.type"))
 
 

@@ -36,7 +36,8 @@ def make_config(settings: Settings, served: str | None = None) -> Config:
     """`served` is the name that env servers report. It only ever selects one of our presets."""
     settings = expand(settings)
     agent = _choice(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))
-    preset, env_id = _choice(settings, "environment"), settings.get("environment.id")
+    preset = _choice(settings, "environment")
+    env_id = settings.get("environment.id")
     if preset is None and (env_id or served):
         preset = preset_for(str(env_id or served))
     elif preset is None and not settings.get("environment.servers"):

@@ -50,7 +50,8 @@ def _run_to_continue(settings: Settings) -> RunFolder | None:
 
 def _without_presets(settings: Settings, saved: Config) -> Settings:
     """The command that began a run may be typed again, but its presets are already in `saved`."""
-    typed, run = dict(settings), RunFolder(Path(str(settings["run_dir"])))
+    typed = dict(settings)
+    run = RunFolder(Path(str(settings["run_dir"])))
     if "environment" in typed:
         chosen = make_config({"environment": typed.pop("environment")}).environment.id
         if "environment.id" not in typed and saved.environment.id not in (None, chosen):
@@ -75,6 +76,7 @@ def _extends_past_its_target(run: RunFolder, saved: Config, config: Config) -> b
     """Whoever gives more steps to a run that has met its target wants those steps."""
     if not list_checkpoints(run.checkpoints):
         return False
-    tally, steps = run.last_checkpoint().tally, config.training.steps
-    longer = steps is not None and steps != saved.training.steps and steps > tally.steps
-    return longer and tally.reached(config.training) == "target_return"
+    counters = run.last_checkpoint().counters
+    steps = config.training.steps
+    longer = steps is not None and steps != saved.training.steps and steps > counters.steps
+    return longer and counters.reached(config.training) == "target_return"

@@ -83,7 +83,8 @@ def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:
     lines = []
     for problem in error.errors():
-        key, value = ".".join(map(str, (*section, *problem["loc"]))), problem["input"]
+        key = ".".join(map(str, (*section, *problem["loc"])))
+        value = problem["input"]
         if problem["type"] == "extra_forbidden":
             while isinstance(value, dict) and value:  # name the whole key that was typed
                 name, value = next(iter(value.items()))

@@ -14,8 +14,14 @@ from rollcast.experiments.config.files import expand
 from rollcast.experiments.config.overrides import Settings, apply
 from rollcast.experiments.config.presets import make_config
 from rollcast.experiments.config.schema import Config, validate
-from rollcast.experiments.evaluation.device_comparison import Compared
-from rollcast.experiments.evaluation.episodes import Played, Progress, Venue, find_venue, play
+from rollcast.experiments.evaluation.device_comparison import ComparedPolicy
+from rollcast.experiments.evaluation.episodes import (
+    EpisodeResult,
+    EvaluationEnvs,
+    Progress,
+    open_evaluation_envs,
+    play,
+)
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig
@@ -45,10 +51,11 @@ def evaluate(
     progress: Progress | None = None,
 ) -> tuple[dict[str, Any], bool]:
     """Return the contents of `test-results.json`, and whether they were there already."""
-    config, checkpoint = config_to_test(run, settings), run.checkpoint(which)
+    config = config_to_test(run, settings)
+    checkpoint = run.checkpoint(which)
     tested = config.model_dump(include={"seed", "environment", "agent", "testing", "layout"})
     tested["weights"] = [
-        checkpoint.tally.steps,
+        checkpoint.counters.steps,
         digest(*(x for _, x in sorted(checkpoint.weights.items()))),
     ]
     key = hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
@@ -74,11 +81,11 @@ def score(
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     with ExitStack() as stack:
-        venue, policy = _staged(config, checkpoint, stack)
-        played = play(venue, policy, wanted, config.seed, purpose, progress=progress)
+        envs, policy = _staged(config, checkpoint, stack)
+        played = play(envs, policy, wanted, config.seed, purpose, progress=progress)
     results = {
-        "environment": venue.description.name,
-        "checkpoint_steps": checkpoint.tally.steps,
+        "environment": envs.description.name,
+        "checkpoint_steps": checkpoint.counters.steps,
         **_means(played),
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
@@ -87,23 +94,24 @@ def score(
         names = dict.fromkeys(episode.task_set for episode in played)
         results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
         results["tasks"] = [{"set": e.task_set, "return": e.total, "info": e.info} for e in played]
-    return results | ({"inference": policy.results()} if isinstance(policy, Compared) else {})
+    return results | ({"inference": policy.results()} if isinstance(policy, ComparedPolicy) else {})
 
 
-def film(run: RunFolder, settings: Settings, which: str | None, file: str) -> Played:
+def film(run: RunFolder, settings: Settings, which: str | None, file: str) -> EpisodeResult:
     """Play one more episode into a video. It is scalar, as some native vectors cannot render."""
     from rollcast.viewer.video import Video  # it loads the encoder
 
     config = config_to_test(run, settings | {"environment.vectorize": "scalar"})
     checkpoint = run.checkpoint(which)
     with ExitStack() as stack:
-        venue, policy = _staged(config, checkpoint, stack)
-        video = stack.enter_context(closing(Video(file, venue.description.fps)))
-        return play(venue, policy, config.testing, config.seed, "film", video.add)[0]
+        envs, policy = _staged(config, checkpoint, stack)
+        video = stack.enter_context(closing(Video(file, envs.description.fps)))
+        return play(envs, policy, config.testing, config.seed, "film", video.add)[0]
 
 
 def config_to_test(run: RunFolder, settings: Settings) -> Config:
-    saved, settings = run.read_config(), expand(settings)
+    saved = run.read_config()
+    settings = expand(settings)
     saved.pop("layout", None)  # this machine need not have the run's devices
     if isinstance(settings.get("environment"), str):
         preset = make_config({"environment": settings.pop("environment")})
@@ -130,22 +138,25 @@ def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy
         ) from None
 
 
-def _staged(config: Config, checkpoint: Checkpoint, stack: ExitStack) -> tuple[Venue, Policy]:
-    venue = find_venue(config.environment, checkpoint.description.name, stack)
-    check_fits(checkpoint, venue.description)
-    return venue, _policy(config, checkpoint)
+def _staged(
+    config: Config, checkpoint: Checkpoint, stack: ExitStack
+) -> tuple[EvaluationEnvs, Policy]:
+    envs = open_evaluation_envs(config.environment, checkpoint.description.name, stack)
+    check_fits(checkpoint, envs.description)
+    return envs, _policy(config, checkpoint)
 
 
 def _policy(config: Config, checkpoint: Checkpoint) -> Policy:
-    layout, (agent, on_cpu) = config.layout, trained_agent(config, checkpoint)
+    layout = config.layout
+    agent, on_cpu = trained_agent(config, checkpoint)
     device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
     if device == "cpu":
         return on_cpu
     backend = load_backend(device, learns=False, bitstream=layout.bitstream)
-    return Compared(agent.policy(backend, checkpoint.weights), on_cpu, device, backend.times)
+    return ComparedPolicy(agent.policy(backend, checkpoint.weights), on_cpu, device, backend.times)
 
 
-def _means(played: Sequence[Played]) -> dict[str, Any]:
+def _means(played: Sequence[EpisodeResult]) -> dict[str, Any]:
     columns: dict[str, list[float]] = {}
     for episode in played:
         for key, value in episode.info.items():

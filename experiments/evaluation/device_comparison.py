@@ -6,25 +6,27 @@ from statistics import median
 
 import numpy as np
 
-from rollcast.agents.interface import Context, Named, Policy
+from rollcast.agents.interface import Context, NamedArrays, Policy
 from rollcast.proto.spaces import Leaves
 
 _TOLERANCE = 1e-3
 """For continuous actions."""
 
 
-class Compared(Policy):
+class ComparedPolicy(Policy):
     """It acts as `policy` does."""
 
     def __init__(
         self, policy: Policy, reference: Policy, device: str, times: dict[str, float]
     ) -> None:
-        self._policy, self._reference, self._times = policy, reference, times
+        self._policy = policy
+        self._reference = reference
+        self._times = times
         self._device = device
         self._seconds: list[float] = []
         self._agreed = self._actions = 0
 
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, Named]:
+    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         expected, _ = self._reference.act(
             observation, replace(context, memory=dict(context.memory))
         )

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.actors.collector import Collector, begin
+from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents.interface import Policy
-from rollcast.deploy.foreign import ForeignServers
+from rollcast.deploy.foreign import StandaloneServers
 from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
-from rollcast.envserver.client.servers import UnreachableError, survey
+from rollcast.envserver.client.servers import UnreachableError, query_servers
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.tasks import matching
@@ -22,7 +22,7 @@ from rollcast.learner.config import EpisodesConfig
 from rollcast.proto.addresses import ipc_folder
 from rollcast.proto.connection import Waiting, wait_for
 from rollcast.proto.description import Description
-from rollcast.proto.step_options import Manner
+from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import inherited_scratch
 from rollcast.runtime.seeding import env_seeds, stream
@@ -35,14 +35,14 @@ Progress = Callable[[int, int, int], None]
 """Told after each step how many episodes are done, how many are wanted, and the steps so far."""
 
 
-class Venue(NamedTuple):
+class EvaluationEnvs(NamedTuple):
     description: Description
     capacity: int
-    open: Callable[[int, Manner], Link]
+    open: Callable[[int, StepOptions], Link]
 
 
 @dataclass(frozen=True)
-class Played:
+class EpisodeResult:
     total: float
     length: int
     info: dict[str, float | str]
@@ -50,31 +50,39 @@ class Played:
     task_set: str
 
 
-def find_venue(environment: EnvironmentConfig, trained_on: str, stack: ExitStack) -> Venue:
-    most, addresses = min(environment.count or _MOST_ENVS, _MOST_ENVS), environment.addresses[:1]
+def open_evaluation_envs(
+    environment: EnvironmentConfig, trained_on: str, stack: ExitStack
+) -> EvaluationEnvs:
+    most = min(environment.count or _MOST_ENVS, _MOST_ENVS)
+    addresses = environment.addresses[:1]
     if environment.python and not addresses:
         scratch = stack.enter_context(ipc_folder(inherited_scratch()))
-        foreign = stack.enter_context(closing(ForeignServers(environment, most, 1, scratch, None)))
+        foreign = stack.enter_context(
+            closing(StandaloneServers(environment, most, 1, scratch, None))
+        )
         foreign.wait(environment.step_timeout_s)
         addresses = foreign.addresses
     if not addresses:
-        return Venue(describe(environment.recipe), most, partial(InlineLink, environment.recipe))
+        return EvaluationEnvs(
+            describe(environment.recipe), most, partial(InlineLink, environment.recipe)
+        )
     try:
-        (offer,) = survey(addresses, environment.patience_s)
+        (offer,) = query_servers(addresses, environment.patience_s)
     except UnreachableError as error:
         raise RollcastError(
             f"{error} To test without a server, name the environment with environment.id=ID; "
             f"the run's server called it {trained_on!r}."
         ) from None
     link = hold_for_one_group(offer.address, offer.description, environment, stack)
-    return Venue(offer.description, min(most, offer.capacity), link)
+    return EvaluationEnvs(offer.description, min(most, offer.capacity), link)
 
 
 def schedule(wanted: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, int]]:
     """Return each episode's task set, and its task's place among all those that are named."""
     if not wanted.tasks:
         return [("", 0)] * wanted.episodes
-    episodes, first = [], 0
+    episodes = []
+    first = 0
     for name in matching(wanted.tasks, sets):
         size = sets[str(name)] if sets else 1
         for place in range(first, first + min(size, wanted.max_tasks or size)):
@@ -86,28 +94,29 @@ def schedule(wanted: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, in
 
 
 def play(
-    venue: Venue,
+    envs: EvaluationEnvs,
     policy: Policy,
     wanted: EpisodesConfig,
     seed: int,
     purpose: str,
     show: Callable[[np.ndarray], None] | None = None,
     progress: Progress | None = None,
-) -> list[Played]:
+) -> list[EpisodeResult]:
     """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
-    sets = venue.description.task_sets
+    sets = envs.description.task_sets
     episodes = schedule(wanted, sets)[: 1 if show else None]
     # As few as need no more turns, since those that have played their share are stepped too.
-    size = math.ceil(len(episodes) / math.ceil(len(episodes) / venue.capacity))
+    size = math.ceil(len(episodes) / math.ceil(len(episodes) / envs.capacity))
     turns = [[place for _, place in episodes[env::size]] for env in range(size)]
     tasks = matching(wanted.tasks, sets)
-    manner = Manner(infos=True, tasks=tasks, turns=turns) if tasks else Manner()
+    step_options = StepOptions(infos=True, tasks=tasks, turns=turns) if tasks else StepOptions()
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
-    with closing(venue.open(size, manner)) as link:
-        seeds, stack = env_seeds(size, seed, purpose), venue.description.stack
+    with closing(envs.open(size, step_options)) as link:
+        seeds = env_seeds(size, seed, purpose)
+        stack = envs.description.stack
         quotas = list(map(len, turns))
         ends = wait_for(_play(link, policy, seeds, stack, quotas, rng, show, progress))
-    return [Played(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
+    return [EpisodeResult(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
 
 
 def _play(
@@ -121,7 +130,8 @@ def _play(
     progress: Progress | None,
 ) -> Waiting[list[list[tuple[float, int, Any]]]]:
     ends: list[list[tuple[float, int, Any]]] = [[] for _ in seeds]
-    carry, least_exploring = (yield from begin(link, seeds, stack)), np.ones(len(seeds))
+    carry = yield from reset_group(link, seeds, stack)
+    least_exploring = np.ones(len(seeds))
     while any(len(own) < quota for own, quota in zip(ends, quotas, strict=True)):
         if show:
             for picture in (yield from link.film()):

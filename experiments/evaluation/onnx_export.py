@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from rollcast.accel.torch_network import TorchNetwork
 from rollcast.agents.continuous import ContinuousAgent
-from rollcast.agents.interface import Named
+from rollcast.agents.interface import NamedArrays
 from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.normalizers import CLIP, Centerer
 from rollcast.agents.stochastic import StochasticAgent
@@ -39,15 +39,17 @@ def _constant(array: Any, dtype: Any = None) -> torch.Tensor:
 class _Graph(torch.nn.Module):
     """What `Features` and the agent's policy do in NumPy, in torch. A test holds them equal."""
 
-    def __init__(self, agent: NeuralAgent, weights: Named) -> None:
+    def __init__(self, agent: NeuralAgent, weights: NamedArrays) -> None:
         super().__init__()
-        self._agent, self._description = agent, agent.description
+        self._agent = agent
+        self._description = agent.description
         self._network = TorchNetwork(agent.acting_network, torch.device("cpu"))
         self._flat = _constant(weights["parameters"])
         self._normalizers = agent.normalizers(weights) if isinstance(agent, StochasticAgent) else {}
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        spaces_, stacked = self._description.observation_leaves, self._description.stack > 1
+        spaces_ = self._description.observation_leaves
+        stacked = self._description.stack > 1
         leaves = [x if stacked else x.unsqueeze(1) for x in given[: len(spaces_)]]
         inputs = self._inputs(leaves)
         for index, normalizer in self._normalizers.items():
@@ -62,7 +64,8 @@ class _Graph(torch.nn.Module):
         return (action, outputs[-1]) if self._agent.acting_network.core else (action,)
 
     def _inputs(self, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        features, parts = self._agent.features, []
+        features = self._agent.features
+        parts = []
         for index, vector in features.vectors:
             x = leaves[index]
             if vector.offsets is not None:
@@ -93,7 +96,8 @@ class _Graph(torch.nn.Module):
         elif isinstance(space, spaces.MultiBinary):
             action = outputs > 0
         else:
-            counts, mask = category_counts(space).tolist(), self._agent.features.mask_leaf
+            counts = category_counts(space).tolist()
+            mask = self._agent.features.mask_leaf
             scores = list(outputs.split(counts, 1))
             for n, flags in enumerate(
                 () if mask is None else leaves[mask][:, -1].flatten(1).float().split(counts, 1)
@@ -112,8 +116,10 @@ def export(
     """Return the names of its inputs and outputs."""
     if not importlib.util.find_spec("onnxscript"):
         raise RollcastError("Exporting needs `pip install onnx onnxscript`.")
-    config, checkpoint = config_to_test(run, settings), run.checkpoint(which)
-    agent, description = trained_agent(config, checkpoint)[0], checkpoint.description
+    config = config_to_test(run, settings)
+    checkpoint = run.checkpoint(which)
+    agent = trained_agent(config, checkpoint)[0]
+    description = checkpoint.description
     if not isinstance(agent, NeuralAgent):
         raise RollcastError(f"{config.agent.name} has no network to export. Use load_policy.")
     names = [
@@ -125,13 +131,14 @@ def export(
     outputs = ["action"]
     if core := agent.acting_network.core:
         example += [torch.zeros(2, core.state_size), torch.zeros(2, dtype=torch.bool)]
-        names, outputs = [*names, "state", "episode_start"], [*outputs, "next_state"]
+        names = [*names, "state", "episode_start"]
+        outputs = [*outputs, "next_state"]
     model = _traced(_Graph(agent, checkpoint.weights), example, names, outputs)
     recipe = config.environment.model_dump(include=MAKE_THE_ENVIRONMENT)
     recorded = {
         "format": FORMAT,
         "agent": config.agent.name,
-        "steps": checkpoint.tally.steps,
+        "steps": checkpoint.counters.steps,
         "environment": recipe | {"id": recipe["id"] or description.name},
         "observation_space": space_to_data(description.observation_space),
         "action_space": space_to_data(description.action_space),

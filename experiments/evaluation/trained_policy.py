@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agents.interface import Context, Named, Policy
+from rollcast.agents.interface import Context, NamedArrays, Policy
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.evaluation.checkpoint_test import config_to_test, trained_agent
 from rollcast.experiments.run_folder import RunFolder
@@ -17,25 +17,26 @@ from rollcast.runtime.seeding import stream
 
 class TrainedPolicy:
     def __init__(self, policy: Policy, description: Description, seed: int) -> None:
-        self._policy, self._description, self._rng = policy, description, stream(seed, "predict")
-        self.observation_space, self.action_space = (
-            description.stacked_space,
-            description.action_space,
-        )
+        self._policy = policy
+        self._description = description
+        self._rng = stream(seed, "predict")
+        self.observation_space = description.stacked_space
+        self.action_space = description.action_space
 
     def predict(
         self,
         observation: Any,
-        state: Named | None = None,
+        state: NamedArrays | None = None,
         episode_start: Any = None,
         deterministic: bool = False,
         action_masks: Any = None,
-    ) -> tuple[Any, Named | None]:
+    ) -> tuple[Any, NamedArrays | None]:
         """Take one observation or a batch. Return the action, and the `state` to pass next time."""
         leaves, single = self._leaves(observation, action_masks)
         rows = len(leaves[0])
         starts = np.broadcast_to(state is None if episode_start is None else episode_start, rows)
-        rng, age = None if deterministic else self._rng, np.where(starts, 0, 1)
+        rng = None if deterministic else self._rng
+        age = np.where(starts, 0, 1)
         context = Context(rng, age, np.ones(rows), dict(state or {}))
         action, _ = self._policy.act(leaves, context)
         parts = (leaf[0] if single else leaf for leaf in action)
@@ -43,7 +44,8 @@ class TrainedPolicy:
 
     def _leaves(self, observation: Any, masks: Any) -> tuple[tuple[np.ndarray, ...], bool]:
         """Return them as [N, stack, ...], and whether one was given rather than a batch."""
-        description, stack = self._description, self._description.stack
+        description = self._description
+        stack = self._description.stack
         try:
             given = list(map(np.asarray, flatten(description.observation_space, observation)))
         except (LookupError, TypeError, ValueError):
@@ -78,5 +80,6 @@ def load_policy(
 ) -> TrainedPolicy:
     """`checkpoint` is `best`, `last` or a number of steps. Overrides say where code has moved."""
     folder = RunFolder.find_one(fspath(run))
-    config, chosen = config_to_test(folder, parse(overrides)), folder.checkpoint(checkpoint)
+    config = config_to_test(folder, parse(overrides))
+    chosen = folder.checkpoint(checkpoint)
     return TrainedPolicy(trained_agent(config, chosen)[1], chosen.description, config.seed)

@@ -11,7 +11,7 @@ from rollcast.experiments.evaluation.checkpoint_test import score
 from rollcast.experiments.monitoring.scalars import cut_after
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
-from rollcast.learner.counters import Tally
+from rollcast.learner.counters import RunCounters
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.files import append_whole, read_json, write_json
@@ -32,21 +32,26 @@ class Validator:
         stop: StopRequest,
         tell: Callable[[str], None],
     ) -> None:
-        self._config, self._run, self._stop, self._tell = config, run, stop, tell
-        self._table, self._candidate = run.path / "validation.csv", run.checkpoints / ".candidate"
+        self._config = config
+        self._run = run
+        self._stop = stop
+        self._tell = tell
+        self._table = run.path / "validation.csv"
+        self._candidate = run.checkpoints / ".candidate"
         if self._table.exists():
             cut_after(self._table, steps)
         else:
             self._table.write_text("steps,seconds,mean_return\n")
         self._thread: threading.Thread | None = None
-        self._latest, self._closing = -1, False
+        self._latest = -1
+        self._closing = False
 
-    def __call__(self, tally: Tally) -> None:
+    def __call__(self, counters: RunCounters) -> None:
         """Begin on the checkpoint that has just been saved, once the one before has been scored."""
         self.wait()
-        if self._stop.signal or tally.steps == self._latest:
+        if self._stop.signal or counters.steps == self._latest:
             return
-        self._latest = tally.steps
+        self._latest = counters.steps
         try:
             shutil.rmtree(self._candidate, ignore_errors=True)
             newest = list_checkpoints(self._run.checkpoints)[-1]
@@ -54,7 +59,9 @@ class Validator:
         except OSError as error:
             self._tell(f"Cannot validate: {error}. Free some space.")
             return
-        self._thread = threading.Thread(target=self._validate, args=[tally.steps, tally.seconds])
+        self._thread = threading.Thread(
+            target=self._validate, args=[counters.steps, counters.seconds]
+        )
         self._thread.start()
 
     def wait(self) -> None:
@@ -81,7 +88,8 @@ class Validator:
         spec = {"config": self._config.model_dump(), "checkpoint": str(self._candidate)}
         if self._config.executor.type == "debug":
             return _score(spec)
-        log, results = self._run.log_of("validation"), None
+        log = self._run.log_of("validation")
+        results = None
         child = Child("Its process", "rollcast.experiments.evaluation.validation", spec, log=log)
         try:
             while not (results or self._closing):
@@ -119,7 +127,8 @@ def _score(spec: dict[str, Any]) -> dict[str, Any]:
     data["environment"] = data["environment"] | {
         "servers": data["training"]["validation"]["servers"]
     }
-    config, checkpoint = validate(data), Checkpoint.open(Path(spec["checkpoint"]))
+    config = validate(data)
+    checkpoint = Checkpoint.open(Path(spec["checkpoint"]))
     return score(config, checkpoint, config.training.validation, "validation")
 
 

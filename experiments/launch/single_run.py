@@ -15,7 +15,13 @@ from rollcast.experiments.config.resolve import configure
 from rollcast.experiments.launch.slurm_job import submit_run
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.rank import train_rank
-from rollcast.learner.collective import AgreedError, Solo, World, from_first, together
+from rollcast.learner.collective import (
+    CollectiveError,
+    SingleRank,
+    World,
+    on_all_ranks,
+    on_rank_zero,
+)
 from rollcast.learner.loop import Outcome
 from rollcast.runtime.errors import RollcastError, explain
 
@@ -26,28 +32,28 @@ def start(settings: Settings) -> int:
     if config.executor.type == "slurm":
         return submit_run(settings, config, _in_a_job)
     if config.executor.type == "debug":
-        return _status(train_rank(settings, Solo()))
+        return _status(train_rank(settings, SingleRank()))
     if settings.get("layout.mapping") == "auto" and allocated_nodes() == 1:
         config = configure(settings := with_auto_mapping(settings))
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
         return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
-    return _status(train_rank(settings, Solo()))
+    return _status(train_rank(settings, SingleRank()))
 
 
 def as_a_rank(
     read_settings: Callable[[], Settings], then: Callable[[World, Outcome], None] | None = None
 ) -> int:
     ranks = join_world()
-    world = ranks or Solo()
+    world = ranks or SingleRank()
     try:
-        settings = typed = together(world, read_settings)
+        settings = typed = on_all_ranks(world, read_settings)
         if settings.get("layout.mapping") == "auto":
-            settings = from_first(world, lambda: with_auto_mapping(typed, world.size))
+            settings = on_rank_zero(world, lambda: with_auto_mapping(typed, world.size))
         outcome = train_rank(settings, world)
         if then:
             then(world, outcome)
         return _status(outcome)
-    except AgreedError as error:
+    except CollectiveError as error:
         if world.rank == 0:
             print(f"error: {error}", file=sys.stderr)
         return 1
@@ -69,7 +75,8 @@ def _in_a_job(settings: Settings) -> NoReturn:
         if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
             requeue_this_job()
 
-    run, status = RunFolder(Path(settings["run_dir"])), 1
+    run = RunFolder(Path(settings["run_dir"]))
+    status = 1
     try:
         status = as_a_rank(lambda: settings, requeue_if_warned)
     except RollcastError as error:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from rollcast.deploy import slurm
-from rollcast.deploy.layout import divide
+from rollcast.deploy.layout import partition_envs
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.summaries import watch_command
@@ -16,11 +16,12 @@ from rollcast.runtime.run_files import CONFIG, SUMMARY
 
 def submit_run(settings: Settings, config: Config, train: Callable[[Settings], None]) -> int:
     """Return the exit status. Each of the job's ranks will call `train`."""
-    executor, environment = config.executor, config.environment
+    executor = config.executor
+    environment = config.environment
     ranks = config.layout.ranks or executor.nodes
     per_node = slurm.ranks_per_node(executor, ranks)
     if not environment.servers:  # so that a mistake does not wait in the queue
-        divide(environment, config.agent, ranks)
+        partition_envs(environment, config.agent, ranks)
     folder = RunFolder.create(config)
     resume = True if config.resume is True else "auto"
     task = partial(train, settings | {"run_dir": str(folder.path.absolute()), "resume": resume})

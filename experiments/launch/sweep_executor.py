@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcast.deploy import slurm
-from rollcast.experiments.config.overrides import Settings, is_rehearsal
+from rollcast.experiments.config.overrides import Settings, is_dry_run
 from rollcast.experiments.config.presets import make_config
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.launch.single_run import start
@@ -34,7 +34,7 @@ class _Task(NamedTuple):
     config: Config
 
 
-def rehearse(jobs: list[Job]) -> int:
+def dry_run(jobs: list[Job]) -> int:
     """`executor=noop`. Return the exit status."""
     problems = 0
     for job in jobs:
@@ -53,8 +53,8 @@ def execute(sweep: Sweep, overrides: Settings) -> int:
     folder = sweep.working_folder if Path(sweep.working_folder).is_dir() else "."
     _check_overrides(overrides)
     with RunFolder(sweep.path).locked(), chdir(folder), deferred_stop() as stop:
-        if is_rehearsal(overrides):
-            return rehearse([job for job in sweep.jobs if sweep.run_of(job).state != "done"])
+        if is_dry_run(overrides):
+            return dry_run([job for job in sweep.jobs if sweep.run_of(job).state != "done"])
         tasks = list(_unfinished(sweep, overrides))
         submitted = [task for task in tasks if task.config.executor.type == "slurm"]
         for task in (task for task in tasks if task.config.executor.type in ("slurm", "debug")):
@@ -128,9 +128,12 @@ def _run_here(task: _Task, stop: StopRequest) -> None:
 
 def _side_by_side(tasks: list[_Task], stop: StopRequest) -> None:
     """Each job is kept to cores of its own, and sizes itself to those."""
-    free, everything = usable_cores(), len(usable_cores())
+    free = usable_cores()
+    everything = len(usable_cores())
     running: dict[Child, tuple[_Task, list[int]]] = {}
-    share, waiting, told = max(1, everything // max(1, len(tasks))), list(tasks), False
+    share = max(1, everything // max(1, len(tasks)))
+    waiting = list(tasks)
+    told = False
     try:
         while running or (waiting and not stop.signal):
             while (
@@ -138,8 +141,11 @@ def _side_by_side(tasks: list[_Task], stop: StopRequest) -> None:
                 and not stop.signal
                 and (need := _cores_for(waiting[0].config, share, everything)) <= len(free)
             ):
-                task, cores, free = waiting.pop(0), free[:need], free[need:]
-                spec, log = {"settings": task.settings, "cores": cores}, task.run.log_of("job")
+                task = waiting.pop(0)
+                cores = free[:need]
+                free = free[need:]
+                spec = {"settings": task.settings, "cores": cores}
+                log = task.run.log_of("job")
                 running[
                     Child(
                         "Its process", "rollcast.experiments.launch.sweep_executor", spec, log=log
@@ -165,7 +171,8 @@ def _cores_for(config: Config, share: int, everything: int) -> int:
     port = (config.layout.bind or "*").rpartition(":")[2]
     if config.environment.servers or port not in ("*", "0"):
         return everything  # a server, or a port, is one run's at a time
-    ranks, each = config.layout.ranks or 1, config.executor.cpus
+    ranks = config.layout.ranks or 1
+    each = config.executor.cpus
     return min(everything, ranks * each if each else max(ranks, share))
 
 

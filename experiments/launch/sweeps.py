@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from rollcast.deploy.layout import divide
+from rollcast.deploy.layout import partition_envs
 from rollcast.envserver.local.resolve import resolve
 from rollcast.experiments.config.files import expand
 from rollcast.experiments.config.overrides import Settings, as_stored, check_job_count
@@ -42,7 +42,7 @@ def check(settings: Settings) -> Config:
     config = configure(settings)
     if not (environment := config.environment).servers:
         nodes = config.executor.nodes if config.executor.type == "slurm" else 1
-        divide(environment, config.agent, config.layout.ranks or nodes)
+        partition_envs(environment, config.agent, config.layout.ranks or nodes)
         if not environment.python:
             resolve(environment.recipe)
     return config
@@ -53,7 +53,8 @@ def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:
     jobs: list[Job] = []
     for number, (label, typed) in enumerate(points):
         settings = expand(typed)
-        seed, replicas = settings.get("seed", 0), settings.get("num_replicas", 1)
+        seed = settings.get("seed", 0)
+        replicas = settings.get("num_replicas", 1)
         if (
             not all(type(n) in (int, float) and n >= 0 and n % 1 == 0 for n in (seed, replicas))
             or not replicas

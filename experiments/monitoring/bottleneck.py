@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-_IDLE_ACTOR, _AWAITING_STEP = "waiting for the learner", "waiting for environments"
+_IDLE_ACTOR = "waiting for the learner"
+_AWAITING_STEP = "waiting for environments"
 _REPLAY = "replay insert", "replay sample", "replay update"
 _WORTH_THREADS = 20_000_000
 

@@ -10,37 +10,37 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from rollcast.learner.config import TrainingConfig
-from rollcast.learner.counters import Tally
+from rollcast.learner.counters import RunCounters
 from rollcast.runtime.files import append_whole
 
 _LINE_EVERY_S = 5.0
 
 
-def fraction_done(tally: Tally, limits: TrainingConfig) -> float | None:
+def fraction_done(counters: RunCounters, limits: TrainingConfig) -> float | None:
     """Return how near the run is to the nearest of its limits, if it has one that counts up."""
     pairs = (
-        (tally.steps, limits.steps),
-        (tally.episodes, limits.episodes),
-        (tally.seconds, limits.seconds),
+        (counters.steps, limits.steps),
+        (counters.episodes, limits.episodes),
+        (counters.seconds, limits.seconds),
     )
     return max((min(1.0, done / limit) for done, limit in pairs if limit), default=None)
 
 
-def seconds_left(tally: Tally, limits: TrainingConfig, speed: float) -> float | None:
-    waits = [limits.seconds - tally.seconds] if limits.seconds else []
-    for done, limit in (tally.steps, limits.steps), (tally.episodes, limits.episodes):
+def seconds_left(counters: RunCounters, limits: TrainingConfig, speed: float) -> float | None:
+    waits = [limits.seconds - counters.seconds] if limits.seconds else []
+    for done, limit in (counters.steps, limits.steps), (counters.episodes, limits.episodes):
         if done and limit:
-            waits.append(tally.steps * (limit / done - 1) / speed)
+            waits.append(counters.steps * (limit / done - 1) / speed)
     return max(0.0, min(waits)) if waits else None
 
 
-def status(tally: Tally, limits: TrainingConfig | None) -> str:
-    parts = [f"{tally.steps:,} steps"]
-    if tally.mean_return is not None:
-        parts.append(f"return {tally.mean_return:,.1f}")
-    if speed := tally.steps_per_second:
+def status(counters: RunCounters, limits: TrainingConfig | None) -> str:
+    parts = [f"{counters.steps:,} steps"]
+    if counters.mean_return is not None:
+        parts.append(f"return {counters.mean_return:,.1f}")
+    if speed := counters.steps_per_second:
         parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
-        if limits and (left := seconds_left(tally, limits, speed)) is not None:
+        if limits and (left := seconds_left(counters, limits, speed)) is not None:
             parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
 
@@ -82,15 +82,16 @@ class Display:
         with suppress(OSError):  # the journal tells of a full disk
             append_whole(self._log, f"{datetime.now():%F %T} {text}\n")
 
-    def show(self, tally: Tally) -> None:
-        done, live = fraction_done(tally, self._limits), self._console.is_interactive
-        line = status(tally, self._limits)
+    def show(self, counters: RunCounters) -> None:
+        done = fraction_done(counters, self._limits)
+        live = self._console.is_interactive
+        line = status(counters, self._limits)
         if live:
             total = None if done is None else 1
             self._bar.update(self._task, description=line, completed=done, total=total)
             self._bar.start()
-        if tally.seconds >= self._next_line_s:
-            self._next_line_s = tally.seconds + _LINE_EVERY_S
+        if counters.seconds >= self._next_line_s:
+            self._next_line_s = counters.seconds + _LINE_EVERY_S
             (self.record if live else self.say)(line)
 
     def stop_bar(self) -> None:

@@ -12,11 +12,12 @@ from rollcast.runtime.run_files import LIVE, LIVE_FORMAT
 _EVERY_S = 1.0
 
 
-class Beacon:
+class LiveStatusWriter:
     """It has a thread, so that a long update is not taken for a dead run."""
 
     def __init__(self, folder: Path, whereabouts: dict[str, Any]) -> None:
-        self._path, self._whereabouts = folder / LIVE, whereabouts
+        self._path = folder / LIVE
+        self._whereabouts = whereabouts
         self.ranks: list[dict[str, Any]] = []
         self._done = threading.Event()
         self._write()

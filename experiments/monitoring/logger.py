@@ -8,7 +8,7 @@ from typing import Any
 
 from rollcast.experiments.monitoring.bottleneck import short_table
 from rollcast.experiments.monitoring.display import Display, status
-from rollcast.experiments.monitoring.live_status import Beacon
+from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.origin import record_origin
 from rollcast.experiments.monitoring.profile import PROFILE, Profile
 from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, cut_after
@@ -16,13 +16,14 @@ from rollcast.experiments.monitoring.summaries import after_ending
 from rollcast.experiments.monitoring.trace import MOST_SPANS, Trace
 from rollcast.experiments.reports.plots import plot_returns
 from rollcast.experiments.training.setup import Plan
-from rollcast.learner.counters import Tally
+from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome, Round
 from rollcast.runtime.files import append_whole, read_json
 from rollcast.runtime.run_files import LOG, PROGRESS, RETURN, SECONDS, STEPS, SUMMARY
 
 # A row of metrics is written after either, so that short rounds do not spend their time on it.
-_ROW_EVERY_STEPS, _ROW_EVERY_S = 2048, 5.0
+_ROW_EVERY_STEPS = 2048
+_ROW_EVERY_S = 5.0
 _PROFILE_EVERY_S = 30.0
 
 _ENDINGS = {
@@ -35,10 +36,10 @@ _ENDINGS = {
 }
 
 
-class Silence:
+class NullLogger:
     """The journal of every rank but the first."""
 
-    def round(self, tally: Tally, latest: Round) -> None:
+    def round(self, counters: RunCounters, latest: Round) -> None:
         """Rank 0 has the same figures."""
 
     def tell(self, text: str, aloud: bool = True) -> None:
@@ -48,12 +49,15 @@ class Silence:
         """Rank 0 has the same roll."""
 
 
-class Journal:
+class RunLogger:
     def __init__(self, plan: Plan, whereabouts: dict[str, Any]) -> None:
-        self._folder, self._plan, steps = plan.folder, plan, plan.tally.steps
+        self._folder = plan.folder
+        self._plan = plan
+        steps = plan.counters.steps
         path = plan.folder.path
         self._table = ProgressTable(path / PROGRESS, steps)
-        self._episodes, self._told_of_disk = path / "episodes.csv", False
+        self._episodes = path / "episodes.csv"
+        self._told_of_disk = False
         if self._episodes.exists() and self._episodes.stat().st_size:
             cut_after(self._episodes, steps)
         else:
@@ -64,23 +68,24 @@ class Journal:
         (path / SUMMARY).unlink(missing_ok=True)
         self.display = Display(path / LOG, plan.config.training)
         self._events = EventFile(path, steps)
-        self._beacon = Beacon(path, whereabouts)
+        self._live_status = LiveStatusWriter(path, whereabouts)
         record_origin(plan.folder, steps)
-        self._profile, self._next_profile_s = Profile(plan.shape), 0.0
+        self._profile = Profile(plan.shape)
+        self._next_profile_s = 0.0
         self._trace = Trace(path / "trace.json") if plan.config.trace else None
         self._metrics: dict[str, float] = {}
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._next_row = (0, 0.0)
 
-    def round(self, tally: Tally, latest: Round) -> None:
+    def round(self, counters: RunCounters, latest: Round) -> None:
         if latest.episodes:  # at once, or a kill could lose episodes that a checkpoint has counted
             with self._writing():
                 rows = (",".join(map(str, episode)) + "\n" for episode in latest.episodes)
                 append_whole(self._episodes, "".join(rows))
         self._metrics = latest.metrics
         self._profile.add(latest)
-        if tally.seconds >= self._next_profile_s:
-            self._next_profile_s = tally.seconds + _PROFILE_EVERY_S
+        if counters.seconds >= self._next_profile_s:
+            self._next_profile_s = counters.seconds + _PROFILE_EVERY_S
             self._write_profile()
         if self._trace and self._trace.spans < MOST_SPANS:
             with self._writing():
@@ -91,9 +96,9 @@ class Journal:
             for name, (total, count) in sums.items():
                 self._info[name][0] += total
                 self._info[name][1] += count
-        if tally.steps >= self._next_row[0] or tally.seconds >= self._next_row[1]:
-            self._write_row(tally)
-        self.display.show(tally)
+        if counters.steps >= self._next_row[0] or counters.seconds >= self._next_row[1]:
+            self._write_row(counters)
+        self.display.show(counters)
 
     def tell(self, text: str, aloud: bool = True) -> None:
         headline, _, details = text.partition("\n")
@@ -102,29 +107,29 @@ class Journal:
             self.display.record(details)
 
     def roll_call(self, ranks: list[dict[str, Any]]) -> None:
-        self._beacon.ranks = ranks
+        self._live_status.ranks = ranks
 
-    def finish(self, tally: Tally, outcome: Outcome, weights: str) -> None:
+    def finish(self, counters: RunCounters, outcome: Outcome, weights: str) -> None:
         if self._metrics:
-            self._write_row(tally)
+            self._write_row(counters)
         summary = {
-            "steps": tally.steps,
-            "episodes": tally.episodes,
-            "seconds": tally.seconds,
-            "steps_per_second": tally.steps_per_second if outcome.rounds else self._last_speed,
-            "mean_return": tally.mean_return,
+            "steps": counters.steps,
+            "episodes": counters.episodes,
+            "seconds": counters.seconds,
+            "steps_per_second": counters.steps_per_second if outcome.rounds else self._last_speed,
+            "mean_return": counters.mean_return,
             "weights_sha256": weights,
             "ranks": self._plan.sizes.ranks,
-            "restarts": tally.restarts,
+            "restarts": counters.restarts,
             "stop_reason": outcome.reason,
         }
         with self._writing():
             self._folder.write_result(SUMMARY, summary)
         self.display.stop_bar()
         self.display.say(
-            f"{_ENDINGS[outcome.reason]} in {tally.seconds:.1f} s: {status(tally, None)}"
+            f"{_ENDINGS[outcome.reason]} in {counters.seconds:.1f} s: {status(counters, None)}"
         )
-        if advice := after_ending(tally, outcome, self._folder.path):
+        if advice := after_ending(counters, outcome, self._folder.path):
             self.display.say(advice)
         if outcome.error:
             self.display.record(outcome.error)
@@ -136,7 +141,7 @@ class Journal:
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:
-        self._beacon.close()
+        self._live_status.close()
         with self._writing():
             self._events.close()
             if self._trace:
@@ -159,17 +164,17 @@ class Journal:
                 self._folder.write_result(PROFILE, profile)
         return profile
 
-    def _write_row(self, tally: Tally) -> None:
+    def _write_row(self, counters: RunCounters) -> None:
         info = {name: total / count for name, (total, count) in self._info.items()}
         values = {
-            STEPS: tally.steps,
-            SECONDS: tally.seconds,
-            "time/iterations": tally.rounds,
-            "time/episodes": tally.episodes,
-            "time/restarts": tally.restarts,
-            "time/fps": tally.steps_per_second,
-            RETURN: tally.mean_return,
-            "rollout/ep_len_mean": tally.mean_length,
+            STEPS: counters.steps,
+            SECONDS: counters.seconds,
+            "time/iterations": counters.rounds,
+            "time/episodes": counters.episodes,
+            "time/restarts": counters.restarts,
+            "time/fps": counters.steps_per_second,
+            RETURN: counters.mean_return,
+            "rollout/ep_len_mean": counters.mean_length,
             "rollout/success_rate": info.get("final_info/is_success"),
             **self._metrics,
             **info,
@@ -177,7 +182,7 @@ class Journal:
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
         with self._writing():
             self._table.write(row)
-            self._events.write(row, tally.steps)
+            self._events.write(row, counters.steps)
         self._metrics = {}
         self._info.clear()
-        self._next_row = tally.steps + _ROW_EVERY_STEPS, tally.seconds + _ROW_EVERY_S
+        self._next_row = counters.steps + _ROW_EVERY_STEPS, counters.seconds + _ROW_EVERY_S

@@ -12,14 +12,16 @@ class Profile:
     """Like `steps_per_second`, it leaves the first round out once there is a second."""
 
     def __init__(self, layout: dict[str, Any]) -> None:
-        self._layout, self._rounds = layout, 0
+        self._layout = layout
+        self._rounds = 0
         self._seconds: dict[str, Any] = {}
         self._lags: list[float] = []
 
     def add(self, latest: Round) -> None:
         self._rounds += 1
         if self._rounds <= 2:
-            self._seconds, self._lags = {"ranks": Counter(), "actors": Counter()}, [0.0, 0.0]
+            self._seconds = {"ranks": Counter(), "actors": Counter()}
+            self._lags = [0.0, 0.0]
         for process, times in latest.times:
             self._seconds["ranks" if process.startswith("Rank") else "actors"].update(
                 times["seconds"]
@@ -30,11 +32,10 @@ class Profile:
     def to_data(self) -> dict[str, Any] | None:
         if not self._rounds:
             return None
-        actors, rounds = dict(self._seconds["actors"]), max(1, self._rounds - 1)
-        served, copies = (
-            actors.pop("served", 0.0),
-            {p: actors.pop(p, 0.0) for p in ("copy in", "copy out")},
-        )
+        actors = dict(self._seconds["actors"])
+        rounds = max(1, self._rounds - 1)
+        served = actors.pop("served", 0.0)
+        copies = {p: actors.pop(p, 0.0) for p in ("copy in", "copy out")}
         actors |= {f"inference: {phase}": seconds for phase, seconds in copies.items() if seconds}
         compute = max(0.0, actors.pop("inference", 0.0) - sum(copies.values()))
         actors["inference: compute"] = compute

@@ -6,7 +6,7 @@ from statistics import pstdev
 from typing import Any
 
 from rollcast.experiments.training.setup import Plan
-from rollcast.learner.counters import Tally
+from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome
 from rollcast.proto.addresses import Address
 
@@ -17,14 +17,17 @@ def watch_command(run: Path) -> str:
 
 def announce(plan: Plan, door: Address) -> str:
     """`door` is where other actors can join."""
-    config, sizes, described = plan.config, plan.sizes, plan.agent.description
-    layout, agent = config.layout, config.agent
+    config = plan.config
+    sizes = plan.sizes
+    described = plan.agent.description
+    layout = config.layout
+    agent = config.agent
     batch = sizes.count * agent.unroll
-    if not plan.supply.servers:
+    if not plan.env_servers.servers:
         where = "inline in the actors"
     else:
         given = ", ".join(config.environment.servers)
-        workers = _some(plan.supply.workers, "worker")
+        workers = _some(plan.env_servers.workers, "worker")
         where = f"on {workers} at {given}" if given else f"on {workers} started here"
     rows = {
         "environment": str(described),
@@ -40,14 +43,14 @@ def announce(plan: Plan, door: Address) -> str:
         "run folder": str(plan.folder.path),
         "watch": watch_command(plan.folder.path),
     }
-    if plan.bind and plan.supply.servers:
+    if plan.bind and plan.env_servers.servers:
         rows["join"] = f"actor {shlex.quote(str(door))}"
     if plan.resumed:
-        rows["resumed"] = f"at {plan.tally.steps:,} steps"
+        rows["resumed"] = f"at {plan.counters.steps:,} steps"
     elif plan.init_from:
         rows["weights"] = f"from {plan.init_from.path}"
     lines = [f"{name:<13}{text}" for name, text in rows.items()]
-    if sizes.groups < plan.supply.workers:
+    if sizes.groups < plan.env_servers.workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
     falls = getattr(agent, "lr_schedule", None) == "linear"
     if falls and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:
@@ -58,7 +61,7 @@ def announce(plan: Plan, door: Address) -> str:
     return "\n".join(lines)
 
 
-def after_ending(tally: Tally, outcome: Outcome, run: Path) -> str | None:
+def after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
     if outcome.error:
         return None
     if outcome.signal:
@@ -68,7 +71,7 @@ def after_ending(tally: Tally, outcome: Outcome, run: Path) -> str | None:
             f"Nothing was trained. training.{outcome.reason} is for the whole run, over all its "
             "resumes: raise it, or set it to null."
         )
-    if not tally.episodes:
+    if not counters.episodes:
         return "No episode has ended yet. If none ever does, set environment.max_episode_steps."
     return None
 

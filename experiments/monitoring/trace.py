@@ -14,7 +14,9 @@ class Trace:
     """The file opens even after a kill, since the format does without its closing bracket."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._began, self.spans = path, time.time(), 0
+        self._path = path
+        self._began = time.time()
+        self.spans = 0
         self._processes: dict[str, int] = {}
         path.write_text('[{"ph": "M", "name": "rollcast", "pid": 0, "args": {"format": 1}}')
 
@@ -29,7 +31,8 @@ class Trace:
                     )
                 # Rounded alike at both ends, or neighbours would overlap, which Perfetto refuses.
                 start, end = (round((t - self._began) * 1e6) for t in (began, began + seconds))
-                pid, stage = self._processes[name], "environment" if process else stage
+                pid = self._processes[name]
+                stage = "environment" if process else stage
                 where = {
                     "pid": pid,
                     "tid": pid,

@@ -82,7 +82,9 @@ def find_studies(folders: Sequence[str]) -> list[Study]:
 
 def read_progress(run: RunFolder) -> dict[str, np.ndarray]:
     """Return the axes, and the mean return of the last 100 episodes, wherever there is one."""
-    path, columns, points = run.path / PROGRESS, (*AXES.values(), RETURN), []
+    path = run.path / PROGRESS
+    columns = (*AXES.values(), RETURN)
+    points = []
     try:
         with (
             suppress(FileNotFoundError),
@@ -188,7 +190,8 @@ def _is_commonest(value: Any, values: Sequence[Any]) -> bool:
 
 def _readable(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
     """One damaged run should not hide the others."""
-    readable, problems = {}, []
+    readable = {}
+    problems = []
     for run in runs:
         try:
             readable[run] = _settings_of(run)

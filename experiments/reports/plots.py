@@ -53,14 +53,17 @@ def plot_returns(episodes: Path, title: str, out: Path) -> None:
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
     """Each configuration's mean and its interval. Return whether there was anything to draw."""
-    figure, drawn = _figure(11, 4.5, layout="constrained"), False
+    figure = _figure(11, 4.5, layout="constrained")
+    drawn = False
     for axes, axis in zip(figure.subplots(1, 2, sharey=True), AXES, strict=True):
         for number, study in enumerate(studies):
             if not (curves := curves_of(study, axis)):
                 continue
             x = np.linspace(max(c[0, 0] for c in curves), min(c[0, -1] for c in curves), 200)
-            y, drawn = np.array([np.interp(x, *curve) for curve in curves]), True
-            mean, half = y.mean(axis=0), np.array([interval(at.tolist()) or 0 for at in y.T])
+            y = np.array([np.interp(x, *curve) for curve in curves])
+            drawn = True
+            mean = y.mean(axis=0)
+            half = np.array([interval(at.tolist()) or 0 for at in y.T])
             label = study.label.replace("$", r"\$") if axis == "steps" else None
             axes.plot(x, mean, color=f"C{number}", label=label)
             axes.fill_between(x, mean - half, mean + half, color=f"C{number}", alpha=0.15, lw=0)

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollcast.deploy.foreign import ForeignServers
-from rollcast.deploy.layout import Sizes, seat_groups
+from rollcast.deploy.foreign import StandaloneServers
+from rollcast.deploy.layout import EnvPartition, assign_servers
 from rollcast.deploy.local import LocalServer, OwnServers
-from rollcast.envserver.client.servers import Holds, Offer, survey
+from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
 from rollcast.envserver.local.factory import describe
 from rollcast.experiments.config.schema import Config
 from rollcast.proto.addresses import Address
@@ -17,7 +17,7 @@ from rollcast.runtime.lifeline import START_UP_S
 
 
 @dataclass(frozen=True)
-class Supply:
+class EnvServers:
     description: Description
     servers: list[str] = field(default_factory=list)
     """Where each of this rank's groups is, by its number in the run. Empty when inline."""
@@ -28,22 +28,28 @@ class Supply:
     def hold(self, groups: range, run: str, timeout_s: float, stack: ExitStack) -> dict[str, float]:
         """Keep other runs off the groups' servers. Return when each answered, kept up to date."""
         addresses = {Address.parse(self.servers[group]) for group in groups if self.servers}
-        return stack.enter_context(closing(Holds(list(addresses), run, timeout_s))).heard
+        return stack.enter_context(closing(ServerHolds(list(addresses), run, timeout_s))).last_heard
 
 
-def given_servers(offers: Sequence[Offer], sizes: Sizes) -> Supply:
-    seats = seat_groups(sizes, [offer.capacity for offer in offers])
+def given_servers(offers: Sequence[ServerInfo], sizes: EnvPartition) -> EnvServers:
+    seats = assign_servers(sizes, [offer.capacity for offer in offers])
     servers = [str(offers[seat].address) for seat in seats]
-    return Supply(offers[0].description, servers, sum(offer.workers for offer in offers))
+    return EnvServers(offers[0].description, servers, sum(offer.workers for offer in offers))
 
 
 def own_server(
-    config: Config, sizes: Sizes, bind: Address | None, scratch: Path, log: Path, stack: ExitStack
-) -> Supply:
+    config: Config,
+    sizes: EnvPartition,
+    bind: Address | None,
+    scratch: Path,
+    log: Path,
+    stack: ExitStack,
+) -> EnvServers:
     """For an inline run it only describes the environment, which thus stays out of the rank."""
-    environment, inline = config.environment, config.layout.envs == "inline"
+    environment = config.environment
+    inline = config.layout.envs == "inline"
     if inline and config.executor.type == "debug":
-        return Supply(describe(environment.recipe))
+        return EnvServers(describe(environment.recipe))
     if environment.python:
         return _foreign_servers(config, sizes, scratch, log, stack)
     workers, host = (1, "") if inline else (config.layout.workers or 1, bind.host if bind else "")
@@ -53,20 +59,21 @@ def own_server(
     with ExitStack() as briefly:
         (briefly if inline else stack).callback(server.close)
         server.wait(environment.step_timeout_s)
-        (offer,) = survey(server.addresses[:1], START_UP_S)
+        (offer,) = query_servers(server.addresses[:1], START_UP_S)
     if inline:
-        return Supply(offer.description)
+        return EnvServers(offer.description)
     servers = [str(offer.address)] * sizes.groups
-    return Supply(offer.description, servers, workers * sizes.ranks, server)
+    return EnvServers(offer.description, servers, workers * sizes.ranks, server)
 
 
 def _foreign_servers(
-    config: Config, sizes: Sizes, scratch: Path, log: Path, stack: ExitStack
-) -> Supply:
-    count, capacity = config.layout.workers or 1, sizes.count // sizes.ranks
-    servers = ForeignServers(config.environment, capacity, count, scratch, log)
+    config: Config, sizes: EnvPartition, scratch: Path, log: Path, stack: ExitStack
+) -> EnvServers:
+    count = config.layout.workers or 1
+    capacity = sizes.count // sizes.ranks
+    servers = StandaloneServers(config.environment, capacity, count, scratch, log)
     stack.callback(servers.close)
     servers.wait(config.environment.step_timeout_s)
-    (offer,) = survey(servers.addresses[:1], START_UP_S)
+    (offer,) = query_servers(servers.addresses[:1], START_UP_S)
     seats = [str(servers.addresses[group // sizes.ranks % count]) for group in range(sizes.groups)]
-    return Supply(offer.description, seats, count * sizes.ranks, servers)
+    return EnvServers(offer.description, seats, count * sizes.ranks, servers)

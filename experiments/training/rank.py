@@ -12,23 +12,29 @@ from rollcast.actors.job import Job
 from rollcast.agents.interface import Learner, Rank
 from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.registry import modules_named
-from rollcast.deploy.local import LocalCrew, LocalServer
-from rollcast.deploy.threaded import ThreadCrew
+from rollcast.deploy.local import LocalServer, ProcessSupervisor
+from rollcast.deploy.threaded import ThreadSupervisor
 from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import matching
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.evaluation.checkpoint_test import evaluate
 from rollcast.experiments.evaluation.validation import Validator
 from rollcast.experiments.monitoring.display import LongTestLines
-from rollcast.experiments.monitoring.logger import Journal, Silence
+from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.summaries import announce, report_test
 from rollcast.experiments.training.setup import Plan, make_plan
 from rollcast.learner.checkpoints import Saver, digest
-from rollcast.learner.collective import AgreedError, Timed, World, from_first, together
+from rollcast.learner.collective import (
+    CollectiveError,
+    TimedCollective,
+    World,
+    on_all_ranks,
+    on_rank_zero,
+)
 from rollcast.learner.credits import Ledger
-from rollcast.learner.events import Incidents
-from rollcast.learner.feed import Crew, Feed
-from rollcast.learner.join_handler import Reception
+from rollcast.learner.events import FaultDeduplicator
+from rollcast.learner.feed import Feed, Supervisor
+from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.loop import Loop, Outcome
 from rollcast.learner.outages import Outages
 from rollcast.learner.restore import continue_from, start_from
@@ -48,55 +54,57 @@ def train_rank(settings: Settings, world: World) -> Outcome:
         scratch = stack.enter_context(ipc_folder())
         plan = make_plan(settings, world, scratch, stack)
         config = plan.config
-        listener = together(
+        listener = on_all_ranks(
             world, lambda: stack.enter_context(closing(_listen(plan, world, scratch)))
         )
         doors = world.share(_place(listener.addresses))
         if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
-            from_first(world, lambda: load_backend() and None)
-        watch = Stopwatch("logs and checkpoints", config.trace)
-        crew = _start_crew(plan, world, listener.address, scratch, stack)
-        feed = stack.enter_context(closing(_make_feed(plan, world, listener, doors, crew, watch)))
+            on_rank_zero(world, lambda: load_backend() and None)
+        stopwatch = Stopwatch("logs and checkpoints", config.trace)
+        supervisor = _start_supervisor(plan, world, listener.address, scratch, stack)
+        feed = stack.enter_context(
+            closing(_make_feed(plan, world, listener, doors, supervisor, stopwatch))
+        )
         replay_envs = plan.sizes.envs_of(world.rank) if config.checkpoint.replay else []
-        learner = _make_learner(plan, world, replay_envs, watch)
+        learner = _make_learner(plan, world, replay_envs, stopwatch)
 
         stop.at_once = False
         servers = [_place([address]) for address in config.environment.addresses]
-        if isinstance(plan.supply.own, LocalServer):
-            servers = world.share(_place(plan.supply.own.addresses))
+        if isinstance(plan.env_servers.own, LocalServer):
+            servers = world.share(_place(plan.env_servers.own.addresses))
         whereabouts = {"learner": doors[0], "servers": servers}
         door = listener.addresses[-1].from_outside
-        journal = together(world, lambda: None if world.rank else Journal(plan, whereabouts))
-        if journal:
-            stack.enter_context(closing(journal)).display.say(announce(plan, door))
+        logger = on_all_ranks(world, lambda: None if world.rank else RunLogger(plan, whereabouts))
+        if logger:
+            stack.enter_context(closing(logger)).display.say(announce(plan, door))
         validator = None
-        if journal and config.training.validation.interval:
-            validator = Validator(config, plan.folder, plan.tally.steps, stop, journal.tell)
+        if logger and config.training.validation.interval:
+            validator = Validator(config, plan.folder, plan.counters.steps, stop, logger.tell)
             stack.callback(validator.close)
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
-            reporter=journal or Silence(),
+            reporter=logger or NullLogger(),
             save=_make_saver(plan, learner, world, replay_envs),
             stop=stop,
             limits=config.training,
             save_every_s=config.checkpoint.every_s,
             max_restarts=config.environment.max_restarts,
-            incidents=Incidents(window=plan.lag + 2),
-            tally=plan.tally,
-            watch=watch,
+            fault_deduplicator=FaultDeduplicator(window=plan.lag + 2),
+            counters=plan.counters,
+            stopwatch=stopwatch,
             validate=validator,
         )
         outcome = loop.run()
         if validator:
             validator.wait()
-        if journal:
-            journal.finish(loop.tally, outcome, digest(learner.state()["parameters"]))
+        if logger:
+            logger.finish(loop.counters, outcome, digest(learner.state()["parameters"]))
     if outcome.error:
-        raise AgreedError(outcome.error)
+        raise CollectiveError(outcome.error)
     if config.testing.after_training and not outcome.signal:
-        from_first(world, lambda: _test(plan))
+        on_rank_zero(world, lambda: _test(plan))
     return outcome
 
 
@@ -118,47 +126,71 @@ def _listen(plan: Plan, world: World, scratch: Path) -> Listener:
     return Listener(private, replace(plan.bind, port=0) if world.rank else plan.bind)
 
 
-def _make_learner(plan: Plan, world: World, replay_envs: list[int], watch: Stopwatch) -> Learner:
-    placement, count, threads = plan.placement, plan.sizes.count, plan.config.layout.threads or 1
+def _make_learner(
+    plan: Plan, world: World, replay_envs: list[int], stopwatch: Stopwatch
+) -> Learner:
+    placement = plan.placement
+    count = plan.sizes.count
+    threads = plan.config.layout.threads or 1
     backend = load_backend(placement.learning, threads=threads)
     apart = placement.replay != placement.learning and placement.replay
     replay = load_backend(apart) if apart else None
-    rank = Rank(backend, Timed(world, watch), plan.config.seed, count // world.size, replay, watch)
-    learner = together(world, lambda: plan.agent.learner(rank))
+    rank = Rank(
+        backend,
+        TimedCollective(world, stopwatch),
+        plan.config.seed,
+        count // world.size,
+        replay,
+        stopwatch,
+    )
+    learner = on_all_ranks(world, lambda: plan.agent.learner(rank))
     if resumed := plan.resumed:
-        together(world, lambda: continue_from(resumed, learner, replay_envs, count))
+        on_all_ranks(world, lambda: continue_from(resumed, learner, replay_envs, count))
     elif source := plan.init_from:
-        together(world, lambda: start_from(source, learner))
+        on_all_ranks(world, lambda: start_from(source, learner))
     return learner
 
 
 def _make_saver(plan: Plan, learner: Learner, world: World, replay_envs: list[int]) -> Saver:
-    agent, folder, keep = plan.agent, plan.folder.checkpoints, plan.config.checkpoint.keep
+    agent = plan.agent
+    folder = plan.folder.checkpoints
+    keep = plan.config.checkpoint.keep
     dense = agent.dense_policy() if isinstance(agent, NeuralAgent) else None
     return Saver(folder, keep, agent.description, learner, world, replay_envs, dense)
 
 
-def _start_crew(plan: Plan, world: World, rank: Address, scratch: Path, stack: ExitStack) -> Crew:
+def _start_supervisor(
+    plan: Plan, world: World, rank: Address, scratch: Path, stack: ExitStack
+) -> Supervisor:
     config = plan.config
     spec = {
         "rank": str(rank),
-        "recipe": None if plan.supply.servers else asdict(config.environment.recipe),
+        "recipe": None if plan.env_servers.servers else asdict(config.environment.recipe),
         "trusted": list(modules_named(config.agent.model_dump()).values()),
         "device": plan.placement.inference,
         "bitstream": plan.placement.bitstream,
     }
     if config.executor.type == "debug":
-        return stack.enter_context(closing(ThreadCrew(spec)))
+        return stack.enter_context(closing(ThreadSupervisor(spec)))
     numbers = range(world.rank, world.size * (config.layout.actors or 1), world.size)
     logs = {number: plan.folder.log_of(f"actor-{number}") for number in numbers}
-    return stack.enter_context(closing(LocalCrew(spec, logs, plan.supply.own, scratch)))
+    return stack.enter_context(
+        closing(ProcessSupervisor(spec, logs, plan.env_servers.own, scratch))
+    )
 
 
 def _make_feed(
-    plan: Plan, world: World, listener: Listener, doors: list[dict], crew: Crew, watch: Stopwatch
+    plan: Plan,
+    world: World,
+    listener: Listener,
+    doors: list[dict],
+    supervisor: Supervisor,
+    stopwatch: Stopwatch,
 ) -> Feed:
-    config, environment, own = plan.config, plan.config.environment, plan.supply.own
-    debugged = isinstance(crew, ThreadCrew)  # a breakpoint is no hang
+    config = plan.config
+    environment = plan.config.environment
+    own = plan.env_servers.own
+    debugged = isinstance(supervisor, ThreadSupervisor)  # a breakpoint is no hang
     job = Job(
         run=plan.run,
         seed=config.seed,
@@ -166,24 +198,28 @@ def _make_feed(
         description=plan.agent.description.to_data(),
         count=plan.sizes.count,
         group_size=plan.sizes.group_size,
-        servers=plan.supply.servers,
+        servers=plan.env_servers.servers,
         connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
         step_timeout_s=MOST_STEP_TIMEOUT_S if debugged else environment.step_timeout_s,
         tracing=config.trace,
         tasks=matching(config.training.tasks, plan.agent.description.task_sets),
         server_log=str(own.log) if own else "",
     )
-    outside = plan.supply.servers
+    outside = plan.env_servers.servers
     if isinstance(own, LocalServer):
         outside = [str(own.addresses[-1].from_outside)] * plan.sizes.groups
     others = [d["addresses"][-1] for d in doors[1:] if plan.bind or d["host"] == doors[0]["host"]]
     groups = plan.sizes.groups_of(world.rank)
     # Epochs key the random streams, so beginning at the step count never repeats a stream.
-    ledger = Ledger(groups, plan.lag, config.agent.lag_bound is not None, epoch=plan.tally.steps)
+    ledger = Ledger(groups, plan.lag, config.agent.lag_bound is not None, epoch=plan.counters.steps)
     outages = Outages(
-        servers={group: plan.supply.servers[group] for group in groups if plan.supply.servers},
-        heard=plan.heard,
+        servers={
+            group: plan.env_servers.servers[group] for group in groups if plan.env_servers.servers
+        },
+        last_heard=plan.last_heard,
         patience_s=environment.step_timeout_s if own else environment.patience_s,
     )
-    guests = itertools.count(max(crew.tokens) + world.size, world.size)
-    return Feed(listener, crew, Reception(job, outside, others), ledger, outages, guests, watch)
+    guests = itertools.count(max(supervisor.tokens) + world.size, world.size)
+    return Feed(
+        listener, supervisor, JoinHandler(job, outside, others), ledger, outages, guests, stopwatch
+    )

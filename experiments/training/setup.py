@@ -11,7 +11,7 @@ from rollcast.agents.interface import Agent
 from rollcast.agents.registry import make_agent
 from rollcast.deploy import layout as sizing
 from rollcast.deploy.placement import Placement, place
-from rollcast.envserver.client.servers import Offer, survey
+from rollcast.envserver.client.servers import ServerInfo, query_servers
 from rollcast.envserver.local.tasks import matching
 from rollcast.experiments.config.algo_specs import check_dimensions, is_pearls
 from rollcast.experiments.config.files import SERVERS_OWN
@@ -20,10 +20,10 @@ from rollcast.experiments.config.resolve import configure
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.validation import check_validation
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.training.env_servers import Supply, given_servers, own_server
+from rollcast.experiments.training.env_servers import EnvServers, given_servers, own_server
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
-from rollcast.learner.collective import AgreedError, World, from_first, together
-from rollcast.learner.counters import Tally
+from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
+from rollcast.learner.counters import RunCounters
 from rollcast.learner.restore import check_fits
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
@@ -42,17 +42,17 @@ class Plan:
     """The name that servers know the run by."""
     config: Config
     """With everything that was left open filled in."""
-    sizes: sizing.Sizes
+    sizes: sizing.EnvPartition
     agent: Agent
     placement: Placement
     folder: RunFolder
-    supply: Supply
-    heard: dict[str, float]
+    env_servers: EnvServers
+    last_heard: dict[str, float]
     """When each server last answered."""
     bind: Address | None
     resumed: Checkpoint | None
     init_from: Checkpoint | None
-    tally: Tally
+    counters: RunCounters
     cores: int
     """That each rank has to itself."""
 
@@ -63,7 +63,8 @@ class Plan:
     @property
     def shape(self) -> dict[str, Any]:
         """What a profile's advice starts from. Counts are for each rank, but `busy_workers`."""
-        network, agent = getattr(self.agent, "acting_network", None), self.config.agent
+        network = getattr(self.agent, "acting_network", None)
+        agent = self.config.agent
         minibatch = agent.minibatch or self.sizes.count * agent.unroll
         counts = {"ranks", "actors", "workers", "threads", "envs"}
         return {
@@ -76,17 +77,18 @@ class Plan:
             "groups": self.sizes.groups // self.sizes.ranks,
             "group_size": self.sizes.group_size,
             "given_servers": bool(self.config.environment.servers),
-            "busy_workers": min(self.supply.workers, self.sizes.groups),
+            "busy_workers": min(self.env_servers.workers, self.sizes.groups),
         }
 
 
 def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack) -> Plan:
     """Every rank raises the same error or none. `stack` holds the servers until the run ends."""
-    config, offers = together(world, lambda: compose_for_servers(settings, world.size))
-    bind = together(world, lambda: _where_to_listen(config))
-    environment, capacities = config.environment, [offer.capacity for offer in offers]
-    sizes = together(
-        world, lambda: sizing.divide(environment, config.agent, world.size, capacities)
+    config, offers = on_all_ranks(world, lambda: compose_for_servers(settings, world.size))
+    bind = on_all_ranks(world, lambda: _where_to_listen(config))
+    environment = config.environment
+    capacities = [offer.capacity for offer in offers]
+    sizes = on_all_ranks(
+        world, lambda: sizing.partition_envs(environment, config.agent, world.size, capacities)
     )
     affinities = world.share((socket.gethostname(), usable_cores()))
     cores = sizing.cores_per_rank(affinities)
@@ -102,42 +104,49 @@ def make_plan(settings: Settings, world: World, scratch: Path, stack: ExitStack)
     )
 
     folder = _take_folder(config, world, stack)
-    resumed, init_from = together(world, lambda: _checkpoints(config, folder))
-    if len(set(world.share(resumed and resumed.tally.steps))) > 1:
-        raise AgreedError(
+    resumed, init_from = on_all_ranks(world, lambda: _checkpoints(config, folder))
+    if len(set(world.share(resumed and resumed.counters.steps))) > 1:
+        raise CollectiveError(
             f"The ranks see different checkpoints in {folder.path}. Use a shared run_dir."
         )
 
-    log = together(world, lambda: folder.log_of(f"envserver-{world.rank}"))
+    log = on_all_ranks(world, lambda: folder.log_of(f"envserver-{world.rank}"))
     if offers:
-        supply = given_servers(offers, sizes)
+        env_servers = given_servers(offers, sizes)
     else:
-        supply = together(world, lambda: own_server(config, sizes, bind, scratch, log, stack))
-    run, groups = from_first(world, lambda: secrets.token_hex(8)), sizes.groups_of(world.rank)
-    heard = together(world, lambda: supply.hold(groups, run, environment.patience_s, stack))
+        env_servers = on_all_ranks(
+            world, lambda: own_server(config, sizes, bind, scratch, log, stack)
+        )
+    run = on_rank_zero(world, lambda: secrets.token_hex(8))
+    groups = sizes.groups_of(world.rank)
+    last_heard = on_all_ranks(
+        world, lambda: env_servers.hold(groups, run, environment.patience_s, stack)
+    )
 
-    agent = together(world, lambda: make_agent(config.agent.model_dump(), supply.description))
-    together(world, lambda: _check_against(agent.description, config, settings))
+    agent = on_all_ranks(
+        world, lambda: make_agent(config.agent.model_dump(), env_servers.description)
+    )
+    on_all_ranks(world, lambda: _check_against(agent.description, config, settings))
     share = len(neighbours) / world.size
-    together(world, lambda: sizing.check_memory(agent, share, available_memory()))
+    on_all_ranks(world, lambda: sizing.check_memory(agent, share, available_memory()))
     if source := resumed or init_from:
-        together(world, lambda: check_fits(source, agent.description))
+        on_all_ranks(world, lambda: check_fits(source, agent.description))
     threads = sizing.choose_threads(config.layout, cores, agent.heavy)
     return Plan(
         run=run,
         config=_with(config, layout=_with(config.layout, threads=threads)),
         sizes=sizes,
         agent=agent,
-        placement=together(
+        placement=on_all_ranks(
             world, lambda: place(config.layout, agent, neighbours.index(world.rank))
         ),
         folder=folder,
-        supply=supply,
-        heard=heard,
+        env_servers=env_servers,
+        last_heard=last_heard,
         bind=bind,
         resumed=resumed,
         init_from=init_from,
-        tally=resumed.tally if resumed else Tally(),
+        counters=resumed.counters if resumed else RunCounters(),
         cores=cores,
     )
 
@@ -152,11 +161,11 @@ def _check_against(description: Description, config: Config, settings: Settings)
 
 
 def _take_folder(config: Config, world: World, stack: ExitStack) -> RunFolder:
-    folder = RunFolder(Path(from_first(world, lambda: str(RunFolder.create(config).path))))
+    folder = RunFolder(Path(on_rank_zero(world, lambda: str(RunFolder.create(config).path))))
     if world.rank == 0 and config.run_dir is None:
         stack.callback(folder.discard_if_blank)
-    from_first(world, lambda: stack.enter_context(folder.locked()))
-    from_first(world, lambda: folder.note_failure(None))
+    on_rank_zero(world, lambda: stack.enter_context(folder.locked()))
+    on_rank_zero(world, lambda: folder.note_failure(None))
     return folder
 
 
@@ -179,7 +188,7 @@ def _checkpoints(config: Config, folder: RunFolder) -> tuple[Checkpoint | None, 
     return None, source.last_checkpoint() if source else None
 
 
-def compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[Offer]]:
+def compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[ServerInfo]]:
     config = configure(settings, ranks)
     if config.num_replicas > 1 or config.executor.type == "noop":
         raise RollcastError("A launcher's ranks train one run. Use `rollcast train` for this.")
@@ -205,7 +214,7 @@ def compose_for_servers(settings: Settings, ranks: int) -> tuple[Config, list[Of
                 f"{key} cannot reach environment.servers, which make their own environments. "
                 "Give it to `envserver` instead."
             )
-    offers = survey(config.environment.addresses, config.environment.patience_s)
+    offers = query_servers(config.environment.addresses, config.environment.patience_s)
     served = offers[0].description
     config = _with(configure(settings, ranks, served.name), layout=config.layout)
     # A test makes the environment that is recorded, so record one only if it is what is served.

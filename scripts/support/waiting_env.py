@@ -11,7 +11,8 @@ class Waiting(gym.Env):
     action_space = gym.spaces.Discrete(2)
 
     def __init__(self, seconds: float = 0.01) -> None:
-        self._seconds, self._observation = seconds, np.zeros(4, np.float32)
+        self._seconds = seconds
+        self._observation = np.zeros(4, np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -138,9 +138,11 @@ def test_tanh_is_accurate_everywhere_and_lets_nan_through(backend):
 )
 def test_optimizers_equal_torchs(kind, reference, backend):
     rng = np.random.default_rng(0)
-    ours, backend = rng.standard_normal(107, np.float32)[7:], backend_named(backend)
+    ours = rng.standard_normal(107, np.float32)[7:]
+    backend = backend_named(backend)
     theirs = torch.tensor(ours, requires_grad=True)
-    optimizer, expected = backend.optimizer(kind, ours), reference([theirs], 0.01, eps=1e-5)
+    optimizer = backend.optimizer(kind, ours)
+    expected = reference([theirs], 0.01, eps=1e-5)
     for gradient in rng.standard_normal((30, 100), np.float32):
         optimizer.step(gradient, 0.01, scale=0.5)
         theirs.grad = torch.tensor(0.5 * gradient)
@@ -152,17 +154,21 @@ def test_optimizers_equal_torchs(kind, reference, backend):
 @on("cpu", "threads", "torch", "cuda")
 @pytest.mark.parametrize(("kind", "layer"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
 def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
-    rng, core = np.random.default_rng(0), Core(kind, 6)
+    rng = np.random.default_rng(0)
+    core = Core(kind, 6)
     network = Network((Encoder((4,)),), (Head((Dense(2),)),), core)
     parameters = rng.normal(0, 0.5, network.size).astype("f4")
     x, d_y = (rng.standard_normal((3 * 5, width), np.float32) for width in (4, 2))
-    start, first = rng.standard_normal((3, core.state_size), np.float32), np.zeros(15, bool)
+    start = rng.standard_normal((3, core.state_size), np.float32)
+    first = np.zeros(15, bool)
     first[[2, 5, 13]] = True
     model = backend_named(backend).model(network, parameters)
     (y, states), tape = model.forward([x, start, first])
     d_parameters, _ = model.backward(tape, [d_y])
 
-    leaf, rnn, outputs = torch.tensor(parameters, requires_grad=True), layer(4, 6), []
+    leaf = torch.tensor(parameters, requires_grad=True)
+    rnn = layer(4, 6)
+    outputs = []
     *own, weight, bias = (leaf[t.start : t.stop].view(t.shape) for t in network.tensors)
     own = dict(zip(dict(rnn.named_parameters()), own, strict=True))
     for begin, end in pairwise([0, 2, 5, 10, 13, 15]):
@@ -179,11 +185,9 @@ def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
 @on(*KERNELS)
 @given(st.integers(0, 2**32), st.integers(1, 70), st.integers(2, 9))
 def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
-    rng, tree, priorities = (
-        np.random.default_rng(seed),
-        backend_named(backend).sum_tree(size, fanout),
-        np.zeros(size),
-    )
+    rng = np.random.default_rng(seed)
+    tree = backend_named(backend).sum_tree(size, fanout)
+    priorities = np.zeros(size)
     for _ in range(4):
         leaves = rng.permutation(size)[: size // 2 + 1]
         priorities[leaves] = [1, *rng.integers(3, size=len(leaves) - 1)]
@@ -200,10 +204,13 @@ def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
 @on(*MODELS, "graphs")
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
 def test_the_acting_slice_gives_the_first_head_and_follows_new_weights(network, backend):
-    rng, acting = np.random.default_rng(0), network.first_head()
-    parameters, inputs = initial_parameters(network, rng), random_inputs(network, 5, rng)
+    rng = np.random.default_rng(0)
+    acting = network.first_head()
+    parameters = initial_parameters(network, rng)
+    inputs = random_inputs(network, 5, rng)
     backend = backend_named(backend, learns=False)
-    model, before = backend.model(acting, parameters[: acting.size]), parameters.copy()
+    model = backend.model(acting, parameters[: acting.size])
+    before = parameters.copy()
     older = backend.model(acting, before[: acting.size])
     model.infer(random_inputs(network, 5, rng))
     parameters[:] = initial_parameters(network, rng)

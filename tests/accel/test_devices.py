@@ -17,9 +17,10 @@ from rollcast.accel.devices import Device, choose_device, load_backend
 from rollcast.accel.network import initial_parameters
 from rollcast.agents import Rank
 from rollcast.envserver.recipe import Recipe
-from rollcast.learner.collective import Solo
+from rollcast.learner.collective import SingleRank
 
-CARTPOLE, PENDULUM = Recipe("CartPole-v1"), Recipe("Pendulum-v1")
+CARTPOLE = Recipe("CartPole-v1")
+PENDULUM = Recipe("Pendulum-v1")
 REPLAY = {"warmup_steps": 8, "minibatch": 16, "hidden": [16], "buffer_size": 300}
 AGENTS = {
     "ppo": (PENDULUM, {"unroll": 8, "epochs": 2, "normalize_observations": True}),
@@ -34,12 +35,16 @@ AGENTS = {
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_learns_on_a_device_what_it_does_on_the_cpu_and_resumes_there(backend, name):
     made, settings = AGENTS[name]
-    agent, rank = agent_for(made, name, **settings), Rank(backend_named(backend), Solo(), 0, 3)
-    on_cpu, on_device, steps = agent.learner(alone()), agent.learner(rank), 0
+    agent = agent_for(made, name, **settings)
+    rank = Rank(backend_named(backend), SingleRank(), 0, 3)
+    on_cpu = agent.learner(alone())
+    on_device = agent.learner(rank)
+    steps = 0
     start = on_cpu.state()["parameters"].copy()
     policy = agent.policy(load_backend(), on_cpu.weights())
     for rollout in collect(made, 3, agent.config.unroll, 3, 1, policy):
-        expected, metrics = on_cpu.update([rollout], steps), on_device.update([rollout], steps)
+        expected = on_cpu.update([rollout], steps)
+        metrics = on_device.update([rollout], steps)
         steps += rollout.reward.size
         assert metrics == pytest.approx(expected, rel=1e-2, abs=1e-4)
     resumed = agent.learner(rank)
@@ -54,11 +59,10 @@ def test_an_agent_learns_on_a_device_what_it_does_on_the_cpu_and_resumes_there(b
 
 
 def test_steady_work_allocates_nothing_and_is_timed_by_its_events():
-    backend, agent = (
-        load_backend(choose_device("opencl", False)),
-        agent_for(CARTPOLE, "apex", **REPLAY),
-    )
-    learner, blocks = agent.learner(Rank(backend, Solo(), 0, 3)), []
+    backend = load_backend(choose_device("opencl", False))
+    agent = agent_for(CARTPOLE, "apex", **REPLAY)
+    learner = agent.learner(Rank(backend, SingleRank(), 0, 3))
+    blocks = []
     (rollout,) = collect(CARTPOLE, 3, 16, 1, 1, agent.policy(backend, learner.weights()))
     for turn in range(8):
         learner.update([rollout], 48 * turn)
@@ -75,7 +79,9 @@ def test_steady_work_allocates_nothing_and_is_timed_by_its_events():
 def test_a_users_module_runs_through_torch_as_on_the_cpu(backend):
     network = agent_for(CARTPOLE, network=f"{EXAMPLES}/own_network.py:Residual").network
     rng = np.random.default_rng(0)
-    parameters, x, results = initial_parameters(network, rng), rng.random((5, 4), np.float32), []
+    parameters = initial_parameters(network, rng)
+    x = rng.random((5, 4), np.float32)
+    results = []
     for name in ("cpu", backend):
         model = backend_named(name).model(network, parameters)
         outputs, tape = model.forward([x])

@@ -22,7 +22,8 @@ from rollcast.accel.opencl.runtime import OpenClRuntime
 from rollcast.experiments.config.presets import make_config
 from rollcast.runtime.errors import RollcastError
 
-BOARD, SIZES = DeviceSpec("a_board_1", 4, 0, 128), AlgoSpec(8, 64, 32, 2)
+BOARD = DeviceSpec("a_board_1", 4, 0, 128)
+SIZES = AlgoSpec(8, 64, 32, 2)
 TWO_HEADS = [[Layer(units=9, activation="relu"), Layer(units=units)] for units in (3, 1)]
 POLICIES = TEMPLATES | {"two heads": (5, TWO_HEADS)}
 
@@ -51,16 +52,12 @@ def built(source, binary):
 
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
 def test_the_kernel_equals_torch_as_cpp_and_as_a_loaded_binary(tmp_path, policy):
-    design, network, rng = (
-        Design.of(BOARD, SIZES, *policy),
-        network_of(*policy),
-        np.random.default_rng(0),
-    )
+    design = Design.of(BOARD, SIZES, *policy)
+    network = network_of(*policy)
+    rng = np.random.default_rng(0)
     write_project(project_files(design), tmp_path, force=False)
-    versions, x = (
-        rng.normal(0, 0.1, (2, network.size)).astype("f4"),
-        rng.random((19, policy[0]), "f4"),
-    )
+    versions = rng.normal(0, 0.1, (2, network.size)).astype("f4")
+    x = rng.random((19, policy[0]), "f4")
     expected = [
         reference(network, torch.tensor(weights), [torch.tensor(x)]) for weights in versions
     ]
@@ -87,15 +84,15 @@ def test_the_sum_tree_kernel_finds_what_a_running_sum_does(tmp_path):
         BOARD, SIZES, Design.of(BOARD, SIZES, *TEMPLATES["cartpole"]).manifest, replay=True
     )
     write_project(project_files(design), tmp_path, force=False)
-    kernel, tree = compiled(tmp_path / "sum_tree.cpp").sum_tree, np.zeros(1 + 16 + 256 + 300, "f4")
-    priorities, leaves = (
-        np.random.default_rng(0).integers(3, size=300).astype("f4"),
-        np.arange(300, dtype="i4"),
-    )
+    kernel = compiled(tmp_path / "sum_tree.cpp").sum_tree
+    tree = np.zeros(1 + 16 + 256 + 300, "f4")
+    priorities = np.random.default_rng(0).integers(3, size=300).astype("f4")
+    leaves = np.arange(300, dtype="i4")
     for values in (np.ones(300, "f4"), priorities):
         kernel(tree.ctypes, leaves.ctypes, values.ctypes, 300, 300, 0)
     sums = np.arange(0.5, tree[0], dtype="f4")
-    expected, found = np.searchsorted(priorities.cumsum(), sums), np.zeros(len(sums), "i4")
+    expected = np.searchsorted(priorities.cumsum(), sums)
+    found = np.zeros(len(sums), "i4")
     kernel(tree.ctypes, found.ctypes, sums.ctypes, 300, len(sums), 1)
     assert (
         tree[0] == priorities.sum()
@@ -186,11 +183,10 @@ BY_HAND = {
 
 def test_a_manifest_written_by_hand_drives_someone_elses_binary(tmp_path):
     (manifest := tmp_path / "old.manifest.json").write_text(json.dumps(BY_HAND), "utf-8-sig")
-    backend, rng = (
-        built(SOMEONE_ELSES, binary := tmp_path / "old.hw.xclbin"),
-        np.random.default_rng(0),
-    )
-    weight, x = rng.random((3, 4), "f4"), rng.random((5, 3), "f4")
+    backend = built(SOMEONE_ELSES, binary := tmp_path / "old.hw.xclbin")
+    rng = np.random.default_rng(0)
+    weight = rng.random((3, 4), "f4")
+    x = rng.random((5, 3), "f4")
     model = backend.model(network_of(3, [[Layer(units=4)]]), np.append(weight, np.zeros(4, "f4")))
     np.testing.assert_allclose(model.infer([x])[0], x @ weight + 0.25, 1e-5)
     assert read_manifest(binary).compiled_in == ["head.0.dense.0.bias"]

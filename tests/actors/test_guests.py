@@ -34,7 +34,8 @@ def test_guests_join_each_rank_leave_and_die(shell):
 
 
 def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell):
-    door, server = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
+    door = f"127.0.0.1:{free_port()}"
+    server = f"127.0.0.1:{free_port()}"
     network = EXAMPLES / "own_network.py"
     (shell.folder / "own_network.py").write_text(network.read_text())
     guest = shell.start("actor", door, "--import", "own_network.py", "--connect-timeout", 200)

@@ -12,7 +12,7 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
-from rollcast.actors.rollout_worker import Redeemer
+from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.agents import Context
 from rollcast.agents.registry import built_in_agents, make_agent
 from rollcast.envserver.local.factory import describe
@@ -22,7 +22,8 @@ from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
 ON_POLICY = ["a2c", "impala", "ppo", "reinforce"]
-Q, CONTINUOUS = ["apex", "dqn"], ["ddpg", "sac", "td3"]
+Q = ["apex", "dqn"]
+CONTINUOUS = ["ddpg", "sac", "td3"]
 RESIDUAL = f"{Path(__file__).parents[2]}/examples/own_network.py:Residual"
 
 
@@ -92,7 +93,8 @@ def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     np.testing.assert_allclose(seen.log_ratio, 0, atol=1e-5)
     # A truncated episode's last value equals what it would have been, had the episode gone on.
     t, env = np.argwhere(rollout.truncated)[0]
-    frames, age = rollout.frames[0].copy(), rollout.age.copy()
+    frames = rollout.frames[0].copy()
+    age = rollout.age.copy()
     frames[t + 1, env] = rollout.final_observations(rollout.truncated)[0][0, 0]
     age[t + 1, env] = age[t, env] + 1
     longer = learner.prepare([replace(rollout, frames=(frames,), age=age)])
@@ -162,10 +164,8 @@ def test_centred_images_lose_their_background_for_actor_and_learner_alike():
     learner, _ = play_and_learn(agent, echo)
     mean = learner.weights()["image_moments.0"][1].reshape(3, 40, 38)
     (rollout,) = collect(echo, unroll=4, policy=agent.policy(load_backend(), learner.weights()))
-    (images,), (centred,) = (
-        agent.features(rollout.observations()),
-        learner.inputs(rollout.observations()),
-    )
+    (images,) = agent.features(rollout.observations())
+    (centred,) = learner.inputs(rollout.observations())
     assert mean.std() > 10 and abs(centred - (images - mean) / 2).max() <= 1
     acted = rollout.recorded["params"].reshape(12, 3)
     np.testing.assert_allclose(learner.model.infer([centred])[0][:12], acted, atol=1e-5)
@@ -200,7 +200,7 @@ def test_an_actor_imports_nothing_on_a_ranks_word(tmp_path):
     (tmp_path / "trap.py").write_text("raise SystemExit('imported')")
     job = Job.model_construct(agent={"name": "ppo", "network": f"{tmp_path}/trap.py:Net"})
     with pytest.raises(RollcastError, match="imports nothing unasked"):
-        Redeemer(job, load_backend(), None, trusted=[])
+        RolloutWorker(job, load_backend(), None, trusted=[])
 
 
 def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():

@@ -43,17 +43,16 @@ def torch_scores(name, params, sample):
 @pytest.mark.parametrize("agent", ["ppo", "a2c"])
 @pytest.mark.parametrize("name", ["discrete", "box", "multi_discrete", "multi_binary"])
 def test_actor_critic_losses(name, agent):
-    rng, distribution = np.random.default_rng(0), distribution_for(SPACES[name])(SPACES[name])
+    rng = np.random.default_rng(0)
+    distribution = distribution_for(SPACES[name])(SPACES[name])
     params = rng.normal(0, 0.5, (64, distribution.units + distribution.constants))
     if name == "discrete":
         params = masked(params, np.arange(3) != rng.integers(4, size=(64, 1)))
     sample = distribution.sample(params, rng)
     log_prob, entropy, backward = distribution.score(params, sample)
     value, advantage, target, drift = rng.normal(size=(4, 64))
-    given, old = (
-        {"advantage": advantage, "target": target, "config": CONFIG},
-        log_prob + 0.3 * drift,
-    )
+    given = {"advantage": advantage, "target": target, "config": CONFIG}
+    old = log_prob + 0.3 * drift
 
     tensors = leaves(params, value)
     t_log_prob, t_entropy = torch_scores(name, tensors[0], sample)
@@ -64,7 +63,8 @@ def test_actor_critic_losses(name, agent):
         ratio = (t_log_prob - t_old).exp()
         gain = torch.min(ratio * t_advantage, ratio.clamp(0.8, 1.2) * t_advantage)
     else:
-        loss, gain = a2c_loss(log_prob, entropy, value, **given), t_log_prob * t_advantage
+        loss = a2c_loss(log_prob, entropy, value, **given)
+        gain = t_log_prob * t_advantage
     expected = (-gain + 0.7 * (tensors[1] - t_target) ** 2 - 0.1 * t_entropy).mean()
     gradients = backward(loss.d_log_prob, loss.d_entropy), loss.d_value
     assert_agree(loss.metrics["train/loss"], gradients, expected, tensors)
@@ -73,7 +73,9 @@ def test_actor_critic_losses(name, agent):
 def test_the_dueling_dqn_loss():
     rng = np.random.default_rng(0)
     outputs = rng.normal(size=(32, 3)), rng.normal(size=(32, 1))
-    action, target, weight = rng.integers(3, size=32), rng.normal(size=32), rng.random(32)
+    action = rng.integers(3, size=32)
+    target = rng.normal(size=32)
+    weight = rng.random(32)
     loss, d_values, _ = dqn_loss(
         action_values(outputs), action=action, target=target, weight=weight, delta=0.7
     )
@@ -86,16 +88,20 @@ def test_the_dueling_dqn_loss():
 
 def test_the_critics_loss():
     rng = np.random.default_rng(0)
-    values, (target, weight) = rng.normal(size=(2, 32, 1)), rng.random((2, 32))
+    values = rng.normal(size=(2, 32, 1))
+    target, weight = rng.random((2, 32))
     loss, gradients, _ = critic_loss(values, target=target, weight=weight)
-    tensors, t_target, t_weight = leaves(*values), torch.tensor(target), torch.tensor(weight)
+    tensors = leaves(*values)
+    t_target = torch.tensor(target)
+    t_weight = torch.tensor(weight)
     expected = sum((t_weight * (value[:, 0] - t_target) ** 2).mean() for value in tensors)
     assert_agree(loss, gradients, expected, tensors)
 
 
 def test_the_sac_actors_loss_through_two_linear_critics():
     rng = np.random.default_rng(0)
-    outputs, critics = rng.normal(0, 0.5, (32, 4)), rng.normal(size=(2, 2, 1))
+    outputs = rng.normal(0, 0.5, (32, 4))
+    critics = rng.normal(size=(2, 2, 1))
     drawn = squashed_gaussian(outputs, np.random.default_rng(1))
     loss, d_values, d_log_prob = sac_actor_loss(drawn.action @ critics, drawn.log_prob, 0.3)
     d_action = sum(d_value @ critic.T for d_value, critic in zip(d_values, critics, strict=True))

@@ -17,10 +17,11 @@ from rollcast.agents.impala import vtrace
 from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.normalizers import Moments, RewardScaler
 from rollcast.agents.returns import gae, n_step_returns
-from rollcast.learner.collective import Solo
+from rollcast.learner.collective import SingleRank
 from rollcast.proto.description import Description
 
-seeds, fractions = st.integers(0, 2**32), st.floats(0, 1)
+seeds = st.integers(0, 2**32)
+fractions = st.floats(0, 1)
 
 
 @given(seeds, st.integers(1, 12), fractions, fractions)
@@ -46,13 +47,14 @@ def test_merged_moments_equal_those_of_all_the_samples(seed, groups):
     rounds = np.random.default_rng(seed).normal([1000, -3], [0.1, 5], size=(4, 5, 6, 2))
     moments = Moments(2)
     for samples in rounds:
-        moments.merge(samples, groups, Solo())
+        moments.merge(samples, groups, SingleRank())
     everything = rounds.reshape(-1, 2)
     np.testing.assert_allclose(moments.table, [[120, 120], everything.mean(0), everything.var(0)])
 
 
 def test_rewards_are_scaled_by_the_spread_of_returns_that_stop_at_episode_starts():
-    scale, ones = RewardScaler(0.5, alone(envs=1)), np.ones((2, 1))
+    scale = RewardScaler(0.5, alone(envs=1))
+    ones = np.ones((2, 1))
     for ages in ([0, 1, 2], [2, 0, 1]):
         scaled = scale([SimpleNamespace(group=0, reward=ones, age=np.array(ages)[:, None])])
     np.testing.assert_allclose(scaled, ones / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)
@@ -83,7 +85,8 @@ def test_vtrace_equals_the_papers_sum(seed, steps, gamma, max_rho, max_c):
     terminated, truncated = rng.random((2, steps, 3)) < 0.2
     going_on = ~(terminated | truncated)
     next_value[:-1] = np.where(going_on[:-1], value[1:], next_value[:-1])
-    rho, c = np.minimum(max_rho, np.exp(log_ratio)), np.minimum(max_c, np.exp(log_ratio))
+    rho = np.minimum(max_rho, np.exp(log_ratio))
+    c = np.minimum(max_c, np.exp(log_ratio))
     future = np.where(terminated, 0, next_value)
     targets = value.copy()
     for s, env in np.ndindex(steps, 3):
@@ -108,7 +111,8 @@ def test_vtrace_equals_the_papers_sum(seed, steps, gamma, max_rho, max_c):
 
 
 def test_samples_follow_their_distribution_and_land_in_the_space():
-    rng, choice = np.random.default_rng(0), Categorical(SPACES["discrete"])
+    rng = np.random.default_rng(0)
+    choice = Categorical(SPACES["discrete"])
     actions = choice.to_action(choice.sample(np.log([[0.1, 0.3, 0.6]] * 20_000), rng))
     shares = [np.mean(actions == action) for action in (-1, 0, 1)]
     np.testing.assert_allclose(shares, [0.1, 0.3, 0.6], atol=0.01)
@@ -162,8 +166,10 @@ def test_linear_schedules_fall_to_zero():
 
 @pytest.mark.parametrize(("noise", "correlation"), [("gaussian", 0), ("ou", 0.8)])
 def test_noise_keeps_its_spread_and_remembers_only_within_an_episode(noise, correlation):
-    config, rng = NoiseConfig(noise=noise, noise_std=0.5, noise_decay=0.2), np.random.default_rng(0)
-    context, drawn = Context(rng, None, None), []
+    config = NoiseConfig(noise=noise, noise_std=0.5, noise_decay=0.2)
+    rng = np.random.default_rng(0)
+    context = Context(rng, None, None)
+    drawn = []
     for age in (0, 1, 2, 0):
         context.age = np.full(20_000, age)
         drawn.append(exploration_noise(config, (20_000, 1), context, rng)[:, 0])

@@ -26,7 +26,9 @@ class Story:
     """Random episodes of numbered frames and steps, told both as rollouts and the long way."""
 
     def __init__(self, seed, envs, stack):
-        self.rng, self.stack, self.numbers = np.random.default_rng(seed), stack, itertools.count(1)
+        self.rng = np.random.default_rng(seed)
+        self.stack = stack
+        self.numbers = itertools.count(1)
         self.episodes = [self._begin() for _ in range(envs)]
         self.steps = {}
 
@@ -43,7 +45,8 @@ class Story:
             self.episodes = [self._begin() for _ in self.episodes]
         shape = unroll, len(self.episodes)
         frames = np.transpose([self.stacked(e, len(e["rewards"])) for e in self.episodes]).tolist()
-        age, finals = [[len(e["rewards"]) for e in self.episodes]], []
+        age = [[len(e["rewards"]) for e in self.episodes]]
+        finals = []
         reward = self.rng.integers(-2, 3, shape).astype("f4")
         terminated, truncated = self.rng.random((2, *shape)) < 0.15
         action = np.array([next(self.numbers) for _ in range(reward.size)]).reshape(shape)
@@ -58,7 +61,8 @@ class Story:
                     self.episodes[env] = self._begin()
             frames.append([e["frames"][-1] for e in self.episodes])
             age.append([len(e["rewards"]) for e in self.episodes])
-        seen, last = (np.array(frames),), (np.array(finals, int),)
+        seen = (np.array(frames),)
+        last = (np.array(finals, int),)
         return Rollout(
             0, 0, seen, np.array(age), reward, terminated, truncated, last, {"action": action}
         )
@@ -66,8 +70,10 @@ class Story:
 
 @given(seeds, st.integers(1, 4), st.integers(1, 5), st.integers(0, 12), st.integers(1, 4))
 def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spare_rows, n):
-    rows, rng = Replay.fewest_rows(unroll, stack) + spare_rows, np.random.default_rng(seed)
-    replay, stories = Replay(rows, 4, stack), [Story(seed + group, 2, stack) for group in (0, 1)]
+    rows = Replay.fewest_rows(unroll, stack) + spare_rows
+    rng = np.random.default_rng(seed)
+    replay = Replay(rows, 4, stack)
+    stories = [Story(seed + group, 2, stack) for group in (0, 1)]
     held = {}
     for group in rng.integers(2, size=40):  # enough to go round the rings several times
         rollout = stories[group].rollout(unroll)
@@ -96,7 +102,8 @@ def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spar
 
 
 def test_uniform_draws_are_even():
-    replay, story = Replay(30, 2, 2), Story(0, 2, 2)
+    replay = Replay(30, 2, 2)
+    story = Story(0, 2, 2)
     for _ in range(20):
         replay.insert(story.rollout(3), np.arange(2))
     _, counts = np.unique(replay.draw(200_000, np.random.default_rng(0)), return_counts=True)
@@ -106,7 +113,8 @@ def test_uniform_draws_are_even():
 
 @pytest.mark.parametrize("fanout", [2, 3, 16])
 def test_draws_follow_the_priorities_and_weights_undo_that(fanout):
-    priorities, rng = Priorities(load_backend().sum_tree(40, fanout), 0.5), np.random.default_rng(0)
+    priorities = Priorities(load_backend().sum_tree(40, fanout), 0.5)
+    rng = np.random.default_rng(0)
     priorities.insert(np.array([1, 7, 20, 39]), np.array([], int), np.array([1.0, -16, 9, 25]))
     priorities.update(np.array([20]), np.array([4.0]))
     priorities.insert(np.array([8]), np.array([39]), None)  # it takes the largest so far, 5
@@ -121,7 +129,9 @@ def test_draws_follow_the_priorities_and_weights_undo_that(fanout):
 
 @given(seeds, st.integers(1, 5), st.booleans())
 def test_kept_returns_are_whole_and_skip_episodes_that_a_fault_cut(seed, unroll, by_points):
-    story, keeper, found = Story(seed, 2, 1), ReturnKeeper(0.9, by_points), {}
+    story = Story(seed, 2, 1)
+    keeper = ReturnKeeper(0.9, by_points)
+    found = {}
     for turn in range(15):
         rollout = story.rollout(unroll)
         keeper.add(rollout, {"action": rollout.recorded["action"].ravel()})
@@ -131,9 +141,11 @@ def test_kept_returns_are_whole_and_skip_episodes_that_a_fault_cut(seed, unroll,
             found |= dict(zip(batch["action"], batch["return"], strict=True))
     expected = {}
     for action, (episode, t) in story.steps.items():
-        rewards, whole = episode["rewards"][t:], episode["end"] in ("terminated", "truncated")
+        rewards = episode["rewards"][t:]
+        whole = episode["end"] in ("terminated", "truncated")
         if by_points and any(rewards):
-            rewards, whole = rewards[: np.flatnonzero(rewards)[0] + 1], True
+            rewards = rewards[: np.flatnonzero(rewards)[0] + 1]
+            whole = True
         if whole:
             expected[action] = sum(0.9**k * float(reward) for k, reward in enumerate(rewards))
     assert found == pytest.approx(expected)
@@ -142,7 +154,8 @@ def test_kept_returns_are_whole_and_skip_episodes_that_a_fault_cut(seed, unroll,
 def test_a_million_atari_steps_take_under_eight_gigabytes_as_the_check_expects():
     pong = Recipe("PongNoFrameskip-v4")
     settings = {"prioritized": True, "warmup_steps": 10**6, "hidden": []}
-    (rollout,), taken = collect(pong, size=2, unroll=4, stack=4), []
+    (rollout,) = collect(pong, size=2, unroll=4, stack=4)
+    taken = []
     load_backend().sum_tree(2, 2)
     for size in (10_000, 10_000, 110_000):  # the first loads the libraries
         agent = agent_for(pong, "dqn", buffer_size=size, **settings)

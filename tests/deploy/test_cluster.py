@@ -36,7 +36,8 @@ def hosts():
 
 @needs("ip")
 def test_a_job_on_three_hosts_with_keys_outlives_cut_links(shell, hosts):
-    switch, *on = hosts[0], *(("ip", "netns", "exec", name) for name in hosts[1:])
+    switch = hosts[0]
+    on = [("ip", "netns", "exec", name) for name in hosts[1:]]
     shell.run("rollcast", "keygen")
     guest = shell.start(*on[2], "actor", "10.77.0.1:5600", "--connect-timeout", 200)
     shell.start(*on[1], "envserver", "cartpole", "--bind", "tcp://*:5555", "--workers", 1)
@@ -90,7 +91,8 @@ def slurm(shell):
     """Two nodes that are both this machine. Returns a function that runs a command on Slurm."""
     home = shell.folder / "slurm"
     home.mkdir()
-    host, ports = socket.gethostname().partition(".")[0], [free_port() for _ in range(3)]
+    host = socket.gethostname().partition(".")[0]
+    ports = [free_port() for _ in range(3)]
     settings = SLURM_CONF.format(host=host, home=home, ports=ports, user=getpass.getuser())
     (home / "slurm.conf").write_text(settings)
     (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

@@ -185,7 +185,7 @@ def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
     with (run.path / "validation.csv").open() as file:
         scores = [(float(row["mean_return"]), int(row["steps"])) for row in csv.DictReader(file)]
     folder = RunFolder(run.path)
-    assert len(scores) == 2 and folder.checkpoint().tally.steps == max(scores)[1]
+    assert len(scores) == 2 and folder.checkpoint().counters.steps == max(scores)[1]
     assert json.loads((folder.checkpoint().path / "validation.json").read_text())["lengths"] == [3]
 
     results, kept = evaluate(folder, {})
@@ -312,7 +312,8 @@ def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_pa
 
 @pytest.mark.parametrize("typed", [r"A=\${HOME}", r"A=\\\${HOME} \n \${B}"])
 def test_a_literal_dollar_and_brace_comes_back_from_a_run(tmp_path, typed):
-    config, run = make_config({"environment.kwargs.line": typed}), RunFolder(tmp_path)
+    config = make_config({"environment.kwargs.line": typed})
+    run = RunFolder(tmp_path)
     assert "${HOME}" in config.environment.kwargs["line"]
     run.write_config(config)
     for again in (

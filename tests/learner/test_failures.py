@@ -92,7 +92,7 @@ def test_when_restarts_run_out_the_run_saves_and_shows_the_first_error(shell, la
     run = shell.train(*FRAGILE, *always, launcher=launcher, status=1)
     assert re.search(r'(?s)error: .*max_restarts.*envs.py", line.*fell over', run.output)
     assert run.summary["stop_reason"] == "error"
-    assert run.checkpoint.tally.steps == run.summary["steps"]
+    assert run.checkpoint.counters.steps == run.summary["steps"]
 
 
 def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
@@ -122,7 +122,7 @@ def test_ctrl_c_saves_a_checkpoint_and_leaves_nothing_behind(shell, launcher):
     assert "Traceback" not in command.finish(130) and "--resume run" in command.output
     shell.assert_nothing_left()
     assert run.summary["stop_reason"] == "interrupted"
-    assert run.checkpoint.tally.steps == run.summary["steps"] > 0
+    assert run.checkpoint.counters.steps == run.summary["steps"] > 0
 
 
 ON_A_TERMINAL = "python", "-c", "import pty, sys; pty.spawn(sys.argv[1:])"
@@ -135,7 +135,7 @@ def test_a_run_whose_terminal_closes_saves_a_checkpoint(shell, ranks):
     terminal.kill()
     until((run.path / "returns.png").exists)
     assert run.summary["stop_reason"] == "interrupted"
-    assert run.checkpoint.tally.steps == run.summary["steps"] > 0
+    assert run.checkpoint.counters.steps == run.summary["steps"] > 0
 
 
 @pytest.mark.parametrize("launcher", [ALONE, RANKS, (*ALONE, "layout.ranks=2")], ids=str)
@@ -171,7 +171,7 @@ def test_a_run_whose_server_has_gone_saves_and_says_so(shell):
     error = command.finish(1).partition("error: ")[2]
     assert f"Nothing is left to collect from. No env server answered at {server.address}" in error
     assert re.search("The first fault was this: Group 0 failed", error)
-    assert run.checkpoint.tally.steps == run.summary["steps"]
+    assert run.checkpoint.counters.steps == run.summary["steps"]
 
 
 def test_a_killed_rank_takes_everything_with_it(shell):
@@ -198,7 +198,8 @@ def test_the_death_of_a_runs_own_server_or_its_worker_is_one_restart(shell, vict
 )
 def test_training_goes_on_without_one_server_and_takes_it_back(shell, launcher, agent):
     counter = f"{ENVS}:Counter", "--envs", 4, "--workers", 1
-    lasting, dying = shell.serve(*counter), shell.serve(*counter)
+    lasting = shell.serve(*counter)
+    dying = shell.serve(*counter)
     servers = f"environment.servers=[{lasting.address},{dying.address}]"
     sizes = "environment.group_size=2", "agent.unroll=32", "agent.hidden=[8]"
     command, run = shell.under_way(*launcher, servers, f"agent={agent}", *sizes)
@@ -250,7 +251,7 @@ def test_a_full_disk_loses_rows_of_the_logs_and_not_the_run(shell):
     limited = "bash", "-c", 'ulimit -f 24; PYTHONDONTWRITEBYTECODE=1 exec "$@"', "-", *ALONE
     run = shell.train(*constant, "training.steps=20000", launcher=limited)
     assert run.output.count("Cannot write the logs") == 1 and "Traceback" not in run.output
-    assert run.checkpoint.tally.episodes > len(run.episodes) > 1000
+    assert run.checkpoint.counters.episodes > len(run.episodes) > 1000
     assert {len(episode) for episode in run.episodes} == {4}
     too_large = shell.train("training.steps=256", launcher=limited, status=1)
     assert "error: Cannot save a checkpoint" in too_large.output

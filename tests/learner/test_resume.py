@@ -15,12 +15,13 @@ from rollcast.accel.devices import load_backend
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.monitoring.scalars import cut_after
 from rollcast.learner.checkpoints import Checkpoint, Saver, list_checkpoints
-from rollcast.learner.collective import Solo
-from rollcast.learner.counters import Tally
+from rollcast.learner.collective import SingleRank
+from rollcast.learner.counters import RunCounters
 from rollcast.learner.restore import continue_from, start_from
 from rollcast.runtime.errors import RollcastError
 
-CARTPOLE, PENDULUM = Recipe("CartPole-v1"), Recipe("Pendulum-v1", max_episode_steps=7)
+CARTPOLE = Recipe("CartPole-v1")
+PENDULUM = Recipe("Pendulum-v1", max_episode_steps=7)
 REPLAY = {"warmup_steps": 8, "buffer_size": 90, "minibatch": 8, "unroll": 5, "hidden": [8]}
 NORMALIZED = {"normalize_observations": True, "normalize_rewards": True, "unroll": 5}
 AGENTS = {
@@ -39,14 +40,15 @@ def trained_and_saved(folder, name, **changes):
     agent = agent_for(made, name, schedule_steps=1000, **settings | changes)
     learner, _ = play_and_learn(agent, made, rounds=9)
     steps = 27 * agent.config.unroll
-    Saver(folder, 1, agent.description, learner, Solo(), range(3))(Tally(steps))
+    Saver(folder, 1, agent.description, learner, SingleRank(), range(3))(RunCounters(steps))
     return agent, learner, Checkpoint.open(list_checkpoints(folder)[-1])
 
 
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_restored_learner_goes_on_exactly_as_the_saved_one_would(tmp_path, name):
     agent, saved, checkpoint = trained_and_saved(tmp_path, name)
-    restored, steps = agent.learner(alone()), checkpoint.tally.steps
+    restored = agent.learner(alone())
+    steps = checkpoint.counters.steps
     continue_from(checkpoint, restored, range(3), 3)
     np.testing.assert_equal(restored.weights(), saved.weights())
     policy = agent.policy(load_backend(), saved.weights())
@@ -61,7 +63,8 @@ def test_a_restored_learner_goes_on_exactly_as_the_saved_one_would(tmp_path, nam
 
 def test_without_its_replay_a_run_refills_before_it_learns(tmp_path):
     agent, _, checkpoint = trained_and_saved(tmp_path, "sac", warmup_steps=20)
-    learner, steps = agent.learner(alone()), checkpoint.tally.steps
+    learner = agent.learner(alone())
+    steps = checkpoint.counters.steps
     continue_from(checkpoint, learner, [], 3)
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = enumerate(collect(PENDULUM, 3, 5, 2, 1, policy))
@@ -112,7 +115,7 @@ def test_a_killed_run_goes_on_from_the_checkpoint_that_was_asked_for(shell):
     assert "still running" in shell.run(*ALONE, "--resume", run.path, "layout.ranks=1", status=1)
     command.send_signal(signal.SIGUSR1)
     command.wait_for("Saved a checkpoint")
-    saved = run.checkpoint.tally
+    saved = run.checkpoint.counters
     run.goes_on()
     command.descendants("rollcast.cli.main")[-1].kill()
     command.wait(60)
@@ -143,7 +146,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_a_whole_checkpoint(shell):
     until(frozen_in_a_save)
     command.kill()
     command.wait()
-    steps = run.checkpoint.tally.steps
+    steps = run.checkpoint.counters.steps
     shell.run(*ALONE, "--resume", run.path, f"training.steps={steps + 32}")
     assert run.summary["steps"] == steps + 32 and not partial.exists()
 
@@ -158,7 +161,8 @@ def test_the_same_command_starts_continues_and_extends_a_run_with_its_replay(she
         "resume=auto",
     )
     shell.run(*ALONE, *same, "training.steps=2048")
-    first, before = run.summary, [run.checkpoint.experience(env) for env in range(8)]
+    first = run.summary
+    before = [run.checkpoint.experience(env) for env in range(8)]
     shell.run(*ALONE, *same, "training.steps=2048")
     assert run.summary | {"seconds": 0} == first | {"seconds": 0}
     (shell.folder / "elsewhere").mkdir()
@@ -183,7 +187,8 @@ def test_the_same_command_starts_continues_and_extends_a_run_with_its_replay(she
     assert (run.summary["ranks"], run.summary["steps"]) == (2, 4096)
     assert float(run.progress[-1]["train/n_updates"]) == (4096 - 1000) // 4
     for env, old in enumerate(before):
-        frames, kept = run.checkpoint.experience(env)["frames.0"], len(old["frames.0"]) - 1
+        frames = run.checkpoint.experience(env)["frames.0"]
+        kept = len(old["frames.0"]) - 1
         np.testing.assert_array_equal(frames[:kept], old["frames.0"][:kept])
         assert (frames[kept : kept + 2] != frames[0]).all()  # no stream began again
     assert len(list(run.path.glob("checkpoints/*/replay"))) == 1
@@ -194,7 +199,8 @@ def test_the_same_command_starts_continues_and_extends_a_run_with_its_replay(she
 def test_more_steps_carry_a_run_past_its_target_and_a_resume_repeats_exactly(shell):
     run = shell.train("training.target_return=10", "agent.epochs=1")
     assert run.summary["stop_reason"] == "target_return"
-    twin, steps = Run(shutil.copytree(run.path, shell.folder / "twin")), run.summary["steps"] + 512
+    twin = Run(shutil.copytree(run.path, shell.folder / "twin"))
+    steps = run.summary["steps"] + 512
     for each in (run, twin):
         shell.run(*ALONE, "--resume", each.path, f"training.steps={steps}")
     assert (run.summary["stop_reason"], run.summary["steps"]) == ("steps", steps)

@@ -9,7 +9,7 @@ import zmq
 from processes import ALONE, free_port
 
 from rollcast.envserver.client.links import ServedLink
-from rollcast.envserver.client.servers import survey
+from rollcast.envserver.client.servers import query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, encode
 from rollcast.proto.connection import Connection, wait_for
@@ -34,7 +34,8 @@ def test_keygen_makes_one_private_file_and_never_replaces_it(shell):
 
 
 def test_a_pasted_key_is_the_same_key_and_a_damaged_one_is_named(key):
-    text, clean = key.read_text(), load_key()
+    text = key.read_text()
+    clean = load_key()
     for pasted in (
         text.strip(),
         f"\ufeff  {text.upper().strip()} \r\n\r\n",
@@ -103,7 +104,7 @@ def test_workers_need_the_key_wherever_their_server_does(shell, key, monkeypatch
     server = shell.serve("cartpole", "--bind", "lo:*", "--workers", 1)
     server.wait_for("lo is loopback here")
     monkeypatch.setattr(Address, "is_private", False)  # as for a host's name that is loopback
-    (offer,) = survey([Address.parse(server.address)], 30)
+    (offer,) = query_servers([Address.parse(server.address)], 30)
     with closing(ServedLink(offer.address, offer.description, "run", 0, 0, 1, 30, 30)) as link:
         assert wait_for(link.reset([0]))[0].shape == (1, 4)
 
@@ -112,6 +113,6 @@ def test_a_key_holder_does_not_trust_a_keyless_server_unless_told_to(shell, key,
     address = shell.serve("cartpole", "--bind", "lo:*", "--insecure", "--workers", 1).address
     monkeypatch.setattr(Address, "is_private", False)
     with pytest.raises(BadKeyError, match="uses no key"):
-        survey([Address.parse(address)], 30)
+        query_servers([Address.parse(address)], 30)
     monkeypatch.setenv("ROLLCAST_INSECURE", "1")
-    assert survey([Address.parse(address)], 30)[0].capacity == 8
+    assert query_servers([Address.parse(address)], 30)[0].capacity == 8

@@ -17,7 +17,7 @@ from processes import ENVS, EXAMPLES, needs
 
 from rollcast.envserver import RemoteEnv
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server.group_host import Host
+from rollcast.envserver.server.group_host import GroupHost
 from rollcast.experiments import load_policy
 from rollcast.proto.codec import Message, decode, encode
 from rollcast.proto.plain import from_plain, to_plain
@@ -33,7 +33,7 @@ def test_the_pages_bytes_are_those_that_a_worker_takes_and_gives():
     ]
     hello, *exchanges = messages
     assert list(map(bytes, encode(Message("hello"), 1))) == hello and len(exchanges) == 4
-    host = Host(Recipe(f"{ENVS}:Constant", max_episode_steps=1))
+    host = GroupHost(Recipe(f"{ENVS}:Constant", max_episode_steps=1))
     host.admit("r", 0, 0, 1)
     for frames, expected in zip(exchanges[::2], exchanges[1::2], strict=True):
         request = decode(frames)
@@ -145,11 +145,15 @@ def test_the_cpp_client_plays_at_random_and_as_the_policy_does(shell):
     )
 
     run = shell.train("training.steps=1500", "agent.normalize_observations=true", "executor=debug")
-    env, policy, steps, over = gym.make("CartPole-v1"), load_policy(run.path), 0, False
+    env = gym.make("CartPole-v1")
+    policy = load_policy(run.path)
+    steps = 0
+    over = False
     seen, _ = env.reset(seed=0)
     while not over:
         seen, _, *ends, _ = env.step(policy.predict(seen, deterministic=True)[0])
-        steps, over = steps + 1, any(ends)
+        steps = steps + 1
+        over = any(ends)
     address = shell.serve("cartpole", "--vectorize=scalar", "--workers=1").address
     assert steps > 15 and f"return {steps} in {steps} steps" in shell.run(
         play, address, run.checkpoint.path
@@ -162,7 +166,8 @@ class Trainer:
 
     def __init__(self, address):
         self.socket = zmq.Context.instance().socket(zmq.PAIR)
-        self.socket.rcvtimeo, self.socket.linger = 60_000, 0
+        self.socket.rcvtimeo = 60_000
+        self.socket.linger = 0
         self.socket.connect(address)
         assert self.socket.recv() == b"Connection established"
         self.close = self.socket.close
@@ -186,7 +191,8 @@ def test_cpprl_serves_the_operators_environment_to_one_client_after_another(shel
             local = gym.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"})
             assert ask("reset", x=0) == {"observation": local.reset(seed=0)[0].tolist()}
             for _ in range(15):
-                reply, (seen, _, done, _, _) = ask("step", actions=[[1.0], [0]]), local.step([1, 0])
+                reply = ask("step", actions=[[1.0], [0]])
+                seen, _, done, _, _ = local.step([1, 0])
                 assert (
                     reply["observation"] == seen.tolist()
                     and reply["done"] == done[:, None].tolist()

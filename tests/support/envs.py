@@ -103,7 +103,8 @@ class Echo(gym.Env):
     """Shows the last action if it can, and refuses one that is outside its space."""
 
     def __init__(self, observes, takes=None):
-        self.observation_space, self.action_space = SPACES[observes], SPACES[takes or observes]
+        self.observation_space = SPACES[observes]
+        self.action_space = SPACES[takes or observes]
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -126,7 +127,9 @@ class Fragile(Constant):
 
     def __init__(self, fault, marker=None):
         super().__init__()
-        self.fault, self.marker, self.steps = fault, marker, 0
+        self.fault = fault
+        self.marker = marker
+        self.steps = 0
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
@@ -181,7 +184,8 @@ class Painter(Counter):
 
     def __init__(self, fault=None):
         super().__init__()
-        self.fault, self.renders = fault, 0
+        self.fault = fault
+        self.renders = 0
 
     def step(self, action):
         *rest, info = super().step(action)
@@ -202,14 +206,16 @@ class Recall(gym.Env):
     """
 
     def __init__(self, masked=None):
-        self.masked, self.action_space = masked, spaces.Discrete(4 if masked else 2)
+        self.masked = masked
+        self.action_space = spaces.Discrete(4 if masked else 2)
         parts = {"cue": spaces.Discrete(3), "last": spaces.Box(0, 1, (1,))}
         mask = {"action_mask": spaces.MultiBinary(4)} if masked == "observation" else {}
         self.observation_space = spaces.Dict(parts | mask)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t, self.cue = 0, self.np_random.integers(2)
+        self.t = 0
+        self.cue = self.np_random.integers(2)
         return self._show()
 
     def step(self, action):
@@ -255,7 +261,8 @@ if "Registered-v0" not in gym.registry:
 class Chores(gym.Env):
     """A task is a number, which is how many steps it lasts. Action 1 pays."""
 
-    observation_space, action_space = spaces.Box(0, 100, (1,)), spaces.Discrete(2)
+    observation_space = spaces.Box(0, 100, (1,))
+    action_space = spaces.Discrete(2)
 
     def __init__(self, sets=True):
         if sets:

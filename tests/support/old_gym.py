@@ -10,7 +10,8 @@ class Crashing(gym.Wrapper):
 
     def __init__(self, marker):
         super().__init__(gym.make("CartPole-v1"))
-        self.marker, self.steps = marker, 0
+        self.marker = marker
+        self.steps = 0
 
     def step(self, action):
         self.steps += 1

@@ -19,7 +19,8 @@ from rollcast.experiments.run_folder import RunFolder
 ENVS = Path(__file__).with_name("envs.py")
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
-ALONE, RANKS = ("rollcast", "train"), ("mpirun", "-n", 2, "learner")
+ALONE = ("rollcast", "train")
+RANKS = ("mpirun", "-n", 2, "learner")
 
 
 def needs(*programs, root=True):
@@ -104,7 +105,9 @@ class Run:
 
 class Shell:
     def __init__(self, folder, environment):
-        self.folder, self.environment, self._commands = folder, environment, []
+        self.folder = folder
+        self.environment = environment
+        self._commands = []
 
     def start(self, *words, **variables):
         log = self.folder / f"command-{len(self._commands)}.txt"

@@ -4,13 +4,13 @@ import numpy as np
 from processes import ENVS
 
 from rollcast.accel.devices import load_backend
-from rollcast.actors.collector import Collector, begin
+from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents import Policy, Rank
 from rollcast.agents.registry import make_agent
 from rollcast.envserver.client.links import InlineLink
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.learner.collective import Solo
+from rollcast.learner.collective import SingleRank
 from rollcast.proto.connection import wait_for
 
 
@@ -25,7 +25,7 @@ class AlwaysZero(Policy):
 
 
 def alone(envs=3, seed=0):
-    return Rank(load_backend(), Solo(), seed, envs)
+    return Rank(load_backend(), SingleRank(), seed, envs)
 
 
 def agent_for(recipe, name="ppo", **settings):
@@ -34,7 +34,8 @@ def agent_for(recipe, name="ppo", **settings):
 
 def play_and_learn(agent, recipe, steps=0, rounds=1):
     """Return the learner, and its last metrics."""
-    learner, stack = agent.learner(alone()), agent.description.stack
+    learner = agent.learner(alone())
+    stack = agent.description.stack
     policy = agent.policy(load_backend(), learner.weights())
     for rollout in collect(recipe, 3, agent.config.unroll, rounds, stack, policy):
         metrics = learner.update([rollout], steps)
@@ -43,8 +44,9 @@ def play_and_learn(agent, recipe, steps=0, rounds=1):
 
 
 def collect(recipe, size=3, unroll=16, rounds=1, stack=1, policy=None, seed=0):
-    link, rollouts = InlineLink(recipe, size), []
-    carry = wait_for(begin(link, list(range(seed, seed + size)), stack))
+    link = InlineLink(recipe, size)
+    rollouts = []
+    carry = wait_for(reset_group(link, list(range(seed, seed + size)), stack))
     for _ in range(rounds):
         collector = Collector(link, policy or AlwaysZero(), carry, unroll, np.random.default_rng(0))
         for _ in range(unroll):

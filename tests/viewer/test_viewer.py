@@ -53,7 +53,7 @@ def page(browser):
     assert not errors
 
 
-def watch(shell, *arguments):
+def stopwatch(shell, *arguments):
     viewer = shell.start("viewer", *arguments)
     viewer.url = viewer.wait_for(r"(?s)Watch at (\S+).*ssh")[1]
     return viewer
@@ -79,9 +79,9 @@ def assert_plays(page, video):
 def test_any_observation_can_be_drawn(name):
     group = Group(recipe("Echo", observes=name, takes="discrete"), 8)
     group.reset(range(8))
-    sights = group.look(range(8))
-    assert not any(sight.rendered for sight in sights)
-    assert len({from_jpeg(to_jpeg(sight.frames[0], 320)).tobytes() for sight in sights}) > 1
+    previews = group.look(range(8))
+    assert not any(preview.rendered for preview in previews)
+    assert len({from_jpeg(to_jpeg(preview.frames[0], 320)).tobytes() for preview in previews}) > 1
 
 
 @pytest.mark.parametrize(
@@ -98,15 +98,15 @@ def test_looking_renders_and_changes_nothing(made):
     with closing(Group(made, 2)) as watched, closing(Group(made, 2)) as unwatched:
         watched.reset([1, 2]), unwatched.reset([1, 2])
         for length in range(3):
-            (sight,) = watched.look([1])
-            assert sight.rendered and sight.length == length and sight.frames[0].std() > 0
+            (preview,) = watched.look([1])
+            assert preview.rendered and preview.length == length and preview.frames[0].std() > 0
             action = (np.zeros(2, np.int64),)
             np.testing.assert_equal(tuple(watched.step(action)), tuple(unwatched.step(action)))
 
 
 def test_a_server_renders_only_while_frames_are_being_read(shell):
     _, run = shell.under_way(*ALONE, f"environment.id={ENVS}:Painter", "agent.epochs=1")
-    viewer = watch(shell, run.path)
+    viewer = stopwatch(shell, run.path)
 
     def renders_after_a_while():
         time.sleep(2)
@@ -131,7 +131,7 @@ def test_a_server_renders_only_while_frames_are_being_read(shell):
 def test_a_broken_renderer_gives_way_to_observations(shell, fault, restarts):
     painter = f"environment.id={ENVS}:Painter", f"environment.kwargs.fault={fault}"
     command, run = shell.under_way(*ALONE, *painter, "agent.epochs=1", "layout.workers=1")
-    viewer = watch(shell, run.path)
+    viewer = stopwatch(shell, run.path)
     until(lambda: len(get(f"{viewer.url}frames")) == 8)
     assert not any(frame["rendered"] for frame in get(f"{viewer.url}frames").values())
     command.terminate()
@@ -144,7 +144,7 @@ def test_the_page_follows_a_server_as_it_goes_and_comes_back(shell, page):
     hostile.write_text(ENVS.read_text())
     serving = f"{hostile}:Painter", "--envs", 4, "--workers", 1
     server = shell.serve(*serving)
-    page.goto(watch(shell, server.address).url)
+    page.goto(stopwatch(shell, server.address).url)
     expect(page.locator("#notice")).to_contain_text("No run is using this server")
     expect(page.locator("#title")).to_have_text(f"{hostile}:Painter")
 
@@ -173,7 +173,7 @@ def test_the_page_follows_a_server_as_it_goes_and_comes_back(shell, page):
 def test_the_page_shows_a_run_while_it_lasts_and_its_curves_afterwards(shell, page):
     command, run = shell.under_way(*ALONE, "layout.ranks=2", run="my run")
     assert "watch        viewer 'my run'\n" in command.output
-    viewer = watch(shell, run.path, "--port", port := free_port())
+    viewer = stopwatch(shell, run.path, "--port", port := free_port())
     assert f"ssh -L {port}:127.0.0.1:{port} " in viewer.output
     page.goto(viewer.url)
     expect(page.locator("#state")).to_have_text("running")
@@ -183,7 +183,7 @@ def test_the_page_shows_a_run_while_it_lasts_and_its_curves_afterwards(shell, pa
     command.terminate()
     command.finish(143)
     expect(page.locator("#state")).to_have_text("stopped")
-    page.goto(watch(shell, run.path).url)
+    page.goto(stopwatch(shell, run.path).url)
     expect(page.locator("#return-chart polyline")).to_be_attached()
     expect(page.locator("#counters")).to_contain_text(f"{run.summary['steps']:,}")
     assert float(page.locator("#return").inner_text()) == pytest.approx(
@@ -213,7 +213,8 @@ def test_recordings_and_films_play_in_a_browser(shell, page):
 
 
 def test_a_curve_stays_short_and_follows_new_columns_and_resumes(tmp_path):
-    table, reader = ProgressTable(tmp_path / "progress.csv", 0), RunReader(tmp_path)
+    table = ProgressTable(tmp_path / "progress.csv", 0)
+    reader = RunReader(tmp_path)
     assert (reader.read()["state"], reader.read()["curve"]) == ("queued", [])
     (tmp_path / "failure.txt").write_text("It could not start.")
     assert reader.read()["state"] == "failed"

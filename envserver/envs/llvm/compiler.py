@@ -36,7 +36,8 @@ class Optimisation:
         getattr(manager, f"add_{PASSES[name]}_pass")()
         tuning = llvm.create_pipeline_tuning_options()
         manager.run(self.module, llvm.create_pass_builder(_machine(), tuning))
-        before, self.text = self.text, str(self.module)
+        before = self.text
+        self.text = str(self.module)
         return self.text != before
 
     def _mark_those_used_once(self) -> None:

@@ -20,7 +20,8 @@ shl store sub trunc xor zext TotalBlocks TotalInsts TotalMemInst TotalFuncs Args
 
 _NAME = r'(?:"[^"]*"|[\w.$-]+)'
 _OPCODE = re.compile(rf"\n  (?:%{_NAME} = )?(?:\w*tail )?([a-z_]+)")
-_LABEL, _TARGET = re.compile(_NAME), re.compile(rf"label %({_NAME})")
+_LABEL = re.compile(_NAME)
+_TARGET = re.compile(rf"label %({_NAME})")
 _CONSTANT = re.compile(r" i(\d+) (?:noundef |signext |zeroext )*(-?\d+)\b")
 _BINARY_CONSTANT = re.compile(
     r"= (?:f?add|f?sub|f?mul|[usf]div|[usf]rem|shl|[la]shr|and|x?or) "
@@ -52,10 +53,12 @@ def instcount(functions: list[str]) -> list[int]:
 def autophase(functions: list[str]) -> list[int]:
     text = "".join(functions)
     counts = Counter(_OPCODE.findall(text))
-    counts["TotalInsts"], counts["TotalFuncs"] = counts.total(), len(functions)
+    counts["TotalInsts"] = counts.total()
+    counts["TotalFuncs"] = len(functions)
     counts["TotalMemInst"] = sum(counts[name] for name in _MEMORY)
     counts["testUnary"] = sum(counts[name] for name in _UNARY)
-    counts["BeginPhi"], counts["BranchCount"] = counts["phi"], counts["br"]
+    counts["BeginPhi"] = counts["phi"]
+    counts["BranchCount"] = counts["br"]
     counts["UncondBranches"] = text.count("\n  br label ")
     counts["returnInt"] = len(_RETURNS_INT.findall(text))
     counts["binaryConstArg"] = len(operands := _BINARY_CONSTANT.findall(text))
@@ -74,15 +77,11 @@ def _count_blocks(blocks: list[str], counts: Counter[str]) -> None:
     found = []
     for block, targets in zip(blocks, successors, strict=True):
         label = _LABEL.match(block)  # the entry has none here, and nothing leads to it
-        entries, exits, phis = (
-            predecessors[label[0]] if label else 0,
-            len(targets),
-            block.count(" = phi "),
-        )
-        size, arguments = (
-            block.count("\n  ") - block.count("\n    ") - block.count("\n  ]"),
-            phis * entries,
-        )
+        entries = predecessors[label[0]] if label else 0
+        exits = len(targets)
+        phis = block.count(" = phi ")
+        size = block.count("\n  ") - block.count("\n    ") - block.count("\n  ]")
+        arguments = phis * entries
         found += [
             ("", "onePred", "twoPred", "morePreds")[min(entries, 3)],
             ("", "oneSuccessor", "twoSuccessor", "")[min(exits, 3)],

@@ -72,13 +72,15 @@ class PassOrdering(gym.Env):
             self.close()
         self._task = str((options or {}).get("task", self._usual))
         start, oz = self._programs.prepare(self._task)
-        self._oz, self._start = self._load(oz), self._load(start)
+        self._oz = self._load(oz)
+        self._start = self._load(start)
         self._passes: list[str] = []
         self._history[:] = 0
         return self._observe(), self._mask()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        before, name = self._count, _NAMES[action]
+        before = self._count
+        name = _NAMES[action]
         try:
             self._ask({"pass": name})
         except RollcastError as fate:
@@ -129,7 +131,7 @@ class PassOrdering(gym.Env):
     def _observe(self) -> np.ndarray:
         if self._kind == "instcount":
             return np.concatenate([self._features, self._history], dtype=np.float32)
-        shares = np.minimum(np.divide(self._features, self._count or np.inf), 1)
+        shares = np.minimum(np.partition_envs(self._features, self._count or np.inf), 1)
         return np.concatenate([shares, self._history / STEPS], dtype=np.float32)
 
     def _result(self, crashed: bool) -> dict[str, Any]:

@@ -49,7 +49,8 @@ class Programs:
             )
         key = hashlib.sha256(content + _version_of("opt") + repr(self._flags).encode()).hexdigest()
         kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm").expanduser()
-        start, oz = kept / f"{key}.bc", kept / f"{key}.oz.bc"
+        start = kept / f"{key}.bc"
+        oz = kept / f"{key}.oz.bc"
         if not (start.exists() and oz.exists()):
             kept.mkdir(parents=True, exist_ok=True)
             write_atomically(start, bitcode := self._compile(task))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-ROWS, COLUMNS = 20, 10
+ROWS = 20
+COLUMNS = 10
 SPAWN_X = 5
 ACTIONS = 4 * COLUMNS
 """Action 10 r + c turns the piece clockwise r times, and drops it with its left in column c."""

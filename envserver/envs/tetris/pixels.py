@@ -7,17 +7,17 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.envs.tetris import rom
-from rollcast.envserver.local.constructors import Source
+from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.recipe import Recipe
 
 _BUTTONS = 0, rom.A, rom.B, rom.RIGHT, rom.LEFT, rom.DOWN
 _SIDE = 84
 
 
-def tetris_source(game: str, recipe: Recipe) -> Source:
+def tetris_source(game: str, recipe: Recipe) -> EnvConstructors:
     kwargs = dict(recipe.kwargs)
     stack = kwargs.pop("stack", 4)
-    return Source(lambda: recipe.limit(TetrisPixels(game, **kwargs)), stack=stack)
+    return EnvConstructors(lambda: recipe.limit(TetrisPixels(game, **kwargs)), stack=stack)
 
 
 class TetrisPixels(gym.Env):
@@ -26,7 +26,9 @@ class TetrisPixels(gym.Env):
     def __init__(self, game: str, frameskip: int = 4, rgb: bool = False) -> None:
         if type(frameskip) is not int or frameskip < 1:
             raise ValueError(f"frameskip is {frameskip!r}; use a whole number of 1 or more")
-        self._game, self._skip, self._rgb = rom.load_rom(game), frameskip, rgb
+        self._game = rom.load_rom(game)
+        self._skip = frameskip
+        self._rgb = rgb
         shape = self._game.screen.shape if rgb else (_SIDE, _SIDE)
         self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
         self.action_space = gym.spaces.Discrete(len(_BUTTONS))

@@ -15,9 +15,13 @@ from rollcast.envserver.envs.tetris.pieces import COLUMNS, ROWS, piece_of, targe
 from rollcast.envserver.envs.tetris.rules import TAP_FRAMES
 
 # The game's working copies, 0x20 lower, can be caught half updated.
-_X, _ORIENTATION, _PLAY_STATE = 0x60, 0x62, 0x68
-_NEXT_ORIENTATION, _BOARD = 0xBF, slice(0x400, 0x400 + ROWS * COLUMNS)
-_FALLING, _EMPTY = 1, 239
+_X = 0x60
+_ORIENTATION = 0x62
+_PLAY_STATE = 0x68
+_NEXT_ORIENTATION = 0xBF
+_BOARD = slice(0x400, 0x400 + ROWS * COLUMNS)
+_FALLING = 1
+_EMPTY = 239
 
 
 class TetrisPlacement(gym.Env):
@@ -32,12 +36,14 @@ class TetrisPlacement(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         _, self._info = self._game.reset(seed=seed)
-        self._over, self._film = False, []
+        self._over = False
+        self._film = []
         return self._observe(), self._numbers()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         require_allowed(self._allowed[None], np.array([action]))
-        ram, lines = self._game.ram, self._info["number_of_lines"]
+        ram = self._game.ram
+        lines = self._info["number_of_lines"]
         orientation, x = target(piece_of(ram[_ORIENTATION]), int(action))
         turn = rom.B if action // COLUMNS == 3 else rom.A
         while self._falling() and (ram[_ORIENTATION], ram[_X]) != (orientation, x):
@@ -51,14 +57,16 @@ class TetrisPlacement(gym.Env):
             self._press(0)
         self._press(0)  # lets the rest of RAM catch up with the new piece
 
-        observation, cleared = self._observe(), self._info["number_of_lines"] - lines
+        observation = self._observe()
+        cleared = self._info["number_of_lines"] - lines
         stuck = self._over or not self._allowed.any()
         return observation, float(cleared), stuck, False, self._numbers()
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array_list":
             return self._screen()
-        film, self._film = self._film or [self._screen()], []
+        film = self._film or [self._screen()]
+        self._film = []
         return film
 
     def close(self) -> None:

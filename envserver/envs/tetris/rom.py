@@ -8,8 +8,13 @@ import gymnasium as gym
 
 from rollcast.runtime.errors import RollcastError
 
-A, B, DOWN, LEFT, RIGHT = 1, 2, 32, 64, 128
-_B_TYPE_LINES, _B_TYPE_SET_UP_FRAMES = 25, 4
+A = 1
+B = 2
+DOWN = 32
+LEFT = 64
+RIGHT = 128
+_B_TYPE_LINES = 25
+_B_TYPE_SET_UP_FRAMES = 4
 
 
 def load_rom(game: str) -> Any:

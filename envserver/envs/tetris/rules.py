@@ -56,7 +56,8 @@ def _resting_row(tops: np.ndarray, orientation: int, x: int) -> int:
 @njit(cache=True)
 def _reachable(tops: np.ndarray, piece: int, turns: int, x: int, frames_per_row: int) -> bool:
     """Each tap shifts and then turns. Three turns are made as one the other way."""
-    at, turned = SPAWN_X, 0
+    at = SPAWN_X
+    turned = 0
     for tap in range(COLUMNS):
         fallen = (TAP_FRAMES * tap + _SLACK_FRAMES) // frames_per_row
         if at == x and turned == turns:
@@ -109,8 +110,10 @@ def _measure(board: np.ndarray, out: np.ndarray) -> None:
         holed_rows += covered & ~bits != 0
         well = walled & walled >> 2 & ~(bits | covered) & _FULL
         wells += _ONES[well] + _ONES[well & open_well] + _ONES[well & deep_well]
-        above, covered = bits, covered | bits
-        open_well, deep_well = well, well & open_well
+        above = bits
+        covered = covered | bits
+        deep_well = well & open_well
+        open_well = well
         height += covered != 0
         steps += _ONES[(covered ^ covered >> 1) & _FULL >> 1]
         cells += _ONES[covered]
@@ -129,10 +132,13 @@ def survey(
     surfaces: np.ndarray,
 ) -> None:
     """Fill in, over zeros, each board's outline and what each allowed placement would do to it."""
-    tops, after = np.empty(COLUMNS, np.int64), np.empty(ROWS, np.int64)
-    was, now = np.empty(MEASURES, np.float32), np.empty(MEASURES, np.float32)
+    tops = np.empty(COLUMNS, np.int64)
+    after = np.empty(ROWS, np.int64)
+    was = np.empty(MEASURES, np.float32)
+    now = np.empty(MEASURES, np.float32)
     for env in range(len(boards)):
-        piece, speed = pieces[env], FRAMES_PER_ROW[min(levels[env], len(FRAMES_PER_ROW) - 1)]
+        piece = pieces[env]
+        speed = FRAMES_PER_ROW[min(levels[env], len(FRAMES_PER_ROW) - 1)]
         _find_tops(boards[env], tops)
         _measure(boards[env], was)
         surfaces[env, :MEASURES] = was / 50
@@ -146,13 +152,15 @@ def survey(
                 break
             x = _pivot(orientation, action)
             y = _resting_row(tops, orientation, x)
-            top, bottom = y + CELLS[orientation, 0, 0], y + CELLS[orientation, 3, 0]
+            top = y + CELLS[orientation, 0, 0]
+            bottom = y + CELLS[orientation, 3, 0]
             if y < 0 or top < 1 or not _reachable(tops, piece, action // COLUMNS, x, speed):
                 continue
             after[:] = boards[env]
             lines, eroded = _lock(after, orientation, x, y)
             _measure(after, now)
-            allowed[env, action], described = 1, features[env, action]
+            allowed[env, action] = 1
+            described = features[env, action]
             for index in range(MEASURES):
                 described[index] = (now[index] - was[index]) / 4
             described[MEASURES] = (ROWS - (top + bottom) / 2) / 4
@@ -164,7 +172,8 @@ def survey(
 @njit("i8[::1](i8[:, ::1], i8[::1], i8[::1])", cache=True)
 def place(boards: np.ndarray, pieces: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Make an allowed placement on each board, and return the lines that each clears."""
-    tops, lines = np.empty(COLUMNS, np.int64), np.empty(len(boards), np.int64)
+    tops = np.empty(COLUMNS, np.int64)
+    lines = np.empty(len(boards), np.int64)
     for env in range(len(boards)):
         orientation = TURNS[pieces[env], actions[env] // COLUMNS]
         x = _pivot(orientation, actions[env])

@@ -28,7 +28,9 @@ class TetrisSimulator(VectorEnv):
     def __init__(
         self, num_envs: int, max_episode_steps: int = MAX_PIECES, render_mode: str | None = None
     ) -> None:
-        self.num_envs, self._limit, self.render_mode = num_envs, max_episode_steps, render_mode
+        self.num_envs = num_envs
+        self._limit = max_episode_steps
+        self.render_mode = render_mode
         self.single_observation_space, self.single_action_space = make_spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -49,8 +51,10 @@ class TetrisSimulator(VectorEnv):
         cleared = rules.place(self.boards, self.pieces, actions)
         self.lines += cleared
         self._placed += 1
-        self.pieces, self.next_pieces = self.next_pieces, deal(self.next_pieces, self.np_random)
-        observation, info = self._observe(), {"number_of_lines": self.lines.copy()}
+        self.pieces = self.next_pieces
+        self.next_pieces = deal(self.next_pieces, self.np_random)
+        observation = self._observe()
+        info = {"number_of_lines": self.lines.copy()}
         stuck = ~self._allowed.any(axis=1)
         return observation, cleared.astype(float), stuck, self._placed >= self._limit, info
 
@@ -62,5 +66,6 @@ class TetrisSimulator(VectorEnv):
 
     def _observe(self) -> dict[str, np.ndarray]:
         observation = observe(self.boards, self.pieces, self.next_pieces, self.lines)
-        self._allowed, self._board = observation["action_mask"], observation["board"]
+        self._allowed = observation["action_mask"]
+        self._board = observation["board"]
         return observation

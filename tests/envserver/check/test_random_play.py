@@ -7,10 +7,10 @@ from processes import EXAMPLES
 from rollouts import agent_for, alone
 
 from rollcast.accel.devices import load_backend
-from rollcast.envserver.check.random_play import try_out
+from rollcast.envserver.check.random_play import play_randomly
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.recipe import Recipe
-from rollcast.experiments.evaluation.episodes import find_venue, play
+from rollcast.experiments.evaluation.episodes import open_evaluation_envs, play
 from rollcast.experiments.monitoring.display import LongTestLines
 from rollcast.learner.config import EpisodesConfig
 from rollcast.runtime.errors import RollcastError
@@ -24,7 +24,7 @@ def example_with(folder, right, wrong):
 
 
 def test_the_example_is_sound():
-    trial = try_out(Recipe(f"{EXAMPLES}/my_env.py:Corridor"))
+    trial = play_randomly(Recipe(f"{EXAMPLES}/my_env.py:Corridor"))
     assert trial.differs_at is None and not trial.outside
     assert min(trial.returns) >= -100 and max(trial.returns) <= -8
 
@@ -40,12 +40,12 @@ def test_the_example_is_sound():
 )
 def test_a_mistake_is_named(tmp_path, right, wrong, message):
     with pytest.raises(RollcastError, match=message):
-        try_out(Recipe(example_with(tmp_path, right, wrong)))
+        play_randomly(Recipe(example_with(tmp_path, right, wrong)))
 
 
 def test_a_file_without_a_name_in_it_is_told_from_an_unknown_id():
     with pytest.raises(RollcastError, match=r"my_env.py:NAME"):
-        try_out(Recipe(f"{EXAMPLES}/my_env.py"))
+        play_randomly(Recipe(f"{EXAMPLES}/my_env.py"))
 
 
 def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
@@ -53,8 +53,10 @@ def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
     agent = agent_for(Recipe("CartPole-v1"), "ppo")
     policy = agent.policy(load_backend(), agent.learner(alone()).weights())
     with ExitStack() as stack:
-        venue = find_venue(EnvironmentConfig(id="CartPole-v1", max_episode_steps=2), "", stack)
-        play(venue, policy, EpisodesConfig(episodes=11), 0, "test", progress=LongTestLines())
+        envs = open_evaluation_envs(
+            EnvironmentConfig(id="CartPole-v1", max_episode_steps=2), "", stack
+        )
+        play(envs, policy, EpisodesConfig(episodes=11), 0, "test", progress=LongTestLines())
     assert capsys.readouterr().err.splitlines()[1::2] == [
         "Testing: 6 of 11 episodes, 12 steps",
         "Testing: 11 of 11 episodes, 24 steps",
@@ -63,9 +65,10 @@ def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
 
 def test_a_test_says_when_no_episode_ends(tmp_path, caplog):
     endless = example_with(tmp_path, "terminated, truncated, {}", "False, False, {}")
-    agent, environment = agent_for(Recipe(endless), "ppo"), {"max_episode_steps": 10_001}
+    agent = agent_for(Recipe(endless), "ppo")
+    environment = {"max_episode_steps": 10_001}
     policy = agent.policy(load_backend(), agent.learner(alone()).weights())
     with ExitStack() as stack:
-        venue = find_venue(EnvironmentConfig(id=endless, **environment), "", stack)
-        play(venue, policy, EpisodesConfig(episodes=1), 0, "test")
+        envs = open_evaluation_envs(EnvironmentConfig(id=endless, **environment), "", stack)
+        play(envs, policy, EpisodesConfig(episodes=1), 0, "test")
     assert caplog.text.count("environment.max_episode_steps") == 1

@@ -26,7 +26,8 @@ def assert_same_play(remote, local, steps=12, parts=slice(None), **start):
     local.action_space.seed(0)
     for _ in range(steps):
         action = local.action_space.sample()
-        ours, theirs = remote.step(action)[parts], local.step(action)[parts]
+        ours = remote.step(action)[parts]
+        theirs = local.step(action)[parts]
         assert data_equivalence(ours, theirs, exact=True), (ours, theirs)
 
 
@@ -114,7 +115,8 @@ def test_served_pong_equals_ale_pys_vector_and_the_example_shows_a_game(shell):
         assert np.array_equal(remote.reset(seed=7)[0][:, -1:], local.reset(seed=7)[0])
         ends = 0
         for action in np.random.default_rng(0).integers(6, size=(90, 3)):
-            (seen, *ours, info), (frames, *theirs, _) = remote.step(action), local.step(action)
+            seen, *ours, info = remote.step(action)
+            frames, *theirs, _ = local.step(action)
             assert np.array_equal(seen[:, -1:], frames) and np.array_equal(ours, theirs)
             ends += ours[2].sum()
         assert ends and info["lives"].dtype.kind == "i"

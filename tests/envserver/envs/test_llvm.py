@@ -109,7 +109,8 @@ def test_a_crash_costs_one_episode(observation, size):
 
 def test_a_pass_that_did_nothing_is_masked_until_the_module_changes(tmp_path):
     (tmp_path / "one.c").write_text("int f(int x) { int y = x; return y; }")
-    idle, useful = list(PASSES).index("loop-deletion"), list(PASSES).index("sroa")
+    idle = list(PASSES).index("loop-deletion")
+    useful = list(PASSES).index("sroa")
     with closing(PassOrdering(folder=str(tmp_path))) as env:
         infos = [env.reset()[1], *(env.step(action)[4] for action in (idle, useful, useful))]
         infos.append(env.reset()[1])

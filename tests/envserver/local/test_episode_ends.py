@@ -32,7 +32,8 @@ each_way = pytest.mark.parametrize(("counting", "native"), WAYS.values(), ids=WA
 def test_no_stored_step_spans_two_episodes(counting, native):
     assert describe(counting).native == native
     for rollout in collect(counting, rounds=3):
-        before, after = rollout.frames[0][:-1], rollout.frames[0][1:].copy()
+        before = rollout.frames[0][:-1]
+        after = rollout.frames[0][1:].copy()
         assert rollout.terminated.any() and rollout.truncated.any()
         assert (after[rollout.ended][:, 1] == 0).all()
         after[rollout.ended] = rollout.final_frames[0]
@@ -67,7 +68,8 @@ def test_no_advantage_crosses_an_episode_end(counting, native):
 
 @each_way
 def test_an_episode_reports_its_return_and_its_last_info(counting, native):
-    group, count = Group(counting, 3), 0
+    group = Group(counting, 3)
+    count = 0
     group.reset([0, 1, 2])
     for _ in range(12):
         step = group.step((np.zeros(3, np.int64),))
@@ -121,7 +123,8 @@ def test_atari_keeps_raw_returns_apart_from_clipped_rewards_and_lost_lives(vecto
     described = group.description
     assert (described.native, described.stack) == (vectorize == "auto", 4)
     assert group.reset([1, 2])[0].shape == (2, 84, 84)
-    rng, steps = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    steps = []
     while not (steps and steps[-1].episodes):
         steps.append(group.step((rng.integers(6, size=2),)))
     env, total, length = steps[-1].episodes[0]

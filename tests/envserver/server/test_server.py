@@ -16,10 +16,10 @@ from processes import ENVS, free_port, until
 from rollouts import recipe
 
 from rollcast.envserver.client.links import ServedLink
-from rollcast.envserver.client.servers import survey
+from rollcast.envserver.client.servers import query_servers
 from rollcast.envserver.local.factory import describe, make_group
 from rollcast.envserver.local.group import Group
-from rollcast.envserver.local.observations import Observer
+from rollcast.envserver.local.observations import ObservationReader
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_HEADER_BYTES, Message, encode
@@ -29,7 +29,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 def link_to(server, size=2):
-    (offer,) = survey([Address.parse(server.address)], 30)
+    (offer,) = query_servers([Address.parse(server.address)], 30)
     return closing(ServedLink(offer.address, offer.description, "run", 0, 0, size, 30, 30))
 
 
@@ -59,7 +59,8 @@ def test_a_group_that_was_idle_while_its_worker_was_replaced_reports_a_lost_link
 
 def test_no_action_is_applied_twice_or_in_an_old_epoch(shell):
     address = Address.parse(shell.serve(f"{ENVS}:Constant", "--workers", 1).address)
-    group, action = {"run": "run", "group": 0}, {"action.0": np.zeros(1, np.int64)}
+    group = {"run": "run", "group": 0}
+    action = {"action.0": np.zeros(1, np.int64)}
     with closing(Connection(address)) as server:
         port = ask(server, "open", **group, epoch=0, size=1).fields["port"]
         assert port != address.port
@@ -104,22 +105,22 @@ def spoiled(draw, message):
         case "huge":
             header["padding"] = bytes(MAX_HEADER_BYTES)
         case "claims":
-            header["arrays"], buffers = (
-                [["action.0", "<i8", [2 ** draw(st.integers(20, 63))]]],
-                [b""],
-            )
+            header["arrays"] = [["action.0", "<i8", [2 ** draw(st.integers(20, 63))]]]
+            buffers = [b""]
         case "field":
             name = draw(st.sampled_from(["kind", "id", *message.fields]))
             header[name] = draw(JUNK.filter(lambda value: (name, value) != ("seeds", [None])))
         case "array":
-            header["arrays"], buffers = [["action.0", "<i8", [1]]], [bytes(8)]
+            header["arrays"] = [["action.0", "<i8", [1]]]
+            buffers = [bytes(8)]
             header["arrays"][0][draw(st.integers(0, 2))] = draw(JUNK)
     return [version, msgpack.packb(header), *buffers]
 
 
 def test_every_spoiled_message_gets_an_error_and_the_server_serves_on(shell):
     address = Address.parse(shell.serve(f"{ENVS}:Counter", "--workers", 1).address)
-    seat, action = {"run": "run", "group": 0, "epoch": 0}, {"action.0": np.zeros(1, np.int64)}
+    seat = {"run": "run", "group": 0, "epoch": 0}
+    action = {"action.0": np.zeros(1, np.int64)}
     with ExitStack() as stack:
         server = stack.enter_context(closing(Connection(address)))
         port = ask(server, "open", **seat, size=1).fields["port"]
@@ -165,7 +166,8 @@ def test_an_isolated_group_steps_as_a_plain_one_does(name):
         assert apart.description == together.description
         for _ in range(12):
             action = (seen[-1].argmax(axis=1) if name == "Recall" else np.zeros(2, np.int64),)
-            ours, theirs = apart.step(action), together.step(action)
+            ours = apart.step(action)
+            theirs = together.step(action)
             np.testing.assert_equal(ours[:6], theirs[:6])
             np.testing.assert_equal(ours.episodes, theirs.episodes)
             seen = ours.observation
@@ -235,7 +237,7 @@ def test_a_recipe_that_cannot_be_made_says_why(broken, message):
 
 
 def test_a_category_outside_its_space_is_a_fault():
-    observer = Observer(SPACES["multi_discrete"], SPACES["discrete"])
+    observer = ObservationReader(SPACES["multi_discrete"], SPACES["discrete"])
     assert observer([[1, 3], [-2, 4]], {})[0].tolist() == [[1, 3], [-2, 4]]
     for outside in ([[2, 3], [-2, 4]], [[1, 0], [-2, 4]]):
         with pytest.raises(RollcastError, match="outside MultiDiscrete"):

@@ -57,7 +57,8 @@ def test_pearls_two_steps(saved):
         "GPU8",
         7,
     )
-    links, traffic = read_links(saved("bw", LINKS)), Traffic(10, 2, observation=1, actions=2)
+    links = read_links(saved("bw", LINKS))
+    traffic = Traffic(10, 2, observation=1, actions=2)
     # The learner gets 10 x 7 numbers, the actors 2 x 6 and replay 10. The bus takes 2 a ms.
     assert storage_ms("CPU", best, links, traffic) == pytest.approx(2 + 35 + 0.5 + 12 + 0.5 + 10)
     assert storage_ms("GPU8", best, links, traffic) == pytest.approx(
@@ -161,7 +162,8 @@ def test_a_file_that_cannot_be_run_says_why(saved, key, content, words):
 
 
 def test_the_forecast_takes_the_slowest_stage_or_all_the_cores():
-    waits, shape = Stepping(Cost(1, 0), 0, 1), Shape(2, 1, 4, 1, 2, 10, overlapped=True)
+    waits = Stepping(Cost(1, 0), 0, 1)
+    shape = Shape(2, 1, 4, 1, 2, 10, overlapped=True)
     assert round_seconds(shape, waits, Cost(0, 0)) == pytest.approx(20)  # two groups a worker
     assert round_seconds(shape._replace(overlapped=False), waits, Cost(5, 5)) == 25
     assert round_seconds(shape, Stepping(Cost(1, 1), 0, 1), Cost(10, 20)) == (40 + 20) / 2

@@ -93,10 +93,10 @@ def test_a_mistake_gets_its_cause_and_its_fix(override, message):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_config_reads_back_however_an_editor_saved_it(tmp_path, encoding):
-    saved, folder = (
-        config("experiment=zoë", "agent.lr=1e-5", "agent.hidden=[4]", "environment.kwargs.x=inf"),
-        RunFolder(tmp_path),
+    saved = config(
+        "experiment=zoë", "agent.lr=1e-5", "agent.hidden=[4]", "environment.kwargs.x=inf"
     )
+    folder = RunFolder(tmp_path)
     folder.write_config(saved)
     path = tmp_path / "config.yaml"
     path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
@@ -105,7 +105,8 @@ def test_a_saved_config_reads_back_however_an_editor_saved_it(tmp_path, encoding
 
 def test_runs_never_share_a_folder(tmp_path):
     settings = config(f"outputs={tmp_path}")
-    first, second = RunFolder.create(settings), RunFolder.create(settings)
+    first = RunFolder.create(settings)
+    second = RunFolder.create(settings)
     assert first != second
     first.write_config(settings)
     with pytest.raises(RollcastError, match="already holds a run"):

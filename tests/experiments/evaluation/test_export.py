@@ -17,8 +17,8 @@ from rollcast.experiments.config.presets import make_config
 from rollcast.experiments.evaluation.onnx_export import export
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Saver
-from rollcast.learner.collective import Solo
-from rollcast.learner.counters import Tally
+from rollcast.learner.collective import SingleRank
+from rollcast.learner.counters import RunCounters
 from rollcast.proto.spaces import flatten, leaf_spaces
 from rollcast.runtime.errors import RollcastError
 
@@ -51,15 +51,18 @@ def saved_run(path, made, settings):
     parameters += np.random.default_rng(0).normal(0, 0.05, parameters.shape).astype(np.float32)
     config = make_config({"environment.id": made.id, "environment.wrappers": made.wrappers})
     (run := RunFolder(path)).write_config(config.model_copy(update={"agent": agent.config}))
-    Saver(run.checkpoints, 1, agent.description, learner, Solo(), [])(Tally(24))
+    Saver(run.checkpoints, 1, agent.description, learner, SingleRank(), [])(RunCounters(24))
     return run
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
-    run, rng = saved_run(tmp_path, *CASES[case]), np.random.default_rng(0)
+    run = saved_run(tmp_path, *CASES[case])
+    rng = np.random.default_rng(0)
     names = export(run, {}, None, file := tmp_path / "policy.onnx")["inputs"]
-    session, policy, actions = onnxruntime.InferenceSession(file), load_policy(tmp_path), set()
+    session = onnxruntime.InferenceSession(file)
+    policy = load_policy(tmp_path)
+    actions = set()
     assert str(EXAMPLES.parent).encode() not in file.read_bytes().replace(
         str(CASES[case][0].id).encode(), b""
     )
@@ -67,13 +70,16 @@ def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
     assert json.loads(recorded["rollcast.environment"])["wrappers"] == CASES[case][0].wrappers
     frame = run.checkpoint(None).description.observation_space
     for rows in (1, 7):
-        space, state = batch_space(policy.observation_space, rows), None
+        space = batch_space(policy.observation_space, rows)
+        state = None
         space.seed(rows)
         for _ in range(5):
-            seen, starts = space.sample(), rng.random(rows) < 0.3
+            seen = space.sample()
+            starts = rng.random(rows) < 0.3
             leaves = zip(flatten(frame, seen), leaf_spaces(frame), strict=True)
             typed = (leaf.astype(own.dtype) for leaf, own in leaves)
-            fed, masks = dict(zip(names, typed, strict=False)), None
+            fed = dict(zip(names, typed, strict=False))
+            masks = None
             if "action_mask" in names:
                 masks = fed["action_mask"] = rng.integers(
                     2, size=(rows, policy.action_space.n), dtype=np.int8

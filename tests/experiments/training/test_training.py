@@ -29,7 +29,8 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell):
     assert (run.path / "returns.png").read_bytes().startswith(b"\x89PNG")
     assert "Reached the target return" in (run.path / "train.log").read_text()
 
-    events, last = EventAccumulator(str(run.path)).Reload(), run.progress[-1]
+    events = EventAccumulator(str(run.path)).Reload()
+    last = run.progress[-1]
     logged = "loss value_loss policy_gradient_loss entropy_loss approx_kl clip_fraction"
     for name in [*logged.split(), "explained_variance", "samples_per_second", "policy_lag"]:
         event = events.Scalars(f"train/{name}")[-1]
@@ -130,7 +131,8 @@ def test_a_time_limit_ends_a_run(shell):
 def test_a_terminal_gets_a_live_bar(shell):
     ours, theirs = pty.openpty()
     environment = shell.environment | {"TERM": "xterm", "COLUMNS": "120"}
-    command, screen = ["rollcast", "train", SHORT], b""
+    command = ["rollcast", "train", SHORT]
+    screen = b""
     with subprocess.Popen(command, cwd=shell.folder, env=environment, stdout=theirs) as training:
         os.close(theirs)
         with suppress(OSError):
