@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -13,7 +13,7 @@ from rollcast.accel.backend import Backend
 from rollcast.agents.rollout import Rollout
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
-from rollcast.runtime.config import CodeName, Section
+from rollcast.runtime.config import CodeName, Section, Trait
 from rollcast.runtime.stopwatch import Stopwatch
 
 NamedArrays = dict[str, np.ndarray]
@@ -22,7 +22,7 @@ NamedArrays = dict[str, np.ndarray]
 class AgentConfig(Section):
     """The settings that the rest of Rollcast reads. Batch sizes are totals over all ranks."""
 
-    name: CodeName
+    name: Annotated[CodeName, Trait.MAY_CHANGE_IN_TEST]
     unroll: PositiveInt = 32
     """Steps that each environment takes in a round."""
     minibatch: PositiveInt | None = None

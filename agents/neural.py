@@ -1,7 +1,7 @@
 """What every built-in agent shares: the settings of its networks, and what those read."""
 
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt
@@ -11,7 +11,7 @@ from rollcast.accel.network import Dense, Head, Network
 from rollcast.agents.features import Features
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.proto.description import Description
-from rollcast.runtime.config import CodeName, Fraction
+from rollcast.runtime.config import CodeName, Fraction, Trait
 
 Schedule = Literal["constant", "linear"]
 _SMALL_TOWER = (64, 64)
@@ -29,7 +29,7 @@ class NeuralConfig(AgentConfig):
     bias: bool = True
     rescale_observations: bool = False
     """Whether to map each bounded Box of floats to [-1, 1]."""
-    network: CodeName | None = None
+    network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST] = None
     """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
     network_kwargs: dict[str, Any] = {}
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import PositiveInt, field_validator
 
@@ -11,7 +11,7 @@ from rollcast.accel.devices import DeviceName
 from rollcast.agents.interface import Agent, AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import FilePath, Section
+from rollcast.runtime.config import FilePath, Section, Trait
 from rollcast.runtime.errors import RollcastError
 
 DEFAULT_COUNT = 8
@@ -24,24 +24,24 @@ _USABLE_MEMORY = 0.9
 class LayoutConfig(Section):
     """None is worked out when a run starts, and recorded in its `config.yaml`."""
 
-    ranks: PositiveInt | None = None
-    actors: PositiveInt | None = None
+    ranks: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = None
+    actors: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
     """For each rank."""
-    workers: PositiveInt | None = None
+    workers: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
     """For the env server that each rank starts, when none are given."""
-    threads: PositiveInt | None = None
+    threads: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
     """That each rank learns on."""
     lag: Literal[0, 1] = 1
     bind: str | None = None
     """Where the run also listens, for actors and viewers on other machines."""
-    envs: Literal["server", "inline"] = "server"
-    inference: DeviceName = "auto"
+    envs: Annotated[Literal["server", "inline"], Trait.AFFECTS_SIZES] = "server"
+    inference: Annotated[DeviceName, Trait.MAY_CHANGE_IN_TEST] = "auto"
     learning: DeviceName = "auto"
     replay: DeviceName = "auto"
     """Where the sum tree of prioritised replay is. Steps are always in the host's memory."""
-    bitstream: FilePath | None = None
+    bitstream: Annotated[FilePath | None, Trait.MAY_CHANGE_IN_TEST] = None
     """A prebuilt OpenCL binary to act through."""
-    mapping: str | None = None
+    mapping: Annotated[str | None, Trait.NOT_REPEATED] = None
     """`auto`, or a file whose settings go under what is typed."""
 
     @field_validator("bind")

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
-from rollcast.runtime.config import OneOrMore, Section
+from rollcast.runtime.config import OneOrMore, Section, Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -36,7 +36,7 @@ def minutes_in(text: str) -> int:
 
 class ExecutorConfig(Section):
     type: Literal["local", "debug", "slurm", "noop"] = "local"
-    nodes: PositiveInt = 1
+    nodes: Annotated[PositiveInt, Trait.AFFECTS_SIZES] = 1
     partition: str | None = None
     account: str | None = None
     qos: str | None = None

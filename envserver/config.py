@@ -1,12 +1,12 @@
 """The `environment` section."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.runtime.config import CodeName, OneOrMore, Program, Section
+from rollcast.runtime.config import CodeName, OneOrMore, Program, Section, Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
@@ -15,24 +15,28 @@ MOST_STEP_TIMEOUT_S = 1_000_000
 
 
 class EnvironmentConfig(Section):
-    id: CodeName | None = None
-    kwargs: dict[str, Any] = {}
-    wrappers: OneOrMore[CodeName] = []
-    max_episode_steps: PositiveInt | None = None
-    vectorize: Literal["auto", "scalar"] = "auto"
-    isolate: bool = False
-    python: Program | None = None
+    id: Annotated[CodeName | None, Trait.DEFINES_ENVIRONMENT] = None
+    kwargs: Annotated[dict[str, Any], Trait.SET_ON_SERVER, Trait.DEFINES_ENVIRONMENT] = {}
+    wrappers: Annotated[OneOrMore[CodeName], Trait.SET_ON_SERVER, Trait.DEFINES_ENVIRONMENT] = []
+    max_episode_steps: Annotated[
+        PositiveInt | None, Trait.SET_ON_SERVER, Trait.DEFINES_ENVIRONMENT
+    ] = None
+    vectorize: Annotated[Literal["auto", "scalar"], Trait.SET_ON_SERVER] = "auto"
+    isolate: Annotated[bool, Trait.SET_ON_SERVER] = False
+    python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
     """Another interpreter, under which stand-alone servers make the environment."""
-    count: PositiveInt | None = None
+    count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = None
     """Environments in the whole run. With `servers`, None takes all that they offer."""
-    group_size: PositiveInt | None = None
+    group_size: Annotated[PositiveInt | None, Trait.AUTO_SIZED] = None
     max_group_size: PositiveInt = 4
     """Without `group_size`, groups are as large as divides evenly, up to this."""
-    servers: OneOrMore[str] = []
-    connect_timeout_s: PositiveFloat | None = None
+    servers: Annotated[OneOrMore[str], Trait.AFFECTS_SIZES, Trait.MAY_CHANGE_ON_RESUME] = []
+    connect_timeout_s: Annotated[PositiveFloat | None, Trait.MAY_CHANGE_ON_RESUME] = None
     """None leaves it to `patience_s`."""
-    step_timeout_s: float = Field(default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S)
-    max_restarts: NonNegativeInt = 10
+    step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
+        default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S
+    )
+    max_restarts: Annotated[NonNegativeInt, Trait.MAY_CHANGE_ON_RESUME] = 10
 
     @field_validator("servers")
     @classmethod

@@ -1,8 +1,9 @@
-"""The base of every configuration section."""
+"""The base class of every configuration section, and the types and traits of its fields."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -11,19 +12,45 @@ from rollcast.runtime.imports import with_absolute_path
 T = TypeVar("T")
 
 OneOrMore = Annotated[list[T], BeforeValidator(lambda x: [x] if isinstance(x, str | int) else x)]
-"""A list, which may be typed as its one item."""
+"""A list. A single item may be given without brackets."""
 Fraction = Annotated[float, Field(ge=0, le=1)]
 CodeName = Annotated[str, AfterValidator(with_absolute_path)]
 """A name that may point into a file, as `file.py:Name` does."""
 
 
 def _absolute(file: str) -> str:
-    """So that it means the same from any folder. Links stay, or a venv's Python would be lost."""
+    """Make a path absolute. Symbolic links are kept, since a venv's Python is one."""
     return str(Path(file).expanduser().absolute())
 
 
 FilePath = Annotated[str, AfterValidator(_absolute)]
 Program = Annotated[str, AfterValidator(lambda name: _absolute(name) if "/" in name else name)]
+
+
+class Trait(Enum):
+    """A fact about a setting, given on its field: `seed: Annotated[int, Trait.NOT_COMPARED]`.
+
+    A trait on a section applies to every key in it.
+    """
+
+    HAS_PRESETS = auto()
+    """`section=NAME` chooses a preset that ships with Rollcast."""
+    AUTO_SIZED = auto()
+    """If unset, it is worked out from the ranks and cores, and again whenever those change."""
+    AFFECTS_SIZES = auto()
+    """Overriding it with `--config-path` has the `AUTO_SIZED` keys worked out again."""
+    NOT_REPEATED = auto()
+    """`--config-path` does not copy it from the earlier run."""
+    SET_ON_SERVER = auto()
+    """With `environment.servers`, it is an option of `envserver` and not of the run."""
+    DEFINES_ENVIRONMENT = auto()
+    """It changes what the agent sees or is paid, so test results and exports record it."""
+    MAY_CHANGE_ON_RESUME = auto()
+    """It says how a job runs and not what it learns, so a resumed sweep may override it."""
+    MAY_CHANGE_IN_TEST = auto()
+    """`rollcast test`, `rollcast export` and `load_policy` may override it."""
+    NOT_COMPARED = auto()
+    """Runs that differ only in such keys are averaged together by `rollcast info`."""
 
 
 class Section(BaseModel):
@@ -33,8 +60,12 @@ class Section(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    def updated(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed. Unlike `model_copy`, this validates them."""
+        return self.model_validate(dict(self) | changes)
+
 
 def broken_rule(problem: Mapping[str, Any]) -> str:
-    """Return one of pydantic's complaints as a clause, in a user's words."""
+    """Turn one of pydantic's validation errors into a clause, such as "input should be a list"."""
     rule = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
     return rule[0].lower() + rule[1:]

@@ -5,11 +5,10 @@ import shutil
 import sys
 import sysconfig
 import tomllib
-from pathlib import Path
 
 import pytest
+from processes import ROOT
 
-ROOT = Path(__file__).parent.parent
 # Each may import only from those before it, and never the libraries beside it.
 LAYERS = {
     "runtime": {"torch"},
@@ -66,7 +65,7 @@ def test_nothing_heavy_is_imported_indirectly(shell, code, unwanted):
     assert not unwanted & set(loaded)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.needs("git"))])
 def test_it_trains_when_installed_elsewhere(shell, source):
     copy = shell.folder / "copy"
     venv = shell.folder / "venv"

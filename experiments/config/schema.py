@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -19,28 +19,36 @@ from rollcast.deploy.layout import LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.learner.config import CheckpointConfig, TestingConfig, TrainingConfig
-from rollcast.runtime.config import Section, broken_rule
+from rollcast.runtime.config import Section, Trait, broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
 
 
 class Config(Section):
-    seed: NonNegativeInt = 0
-    experiment: str = "default"
-    outputs: str = "runs"
-    num_replicas: PositiveInt = 1
-    run_dir: str | None = None
-    resume: Literal["auto", True, False] = False
+    seed: Annotated[NonNegativeInt, Trait.MAY_CHANGE_IN_TEST, Trait.NOT_COMPARED] = 0
+    experiment: Annotated[str, Trait.NOT_COMPARED] = "default"
+    outputs: Annotated[str, Trait.NOT_COMPARED] = "runs"
+    num_replicas: Annotated[PositiveInt, Trait.NOT_COMPARED] = 1
+    run_dir: Annotated[str | None, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = None
+    resume: Annotated[Literal["auto", True, False], Trait.NOT_REPEATED] = False
     init_from: str | None = None
-    algo_spec: str | None = None
+    algo_spec: Annotated[str | None, Trait.NOT_REPEATED] = None
     """An FGYM `algo.in` or a PEARL JSON file, whose settings go under what is typed."""
-    trace: bool = False
-    environment: EnvironmentConfig = EnvironmentConfig()
-    agent: SerializeAsAny[AgentConfig]
+    trace: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
+    environment: Annotated[EnvironmentConfig, Trait.HAS_PRESETS, Trait.MAY_CHANGE_IN_TEST] = (
+        EnvironmentConfig()
+    )
+    agent: Annotated[SerializeAsAny[AgentConfig], Trait.HAS_PRESETS]
     layout: LayoutConfig = LayoutConfig()
     training: TrainingConfig = TrainingConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    testing: TestingConfig = TestingConfig()
-    executor: ExecutorConfig = ExecutorConfig()
+    checkpoint: Annotated[CheckpointConfig, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = (
+        CheckpointConfig()
+    )
+    testing: Annotated[TestingConfig, Trait.MAY_CHANGE_IN_TEST, Trait.NOT_COMPARED] = (
+        TestingConfig()
+    )
+    executor: Annotated[
+        ExecutorConfig, Trait.HAS_PRESETS, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED
+    ] = ExecutorConfig()
 
     @field_validator("seed")
     @classmethod

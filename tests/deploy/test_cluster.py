@@ -8,7 +8,7 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
-from processes import ALONE, EXAMPLES, Run, free_port, needs, until
+from processes import ALONE, EXAMPLES, Run, free_port, until
 
 from rollcast.deploy.slurm import minutes_in
 
@@ -34,7 +34,7 @@ def hosts():
         yield names
 
 
-@needs("ip")
+@pytest.mark.needs("iproute2", root=True)
 def test_a_job_on_three_hosts_with_keys_outlives_cut_links(shell, hosts):
     switch = hosts[0]
     on = [("ip", "netns", "exec", name) for name in hosts[1:]]
@@ -114,7 +114,7 @@ def slurm(shell):
     until(lambda: not shell.run("squeue", "-h").strip())
 
 
-needs_slurm = needs("slurmctld", "slurmd", "munged", "sbatch")
+needs_slurm = pytest.mark.needs("slurm-wlm", "munge", root=True)
 
 
 def log_of(run):
@@ -180,7 +180,7 @@ def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
     assert minutes_in(text) == minutes
 
 
-@needs("mpirun.openmpi", root=False)
+@pytest.mark.needs("openmpi-bin")
 def test_open_mpi_makes_one_world_and_a_mismatch_is_caught(shell):
     flags = "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", 2
     run = shell.train("training.steps=512", launcher=("mpirun.openmpi", *flags, "learner"))

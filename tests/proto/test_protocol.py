@@ -13,7 +13,7 @@ import pytest
 import zmq
 from hypothesis import given
 from hypothesis import strategies as st
-from processes import ENVS, EXAMPLES, needs
+from processes import ENVS, EXAMPLES
 
 from rollcast.envserver import RemoteEnv
 from rollcast.envserver.recipe import Recipe
@@ -122,7 +122,7 @@ def test_the_stand_alone_server_keeps_to_the_protocol_and_is_trained_against(she
     assert "Absent" in lacking.output
 
 
-@needs("cmake", "g++", root=False)
+@pytest.mark.needs("cmake", "make", "g++", "cppzmq-dev", "libmsgpack-cxx-dev", "nlohmann-json3-dev")
 def test_the_cpp_client_plays_at_random_and_as_the_policy_does(shell):
     shell.run("cmake", "-S", EXAMPLES / "cpp_client", "-B", "build")
     shell.run("cmake", "--build", "build", "--parallel", 2)

@@ -1,19 +1,24 @@
 """Starts real commands for tests, and keeps track of everything that they start in turn."""
 
 import csv
+import gc
+import io
+import itertools
 import json
 import os
 import re
-import shutil
+import signal
 import socket
 import subprocess
+import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
-import pytest
 
+from rollcast.cli import main
 from rollcast.experiments.run_folder import RunFolder
 
 ENVS = Path(__file__).with_name("envs.py")
@@ -21,14 +26,6 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 ALONE = ("rollcast", "train")
 RANKS = ("mpirun", "-n", 2, "learner")
-
-
-def needs(*programs, root=True):
-    lacking = [name for name in programs if not shutil.which(name)]
-    lacking += ["root"] * (root and os.geteuid() != 0)
-    # In CI a skip would hide a step that is missing from the set-up.
-    skip = bool(lacking) and not os.environ.get("CI")
-    return pytest.mark.skipif(skip, reason=f"needs {', '.join(lacking)}")
 
 
 def free_port():
@@ -103,9 +100,63 @@ class Run:
         until(lambda: len(self.progress) >= rows + 3)
 
 
-class Shell:
-    def __init__(self, folder, environment):
+class Terminal:
+    """What `Shell` and `InProcess` share. Each has a `folder`, and its own `run`."""
+
+    def __init__(self, folder):
         self.folder = folder
+        self._run_numbers = itertools.count()
+
+    def train(self, *overrides, launcher=ALONE, status=0):
+        run = Run(self.folder / f"run-{next(self._run_numbers)}")
+        run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
+        return run
+
+    def score(self, run, episodes=20):
+        """Test the run in this process, and return its mean return."""
+        InProcess(self.folder).run("rollcast", "test", run.path, "--episodes", episodes)
+        return run.read("test-results.json")["mean_return"]
+
+
+class InProcess(Terminal):
+    """Runs `rollcast` commands in the test's own process, which takes a tenth of the time.
+
+    It trains with `executor=debug`: one rank, with its actor on a thread and inline environments.
+    Warnings that the command logs go to `caplog`, and not to its output.
+    """
+
+    def run(self, program, *words, status=0):
+        assert program == "rollcast"
+        output = io.StringIO()
+        with ExitStack() as stack:
+            stack.enter_context(chdir(self.folder))
+            stack.enter_context(redirect_stdout(output))
+            stack.enter_context(redirect_stderr(output))
+            stack.enter_context(patch.object(sys, "argv", [program, *map(str, words)]))
+            # A command expects to own its process, so undo what it changes.
+            stack.enter_context(patch.object(sys, "path", list(sys.path)))
+            stack.enter_context(patch.dict(os.environ))
+            stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+            stack.callback(gc.unfreeze)
+            try:
+                main.rollcast()
+            except SystemExit as end:
+                code = end.code
+        if isinstance(code, str):  # as the interpreter does on its way out
+            print(code, file=output)
+            code = 1
+        assert code == status, output.getvalue()
+        return output.getvalue()
+
+    def train(self, *overrides, status=0):
+        return super().train("executor=debug", *overrides, status=status)
+
+
+class Shell(Terminal):
+    """Runs commands as real processes."""
+
+    def __init__(self, folder, environment):
+        super().__init__(folder)
         self.environment = environment
         self._commands = []
 
@@ -128,21 +179,12 @@ class Shell:
     def run(self, *words, status=0, **variables):
         return self.start(*words, **variables).finish(status)
 
-    def train(self, *overrides, launcher=("rollcast", "train"), status=0):
-        run = Run(self.folder / f"run-{len(self._commands)}")
-        run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
-        return run
-
     def under_way(self, *words, run="run"):
         """Start a run that has no end, and wait until it is learning."""
         endless = "training.steps=null", "training.target_return=null", f"run_dir={run}"
         command = self.start(*words, *endless)
         command.wait_for(r"(?m)^[\d,]+ steps")
         return command, Run(self.folder / run)
-
-    def score(self, run, episodes=20):
-        self.run("rollcast", "test", run.path, "--episodes", episodes)
-        return run.read("test-results.json")["mean_return"]
 
     def serve(self, *arguments):
         server = self.start("envserver", *arguments)

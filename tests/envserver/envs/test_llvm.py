@@ -5,7 +5,6 @@ import signal
 from contextlib import closing
 
 import pytest
-from processes import needs
 
 from rollcast.envserver.envs.llvm import features
 from rollcast.envserver.envs.llvm.compiler import Optimisation
@@ -13,7 +12,10 @@ from rollcast.envserver.envs.llvm.ordering import PassOrdering, reward_for
 from rollcast.envserver.envs.llvm.passes import PASSES
 from rollcast.envserver.envs.llvm.programs import Programs, _version_of
 
-pytestmark = needs("clang", "opt", "csmith", "llvm-stress", root=False)
+pytestmark = [
+    pytest.mark.subprocess,
+    pytest.mark.needs("clang", "llvm", "csmith", "libcsmith-dev"),
+]
 
 DIAMOND = """; a module
 define i32 @f(i32 %0) {
