@@ -7,6 +7,7 @@ from typing import Any
 
 from rollcast.experiments.composer.auto_layout import measure
 from rollcast.experiments.composer.table_planner import plan_from_tables
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.mappings import write_mapping
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.reports.tables import as_text
@@ -19,6 +20,7 @@ def run(arguments: Namespace) -> int:
     settings = parse(arguments.overrides)
     batches = (arguments.train_batch, arguments.insert_batch)
     settings |= {key: x for key in ("config_path", "config_dir") if (x := getattr(arguments, key))}
+    settings = expand_files(settings)
     if arguments.latencies and arguments.links:
         result = plan_from_tables(
             settings, arguments.latencies, arguments.links, arguments.fpga, batches

@@ -9,7 +9,8 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.control import serve
 from rollcast.envserver.server.cpprl import PORT, serve_cpprl
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.config.presets import make_config, presets
+from rollcast.experiments.config.presets import presets
+from rollcast.experiments.config.resolve import resolve
 from rollcast.proto.addresses import Address, parse_ports
 from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.errors import RollcastError
@@ -28,7 +29,7 @@ def recipe_of(arguments: Namespace) -> Recipe:
         "environment.isolate": arguments.isolate,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
-    return make_config({key: x for key, x in given.items() if x} | kwargs).environment.recipe
+    return resolve({key: x for key, x in given.items() if x} | kwargs).environment.recipe
 
 
 def run(arguments: Namespace) -> int:

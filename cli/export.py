@@ -4,6 +4,7 @@ import signal
 from argparse import Namespace
 from pathlib import Path
 
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
@@ -18,6 +19,7 @@ def run(arguments: Namespace) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torch would take Ctrl-C for a failed trace
     from rollcast.experiments.evaluation.onnx_export import export  # it loads torch
 
-    names = export(folder, parse(arguments.overrides), arguments.checkpoint, file)
+    settings = expand_files(parse(arguments.overrides))
+    names = export(folder, settings, arguments.checkpoint, file)
     print(f"Wrote {file}, from {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")
     return 0

@@ -11,7 +11,8 @@ from rollcast.accel.fpga.generate import opencl_source, project_files, write_pro
 from rollcast.accel.fpga.manifest import Layer, dense_heads, describe
 from rollcast.accel.fpga.specs import read_algo_spec, read_device_spec
 from rollcast.deploy.placement import network_of
-from rollcast.experiments.evaluation.checkpoint_test import config_to_test, trained_agent
+from rollcast.experiments.config.resolve import for_test
+from rollcast.experiments.evaluation.trained_policy import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
@@ -49,7 +50,7 @@ def _generate(arguments: Namespace) -> None:
 def _policy(env: str | None, run: str | None) -> tuple[int, list[list[Layer]]]:
     if run:
         folder = RunFolder.find_one(run)
-        agent, _ = trained_agent(config_to_test(folder, {}), folder.last_checkpoint())
+        agent, _ = trained_agent(for_test(folder, {}), folder.last_checkpoint())
         return dense_heads(network_of(agent))
     for name, template in TEMPLATES.items():
         if (env or "").lower().removeprefix("ale/").startswith(name):

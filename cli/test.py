@@ -4,10 +4,11 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.evaluation.checkpoint_test import RESULTS, evaluate, film
+from rollcast.experiments.evaluation.evaluator import RESULTS, evaluate, record_video
 from rollcast.experiments.monitoring.display import LongTestLines
-from rollcast.experiments.monitoring.summaries import report_test
+from rollcast.experiments.monitoring.summaries import summarize_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError, explain
 
@@ -23,9 +24,9 @@ def run(arguments: Namespace) -> int:
         "testing.stochastic": arguments.stochastic,
         "config_dir": arguments.config_dir,
     }
-    settings = parse(overrides) | {key: value for key, value in flags.items() if value}
+    settings = expand_files(parse(overrides) | {key: x for key, x in flags.items() if x})
     if arguments.video:
-        played = film(runs[0], settings, arguments.checkpoint, arguments.video)
+        played = record_video(runs[0], settings, arguments.checkpoint, arguments.video)
         print(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}")
     failed = False
     for folder in runs:
@@ -41,6 +42,6 @@ def run(arguments: Namespace) -> int:
             continue
         if arguments.episodes and "tasks" in results:
             print("Each task is played instead of --episodes. See testing.max_tasks.")
-        print(report_test(results, each_task=len(runs) == 1))
+        print(summarize_test(results, each_task=len(runs) == 1))
         print(f"The results {'were already' if kept else 'are'} in {folder.path / RESULTS}")
     return int(failed)

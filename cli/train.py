@@ -1,53 +1,56 @@
-"""`rollcast train` and `learner`."""
+"""The `rollcast train` and `learner` commands: one run, or a sweep of them."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
 
 from rollcast.deploy.mpi import launched_ranks
-from rollcast.experiments.config.files import expand
-from rollcast.experiments.config.overrides import Settings, is_dry_run, parse, sweep
-from rollcast.experiments.launch.single_run import as_a_rank, start
-from rollcast.experiments.launch.sweep_executor import dry_run, execute
-from rollcast.experiments.launch.sweeps import Job, Sweep, check, json_ready, list_jobs
+from rollcast.experiments.config.files import expand_files
+from rollcast.experiments.config.overrides import Settings, is_dry_run, parse, sweep_points
+from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.launch.jobs import dry_run, list_jobs, resolve_and_check
+from rollcast.experiments.launch.single_run import run_as_rank, start
+from rollcast.experiments.launch.sweep_executor import run_sweep
 from rollcast.experiments.reports.comparison import compare, find_studies
 from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.run_folder import SWEEP, RunFolder
+from rollcast.experiments.sweep_folder import Job, Sweep
 from rollcast.runtime.errors import RollcastError
 
 
 def run(arguments: Namespace) -> int:
     if launched_ranks():
-        return as_a_rank(lambda: _settings(arguments, arguments.overrides))
-    if (
-        arguments.resume
-        and (folder := Path(arguments.resume).expanduser()).joinpath(SWEEP).exists()
-    ):
-        return _run_sweep(Sweep.open(folder), expand(_typed(arguments, arguments.overrides)))
-    words = sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
-    common = set(words[0]).intersection(*words)
+        return run_as_rank(lambda: _run_settings(arguments, arguments.overrides))
+    if sweep := _sweep_at(arguments.resume):
+        return _run_and_report(sweep, _read_settings(arguments, arguments.overrides))
+    variants = sweep_points(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    common = set(variants[0]).intersection(*variants)
     points = [
-        (" ".join(w for w in own if w not in common), _settings(arguments, own)) for own in words
+        (" ".join(word for word in words if word not in common), _run_settings(arguments, words))
+        for words in variants
     ]
     settings = points[0][1]
     if is_dry_run(settings):
         return dry_run(list_jobs(points))
     if not arguments.multirun and settings.get("num_replicas", 1) == 1:
-        return start(settings)
+        return start(resolve(settings), settings)
     if arguments.resume:
         raise RollcastError(
             "--resume continues one run, or a sweep as it was. Leave the sweep out."
         )
-    return _run_sweep(_sweep_of(list_jobs(points)), {})
+    return _run_and_report(_open_or_create_sweep(list_jobs(points)), {})
 
 
-def _typed(arguments: Namespace, words: list[str]) -> Settings:
+def _read_settings(arguments: Namespace, overrides: list[str]) -> Settings:
     flags = {key: getattr(arguments, key) for key in ("config_path", "config_dir", "trace")}
-    return json.loads(arguments.settings) | {key: x for key, x in flags.items() if x} | parse(words)
+    typed = {key: value for key, value in flags.items() if value} | parse(overrides)
+    from_launcher = json.loads(arguments.settings)  # it has already read their files
+    return from_launcher | expand_files(typed)
 
 
-def _settings(arguments: Namespace, words: list[str]) -> Settings:
-    settings = expand(_typed(arguments, words))
+def _run_settings(arguments: Namespace, overrides: list[str]) -> Settings:
+    """Return one run's settings, with `--resume` as the keys that it stands for."""
+    settings = _read_settings(arguments, overrides)
     if arguments.resume is None:
         return settings
     if "run_dir" in settings or arguments.config_path:
@@ -57,41 +60,43 @@ def _settings(arguments: Namespace, words: list[str]) -> Settings:
     return settings | {"run_dir": str(RunFolder.find_one(arguments.resume).path), "resume": True}
 
 
-def _sweep_of(jobs: list[Job]) -> Sweep:
-    """If no job could start, that is one mistake, and no folder is made."""
-    problems = []
+def _sweep_at(folder: str | None) -> Sweep | None:
+    if folder and ((path := Path(folder).expanduser()) / SWEEP).exists():
+        return Sweep.open(path)
+    return None
+
+
+def _open_or_create_sweep(jobs: list[Job]) -> Sweep:
+    """Return the jobs' sweep. If no job could start, raise the first error and make no folder."""
+    errors = []
     for job in jobs:
         try:
-            config = check(job.settings | {"resume": False})
+            config = resolve_and_check(job.settings | {"resume": False})
         except RollcastError as error:
-            problems.append(error)
+            errors.append(error)
             continue
-        if (
-            job.settings.get("resume")
-            and config.run_dir
-            and (folder := Path(config.run_dir).expanduser()).joinpath(SWEEP).exists()
-        ):
-            return _the_same(Sweep.open(folder), jobs)
+        if job.settings.get("resume") and (begun := _sweep_at(config.run_dir)):
+            _check_same_jobs(begun, jobs)
+            return begun
         return Sweep.create(jobs, config)
-    raise problems[0]
+    raise errors[0]
 
 
-def _the_same(begun: Sweep, jobs: list[Job]) -> Sweep:
-    def typed(jobs: list[Job]) -> list[Settings]:
-        return [job.settings | {"resume": True} for job in jobs]
+def _check_same_jobs(begun: Sweep, jobs: list[Job]) -> None:
+    def settings_of(jobs: list[Job]) -> list[Settings]:
+        return [job.as_stored().settings | {"resume": True} for job in jobs]
 
-    if typed(begun.jobs) != typed(json_ready(jobs)):
+    if settings_of(begun.jobs) != settings_of(jobs):
         raise RollcastError(
             f"{begun.path} holds a sweep with other settings. Give a new run_dir, or go on with "
             f"that one by --resume {begun.path}."
         )
-    return begun
 
 
-def _run_sweep(jobs: Sweep, overrides: Settings) -> int:
-    print(f"The sweep is in {jobs.path}", flush=True)
-    status = execute(jobs, overrides)
-    print(as_text(compare(find_studies([str(jobs.path)]), "steps", None)))
+def _run_and_report(sweep: Sweep, overrides: Settings) -> int:
+    print(f"The sweep is in {sweep.path}", flush=True)
+    status = run_sweep(sweep, overrides)
+    print(as_text(compare(find_studies([str(sweep.path)]), "steps", None)))
     if status:
-        print(f"To run the unfinished jobs again: rollcast train --resume {jobs.path}")
+        print(f"To run the unfinished jobs again: rollcast train --resume {sweep.path}")
     return status

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.experiments.config.files import expand
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import Settings, flatten, parse
+from rollcast.experiments.launch.jobs import resolve_and_check
 from rollcast.experiments.launch.single_run import start
-from rollcast.experiments.launch.sweeps import check
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.imports import register_object
@@ -22,13 +23,13 @@ from rollcast.runtime.run_files import SUMMARY
 
 @dataclass(frozen=True)
 class Run:
-    """It can be given wherever a path can."""
+    """A run that `train` made. It can be passed wherever a path to a run can."""
 
     path: Path
 
     @property
     def summary(self) -> dict[str, Any]:
-        """Empty until the run has ended."""
+        """The contents of `summary.json`, which is empty until the run has ended."""
         return read_json(self.path / SUMMARY) or {}
 
     def __fspath__(self) -> str:
@@ -36,7 +37,7 @@ class Run:
 
 
 def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
-    """Take what `rollcast train` does, as text, mappings or keywords, and return the run.
+    """Train one run, and return it. Overrides are `key=value` texts, mappings or keywords.
 
     `environment` may be a class or a function. It is then stepped in this process.
     """
@@ -46,15 +47,17 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     settings = {key: _plain(value) for key, value in settings.items()}
     for key in ("environment", "environment.id"):
         if callable(settings.get(key)):
-            settings = _lending(settings.pop(key), settings)
-    config = check(settings := expand(settings))
+            settings = _with_environment_object(settings.pop(key), settings)
+    settings = expand_files(settings)
+    config = resolve_and_check(settings)
     if config.num_replicas > 1 or config.executor.type == "noop":
         raise RollcastError(
             "train() makes one run. Call it for each seed, or use `rollcast train`."
         )
     folder = RunFolder.create(config)
+    run_dir = str(folder.path)
     try:
-        status = start(settings | {"run_dir": str(folder.path)})
+        status = start(updated(config, run_dir=run_dir), settings | {"run_dir": run_dir})
     finally:
         if config.run_dir is None:
             folder.discard_if_blank()
@@ -68,6 +71,7 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
 
 
 def _plain(value: Any) -> Any:
+    """Turn NumPy values, tuples and paths into what YAML can hold."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, list | tuple):
@@ -77,7 +81,7 @@ def _plain(value: Any) -> Any:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _lending(factory: Callable[..., Any], settings: Settings) -> Settings:
+def _with_environment_object(factory: Callable[..., Any], settings: Settings) -> Settings:
     if settings.get("layout.ranks", 1) != 1 or settings.keys() & {
         "executor",
         "executor.type",

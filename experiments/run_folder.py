@@ -20,7 +20,7 @@ from rollcast.runtime.files import check_format, write_atomically, write_json
 from rollcast.runtime.run_files import CONFIG, FAILURE, PROGRESS, SUMMARY, state_of
 
 FORMAT = 1
-"""Of the folder as a whole: `config.yaml`, the CSV files and the JSON results."""
+"""The version of the whole folder: `config.yaml`, the CSV files and the JSON results."""
 SWEEP = "sweep.json"
 SLURM_JOB = "slurm-job.json"
 _LOCK = ".lock"
@@ -32,7 +32,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, config: Config) -> Self:
-        """Make a new folder or, to resume, take a run's own. No other is ever written over."""
+        """Make a new folder, or open the one to resume. A folder with another run is refused."""
         try:
             if config.run_dir is None:
                 path = dated_folder(config) / "config-0" / "replica-0"
@@ -96,7 +96,7 @@ class RunFolder:
         return Checkpoint.open(paths[-1])
 
     def checkpoint(self, which: str | int | None = None) -> Checkpoint:
-        """`best`, `last` or a number of steps. None is the best if the run was validated."""
+        """Open `best`, `last` or a number of steps. None is the best, or else the last."""
         best = list_checkpoints(self.checkpoints, "best")[-1:]
         which = ("best" if best else "last") if which is None else str(which).strip().lower()
         if which == "last":
@@ -116,7 +116,7 @@ class RunFolder:
         return state_of(self.path)
 
     def note_failure(self, cause: str | None) -> None:
-        """For a job that nobody is watching. None forgets it."""
+        """Write why an unattended job failed to `failure.txt`, or remove that if given None."""
         with suppress(OSError):
             if cause is None:
                 (self.path / FAILURE).unlink()
@@ -141,7 +141,7 @@ class RunFolder:
             yield
 
     def discard_if_blank(self) -> None:
-        """Take away a dated folder of a run that never began, unless a log has something to say."""
+        """Remove the dated folder of a run that never began, unless a file in it has content."""
         if not any(file.stat().st_size for file in self.path.glob("**/*") if file.is_file()):
             shutil.rmtree(self.path)
             with suppress(OSError):
@@ -191,6 +191,7 @@ def unwritable(error: OSError) -> RollcastError:
 
 
 def dated_folder(config: Config) -> Path:
+    """Make and return a new `<outputs>/<experiment>/<date>/<time>` folder."""
     experiment = Path(config.outputs).expanduser() / config.experiment
     while True:
         day, moment = datetime.now().strftime("%Y-%m-%d %H-%M-%S").split()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -60,9 +60,13 @@ class Section(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
-    def updated(self, **changes: Any) -> Self:
-        """Return a copy with these fields changed. Unlike `model_copy`, this validates them."""
-        return self.model_validate(dict(self) | changes)
+
+S = TypeVar("S", bound=Section)
+
+
+def updated(section: S, /, **changes: Any) -> S:
+    """Return a copy with these fields changed. Unlike pydantic's `model_copy`, it is validated."""
+    return section.model_validate(dict(section) | changes)
 
 
 def broken_rule(problem: Mapping[str, Any]) -> str:

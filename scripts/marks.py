@@ -13,7 +13,7 @@ from support.runs import ROLLCAST, mean_test_return, output_of, summary_of, tabl
 from workloads import WORKLOADS
 
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.config.presets import make_config
+from rollcast.experiments.config.resolve import resolve
 
 MARKS = {
     "cartpole": 475,
@@ -103,7 +103,7 @@ def variant_settings(case: Case) -> Iterator[list[str]]:
 
 def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
     preset = {"agent": case.agent, "environment": case.environment}
-    config = make_config(preset | parse(overrides))
+    config = resolve(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
     batch = config.environment.count * config.agent.unroll
     settings = preset | {

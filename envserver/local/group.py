@@ -11,7 +11,7 @@ import numpy as np
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, as_batch
-from rollcast.envserver.local.resolve import resolve
+from rollcast.envserver.local.resolve_recipe import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
@@ -31,7 +31,7 @@ class Group:
         self, recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
     ) -> None:
         self._recipe = recipe
-        self._source = resolve(recipe)
+        self._source = resolve_recipe(recipe)
         self._next_step = step_options.next_step
         if step_options.raw or step_options.next_step:
             self._source = replace(self._source, clip_reward=False, life_loss_terminates=False)

@@ -19,7 +19,7 @@ from rollcast.runtime.errors import RollcastError
 gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
 
 
-def resolve(recipe: Recipe) -> EnvConstructors:
+def resolve_recipe(recipe: Recipe) -> EnvConstructors:
     if game := ROM_IDS.fullmatch(recipe.id):
         from rollcast.envserver.envs.tetris.pixels import tetris_source  # it loads OpenCV
 

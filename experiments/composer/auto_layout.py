@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rollcast.experiments.config.files import expand
 from rollcast.experiments.config.mappings import KEYS
 from rollcast.experiments.config.overrides import Settings, as_stored
 from rollcast.runtime.children import Child, stop_children
@@ -13,7 +12,7 @@ def measure(settings: Settings, launched: int | None = None) -> dict[str, Any]:
     """In a process of its own, so that the simulator and the devices stay out of this one."""
     if settings.get("layout.bitstream"):
         raise RollcastError("A bitstream settles where a run acts. Set its layout by hand.")
-    plain = expand(settings) | {"executor.type": "local", "num_replicas": 1, "executor": "local"}
+    plain = settings | {"executor.type": "local", "num_replicas": 1, "executor": "local"}
     spec = {"settings": as_stored(plain), "launched": launched}
     child = Child("Measuring", "rollcast.experiments.composer.layout_search", spec)
     try:

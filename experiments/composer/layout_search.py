@@ -20,11 +20,15 @@ from rollcast.deploy.layout import (
 from rollcast.experiments.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
 from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
 from rollcast.experiments.composer.stage_timer import StageTimer
-from rollcast.experiments.config.mappings import DEVICES, why_not
-from rollcast.experiments.config.resolve import configure
-from rollcast.experiments.training.env_servers import given_servers, own_server
-from rollcast.experiments.training.setup import compose_for_servers
+from rollcast.experiments.config.mappings import DEVICES, why_unsupported
+from rollcast.experiments.config.resolve import resolve, with_sizes
+from rollcast.experiments.training.env_servers import (
+    query_given_servers,
+    start_own_servers,
+    use_given_servers,
+)
 from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.machine import usable_cores
@@ -36,9 +40,10 @@ class LayoutSearch:
     """Whatever the user has set is kept, and only the rest is chosen."""
 
     def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
-        typed = configure(settings, launched).layout.ranks
-        self._config, offers = compose_for_servers(settings, launched or typed or 1)
-        config = self._config
+        config = resolve(settings, launched)
+        typed = config.layout.ranks
+        config, offers = query_given_servers(config, settings, launched or typed or 1)
+        self._config = config
         self._cores = len(usable_cores())
         self._launched = launched
         self._layout = config.layout
@@ -49,15 +54,12 @@ class LayoutSearch:
         if "layout.envs" in settings:
             self._envs = [config.layout.envs]
         if offers:
-            self._env_servers = given_servers(offers, whole)
+            self._env_servers = use_given_servers(offers, whole)
         else:
             scratch = stack.enter_context(ipc_folder())
-            served = LayoutConfig(workers=1)
-            one = (
-                config.model_copy(update={"layout": served}),
-                EnvPartition(whole.count, whole.count, 1),
-            )
-            self._env_servers = own_server(*one, None, scratch, scratch / "log", stack)
+            one_group = EnvPartition(whole.count, whole.count, 1)
+            served = with_sizes(updated(config, layout=LayoutConfig()), one_group, cores=1)
+            self._env_servers = start_own_servers(served, None, scratch, scratch / "log", stack)
         self._agent = make_agent(config.agent.model_dump(), self._env_servers.description)
         self._devices = ["cpu"]
         self.absent = []
@@ -106,7 +108,7 @@ class LayoutSearch:
                     case Cost() as ours, Cost() as on_cpu, Cost() as cost:
                         seconds = round_seconds(shape, steps[envs].acting_on(ours, on_cpu), cost)
                         speed = sizes.count * shape.unroll / seconds
-                        problem = why_not("storage", storage)
+                        problem = why_unsupported("storage", storage)
                     case reasons:
                         speed = None
                         problem = next(x for x in reasons if isinstance(x, str))

@@ -9,9 +9,9 @@ from rollcast.experiments.composer import fpga_model
 from rollcast.experiments.composer.pearl import Traffic, rank_pairings, storage_ms
 from rollcast.experiments.composer.pearl_tables import read_latencies, read_links
 from rollcast.experiments.config.algo_specs import dimensions
-from rollcast.experiments.config.mappings import device_named, why_not
+from rollcast.experiments.config.mappings import from_pearl_device, why_unsupported
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.config.presets import make_config
+from rollcast.experiments.config.resolve import resolve
 from rollcast.runtime.errors import RollcastError
 
 _PEARLS_BATCHES = (512, 256)
@@ -29,7 +29,7 @@ def plan_from_tables(
     """Sizes that are not given are a replay agent's, or else PEARL's defaults."""
     devices = read_latencies(latencies)
     hops = read_links(links)
-    config = make_config(settings)
+    config = resolve(settings)
     agent = config.agent.model_dump()
     usual = _PEARLS_BATCHES
     tree = _PEARLS_TREE
@@ -60,7 +60,7 @@ def plan_from_tables(
         "insert_batch": traffic.insert_batch,
         "cannot_run": absent[best.replay]
         or absent[best.learner]
-        or why_not("storage", device_named(chosen)),
+        or why_unsupported("storage", from_pearl_device(chosen)),
         "storage_ms": storage,
         "placements": [
             p._asdict() | {"cannot_run": absent[p.replay] or absent[p.learner]} for p in pairings
@@ -70,7 +70,7 @@ def plan_from_tables(
 
 
 def _why_not_here(name: str) -> str:
-    if problem := why_not("learning", device := device_named(name)):
+    if problem := why_unsupported("learning", device := from_pearl_device(name)):
         return problem
     try:
         choose_device(device, False)

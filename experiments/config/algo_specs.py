@@ -1,4 +1,4 @@
-"""`algo_spec`: another system's file of sizes, as settings."""
+"""Reads `algo_spec`, a file of sizes from FGYM or PEARL, as settings."""
 
 import math
 from typing import Any
@@ -15,12 +15,12 @@ _KEYS = [*_SIZES, "alg", "env", "replay_prioritized", "hiddenl_sizes"]
 _MOST_ENVS = 8
 
 
-def is_pearls(file: str) -> bool:
+def is_pearl_spec(file: str) -> bool:
     return file.lower().endswith(".json")
 
 
 def from_fgym(file: str, agent: str) -> Settings:
-    """K is the passes over a round or, with replay, the updates after one."""
+    """Read an `algo.in`. Its K is the epochs or, for a replay agent, the updates in a round."""
     spec = read_algo_spec(file)
     fields = find_agent(agent).Config.model_fields
     if "epochs" in fields:
@@ -38,7 +38,8 @@ def from_fgym(file: str, agent: str) -> Settings:
 
 
 def from_pearl(file: str) -> Settings:
-    spec = _read_pearls(file)
+    """Read PEARL's JSON file of hyperparameters."""
+    spec = _read_pearl_spec(file)
     count = math.gcd(spec["batch_size_i"], _MOST_ENVS)
     return {
         "agent": spec["alg"].lower(),
@@ -54,7 +55,7 @@ def from_pearl(file: str) -> Settings:
 
 
 def dimensions(description: Description) -> tuple[int, int]:
-    """Return PEARL's sizes of an observation and of the actions."""
+    """Return an environment's `in_dim` and `out_dim`, as PEARL counts them."""
     numbers = sum(math.prod(leaf.shape) for leaf in description.observation_leaves)
     actions = sum(
         int(getattr(x, "n", math.prod(x.shape))) if not x.shape else math.prod(x.shape)
@@ -64,8 +65,8 @@ def dimensions(description: Description) -> tuple[int, int]:
 
 
 def check_dimensions(file: str, description: Description) -> None:
-    """Only for the file's own environment, since another may have been typed over it."""
-    spec = _read_pearls(file)
+    """Raise if the file's sizes are wrong, unless an override chose another environment."""
+    spec = _read_pearl_spec(file)
     inputs, outputs = dimensions(description)
     if spec["env"] == description.name and (spec["in_dim"], spec["out_dim"]) != (inputs, outputs):
         raise RollcastError(
@@ -73,7 +74,7 @@ def check_dimensions(file: str, description: Description) -> None:
         )
 
 
-def _read_pearls(file: str) -> dict[str, Any]:
+def _read_pearl_spec(file: str) -> dict[str, Any]:
     spec = read_object(file, _KEYS)
 
     def is_size(value: Any) -> bool:

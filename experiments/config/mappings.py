@@ -1,4 +1,4 @@
-"""`mapping.json`: a layout to run. PEARL's names are read too."""
+"""Reads and writes `mapping.json`, which holds a layout in Rollcast's or PEARL's names."""
 
 import itertools
 import re
@@ -17,27 +17,27 @@ from rollcast.runtime.user_files import read_object
 FORMAT = 1
 DEVICES = ["inference", "learning", "replay", "storage"]
 KEYS = [*DEVICES, "envs", "ranks", "actors", "threads"]
-STORAGE_STAYS = "Rollcast stores steps in the host's memory"
-_PEARLS = {"DS": "storage", "RM": "replay", "Learner": "learning"}
+_STORAGE_IS_ON_HOST = "Rollcast stores steps in the host's memory"
+_PEARL_KEYS = {"DS": "storage", "RM": "replay", "Learner": "learning"}
 
 
-def device_named(name: str) -> str:
-    """Return what Rollcast calls a device of PEARL's. PEARL counts GPUs from 1."""
+def from_pearl_device(name: str) -> str:
+    """Translate one of PEARL's device names into Rollcast's. PEARL counts GPUs from 1."""
     if gpu := re.fullmatch(r"gpu ?([1-9]\d{0,3})?", name := name.lower(), re.A):
         return f"cuda:{int(gpu[1] or 1) - 1}"
     return "opencl" if name == "igpu" else name
 
 
-def why_not(job: str, device: str) -> str:
-    """Return why no machine could do this, if that is so."""
+def why_unsupported(job: str, device: str) -> str:
+    """Return why Rollcast cannot put this job on this kind of device, or else an empty string."""
     if job == "storage" and device != "cpu":
-        return STORAGE_STAYS
+        return _STORAGE_IS_ON_HOST
     return "Rollcast only acts on an FPGA, through layout.bitstream" if device == "fpga" else ""
 
 
 def read_mapping(file: str) -> dict[str, Any]:
-    """Return keys of the `layout` section."""
-    known = [*KEYS, *_PEARLS, "format"]
+    """Return the file's settings, as keys of the `layout` section."""
+    known = [*KEYS, *_PEARL_KEYS, "format"]
     layout = {}
     document = {"format": FORMAT} | read_object(file, known)
     check_format(Path(file), document, FORMAT)
@@ -45,10 +45,10 @@ def read_mapping(file: str) -> dict[str, Any]:
     for typed, value in document.items():
         if typed not in known:
             raise RollcastError(f"{file}: there is no key {typed!r:.40}. {suggest(typed, known)}")
-        if (key := _PEARLS.get(typed, typed)) in layout:
+        if (key := _PEARL_KEYS.get(typed, typed)) in layout:
             raise RollcastError(f"{file}: {key} is given twice, once by PEARL's name. Keep one.")
-        layout[key] = device_named(value) if isinstance(value, str) else value
-        if problem := why_not(key, str(layout[key])):
+        layout[key] = from_pearl_device(value) if isinstance(value, str) else value
+        if problem := why_unsupported(key, str(layout[key])):
             raise RollcastError(f"{file}: {typed} is {value}, but {problem}. Write CPU.")
     layout.pop("storage", None)
     try:
@@ -62,7 +62,7 @@ def read_mapping(file: str) -> dict[str, Any]:
 
 
 def write_mapping(file: str, mapping: dict[str, Any]) -> Path | None:
-    """A file that was there may have been edited by hand. Return where it is kept, if so."""
+    """Write the mapping. If that replaces a different one, keep a copy and return its path."""
     path = Path(file).expanduser()
     document = {"format": FORMAT, **mapping}
     kept = None

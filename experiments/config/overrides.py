@@ -1,31 +1,34 @@
-"""Reads Hydra's `key=value` overrides."""
+"""Parses Hydra's `key=value` overrides, and applies them to nested settings."""
 
 import json
 import math
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice, product
-from typing import Any
+from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rollcast.experiments.config.schema import FIELDS, keys_with
+from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 
 Settings = dict[str, Any]
 """Values by dotted key."""
 
-WITH_OWN_PRESETS = ("agent", "environment", "executor")
-"""Their keys choose a preset, so are dotted even when typed as `environment={id: ...}`."""
-_WHOLE = "kwargs", "network_kwargs", "extra"
-"""Their own keys may have dots in them."""
+_DICT_FIELDS = {
+    key.rpartition(".")[2] for key, field in FIELDS.items() if get_origin(field.annotation) is dict
+}
+"""Fields such as `kwargs`, which are never flattened, since their own keys may have dots."""
 _MOST_JOBS = 10_000
 _PLAIN_TEXT = re.compile(r"(?P<key>[\w.]+)=(?P<text>[^\[\]{}'\",]+)")
 
 
 def parse(overrides: Sequence[str]) -> Settings:
+    """Turn `key=value` texts into values by dotted key."""
     settings = {}
     for text in overrides:
         try:
@@ -46,15 +49,16 @@ def parse(overrides: Sequence[str]) -> Settings:
             )
         key = override.key_or_group
         value = None if override.is_delete() else override.value()
-        if isinstance(value, dict) and key in WITH_OWN_PRESETS:
+        if isinstance(value, dict) and key in keys_with(Trait.HAS_PRESETS):
+            # Or `environment={id: ...}` would be taken for the name of a preset.
             settings |= {f"{key}.{name}": inner for name, inner in value.items()}
         else:
             settings[key] = value
     return settings
 
 
-def sweep(overrides: Sequence[str]) -> list[list[str]]:
-    """Return the cross product of those that give several values."""
+def sweep_points(overrides: Sequence[str]) -> list[list[str]]:
+    """Return one list of overrides for each combination of the comma-separated values."""
     choices = list(map(_choices, overrides))
     check_job_count(math.prod(map(len, choices)))
     return list(map(list, product(*choices)))
@@ -69,7 +73,7 @@ def _choices(text: str) -> list[str]:
     try:
         (override,) = OverridesParser.create().parse_overrides([text.strip()])
     except HydraException:
-        return [text]  # `parse` takes it or explains
+        return [text]  # `parse` will accept it or say what is wrong
     if not override.is_sweep_override():
         return [text]
     try:
@@ -80,9 +84,10 @@ def _choices(text: str) -> list[str]:
 
 
 def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
+    """Turn nested sections into dotted keys."""
     settings: Settings = {}
     for key, value in document.items():
-        if isinstance(value, Mapping) and str(key).rpartition(".")[2] not in _WHOLE:
+        if isinstance(value, Mapping) and str(key).rpartition(".")[2] not in _DICT_FIELDS:
             settings |= flatten(value, f"{prefix}{key}.")
         else:
             settings[f"{prefix}{key}"] = value
@@ -90,7 +95,7 @@ def flatten(document: Mapping[Any, Any], prefix: str = "") -> Settings:
 
 
 def as_stored(settings: Settings) -> Settings:
-    """Return them as they would be read back from JSON."""
+    """Return the settings as they would be read back from JSON."""
     return json.loads(json.dumps(settings, default=str))
 
 
@@ -99,7 +104,7 @@ def is_dry_run(settings: Settings) -> bool:
 
 
 def escaped(value: Any) -> Any:
-    """Return what `apply` will turn back into this value, even if its text has `${` in it."""
+    """Escape each `${` in a value, so that `apply` does not take it for a reference to a key."""
     if isinstance(value, dict):
         return {key: escaped(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):

@@ -1,41 +1,143 @@
-"""A run's configuration: made anew or, if it is resumed, its own under what is typed."""
+"""The one place that makes a `Config`. Every function here returns one that has been validated.
+
+`resolve` merges defaults, presets or a resumed run's settings, and the overrides. A rank then
+fills in what only it can know, in this order: `for_ranks`, `for_servers`, `with_sizes` and
+`with_threads`. `for_test` and `for_validation` adapt a trained run's configuration.
+"""
 
 from pathlib import Path
 from typing import Any
 
-from rollcast.experiments.config.files import FOLLOW_THE_RANKS, expand
+from rollcast.deploy.layout import EnvPartition, choose_processes, choose_threads
 from rollcast.experiments.config.overrides import Settings, apply
-from rollcast.experiments.config.presets import make_config
-from rollcast.experiments.config.schema import Config, validate
+from rollcast.experiments.config.presets import (
+    DEFAULT_AGENT,
+    DEFAULT_ENVIRONMENT,
+    preset_for,
+    preset_layers,
+)
+from rollcast.experiments.config.schema import Config, has_trait, keys_with
+from rollcast.experiments.config.validation import validate
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import list_checkpoints
+from rollcast.proto.description import Description
+from rollcast.runtime.config import Trait, updated
 from rollcast.runtime.errors import RollcastError
 
 
-def configure(settings: Settings, ranks: int | None = None, served: str | None = None) -> Config:
-    """A resumed run has its own settings under those typed. `ranks` are a launcher's."""
-    settings = expand(settings)
-    if (run := _run_to_continue(settings)) is None:
-        return make_config(settings, served)
-    saved = validate(run.read_config())
-    typed = _without_presets(settings, saved)
-    renewed: Settings = {"executor.type": "local"}
-    if "executor.nodes" in typed:
-        renewed["layout.ranks"] = ranks or typed["executor.nodes"]
-    elif ranks:
-        renewed["layout.ranks"] = ranks
-    if (renewed | typed).get("layout.ranks", saved.layout.ranks) != saved.layout.ranks:
-        renewed |= dict.fromkeys(FOLLOW_THE_RANKS)
-    config = validate(apply([saved.model_dump()], renewed | typed))
-    if config.agent.name.rpartition(":")[2] != saved.agent.name.rpartition(":")[2]:
-        raise _another(run, "agent", saved.agent.name)
-    if _extends_past_its_target(run, saved, config) and "training.target_return" not in typed:
-        training = config.training.model_copy(update={"target_return": None})
-        return config.model_copy(update={"training": training})
+def resolve(settings: Settings, ranks: int | None = None, served: str | None = None) -> Config:
+    """Return a new or resumed run's configuration, from the settings that `expand_files` gave.
+
+    `ranks` is how many a launcher started. `served` is the name that the env servers report,
+    which selects a built-in preset and is never imported or made.
+    """
+    if run := _run_to_resume(settings):
+        return _resumed(run, settings, ranks)
+    return _new(settings, served)
+
+
+def for_ranks(config: Config, settings: Settings, ranks: int) -> Config:
+    """Check that this many ranks can train the configuration, and apply `executor=debug`."""
+    environment = config.environment
+    if config.num_replicas > 1 or config.executor.type == "noop":
+        raise RollcastError("A launcher's ranks train one run. Use `rollcast train` for this.")
+    if environment.python and config.layout.envs == "inline":
+        raise RollcastError("environment.python needs servers. Leave layout.envs=inline out.")
+    if config.executor.type == "debug":
+        if ranks > 1:
+            raise RollcastError("executor=debug is one process. Start it without a launcher.")
+        envs = "server" if environment.servers or environment.python else "inline"
+        config = updated(config, layout=updated(config.layout, ranks=1, actors=1, envs=envs))
+    if config.layout.ranks not in (None, ranks):
+        raise RollcastError(
+            f"layout.ranks is {config.layout.ranks}, but the launcher started {ranks}. "
+            "Leave layout.ranks out."
+        )
+    if environment.servers:
+        _check_suits_servers(config, settings)
     return config
 
 
-def _run_to_continue(settings: Settings) -> RunFolder | None:
+def for_servers(config: Config, settings: Settings, ranks: int, served: Description) -> Config:
+    """Apply the preset for the environment that the servers have reported."""
+    tuned = resolve(settings, ranks, served.name)
+    # A test makes the environment that is recorded, so record one only if it is what is served.
+    is_plain = served.name == tuned.environment.id and not served.customized
+    environment = updated(
+        tuned.environment, id=served.name if is_plain else None, kwargs={}, wrappers=[]
+    )
+    return updated(tuned, environment=environment, layout=config.layout)
+
+
+def with_sizes(config: Config, partition: EnvPartition, cores: int) -> Config:
+    """Fill in the counts and the schedules' length. `cores` is what each rank has to itself."""
+    actors, workers = choose_processes(config.layout, partition, cores)
+    schedule_steps = config.agent.schedule_steps or config.training.steps
+    return updated(
+        config,
+        agent=updated(config.agent, schedule_steps=schedule_steps),
+        environment=updated(
+            config.environment, count=partition.count, group_size=partition.group_size
+        ),
+        layout=updated(config.layout, ranks=partition.ranks, actors=actors, workers=workers),
+    )
+
+
+def with_threads(config: Config, cores: int, heavy: bool) -> Config:
+    """Fill in `layout.threads`. `heavy` is the agent's, so this follows `with_sizes`."""
+    threads = choose_threads(config.layout, cores, heavy)
+    return updated(config, layout=updated(config.layout, threads=threads))
+
+
+def for_test(run: RunFolder, settings: Settings) -> Config:
+    """Return a trained run's configuration, with the overrides of a test or an export."""
+    saved = run.read_config()
+    settings = dict(settings)
+    saved.pop("layout", None)  # this machine need not have the run's devices
+    if isinstance(settings.get("environment"), str):
+        preset = _new({"environment": settings.pop("environment")})
+        saved |= preset.model_dump(include={"environment", "testing"})
+    config = validate(apply([saved], settings))
+    for key in settings:
+        if not has_trait(key, Trait.MAY_CHANGE_IN_TEST):
+            allowed = ", ".join(keys_with(Trait.MAY_CHANGE_IN_TEST))
+            raise RollcastError(f"{key} cannot change in a test. Only {allowed} can.")
+    if config.environment.id and "environment.servers" not in settings:
+        # The run's servers may be long gone, and this machine can make the environment.
+        return updated(config, environment=updated(config.environment, servers=[]))
+    return config
+
+
+def for_validation(dumped: dict[str, Any]) -> Config:
+    """Return what validation runs with, from a run's dumped `Config`: the CPU and its servers."""
+    servers = dumped["training"]["validation"]["servers"]
+    environment = dumped["environment"] | {"servers": servers}
+    return validate(dumped | {"environment": environment, "layout": {"inference": "cpu"}})
+
+
+def _new(settings: Settings, served: str | None = None) -> Config:
+    settings = dict(settings)
+    agent = _pop_preset(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))
+    preset = _pop_preset(settings, "environment")
+    env_id = settings.get("environment.id") or served
+    if preset is None and env_id:
+        preset = preset_for(str(env_id))
+    elif preset is None and not settings.get("environment.servers"):
+        preset = DEFAULT_ENVIRONMENT
+    layers = [{"agent": {"name": agent}}, *preset_layers(preset, agent)]
+    if executor := _pop_preset(settings, "executor"):
+        layers.append({"executor": {"type": executor}})
+    if settings.get("environment.servers"):
+        layers.append({"environment": {"count": None}})  # take all that the servers offer
+    return validate(apply(layers, settings))
+
+
+def _pop_preset(settings: Settings, section: str) -> str | None:
+    """Remove `section=NAME` from the settings, and return the name."""
+    return str(settings.pop(section)) if section in settings else None
+
+
+def _run_to_resume(settings: Settings) -> RunFolder | None:
     if not (resume := settings.get("resume")):
         return None
     if not settings.get("run_dir"):
@@ -48,24 +150,44 @@ def _run_to_continue(settings: Settings) -> RunFolder | None:
     return run if resume is True or list_checkpoints(run.checkpoints) else None
 
 
-def _without_presets(settings: Settings, saved: Config) -> Settings:
-    """The command that began a run may be typed again, but its presets are already in `saved`."""
+def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
+    """Put the overrides on top of the run's saved configuration."""
+    saved = validate(run.read_config())
+    typed = _without_presets(run, settings, saved)
+    if typed.get("executor.type") == "debug":
+        ranks = ranks or 1
+    defaults: Settings = {"executor.type": "local"}
+    if "executor.nodes" in typed:
+        defaults["layout.ranks"] = ranks or typed["executor.nodes"]
+    elif ranks:
+        defaults["layout.ranks"] = ranks
+    if (defaults | typed).get("layout.ranks", saved.layout.ranks) != saved.layout.ranks:
+        defaults |= dict.fromkeys(keys_with(Trait.AUTO_SIZED))
+    config = validate(apply([saved.model_dump()], defaults | typed))
+    if config.agent.name.rpartition(":")[2] != saved.agent.name.rpartition(":")[2]:
+        raise _mismatch(run, "agent", saved.agent.name)
+    if _extends_past_its_target(run, saved, config) and "training.target_return" not in typed:
+        return updated(config, training=updated(config.training, target_return=None))
+    return config
+
+
+def _without_presets(run: RunFolder, settings: Settings, saved: Config) -> Settings:
+    """Check that any preset is the run's own, and drop it, since `saved` has its settings."""
     typed = dict(settings)
-    run = RunFolder(Path(str(settings["run_dir"])))
     if "environment" in typed:
-        chosen = make_config({"environment": typed.pop("environment")}).environment.id
+        chosen = _new({"environment": typed.pop("environment")}).environment.id
         if "environment.id" not in typed and saved.environment.id not in (None, chosen):
-            raise _another(run, "environment", saved.environment.id)
+            raise _mismatch(run, "environment", saved.environment.id)
     if "agent" in typed:
         typed["agent.name"] = typed.pop("agent")
         if ":" not in saved.agent.name and typed["agent.name"] != saved.agent.name:
-            raise _another(run, "agent", saved.agent.name)
+            raise _mismatch(run, "agent", saved.agent.name)
     if "executor" in typed:
         typed["executor.type"] = typed.pop("executor")
     return typed
 
 
-def _another(run: RunFolder, section: str, name: Any) -> RollcastError:
+def _mismatch(run: RunFolder, section: str, name: str | None) -> RollcastError:
     return RollcastError(
         f"The run in {run.path} has the {section} {name}. Leave {section} out to continue it, "
         "give a new run_dir, or start from its weights with init_from."
@@ -73,10 +195,24 @@ def _another(run: RunFolder, section: str, name: Any) -> RollcastError:
 
 
 def _extends_past_its_target(run: RunFolder, saved: Config, config: Config) -> bool:
-    """Whoever gives more steps to a run that has met its target wants those steps."""
+    """Return whether a run that has met its target return is being given more steps."""
     if not list_checkpoints(run.checkpoints):
         return False
     counters = run.last_checkpoint().counters
     steps = config.training.steps
     longer = steps is not None and steps != saved.training.steps and steps > counters.steps
     return longer and counters.reached(config.training) == "target_return"
+
+
+def _check_suits_servers(config: Config, settings: Settings) -> None:
+    if config.layout.envs == "inline":
+        raise RollcastError(
+            "layout.envs=inline makes environments in the actors, and environment.servers says "
+            "that they are elsewhere. Leave one of the two out."
+        )
+    for key in settings:
+        if has_trait(key, Trait.SET_ON_SERVER):
+            raise RollcastError(
+                f"{key} cannot reach environment.servers, which make their own environments. "
+                "Give it to `envserver` instead."
+            )

@@ -1,7 +1,8 @@
-"""A run's whole configuration, and plain words for what is wrong with one."""
+"""The top level of a run's configuration, and look-ups of its keys by their traits."""
 
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -9,18 +10,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
-    ValidationError,
     field_validator,
 )
+from pydantic.fields import FieldInfo
 
 from rollcast.agents.interface import AgentConfig
-from rollcast.agents.registry import find_agent
-from rollcast.deploy.layout import LayoutConfig
+from rollcast.agents.neural import NeuralConfig
+from rollcast.deploy.layout import EnvPartition, LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.learner.config import CheckpointConfig, TestingConfig, TrainingConfig
-from rollcast.runtime.config import Section, Trait, broken_rule
-from rollcast.runtime.errors import RollcastError, nearest
+from rollcast.runtime.config import Section, Trait
 
 
 class Config(Section):
@@ -32,7 +32,7 @@ class Config(Section):
     resume: Annotated[Literal["auto", True, False], Trait.NOT_REPEATED] = False
     init_from: str | None = None
     algo_spec: Annotated[str | None, Trait.NOT_REPEATED] = None
-    """An FGYM `algo.in` or a PEARL JSON file, whose settings go under what is typed."""
+    """An FGYM `algo.in` or a PEARL JSON file of sizes. Overrides take precedence."""
     trace: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
     environment: Annotated[EnvironmentConfig, Trait.HAS_PRESETS, Trait.MAY_CHANGE_IN_TEST] = (
         EnvironmentConfig()
@@ -52,7 +52,7 @@ class Config(Section):
 
     @field_validator("seed")
     @classmethod
-    def _fits_the_wire(cls, seed: int) -> int:
+    def _fits_in_int64(cls, seed: int) -> int:
         if seed >= 2**63:
             raise ValueError("input should be less than 2^63")
         return seed
@@ -64,61 +64,44 @@ class Config(Section):
             raise ValueError("input should be one folder's name; `outputs` says where it goes")
         return name
 
+    @property
+    def partition(self) -> EnvPartition:
+        """How the environments are split into groups and ranks, once `with_sizes` has chosen."""
+        count = self.environment.count
+        group_size = self.environment.group_size
+        if not (count and group_size and self.layout.ranks):
+            raise RuntimeError("The run's sizes have not been chosen yet")
+        return EnvPartition(count, group_size, self.layout.ranks)
 
-def validate(data: dict[str, Any]) -> Config:
-    if not isinstance(data.get("agent"), dict):
-        raise RollcastError("`agent` must be a section with a `name`, such as ppo.")
-    agent_config = find_agent(str(data["agent"].get("name"))).Config
-    keys = list(dict.fromkeys([*_keys(Config), *_keys(agent_config, "agent.")]))
-    try:
-        agent = agent_config.model_validate(data["agent"])
-    except ValidationError as error:
-        raise RollcastError(_explain(error, ("agent",), keys)) from None
-    try:
-        return Config.model_validate(data | {"agent": agent})
-    except ValidationError as error:
-        raise RollcastError(_explain(error, (), keys)) from None
+    def environment_settings(self, mode: Literal["json", "python"]) -> dict[str, Any]:
+        """Return the settings that define the environment, for test results and exports."""
+        names = {key.removeprefix("environment.") for key in keys_with(Trait.DEFINES_ENVIRONMENT)}
+        return self.environment.model_dump(mode=mode, include=names)
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def is_section(field: FieldInfo) -> bool:
+    return isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+
+
+def walk_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield the dotted key and the field of every section and setting, at any depth."""
     for name, field in model.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}"
+        yield f"{prefix}{name}", field
+        if field.annotation and is_section(field):
+            yield from walk_fields(field.annotation, f"{prefix}{name}.")
 
 
-def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:
-    lines = []
-    for problem in error.errors():
-        key = ".".join(map(str, (*section, *problem["loc"])))
-        value = problem["input"]
-        if problem["type"] == "extra_forbidden":
-            while isinstance(value, dict) and value:  # name the whole key that was typed
-                name, value = next(iter(value.items()))
-                key = f"{key}.{name}"
-            lines.append(f"There is no key {key}. {_hint(key, keys)}")
-        elif problem["type"] == "model_type":
-            lines.append(f"{key} is a section. Set one of {', '.join(_beside(f'{key}.', keys))}.")
-        else:
-            lines.append(f"{key} is {value!r:.80}, but {broken_rule(problem)}.")
-    return "\n".join(lines)
+FIELDS = dict([*walk_fields(Config), *walk_fields(NeuralConfig, "agent.")])
+"""Every field by its dotted key. Of the `agent` section, it has what all built-in agents share."""
+SECTIONS = tuple(name for name, field in Config.model_fields.items() if is_section(field))
 
 
-def _hint(key: str, keys: list[str]) -> str:
-    section, _, name = key.rpartition(".")
-    beside = _beside(key, keys) if section else list(Config.model_fields)
-    siblings = {known.rpartition(".")[2]: known for known in beside}
-    elsewhere = [known for known in keys if known.rpartition(".")[2] == name]
-    guesses = [
-        nearest(key, elsewhere) or next(iter(elsewhere), None),
-        siblings.get(nearest(name, siblings) or ""),
-        None if section and beside else nearest(key, keys),
-    ]
-    if match := next(filter(None, guesses), None):
-        return f"Did you mean {match}?"
-    return f"Choose from {', '.join(beside or Config.model_fields)}."
+@cache
+def keys_with(trait: Trait) -> tuple[str, ...]:
+    """Return the dotted keys of the settings and whole sections that have this trait."""
+    return tuple(key for key, field in FIELDS.items() if trait in field.metadata)
 
 
-def _beside(key: str, keys: list[str]) -> list[str]:
-    return [known for known in keys if known.rpartition(".")[0] == key.rpartition(".")[0]]
+def has_trait(key: str, trait: Trait) -> bool:
+    """Return whether a dotted key has this trait, itself or from the section that holds it."""
+    return any(f"{key}.".startswith(f"{marked}.") for marked in keys_with(trait))

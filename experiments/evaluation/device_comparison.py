@@ -10,11 +10,11 @@ from rollcast.agents.interface import Context, NamedArrays, Policy
 from rollcast.proto.spaces import Leaves
 
 _TOLERANCE = 1e-3
-"""For continuous actions."""
+"""How far apart two continuous actions may be, and still count as the same."""
 
 
 class ComparedPolicy(Policy):
-    """It acts as `policy` does."""
+    """Acts with `policy`, times it, and counts how often `reference` chooses the same action."""
 
     def __init__(
         self, policy: Policy, reference: Policy, device: str, times: dict[str, float]

@@ -29,13 +29,15 @@ from rollcast.runtime.seeding import env_seeds, stream
 
 log = logging.getLogger(__name__)
 _MOST_ENVS = 10
-_LONG_WAIT = 10_000
+_WARN_AFTER_STEPS = 10_000
 
 Progress = Callable[[int, int, int], None]
-"""Told after each step how many episodes are done, how many are wanted, and the steps so far."""
+"""Called after each step with the episodes done, the episodes wanted and the steps so far."""
 
 
 class EvaluationEnvs(NamedTuple):
+    """Where episodes can be played. `open` makes a group of up to `capacity` environments."""
+
     description: Description
     capacity: int
     open: Callable[[int, StepOptions], Link]
@@ -46,7 +48,7 @@ class EpisodeResult:
     total: float
     length: int
     info: dict[str, float | str]
-    """The numbers and text in its last."""
+    """The numbers and texts in the `info` of the episode's last step."""
     task_set: str
 
 
@@ -67,18 +69,18 @@ def open_evaluation_envs(
             describe(environment.recipe), most, partial(InlineLink, environment.recipe)
         )
     try:
-        (offer,) = query_servers(addresses, environment.patience_s)
+        (server,) = query_servers(addresses, environment.patience_s)
     except UnreachableError as error:
         raise RollcastError(
             f"{error} To test without a server, name the environment with environment.id=ID; "
             f"the run's server called it {trained_on!r}."
         ) from None
-    link = hold_for_one_group(offer.address, offer.description, environment, stack)
-    return EvaluationEnvs(offer.description, min(most, offer.capacity), link)
+    link = hold_for_one_group(server.address, server.description, environment, stack)
+    return EvaluationEnvs(server.description, min(most, server.capacity), link)
 
 
 def schedule(wanted: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, int]]:
-    """Return each episode's task set, and its task's place among all those that are named."""
+    """Return each episode's task set, and its task's index among the tasks of all those sets."""
     if not wanted.tasks:
         return [("", 0)] * wanted.episodes
     episodes = []
@@ -102,10 +104,13 @@ def play(
     show: Callable[[np.ndarray], None] | None = None,
     progress: Progress | None = None,
 ) -> list[EpisodeResult]:
-    """Each environment plays a fixed quota. The first episodes to end would be the short ones."""
+    """Play the wanted episodes, or just one if `show` is given to receive its pictures.
+
+    Each environment plays a fixed number. Taking the first to end would favour short episodes.
+    """
     sets = envs.description.task_sets
     episodes = schedule(wanted, sets)[: 1 if show else None]
-    # As few as need no more turns, since those that have played their share are stepped too.
+    # The fewest environments that need no extra turn, since finished ones are still stepped.
     size = math.ceil(len(episodes) / math.ceil(len(episodes) / envs.capacity))
     turns = [[place for _, place in episodes[env::size]] for env in range(size)]
     tasks = matching(wanted.tasks, sets)
@@ -139,7 +144,7 @@ def _play(
         collector = Collector(link, policy, carry, 1, rng, least_exploring)
         step = yield from collector.step()
         carry = collector.carry()
-        if carry.seq == _LONG_WAIT and not any(ends):
+        if carry.seq == _WARN_AFTER_STEPS and not any(ends):
             log.warning(
                 "No episode has ended in %d steps. If none ever does, stop this and give "
                 "environment.max_episode_steps.",

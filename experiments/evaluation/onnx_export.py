@@ -1,4 +1,4 @@
-"""A policy as one ONNX graph, from raw observations to its best actions."""
+"""Exports a policy as one ONNX graph, from raw observations to greedy actions."""
 
 import importlib.util
 import json
@@ -19,11 +19,8 @@ from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.normalizers import CLIP, Centerer
 from rollcast.agents.stochastic import StochasticAgent
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.evaluation.checkpoint_test import (
-    MAKE_THE_ENVIRONMENT,
-    config_to_test,
-    trained_agent,
-)
+from rollcast.experiments.config.resolve import for_test
+from rollcast.experiments.evaluation.trained_policy import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import category_counts, space_to_data
 from rollcast.runtime.errors import RollcastError
@@ -37,7 +34,7 @@ def _constant(array: Any, dtype: Any = None) -> torch.Tensor:
 
 
 class _Graph(torch.nn.Module):
-    """What `Features` and the agent's policy do in NumPy, in torch. A test holds them equal."""
+    """A torch version of `Features` and the agent's policy. A test checks that they agree."""
 
     def __init__(self, agent: NeuralAgent, weights: NamedArrays) -> None:
         super().__init__()
@@ -85,7 +82,7 @@ class _Graph(torch.nn.Module):
         )
 
     def _action(self, outputs: torch.Tensor, leaves: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A dueling network's value moves all of a state's actions alike, so it is left out."""
+        """Return the greedy action. A dueling network's value cannot change it, so is left out."""
         space: Any = self._description.action_space
         if isinstance(space, spaces.Box):
             low, high = (_constant(x.ravel(), np.float32) for x in (space.low, space.high))
@@ -102,8 +99,8 @@ class _Graph(torch.nn.Module):
             for n, flags in enumerate(
                 () if mask is None else leaves[mask][:, -1].flatten(1).float().split(counts, 1)
             ):
-                barred = (flags == 0) & (flags.abs().sum(1, keepdim=True) > 0)
-                scores[n] = scores[n].masked_fill(barred, -1e30)
+                forbidden = (flags == 0) & (flags.abs().sum(1, keepdim=True) > 0)
+                scores[n] = scores[n].masked_fill(forbidden, -1e30)
             action = torch.stack([x.argmax(1) for x in scores], 1) + _constant(
                 np.ravel(space.start), np.int64
             )
@@ -113,17 +110,17 @@ class _Graph(torch.nn.Module):
 def export(
     run: RunFolder, settings: Settings, which: str | None, file: Path
 ) -> dict[str, list[str]]:
-    """Return the names of its inputs and outputs."""
+    """Write the graph to `file`, and return the names of its inputs and outputs."""
     if not importlib.util.find_spec("onnxscript"):
         raise RollcastError("Exporting needs `pip install onnx onnxscript`.")
-    config = config_to_test(run, settings)
+    config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
     agent = trained_agent(config, checkpoint)[0]
     description = checkpoint.description
     if not isinstance(agent, NeuralAgent):
         raise RollcastError(f"{config.agent.name} has no network to export. Use load_policy.")
     names = [
-        *_names("observation", description.observation_space),
+        *_input_names("observation", description.observation_space),
         *["action_mask"] * description.masked,
     ]
     lead = (2, description.stack) if description.stack > 1 else (2,)
@@ -133,8 +130,8 @@ def export(
         example += [torch.zeros(2, core.state_size), torch.zeros(2, dtype=torch.bool)]
         names = [*names, "state", "episode_start"]
         outputs = [*outputs, "next_state"]
-    model = _traced(_Graph(agent, checkpoint.weights), example, names, outputs)
-    recipe = config.environment.model_dump(include=MAKE_THE_ENVIRONMENT)
+    model = _trace(_Graph(agent, checkpoint.weights), example, names, outputs)
+    recipe = config.environment_settings("python")
     recorded = {
         "format": FORMAT,
         "agent": config.agent.name,
@@ -153,7 +150,7 @@ def export(
     return {"inputs": names, "outputs": outputs}
 
 
-def _traced(
+def _trace(
     graph: _Graph, example: list[torch.Tensor], inputs: list[str], outputs: list[str]
 ) -> Any:
     for library in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -181,9 +178,9 @@ def _traced(
     return model
 
 
-def _names(name: str, space: spaces.Space) -> Iterator[str]:
+def _input_names(name: str, space: spaces.Space) -> Iterator[str]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _names(f"{name}.{key}", part)
+            yield from _input_names(f"{name}.{key}", part)
     else:
         yield name

@@ -5,10 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agents.interface import Context, NamedArrays, Policy
+from rollcast.accel.devices import load_backend
+from rollcast.agents.interface import Agent, Context, NamedArrays, Policy
+from rollcast.agents.registry import make_agent
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.evaluation.checkpoint_test import config_to_test, trained_agent
+from rollcast.experiments.config.resolve import for_test
+from rollcast.experiments.config.schema import Config
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
@@ -16,6 +21,8 @@ from rollcast.runtime.seeding import stream
 
 
 class TrainedPolicy:
+    """A policy with the `predict` method of a Stable-Baselines3 model."""
+
     def __init__(self, policy: Policy, description: Description, seed: int) -> None:
         self._policy = policy
         self._description = description
@@ -43,18 +50,18 @@ class TrainedPolicy:
         return unflatten(self.action_space, parts), context.memory or None
 
     def _leaves(self, observation: Any, masks: Any) -> tuple[tuple[np.ndarray, ...], bool]:
-        """Return them as [N, stack, ...], and whether one was given rather than a batch."""
+        """Return the observation's leaves as [N, stack, ...], and whether it was unbatched."""
         description = self._description
         stack = self._description.stack
         try:
             given = list(map(np.asarray, flatten(description.observation_space, observation)))
         except (LookupError, TypeError, ValueError):
-            raise self._misfit("something else") from None
+            raise self._shape_error("something else") from None
         spaces = description.observation_leaves[: len(given)]
         shapes = [(stack,) * (stack > 1) + space.shape for space in spaces]
         rows = given[0].shape[: max(0, given[0].ndim - len(shapes[0]))]
         if len(rows) > 1 or [x.shape for x in given] != [rows + shape for shape in shapes]:
-            raise self._misfit(f"the shapes {[x.shape for x in given]}")
+            raise self._shape_error(f"the shapes {[x.shape for x in given]}")
         leaves = [
             x.astype(s.dtype).reshape(-1, stack, *s.shape)
             for x, s in zip(given, spaces, strict=True)
@@ -68,18 +75,34 @@ class TrainedPolicy:
             leaves.append(np.repeat(latest != 0, stack, axis=1).astype(np.int8))
         return tuple(leaves), not rows
 
-    def _misfit(self, found: str) -> RollcastError:
+    def _shape_error(self, found: str) -> RollcastError:
         return RollcastError(
             f"The policy takes {self.observation_space}, or a batch, and was given {found}. "
             "Give the environment the wrappers that it had in training."
         )
 
 
+def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy]:
+    """Return a run's agent, and its policy on the CPU with the checkpoint's weights."""
+    agent = make_agent(config.agent.model_dump(), checkpoint.description)
+    try:
+        return agent, agent.policy(load_backend(), checkpoint.weights)
+    except (KeyError, ValueError) as error:
+        raise RollcastError(
+            f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
+            "section of config.yaml, and any code that it names, to what they were in training."
+        ) from None
+
+
 def load_policy(
     run: str | PathLike[str], *overrides: str, checkpoint: str | int | None = None
 ) -> TrainedPolicy:
-    """`checkpoint` is `best`, `last` or a number of steps. Overrides say where code has moved."""
+    """Load a run's policy on the CPU.
+
+    `checkpoint` is `best`, `last` or a number of steps. If the file of the run's own agent or
+    network has moved, override `agent.name` or `agent.network`.
+    """
     folder = RunFolder.find_one(fspath(run))
-    config = config_to_test(folder, parse(overrides))
+    config = for_test(folder, expand_files(parse(overrides)))
     chosen = folder.checkpoint(checkpoint)
     return TrainedPolicy(trained_agent(config, chosen)[1], chosen.description, config.seed)

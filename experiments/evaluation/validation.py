@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rollcast.experiments.config.schema import Config, validate
-from rollcast.experiments.evaluation.checkpoint_test import score
+from rollcast.experiments.config.resolve import for_validation
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.evaluation.evaluator import score
 from rollcast.experiments.monitoring.scalars import cut_after
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
@@ -22,7 +23,7 @@ _POLL_S = 0.1
 
 
 class Validator:
-    """One at a time, each in a process of its own, so that no fault in one reaches the run."""
+    """Scores one checkpoint at a time, in a child process so that a crash cannot stop the run."""
 
     def __init__(
         self,
@@ -30,12 +31,12 @@ class Validator:
         run: RunFolder,
         steps: int,
         stop: StopRequest,
-        tell: Callable[[str], None],
+        log: Callable[[str], None],
     ) -> None:
         self._config = config
         self._run = run
         self._stop = stop
-        self._tell = tell
+        self._log = log
         self._table = run.path / "validation.csv"
         self._candidate = run.checkpoints / ".candidate"
         if self._table.exists():
@@ -47,7 +48,7 @@ class Validator:
         self._closing = False
 
     def __call__(self, counters: RunCounters) -> None:
-        """Begin on the checkpoint that has just been saved, once the one before has been scored."""
+        """Wait for the previous validation, and start one on the checkpoint that was just saved."""
         self.wait()
         if self._stop.signal or counters.steps == self._latest:
             return
@@ -57,7 +58,7 @@ class Validator:
             newest = list_checkpoints(self._run.checkpoints)[-1]
             shutil.copytree(newest, self._candidate, ignore=shutil.ignore_patterns("replay"))
         except OSError as error:
-            self._tell(f"Cannot validate: {error}. Free some space.")
+            self._log(f"Cannot validate: {error}. Free some space.")
             return
         self._thread = threading.Thread(
             target=self._validate, args=[counters.steps, counters.seconds]
@@ -80,17 +81,17 @@ class Validator:
                 mean = results["mean_return"]
                 append_whole(self._table, f"{steps},{seconds},{mean}\n")
                 verdict = ", the best yet" if self._keep_if_best(steps, results) else ""
-                self._tell(f"Validation at {steps:,} steps: return {mean:,.3f}{verdict}")
+                self._log(f"Validation at {steps:,} steps: return {mean:,.3f}{verdict}")
         except Exception as error:
-            self._tell(f"Validation at {steps:,} steps failed: {explain(error)}")
+            self._log(f"Validation at {steps:,} steps failed: {explain(error)}")
 
     def _score(self) -> dict[str, Any] | None:
         spec = {"config": self._config.model_dump(), "checkpoint": str(self._candidate)}
         if self._config.executor.type == "debug":
             return _score(spec)
-        log = self._run.log_of("validation")
+        log_file = self._run.log_of("validation")
         results = None
-        child = Child("Its process", "rollcast.experiments.evaluation.validation", spec, log=log)
+        child = Child("Its process", __name__, spec, log=log_file)
         try:
             while not (results or self._closing):
                 results = child.report(_POLL_S)
@@ -99,7 +100,7 @@ class Validator:
             stop_children([child])
 
     def _keep_if_best(self, steps: int, results: dict[str, Any]) -> bool:
-        """Of equals, the later has had more training."""
+        """Keep the candidate as `best-N` unless it scored lower. A tie goes to the later one."""
         older = list_checkpoints(self._run.checkpoints, "best")
         best = read_json(older[-1] / "validation.json") if older else None
         if best and results["mean_return"] < best["mean_return"]:
@@ -114,8 +115,9 @@ class Validator:
 
 
 def check_validation(config: Config) -> None:
-    plan = config.training.validation
-    if plan.interval and not (config.environment.id or plan.servers):
+    """Raise if validation is wanted, and has neither an environment to make nor a server."""
+    validation = config.training.validation
+    if validation.interval and not (config.environment.id or validation.servers):
         raise RollcastError(
             "Validation needs environments of its own, and this run cannot make any. Start another "
             "server, and give it in training.validation.servers."
@@ -123,11 +125,7 @@ def check_validation(config: Config) -> None:
 
 
 def _score(spec: dict[str, Any]) -> dict[str, Any]:
-    data = spec["config"] | {"layout": {"inference": "cpu"}}
-    data["environment"] = data["environment"] | {
-        "servers": data["training"]["validation"]["servers"]
-    }
-    config = validate(data)
+    config = for_validation(spec["config"])
     checkpoint = Checkpoint.open(Path(spec["checkpoint"]))
     return score(config, checkpoint, config.training.validation, "validation")
 

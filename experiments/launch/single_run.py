@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,7 +12,8 @@ from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.config.resolve import configure
+from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.config.schema import Config
 from rollcast.experiments.launch.slurm_job import submit_run
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.rank import train_rank
@@ -26,33 +28,38 @@ from rollcast.learner.loop import Outcome
 from rollcast.runtime.errors import RollcastError, explain
 
 
-def start(settings: Settings) -> int:
-    """Return the exit status."""
-    config = configure(settings)
+def start(config: Config, settings: Settings) -> int:
+    """Train or submit the run, and return the exit status.
+
+    `config` is what `resolve` made of `settings`. Ranks in other processes get only `settings`.
+    """
     if config.executor.type == "slurm":
-        return submit_run(settings, config, _in_a_job)
+        return submit_run(config, settings, _run_slurm_job)
     if config.executor.type == "debug":
-        return _status(train_rank(settings, SingleRank()))
+        return _exit_status(train_rank(config, settings, SingleRank()))
     if settings.get("layout.mapping") == "auto" and allocated_nodes() == 1:
-        config = configure(settings := with_auto_mapping(settings))
+        settings = with_auto_mapping(settings)
+        config = resolve(settings)
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
         return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
-    return _status(train_rank(settings, SingleRank()))
+    return _exit_status(train_rank(config, settings, SingleRank()))
 
 
-def as_a_rank(
-    read_settings: Callable[[], Settings], then: Callable[[World, Outcome], None] | None = None
+def run_as_rank(
+    read_settings: Callable[[], Settings], on_finish: Callable[[World, Outcome], None] | None = None
 ) -> int:
+    """Train as one of the ranks that a launcher started, and return the exit status."""
     ranks = join_world()
     world = ranks or SingleRank()
     try:
-        settings = typed = on_all_ranks(world, read_settings)
+        settings = on_all_ranks(world, read_settings)
         if settings.get("layout.mapping") == "auto":
-            settings = on_rank_zero(world, lambda: with_auto_mapping(typed, world.size))
-        outcome = train_rank(settings, world)
-        if then:
-            then(world, outcome)
-        return _status(outcome)
+            settings = on_rank_zero(world, partial(with_auto_mapping, settings, world.size))
+        config = on_all_ranks(world, lambda: resolve(settings, world.size))
+        outcome = train_rank(config, settings, world)
+        if on_finish:
+            on_finish(world, outcome)
+        return _exit_status(outcome)
     except CollectiveError as error:
         if world.rank == 0:
             print(f"error: {error}", file=sys.stderr)
@@ -67,18 +74,22 @@ def as_a_rank(
         ranks.abort(1)
 
 
-def _in_a_job(settings: Settings) -> NoReturn:
-    """Slurm requeues a job that it pre-empts, but only warns one that is near its time limit."""
+def _run_slurm_job(settings: Settings) -> NoReturn:
+    """Train as one rank of a Slurm job.
+
+    Slurm requeues a job that it pre-empts, but only warns one that is near its time limit, so
+    this requeues the job itself after a warning.
+    """
 
     def requeue_if_warned(world: World, outcome: Outcome) -> None:
-        # One that could not finish a round in its time would come back for ever.
+        # A job that cannot finish one round in its time would be requeued for ever.
         if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
             requeue_this_job()
 
     run = RunFolder(Path(settings["run_dir"]))
     status = 1
     try:
-        status = as_a_rank(lambda: settings, requeue_if_warned)
+        status = run_as_rank(lambda: settings, requeue_if_warned)
     except RollcastError as error:
         print(f"error: {error}", file=sys.stderr)
     finally:
@@ -87,5 +98,5 @@ def _in_a_job(settings: Settings) -> NoReturn:
     sys.exit(status)
 
 
-def _status(outcome: Outcome) -> int:
+def _exit_status(outcome: Outcome) -> int:
     return 128 + outcome.signal if outcome.signal else 0

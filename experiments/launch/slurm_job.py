@@ -1,4 +1,4 @@
-"""`executor=slurm`: makes the run's folder, and submits a job that starts or continues it there."""
+"""Makes a run's folder, and submits a Slurm job that starts or resumes the run there."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +14,8 @@ from rollcast.runtime.files import read_json
 from rollcast.runtime.run_files import CONFIG, SUMMARY
 
 
-def submit_run(settings: Settings, config: Config, train: Callable[[Settings], None]) -> int:
-    """Return the exit status. Each of the job's ranks will call `train`."""
+def submit_run(config: Config, settings: Settings, train: Callable[[Settings], None]) -> int:
+    """Submit a job whose ranks each call `train(settings)`. Return the exit status."""
     executor = config.executor
     environment = config.environment
     ranks = config.layout.ranks or executor.nodes

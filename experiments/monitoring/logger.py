@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.bottleneck import short_table
 from rollcast.experiments.monitoring.display import Display, status
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.origin import record_origin
 from rollcast.experiments.monitoring.profile import PROFILE, Profile
 from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, cut_after
-from rollcast.experiments.monitoring.summaries import after_ending
+from rollcast.experiments.monitoring.summaries import advice_after_ending
 from rollcast.experiments.monitoring.trace import MOST_SPANS, Trace
 from rollcast.experiments.reports.plots import plot_returns
-from rollcast.experiments.training.setup import Plan
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome, Round
 from rollcast.runtime.files import append_whole, read_json
@@ -50,11 +51,20 @@ class NullLogger:
 
 
 class RunLogger:
-    def __init__(self, plan: Plan, whereabouts: dict[str, Any]) -> None:
-        self._folder = plan.folder
-        self._plan = plan
-        steps = plan.counters.steps
-        path = plan.folder.path
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        env_name: str,
+        steps: int,
+        profile: Profile,
+        addresses: dict[str, Any],
+    ) -> None:
+        """`steps` is where the run starts. Rows that the files hold beyond it are dropped."""
+        self._folder = folder
+        self._config = config
+        self._env_name = env_name
+        path = folder.path
         self._table = ProgressTable(path / PROGRESS, steps)
         self._episodes = path / "episodes.csv"
         self._told_of_disk = False
@@ -62,17 +72,17 @@ class RunLogger:
             cut_after(self._episodes, steps)
         else:
             self._episodes.write_text("steps,return,length,actor\n")
-        plan.folder.write_config(plan.config)
+        folder.write_config(config)
         # A resume with nothing left to do measures no speed of its own.
         self._last_speed = (read_json(path / SUMMARY) or {}).get("steps_per_second")
         (path / SUMMARY).unlink(missing_ok=True)
-        self.display = Display(path / LOG, plan.config.training)
+        self.display = Display(path / LOG, config.training)
         self._events = EventFile(path, steps)
-        self._live_status = LiveStatusWriter(path, whereabouts)
-        record_origin(plan.folder, steps)
-        self._profile = Profile(plan.shape)
+        self._live_status = LiveStatusWriter(path, addresses)
+        record_origin(folder, steps)
+        self._profile = profile
         self._next_profile_s = 0.0
-        self._trace = Trace(path / "trace.json") if plan.config.trace else None
+        self._trace = Trace(path / "trace.json") if config.trace else None
         self._metrics: dict[str, float] = {}
         self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._next_row = (0, 0.0)
@@ -119,7 +129,7 @@ class RunLogger:
             "steps_per_second": counters.steps_per_second if outcome.rounds else self._last_speed,
             "mean_return": counters.mean_return,
             "weights_sha256": weights,
-            "ranks": self._plan.sizes.ranks,
+            "ranks": self._config.layout.ranks,
             "restarts": counters.restarts,
             "stop_reason": outcome.reason,
         }
@@ -129,13 +139,13 @@ class RunLogger:
         self.display.say(
             f"{_ENDINGS[outcome.reason]} in {counters.seconds:.1f} s: {status(counters, None)}"
         )
-        if advice := after_ending(counters, outcome, self._folder.path):
+        if advice := advice_after_ending(counters, outcome, self._folder.path):
             self.display.say(advice)
         if outcome.error:
             self.display.record(outcome.error)
         if (profile := self._write_profile()) and not outcome.error:
             self.display.say(short_table(profile))
-        title = f"{self._plan.config.agent.name} on {self._plan.agent.description.name}"
+        title = f"{self._config.agent.name} on {self._env_name}"
         with self._writing():
             plot_returns(self._episodes, title, self._folder.path / "returns.png")
         self.display.say(f"The run is in {self._folder.path}")

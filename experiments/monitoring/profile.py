@@ -3,9 +3,36 @@
 from collections import Counter
 from typing import Any
 
+from rollcast.agents.interface import Agent
+from rollcast.deploy.placement import Placement
+from rollcast.experiments.config.schema import Config
 from rollcast.learner.loop import Round
 
 PROFILE = "profile.json"
+
+
+def describe_layout(
+    config: Config, agent: Agent, placement: Placement, cores: int, workers: int
+) -> dict[str, Any]:
+    """Return the `layout` of `profile.json`, from which `bottleneck` works out its advice.
+
+    Counts are for each rank, except `busy_workers`, which is for the whole run.
+    """
+    partition = config.partition
+    network = getattr(agent, "acting_network", None)
+    minibatch = config.agent.minibatch or partition.count * config.agent.unroll
+    return {
+        **config.layout.model_dump(include={"ranks", "actors", "workers", "threads", "envs"}),
+        **placement._asdict(),
+        "lag": config.layout.lag_for(config.agent),
+        "cores": cores,
+        "heavy": agent.heavy,
+        "products": (network.size if network else 0) * minibatch // partition.ranks,
+        "groups": partition.groups // partition.ranks,
+        "group_size": partition.group_size,
+        "given_servers": bool(config.environment.servers),
+        "busy_workers": min(workers, partition.groups),
+    }
 
 
 class Profile:

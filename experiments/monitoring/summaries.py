@@ -5,52 +5,64 @@ from pathlib import Path
 from statistics import pstdev
 from typing import Any
 
-from rollcast.experiments.training.setup import Plan
+from rollcast.deploy.placement import Placement
+from rollcast.experiments.config.schema import Config
+from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome
 from rollcast.proto.addresses import Address
+from rollcast.proto.description import Description
 
 
 def watch_command(run: Path) -> str:
     return f"viewer {shlex.quote(str(run))}"
 
 
-def announce(plan: Plan, door: Address) -> str:
-    """`door` is where other actors can join."""
-    config = plan.config
-    sizes = plan.sizes
-    described = plan.agent.description
+def startup_summary(
+    *,
+    config: Config,
+    description: Description,
+    workers: int,
+    placement: Placement,
+    folder: Path,
+    join_address: Address | None,
+    resumed: Checkpoint | None,
+    init_from: Checkpoint | None,
+) -> str:
+    """Return the lines that a run prints first. `join_address` is where other actors can join."""
+    partition = config.partition
     layout = config.layout
     agent = config.agent
-    batch = sizes.count * agent.unroll
-    if not plan.env_servers.servers:
+    batch = partition.count * agent.unroll
+    if layout.envs == "inline":
         where = "inline in the actors"
+    elif given := ", ".join(config.environment.servers):
+        where = f"on {_counted(workers, 'worker')} at {given}"
     else:
-        given = ", ".join(config.environment.servers)
-        workers = _some(plan.env_servers.workers, "worker")
-        where = f"on {workers} at {given}" if given else f"on {workers} started here"
+        where = f"on {_counted(workers, 'worker')} started here"
+    groups = _counted(partition.groups, "group")
     rows = {
-        "environment": str(described),
-        "environments": f"{sizes.count} in {_some(sizes.groups, 'group')} of {sizes.group_size}, "
-        f"{'native' if described.native else 'scalar'}, {where}",
+        "environment": str(description),
+        "environments": f"{partition.count} in {groups} of {partition.group_size}, "
+        f"{'native' if description.native else 'scalar'}, {where}",
         "agent": f"{agent.name}, seed {config.seed}",
-        "batch": f"{batch:,} steps a round ({sizes.count} x {agent.unroll}), "
+        "batch": f"{batch:,} steps a round ({partition.count} x {agent.unroll}), "
         f"minibatch {agent.minibatch or batch:,}",
-        "ranks": f"{sizes.ranks}, with {_some(layout.actors, 'actor')} and "
-        f"{_some(layout.threads, 'thread')} each",
+        "ranks": f"{partition.ranks}, with {_counted(layout.actors, 'actor')} and "
+        f"{_counted(layout.threads, 'thread')} each",
         "lag": str(layout.lag) if agent.lag_bound is None else f"free, up to {agent.lag_bound}",
-        "devices": str(plan.placement),
-        "run folder": str(plan.folder.path),
-        "watch": watch_command(plan.folder.path),
+        "devices": str(placement),
+        "run folder": str(folder),
+        "watch": watch_command(folder),
     }
-    if plan.bind and plan.env_servers.servers:
-        rows["join"] = f"actor {shlex.quote(str(door))}"
-    if plan.resumed:
-        rows["resumed"] = f"at {plan.counters.steps:,} steps"
-    elif plan.init_from:
-        rows["weights"] = f"from {plan.init_from.path}"
+    if join_address and layout.envs != "inline":
+        rows["join"] = f"actor {shlex.quote(str(join_address))}"
+    if resumed:
+        rows["resumed"] = f"at {resumed.counters.steps:,} steps"
+    elif init_from:
+        rows["weights"] = f"from {init_from.path}"
     lines = [f"{name:<13}{text}" for name, text in rows.items()]
-    if sizes.groups < plan.env_servers.workers:
+    if partition.groups < workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
     falls = getattr(agent, "lr_schedule", None) == "linear"
     if falls and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:
@@ -61,7 +73,7 @@ def announce(plan: Plan, door: Address) -> str:
     return "\n".join(lines)
 
 
-def after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
+def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
     if outcome.error:
         return None
     if outcome.signal:
@@ -76,7 +88,7 @@ def after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | No
     return None
 
 
-def report_test(results: dict[str, Any], each_task: bool = False) -> str:
+def summarize_test(results: dict[str, Any], each_task: bool = False) -> str:
     lines = []
     for task in results.get("tasks", ()) if each_task else ():
         info = task["info"]
@@ -91,7 +103,7 @@ def report_test(results: dict[str, Any], each_task: bool = False) -> str:
     )
     for name, own in results.get("sets", {}).items():
         ratios = [f", geometric mean of {k} {x:.3f}" for k, x in own["geometric_means"].items()]
-        episodes = _some(own["episodes"], "episode")
+        episodes = _counted(own["episodes"], "episode")
         lines.append(f"{name}: {episodes}, mean return {own['mean_return']:,.3f}{''.join(ratios)}")
     if inference := results.get("inference"):
         lines.append(
@@ -101,5 +113,5 @@ def report_test(results: dict[str, Any], each_task: bool = False) -> str:
     return "\n".join(lines)
 
 
-def _some(count: int | None, noun: str) -> str:
+def _counted(count: int | None, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

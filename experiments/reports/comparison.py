@@ -15,26 +15,17 @@ from typing import Any
 import numpy as np
 
 from rollcast.experiments.config.overrides import Settings, flatten
-from rollcast.experiments.evaluation.checkpoint_test import RESULTS
-from rollcast.experiments.launch.sweeps import Sweep, may_change
+from rollcast.experiments.config.schema import has_trait
+from rollcast.experiments.evaluation.evaluator import RESULTS
 from rollcast.experiments.run_folder import SWEEP, RunFolder
+from rollcast.experiments.sweep_folder import Sweep
+from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RETURN, SECONDS, STEPS
 
 log = logging.getLogger(__name__)
 AXES = {"steps": STEPS, "seconds": SECONDS}
-_BOOKKEEPING = (
-    "seed",
-    "run_dir",
-    "outputs",
-    "experiment",
-    "num_replicas",
-    "executor.",
-    "trace",
-    "checkpoint.",
-    "testing.",
-)
 _NAMES = "agent.name", "environment.id"
 
 
@@ -206,12 +197,14 @@ def _readable(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
 
 def _settings_of(run: RunFolder) -> Settings:
     saved = flatten(run.read_config()) if run.exists else {}
-    return {key: value for key, value in saved.items() if not key.startswith(_BOOKKEEPING)}
+    return {key: value for key, value in saved.items() if not has_trait(key, Trait.NOT_COMPARED)}
 
 
 def _is_replica_of(sibling: Study, run: RunFolder, settings: Settings) -> bool:
     """One that has not begun has settings still open, and a resumed sweep may change some."""
-    keys = (key for key in settings | sibling.settings if not may_change(key))
+    keys = (
+        key for key in settings | sibling.settings if not has_trait(key, Trait.MAY_CHANGE_ON_RESUME)
+    )
     alike = all(settings.get(key) == sibling.settings.get(key) for key in keys)
     return run.path.name.startswith("replica-") and (alike or not _has_begun(run))
 

@@ -1,16 +1,21 @@
-"""Where a rank's environments come from: servers that the user gave, its own, or its actors."""
+"""Finds or starts the env servers that a rank's groups are stepped on."""
 
+import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rollcast.deploy.foreign import StandaloneServers
 from rollcast.deploy.layout import EnvPartition, assign_servers
 from rollcast.deploy.local import LocalServer, OwnServers
 from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
 from rollcast.envserver.local.factory import describe
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.resolve import for_ranks, for_servers
 from rollcast.experiments.config.schema import Config
+from rollcast.learner.collective import World, on_all_ranks, on_rank_zero
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
 from rollcast.runtime.lifeline import START_UP_S
@@ -18,62 +23,94 @@ from rollcast.runtime.lifeline import START_UP_S
 
 @dataclass(frozen=True)
 class EnvServers:
+    """A rank's env servers, and the environment that they serve."""
+
     description: Description
     servers: list[str] = field(default_factory=list)
-    """Where each of this rank's groups is, by its number in the run. Empty when inline."""
+    """The address of each group's server, by group number. Empty if environments are inline."""
     workers: int = 0
-    """In the whole run."""
+    """The servers' worker processes in the whole run."""
     own: OwnServers | None = None
-
-    def hold(self, groups: range, run: str, timeout_s: float, stack: ExitStack) -> dict[str, float]:
-        """Keep other runs off the groups' servers. Return when each answered, kept up to date."""
-        addresses = {Address.parse(self.servers[group]) for group in groups if self.servers}
-        return stack.enter_context(closing(ServerHolds(list(addresses), run, timeout_s))).last_heard
+    """The processes that this rank started, if the user gave no servers."""
 
 
-def given_servers(offers: Sequence[ServerInfo], sizes: EnvPartition) -> EnvServers:
-    seats = assign_servers(sizes, [offer.capacity for offer in offers])
-    servers = [str(offers[seat].address) for seat in seats]
-    return EnvServers(offers[0].description, servers, sum(offer.workers for offer in offers))
+class Hold(NamedTuple):
+    """A run's claim on its env servers, which keeps other runs off them."""
+
+    run_id: str
+    last_heard: dict[str, float]
+    """When each server last answered. Background threads keep it up to date."""
 
 
-def own_server(
-    config: Config,
-    sizes: EnvPartition,
-    bind: Address | None,
-    scratch: Path,
-    log: Path,
-    stack: ExitStack,
+def query_given_servers(
+    config: Config, settings: Settings, ranks: int
+) -> tuple[Config, list[ServerInfo]]:
+    """Ask `environment.servers` what they serve, and return the configuration that suits it."""
+    config = for_ranks(config, settings, ranks)
+    if not config.environment.servers:
+        return config, []
+    infos = query_servers(config.environment.addresses, config.environment.patience_s)
+    return for_servers(config, settings, ranks, infos[0].description), infos
+
+
+def use_given_servers(infos: Sequence[ServerInfo], partition: EnvPartition) -> EnvServers:
+    indices = assign_servers(partition, [info.capacity for info in infos])
+    servers = [str(infos[index].address) for index in indices]
+    return EnvServers(infos[0].description, servers, sum(info.workers for info in infos))
+
+
+def start_own_servers(
+    config: Config, bind: Address | None, scratch: Path, log: Path, stack: ExitStack
 ) -> EnvServers:
-    """For an inline run it only describes the environment, which thus stays out of the rank."""
+    """Start this rank's server, which lives until `stack` closes.
+
+    An inline run starts one only to learn the spaces, so that the rank never loads the simulator.
+    """
     environment = config.environment
+    partition = config.partition
     inline = config.layout.envs == "inline"
     if inline and config.executor.type == "debug":
         return EnvServers(describe(environment.recipe))
     if environment.python:
-        return _foreign_servers(config, sizes, scratch, log, stack)
-    workers, host = (1, "") if inline else (config.layout.workers or 1, bind.host if bind else "")
-    server = LocalServer(
-        environment.recipe, sizes.count // sizes.ranks, workers, host, scratch, log
-    )
+        return _start_standalone_servers(config, scratch, log, stack)
+    workers = 1 if inline else config.layout.workers or 1
+    host = bind.host if bind and not inline else ""
+    capacity = partition.count // partition.ranks
+    server = LocalServer(environment.recipe, capacity, workers, host, scratch, log)
     with ExitStack() as briefly:
         (briefly if inline else stack).callback(server.close)
         server.wait(environment.step_timeout_s)
-        (offer,) = query_servers(server.addresses[:1], START_UP_S)
+        (info,) = query_servers(server.addresses[:1], START_UP_S)
     if inline:
-        return EnvServers(offer.description)
-    servers = [str(offer.address)] * sizes.groups
-    return EnvServers(offer.description, servers, workers * sizes.ranks, server)
+        return EnvServers(info.description)
+    servers = [str(info.address)] * partition.groups
+    return EnvServers(info.description, servers, workers * partition.ranks, server)
 
 
-def _foreign_servers(
-    config: Config, sizes: EnvPartition, scratch: Path, log: Path, stack: ExitStack
+def hold_servers(envs: EnvServers, config: Config, world: World, stack: ExitStack) -> Hold:
+    """Claim the servers of this rank's groups, until `stack` closes."""
+    run_id = on_rank_zero(world, lambda: secrets.token_hex(8))
+    groups = config.partition.groups_of(world.rank)
+    addresses = list({Address.parse(envs.servers[group]) for group in groups if envs.servers})
+    timeout_s = config.environment.patience_s
+    holds = on_all_ranks(
+        world, lambda: stack.enter_context(closing(ServerHolds(addresses, run_id, timeout_s)))
+    )
+    return Hold(run_id, holds.last_heard)
+
+
+def _start_standalone_servers(
+    config: Config, scratch: Path, log: Path, stack: ExitStack
 ) -> EnvServers:
+    partition = config.partition
     count = config.layout.workers or 1
-    capacity = sizes.count // sizes.ranks
-    servers = StandaloneServers(config.environment, capacity, count, scratch, log)
-    stack.callback(servers.close)
-    servers.wait(config.environment.step_timeout_s)
-    (offer,) = query_servers(servers.addresses[:1], START_UP_S)
-    seats = [str(servers.addresses[group // sizes.ranks % count]) for group in range(sizes.groups)]
-    return EnvServers(offer.description, seats, count * sizes.ranks, servers)
+    capacity = partition.count // partition.ranks
+    processes = StandaloneServers(config.environment, capacity, count, scratch, log)
+    stack.callback(processes.close)
+    processes.wait(config.environment.step_timeout_s)
+    (info,) = query_servers(processes.addresses[:1], START_UP_S)
+    servers = [
+        str(processes.addresses[group // partition.ranks % count])
+        for group in range(partition.groups)
+    ]
+    return EnvServers(info.description, servers, count * partition.ranks, processes)

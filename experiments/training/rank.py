@@ -1,98 +1,142 @@
-"""One rank of a training run: hands the round loop its collaborators."""
+"""Trains as one rank: sets up the run's parts in order, and then runs the round loop.
 
-import itertools
+Each step that can fail runs under `on_all_ranks`, so every rank raises the same error or none.
+"""
+
 import socket
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from rollcast.accel.devices import load_backend
-from rollcast.actors.job import Job
-from rollcast.agents.interface import Learner, Rank
-from rollcast.agents.neural import NeuralAgent
-from rollcast.agents.registry import modules_named
-from rollcast.deploy.local import LocalServer, ProcessSupervisor
-from rollcast.deploy.threaded import ThreadSupervisor
-from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
-from rollcast.envserver.local.tasks import matching
+from rollcast.deploy.layout import cores_per_rank, partition_envs
+from rollcast.deploy.placement import place
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.evaluation.checkpoint_test import evaluate
+from rollcast.experiments.config.resolve import with_sizes, with_threads
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
 from rollcast.experiments.monitoring.display import LongTestLines
 from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
-from rollcast.experiments.monitoring.summaries import announce, report_test
-from rollcast.experiments.training.setup import Plan, make_plan
-from rollcast.learner.checkpoints import Saver, digest
-from rollcast.learner.collective import (
-    CollectiveError,
-    TimedCollective,
-    World,
-    on_all_ranks,
-    on_rank_zero,
+from rollcast.experiments.monitoring.profile import Profile, describe_layout
+from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.training.actors import make_feed, start_actors
+from rollcast.experiments.training.addresses import choose_bind_address, listen, published_addresses
+from rollcast.experiments.training.env_servers import (
+    hold_servers,
+    query_given_servers,
+    start_own_servers,
+    use_given_servers,
 )
-from rollcast.learner.credits import Ledger
+from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
+from rollcast.experiments.training.start_point import find_start_point, open_run_folder
+from rollcast.learner.checkpoints import digest
+from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.events import FaultDeduplicator
-from rollcast.learner.feed import Feed, Supervisor
-from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.loop import Loop, Outcome
-from rollcast.learner.outages import Outages
-from rollcast.learner.restore import continue_from, start_from
-from rollcast.proto.addresses import Address, ipc_folder
-from rollcast.proto.sockets import Listener
+from rollcast.proto.addresses import ipc_folder
+from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.signals import deferred_stop
 from rollcast.runtime.stopwatch import Stopwatch
 
-_GIVE_UP_S = 5.0
-"""How long a round may wait for a server, before it is made without that server's groups."""
+
+class _Node(NamedTuple):
+    """This rank's share of its machine."""
+
+    cores: int
+    local_rank: int
+    local_ranks: int
 
 
-def train_rank(settings: Settings, world: World) -> Outcome:
+def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
+    """Train until a limit or a signal. `config` is what `resolve` made of `settings`."""
     with ExitStack() as stack:
-        # Entered first and left last, so that one Ctrl-C never cuts the clearing up short.
+        # Entered first and left last, so that one Ctrl-C never cuts the clean-up short.
         stop = stack.enter_context(deferred_stop(at_once=True))
         scratch = stack.enter_context(ipc_folder())
-        plan = make_plan(settings, world, scratch, stack)
-        config = plan.config
-        listener = on_all_ranks(
-            world, lambda: stack.enter_context(closing(_listen(plan, world, scratch)))
+
+        # The sizes and the run folder.
+        config, given = on_all_ranks(
+            world, lambda: query_given_servers(config, settings, world.size)
         )
-        doors = world.share(_place(listener.addresses))
+        bind = on_all_ranks(world, lambda: choose_bind_address(config))
+        capacities = [server.capacity for server in given]
+        partition = on_all_ranks(
+            world, lambda: partition_envs(config.environment, config.agent, world.size, capacities)
+        )
+        node = _find_node(world)
+        config = with_sizes(config, partition, node.cores)
+        folder = open_run_folder(config, world, stack)
+        start = find_start_point(config, folder, world)
+        steps = start.counters.steps
+
+        # The environments, and the agent for their spaces.
+        log = on_all_ranks(world, lambda: folder.log_of(f"envserver-{world.rank}"))
+        if given:
+            envs = use_given_servers(given, partition)
+        else:
+            envs = on_all_ranks(world, lambda: start_own_servers(config, bind, scratch, log, stack))
+        hold = hold_servers(envs, config, world, stack)
+        agent = on_all_ranks(
+            world,
+            lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),
+        )
+        config = with_threads(config, node.cores, agent.heavy)
+        placement = on_all_ranks(world, lambda: place(config.layout, agent, node.local_rank))
+
+        # The actors, and the learner.
+        endpoint = listen(bind, world, scratch, stack)
         if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
             on_rank_zero(world, lambda: load_backend() and None)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
-        supervisor = _start_supervisor(plan, world, listener.address, scratch, stack)
-        feed = stack.enter_context(
-            closing(_make_feed(plan, world, listener, doors, supervisor, stopwatch))
+        supervisor = start_actors(
+            config, world.rank, endpoint.listener.address, envs, placement, folder, scratch, stack
         )
-        replay_envs = plan.sizes.envs_of(world.rank) if config.checkpoint.replay else []
-        learner = _make_learner(plan, world, replay_envs, stopwatch)
+        feed = make_feed(config, world.rank, endpoint, envs, hold, supervisor, steps, stopwatch)
+        stack.callback(feed.close)
+        learner = make_learner(config, agent, placement, start, world, stopwatch)
+        stop.at_once = False  # from here on there is something to save
 
-        stop.at_once = False
-        servers = [_place([address]) for address in config.environment.addresses]
-        if isinstance(plan.env_servers.own, LocalServer):
-            servers = world.share(_place(plan.env_servers.own.addresses))
-        whereabouts = {"learner": doors[0], "servers": servers}
-        door = listener.addresses[-1].from_outside
-        logger = on_all_ranks(world, lambda: None if world.rank else RunLogger(plan, whereabouts))
-        if logger:
-            stack.enter_context(closing(logger)).display.say(announce(plan, door))
+        # Rank 0's logs and validation.
+        addresses = published_addresses(config, endpoint.listener, envs, world)
+        profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
+        name = envs.description.name
+        logger = on_all_ranks(
+            world,
+            lambda: (
+                None if world.rank else RunLogger(folder, config, name, steps, profile, addresses)
+            ),
+        )
         validator = None
-        if logger and config.training.validation.interval:
-            validator = Validator(config, plan.folder, plan.counters.steps, stop, logger.tell)
-            stack.callback(validator.close)
+        if logger:
+            stack.enter_context(closing(logger))
+            summary = startup_summary(
+                config=config,
+                description=envs.description,
+                workers=envs.workers,
+                placement=placement,
+                folder=folder.path,
+                join_address=endpoint.listener.addresses[-1].from_outside if bind else None,
+                resumed=start.resumed,
+                init_from=start.init_from,
+            )
+            logger.display.say(summary)
+            if config.training.validation.interval:
+                validator = Validator(config, folder, steps, stop, logger.tell)
+                stack.callback(validator.close)
+
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
             reporter=logger or NullLogger(),
-            save=_make_saver(plan, learner, world, replay_envs),
+            save=make_saver(config, agent, learner, folder, world),
             stop=stop,
             limits=config.training,
             save_every_s=config.checkpoint.every_s,
             max_restarts=config.environment.max_restarts,
-            fault_deduplicator=FaultDeduplicator(window=plan.lag + 2),
-            counters=plan.counters,
+            fault_deduplicator=FaultDeduplicator(window=config.layout.lag_for(config.agent) + 2),
+            counters=start.counters,
             stopwatch=stopwatch,
             validate=validator,
         )
@@ -104,122 +148,17 @@ def train_rank(settings: Settings, world: World) -> Outcome:
     if outcome.error:
         raise CollectiveError(outcome.error)
     if config.testing.after_training and not outcome.signal:
-        on_rank_zero(world, lambda: _test(plan))
+        on_rank_zero(world, lambda: _test_after_training(folder))
     return outcome
 
 
-def _test(plan: Plan) -> None:
-    results, _ = evaluate(plan.folder, {}, progress=LongTestLines())
-    print(report_test(results), flush=True)
+def _find_node(world: World) -> _Node:
+    hostname = socket.gethostname()
+    affinities = world.share((hostname, usable_cores()))
+    local = [rank for rank, (host, _) in enumerate(affinities) if host == hostname]
+    return _Node(cores_per_rank(affinities), local.index(world.rank), len(local))
 
 
-def _place(addresses: list[Address]) -> dict[str, Any]:
-    """Say where something listens. A private address means something only on this host."""
-    return {"host": socket.gethostname(), "addresses": [str(a.from_outside) for a in addresses]}
-
-
-def _listen(plan: Plan, world: World, scratch: Path) -> Listener:
-    """Only rank 0 takes the port that was asked for, and it directs actors to the rest."""
-    private = Address(path=str(scratch / "rank"))
-    if plan.bind is None:
-        return Listener(private)
-    return Listener(private, replace(plan.bind, port=0) if world.rank else plan.bind)
-
-
-def _make_learner(
-    plan: Plan, world: World, replay_envs: list[int], stopwatch: Stopwatch
-) -> Learner:
-    placement = plan.placement
-    count = plan.sizes.count
-    threads = plan.config.layout.threads or 1
-    backend = load_backend(placement.learning, threads=threads)
-    apart = placement.replay != placement.learning and placement.replay
-    replay = load_backend(apart) if apart else None
-    rank = Rank(
-        backend,
-        TimedCollective(world, stopwatch),
-        plan.config.seed,
-        count // world.size,
-        replay,
-        stopwatch,
-    )
-    learner = on_all_ranks(world, lambda: plan.agent.learner(rank))
-    if resumed := plan.resumed:
-        on_all_ranks(world, lambda: continue_from(resumed, learner, replay_envs, count))
-    elif source := plan.init_from:
-        on_all_ranks(world, lambda: start_from(source, learner))
-    return learner
-
-
-def _make_saver(plan: Plan, learner: Learner, world: World, replay_envs: list[int]) -> Saver:
-    agent = plan.agent
-    folder = plan.folder.checkpoints
-    keep = plan.config.checkpoint.keep
-    dense = agent.dense_policy() if isinstance(agent, NeuralAgent) else None
-    return Saver(folder, keep, agent.description, learner, world, replay_envs, dense)
-
-
-def _start_supervisor(
-    plan: Plan, world: World, rank: Address, scratch: Path, stack: ExitStack
-) -> Supervisor:
-    config = plan.config
-    spec = {
-        "rank": str(rank),
-        "recipe": None if plan.env_servers.servers else asdict(config.environment.recipe),
-        "trusted": list(modules_named(config.agent.model_dump()).values()),
-        "device": plan.placement.inference,
-        "bitstream": plan.placement.bitstream,
-    }
-    if config.executor.type == "debug":
-        return stack.enter_context(closing(ThreadSupervisor(spec)))
-    numbers = range(world.rank, world.size * (config.layout.actors or 1), world.size)
-    logs = {number: plan.folder.log_of(f"actor-{number}") for number in numbers}
-    return stack.enter_context(
-        closing(ProcessSupervisor(spec, logs, plan.env_servers.own, scratch))
-    )
-
-
-def _make_feed(
-    plan: Plan,
-    world: World,
-    listener: Listener,
-    doors: list[dict],
-    supervisor: Supervisor,
-    stopwatch: Stopwatch,
-) -> Feed:
-    config = plan.config
-    environment = plan.config.environment
-    own = plan.env_servers.own
-    debugged = isinstance(supervisor, ThreadSupervisor)  # a breakpoint is no hang
-    job = Job(
-        run=plan.run,
-        seed=config.seed,
-        agent=config.agent.model_dump(),
-        description=plan.agent.description.to_data(),
-        count=plan.sizes.count,
-        group_size=plan.sizes.group_size,
-        servers=plan.env_servers.servers,
-        connect_timeout_s=min(_GIVE_UP_S, environment.patience_s),
-        step_timeout_s=MOST_STEP_TIMEOUT_S if debugged else environment.step_timeout_s,
-        tracing=config.trace,
-        tasks=matching(config.training.tasks, plan.agent.description.task_sets),
-        server_log=str(own.log) if own else "",
-    )
-    outside = plan.env_servers.servers
-    if isinstance(own, LocalServer):
-        outside = [str(own.addresses[-1].from_outside)] * plan.sizes.groups
-    others = [d["addresses"][-1] for d in doors[1:] if plan.bind or d["host"] == doors[0]["host"]]
-    groups = plan.sizes.groups_of(world.rank)
-    # Epochs key the random streams, so beginning at the step count never repeats a stream.
-    ledger = Ledger(groups, plan.lag, config.agent.lag_bound is not None, epoch=plan.counters.steps)
-    outages = Outages(
-        servers={
-            group: plan.env_servers.servers[group] for group in groups if plan.env_servers.servers
-        },
-        last_heard=plan.last_heard,
-        patience_s=environment.step_timeout_s if own else environment.patience_s,
-    )
-    guests = itertools.count(max(supervisor.tokens) + world.size, world.size)
-    return Feed(
-        listener, supervisor, JoinHandler(job, outside, others), ledger, outages, guests, stopwatch
-    )
+def _test_after_training(folder: RunFolder) -> None:
+    results, _ = evaluate(folder, {}, progress=LongTestLines())
+    print(summarize_test(results), flush=True)

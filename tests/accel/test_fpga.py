@@ -8,6 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+from configs import make_config
 from processes import ALONE
 from test_accel import assert_close, reference
 
@@ -19,7 +20,6 @@ from rollcast.accel.fpga.manifest import Layer, read_manifest
 from rollcast.accel.fpga.specs import AlgoSpec, DeviceSpec, read_algo_spec, read_device_spec
 from rollcast.accel.network import Dense, Encoder, Head, Network
 from rollcast.accel.opencl.runtime import OpenClRuntime
-from rollcast.experiments.config.presets import make_config
 from rollcast.runtime.errors import RollcastError
 
 BOARD = DeviceSpec("a_board_1", 4, 0, 128)

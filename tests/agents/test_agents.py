@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from configs import make_config
 from envs import SPACES
 from gymnasium import spaces
 from rollouts import agent_for, alone, collect, play_and_learn, recipe
@@ -17,7 +18,6 @@ from rollcast.agents import Context
 from rollcast.agents.registry import built_in_agents, make_agent
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.experiments.config.presets import make_config
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 

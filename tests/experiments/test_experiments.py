@@ -8,13 +8,13 @@ import sys
 
 import pytest
 import yaml
+from configs import make_config
 from processes import ALONE, ENVS, Run, until
 
-from rollcast.experiments.config.overrides import parse, sweep
-from rollcast.experiments.config.presets import make_config
-from rollcast.experiments.config.resolve import configure
-from rollcast.experiments.evaluation.checkpoint_test import config_to_test, evaluate
-from rollcast.experiments.launch.sweeps import list_jobs
+from rollcast.experiments.config.overrides import parse, sweep_points
+from rollcast.experiments.config.resolve import for_test
+from rollcast.experiments.evaluation.evaluator import evaluate
+from rollcast.experiments.launch.jobs import list_jobs
 from rollcast.experiments.reports.comparison import caveats, compare, find_studies
 from rollcast.experiments.reports.tables import as_csv, as_latex
 from rollcast.experiments.run_folder import RunFolder
@@ -24,11 +24,11 @@ QUICK = "training.steps=512", "layout.envs=inline"
 
 
 def test_a_sweep_is_the_cross_product_and_has_a_limit():
-    points = sweep(["a=1,2", "b=[1,2],[3]", "c='p,q'", "d=é"])
+    points = sweep_points(["a=1,2", "b=[1,2],[3]", "c='p,q'", "d=é"])
     assert [parse(words) for words in points][1] == {"a": 1, "b": [3], "c": "p,q", "d": "é"}
     assert len(points) == 4
     with pytest.raises(RollcastError, match="10,000 jobs"):
-        sweep(["a=range(1000000000000)"])
+        sweep_points(["a=range(1000000000000)"])
 
 
 def test_noop_checks_every_job_and_starts_nothing(shell):
@@ -317,9 +317,9 @@ def test_a_literal_dollar_and_brace_comes_back_from_a_run(tmp_path, typed):
     assert "${HOME}" in config.environment.kwargs["line"]
     run.write_config(config)
     for again in (
-        config_to_test(run, {}),
-        configure({"run_dir": str(tmp_path), "resume": True}),
-        configure({"config_path": str(tmp_path)}),
+        for_test(run, {}),
+        make_config({"run_dir": str(tmp_path), "resume": True}),
+        make_config({"config_path": str(tmp_path)}),
     ):
         assert again.environment.kwargs == config.environment.kwargs
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from configs import make_config
 
 from rollcast.experiments.composer import fpga_model
 from rollcast.experiments.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
@@ -10,7 +11,6 @@ from rollcast.experiments.composer.pearl import Traffic, rank_pairings, storage_
 from rollcast.experiments.composer.pearl_tables import read_latencies, read_links
 from rollcast.experiments.composer.table_planner import plan_from_tables
 from rollcast.experiments.config.mappings import write_mapping
-from rollcast.experiments.config.presets import make_config
 from rollcast.runtime.errors import RollcastError
 
 LATENCIES = """\

@@ -1,9 +1,10 @@
 import pytest
+from configs import make_config
 
 from rollcast.agents.registry import built_in_agents
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.config.presets import make_config, presets
-from rollcast.experiments.config.schema import validate
+from rollcast.experiments.config.presets import presets
+from rollcast.experiments.config.validation import validate
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 

@@ -7,13 +7,13 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+from configs import make_config
 from gymnasium.vector.utils import batch_space
 from processes import EXAMPLES
 from rollouts import agent_for, play_and_learn, recipe
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy
-from rollcast.experiments.config.presets import make_config
 from rollcast.experiments.evaluation.onnx_export import export
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Saver

@@ -1,0 +1,145 @@
+"""Tests a run's checkpoint, and caches the result until the checkpoint or the settings change."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from statistics import fmean, geometric_mean
+from typing import Any
+
+from rollcast.accel.devices import choose_device, load_backend
+from rollcast.agents.interface import Policy
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.resolve import for_test
+from rollcast.experiments.config.schema import Config, keys_with
+from rollcast.experiments.evaluation.device_comparison import ComparedPolicy
+from rollcast.experiments.evaluation.episodes import (
+    EpisodeResult,
+    EvaluationEnvs,
+    Progress,
+    open_evaluation_envs,
+    play,
+)
+from rollcast.experiments.evaluation.trained_policy import trained_agent
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.learner.config import EpisodesConfig
+from rollcast.learner.restore import check_fits
+from rollcast.runtime.config import Trait
+from rollcast.runtime.files import read_json
+
+RESULTS = "test-results.json"
+_RATIO_SUFFIXES = "_reduction", "_ratio"
+
+
+def evaluate(
+    run: RunFolder,
+    settings: Settings,
+    which: str | None = None,
+    again: bool = False,
+    progress: Progress | None = None,
+) -> tuple[dict[str, Any], bool]:
+    """Test checkpoint `which`. Return `test-results.json`'s contents, and whether they were cached.
+
+    `again` ignores the cache.
+    """
+    config = for_test(run, settings)
+    checkpoint = run.checkpoint(which)
+    key = _cache_key(config, checkpoint)
+    if not again and _is_cacheable(config):
+        cached = read_json(run.path / RESULTS)
+        if cached and cached.get("key") == key:
+            return cached, True
+    results = score(config, checkpoint, config.testing, "test", progress) | {"key": key}
+    results["environment_settings"] = config.environment_settings("json")
+    results["stochastic"] = config.testing.stochastic
+    run.write_result(RESULTS, results)
+    return results, False
+
+
+def score(
+    config: Config,
+    checkpoint: Checkpoint,
+    wanted: EpisodesConfig,
+    purpose: str,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Play the wanted episodes, and return their statistics. `purpose` keys their seeds."""
+    with ExitStack() as stack:
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        played = play(envs, policy, wanted, config.seed, purpose, progress=progress)
+    results = {
+        "environment": envs.description.name,
+        "checkpoint_steps": checkpoint.counters.steps,
+        **_means(played),
+        "returns": [episode.total for episode in played],
+        "lengths": [episode.length for episode in played],
+    }
+    if wanted.tasks:
+        names = dict.fromkeys(episode.task_set for episode in played)
+        results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
+        results["tasks"] = [{"set": e.task_set, "return": e.total, "info": e.info} for e in played]
+    return results | ({"inference": policy.results()} if isinstance(policy, ComparedPolicy) else {})
+
+
+def record_video(run: RunFolder, settings: Settings, which: str | None, file: str) -> EpisodeResult:
+    """Record one episode, in a scalar environment since some vector ones cannot render."""
+    from rollcast.viewer.video import Video  # it loads the encoder
+
+    config = for_test(run, settings | {"environment.vectorize": "scalar"})
+    checkpoint = run.checkpoint(which)
+    with ExitStack() as stack:
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        video = stack.enter_context(closing(Video(file, envs.description.fps)))
+        return play(envs, policy, config.testing, config.seed, "film", video.add)[0]
+
+
+def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
+    """Hash the weights, and every section in which a test may change something."""
+    sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
+    weights = digest(*(array for _, array in sorted(checkpoint.weights.items())))
+    tested = config.model_dump(include=sections) | {"weights": [checkpoint.counters.steps, weights]}
+    return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _is_cacheable(config: Config) -> bool:
+    """A server, a bitstream and a folder of LLVM programs can all change under the same key."""
+    environment = config.environment
+    return not (environment.servers or config.layout.bitstream or environment.kwargs.get("folder"))
+
+
+def _open_envs_and_policy(
+    config: Config, checkpoint: Checkpoint, stack: ExitStack
+) -> tuple[EvaluationEnvs, Policy]:
+    envs = open_evaluation_envs(config.environment, checkpoint.description.name, stack)
+    check_fits(checkpoint, envs.description)
+    return envs, _policy_on_device(config, checkpoint)
+
+
+def _policy_on_device(config: Config, checkpoint: Checkpoint) -> Policy:
+    """On any device but the CPU, the policy is also timed and compared with the CPU's."""
+    layout = config.layout
+    agent, on_cpu = trained_agent(config, checkpoint)
+    device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
+    if device == "cpu":
+        return on_cpu
+    backend = load_backend(device, learns=False, bitstream=layout.bitstream)
+    return ComparedPolicy(agent.policy(backend, checkpoint.weights), on_cpu, device, backend.times)
+
+
+def _means(played: Sequence[EpisodeResult]) -> dict[str, Any]:
+    columns: dict[str, list[float]] = {}
+    for episode in played:
+        for key, value in episode.info.items():
+            if isinstance(value, float):
+                columns.setdefault(key, []).append(value)
+    return {
+        "episodes": len(played),
+        "mean_return": fmean(episode.total for episode in played),
+        "metrics": {key: fmean(values) for key, values in sorted(columns.items())},
+        "geometric_means": {
+            key: geometric_mean(values) if min(values) > 0 else 0.0
+            for key, values in columns.items()
+            if key.endswith(_RATIO_SUFFIXES)
+        },
+    }

@@ -1,0 +1,71 @@
+"""Lists a sweep's jobs, and checks jobs without starting them."""
+
+from typing import Any
+
+from rollcast.deploy.layout import partition_envs
+from rollcast.envserver.local.resolve import resolve_recipe
+from rollcast.experiments.config.overrides import Settings, check_job_count
+from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.sweep_folder import Job
+from rollcast.runtime.errors import RollcastError
+
+
+def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:
+    """Return a job for each replica of each (label, settings). Replica n adds n to the seed."""
+    jobs: list[Job] = []
+    for number, (label, settings) in enumerate(points):
+        seed = settings.get("seed", 0)
+        replicas = settings.get("num_replicas", 1)
+        if not (_is_whole(seed) and _is_whole(replicas) and replicas):
+            raise RollcastError("In a sweep, give seed and num_replicas as whole numbers.")
+        check_job_count(len(jobs) + int(replicas))
+        for replica in range(int(replicas)):
+            own = settings | {"seed": int(seed) + replica, "num_replicas": 1}
+            jobs.append(Job(f"config-{number}/replica-{replica}", label, own))
+    _refuse_duplicates(jobs)
+    return jobs
+
+
+def resolve_and_check(settings: Settings) -> Config:
+    """Resolve a job, and raise for any mistake that shows without an environment or a server."""
+    config = resolve(settings)
+    environment = config.environment
+    if not environment.servers:
+        nodes = config.executor.nodes if config.executor.type == "slurm" else 1
+        partition_envs(environment, config.agent, config.layout.ranks or nodes)
+        if not environment.python:
+            resolve_recipe(environment.recipe)
+    return config
+
+
+def dry_run(jobs: list[Job]) -> int:
+    """Say whether each job could start, as `executor=noop` does. Return the exit status."""
+    status = 0
+    for job in jobs:
+        try:
+            resolve_and_check(job.settings)
+            print_status(job, "can start")
+        except RollcastError as error:
+            status = 1
+            print_status(job, f"error: {error}")
+    return status
+
+
+def print_status(job: Job, text: str) -> None:
+    print("  ".join(filter(None, [job.folder, job.label, text])), flush=True)
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0
+
+
+def _refuse_duplicates(jobs: list[Job]) -> None:
+    seen: dict[str, Job] = {}
+    for job in jobs:
+        first = seen.setdefault(repr(sorted(job.settings.items())), job)
+        if first is not job:
+            raise RollcastError(
+                f"{first.folder} and {job.folder} would be the same run, with seed "
+                f"{job.settings['seed']}. Sweep each value once, and seeds num_replicas apart."
+            )

@@ -1,0 +1,104 @@
+"""Starts a rank's actors, and builds the feed through which their rollouts arrive."""
+
+import itertools
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+from rollcast.actors.job import Job
+from rollcast.agents.registry import modules_named
+from rollcast.deploy.local import LocalServer, ProcessSupervisor
+from rollcast.deploy.placement import Placement
+from rollcast.deploy.threaded import ThreadSupervisor
+from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
+from rollcast.envserver.local.tasks import matching
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.training.addresses import RankEndpoint
+from rollcast.experiments.training.env_servers import EnvServers, Hold
+from rollcast.learner.credits import Ledger
+from rollcast.learner.feed import Feed, Supervisor
+from rollcast.learner.join_handler import JoinHandler
+from rollcast.learner.outages import Outages
+from rollcast.proto.addresses import Address
+from rollcast.runtime.stopwatch import Stopwatch
+
+_SERVER_WAIT_S = 5.0
+"""How long a round waits for a server, before it goes on without that server's groups."""
+
+
+def start_actors(
+    config: Config,
+    rank: int,
+    address: Address,
+    envs: EnvServers,
+    placement: Placement,
+    folder: RunFolder,
+    scratch: Path,
+    stack: ExitStack,
+) -> Supervisor:
+    """Start actors that join the rank at `address`, and that live until `stack` closes."""
+    spec = {
+        "rank": str(address),
+        "recipe": None if envs.servers else asdict(config.environment.recipe),
+        "trusted": list(modules_named(config.agent.model_dump()).values()),
+        "device": placement.inference,
+        "bitstream": placement.bitstream,
+    }
+    if config.executor.type == "debug":
+        return stack.enter_context(closing(ThreadSupervisor(spec)))
+    ranks = config.partition.ranks
+    numbers = range(rank, ranks * (config.layout.actors or 1), ranks)
+    logs = {number: folder.log_of(f"actor-{number}") for number in numbers}
+    return stack.enter_context(closing(ProcessSupervisor(spec, logs, envs.own, scratch)))
+
+
+def make_feed(
+    config: Config,
+    rank: int,
+    endpoint: RankEndpoint,
+    envs: EnvServers,
+    hold: Hold,
+    supervisor: Supervisor,
+    start_steps: int,
+    stopwatch: Stopwatch,
+) -> Feed:
+    environment = config.environment
+    partition = config.partition
+    groups = partition.groups_of(rank)
+    servers_for_guests = envs.servers
+    if isinstance(envs.own, LocalServer):
+        servers_for_guests = [str(envs.own.addresses[-1].from_outside)] * partition.groups
+    job = _actor_job(config, envs, hold.run_id)
+    join_handler = JoinHandler(job, servers_for_guests, endpoint.other_ranks)
+    runs_free = config.agent.lag_bound is not None
+    # Epochs key the random streams, so beginning at the step count never repeats a stream.
+    ledger = Ledger(groups, config.layout.lag_for(config.agent), runs_free, epoch=start_steps)
+    outages = Outages(
+        servers={group: envs.servers[group] for group in groups if envs.servers},
+        last_heard=hold.last_heard,
+        patience_s=environment.step_timeout_s if envs.own else environment.patience_s,
+    )
+    guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
+    return Feed(
+        endpoint.listener, supervisor, join_handler, ledger, outages, guest_numbers, stopwatch
+    )
+
+
+def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
+    environment = config.environment
+    is_debug = config.executor.type == "debug"  # a pause at a breakpoint is not a hang
+    return Job(
+        run=run_id,
+        seed=config.seed,
+        agent=config.agent.model_dump(),
+        description=envs.description.to_data(),
+        count=config.partition.count,
+        group_size=config.partition.group_size,
+        servers=envs.servers,
+        connect_timeout_s=min(_SERVER_WAIT_S, environment.patience_s),
+        step_timeout_s=MOST_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s,
+        tracing=config.trace,
+        tasks=matching(config.training.tasks, envs.description.task_sets),
+        server_log=str(envs.own.log) if envs.own else "",
+    )

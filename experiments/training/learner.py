@@ -1,0 +1,89 @@
+"""Builds a rank's agent and learner, and checks early that they suit the run."""
+
+from rollcast.accel.devices import load_backend
+from rollcast.agents.interface import Agent, Learner, Rank
+from rollcast.agents.neural import NeuralAgent
+from rollcast.agents.registry import make_agent
+from rollcast.deploy.layout import check_memory
+from rollcast.deploy.placement import Placement
+from rollcast.envserver.local.tasks import matching
+from rollcast.experiments.config.algo_specs import check_dimensions, is_pearl_spec
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.evaluation.validation import check_validation
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.training.start_point import StartPoint
+from rollcast.learner.checkpoints import Saver
+from rollcast.learner.collective import TimedCollective, World, on_all_ranks
+from rollcast.learner.restore import check_fits, continue_from, start_from
+from rollcast.proto.description import Description
+from rollcast.runtime.machine import available_memory
+from rollcast.runtime.stopwatch import Stopwatch
+
+
+def make_checked_agent(
+    config: Config,
+    settings: Settings,
+    description: Description,
+    start: StartPoint,
+    local_ranks: int,
+) -> Agent:
+    """Make the agent, and raise now for any mistake that would otherwise show only later.
+
+    `local_ranks` is how many ranks share this machine's memory.
+    """
+    agent = make_agent(config.agent.model_dump(), description)
+    check_validation(config)
+    for section in (config.training, config.training.validation, config.testing):
+        matching(section.tasks, description.task_sets)
+    # From the settings, since a resumed run's saved `algo_spec` may name a file that has gone.
+    if is_pearl_spec(spec := str(settings.get("algo_spec"))):
+        check_dimensions(spec, description)
+    check_memory(agent, local_ranks / config.partition.ranks, available_memory())
+    if checkpoint := start.resumed or start.init_from:
+        check_fits(checkpoint, description)
+    return agent
+
+
+def make_learner(
+    config: Config,
+    agent: Agent,
+    placement: Placement,
+    start: StartPoint,
+    world: World,
+    stopwatch: Stopwatch,
+) -> Learner:
+    """Make the learner on its devices, and load the checkpoint that the run starts from."""
+    count = config.partition.count
+    backend = load_backend(placement.learning, threads=config.layout.threads or 1)
+    replay_backend = None
+    if placement.replay and placement.replay != placement.learning:
+        replay_backend = load_backend(placement.replay)
+    collective = TimedCollective(world, stopwatch)
+    rank = Rank(backend, collective, config.seed, count // world.size, replay_backend, stopwatch)
+    learner = on_all_ranks(world, lambda: agent.learner(rank))
+    if resumed := start.resumed:
+        replay_envs = _replay_envs(config, world)
+        on_all_ranks(world, lambda: continue_from(resumed, learner, replay_envs, count))
+    elif source := start.init_from:
+        on_all_ranks(world, lambda: start_from(source, learner))
+    return learner
+
+
+def make_saver(
+    config: Config, agent: Agent, learner: Learner, folder: RunFolder, world: World
+) -> Saver:
+    return Saver(
+        folder=folder.checkpoints,
+        keep=config.checkpoint.keep,
+        description=agent.description,
+        learner=learner,
+        world=world,
+        replay_envs=_replay_envs(config, world),
+        dense_policy=agent.dense_policy() if isinstance(agent, NeuralAgent) else None,
+    )
+
+
+def _replay_envs(config: Config, world: World) -> list[int]:
+    """Return the environments whose replay this rank saves and restores."""
+    return config.partition.envs_of(world.rank) if config.checkpoint.replay else []

@@ -1,0 +1,49 @@
+"""Where a run begins: its folder, and any checkpoint to resume or to take weights from."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
+from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
+from rollcast.learner.counters import RunCounters
+
+
+class StartPoint(NamedTuple):
+    """At most one of the two checkpoints is set."""
+
+    counters: RunCounters
+    resumed: Checkpoint | None = None
+    init_from: Checkpoint | None = None
+
+
+def open_run_folder(config: Config, world: World, stack: ExitStack) -> RunFolder:
+    """Have rank 0 create the folder, and lock it until `stack` closes."""
+    folder = RunFolder(Path(on_rank_zero(world, lambda: str(RunFolder.create(config).path))))
+    if world.rank == 0 and config.run_dir is None:
+        stack.callback(folder.discard_if_blank)
+    on_rank_zero(world, lambda: stack.enter_context(folder.locked()))
+    on_rank_zero(world, lambda: folder.note_failure(None))
+    return folder
+
+
+def find_start_point(config: Config, folder: RunFolder, world: World) -> StartPoint:
+    """Open the checkpoint to start from, if any, and check that every rank sees the same one."""
+    start = on_all_ranks(world, lambda: _read_start_point(config, folder))
+    if len(set(world.share(start.resumed and start.counters.steps))) > 1:
+        raise CollectiveError(
+            f"The ranks see different checkpoints in {folder.path}. Use a shared run_dir."
+        )
+    return start
+
+
+def _read_start_point(config: Config, folder: RunFolder) -> StartPoint:
+    if list_checkpoints(folder.checkpoints):
+        resumed = folder.last_checkpoint()
+        return StartPoint(resumed.counters, resumed=resumed)
+    if config.init_from:
+        source = RunFolder.find_one(config.init_from)
+        return StartPoint(RunCounters(), init_from=source.last_checkpoint())
+    return StartPoint(RunCounters())
