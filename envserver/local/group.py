@@ -11,7 +11,7 @@ import numpy as np
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, as_batch
-from rollcast.envserver.local.resolve_recipe import resolve_recipe
+from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe

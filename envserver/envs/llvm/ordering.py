@@ -131,7 +131,7 @@ class PassOrdering(gym.Env):
     def _observe(self) -> np.ndarray:
         if self._kind == "instcount":
             return np.concatenate([self._features, self._history], dtype=np.float32)
-        shares = np.minimum(np.partition_envs(self._features, self._count or np.inf), 1)
+        shares = np.minimum(np.divide(self._features, self._count or np.inf), 1)
         return np.concatenate([shares, self._history / STEPS], dtype=np.float32)
 
     def _result(self, crashed: bool) -> dict[str, Any]:
