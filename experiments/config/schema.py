@@ -79,21 +79,23 @@ class Config(Section):
         return self.environment.model_dump(mode=mode, include=names)
 
 
-def is_section(field: FieldInfo) -> bool:
-    return isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+def section_of(field: FieldInfo) -> type[BaseModel] | None:
+    """Return the class of a field that is a whole section, or None for a single setting."""
+    kind = field.annotation
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
 
 
 def walk_fields(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Yield the dotted key and the field of every section and setting, at any depth."""
     for name, field in model.model_fields.items():
         yield f"{prefix}{name}", field
-        if field.annotation and is_section(field):
-            yield from walk_fields(field.annotation, f"{prefix}{name}.")
+        if section := section_of(field):
+            yield from walk_fields(section, f"{prefix}{name}.")
 
 
 FIELDS = dict([*walk_fields(Config), *walk_fields(NeuralConfig, "agent.")])
 """Every field by its dotted key. Of the `agent` section, it has what all built-in agents share."""
-SECTIONS = tuple(name for name, field in Config.model_fields.items() if is_section(field))
+SECTIONS = tuple(name for name, field in Config.model_fields.items() if section_of(field))
 
 
 @cache

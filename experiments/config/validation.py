@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollcast.agents.registry import find_agent
-from rollcast.experiments.config.schema import Config, is_section, walk_fields
+from rollcast.experiments.config.schema import Config, section_of, walk_fields
 from rollcast.runtime.config import broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
 
@@ -16,7 +16,7 @@ def validate(data: dict[str, Any]) -> Config:
         raise RollcastError("`agent` must be a section with a `name`, such as ppo.")
     agent_config = find_agent(str(data["agent"].get("name"))).Config
     fields = dict([*walk_fields(Config), *walk_fields(agent_config, "agent.")])
-    keys = [key for key, field in fields.items() if not is_section(field)]
+    keys = [key for key, field in fields.items() if not section_of(field)]
     try:
         agent = agent_config.model_validate(data["agent"])
     except ValidationError as error:
