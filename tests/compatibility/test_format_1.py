@@ -1,0 +1,119 @@
+"""What commit 04dc276 stored still opens whole. `write_fixtures.py` says how it was written."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from configs import make_config
+from processes import Run
+
+from rollcast.accel.fpga.manifest import read_manifest
+from rollcast.envserver.local.factory import describe
+from rollcast.experiments import load_policy
+
+STORED = Path(__file__).with_name("format-1")
+RUNS = "ppo-normalized", "ppo-recurrent", "dqn-replay", "sac", "dict-observation"
+each_run = pytest.mark.parametrize("name", RUNS)
+
+
+@pytest.fixture
+def run(tmp_path, name):
+    return Run(shutil.copytree(STORED / name, tmp_path / name))
+
+
+@pytest.fixture
+def expected(name):
+    return json.loads((STORED / f"{name}.json").read_text())
+
+
+@each_run
+def test_a_run_opens_and_acts_as_it_did(run, expected):
+    assert run.read("origin.json")["starts"][0]["rollcast_git"]["commit"].startswith("04dc276")
+    policy = load_policy(run.path)
+    state = None
+    for step in expected["steps"]:
+        action, state = policy.predict(step["observation"], state, deterministic=True)
+        np.testing.assert_allclose(action, step["action"], atol=1e-4)
+        for key, memory in step["state"].items():
+            np.testing.assert_allclose(state[key], memory, atol=1e-4)
+
+
+@each_run
+def test_a_run_tests_the_same(cli, run):
+    stored = run.read("test-results.json")
+    assert "were already in" in cli.run("rollcast", "test", run.path)
+    assert "results are in" in cli.run("rollcast", "test", run.path, "--no-cache")
+    fresh = run.read("test-results.json")
+    for key in ("returns", "mean_return"):
+        assert fresh.pop(key) == pytest.approx(stored.pop(key), rel=1e-4)
+    assert fresh == stored
+
+
+@each_run
+def test_a_run_resumes_to_the_same_weights(cli, run, expected):
+    before = run.checkpoint.state["parameters"]
+    progress = run.progress
+    episodes = run.episodes
+    cli.run("rollcast", "train", "--resume", run.path, "training.steps=160", "executor=debug")
+    after = run.checkpoint.state["parameters"]
+    # Close rather than equal, since another CPU rounds differently.
+    np.testing.assert_allclose(after, expected["resumed"], atol=1e-4)
+    assert abs(after - before).max() > 5e-3
+    assert run.summary["steps"] == 160
+    assert run.episodes[: len(episodes)] == episodes
+    for old, kept in zip(progress, run.progress, strict=False):
+        assert old.items() <= kept.items()
+
+
+@each_run
+def test_a_run_exports(cli, run, expected):
+    cli.run("rollcast", "export", run.path, "policy.onnx")
+    session = onnxruntime.InferenceSession(cli.folder / "policy.onnx")
+    assert expected["onnx_metadata"].items() <= session.get_modelmeta().custom_metadata_map.items()
+    first = expected["steps"][0]
+    observation = first["observation"]
+    given = {"observation": observation, "episode_start": [True] * 16, "state": np.zeros((16, 8))}
+    if isinstance(observation, dict):
+        given |= {f"observation.{key}": leaf for key, leaf in observation.items()}
+    dtypes = {"tensor(float)": np.float32, "tensor(int32)": np.int32, "tensor(bool)": bool}
+    inputs = {x.name: np.array(given[x.name], dtypes[x.type]) for x in session.get_inputs()}
+    np.testing.assert_allclose(session.run(["action"], inputs)[0], first["action"], atol=1e-4)
+
+
+@each_run
+def test_a_run_is_reported_on_and_repeated(cli, run):
+    (row,) = json.loads(cli.run("rollcast", "info", run.path, "--format=json"))
+    assert (row["state"], row["steps"]) == ("1 done", 128)
+    assert row["return"] == pytest.approx(run.summary["mean_return"])
+    assert row["test"] == run.read("test-results.json")["mean_return"]
+    assert json.loads(cli.run("rollcast", "profile", run.path, "--json"))["rounds"] == 3
+    repeated = cli.train("--config-path", run.path)
+    np.testing.assert_allclose(
+        repeated.checkpoint.state["parameters"], run.checkpoint.state["parameters"], atol=1e-3
+    )
+
+
+def test_a_sweep_resumes_with_the_job_that_it_lacks(cli):
+    sweep = shutil.copytree(STORED / "sweep", cli.folder / "sweep")
+    output = cli.run("rollcast", "train", "--resume", sweep, "executor=debug")
+    assert output.count("starting") == 1
+    assert output.count("1 done") == 2
+    assert Run(sweep / "config-1/replica-0").progress[-1]["train/n_updates"] == "16.0"
+
+
+def test_a_config_that_names_a_wrapper_by_its_import_path_makes_its_environment():
+    environment = make_config({"config_path": str(STORED / "pong-config.yaml")}).environment
+    assert environment.wrappers == ["rollcast.envserver.envs.pong:FrameDifferences"]
+    assert np.prod(describe(environment.recipe).observation_space.shape) == 6400
+
+
+def test_a_mapping_and_a_manifest_are_read(tmp_path):
+    layout = make_config({"layout.mapping": str(STORED / "mapping.json")}).layout
+    assert (layout.envs, layout.ranks, layout.inference) == ("inline", 1, "cpu")
+    shutil.copy(STORED / "top.manifest.json", tmp_path)
+    (tmp_path / "top.hw.xclbin").touch()
+    manifest = read_manifest(tmp_path / "top.hw.xclbin")
+    assert (manifest.kernel, manifest.batch, manifest.inputs) == ("top", 4, 4)
