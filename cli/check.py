@@ -1,4 +1,4 @@
-"""`rollcast check`."""
+"""The `rollcast check` command: tries an environment, or checks a server against the protocol."""
 
 from argparse import Namespace
 from contextlib import ExitStack
@@ -33,28 +33,26 @@ def run(arguments: Namespace) -> int:
 
 def _check_environment(recipe: Recipe) -> int:
     try:
-        trial = play_randomly(recipe)
+        report = play_randomly(recipe)
     except Exception as error:
         raise RollcastError(explain(error)) from None
-    described = trial.description
-    returns = trial.returns
-    differs = trial.differs_at
+    description = report.description
+    mask = "" if description.mask_leaf is None else " with a mask"
     rows = {
-        "environment": f"{described.name}, {'native' if described.native else 'scalar'}",
-        "observations": brief(described.stacked_space),
-        "actions": brief(described.action_space)
-        + " with a mask" * (described.mask_leaf is not None),
-        "task sets": ", ".join(f"{name} ({n})" for name, n in described.task_sets.items()),
-        "speed": f"{trial.steps_per_second:,.1f} steps/s for one, over {trial.steps:,} steps",
-        "episodes": f"{len(returns)}, mean return {fmean(returns):,.2f}"
-        if returns
-        else "none ended",
-        "seed": "repeats"
-        if differs is None
-        else f"DOES NOT repeat, from step {differs}. Draw from self.np_random.",
-        "bounds": f"OUTSIDE: {trial.outside}. Widen the space, or clip."
-        if trial.outside
-        else "every observation was inside its space",
+        "environment": f"{description.name}, {'native' if description.native else 'scalar'}",
+        "observations": brief(description.stacked_space),
+        "actions": brief(description.action_space) + mask,
+        "task sets": ", ".join(f"{name} ({n})" for name, n in description.task_sets.items()),
+        "speed": f"{report.steps_per_second:,.1f} steps/s for one, over {report.steps:,} steps",
+        "episodes": "none ended",
+        "seed": "repeats",
+        "bounds": "every observation was inside its space",
     }
+    if report.returns:
+        rows["episodes"] = f"{len(report.returns)}, mean return {fmean(report.returns):,.2f}"
+    if report.differs_at is not None:
+        rows["seed"] = f"DOES NOT repeat, from step {report.differs_at}. Draw from self.np_random."
+    if report.outside:
+        rows["bounds"] = f"OUTSIDE: {report.outside}. Widen the space, or clip."
     print("\n".join(f"{name:<14}{text}" for name, text in rows.items() if text))
-    return int(differs is not None or bool(trial.outside))
+    return int(report.differs_at is not None or bool(report.outside))

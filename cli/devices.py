@@ -1,4 +1,4 @@
-"""`rollcast devices`."""
+"""The `rollcast devices` command: lists the CPU, CUDA and OpenCL devices."""
 
 import platform
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`envserver`."""
+"""The `envserver` command: serves environments until it is stopped."""
 
 import logging
 from argparse import Namespace
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def recipe_of(arguments: Namespace) -> Recipe:
+    """Return the environment that `ENV` and its flags describe, with any preset applied."""
     given = {
         "environment" if arguments.env in presets() else "environment.id": arguments.env,
         "environment.wrappers": arguments.wrapper,

@@ -1,4 +1,4 @@
-"""`rollcast export`."""
+"""The `rollcast export` command: writes a run's policy as ONNX."""
 
 import signal
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`rollcast fpga generate` and `rollcast fpga emulate`."""
+"""The `rollcast fpga generate` and `rollcast fpga emulate` commands."""
 
 import shlex
 from argparse import Namespace

@@ -13,7 +13,7 @@ from rollcast.runtime.startup import without_gc_of_imports
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     arguments = read_options(command, program, words)
-    # Before NumPy loads, or its pool of threads would spin up only to be held to one.
+    # Set before NumPy loads, so that OpenBLAS does not start threads that are never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         if getattr(arguments, "insecure", False):

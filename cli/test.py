@@ -1,4 +1,4 @@
-"""`rollcast test`."""
+"""The `rollcast test` command: evaluates runs' checkpoints."""
 
 import sys
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""Configuration, run folders, sweeps, reports and evaluation. The names here are for users."""
+"""Configures, launches, monitors, evaluates and compares runs. The names here are public."""
 
 from typing import TYPE_CHECKING
 

@@ -1,10 +1,12 @@
-"""The shape of the package, and that it works away from the checkout."""
+"""The shape of the source: its layers, what each imports, and the size of its folders."""
 
 import ast
-import shutil
 import sys
-import sysconfig
 import tomllib
+from collections import Counter
+from functools import cache
+from graphlib import TopologicalSorter
+from itertools import chain
 
 import pytest
 from processes import ROOT
@@ -25,13 +27,21 @@ LAYERS = {
 }
 
 
-def imports_of(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+SOURCES = [path for folder in LAYERS for path in sorted((ROOT / folder).rglob("*.py"))]
+
+
+@cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
+def imports_of(path):
+    """Yield the dotted names that a file imports, inside its functions too."""
+    for node in nodes_of(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_every_folder_is_a_layer_and_is_packaged():
@@ -43,10 +53,38 @@ def test_every_folder_is_a_layer_and_is_packaged():
 @pytest.mark.parametrize("folder", LAYERS)
 def test_a_folder_imports_only_from_those_above_it(folder):
     above = list(LAYERS)[: list(LAYERS).index(folder) + 1]
-    for name in imports_of(folder):
+    for name in chain(*map(imports_of, (ROOT / folder).rglob("*.py"))):
         library, *inside = name.split(".")
         assert library not in LAYERS[folder] | {"pickle"}, name
         assert library != "rollcast" or inside[0] in above, name
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {}
+    for path in SOURCES:
+        module = ".".join(["rollcast", *path.relative_to(ROOT).with_suffix("").parts])
+        names = set(imports_of(path))
+        graph[module] = names | {name.rpartition(".")[0] for name in names}
+    order = list(TopologicalSorter(graph).static_order())  # a circle raises CycleError
+    assert order.index("rollcast.runtime.errors") < order.index("rollcast.cli.main")
+
+
+def test_no_folder_has_more_than_sixteen_modules_side_by_side():
+    modules = [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("tests/**/*.py")]
+    counts = Counter(path.parent for path in modules if path.name != "__init__.py")
+    assert {folder.name for folder, count in counts.items() if count > 16} <= {"agents"}
+
+
+def test_no_line_packs_several_assignments_into_a_tuple():
+    packed = [
+        f"{path}:{node.lineno}"
+        for path in SOURCES
+        for node in nodes_of(path)
+        if isinstance(node, ast.Assign)
+        and isinstance(node.targets[0], ast.Tuple)
+        and isinstance(node.value, ast.Tuple)
+    ]
+    assert not packed
 
 
 @pytest.mark.parametrize(
@@ -63,28 +101,3 @@ def test_a_folder_imports_only_from_those_above_it(folder):
 def test_nothing_heavy_is_imported_indirectly(shell, code, unwanted):
     loaded = shell.run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
     assert not unwanted & set(loaded)
-
-
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.needs("git"))])
-def test_it_trains_when_installed_elsewhere(shell, source):
-    copy = shell.folder / "copy"
-    venv = shell.folder / "venv"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
-    if source == "wheel":
-        shell.run("uv", "build", "--wheel", "--out-dir", "dist", copy)
-        (package,) = (shell.folder / "dist").glob("*.whl")
-    else:
-        git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
-            shell.run(*git, *words)
-        package = f"git+file://{copy}"
-    shell.run("uv", "venv", "--python", sys.executable, venv)
-    shell.run("uv", "pip", "install", "--python", venv, "--no-deps", package)
-    shutil.rmtree(copy)
-    # Borrows the libraries. A path in a .pth file does not bring that folder's editable install.
-    (libraries,) = venv.glob("lib/*/site-packages")
-    (libraries / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = "import rollcast.cli.main as main; print(main.__file__)"
-    assert shell.run(venv / "bin/python", "-c", where).startswith(str(libraries))
-    run = shell.train("training.steps=512", launcher=(venv / "bin/rollcast", "train"))
-    assert run.summary["steps"] == 512

@@ -1,11 +1,16 @@
+"""Defaults, presets and overrides, and what is said of a mistake in them."""
+
 import pytest
 from configs import make_config
+from pydantic import ValidationError
 
 from rollcast.agents.registry import built_in_agents
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.presets import presets
+from rollcast.experiments.config.schema import has_trait, keys_with
 from rollcast.experiments.config.validation import validate
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.runtime.config import Trait, updated
 from rollcast.runtime.errors import RollcastError
 
 
@@ -112,3 +117,56 @@ def test_runs_never_share_a_folder(tmp_path):
     first.write_config(settings)
     with pytest.raises(RollcastError, match="already holds a run"):
         RunFolder.create(config(f"run_dir={first.path}"))
+
+
+def test_a_change_to_a_resolved_section_is_validated():
+    layout = config().layout
+    assert updated(layout, actors=3).actors == 3
+    with pytest.raises(ValidationError, match="actors"):
+        updated(layout, actors=0)
+
+
+@pytest.mark.parametrize(
+    ("trait", "keys"),
+    [
+        ("HAS_PRESETS", "agent environment executor"),
+        ("AUTO_SIZED", "layout.actors layout.workers layout.threads environment.group_size"),
+        (
+            "AFFECTS_SIZES",
+            "layout.ranks layout.envs executor.nodes environment.count environment.servers",
+        ),
+        ("NOT_REPEATED", "run_dir resume algo_spec layout.mapping"),
+        (
+            "SET_ON_SERVER",
+            "environment.kwargs environment.wrappers environment.max_episode_steps "
+            "environment.vectorize environment.isolate environment.python",
+        ),
+        (
+            "DEFINES_ENVIRONMENT",
+            "environment.id environment.kwargs environment.wrappers environment.max_episode_steps",
+        ),
+        (
+            "MAY_CHANGE_ON_RESUME",
+            "executor checkpoint trace layout.actors layout.workers layout.threads "
+            "environment.servers environment.max_restarts environment.step_timeout_s "
+            "environment.connect_timeout_s",
+        ),
+        (
+            "MAY_CHANGE_IN_TEST",
+            "environment testing seed layout.inference layout.bitstream agent.name agent.network",
+        ),
+        (
+            "NOT_COMPARED",
+            "seed run_dir outputs experiment num_replicas executor trace checkpoint testing",
+        ),
+    ],
+)
+def test_each_trait_is_still_on_the_keys_that_users_rely_on(trait, keys):
+    assert set(keys_with(Trait[trait])) >= set(keys.split())
+
+
+def test_a_trait_covers_a_sections_keys_and_not_a_longer_name():
+    assert has_trait("checkpoint.keep", Trait.MAY_CHANGE_ON_RESUME)
+    assert has_trait("environment.kwargs.g", Trait.SET_ON_SERVER)
+    assert not has_trait("agent.network_kwargs", Trait.MAY_CHANGE_IN_TEST)
+    assert not has_trait("agent.lr", Trait.MAY_CHANGE_ON_RESUME)

@@ -95,11 +95,11 @@ def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
     assert len(actions) > 1
 
 
-def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell):
+def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell, cli):
     (shell.folder / "mine.py").write_text(
         "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
     )
-    run = shell.train("environment.id=mine.py:make", "training.steps=1", "executor=debug")
+    run = cli.train("environment.id=mine.py:make", "training.steps=1")
     (shell.folder / "mine.py").unlink()
     policy = load_policy(shutil.move(run.path, shell.folder / "moved"))
     action, state = policy.predict(np.zeros(4))

@@ -17,7 +17,7 @@ from rollcast.runtime.seeding import stream
 SHORT = "training.steps=2048"
 
 
-def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell):
+def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell, cli):
     output = shell.run("rollcast", "train")
     for label in ("environments", "ranks", "batch", "lag", "devices"):
         assert re.search(rf"^{label} +\S", output, re.M)
@@ -39,7 +39,7 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell):
     assert float(last["train/policy_lag"]) == 1
 
     moved = run.path.rename(shell.folder / "moved")
-    shell.run("rollcast", "test", moved, "--episodes", 23)
+    cli.run("rollcast", "test", moved, "--episodes", 23)
     results = Run(moved).read("test-results.json")
     assert results["mean_return"] >= 475
     assert len(results["returns"]) == 23 and results["returns"] == results["lengths"]
@@ -62,14 +62,14 @@ def test_eight_ranks_start_their_own_servers_and_actors(shell):
     assert run.output.count("The run is in") == 1
 
 
-def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_run(shell):
+def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_run(shell, cli):
     same = SHORT, "environment.count=8", "environment.group_size=2"
-    servers = [shell.serve("CartPole-v1", "--envs", 4).address for _ in range(2)]
+    servers = [shell.serve("CartPole-v1", "--envs=4", "--workers=1").address for _ in range(2)]
     served = f"environment.servers=[{','.join(servers)}]"
     layouts = [["layout.workers=3"], ["layout.envs=inline", "layout.actors=3"], [served]]
     hashes = {shell.train(*same, *layout).summary["weights_sha256"] for layout in layouts}
     assert len(hashes) == 1
-    textbook = shell.train(*same, served, "layout.lag=0")
+    textbook = cli.train(*same, served, "layout.lag=0")
     assert textbook.summary["weights_sha256"] not in hashes
     assert {float(row["train/policy_lag"]) for row in textbook.progress} == {0}
 
@@ -87,7 +87,7 @@ def test_no_two_seeds_groups_or_epochs_share_a_stream():
     assert len({number for key in keys for number in stream(*key).random(50)}) == 50 * len(keys)
 
 
-def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(shell):
+def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(shell, cli):
     server = shell.serve(f"{ENVS}:Constant", "--envs", 6, "--workers", 2)
     launcher = "mpirun", "-n", 2, "learner", f"environment.servers=[{server.address}]"
     run = shell.train("training.episodes=200", launcher=launcher)
@@ -98,34 +98,32 @@ def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(s
     assert float(first["info/t"]) == pytest.approx((25 * 15 + 6) / 128)
     assert (float(first["final_info/t"]), float(first["rollout/success_rate"])) == (5, 1)
 
-    shell.run("rollcast", "test", run.path)
+    cli.run("rollcast", "test", run.path)
     assert run.read("test-results.json")["metrics"] == {"is_success": 1, "t": 5}
     server.terminate()
     impatient = "environment.connect_timeout_s=0.5"
-    assert "environment.id=ID" in shell.run("rollcast", "test", run.path, impatient, status=1)
-    shell.run("rollcast", "test", run.path, f"environment.id={ENVS}:Constant")
-    assert "cannot play" in shell.run(
-        "rollcast", "test", run.path, "environment=cartpole", status=1
-    )
+    assert "environment.id=ID" in cli.run("rollcast", "test", run.path, impatient, status=1)
+    cli.run("rollcast", "test", run.path, f"environment.id={ENVS}:Constant")
+    assert "cannot play" in cli.run("rollcast", "test", run.path, "environment=cartpole", status=1)
 
 
-def test_pong_trains_from_pixels_and_is_tested(shell):
-    run = shell.train("environment=pong", "agent.unroll=16", "training.steps=256")
+def test_pong_trains_from_pixels_and_is_tested(cli):
+    run = cli.train("environment=pong", "agent.unroll=16", "training.steps=256")
     assert "stacked 4 deep" in run.output
     assert float(run.progress[-1]["train/approx_kl"]) > 0
-    assert -21 <= shell.score(run, episodes=1) <= -15
+    assert -21 <= cli.score(run, episodes=1) <= -15
 
 
-def test_a_tree_of_images_and_categories_trains_and_is_saved_on_a_timer(shell):
+def test_a_tree_of_images_and_categories_trains_and_is_saved_on_a_timer(cli):
     echo = f"environment.id={ENVS}:Echo", "environment.kwargs={observes:tree,takes:discrete}"
-    run = shell.train(*echo, "agent.unroll=4", "training.steps=128", "checkpoint.every_s=1e-6")
+    run = cli.train(*echo, "agent.unroll=4", "training.steps=128", "checkpoint.every_s=1e-6")
     kept = sorted(path.name for path in (run.path / "checkpoints").iterdir())
     assert kept == [f"step-{steps:012d}" for steps in (64, 96, 128)]
 
 
-def test_a_time_limit_ends_a_run(shell):
-    summary = shell.train("training={steps:null,target_return:null,seconds:2}").summary
-    assert summary["stop_reason"] == "seconds" and summary["seconds"] >= 2
+def test_a_time_limit_ends_a_run(cli):
+    summary = cli.train("training={steps:null,target_return:null,seconds:0.3}").summary
+    assert summary["stop_reason"] == "seconds" and summary["seconds"] >= 0.3
 
 
 def test_a_terminal_gets_a_live_bar(shell):

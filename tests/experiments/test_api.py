@@ -1,0 +1,27 @@
+"""Training from a script."""
+
+import sys
+
+SCRIPT = """
+import gymnasium as gym, numpy as np
+from rollcast.experiments import load_policy, train
+
+class Mirror(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(3, start=1)
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = int(self.np_random.integers(1, 4))
+        return self.shown, {}
+    def step(self, action):
+        return 1, float(action == self.shown), True, False, {}
+
+first = train("training.steps=64", {"agent": {"unroll": np.int64(8)}}, environment=Mirror)
+run = train("training.steps=3000", "agent.lr=0.01", environment=Mirror, seed=1)
+assert first.path != run.path and run.summary["steps"] == 3072
+print("chose", load_policy(run).predict([1, 2, 3], deterministic=True)[0])
+assert train("training.steps=256", "layout.ranks=2").summary["ranks"] == 2
+"""
+
+
+def test_a_script_trains_an_environment_of_its_own(shell):
+    assert "chose [1 2 3]" in shell.run(sys.executable, "-c", SCRIPT)
