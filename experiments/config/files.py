@@ -54,7 +54,7 @@ def expand_files(typed: Settings) -> Settings:
 
 
 def _merge(base: Settings, overrides: Settings) -> Settings:
-    """Put `overrides` on top. If they choose another agent or environment, drop the old one's."""
+    """Put `overrides` on top. If they choose another preset, drop the old one's settings."""
     dropped: tuple[str, ...] = ()
     environment = (
         base.get("environment") or base.get("environment.id") or base.get("environment.servers")
@@ -64,6 +64,8 @@ def _merge(base: Settings, overrides: Settings) -> Settings:
     agent = base.get("agent", base.get("agent.name"))
     if agent and overrides.get("agent", agent) != agent:
         dropped += ("agent.",)
+    if "executor" in overrides:
+        dropped += ("executor.type",)
     return {key: value for key, value in base.items() if not key.startswith(dropped)} | overrides
 
 

@@ -130,3 +130,10 @@ def test_a_run_reads_each_file_once_and_merges_its_settings_once(cli, monkeypatc
     monkeypatch.setattr(resolve, "apply", spies[2])
     cli.train("agent=mine.yaml", "layout.mapping=mapping.json", "training.steps=1")
     assert [spy.call_count for spy in spies] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("executor", ["debug", "slurm", "noop"])
+def test_a_repeated_run_takes_the_executor_that_is_typed(tmp_path, executor):
+    RunFolder(tmp_path).write_config(make_config({"executor.cpus": 3}))
+    repeated = make_config({"config_path": str(tmp_path), "executor": executor}).executor
+    assert (repeated.type, repeated.cpus) == (executor, 3)
