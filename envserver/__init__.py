@@ -1,4 +1,4 @@
-"""Hosts groups of environments, and is their client. Never imports torch."""
+"""Makes, serves and steps groups of environments. Nothing here imports torch."""
 
 from typing import TYPE_CHECKING
 

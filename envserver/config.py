@@ -1,4 +1,4 @@
-"""The `environment` section."""
+"""The `environment` section of the configuration."""
 
 from typing import Annotated, Any, Literal
 
@@ -32,7 +32,7 @@ class EnvironmentConfig(Section):
     """Without `group_size`, groups are as large as divides evenly, up to this."""
     servers: Annotated[OneOrMore[str], Trait.AFFECTS_SIZES, Trait.MAY_CHANGE_ON_RESUME] = []
     connect_timeout_s: Annotated[PositiveFloat | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """None leaves it to `patience_s`."""
+    """None means 5 seconds, or 10 minutes under Slurm."""
     step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
         default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S
     )
@@ -53,7 +53,7 @@ class EnvironmentConfig(Section):
 
     @property
     def patience_s(self) -> float:
-        """A scheduler may start the servers much later than the run."""
+        """How long to wait for a server. Slurm may start the servers much later than the run."""
         return self.connect_timeout_s or (SLURM_PATIENCE_S if under_slurm() else 5.0)
 
     @property

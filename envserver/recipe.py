@@ -1,4 +1,4 @@
-"""How to make an environment. Only whoever starts a server writes one: it is never received."""
+"""How to make an environment. A recipe names code to run, so it is never read from a socket."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +8,8 @@ import gymnasium as gym
 
 @dataclass(frozen=True)
 class Recipe:
+    """An environment's id, arguments and wrappers, and how to run a group of them."""
+
     id: str
     """A Gymnasium id, `module:Id`, `module:Class` or `file.py:make_env`."""
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -21,8 +23,9 @@ class Recipe:
 
     @property
     def customized(self) -> bool:
+        """Whether the environment differs from the one that its id alone would give."""
         return bool(self.kwargs or self.wrappers or self.max_episode_steps)
 
-    def limit(self, env: gym.Env) -> gym.Env:
+    def with_time_limit(self, env: gym.Env) -> gym.Env:
         steps = self.max_episode_steps
         return gym.wrappers.TimeLimit(env, steps) if steps else env

@@ -16,15 +16,16 @@ class Corridor(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self._place = self._steps = 0
+        self._position = 0
+        self._steps = 0
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict]:
-        self._place = max(0, self._place + (1 if action else -1))
+        self._position = max(0, self._position + (1 if action else -1))
         self._steps += 1
-        terminated = self._place == self._length
+        terminated = self._position == self._length
         truncated = self._steps == 100
         return self._observe(), -1.0, terminated, truncated, {}
 
     def _observe(self) -> np.ndarray:
-        return np.array([self._place / self._length], np.float32)
+        return np.array([self._position / self._length], np.float32)

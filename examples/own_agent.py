@@ -17,6 +17,8 @@ class QTableConfig(AgentConfig):
 
 
 class QTable(Agent):
+    """Ties the policy, which runs in the actors, to the learner, which runs on each rank."""
+
     Config = QTableConfig
 
     @classmethod
@@ -32,15 +34,18 @@ class QTable(Agent):
 
 
 class TablePolicy(Policy):
+    """Acts epsilon-greedily."""
+
     def __init__(self, table, epsilon):
         self.table = table
         self.epsilon = epsilon
 
     def act(self, observation, context):
-        action = self.table[observation[0][:, -1]].argmax(axis=1)
-        if context.rng:
-            anything = context.rng.integers(self.table.shape[1], size=len(action))
-            action = np.where(context.rng.random(len(action)) < self.epsilon, anything, action)
+        state = observation[0][:, -1]  # the only leaf of the observation, and its latest frame
+        action = self.table[state].argmax(axis=1)
+        if context.rng:  # None in a deterministic test
+            random_action = context.rng.integers(self.table.shape[1], size=len(action))
+            action = np.where(context.rng.random(len(action)) < self.epsilon, random_action, action)
         return (action,), {"action": action}
 
 
@@ -53,12 +58,14 @@ class TableLearner(Learner):
     def update(self, rollouts, steps):
         for rollout in rollouts:
             states = rollout.observations()[0][:, -1].reshape(rollout.age.shape)
-            after = states[1:].copy()
-            after[rollout.ended] = rollout.final_observations(rollout.ended)[0][:, -1]
-            future = self.config.gamma * ~rollout.terminated * self.table[after].max(axis=2)
+            next_states = states[1:].copy()
+            next_states[rollout.ended] = rollout.final_observations(rollout.ended)[0][:, -1]
+            bootstrap = (
+                self.config.gamma * ~rollout.terminated * self.table[next_states].max(axis=2)
+            )
             taken = states[:-1], rollout.recorded["action"]
-            self.table[taken] += self.config.lr * (rollout.reward + future - self.table[taken])
-        self.collective.average(self.table.ravel())
+            self.table[taken] += self.config.lr * (rollout.reward + bootstrap - self.table[taken])
+        self.collective.average(self.table.ravel())  # in place, across the ranks
         return {"train/largest_value": self.table.max()}
 
     def weights(self):

@@ -10,14 +10,14 @@ with RemoteEnv(sys.argv[1]) as env:
     env.reset(seed=0)
     window = pygame.display.set_mode((480, 630))
     clock = pygame.time.Clock()
-    total = 0
-    over = False
-    while not (over or pygame.event.get(pygame.QUIT)):
+    episode_return = 0
+    done = False
+    while not (done or pygame.event.get(pygame.QUIT)):
         _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-        total = total + reward
-        over = terminated or truncated
+        episode_return += reward
+        done = terminated or truncated
         frame = pygame.surfarray.make_surface(env.render().swapaxes(0, 1))
         window.blit(pygame.transform.scale(frame, window.get_size()), (0, 0))
         pygame.display.flip()
         clock.tick(120)
-print(f"return {total}")
+print(f"return {episode_return}")

@@ -11,12 +11,11 @@ from rollcast.envserver import RemoteVectorEnv
 
 
 class RemoteVecEnv(VecEnv):
-    """Stable-Baselines3 has a vector interface of its own, which resets within the step."""
+    """Adapts a RemoteVectorEnv to Stable-Baselines3's VecEnv, which resets within the step."""
 
     def __init__(self, addresses):
-        self.env = env = DictInfoToList(
-            RemoteVectorEnv(addresses, autoreset_mode=AutoresetMode.SAME_STEP)
-        )
+        env = RemoteVectorEnv(addresses, autoreset_mode=AutoresetMode.SAME_STEP)
+        self.env = DictInfoToList(env)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self):
@@ -52,6 +51,8 @@ class RemoteVecEnv(VecEnv):
     env_method = set_attr
 
 
+steps = int(sys.argv[1])
 env = VecMonitor(RemoteVecEnv(sys.argv[2:]))
-model = PPO("MlpPolicy", env, n_steps=128, seed=0, device="cpu", verbose=1).learn(int(sys.argv[1]))
+model = PPO("MlpPolicy", env, n_steps=128, seed=0, device="cpu", verbose=1)
+model.learn(steps)
 env.close()

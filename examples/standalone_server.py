@@ -25,7 +25,7 @@ import zmq
 
 
 class RefusalError(Exception):
-    """Its arguments are the code and the message."""
+    """A request that the server declines. The arguments are the error's code and its message."""
 
 
 def require(condition, code, message):
@@ -34,7 +34,7 @@ def require(condition, code, message):
 
 
 def make(name, kwargs):
-    """Take a gym id, `module:Id`, `module:Class` or `file.py:make_env`."""
+    """Make an environment from a gym id, `module:Id`, `module:Class` or `file.py:make_env`."""
     source, _, short = name.rpartition(":")
     names = {}
     if source.endswith(".py"):
@@ -48,6 +48,7 @@ def make(name, kwargs):
 
 
 def describe(space):
+    """Return a space as the protocol describes one."""
     kind = type(space).__name__
     if kind == "Discrete":
         return {
@@ -59,19 +60,22 @@ def describe(space):
         }
     if kind != "Box":
         sys.exit(f"This server takes Box and Discrete spaces, not {kind}. Wrap the environment.")
-    low, high = (
-        [None if np.isinf(x) else x for x in np.ravel(b).tolist()] for b in (space.low, space.high)
-    )
     return {
         "type": kind,
         "dtype": np.dtype(space.dtype).str,
         "shape": list(space.shape),
-        "low": low,
-        "high": high,
+        "low": describe_bound(space.low),
+        "high": describe_bound(space.high),
     }
 
 
+def describe_bound(bound):
+    return [None if np.isinf(x) else x for x in np.ravel(bound).tolist()]
+
+
 class Group:
+    """Environments that step together. `reset` and `step` return (kind, fields, arrays)."""
+
     def __init__(self, server, size, epoch):
         self.server = server
         self.size = size
@@ -93,17 +97,15 @@ class Group:
                 env.seed(seed)
         self.returns = [0.0] * self.size
         self.lengths = [0] * self.size
-        self.over = set()
-        first = self.stacked([np.array(env.reset()) for env in self.envs])
+        self.awaiting_reset = set()
+        first = self.to_batch([np.array(env.reset()) for env in self.envs])
         return "started", {"next_step": self.next_step}, {"observation.0": first}
 
     def step(self, header, arrays):
         actions = arrays["action.0"]
         space = self.server.actions
-        fits = (actions.dtype.str, list(actions.shape)) == (
-            space["dtype"],
-            [self.size, *space["shape"]],
-        )
+        shape = (self.size, *space["shape"])
+        fits = actions.dtype.str == space["dtype"] and actions.shape == shape
         require(
             fits and self.envs, "bad_request", "Reset first, and give actions of the action space."
         )
@@ -111,36 +113,45 @@ class Group:
         finals = []
         episodes = []
         for n, (env, action) in enumerate(zip(self.envs, actions)):
-            if n in self.over:
-                self.over.remove(n)
+            if n in self.awaiting_reset:
+                self.awaiting_reset.remove(n)
                 rows.append((np.array(env.reset()), 0.0, False, False))
                 continue
-            seen, reward, done, info = env.step(
+            observation, reward, done, info = env.step(
                 action.item() if space["type"] == "Discrete" else action.copy()
             )
-            self.returns[n] = self.returns[n] + float(reward)
-            self.lengths[n] = self.lengths[n] + 1
-            cut = bool(info.get("TimeLimit.truncated")) or (
-                not done and self.lengths[n] == self.server.limit
-            )
-            if done or cut:
+            self.returns[n] += float(reward)
+            self.lengths[n] += 1
+            at_limit = not done and self.lengths[n] == self.server.max_episode_steps
+            truncated = bool(info.get("TimeLimit.truncated")) or at_limit
+            if done or truncated:
                 episodes.append([n, self.returns[n], self.lengths[n]])
                 self.returns[n] = 0.0
                 self.lengths[n] = 0
                 if self.next_step:
-                    self.over.add(n)
+                    self.awaiting_reset.add(n)
                 else:
-                    finals.append(np.array(seen))
-                    seen = env.reset()
-            rows.append((np.array(seen), float(reward), bool(done) and not cut, cut))
-        seen, *columns = zip(*rows)
-        reply = dict(zip(("reward", "terminated", "truncated"), map(np.array, columns)))
+                    finals.append(np.array(observation))
+                    observation = env.reset()
+            rows.append(
+                (np.array(observation), float(reward), bool(done) and not truncated, truncated)
+            )
+        observations, rewards, terminations, truncations = zip(*rows)
+        reply = {
+            "reward": np.array(rewards),
+            "terminated": np.array(terminations),
+            "truncated": np.array(truncations),
+        }
         require(np.isfinite(reply["reward"]).all(), "failed", "A reward was not finite.")
         if finals:
-            reply["final_observation.0"] = self.stacked(finals)
-        return "stepped", {"episodes": episodes}, {"observation.0": self.stacked(seen), **reply}
+            reply["final_observation.0"] = self.to_batch(finals)
+        return (
+            "stepped",
+            {"episodes": episodes},
+            {"observation.0": self.to_batch(observations), **reply},
+        )
 
-    def stacked(self, observations):
+    def to_batch(self, observations):
         array = np.array(observations, self.server.observations["dtype"])
         require(np.isfinite(array).all(), "failed", "An observation was not finite.")
         return array
@@ -151,9 +162,11 @@ class Group:
 
 
 class Server:
-    def __init__(self, name, kwargs, limit, capacity):
+    """Holds the groups of one run at a time, and answers its requests."""
+
+    def __init__(self, name, kwargs, max_episode_steps, capacity):
         self.make = lambda: make(name, kwargs)
-        self.limit = limit
+        self.max_episode_steps = max_episode_steps
         self.capacity = capacity
         env = self.make()
         self.observations = describe(env.observation_space)
@@ -167,39 +180,36 @@ class Server:
             "customized": True,
         }
         self.run = None
-        self.heard = 0.0
+        self.last_heard = 0.0
         self.groups = {}
 
     def answer(self, header, arrays):
+        """Return the reply to a request, as (kind, fields, arrays)."""
         kind = header["kind"]
         if kind == "hello":
-            return (
-                "welcome",
-                {"description": self.description, "capacity": self.capacity, "workers": 1},
-                {},
-            )
+            fields = {"description": self.description, "capacity": self.capacity, "workers": 1}
+            return "welcome", fields, {}
         if kind == "release":
             if header["run"] == self.run:
-                self.hand_to(None)
+                self.switch_run(None)
             return "released", {}, {}
         if kind in ("hold", "open"):
             if header["run"] != self.run:
                 require(
-                    not self.run or time.monotonic() > self.heard + 3,
+                    not self.run or time.monotonic() > self.last_heard + 3,
                     "busy",
                     "Another run holds this server.",
                 )
-                self.hand_to(header["run"])
-            self.heard = time.monotonic()
-            return (
-                self.open(header["group"], header["epoch"], header["size"])
-                if kind == "open"
-                else ("held", {}, {})
-            )
+                self.switch_run(header["run"])
+            self.last_heard = time.monotonic()
+            if kind == "hold":
+                return "held", {}, {}
+            return self.open(header["group"], header["epoch"], header["size"])
         require(kind in ("reset", "step"), "bad_request", f"This server does not take {kind}.")
-        return self.advance(header, arrays)
+        return self.reset_or_step(header, arrays)
 
-    def hand_to(self, run):
+    def switch_run(self, run):
+        """Close the current run's groups, and give the hold to `run`, which may be None."""
         for group in self.groups.values():
             group.close()
         self.run = run
@@ -218,7 +228,8 @@ class Server:
                 old.close()
         return "opened", {}, {}
 
-    def advance(self, header, arrays):
+    def reset_or_step(self, header, arrays):
+        """Carry out the request with the next `seq`. A repeated `seq` gets the last reply again."""
         group = self.groups.get(header["group"]) if header["run"] == self.run else None
         require(group and header["epoch"] <= group.epoch, "not_open", "Open the group first.")
         require(header["epoch"] == group.epoch, "old_epoch", "The group has moved on.")
@@ -231,13 +242,13 @@ class Server:
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             group.seq = header["seq"]
-            self.heard = time.monotonic()
+            self.last_heard = time.monotonic()
             group.reply[1]["seconds"] = time.perf_counter() - began
         return group.reply
 
 
 def handle(server, frames):
-    """Return the frames of the reply."""
+    """Return the frames of the reply to a request's frames. Any failure becomes an error reply."""
     request = 0
     code = "bad_request"
     try:
@@ -265,12 +276,14 @@ def handle(server, frames):
     return [b"\x01", header, *(array.tobytes() for array in arrays.values())]
 
 
-def leave_with_parent(address):
-    """Whoever supervises this writes a byte to stop it, or dies and so closes the pipe."""
+def exit_with_parent(address):
+    """Wait until the parent writes a byte to standard input or dies, and then kill this process."""
     if not os.read(0, 1):
         shutil.rmtree(os.path.dirname(address[len("ipc://") :]), ignore_errors=True)
-    leads = os.getpgrp() == os.getpid()  # if so, the group is what the simulator has started
-    (os.killpg if leads else os.kill)(os.getpid(), signal.SIGKILL)
+    if os.getpgrp() == os.getpid():  # the process group then holds whatever the simulator started
+        os.killpg(os.getpid(), signal.SIGKILL)
+    else:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def main():
@@ -287,7 +300,7 @@ def main():
             "--bind must be ipc://PATH or tcp://127.0.0.1:PORT. Use an SSH tunnel to go further."
         )
     if options.supervised:
-        threading.Thread(target=leave_with_parent, args=[options.bind], daemon=True).start()
+        threading.Thread(target=exit_with_parent, args=[options.bind], daemon=True).start()
         for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm's warnings are for the run
             signal.signal(number, signal.SIG_IGN)
     sys.path[0] = os.getcwd()

@@ -42,7 +42,7 @@ class Address:
 
     @property
     def is_private(self) -> bool:
-        """Whether only this machine can reach it."""
+        """Whether the address is loopback or ipc, so that only this machine can reach it."""
         try:
             return bool(self.path) or ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
@@ -50,25 +50,27 @@ class Address:
 
     @property
     def from_outside(self) -> "Address":
-        """What another machine would connect to, to reach what is bound here."""
-        everywhere = self.host in ("*", "0.0.0.0", "[::]")
-        return Address(socket.gethostname(), self.port) if everywhere else self
+        """The address that another machine connects to: a wildcard host becomes the host name."""
+        is_wildcard = self.host in ("*", "0.0.0.0", "[::]")
+        return Address(socket.gethostname(), self.port) if is_wildcard else self
 
     def __str__(self) -> str:
         return f"ipc://{self.path}" if self.path else f"tcp://{self.host}:{self.port or '*'}"
 
 
 def parse_ports(text: str) -> range:
-    """Read `FIRST-LAST`, or one port."""
-    match = re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", text, re.A)
-    if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) <= 65535:
-        raise RollcastError(f"{text!r} is no range of ports. Write FIRST-LAST, such as 5556-5587.")
-    return range(int(match[1]), int(match[2] or match[1]) + 1)
+    """Parse `FIRST-LAST`, or a single port."""
+    if match := re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", text, re.A):
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if 0 < first <= last <= 65535:
+            return range(first, last + 1)
+    raise RollcastError(f"{text!r} is no range of ports. Write FIRST-LAST, such as 5556-5587.")
 
 
 @contextmanager
 def ipc_folder(inside: str | None = None) -> Iterator[Path]:
-    """A folder for socket files that only this user can enter, removed afterwards."""
+    """Make a temporary folder for socket files, which only this user can enter."""
     short_enough = len(tempfile.gettempdir().encode()) <= _MAX_FOLDER_BYTES
     inside = inside or (None if short_enough else "/tmp")
     folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=inside))

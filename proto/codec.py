@@ -1,7 +1,7 @@
-"""Messages to frames and back: a version byte, a msgpack header, then one frame per array.
+"""Encodes a message as frames: a version byte, a msgpack header, then one frame per array.
 
-Arrays are views of frames that have already arrived, made only after their sizes and dtypes
-check out, so a header cannot make its reader allocate. Nothing is pickled.
+Decoded arrays are views of the received frames, made only after their sizes and dtypes have been
+checked, so a header cannot make its reader allocate memory. Nothing is pickled.
 """
 
 import math
@@ -35,11 +35,14 @@ class ProtocolError(RollcastError):
 
 
 class Message(NamedTuple):
+    """A request or a reply: its kind, its msgpack fields and its named arrays."""
+
     kind: str
     fields: Mapping[str, Any] = {}
     arrays: Mapping[str, np.ndarray] = {}
 
     def field(self, name: str, kind: type[T]) -> T:
+        """Return a field. Raise ProtocolError if it is missing or not exactly of type `kind`."""
         value = self.fields.get(name)
         if type(value) is not kind:
             raise ProtocolError(
@@ -49,6 +52,7 @@ class Message(NamedTuple):
         return value
 
     def array(self, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+        """Return an array. Raise ProtocolError if it is missing or has another dtype or shape."""
         array = self.arrays.get(name)
         if array is None or array.dtype != dtype or array.shape != shape:
             found = "it has none" if array is None else f"not {array.dtype} {array.shape}"
@@ -59,7 +63,7 @@ class Message(NamedTuple):
 
 
 def encode(message: Message, request_id: int = 0) -> list[Any]:
-    """Return the frames, as objects that offer their bytes."""
+    """Return the message's frames, each as bytes or a contiguous array."""
     specs = []
     buffers: list[Any] = []
     for name, array in message.arrays.items():
@@ -101,11 +105,11 @@ def decode(frames: Sequence[bytes]) -> Message:
             f"`arrays` must list the {len(frames) - 2} frames after the header, "
             f"up to a limit of {MAX_ARRAYS}."
         )
-    return Message(header.pop("kind"), header, dict(map(view, specs, frames[2:])))
+    return Message(header.pop("kind"), header, dict(map(array_from_frame, specs, frames[2:])))
 
 
 def is_shape(shape: Any) -> bool:
-    """Whether NumPy can make an array of this shape, given the bytes."""
+    """Return whether `shape` is a list of sizes that is within the protocol's limits."""
     if type(shape) is not list or len(shape) > MAX_DIMENSIONS:
         return False
     elements = 1
@@ -116,7 +120,8 @@ def is_shape(shape: Any) -> bool:
     return elements <= MAX_ARRAY_BYTES
 
 
-def view(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
+def array_from_frame(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
+    """Check a `[name, dtype, shape]` entry against its frame. Return the name and a view."""
     if type(spec) is not list or len(spec) != 3 or type(spec[0]) is not str:
         raise ProtocolError(f"An array is listed as [name, dtype, shape], not {spec!r:.100}.")
     name, dtype_name, shape = spec
@@ -132,12 +137,12 @@ def view(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Name a set of arrays so that it can share a message or a file with others."""
+    """Put `prefix.` before each name, so that the arrays can share a message or a file."""
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
 def under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Undo `prefixed`."""
+    """Return the arrays whose names start with `prefix.`, without it. This undoes `prefixed`."""
     start = f"{prefix}."
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
 

@@ -1,7 +1,8 @@
-"""Requests with ids and deadlines, written so that many can wait at once on one thread.
+"""A client's requests, with ids and deadlines. Many can wait for replies at once on one thread.
 
-A `Waiting` is a generator that yields the socket that it waits on, or None to give others a turn.
-Whoever drives it resumes it when that socket is readable, and at least every `TICK_S`.
+A `Waiting` is a coroutine, written as a generator: it yields the socket that it waits on, or None
+to give others a turn. Its driver resumes it when that socket is readable, and at least every
+`TICK_S`.
 """
 
 import struct
@@ -16,12 +17,18 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
-from rollcast.proto.sockets import RefusalError, new_socket, receive_frames, send_frames, suit
+from rollcast.proto.sockets import (
+    RefusalError,
+    configure_for_address,
+    new_socket,
+    receive_frames,
+    send_frames,
+)
 from rollcast.runtime.errors import RollcastError
 
 TICK_S = 0.1
-_REFUSALS = 3
-"""Failed handshakes in a row that mean a wrong key, and not a link that has just dropped."""
+_MAX_FAILED_HANDSHAKES = 3
+"""This many failed handshakes in a row mean a wrong key. Fewer may be a dropped link."""
 
 T = TypeVar("T")
 Waiting: TypeAlias = Generator[zmq.Socket | None, None, T]
@@ -32,11 +39,16 @@ class NoReplyError(RollcastError):
 
 
 class Connection:
-    """One peer, asked one thing at a time. It uses the key beyond loopback, or if asked for it."""
+    """A connection to one peer, with one request in flight at a time.
+
+    It uses the cluster key for any address beyond loopback, and on loopback if the peer requires
+    it.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._last_id = self._refusals = 0
+        self._last_id = 0
+        self._failed_handshakes = 0
         self._connect(None if address.is_private or is_insecure() else load_key())
 
     def send(self, message: Message) -> None:
@@ -48,17 +60,21 @@ class Connection:
         return None if frames is None else decode(frames)
 
     def ask(self, message: Message, timeout_s: float, patient: bool = False) -> Waiting[Message]:
-        """If `patient`, the deadline is only for connecting, and a busy peer may take longer."""
+        """Send a request and return its reply. Raise RefusalError or NoReplyError on failure.
+
+        If `patient`, the time-out applies only to connecting, and a busy peer may take longer.
+        """
         self.send(message)
         deadline = time.monotonic() + timeout_s
         while True:
-            yield (socket := self.socket)
+            socket = self.socket
+            yield socket
             reply = self.receive()
             if reply is None:
                 self.check()
-                if self.socket is not socket:
+                if self.socket is not socket:  # reconnected, which dropped the request
                     self.send(message)
-                elif time.monotonic() > deadline and not (patient and self._greeted):
+                elif time.monotonic() > deadline and not (patient and self._connected):
                     raise NoReplyError(f"{self.address} did not answer in {timeout_s:g} s.")
             # An error has id 0 if the peer could not read the request at all.
             elif reply.kind == "error" and reply.fields["id"] in (0, self._last_id):
@@ -68,14 +84,14 @@ class Connection:
                 return reply
 
     def check(self) -> None:
-        """Raise if the peer has gone. After a failed handshake, `socket` is a new one."""
+        """Raise NoReplyError if the peer has gone. After a failed handshake, replace `socket`."""
         while self._events.poll(0):
             (event,) = struct.unpack_from("=H", self._events.recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._greeted = True
-                self._refusals = 0
-            elif self._greeted:
-                self._greeted = False
+                self._connected = True
+                self._failed_handshakes = 0
+            elif self._connected:
+                self._connected = False
                 raise NoReplyError(f"The connection to {self.address} was lost.")
             else:
                 key = self._key_to_try()
@@ -92,8 +108,8 @@ class Connection:
     def _connect(self, key: Key | None) -> None:
         self.socket = new_socket(zmq.DEALER)
         self._key = key
-        self._greeted = False
-        suit(self.socket, self.address)
+        self._connected = False
+        configure_for_address(self.socket, self.address)
         self.socket.sndhwm = 0  # credits bound the queue, and nothing may be dropped
         if key:
             self.socket.curve_serverkey = self.socket.curve_publickey = key.public
@@ -111,8 +127,11 @@ class Connection:
             ) from None
 
     def _key_to_try(self) -> Key | None:
-        """Work out why a handshake failed. ZeroMQ itself does not always say."""
-        wanted = _mechanism_at(self.address)
+        """Return the key to retry a failed handshake with, or raise BadKeyError if none will do.
+
+        ZeroMQ does not always say why a handshake failed, so this reads the peer's greeting.
+        """
+        wanted = _security_mechanism_at(self.address)
         path = key_path()
         if wanted == b"NULL" and self._key:
             raise BadKeyError(
@@ -126,8 +145,8 @@ class Connection:
                 f"{self.address} needs a key, and there is none at {path}. Copy the file that "
                 "`rollcast keygen` made for it to there, or name that file in ROLLCAST_KEY."
             )
-        self._refusals += key == self._key
-        if self._refusals >= _REFUSALS:
+        self._failed_handshakes += key == self._key
+        if self._failed_handshakes >= _MAX_FAILED_HANDSHAKES:
             raise BadKeyError(
                 f"{self.address} refused the key in {path}. Both ends need the same key: copy "
                 "that machine's file here."
@@ -135,8 +154,8 @@ class Connection:
         return key
 
 
-def _mechanism_at(address: Address) -> bytes | None:
-    """Return the security that a listener names in its ZMTP 3 greeting, if it gives one."""
+def _security_mechanism_at(address: Address) -> bytes | None:
+    """Return the mechanism, NULL or CURVE, in a listener's ZMTP 3 greeting, or None without one."""
     if address.host:
         with (
             suppress(OSError),
@@ -148,30 +167,30 @@ def _mechanism_at(address: Address) -> bytes | None:
     return None
 
 
-def wait_for_all(waitings: Sequence[Waiting[T]]) -> list[T]:
-    """Drive them side by side."""
-    awaited: dict[int, zmq.Socket | None] = dict.fromkeys(range(len(waitings)))
+def wait_for_all(coroutines: Sequence[Waiting[T]]) -> list[T]:
+    """Run the coroutines concurrently on this thread, and return their results in order."""
+    awaited: dict[int, zmq.Socket | None] = dict.fromkeys(range(len(coroutines)))
     results: dict[int, T] = {}
     while awaited:
         sockets = [(socket, int(zmq.POLLIN)) for socket in awaited.values() if socket]
-        readable = (
-            dict(zmq.zmq_poll(sockets, int(TICK_S * 1000))) if len(sockets) == len(awaited) else {}
-        )
+        readable = {}
+        if len(sockets) == len(awaited):  # otherwise one of them can run now
+            readable = dict(zmq.zmq_poll(sockets, int(TICK_S * 1000)))
         for number, socket in list(awaited.items()):
             if not readable or socket in readable:
                 try:
-                    awaited[number] = next(waitings[number])
+                    awaited[number] = next(coroutines[number])
                 except StopIteration as done:
                     del awaited[number]
                     results[number] = done.value
-    return [results[number] for number in range(len(waitings))]
+    return [results[number] for number in range(len(coroutines))]
 
 
-def wait_for(waiting: Waiting[T]) -> T:
-    """Drive one `Waiting` to its result."""
+def wait_for(coroutine: Waiting[T]) -> T:
+    """Run one coroutine to its end, and return its result."""
     try:
         while True:
-            if (socket := next(waiting)) is not None:
+            if (socket := next(coroutine)) is not None:
                 socket.poll(int(TICK_S * 1000))
     except StopIteration as done:
         return done.value

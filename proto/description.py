@@ -24,6 +24,8 @@ MAX_STACK = 256
 
 @dataclass(frozen=True)
 class Description:
+    """An environment's spaces and properties, as servers send and checkpoints store them."""
+
     name: str
     observation_space: Space
     """The space of one frame."""
@@ -35,20 +37,21 @@ class Description:
     customized: bool = False
     """Whether arguments or wrappers make it differ from what its name alone gives."""
     masked: bool = False
-    """Whether `info["action_mask"]` follows the observation's own leaves, as one more."""
+    """Whether `info["action_mask"]` is appended to the observation's leaves."""
     fps: float = 30.0
-    """The rendered frames that make a second of film."""
+    """The frame rate of a video of its rendered frames."""
     task_sets: dict[str, int] = field(default_factory=dict)
-    """How many tasks each has."""
+    """The number of tasks in each task set, by name."""
 
     @cached_property
     def observation_leaves(self) -> list[Any]:
+        """The space of each array in an observation, including any appended action mask."""
         mask = [spaces.MultiBinary(mask_size(self.action_space))] if self.masked else []
         return leaf_spaces(self.observation_space) + mask
 
     @cached_property
     def mask_leaf(self) -> int | None:
-        """Which leaf says what actions are allowed, if one does."""
+        """The index of the observation leaf that holds the action mask, or None."""
         leaf = leaf_under(self.observation_space, MASK_KEY)
         if leaf is not None and mask_size(self.action_space):
             return leaf
@@ -60,15 +63,16 @@ class Description:
 
     @property
     def stacked_space(self) -> Space:
-        """What a policy sees."""
+        """The space of a stack of frames, which is what a policy sees."""
         space = self.observation_space
         return space if self.stack == 1 else batch_space(space, self.stack)
 
     @property
     def interface(self) -> tuple[Any, ...]:
-        """Equal for two environments that one policy can play."""
-        both = space_to_data(self.observation_space), space_to_data(self.action_space)
-        return *both, self.stack, self.masked
+        """A value that is equal for two environments if one policy can play both."""
+        observations = space_to_data(self.observation_space)
+        actions = space_to_data(self.action_space)
+        return observations, actions, self.stack, self.masked
 
     def __str__(self) -> str:
         stacked = f" stacked {self.stack} deep" if self.stack > 1 else ""

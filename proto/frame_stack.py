@@ -16,5 +16,5 @@ def stack_frames(
 
 
 def push_frame(stacks: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """Return what `stacks` become when their episodes go on to `frame`."""
+    """Return the [N, depth, ...] stacks with their oldest frame dropped and `frame` appended."""
     return np.concatenate([stacks[:, 1:], frame[:, None]], axis=1)

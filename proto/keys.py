@@ -15,40 +15,40 @@ from zmq.utils import z85
 from rollcast.runtime.errors import RollcastError
 
 _LABEL = "rollcast-key-1"
-_INSECURE = "ROLLCAST_INSECURE"
-_MOST_BYTES = 4096
+_INSECURE_VARIABLE = "ROLLCAST_INSECURE"
+_MAX_FILE_BYTES = 4096
 
 
 class BadKeyError(RollcastError):
-    """A key that is missing or wrong, which no amount of waiting will cure."""
+    """The key is missing or wrong, so retrying will not help."""
 
 
 class Key(NamedTuple):
-    """Both halves are in Z85, as ZeroMQ takes them."""
+    """A CURVE key pair, with both halves in the Z85 encoding that ZeroMQ takes."""
 
     public: bytes
     secret: bytes
 
 
 def key_path() -> Path:
-    usual = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rollcast", "key")
-    return Path(os.environ.get("ROLLCAST_KEY") or usual).expanduser()
+    default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rollcast", "key")
+    return Path(os.environ.get("ROLLCAST_KEY") or default).expanduser()
 
 
 def allow_insecure() -> None:
-    """Do without the key, here and in every process that this one starts."""
-    os.environ[_INSECURE] = "1"
+    """Turn the key off, in this process and in every process that it starts."""
+    os.environ[_INSECURE_VARIABLE] = "1"
 
 
 def is_insecure() -> bool:
-    return os.environ.get(_INSECURE) == "1"
+    return os.environ.get(_INSECURE_VARIABLE) == "1"
 
 
 def make_key(path: Path) -> bool:
-    """Return whether it was made. A key that is there is kept, even if made a moment ago."""
+    """Write a new key and return True. Return False if one exists, even from a concurrent call."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # for its owner alone
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # its mode is 0600
             print(_LABEL, secrets.token_hex(32), file=draft, flush=True)
             os.link(draft.name, path)
     except OSError as error:
@@ -61,11 +61,12 @@ def make_key(path: Path) -> bool:
 
 
 def load_key() -> Key | None:
+    """Read the key at `key_path()`, or return None if there is no such file."""
     path = key_path()
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             found = re.fullmatch(
-                rf"\s*{_LABEL}\s+([0-9a-f]{{64}})\s*", file.read(_MOST_BYTES), re.I
+                rf"\s*{_LABEL}\s+([0-9a-f]{{64}})\s*", file.read(_MAX_FILE_BYTES), re.I
             )
     except FileNotFoundError:
         return None
@@ -77,11 +78,11 @@ def load_key() -> Key | None:
             "Copy it again, or move it away and run `rollcast keygen`."
         )
     if path.stat().st_mode & 0o077:
-        _warn_of_mode(path)
+        _warn_readable_by_others(path)
     secret = z85.encode(bytes.fromhex(found[1]))
     return Key(zmq.curve_public(secret), secret)
 
 
 @cache
-def _warn_of_mode(path: Path) -> None:
+def _warn_readable_by_others(path: Path) -> None:
     print(f"warning: Other users can read the key. Run `chmod 600 {path}`.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Any `info` or `options` as data that msgpack can carry, and back."""
+"""Converts an `info` or `options` value to plain data that msgpack can carry, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,56 +6,62 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from rollcast.proto.codec import DTYPES, ProtocolError, view
+from rollcast.proto.codec import DTYPES, ProtocolError, array_from_frame
 
-_ARRAY = 1
-_AS_THEY_ARE = {type(None), bool, float, str, bytes}
-_UNNESTED = _AS_THEY_ARE | {int}
-_WHOLE = range(-(2**63), 2**64)
-_DEEPEST = 32
+_ARRAY_EXTENSION = 1
+_PLAIN_TYPES = {type(None), bool, float, str, bytes}
+_SCALAR_TYPES = _PLAIN_TYPES | {int}
+_MSGPACK_INTS = range(-(2**63), 2**64)
+_MAX_DEPTH = 32
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
-    """Tuples become lists, keys become text, and what has no plain form becomes its `repr`."""
+    """Return `value` as data that msgpack can carry.
+
+    Tuples become lists, keys become strings, arrays become a msgpack extension, and any other
+    object becomes its `repr`.
+    """
     if type(value) is dict and _is_flat(value):
         return value
     if isinstance(value, np.generic):
         value = value.item()
-    if type(value) in _AS_THEY_ARE or (isinstance(value, int) and int(value) in _WHOLE):
+    if type(value) in _PLAIN_TYPES or (isinstance(value, int) and int(value) in _MSGPACK_INTS):
         return value
     if isinstance(value, np.ndarray) and value.dtype.str in DTYPES:
         return msgpack.ExtType(
-            _ARRAY, msgpack.packb([value.dtype.str, value.shape, value.tobytes()])
+            _ARRAY_EXTENSION, msgpack.packb([value.dtype.str, value.shape, value.tobytes()])
         )
-    if depth < _DEEPEST and isinstance(value, Mapping):
+    if depth < _MAX_DEPTH and isinstance(value, Mapping):
         return {str(key): to_plain(part, depth + 1) for key, part in value.items()}
-    if depth < _DEEPEST and isinstance(value, list | tuple):
+    if depth < _MAX_DEPTH and isinstance(value, list | tuple):
         return [to_plain(part, depth + 1) for part in value]
     return repr(value)
 
 
 def _is_flat(value: dict) -> bool:
-    """Most `info`s are, and need no walk."""
+    """Return whether a dict is already plain and holds only scalars, as most `info`s do."""
     for key, part in value.items():
         kind = type(part)
-        if type(key) is not str or not (kind in _AS_THEY_ARE or (kind is int and part in _WHOLE)):
+        is_scalar = kind in _PLAIN_TYPES or (kind is int and part in _MSGPACK_INTS)
+        if type(key) is not str or not is_scalar:
             return False
     return True
 
 
 def from_plain(value: Any, depth: int = 0) -> Any:
-    if depth > _DEEPEST:
-        raise ProtocolError(f"An `info` or `options` may be nested {_DEEPEST} deep at most.")
+    """Restore the arrays in a value that `to_plain` made."""
+    if depth > _MAX_DEPTH:
+        raise ProtocolError(f"An `info` or `options` may be nested {_MAX_DEPTH} deep at most.")
     if type(value) is dict:
-        if _UNNESTED.issuperset(map(type, value.values())):
+        if _SCALAR_TYPES.issuperset(map(type, value.values())):
             return value
         return {key: from_plain(part, depth + 1) for key, part in value.items()}
     if type(value) is list:
         return [from_plain(part, depth + 1) for part in value]
-    if type(value) is not msgpack.ExtType or value.code != _ARRAY:
+    if type(value) is not msgpack.ExtType or value.code != _ARRAY_EXTENSION:
         return value
     try:
         dtype, shape, data = msgpack.unpackb(value.data)
-        return view(["a value", dtype, shape], data)[1].copy()
+        return array_from_frame(["a value", dtype, shape], data)[1].copy()
     except (ValueError, TypeError, msgpack.UnpackException):
         raise ProtocolError("An array in a field must be [dtype, shape, bytes].") from None

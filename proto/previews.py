@@ -1,4 +1,4 @@
-"""What a viewer is shown of an environment, and that as a message."""
+"""The pictures of environments that a viewer is shown, and their `looked` message."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,17 +12,20 @@ MAX_PREVIEWS = 64
 
 
 class Preview(NamedTuple):
+    """Pictures of one environment, with the progress of its current episode."""
+
     frames: list[np.ndarray]
     """Oldest first: pictures or, on the wire, one JPEG's bytes."""
     rendered: bool
-    """Otherwise it is a drawing of the observation."""
+    """Whether the frames come from `render`. If not, they are drawn from the observation."""
     length: int
+    """The episode's steps so far."""
     total: float
-    """The episode's steps and raw return so far."""
+    """The episode's raw return so far."""
 
 
 def previews_to_message(previews: Sequence[Preview], **fields: object) -> Message:
-    rows = [preview[1:] for preview in previews]
+    rows = [(preview.rendered, preview.length, preview.total) for preview in previews]
     jpegs = numbered("jpeg", [preview.frames[-1] for preview in previews])
     return Message("looked", {"sights": rows, **fields}, jpegs)
 

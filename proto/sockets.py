@@ -1,6 +1,6 @@
 """ZeroMQ sockets that carry messages. Every socket in Rollcast is made here."""
 
-import socket as system
+import socket as os_socket
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ from rollcast.runtime.machine import allow_many_files, batch_scheduled_threads
 # Plain integers, since combining pyzmq's enums costs more than sending a small frame.
 _MORE = int(zmq.SNDMORE)
 _NO_WAIT = int(zmq.DONTWAIT)
-_send = zmq.backend.Socket.send  # without pyzmq's wrapper in Python, which costs as much again
+_send = zmq.backend.Socket.send  # skips pyzmq's Python wrapper, which doubles the cost
 _HEARTBEAT_MS = 2_000
 _HEARTBEAT_TIMEOUT_MS = 15_000
 
@@ -35,12 +35,15 @@ class RefusalError(RollcastError):
 
 @cache
 def _context() -> zmq.Context:
-    """A group takes three sockets, so the usual limits would stop at a few hundred groups."""
+    """Return the process's ZeroMQ context, with its limits on sockets and files raised.
+
+    A group takes three sockets, so the default limits would allow only a few hundred groups.
+    """
     allow_many_files()
     context: zmq.Context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
-    # ZeroMQ's thread starts with the first socket. If it cut in on whoever had just handed it a
-    # message, the two would chase each other from core to core, which costs more than the message.
+    # ZeroMQ's thread starts with the first socket. If it preempted the thread that had just given
+    # it a message, the two would keep moving between cores, which costs more than the message.
     with batch_scheduled_threads():
         context.socket(zmq.PAIR).close()
     return context
@@ -53,18 +56,18 @@ def new_socket(kind: int, context: zmq.Context | None = None) -> zmq.Socket:
     return socket
 
 
-def suit(socket: zmq.Socket, address: Address) -> None:
+def configure_for_address(socket: zmq.Socket, address: Address) -> None:
     """Set the options for an address that is about to be bound or connected to."""
     socket.ipv6 = address.host.startswith("[")
-    # ZeroMQ's own thread answers these, so a slow step is never taken for a dead peer.
+    # ZeroMQ's own thread answers heartbeats, so a slow step is never taken for a dead peer.
     socket.heartbeat_ivl = 0 if address.path else _HEARTBEAT_MS
     socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
-    # Or, after a long cut, the system would by then be retrying only every few minutes.
+    # Without this, after a long outage the kernel would retry only every few minutes.
     socket.connect_timeout = _HEARTBEAT_MS
 
 
 def send_frames(socket: zmq.Socket, frames: Sequence[Any]) -> bool:
-    """Never block. Return False, having dropped them, if the peer has gone or stopped reading."""
+    """Send without blocking. If the peer has gone or stopped reading, drop it and return False."""
     try:
         _send(socket, frames[0], _MORE | _NO_WAIT)
     except zmq.ZMQError as error:
@@ -99,7 +102,7 @@ class Listener:
     """A bound socket that many peers send requests to. Beyond loopback, they need the key."""
 
     def __init__(self, *addresses: Address, ports: Sequence[int] = ()) -> None:
-        """With `ports`, a TCP address takes the first of them that is free."""
+        """Bind to the addresses. With `ports`, a TCP address takes the first free one of those."""
         self.socket = new_socket(zmq.ROUTER)
         self.socket.router_mandatory = True
         self.addresses: list[Address] = []
@@ -112,7 +115,7 @@ class Listener:
         self.address = self.addresses[0]
 
     def receive(self) -> Request | None:
-        """Return the next request, if any. Malformed ones are answered here."""
+        """Return the next request, or None. A malformed one gets an error reply and is skipped."""
         while (frames := receive_frames(self.socket)) is not None:
             try:
                 return Request(frames[0], decode(frames[1:]))
@@ -134,8 +137,12 @@ class Listener:
 
 
 def bind(socket: zmq.Socket, address: Address, ports: Sequence[int] = ()) -> Address:
-    """Each endpoint keeps the options that the socket had when it was bound."""
-    suit(socket, address)
+    """Bind the socket, requiring the key where the address needs it. Return the bound address.
+
+    One socket can have endpoints with and without the key, since each keeps the options that the
+    socket had when it was bound.
+    """
+    configure_for_address(socket, address)
     if key := key_to_listen(address):
         _admit_only(key.public)
         socket.curve_secretkey = key.secret
@@ -161,7 +168,7 @@ def bind(socket: zmq.Socket, address: Address, ports: Sequence[int] = ()) -> Add
 
 
 def key_to_listen(address: Address) -> Key | None:
-    """Return the key that peers will need, or None if they will need none."""
+    """Return the key that peers need to connect to this address, or None if they need none."""
     if address.is_private or is_insecure():
         return None
     if key := load_key():
@@ -172,7 +179,9 @@ def key_to_listen(address: Address) -> Key | None:
     )
 
 
-class _OneKey(NamedTuple):
+class _KeyCheck(NamedTuple):
+    """The credentials provider for pyzmq's authenticator, which accepts one public key."""
+
     public: bytes
 
     def callback(self, _domain: str, client: bytes) -> bool:
@@ -189,27 +198,29 @@ def _authenticator() -> Any:
 
 
 def _admit_only(public: bytes) -> None:
-    """CURVE alone lets in any client that knows the server's public key."""
-    _authenticator().configure_curve_callback("*", _OneKey(public))
+    """Accept only clients with this key. CURVE alone accepts any that knows the server's key."""
+    _authenticator().configure_curve_callback("*", _KeyCheck(public))
 
 
 def _bindable(address: Address) -> Address:
+    """Return the address in the form that ZeroMQ binds. Raise if an ipc path is in use."""
     if address.path:
         # ZeroMQ would delete whatever is there, be it a live server's socket or a user's file.
         path = Path(address.path)
         taken = path.exists() and not path.is_socket()
-        with system.socket(system.AF_UNIX) as probe, suppress(OSError):
+        with os_socket.socket(os_socket.AF_UNIX) as probe, suppress(OSError):
             probe.connect(address.path)
             taken = True
         if taken:
             raise FileExistsError(0, "Address already in use")
         return Address(path=str(path.absolute()))
     with suppress(OSError):  # ZeroMQ takes `*` and interface names, but no host names
-        return Address(system.gethostbyname(address.host), address.port)
+        return Address(os_socket.gethostbyname(address.host), address.port)
     return address
 
 
 def error_reply(error: Exception) -> Message:
+    """Return the `error` message that tells a client of this exception."""
     if isinstance(error, RefusalError):
         return Message("error", {"code": error.code, "message": str(error)})
     if isinstance(error, ProtocolError):

@@ -24,6 +24,7 @@ Leaves = tuple[np.ndarray, ...]
 
 
 def leaf_spaces(space: Space) -> list[Any]:
+    """Return the spaces inside any Dicts and Tuples, depth first."""
     if isinstance(space, spaces.Dict):
         return [leaf for part in space.values() for leaf in leaf_spaces(part)]
     if isinstance(space, spaces.Tuple):
@@ -32,19 +33,20 @@ def leaf_spaces(space: Space) -> list[Any]:
 
 
 def leaf_under(space: Space, key: str) -> int | None:
-    """Return the number of the first leaf under a Dict's `key`, if it has that key."""
+    """Return the index of the first leaf under `key`, or None unless `space` is a Dict with it."""
     if not isinstance(space, spaces.Dict) or key not in space.spaces:
         return None
-    return sum(len(leaf_spaces(part)) for part in list(space.values())[: list(space).index(key)])
+    earlier = list(space.values())[: list(space).index(key)]
+    return sum(len(leaf_spaces(part)) for part in earlier)
 
 
 def brief(space: Space) -> str:
-    """Return a space on one line, for a message."""
+    """Return the space's `repr` on one short line, for a message."""
     return " ".join(repr(space).split())[:300]
 
 
 def category_counts(space: Space) -> np.ndarray:
-    """Return how many values each entry of a Discrete or MultiDiscrete has. Others have none."""
+    """Return the number of categories in each entry of a (Multi)Discrete. Other spaces give []."""
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.ravel().astype(np.int64)
     return np.array([space.n] if isinstance(space, spaces.Discrete) else [], np.int64)
@@ -57,7 +59,7 @@ def mask_size(actions: Space) -> int:
 
 def flatten(space: Space, tree: Any) -> list[Any]:
     """Return the leaves of one value, or of a batch of values."""
-    if type(space) is spaces.Box:  # the usual case; the checks below are slow, being abstract
+    if type(space) is spaces.Box:  # the usual case; isinstance is slow on abstract classes
         return [tree]
     if isinstance(space, spaces.Dict):
         return [leaf for key, part in space.items() for leaf in flatten(part, tree[key])]
@@ -67,6 +69,7 @@ def flatten(space: Space, tree: Any) -> list[Any]:
 
 
 def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
+    """Rebuild one value, or a batch of values, from its leaves. This undoes `flatten`."""
     if space.shape is not None:  # a leaf
         return next(leaves)
     if isinstance(space, spaces.Dict):
@@ -77,11 +80,13 @@ def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
 
 
 def batch_of_one(space: Space, value: Any) -> Any:
+    """Return one value of the space as a batch of size 1."""
     leaves = zip(flatten(space, value), leaf_spaces(space), strict=True)
-    return unflatten(space, (np.array([leaf], own.dtype) for leaf, own in leaves))
+    return unflatten(space, (np.array([leaf], leaf_space.dtype) for leaf, leaf_space in leaves))
 
 
 def first_of(batch: Any) -> Any:
+    """Return the first value in a batch."""
     if isinstance(batch, dict):
         return {key: first_of(part) for key, part in batch.items()}
     return tuple(map(first_of, batch)) if isinstance(batch, tuple) else batch[0]
@@ -97,11 +102,16 @@ def space_to_data(space: Space) -> dict[str, Any]:
         array = {"dtype": space.dtype.str, "shape": [int(size) for size in space.shape or ()]}
         match space:
             case spaces.Box():
-                return {"type": "Box", **array, "low": _pack(space.low), "high": _pack(space.high)}
+                return {
+                    "type": "Box",
+                    **array,
+                    "low": _pack_bound(space.low),
+                    "high": _pack_bound(space.high),
+                }
             case spaces.Discrete():
                 return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
             case spaces.MultiDiscrete():
-                bounds = {"n": _pack(space.nvec), "start": _pack(space.start)}
+                bounds = {"n": _pack_bound(space.nvec), "start": _pack_bound(space.start)}
                 return {"type": "MultiDiscrete", **array, **bounds}
             case spaces.MultiBinary():
                 return {"type": "MultiBinary", **array}
@@ -113,6 +123,7 @@ def space_to_data(space: Space) -> dict[str, Any]:
 
 
 def space_from_data(data: Any) -> Space:
+    """Rebuild a space from `space_to_data`. Raise ProtocolError if it is malformed or too large."""
     try:
         sizes = list(_leaf_sizes(data))
         if len(sizes) > MAX_LEAVES or sum(sizes) > MAX_ELEMENTS:
@@ -143,25 +154,27 @@ def _build(data: dict[str, Any]) -> Space:
     dtype: Any = DTYPES[data["dtype"]]
     shape = tuple(data["shape"])
 
-    def unpack(key: str, unbounded: float = math.nan) -> np.ndarray:
+    def unpack_bound(key: str, unbounded: float = math.nan) -> np.ndarray:
         values = data[key] if type(data[key]) is list else [data[key]]
         array = np.array([unbounded if value is None else value for value in values], dtype)
         return array.reshape(shape) if len(values) != 1 else np.full(shape, array[0])
 
     match data["type"]:
         case "Box":
-            return spaces.Box(unpack("low", -math.inf), unpack("high", math.inf), shape, dtype)
+            return spaces.Box(
+                unpack_bound("low", -math.inf), unpack_bound("high", math.inf), shape, dtype
+            )
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"], dtype=dtype)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(unpack("n"), dtype, start=unpack("start"))
+            return spaces.MultiDiscrete(unpack_bound("n"), dtype, start=unpack_bound("start"))
         case "MultiBinary":
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     raise ValueError(f"unknown type {data['type']}")
 
 
-def _pack(bound: np.ndarray) -> Any:
-    """One value if it is the same everywhere, else a flat list. None is infinite."""
+def _pack_bound(bound: np.ndarray) -> Any:
+    """Return a bound as one number if it is uniform, or else as a flat list. None is infinite."""
     flat = bound.ravel()
     uniform = flat.size > 0 and (flat == flat[0]).all()
     values = [None if math.isinf(x) else x for x in (flat[:1] if uniform else flat).tolist()]

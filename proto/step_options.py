@@ -1,4 +1,4 @@
-"""How a client wants a group to behave. An epoch's first reset settles it."""
+"""The options that a client sets for a group, in the first reset of each epoch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,22 +7,25 @@ from rollcast.proto.codec import Message, ProtocolError
 
 
 class StepOptions(NamedTuple):
+    """How a group resets, what it reports and which tasks it plays."""
+
     next_step: bool = False
     """Reset on the step after an episode's end, as Gymnasium's vector environments do."""
     raw: bool = False
-    """No reward is clipped, no lost life ends an episode, and each seed is its environment's."""
+    """Clip no reward, end no episode at a lost life, and give each environment its own seed."""
     infos: bool = False
     """Send each whole `info`, and not only its numbers."""
     tasks: Sequence[str | int] = ()
-    """The environment's task sets or, if it has none, tasks. Each episode is given one task."""
+    """Names of task sets, or the tasks themselves if there are no sets. An episode plays one."""
     turns: Sequence[Sequence[int]] = ()
-    """For each environment, the places among those tasks that it plays in turn. Else it draws."""
+    """For each environment, the indices of the tasks to play in order. If empty, they are drawn."""
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
 
     @classmethod
-    def of(cls, reset: Message, size: int) -> "StepOptions":
+    def from_message(cls, reset: Message, size: int) -> "StepOptions":
+        """Read and check the options in a `reset` request for a group of `size` environments."""
         given = Message(
             reset.kind, {**cls._field_defaults, "tasks": [], "turns": [], **reset.fields}
         )
@@ -30,14 +33,19 @@ class StepOptions(NamedTuple):
         turns = given.field("turns", list)
         if not all(type(task) in (str, int) for task in tasks):
             raise ProtocolError("`tasks` must be strings or integers.")
-        if len(turns) not in (0, size) or not all(map(_are_places, turns)):
+        if len(turns) not in (0, size) or not all(map(_is_index_list, turns)):
             raise ProtocolError(f"`turns` must be {size} lists, each of 1 or more places.")
-        next_step, raw, infos = (given.field(name, bool) for name in cls._fields[:3])
-        return cls(next_step, raw, infos, tasks, turns)
+        return cls(
+            next_step=given.field("next_step", bool),
+            raw=given.field("raw", bool),
+            infos=given.field("infos", bool),
+            tasks=tasks,
+            turns=turns,
+        )
 
 
 DEFAULT_STEP_OPTIONS = StepOptions()
 
 
-def _are_places(turn: Any) -> bool:
+def _is_index_list(turn: Any) -> bool:
     return type(turn) is list and bool(turn) and all(type(n) is int and n >= 0 for n in turn)

@@ -1,4 +1,4 @@
-"""What a group of environments did in one step, and that as a message."""
+"""The result of one step of a group of environments, and its `stepped` message."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,16 +30,18 @@ class Step(NamedTuple):
     infos: Sequence[dict[str, Any]] = ()
     """If asked for, each environment's whole `info`, from before any reset."""
     reset_infos: Sequence[dict[str, Any]] = ()
-    """With those, the `info` of each reset within the step."""
+    """If `infos` were asked for, the `info` of each reset within the step."""
 
 
 def join_steps(steps: Sequence[Step]) -> Step:
-    """Return the steps of single environments as one group's."""
+    """Concatenate the steps of several groups. `episodes` is right only for groups of one."""
 
     def joined(parts: Sequence[Leaves]) -> Leaves:
         return tuple(map(np.concatenate, zip(*filter(None, parts), strict=True)))
 
-    reward, terminated, truncated = joined([step[1:4] for step in steps])
+    reward, terminated, truncated = joined(
+        [(step.reward, step.terminated, step.truncated) for step in steps]
+    )
     keys = {key: None for step in steps for key in step.info}
     absent = np.full(1, np.nan)
     return Step(
@@ -56,7 +58,7 @@ def join_steps(steps: Sequence[Step]) -> Step:
 
 
 def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -> Leaves:
-    """Return `rows` values of the space with these leaves, checked against it."""
+    """Return the arrays `name.0`, `name.1` and so on, checked to be `rows` values of each leaf."""
     arrays = [
         message.array(f"{name}.{index}", leaf.dtype, (rows, *leaf.shape))
         for index, leaf in enumerate(leaves)
@@ -65,7 +67,7 @@ def read_leaves(message: Message, name: str, leaves: Sequence[Any], rows: int) -
 
 
 def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
-    """Return none if the message has none."""
+    """Return the `rows` infos in the field `name`, or [] if the message has none."""
     infos = message.fields.get(name) or []
     if type(infos) is not list or (infos and [*map(type, infos)] != [dict] * rows):
         raise ProtocolError(f"`{name}` must be a list of {rows} maps.")
@@ -91,6 +93,7 @@ def step_to_message(step: Step) -> Message:
 def step_from_message(
     message: Message, leaves: Sequence[Any], size: int, next_step: bool = False
 ) -> Step:
+    """Read and check a `stepped` message for `size` environments with these observation leaves."""
     terminated = message.array("terminated", _BOOL, (size,))
     truncated = message.array("truncated", _BOOL, (size,))
     ended = 0 if next_step else len((terminated | truncated).nonzero()[0])
@@ -105,6 +108,7 @@ def step_from_message(
                 pass
             case _:
                 raise ProtocolError(f"An episode is [env, return, length], not {episode!r:.60}.")
+    has_infos = "infos" in message.fields
     return Step(
         read_leaves(message, "observation", leaves, size),
         message.array("reward", _FLOAT, (size,)),
@@ -113,9 +117,6 @@ def step_from_message(
         read_leaves(message, "final_observation", leaves, ended) if ended else (),
         info,
         episodes,
-        *(
-            (read_infos(message, "infos", size), read_infos(message, "reset_infos", ended))
-            if "infos" in message.fields
-            else ()
-        ),
+        read_infos(message, "infos", size) if has_infos else (),
+        read_infos(message, "reset_infos", ended) if has_infos else (),
     )

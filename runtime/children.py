@@ -18,15 +18,16 @@ from typing import Any
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import GRACE_S, Channel
 
-# With these, a child that imports MPI would try to be its parent's rank.
+# A child that inherited these variables and imported MPI would try to be its parent's rank.
 _MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class Child:
-    """Runs `python -m module`, whose `lifeline.run_child` receives `spec`.
+    """A supervised process that runs `python -m module`, whose `run_child` call receives `spec`.
 
-    Given a whole command instead, it runs that, which must watch its standard input itself.
+    If `module` is a list, it is the whole command, and that program must watch its standard input
+    itself. The child removes the folder `scratch` if the parent dies without doing so.
     """
 
     def __init__(
@@ -38,26 +39,25 @@ class Child:
         scratch: Path | None = None,
         log: Path | None = None,
     ) -> None:
-        """`scratch` is a folder that the child removes if the parent dies without doing so."""
         self.name = name
         self._log = log
         environment = dict.fromkeys(_THREAD_POOLS, "1") | {
             key: value for key, value in os.environ.items() if not key.startswith(_MPI_PREFIXES)
         }
-        ours, theirs = Pipe()
-        with theirs, log.open("ab") if log else nullcontext() as output:
-            python = [sys.executable, "-P", "-u", "-m", str(module), str(theirs.fileno())]
+        parent_end, child_end = Pipe()
+        with child_end, log.open("ab") if log else nullcontext() as output:
+            python = [sys.executable, "-P", "-u", "-m", str(module), str(child_end.fileno())]
             self._process = subprocess.Popen(
                 python if isinstance(module, str) else module,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=environment,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 # Ctrl-C then reaches only the parent, which stops its children in order.
                 start_new_session=True,
             )
-        self.channel = Channel(ours)
+        self.channel = Channel(parent_end)
         self.channel.send({"spec": spec, "scratch": str(scratch) if scratch else None})
 
     @property
@@ -65,52 +65,55 @@ class Child:
         return self._process.pid
 
     def interrupt(self) -> None:
-        """Ask it to stop, in its own time."""
+        """Send the child SIGTERM, without waiting for it to exit."""
         self._process.terminate()
 
     def report(self, timeout_s: float | None = 0.0) -> dict[str, Any] | None:
-        """Return the child's next report, or None if there is none yet. Raise if it has ended."""
+        """Return the child's next report, or None after `timeout_s`.
+
+        Raise RollcastError if the child has exited or has reported an error.
+        """
         try:
             report = self.channel.receive(timeout_s)
         except (EOFError, ConnectionError):
-            raise RollcastError(self._obituary()) from None
+            raise RollcastError(self._describe_exit()) from None
         if report is None and self._process.poll() is not None:
-            raise RollcastError(self._obituary())
+            raise RollcastError(self._describe_exit())
         if report is not None and "error" in report:
             raise RollcastError(report["error"])
         return report
 
-    def _obituary(self) -> str:
-        self._wait(time.monotonic() + GRACE_S)
+    def _describe_exit(self) -> str:
+        self._wait_then_kill(time.monotonic() + GRACE_S)
         status = self._process.returncode
         if status == -signal.SIGALRM:
-            fate = "was stopped, as a step overran environment.step_timeout_s"
+            cause = "was stopped, as a step overran environment.step_timeout_s"
         elif status < 0:
-            fate = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+            cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         else:
-            fate = f"exited with status {status}"
-        return f"{self.name} {fate}." + (f" Its output is in {self._log}." if self._log else "")
+            cause = f"exited with status {status}"
+        return f"{self.name} {cause}." + (f" Its output is in {self._log}." if self._log else "")
 
-    def _release(self) -> None:
+    def _ask_to_exit(self) -> None:
         if (lifeline := self._process.stdin) and not lifeline.closed:
             with suppress(BrokenPipeError), lifeline:
                 lifeline.write(b".")
 
-    def _wait(self, deadline: float) -> None:
+    def _wait_then_kill(self, deadline: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0.0, deadline - time.monotonic()))
-        # The whole group, since a simulator may have started processes of its own.
+        # Kill the whole process group, since a simulator may have started processes of its own.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
 
 
 def stop_children(children: Iterable[Child], grace_s: float = GRACE_S) -> None:
-    """Ask them all to exit, and kill those that have not within `grace_s`."""
+    """Ask the children to exit, and kill any that are still running after `grace_s`."""
     children = list(children)
     for child in children:
-        child._release()
+        child._ask_to_exit()
     deadline = time.monotonic() + grace_s
     for child in children:
-        child._wait(deadline)
+        child._wait_then_kill(deadline)
         child.channel.close()

@@ -1,4 +1,4 @@
-"""The error that is shown to users as one message, with no traceback of ours."""
+"""RollcastError, which users see as one message with no traceback, and helpers to word it."""
 
 import difflib
 import traceback
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class RollcastError(Exception):
-    """Something the user can put right. The message names the cause and the fix."""
+    """A problem that the user can fix. The message names the cause and the fix."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -17,14 +17,14 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest choice, or else all of them."""
+    """Return a sentence that suggests the choice nearest to `word`, or else lists all choices."""
     choices = sorted(choices)
     match = nearest(word, choices)
     return f"Did you mean {match}?" if match else f"Choose from {', '.join(choices)}."
 
 
 def explain(error: BaseException) -> str:
-    """Return the message of an error that has a good one, and the traceback of any other."""
+    """Return the message of a RollcastError, or the traceback of any other exception."""
     if isinstance(error, RollcastError):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip()

@@ -11,7 +11,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Leave either the old file or the whole new one."""
+    """Replace the file, so that a crash leaves either the old content or all of the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with partial.open("wb") as file:
         file.write(data)
@@ -25,7 +25,7 @@ def write_json(path: Path, document: dict[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
-    """For a file that may well not be there, or not be whole."""
+    """Return the JSON object in the file, or None if the file is missing or holds no valid one."""
     with suppress(OSError, ValueError):
         document = json.loads(path.read_bytes())
         return document if isinstance(document, dict) else None
@@ -33,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def append_whole(path: Path, text: str) -> None:
-    """Add all of `text` or, on a full disk, none of it."""
+    """Append `text` to the file. On a full disk, leave the file as it was and raise OSError."""
     with path.open("ab", buffering=0) as file:
         end = file.tell()
         data = text.encode(errors="replace")
@@ -43,7 +43,7 @@ def append_whole(path: Path, text: str) -> None:
 
 
 def check_format(path: Path, document: Any, known: int) -> None:
-    """Refuse a stored document that this release cannot be sure to read whole."""
+    """Raise if the document has no `format` number, or one that is newer than `known`."""
     found = document.get("format") if isinstance(document, dict) else None
     if not isinstance(found, int):
         raise RollcastError(f"{path} has no `format` number. Use the file that Rollcast wrote.")

@@ -1,4 +1,4 @@
-"""Imports the code that a user names. Nothing that a peer sends may be passed to these."""
+"""Imports the code that a user names. Never pass these functions a name received on a socket."""
 
 import importlib
 import importlib.util
@@ -15,14 +15,15 @@ _registered_objects: dict[str, Any] = {}
 
 
 def register_object(factory: Any) -> str:
-    """Give a class or function a name that means it within this process."""
-    named = getattr(factory, "__qualname__", "").isidentifier()
-    name = f"{factory.__module__}:{factory.__qualname__}" if named else "__main__:make_env"
+    """Return a `module:Name` under which this process can find a live class or function."""
+    has_name = getattr(factory, "__qualname__", "").isidentifier()
+    name = f"{factory.__module__}:{factory.__qualname__}" if has_name else "__main__:make_env"
     _registered_objects[name] = factory
     return name
 
 
 def registered_object(name: str) -> Any:
+    """Return the object that `register_object` gave this name, or None."""
     return _registered_objects.get(name)
 
 
@@ -42,7 +43,7 @@ def load_module(name: str) -> ModuleType:
 
 
 def _load_file(path: Path) -> ModuleType:
-    # A name of its own, since the file may be called `random.py` or `env.py`.
+    # The prefix keeps a file such as `random.py` from replacing the module of that name.
     spec = importlib.util.spec_from_file_location(f"_rollcast_file_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
@@ -53,19 +54,22 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def load_object(name: str) -> Any:
-    """Return what `module:Name` or `file.py:Name` means."""
-    module_name, _, short = name.rpartition(":")
+    """Import and return the object named by `module:Name` or `file.py:Name`."""
+    module_name, _, attribute = name.rpartition(":")
     if not module_name:
         raise RollcastError(f"{name!r} names no module. Write module:{name} or file.py:{name}.")
     module = load_module(module_name)
-    if not hasattr(module, short):
+    if not hasattr(module, attribute):
         public = (known for known in dir(module) if not known.startswith("_"))
-        raise RollcastError(f"{module_name} has no {short!r}. {suggest(short, public)}")
-    return getattr(module, short)
+        raise RollcastError(f"{module_name} has no {attribute!r}. {suggest(attribute, public)}")
+    return getattr(module, attribute)
 
 
 def lazy_attributes(**modules: str) -> Callable[[str], Any]:
-    """Return a package's `__getattr__`, so that importing its other modules stays cheap."""
+    """Return a package's `__getattr__` that imports each name from its module on first use.
+
+    Importing the package's other modules then stays cheap.
+    """
 
     def get(name: str) -> Any:
         if name not in modules:
@@ -76,6 +80,6 @@ def lazy_attributes(**modules: str) -> Callable[[str], Any]:
 
 
 def with_absolute_path(name: str) -> str:
-    """Make a file's path absolute, so that a run can be tested from any folder."""
+    """Make the path in `file.py:Name` absolute, so that a run can be tested from any folder."""
     file, separator, rest = name.strip().partition(".py:")
     return f"{Path(file).expanduser().absolute()}{separator}{rest}" if separator else file

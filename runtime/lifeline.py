@@ -1,4 +1,8 @@
-"""A supervised child's side: it reports to its parent, and exits when the parent has gone."""
+"""A supervised child's side: it reports to its parent, and exits when the parent has gone.
+
+The lifeline is the child's standard input, a pipe that closes if the parent dies. `children` is the
+parent's side.
+"""
 
 import faulthandler
 import os
@@ -20,12 +24,12 @@ GRACE_S = 3.0
 """How long a child may take to close its environments."""
 START_UP_S = 30.0
 """How long a child may take to start, on top of any time-out for its work."""
-_NUDGES = 30
-_SCRATCH = "ROLLCAST_SCRATCH"
+_SIGTERM_REPEATS = 30
+_SCRATCH_VARIABLE = "ROLLCAST_SCRATCH"
 
 
 class Channel:
-    """Plain documents between a parent and its child."""
+    """A two-way pipe between a parent and its child, which carries dicts as msgpack."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -44,68 +48,71 @@ class Channel:
         return None
 
 
-def when_parent_goes(act: Callable[[bool], None]) -> None:
-    """Call `act(died)` on a thread once standard input ends. Other code gets an empty input."""
+def when_parent_goes(callback: Callable[[bool], None]) -> None:
+    """Call `callback(died)` on a thread once the parent asks this process to stop, or dies.
+
+    This takes over standard input, so any other code that reads it finds it empty.
+    """
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=lambda: act(not os.read(lifeline, 1)), daemon=True).start()
+    threading.Thread(target=lambda: callback(not os.read(lifeline, 1)), daemon=True).start()
 
 
 def set_watchdog(seconds: float) -> None:
-    """End this process, even inside native code, unless called again with 0 in time."""
+    """End this process after `seconds`, even inside native code. Passing 0 cancels the timer."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def watchdog_left() -> float:
-    """Return the seconds before it ends this process, or 0 if it is off."""
+    """Return the seconds until the watchdog ends this process, or 0 if it is off."""
     return signal.getitimer(signal.ITIMER_REAL)[0]
 
 
 def inherited_scratch() -> str | None:
-    """Return a folder that will be removed even if this process is killed, if it was given one."""
-    return os.environ.get(_SCRATCH)
+    """Return the parent's scratch folder, if any. It is removed even if this process is killed."""
+    return os.environ.get(_SCRATCH_VARIABLE)
 
 
 def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
-    """Run `main(spec, parent)` as the whole of a `children.Child` process."""
+    """Run `main(spec, parent)` in a `Child` process, and report any exception to the parent."""
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
-    birth = parent.receive(None)
+    setup = parent.receive(None)
     orphaned = threading.Event()
-    parted = threading.Event()
-    if birth["scratch"]:
-        os.environ[_SCRATCH] = birth["scratch"]
+    lifeline_ended = threading.Event()
+    if setup["scratch"]:
+        os.environ[_SCRATCH_VARIABLE] = setup["scratch"]
 
-    def tidy_up() -> None:
-        parted.wait(0.2)  # a parent's death may show on the channel first
-        if birth["scratch"] and orphaned.is_set():
-            shutil.rmtree(birth["scratch"], ignore_errors=True)
+    def remove_scratch_if_orphaned() -> None:
+        lifeline_ended.wait(0.2)  # a parent's death may show on the channel first
+        if setup["scratch"] and orphaned.is_set():
+            shutil.rmtree(setup["scratch"], ignore_errors=True)
 
-    def leave(died: bool) -> None:
+    def stop(died: bool) -> None:
         if died:
             orphaned.set()
-        parted.set()
-        # Again and again, since a signal that comes just before a blocking call does not end it.
-        for _ in range(_NUDGES):
+        lifeline_ended.set()
+        # Repeat the signal, since one that comes just before a blocking call does not interrupt it.
+        for _ in range(_SIGTERM_REPEATS):
             os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(GRACE_S / _NUDGES)
-        tidy_up()
+            time.sleep(GRACE_S / _SIGTERM_REPEATS)
+        remove_scratch_if_orphaned()
         os.killpg(0, signal.SIGKILL)
 
-    def unwind(number: int, _frame: object) -> None:
+    def exit_on_signal(number: int, _frame: object) -> None:
         signal.signal(number, signal.SIG_IGN)
         sys.exit(128 + number)
 
-    signal.signal(signal.SIGTERM, unwind)
+    signal.signal(signal.SIGTERM, exit_on_signal)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends a rank's to its children too
         signal.signal(number, lambda *_: None)
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)  # the log then shows where a step hung
-    when_parent_goes(leave)
+    when_parent_goes(stop)
     try:
-        main(birth["spec"], parent)
+        main(setup["spec"], parent)
     except Exception as error:
         parent.send({"error": explain(error)})
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        tidy_up()
+        remove_scratch_if_orphaned()

@@ -23,7 +23,7 @@ def under_slurm() -> bool:
 
 
 def available_memory() -> int:
-    """Return the bytes that are free here, or the limit of a container or a job if that is less."""
+    """Return the free memory in bytes, or the container's or job's limit if that is less."""
     limits = [psutil.virtual_memory().available]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -36,7 +36,7 @@ def available_memory() -> int:
 
 
 def allow_many_files() -> None:
-    """Raise this process's limit on open files as far as it may."""
+    """Raise this process's soft limit on open files to its hard limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -44,7 +44,10 @@ def allow_many_files() -> None:
 
 @contextmanager
 def batch_scheduled_threads() -> Iterator[None]:
-    """Threads started within get their fair share, but on waking wait for whoever is running."""
+    """Give the threads started in this block the SCHED_BATCH policy.
+
+    They get their fair share of the CPU, but do not preempt the running thread when they wake.
+    """
     with ExitStack() as stack:
         with suppress(AttributeError, OSError):  # only Linux has it, and a sandbox may refuse
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -54,7 +57,7 @@ def batch_scheduled_threads() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. Otherwise each update pays to fault its arrays in anew."""
+    """Make glibc reuse large freed blocks, or every update would page-fault its arrays in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold = -1
         mmap_threshold = -3

@@ -1,4 +1,4 @@
-"""Random streams, keyed by what they are for and never by the process that draws them."""
+"""Random streams, keyed by seed and purpose and never by the process that draws from them."""
 
 import hashlib
 

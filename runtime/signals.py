@@ -1,4 +1,4 @@
-"""Turns signals into requests that a loop honours when it is safe to."""
+"""Turns signals into stop and save requests, which a loop acts on when it is safe to."""
 
 import os
 import signal
@@ -16,22 +16,24 @@ SAVE_SIGNAL = signal.SIGUSR1
 
 @dataclass
 class StopRequest:
+    """What the signals so far have asked for."""
+
     at_once: bool = False
-    """Interrupt rather than wait to be asked, as suits work that has nothing to save."""
+    """Whether a stop signal raises KeyboardInterrupt at once, for work that has nothing to save."""
     signal: int = 0
-    """The number of the signal that asked, or 0."""
+    """The number of the stop signal received, or 0."""
     save: bool = False
     """Whether a checkpoint has been asked for, with no stop."""
 
 
 @contextmanager
 def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
-    """Note the first signal and carry on. A second Ctrl-C interrupts at once."""
+    """Record signals in a StopRequest instead of exiting. A second Ctrl-C interrupts at once."""
     request = StopRequest(at_once)
 
-    def note(number: int, _frame: object) -> None:
+    def record(number: int, _frame: object) -> None:
         if number == signal.SIGHUP:
-            _leave_the_terminal()
+            _detach_from_terminal()
         if number == SAVE_SIGNAL:
             request.save = True
         elif request.at_once or request.signal == number == signal.SIGINT:
@@ -40,26 +42,26 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
         else:
             request.signal = number
 
-    def swallowed(lost: Any) -> None:
-        """Python drops an interrupt that lands in a finaliser, so that one is sent again."""
-        if lost.exc_type is KeyboardInterrupt:
+    def resend_lost_interrupt(unraisable: Any) -> None:
+        """Send SIGINT again if Python dropped its KeyboardInterrupt, as it does in a finaliser."""
+        if unraisable.exc_type is KeyboardInterrupt:
             request.at_once = True
             Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
         else:
-            usual(lost)
+            previous_hook(unraisable)
 
-    usual = sys.unraisablehook
-    sys.unraisablehook = swallowed
+    previous_hook = sys.unraisablehook
+    sys.unraisablehook = resend_lost_interrupt
     try:
-        with handling(note):
+        with handling(record):
             yield request
     finally:
-        sys.unraisablehook = usual
+        sys.unraisablehook = previous_hook
 
 
 @contextmanager
 def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
-    """Take the signals that stop or save. Only the main thread is ever given any."""
+    """Install `handler` for the stop and save signals. Off the main thread, this does nothing."""
     numbers = {*STOP_SIGNALS, SAVE_SIGNAL} if current_thread() is main_thread() else set()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
         numbers.discard(signal.SIGHUP)
@@ -71,8 +73,8 @@ def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
             signal.signal(number, earlier)
 
 
-def _leave_the_terminal() -> None:
-    """Writing to one that has closed would raise. A file or a pipe is kept."""
+def _detach_from_terminal() -> None:
+    """Send terminal output to /dev/null, as writing to a closed terminal raises. Files are kept."""
     for output in (1, 2):
         if stat.S_ISCHR(os.fstat(output).st_mode):
             os.dup2(os.open(os.devnull, os.O_WRONLY), output)

@@ -1,4 +1,4 @@
-"""Keeps the garbage collector off libraries, which it would search again and again for nothing."""
+"""Keeps the garbage collector from scanning imported libraries, which it would never free."""
 
 import gc
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_gc_of_imports() -> Iterator[None]:
-    """Never collect what exists by the end of this, even at exit.
+    """Pause garbage collection in this block, then exempt every existing object from it for good.
 
-    It must come before users' code, whose open files may be flushed only by that last collection.
+    Import users' code only after the block: their open files may be flushed only by the collection
+    at exit.
     """
     gc.disable()
     try:

@@ -4,11 +4,14 @@ import time
 from collections import defaultdict
 from typing import Any
 
-_EPOCH = time.time() - time.perf_counter()
+_UNIX_TIME_OFFSET = time.time() - time.perf_counter()
 
 
 class Stopwatch:
-    """`with watch("learning"):` interrupts the present stage, which goes on afterwards."""
+    """Adds up the time spent in each stage.
+
+    Stages nest: `with stopwatch("learning"):` pauses the current stage, and resumes it afterwards.
+    """
 
     def __init__(self, stage: str = "other", tracing: bool = False) -> None:
         self.tracing = tracing
@@ -23,7 +26,7 @@ class Stopwatch:
         return self
 
     def __enter__(self) -> None:
-        """The call has already begun the stage."""
+        """Do nothing, since `__call__` has already begun the stage."""
 
     def __exit__(self, *_: object) -> None:
         self._charge()
@@ -36,7 +39,10 @@ class Stopwatch:
             self._spans.append((process, stage, began, seconds))
 
     def take(self) -> dict[str, Any]:
-        """Return the `seconds` and `spans` since the last call. This process is named ""."""
+        """Return the `seconds` and `spans` since the last call, and clear them.
+
+        A span is (process, stage, Unix start time, seconds), where this process is named "".
+        """
         self._charge()
         taken = {"seconds": dict(self._seconds), "spans": self._spans}
         self._seconds = defaultdict(float)
@@ -47,5 +53,7 @@ class Stopwatch:
         now = time.perf_counter()
         self._seconds[self._stages[-1]] += now - self._since
         if self.tracing:
-            self._spans.append(("", self._stages[-1], _EPOCH + self._since, now - self._since))
+            self._spans.append(
+                ("", self._stages[-1], _UNIX_TIME_OFFSET + self._since, now - self._since)
+            )
         self._since = now

@@ -1,4 +1,4 @@
-"""Holds anybody's env server to the protocol's page. Each check raises if the server breaks it."""
+"""Checks that an env server keeps to docs/protocol.md."""
 
 import secrets
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.envserver.check.random_play import outside_its_space, random_action
+from rollcast.envserver.check.random_play import describe_out_of_bounds, random_action
 from rollcast.envserver.client.servers import ask_server, endpoint_of, query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered
@@ -16,20 +16,24 @@ from rollcast.proto.sockets import RefusalError, send_frames
 from rollcast.proto.steps import Step, read_leaves, step_from_message
 from rollcast.runtime.errors import RollcastError
 
-_MOST_STEPS = 2000
+_MAX_STEPS = 2000
 
 
-class NotOfferedError(Exception):
-    """Something that a server may leave out, or that could not be seen."""
+class SkippedCheckError(Exception):
+    """The server leaves out an optional feature, or the check could not observe it."""
 
 
-def _expect(holds: Any, otherwise: str) -> None:
-    if not holds:
-        raise RollcastError(otherwise)
+def _expect(condition: Any, failure: str) -> None:
+    if not condition:
+        raise RollcastError(failure)
 
 
 class ConformanceSuite:
-    """Each check opens the group at a new epoch, so one that fails does not fail the rest."""
+    """The checks of `rollcast check ADDRESS`, which prints each `check_` method's docstring.
+
+    A check raises RollcastError if the server fails it. Each opens the group at a new epoch, so one
+    failure does not cause others.
+    """
 
     def __init__(self, address: Address, timeout_s: float, stack: ExitStack) -> None:
         (self.offer,) = query_servers([address], min(timeout_s, 5.0))
@@ -40,21 +44,23 @@ class ConformanceSuite:
         self._epoch = 0
         self._leaves = self.offer.description.observation_leaves
         self._rng = np.random.default_rng(0)
-        self._server = self._worker = stack.enter_context(closing(Connection(address)))
+        self._server = stack.enter_context(closing(Connection(address)))
+        self._worker = self._server  # until a group is opened
         wait_for(ask_server(self._server, Message("hold", {"run": self._run}), min(timeout_s, 5.0)))
         stack.callback(self._release)
 
     def results(self) -> Iterator[tuple[str, str, str]]:
-        """Yield each check's verdict, its claim and any detail."""
+        """Run the checks, and yield each one's verdict, its claim and any detail."""
         for check in self._checks():
+            claim = str(check.__doc__)
             try:
                 check()
-                verdict = "ok", ""
-            except NotOfferedError as reason:
-                verdict = "skipped", str(reason)
+            except SkippedCheckError as reason:
+                yield "skipped", claim, str(reason)
             except RollcastError as error:
-                verdict = "FAILED", str(error)
-            yield verdict[0], str(check.__doc__), verdict[1]
+                yield "FAILED", claim, str(error)
+            else:
+                yield "ok", claim, ""
 
     def _checks(self) -> list[Callable[[], None]]:
         return [getattr(self, name) for name in vars(ConformanceSuite) if name.startswith("check_")]
@@ -62,7 +68,7 @@ class ConformanceSuite:
     def check_unknown(self) -> None:
         """Unknown fields are ignored, and unknown requests refused."""
         self._ask(self._server, Message("hello", {"unheard_of": 1}), "welcome")
-        self._refused(self._server, Message("unheard_of"), "bad_request")
+        self._expect_refusal(self._server, Message("unheard_of"), "bad_request")
 
     def check_malformed(self) -> None:
         """A malformed message is refused, and the server lives on."""
@@ -79,107 +85,111 @@ class ConformanceSuite:
         """It serves one run at a time, and is free once released."""
         other = {"run": secrets.token_hex(8)}
         self._ask(self._server, Message("hold", {"run": self._run}), "held")
-        self._refused(self._server, Message("hold", other), "busy")
+        self._expect_refusal(self._server, Message("hold", other), "busy")
         self._ask(self._server, Message("release", {"run": self._run}), "released")
         self._ask(self._server, Message("hold", other), "held")
         self._ask(self._server, Message("release", other), "released")
 
     def check_capacity(self) -> None:
         """A group beyond its capacity is refused."""
-        seat = {"run": self._run, "group": 1, "epoch": 0, "size": self.offer.capacity + 1}
-        self._refused(self._server, Message("open", seat), "full")
+        fields = {"run": self._run, "group": 1, "epoch": 0, "size": self.offer.capacity + 1}
+        self._expect_refusal(self._server, Message("open", fields), "full")
 
     def check_steps(self) -> None:
         """Resets and steps have the declared shapes, and stay inside the space."""
-        self._begin()
+        self._open_and_reset()
         for _ in range(20):
             self._step()
-            problem = outside_its_space(self._leaves, self._seen)
+            problem = describe_out_of_bounds(self._leaves, self._observation)
             _expect(not problem, f"An observation is outside its space: {problem}")
 
     def check_repeat(self) -> None:
         """A repeated seq gets the same reply, and steps nothing."""
-        self._begin()
+        self._open_and_reset()
         request = self._request("step", 1, self._action())
-        first, again = (self._ask(self._worker, request, "stepped") for _ in range(2))
+        first = self._ask(self._worker, request, "stepped")
+        again = self._ask(self._worker, request, "stepped")
         same = first.arrays.keys() == again.arrays.keys() and all(
-            np.array_equal(x, again.arrays[name], True) for name, x in first.arrays.items()
+            np.array_equal(x, again.arrays[name], equal_nan=True)
+            for name, x in first.arrays.items()
         )
         _expect(same, "The second reply differs.")
 
     def check_order(self) -> None:
         """A wrong seq, an old epoch and a group that is not open are refused."""
-        self._begin()
+        self._open_and_reset()
         action = self._action()
-        self._refused(self._worker, self._request("step", 5, action), "bad_seq")
-        self._refused(
+        self._expect_refusal(self._worker, self._request("step", 5, action), "bad_seq")
+        self._expect_refusal(
             self._worker, self._request("step", 1, action, epoch=self._epoch - 1), "old_epoch"
         )
-        self._refused(self._worker, self._request("step", 1, action, group=7), "not_open")
+        self._expect_refusal(self._worker, self._request("step", 1, action, group=7), "not_open")
         self._step()
 
     def check_bad_action(self) -> None:
         """An action of the wrong shape is refused, and the group goes on."""
-        self._begin()
+        self._open_and_reset()
         doubled = {name: np.concatenate([x, x]) for name, x in self._action().items()}
-        self._refused(self._worker, self._request("step", 1, doubled), "bad_request")
+        self._expect_refusal(self._worker, self._request("step", 1, doubled), "bad_request")
         self._step()
 
     def check_episode_end(self) -> None:
         """An episode's end has its flags, its final observation and its length."""
-        self._begin()
-        steps, step = self._until_an_end()
+        self._open_and_reset()
+        steps, step = self._step_until_episode_end()
         for env, _, length in step.episodes:
             _expect(step.terminated[env] or step.truncated[env], "It has neither flag.")
             _expect(length == steps, f"Its length is {length}, after {steps} steps.")
 
     def check_next_step(self) -> None:
         """If asked, it resets on the step after an end."""
-        if not self._begin(next_step=True).fields.get("next_step"):
-            raise NotOfferedError("RemoteEnv needs this, and so does RemoteVectorEnv's default.")
-        env = self._until_an_end()[1].episodes[0][0]
+        if not self._open_and_reset(next_step=True).fields.get("next_step"):
+            raise SkippedCheckError("RemoteEnv needs this, and so does RemoteVectorEnv's default.")
+        _, last_step = self._step_until_episode_end()
+        env, _, _ = last_step.episodes[0]
         step = self._step()
         _expect(
             not (step.reward[env] or step.terminated[env] or step.truncated[env]),
             "That step has a reward or a flag.",
         )
 
-    def _until_an_end(self) -> tuple[int, Step]:
-        for steps in range(1, _MOST_STEPS + 1):
+    def _step_until_episode_end(self) -> tuple[int, Step]:
+        for steps in range(1, _MAX_STEPS + 1):
             if (step := self._step()).episodes:
                 return steps, step
             self._ask(self._server, Message("hold", {"run": self._run}), "held")
-        raise NotOfferedError(f"No episode ended in {_MOST_STEPS:,} steps.")
+        raise SkippedCheckError(f"No episode ended in {_MAX_STEPS:,} steps.")
 
-    def _begin(self, **fields: Any) -> Message:
-        self._epoch = self._epoch + 1
+    def _open_and_reset(self, **fields: Any) -> Message:
+        self._epoch += 1
         self._seq = 0
         self._next_step = bool(fields)
-        seat = {"run": self._run, "group": 0, "epoch": self._epoch, "size": self._size}
-        endpoint = endpoint_of(
-            self.offer.address, self._ask(self._server, Message("open", seat), "opened")
-        )
+        group = {"run": self._run, "group": 0, "epoch": self._epoch, "size": self._size}
+        opened = self._ask(self._server, Message("open", group), "opened")
+        endpoint = endpoint_of(self.offer.address, opened)
         self._worker = self._stack.enter_context(closing(Connection(endpoint)))
         request = self._request("reset", 0, {}, seeds=list(range(self._size)), **fields)
         reply = self._ask(self._worker, request, "started")
-        self._seen = read_leaves(reply, "observation", self._leaves, self._size)
+        self._observation = read_leaves(reply, "observation", self._leaves, self._size)
         return reply
 
     def _step(self) -> Step:
         self._seq += 1
         reply = self._ask(self._worker, self._request("step", self._seq, self._action()), "stepped")
         step = step_from_message(reply, self._leaves, self._size, self._next_step)
-        self._seen = step.observation
+        self._observation = step.observation
         return step
 
     def _action(self) -> dict[str, np.ndarray]:
-        return numbered("action", random_action(self.offer.description, self._seen, self._rng))
+        return numbered(
+            "action", random_action(self.offer.description, self._observation, self._rng)
+        )
 
     def _request(
         self, kind: str, seq: int, arrays: dict[str, np.ndarray], **fields: Any
     ) -> Message:
-        usual = {"run": self._run, "group": 0, "epoch": self._epoch, "seq": seq}
-        return Message(kind, usual | fields, arrays)
+        defaults = {"run": self._run, "group": 0, "epoch": self._epoch, "seq": seq}
+        return Message(kind, defaults | fields, arrays)
 
     def _ask(self, peer: Connection, request: Message, kind: str) -> Message:
         reply = wait_for(peer.ask(request, self._timeout_s))
@@ -188,7 +198,7 @@ class ConformanceSuite:
         )
         return reply
 
-    def _refused(self, peer: Connection, request: Message, code: str) -> None:
+    def _expect_refusal(self, peer: Connection, request: Message, code: str) -> None:
         try:
             found = wait_for(peer.ask(request, self._timeout_s)).kind
         except RefusalError as refusal:

@@ -35,19 +35,25 @@ T = TypeVar("T")
 
 
 class Link(Protocol):
-    """One group in one epoch. `seq` is 0 for the reset and rises by one a step."""
+    """A handle on one group in one epoch. `seq` is 0 for the reset, and rises by one each step."""
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]: ...
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...
 
     def film(self) -> Waiting[list[np.ndarray]]:
-        """Return pictures of the first environment: one, or all since the last call if it can."""
+        """Return the first environment's frames since the last call, or else its current frame."""
 
     def close(self) -> None: ...
 
 
 class InlineLink:
+    """A link to a group that is stepped in this process.
+
+    A step that exceeds `step_timeout_s` ends the whole process, so only a supervised process should
+    set it.
+    """
+
     def __init__(
         self,
         recipe: Recipe,
@@ -56,18 +62,17 @@ class InlineLink:
         step_timeout_s: float = 0.0,
         stopwatch: Stopwatch | None = None,
     ) -> None:
-        """A timeout ends the whole process, so only a supervised one should give it."""
         self._group = make_group(recipe, size, step_options)
         self._timeout_s = step_timeout_s
         self._stopwatch = stopwatch or Stopwatch()
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
-        return self._guarded(self._group.reset, seeds)
+        return self._call_with_watchdog(self._group.reset, seeds)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
         yield None
-        return self._guarded(self._group.step, action)
+        return self._call_with_watchdog(self._group.step, action)
 
     def film(self) -> Waiting[list[np.ndarray]]:
         yield None
@@ -76,7 +81,7 @@ class InlineLink:
     def close(self) -> None:
         self._group.close()
 
-    def _guarded(self, call: Callable[[Any], T], argument: Any) -> T:
+    def _call_with_watchdog(self, call: Callable[[Any], T], argument: Any) -> T:
         if self._timeout_s:
             set_watchdog(self._timeout_s)
         try:
@@ -89,6 +94,8 @@ class InlineLink:
 
 @dataclass
 class ServedLink:
+    """A link to a group on an env server. The first request opens the group on a worker."""
+
     server: Address
     description: Description
     run: str
@@ -100,9 +107,9 @@ class ServedLink:
     step_options: StepOptions = DEFAULT_STEP_OPTIONS
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     infos: list[dict] = field(default_factory=list)
-    """Those of the latest reset, if the manner asks for them."""
+    """Each environment's `info` from the latest reset, if `step_options.infos` is set."""
     _worker: Connection | None = None
-    _lane: str = ""
+    _trace_name: str = ""
 
     def reset(
         self, seeds: Sequence[int | None], options: dict | None = None, seq: int = 0
@@ -140,10 +147,10 @@ class ServedLink:
             pictures += under("picture", reply.arrays).values()
         return [np.dstack([x] * 3) if x.ndim == 2 else x.copy() for x in pictures]
 
-    def renew(self) -> None:
-        """Have the next reset open the group afresh."""
+    def start_new_epoch(self) -> None:
+        """Disconnect, so that the next reset opens the group with new environments."""
         self.close()
-        self.epoch = self.epoch + 1
+        self.epoch += 1
         self._worker = None
 
     def close(self) -> None:
@@ -152,8 +159,9 @@ class ServedLink:
 
     def _ask(self, message: Message, seq: int) -> Waiting[Message]:
         if self._worker is None:
-            self._worker = Connection((yield from self._open()))
-            self._lane = f"Worker at {self._worker.address}"
+            endpoint = yield from self._open()
+            self._worker = Connection(endpoint)
+            self._trace_name = f"Worker at {self._worker.address}"
         fields = {
             "run": self.run,
             "group": self.group,
@@ -165,13 +173,13 @@ class ServedLink:
         if self.stopwatch.tracing:
             fields["traced"] = True
         request = Message(message.kind, fields, message.arrays)
-        asked = time.monotonic()
+        sent_at = time.monotonic()
         try:
             reply = yield from self._worker.ask(
                 request, self.step_timeout_s + _WATCHDOG_HEAD_START_S
             )
         except NoReplyError:
-            if time.monotonic() - asked >= self.step_timeout_s:
+            if time.monotonic() - sent_at >= self.step_timeout_s:
                 raise NoReplyError(
                     f"A {message.kind} took over {self.step_timeout_s:g} s. If the environment is "
                     "only slow, raise environment.step_timeout_s."
@@ -188,12 +196,14 @@ class ServedLink:
                     "lapsed. The server's output says which."
                 ) from None
             raise
-        if type(seconds := reply.fields.get("seconds")) is float and 0 <= seconds < math.inf:
-            self.stopwatch.add("served", seconds, self._lane, reply.fields.get("began"))
+        seconds = reply.fields.get("seconds")
+        if type(seconds) is float and 0 <= seconds < math.inf:
+            self.stopwatch.add("served", seconds, self._trace_name, reply.fields.get("began"))
         return reply
 
     def _open(self) -> Waiting[Address]:
-        seat = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}
+        """Open the group on the server, and return the address of its worker."""
+        fields = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}
         with closing(Connection(self.server)) as server:
             welcome = yield from ask_server(server, Message("hello"), self.connect_timeout_s)
             served = Description.from_data(welcome.field("description", dict))
@@ -202,20 +212,38 @@ class ServedLink:
                     f"{self.server} now serves {served}, not {self.description}. Start it again "
                     "with the run's environment."
                 )
-            reply = yield from ask_server(server, Message("open", seat), self.connect_timeout_s)
+            reply = yield from ask_server(server, Message("open", fields), self.connect_timeout_s)
         return endpoint_of(self.server, reply)
 
 
 def hold_for_one_group(
     server: Address, description: Description, environment: EnvironmentConfig, stack: ExitStack
 ) -> Callable[..., ServedLink]:
-    """Take a server outside any run. Return what makes its link from a size, manner and watch."""
+    """Hold a server outside any run, until `stack` closes.
+
+    Return a function that makes a link to one group on it. That function takes the group's size
+    and, optionally, its step options and a stopwatch.
+    """
     run = secrets.token_hex(8)
     patience_s = environment.patience_s
     stack.enter_context(closing(ServerHolds([server], run, patience_s)))
 
-    def link(size: int, *how: Any) -> ServedLink:
-        timeouts = patience_s, environment.step_timeout_s
-        return ServedLink(server, description, run, 0, 0, size, *timeouts, *how)
+    def make_link(
+        size: int,
+        step_options: StepOptions = DEFAULT_STEP_OPTIONS,
+        stopwatch: Stopwatch | None = None,
+    ) -> ServedLink:
+        return ServedLink(
+            server,
+            description,
+            run,
+            group=0,
+            epoch=0,
+            size=size,
+            connect_timeout_s=patience_s,
+            step_timeout_s=environment.step_timeout_s,
+            step_options=step_options,
+            stopwatch=stopwatch or Stopwatch(),
+        )
 
-    return link
+    return make_link

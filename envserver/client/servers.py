@@ -14,14 +14,16 @@ from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 
 _RENEW_S = 0.5
-_ANSWER_S = 2.0
+_REPLY_TIMEOUT_S = 2.0
 
 
 class UnreachableError(RollcastError):
-    """A server that is not there, or not free."""
+    """A server did not answer in time, or another run holds it."""
 
 
 class ServerInfo(NamedTuple):
+    """A server's reply to `hello`. `capacity` is the number of environments that it can host."""
+
     address: Address
     description: Description
     capacity: int
@@ -29,7 +31,7 @@ class ServerInfo(NamedTuple):
 
 
 def ask_server(server: Connection, message: Message, timeout_s: float) -> Waiting[Message]:
-    """Ask until the deadline, through a server's restart or a dead run's hold on it."""
+    """Send a request, retrying until the deadline while the server is down or held by another."""
     deadline = time.monotonic() + timeout_s
     while True:
         try:
@@ -53,35 +55,36 @@ def ask_server(server: Connection, message: Message, timeout_s: float) -> Waitin
 
 
 def query_servers(addresses: Sequence[Address], timeout_s: float) -> list[ServerInfo]:
-    """Return what each server offers, having checked that one policy can play them all."""
-    offers = []
+    """Ask each server what it serves, and check that one policy can play them all."""
+    servers = []
     for address in addresses:
         try:
             with closing(Connection(address)) as server:
                 welcome = wait_for(ask_server(server, Message("hello"), timeout_s))
             description = Description.from_data(welcome.field("description", dict))
-            sizes = welcome.field("capacity", int), welcome.field("workers", int)
+            capacity = welcome.field("capacity", int)
+            workers = welcome.field("workers", int)
         except (ProtocolError, RefusalError) as error:
             raise RollcastError(
                 f"{address} did not answer as an env server does. {error} Give the address that "
                 "`envserver` printed."
             ) from None
-        offers.append(ServerInfo(address, description, *sizes))
-        if description.interface != offers[0].description.interface:
+        servers.append(ServerInfo(address, description, capacity, workers))
+        if description.interface != servers[0].description.interface:
             raise RollcastError(
-                f"The servers' spaces differ.\n  {addresses[0]} serves {offers[0].description}\n"
+                f"The servers' spaces differ.\n  {addresses[0]} serves {servers[0].description}\n"
                 f"  {address} serves {description}\nStart them all with the same environment, "
                 "arguments and wrappers, or take one out of environment.servers."
             )
-    return offers
+    return servers
 
 
-def endpoint_of(server: Address, given: Message) -> Address:
-    """Return where a group is. A server can send its client only to the same machine."""
-    if "path" in given.fields and server.path:
-        return Address(path=given.field("path", str))
-    if "port" in given.fields and server.host:
-        return Address(server.host, given.field("port", int))
+def endpoint_of(server: Address, opened: Message) -> Address:
+    """Return the address at which to step a group. It is always on the server's own machine."""
+    if "path" in opened.fields and server.path:
+        return Address(path=opened.field("path", str))
+    if "port" in opened.fields and server.host:
+        return Address(server.host, opened.field("port", int))
     return server
 
 
@@ -91,33 +94,34 @@ class ServerHolds:
     def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float) -> None:
         self._run = run
         self._done = threading.Event()
-        self._hearts: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []
         self.last_heard: dict[str, float] = {}
         """When each server last confirmed the hold."""
         try:
             for address in addresses:
                 with closing(Connection(address)) as server:
                     wait_for(ask_server(server, Message("hold", {"run": run}), timeout_s))
-                self._hearts.append(
-                    threading.Thread(target=self._keep, args=[address], daemon=True)
+                thread = threading.Thread(
+                    target=self._renew_until_closed, args=[address], daemon=True
                 )
-                self._hearts[-1].start()
+                self._threads.append(thread)
+                thread.start()
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         self._done.set()
-        for heart in self._hearts:
-            heart.join()
+        for thread in self._threads:
+            thread.join()
 
-    def _keep(self, address: Address) -> None:
+    def _renew_until_closed(self, address: Address) -> None:
         while not self._done.is_set():
             # A new connection after each failure, so that nothing queues for a server that is gone.
             with suppress(RollcastError), closing(Connection(address)) as server:
                 while not self._done.is_set():
-                    wait_for(server.ask(Message("hold", {"run": self._run}), _ANSWER_S))
+                    wait_for(server.ask(Message("hold", {"run": self._run}), _REPLY_TIMEOUT_S))
                     self.last_heard[str(address)] = time.monotonic()
                     self._done.wait(_RENEW_S)
-                wait_for(server.ask(Message("release", {"run": self._run}), _ANSWER_S))
+                wait_for(server.ask(Message("release", {"run": self._run}), _REPLY_TIMEOUT_S))
             self._done.wait(_RENEW_S)

@@ -1,1 +1,1 @@
-"""Recipes for families of environments."""
+"""The environments and the preprocessing that ship with Rollcast."""

@@ -1,4 +1,4 @@
-"""The Atari recipe: no-op starts, FIRE on reset, 4 frames a step, 84x84 grey, stacked 4 deep."""
+"""Atari preprocessing: no-op starts, FIRE on reset, 4 frames a step, 84x84 grey, stacked 4 deep."""
 
 from typing import Any
 
@@ -23,32 +23,33 @@ def is_atari(spec: EnvSpec) -> bool:
     return spec.entry_point == "ale_py.env:AtariEnv"
 
 
-def atari_source(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
+def atari_constructors(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
+    """Return a game's constructors, with ale-py's vector environment if the arguments allow it."""
     kwargs = spec.kwargs | recipe.kwargs
     preprocess = kwargs.pop("preprocess", kwargs.get("obs_type") != "ram")
 
     def raw(**more: Any) -> gym.Env:
-        _quieten()
+        _silence_ale()
         return gym.make(spec.id, disable_env_checker=True, **kwargs, **more)
 
     if not preprocess:
-        return EnvConstructors(lambda: recipe.limit(raw()))
+        return EnvConstructors(lambda: recipe.with_time_limit(raw()))
 
     del kwargs["frameskip"]
     skip = recipe.kwargs.get("frameskip", _FRAME_SKIP)
     stack = kwargs.pop("stack", 4)
     clip_reward = kwargs.pop("clip_reward", True)
     life_loss_terminates = kwargs.pop("life_loss_terminates", True)
-    threads = kwargs.pop("num_threads", 1)  # as a rule, a server's workers fill the cores
+    threads = kwargs.pop("num_threads", 1)  # a server's workers usually fill the cores
 
     def scalar() -> gym.Env:
         frames = gym.wrappers.AtariPreprocessing(raw(frameskip=1), frame_skip=skip)
-        return recipe.limit(_FireOnReset(frames))
+        return recipe.with_time_limit(_FireOnReset(frames))
 
     def vector(size: int) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
 
-        _quieten()
+        _silence_ale()
         games = AtariVectorEnv(
             num_envs=size,
             num_threads=threads,
@@ -65,14 +66,14 @@ def atari_source(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
     )
 
 
-def _quieten() -> None:
+def _silence_ale() -> None:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
 class _FireOnReset(gym.Wrapper):
-    """Some games wait for FIRE before they start."""
+    """Presses FIRE after each reset, since some games wait for it before they start."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -100,8 +101,12 @@ class _SingleFrames(VectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:  # ale-py counts up from one seed, and takes only a C int
-            most = 2**31 - self.num_envs
-            seed = np.array([n % most for n in seed]) if isinstance(seed, list) else seed % most
+            seed_limit = 2**31 - self.num_envs
+            seed = (
+                np.array([n % seed_limit for n in seed])
+                if isinstance(seed, list)
+                else seed % seed_limit
+            )
         frames, info = self._games.reset(seed=seed, options=options)
         return frames[:, 0], info
 

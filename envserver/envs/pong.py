@@ -1,4 +1,4 @@
-"""Pong as the classic policy-gradient recipe sees it. It wraps the unprocessed game."""
+"""Pong with the classic policy-gradient preprocessing, as a wrapper of the unprocessed game."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _DOWN = 3
 
 
 class FrameDifferences(gym.Wrapper):
-    """Shows what changed in the 80x80 court since the last step. The one action bit means up."""
+    """Observes the change in the 80x80 court since the last step. Action 1 is up, and 0 down."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)

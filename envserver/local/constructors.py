@@ -1,4 +1,4 @@
-"""A recipe's id and arguments, resolved into what makes its environments."""
+"""The functions that make a recipe's environments, with the preprocessing that they need."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,15 @@ from gymnasium.vector import VectorEnv
 @dataclass(frozen=True)
 class EnvConstructors:
     scalar: Callable[[], gym.Env]
+    """Makes one environment."""
     vector: Callable[[int], VectorEnv] | None = None
+    """Makes a native vector environment of a given size, if there is one."""
     stack: int = 1
     clip_reward: bool = False
     life_loss_terminates: bool = False
     """Whether a fall in `info["lives"]` is learned from as the end of an episode."""
-    seeds_apart: bool = True
-    """False if a vector's environments may share one seed, and scalar ones could be had."""
+    vector_when_raw: bool = True
+    """Whether to use `vector` under `StepOptions.raw`, which gives each environment its own seed.
+
+    It is False if the vector may take only one seed, and real scalar environments exist.
+    """

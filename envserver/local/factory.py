@@ -17,20 +17,23 @@ AnyGroup = Group | IsolatedGroup
 def make_group(
     recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
 ) -> AnyGroup:
-    return (IsolatedGroup if recipe.isolate else Group)(recipe, size, step_options)
+    if recipe.isolate:
+        return IsolatedGroup(recipe, size, step_options)
+    return Group(recipe, size, step_options)
 
 
 def describe(recipe: Recipe) -> Description:
     """Make one environment to learn its spaces, and check that the wire can carry them."""
     try:
         with closing(make_group(recipe, 1)) as group:
-            if mask_size(Description.from_data(group.description.to_data()).action_space):
-                group.reset([0])
+            received = Description.from_data(group.description.to_data())
+            if mask_size(received.action_space):
+                group.reset([0])  # only a reset shows whether `info` has an action mask
             return group.description
     except RollcastError:
         raise
     except Exception as error:
-        # The frames of the environment's own code are the ones that help.
+        # Show only the innermost frames, which are in the environment's own code.
         frames = traceback.extract_tb(error.__traceback__)[-3:]
         raise RollcastError(
             f"Cannot make {recipe.id}: {type(error).__name__}: {error}\n"

@@ -1,4 +1,4 @@
-"""A group: B environments stepped together, with their raw episode returns kept apart."""
+"""A group: B environments that are stepped together in this process."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_wrapper
-from rollcast.envserver.local.native import NativeBatch, as_batch
+from rollcast.envserver.local.native import NativeBatch, make_native_batch
 from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
@@ -23,47 +23,55 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
-_FEW = 64
+_SMALL_ARRAY_SIZE = 64
 
 
 class Group:
+    """Steps B environments, and records each episode's raw return before any reward clipping."""
+
     def __init__(
         self, recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
     ) -> None:
         self._recipe = recipe
-        self._source = resolve_recipe(recipe)
+        self._constructors = resolve_recipe(recipe)
         self._next_step = step_options.next_step
         if step_options.raw or step_options.next_step:
-            self._source = replace(self._source, clip_reward=False, life_loss_terminates=False)
-        self._batch, self._stack = _make_batch(self._source, recipe, size, step_options)
+            self._constructors = replace(
+                self._constructors, clip_reward=False, life_loss_terminates=False
+            )
+        self._batch, self._stack = _make_batch(self._constructors, recipe, size, step_options)
         self.infos: list[dict] = []
-        """Those of the latest reset."""
-        self.action_leaves = leaf_spaces(self._batch.observer.action_space)
+        """Each environment's `info` from the latest reset."""
+        self.action_leaves = leaf_spaces(self._batch.reader.action_space)
         self._returns = np.zeros(size)
         self._steps = 0
-        self._began = np.zeros(size, np.int64)
+        self._episode_start = np.zeros(size, np.int64)
+        """The value of `_steps` when each environment's episode began."""
         self._lives = np.zeros(size)
         self._observation: Leaves = ()
-        self._renders = recipe.renders
+        self._can_render = recipe.renders
 
     @property
     def description(self) -> Description:
-        """Only after a reset does it know of a mask in `info`."""
-        observer = self._batch.observer
+        """The environment's description. Its `masked` is right only after the first reset."""
+        reader = self._batch.reader
         return Description(
             name=self._recipe.id,
-            observation_space=observer.observation_space,
-            action_space=observer.action_space,
+            observation_space=reader.observation_space,
+            action_space=reader.action_space,
             stack=self._stack,
             native=isinstance(self._batch, NativeBatch),
             customized=self._recipe.customized,
-            masked=observer.masked,
+            masked=reader.masked,
             fps=float(self._batch.metadata.get("render_fps") or Description.fps),
             task_sets=self._batch.task_sets,
         )
 
     def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
-        self._returns[:] = self._began[:] = self._lives[:] = self._steps = 0
+        self._returns[:] = 0
+        self._episode_start[:] = 0
+        self._lives[:] = 0
+        self._steps = 0
         self._observation, self.infos = self._batch.reset(seeds, options)
         _require_finite("an observation", self._observation)
         return self._observation
@@ -78,20 +86,20 @@ class Group:
         if step.final_observation or self._next_step:
             envs = (step.terminated | step.truncated).nonzero()[0].tolist()
             step = step._replace(episodes=list(map(self._end_episode, envs)))
-        if self._source.clip_reward:
+        if self._constructors.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
-        return self._end_lost_lives(step) if self._source.life_loss_terminates else step
+        return self._end_lost_lives(step) if self._constructors.life_loss_terminates else step
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
-        """An environment that cannot render is shown by its observation."""
+        """Return a preview of each of `envs`, drawn from its observation if it cannot render."""
         from rollcast.envserver.local.pictures import picture_of  # it loads OpenCV
 
-        spaces = self._batch.observer.leaves
+        spaces = self._batch.reader.leaves
         previews = []
-        for env, footage in zip(envs, self._render(envs, every_frame), strict=True):
-            frames = footage or [picture_of([leaf[env] for leaf in self._observation], spaces)]
-            so_far = max(0, self._steps - int(self._began[env])), float(self._returns[env])
-            previews.append(Preview(frames, bool(footage), *so_far))
+        for env, rendered in zip(envs, self._render(envs, every_frame), strict=True):
+            frames = rendered or [picture_of([leaf[env] for leaf in self._observation], spaces)]
+            length = max(0, self._steps - int(self._episode_start[env]))
+            previews.append(Preview(frames, bool(rendered), length, float(self._returns[env])))
         return previews
 
     def close(self) -> None:
@@ -99,17 +107,18 @@ class Group:
 
     def _render(self, envs: Sequence[int], every_frame: bool) -> list[list[np.ndarray]]:
         try:
-            if self._renders:
+            if self._can_render:
                 return self._batch.render(envs, every_frame)
         except Exception as error:
-            self._renders = False
+            self._can_render = False
             log.warning("Cannot render %s, so showing observations: %r", self._recipe.id, error)
         return [[] for _ in envs]
 
     def _end_episode(self, env: int) -> tuple[int, float, int]:
-        episode = env, self._returns.item(env), self._steps - self._began.item(env)
+        """Return an ended episode's (environment, return, length), and begin counting the next."""
+        episode = env, self._returns.item(env), self._steps - self._episode_start.item(env)
         self._returns[env] = 0
-        self._began[env] = self._steps + self._next_step
+        self._episode_start[env] = self._steps + self._next_step
         return episode
 
     def _end_lost_lives(self, step: Step) -> Step:
@@ -129,20 +138,22 @@ class Group:
 
 
 def _make_batch(
-    source: EnvConstructors, recipe: Recipe, size: int, step_options: StepOptions
+    constructors: EnvConstructors, recipe: Recipe, size: int, step_options: StepOptions
 ) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
     may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or step_options.tasks)
-    may_be_native &= source.seeds_apart or not step_options.raw
-    if may_be_native and source.vector and (batch := as_batch(source.vector(size), step_options)):
-        return batch, source.stack
+    may_be_native &= constructors.vector_when_raw or not step_options.raw
+    if may_be_native and constructors.vector:
+        batch = make_native_batch(constructors.vector(size), step_options)
+        if batch:
+            return batch, constructors.stack
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs = []
-    stack = source.stack
+    stack = constructors.stack
     for _ in range(size):
-        env = source.scalar()
-        for wrap in wrappers:
-            env = wrap(env)
+        env = constructors.scalar()
+        for wrapper in wrappers:
+            env = wrapper(env)
         # Taking this wrapper off, and declaring its depth, sends each frame only once.
         if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
             stack = env.stack_size
@@ -157,10 +168,10 @@ def _make_batch(
 
 def _require_finite(what: str, arrays: Leaves) -> None:
     for array in arrays:
+        if array.dtype.kind != "f":
+            continue
         # For a few numbers Python is quicker than NumPy, above all when caches are cold.
-        if array.dtype.kind != "f" or (
-            array.size <= _FEW and math.isfinite(sum(array.ravel().tolist()))
-        ):
+        if array.size <= _SMALL_ARRAY_SIZE and math.isfinite(sum(array.ravel().tolist())):
             continue
         if np.count_nonzero(np.isfinite(array)) != array.size:
             raise RollcastError(

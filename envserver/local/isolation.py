@@ -1,7 +1,7 @@
 """A group whose environments each have a process and a scratch folder of their own.
 
-They step side by side. A process serves one environment and ends with it, so no global state
-passes from one environment to another, or from before a fault to after it.
+The environments step in parallel. A process runs one environment and ends with it, so no global
+state passes from one environment to another, or from before a fault to after it.
 """
 
 import os
@@ -35,11 +35,13 @@ from rollcast.runtime.lifeline import (
 
 
 class IsolatedGroup:
+    """Has the methods of `Group`, and forwards each call to one child process per environment."""
+
     def __init__(self, recipe: Recipe, size: int, step_options: StepOptions) -> None:
-        alone = asdict(replace(recipe, isolate=False, vectorize="scalar"))
+        child_recipe = asdict(replace(recipe, isolate=False, vectorize="scalar"))
         self._next_step = step_options.next_step
         self.infos: list[dict] = []
-        manners = [
+        child_options = [
             step_options._replace(turns=step_options.turns[env : env + 1]) for env in range(size)
         ]
         self._folders = [
@@ -50,13 +52,13 @@ class IsolatedGroup:
             Child(
                 "An environment's process",
                 "rollcast.envserver.local.isolation",
-                {"recipe": alone, "folder": folder.name, "manner": own},
+                {"recipe": child_recipe, "folder": folder.name, "step_options": options_for_env},
                 scratch=Path(folder.name),
             )
-            for folder, own in zip(self._folders, manners, strict=True)
+            for folder, options_for_env in zip(self._folders, child_options, strict=True)
         ]
         try:
-            self._describe()
+            self._fetch_description()
         except BaseException:
             self.close()
             raise
@@ -66,7 +68,7 @@ class IsolatedGroup:
         resets = (Message("reset", {"seed": seed, "options": to_plain(options)}) for seed in seeds)
         replies = self._ask(dict(enumerate(resets)))
         self.infos = [info for reply in replies for info in from_plain(reply.fields["infos"])]
-        self._describe()  # only now is it known whether there is a mask
+        self._fetch_description()  # only now is it known whether there is a mask
         leaves = (under("observation", reply.arrays).values() for reply in replies)
         return tuple(map(np.concatenate, zip(*leaves, strict=True)))
 
@@ -81,48 +83,50 @@ class IsolatedGroup:
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         replies = self._ask(dict.fromkeys(envs, Message("look", {"every_frame": every_frame})))
-        return [Preview(list(reply.arrays.values()), *reply.fields["rest"]) for reply in replies]
+        return [Preview(list(reply.arrays.values()), *reply.fields["details"]) for reply in replies]
 
     def close(self) -> None:
         stop_children(self._children)
         for folder in self._folders:
             folder.cleanup()
 
-    def _describe(self) -> None:
+    def _fetch_description(self) -> None:
         (reply,) = self._ask({0: Message("describe")})
         self.description = Description.from_data(reply.field("description", dict))
 
     def _ask(self, requests: dict[int, Message]) -> list[Message]:
-        # A process that hangs in native code would not notice that this one had been ended.
+        """Send each environment its request, and then wait for all the replies."""
+        # Pass the watchdog on, as a child that hangs in native code would outlive this process.
         deadline = {"watchdog_s": watchdog_left() and watchdog_left() + 1}
         for env, request in requests.items():
-            self._children[env].channel.send(_document(request) | deadline)
-        return [_message(self._children[env].report(None)) for env in requests]
+            self._children[env].channel.send(_pack(request) | deadline)
+        return [_unpack(self._children[env].report(None)) for env in requests]
 
 
-def _document(message: Message) -> dict[str, Any]:
+def _pack(message: Message) -> dict[str, Any]:
     return {"frames": [bytes(frame) for frame in encode(message)]}
 
 
-def _message(document: Any) -> Message:
+def _unpack(document: Any) -> Message:
     return decode(document["frames"])
 
 
 def main(spec: dict[str, Any], parent: Channel) -> None:
+    """Run one environment in its own folder, and answer the parent's requests."""
     sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
     os.chdir(spec["folder"])
     os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
     recipe = Recipe(**spec["recipe"])
-    step_options = StepOptions(*spec["manner"])
+    step_options = StepOptions(*spec["step_options"])
     with ExitStack() as stack:
         group = None
         while True:
-            order = parent.receive(None)
-            set_watchdog(order["watchdog_s"])
+            request = parent.receive(None)
+            set_watchdog(request["watchdog_s"])
             group = group or stack.enter_context(closing(Group(recipe, 1, step_options)))
-            reply = _answer(group, _message(order))
+            reply = _answer(group, _unpack(request))
             set_watchdog(0)
-            parent.send(_document(reply))
+            parent.send(_pack(reply))
 
 
 def _answer(group: Group, request: Message) -> Message:
@@ -133,8 +137,9 @@ def _answer(group: Group, request: Message) -> Message:
         case "step":
             return step_to_message(group.step(tuple(request.arrays.values())))
         case "look":
-            ((frames, *rest),) = group.look([0], request.fields["every_frame"])
-            return Message("", {"rest": rest}, numbered("frame", frames))
+            (preview,) = group.look([0], request.fields["every_frame"])
+            details = preview.rendered, preview.length, preview.total
+            return Message("", {"details": details}, numbered("frame", preview.frames))
     return Message("", {"description": group.description.to_data()})
 
 

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
 
-_FORMS = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
+_HOW_TO_NAME = "Give a Gymnasium id, module:Id, module:Class or file.py:make_env."
 
 
 def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
@@ -32,14 +32,15 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
         return factory
     if short not in gym.registry:
         importlib.import_module("ale_py")  # registers the Atari games
-    if spec := _registered(short):
+    if spec := _find_spec(short):
         return spec
     match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
     hint = f"Did you mean {match}? " if match else ""
-    raise RollcastError(f"There is no environment {name!r}. {hint}{_FORMS}")
+    raise RollcastError(f"There is no environment {name!r}. {hint}{_HOW_TO_NAME}")
 
 
-def _registered(env_id: str) -> EnvSpec | None:
+def _find_spec(env_id: str) -> EnvSpec | None:
+    """Return the spec registered for an id, at its highest version if the id has none."""
     try:
         namespace, name, version = parse_env_id(env_id)
     except gym.error.Error:
@@ -50,7 +51,10 @@ def _registered(env_id: str) -> EnvSpec | None:
 
 
 def find_wrapper(text: str) -> Callable[[gym.Env], gym.Env]:
-    """Read `Name`, `module:Class` or `module.Class`, with literal arguments in brackets."""
+    """Return a function that applies the wrapper named by `text`.
+
+    `text` is `Name`, `module:Class` or `module.Class`, with any literal arguments in brackets.
+    """
     name, bracket, arguments = text.strip().partition("(")
     module_name, _, short = name.strip().rpartition(":" if ":" in name else ".")
     module = load_module(module_name) if module_name else gym.wrappers

@@ -1,4 +1,4 @@
-"""Turns what an environment returns into leaves, with any action mask from `info` as the last."""
+"""Checks an environment's observations against its space, and turns them into leaves."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from rollcast.runtime.errors import RollcastError
 
 
 class ObservationReader:
+    """Turns observations into leaves. An action mask in `info` becomes one more leaf, the last."""
+
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -18,7 +20,7 @@ class ObservationReader:
         self.plain_shape = (
             observation_space.shape if type(observation_space) is spaces.Box else None
         )
-        """An array of this shape is the only leaf as it stands, and needs no other check."""
+        """The shape of an unmasked Box observation, which needs no other check. Otherwise None."""
         self._ranges = [
             (index, leaf.start, leaf.start + counts.reshape(leaf.shape) - 1)
             for index, leaf in enumerate(self.leaves)
@@ -26,7 +28,7 @@ class ObservationReader:
         ]
 
     def look_for_mask(self, info: dict[str, Any]) -> None:
-        """Call with the `info` of a reset. No space says whether there will be a mask."""
+        """Note whether the `info` of a reset has an action mask, since no space declares one."""
         if MASK_KEY in info and mask_size(self.action_space) and not self.masked:
             self.masked = True
             self.plain_shape = None
@@ -52,7 +54,8 @@ class ObservationReader:
                     f"The environment returned {what} of shape {array.shape}, but its spaces say "
                     f"{rows + space.shape}. Make the two agree."
                 )
-        for index, lowest, highest in self._ranges:  # one-hot, it would pass for another value
+        # Once one-hot encoded, a category that is out of range would look like another value.
+        for index, lowest, highest in self._ranges:
             if ((arrays[index] < lowest) | (arrays[index] > highest)).any():
                 raise RollcastError(
                     f"The environment returned the observation {arrays[index]}, which is outside "

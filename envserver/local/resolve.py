@@ -1,4 +1,4 @@
-"""Resolves a recipe into the ways of making its environments."""
+"""Resolves a recipe's id and arguments into the constructors of its environments."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from rollcast.envserver.envs.atari import atari_source, is_atari
+from rollcast.envserver.envs.atari import atari_constructors, is_atari
 from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_environment
@@ -21,14 +21,14 @@ gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
 
 def resolve_recipe(recipe: Recipe) -> EnvConstructors:
     if game := ROM_IDS.fullmatch(recipe.id):
-        from rollcast.envserver.envs.tetris.pixels import tetris_source  # it loads OpenCV
+        from rollcast.envserver.envs.tetris.pixels import tetris_constructors  # it loads OpenCV
 
-        return tetris_source(game[1], recipe)
+        return tetris_constructors(game[1], recipe)
     found = find_environment(recipe.id)
     if not isinstance(found, EnvSpec):
         return _from_factory(found, recipe)
     if is_atari(found):
-        return atari_source(found, recipe)
+        return atari_constructors(found, recipe)
     kwargs: dict[str, Any] = dict(recipe.kwargs)
     if recipe.max_episode_steps:
         kwargs["max_episode_steps"] = recipe.max_episode_steps
@@ -44,11 +44,11 @@ def resolve_recipe(recipe: Recipe) -> EnvConstructors:
         return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
 
     has_vector = found.vector_entry_point is not None and not found.additional_wrappers
-    return EnvConstructors(scalar, vector if has_vector else None, seeds_apart=False)
+    return EnvConstructors(scalar, vector if has_vector else None, vector_when_raw=False)
 
 
 def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructors:
-    """A class or function makes a vector environment if it takes `num_envs`."""
+    """Return the constructors for a class or function. One that takes `num_envs` makes a vector."""
     takes_count = "num_envs" in inspect.signature(factory).parameters
 
     def vector(size: int) -> VectorEnv:
@@ -68,6 +68,6 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructor
                 f"The reset of {recipe.id} takes no seed. Write it as "
                 "`def reset(self, *, seed=None, options=None)`."
             ) from None
-        return recipe.limit(env)
+        return recipe.with_time_limit(env)
 
     return EnvConstructors(scalar, vector if takes_count and not recipe.max_episode_steps else None)

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.local.observations import ObservationReader
-from rollcast.envserver.local.render import Footage, render
+from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.local.tasks import task_sets_of
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
 from rollcast.proto.step_options import StepOptions
@@ -19,16 +19,19 @@ NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 class ScalarBatch:
-    """Copies each observation at once, since an environment may reuse its array."""
+    """A group's environments as a list of `gym.Env`.
+
+    Each observation is copied at once, since an environment may reuse its array.
+    """
 
     def __init__(self, envs: Sequence[gym.Env], step_options: StepOptions) -> None:
         self._envs = envs
         self._step_options = step_options
-        self._ended: set[int] = set()
-        """Those that the next step will reset."""
+        self._awaiting_reset: set[int] = set()
+        """With `next_step`, the environments that the next step will reset."""
         self.task_sets = {name: len(tasks) for name, tasks in task_sets_of(envs[0]).items()}
         self.action_space = envs[0].action_space
-        self.observer = ObservationReader(envs[0].observation_space, self.action_space)
+        self.reader = ObservationReader(envs[0].observation_space, self.action_space)
         self.metadata = envs[0].metadata
         self._discrete = [
             isinstance(x, gym.spaces.Discrete) for x in leaf_spaces(self.action_space)
@@ -38,19 +41,19 @@ class ScalarBatch:
     def reset(self, seeds: Sequence[int | None], options: dict | None) -> tuple[Leaves, list[dict]]:
         observation: Leaves = ()
         infos = []
-        self._ended = set()
+        self._awaiting_reset = set()
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
-            seen, info = _reset(env, seed, options)
+            raw_observation, info = _reset(env, seed, options)
             infos.append(dict(info))
             if index == 0:
-                self.observer.look_for_mask(info)
-                observation = self._empty()
-            self._store(observation, index, seen, info)
+                self.reader.look_for_mask(info)
+                observation = self._empty_batch()
+            self._store(observation, index, raw_observation, info)
         return observation, infos
 
     def step(self, action: Leaves) -> Step:
         size = len(self._envs)
-        observation = self._empty()
+        observation = self._empty_batch()
         ended = 0
         final: Leaves = ()
         reward = np.empty(size)
@@ -59,65 +62,67 @@ class ScalarBatch:
         numbers: dict[str, np.ndarray] = {}
         infos: list[dict] = []
         reset_infos: list[dict] = []
-        for index, (env, choice) in enumerate(zip(self._envs, self._split(action), strict=True)):
-            if index in self._ended:
-                self._ended.remove(index)
-                seen, info = _reset(env)
+        for index, (env, env_action) in enumerate(
+            zip(self._envs, self._split_actions(action), strict=True)
+        ):
+            if index in self._awaiting_reset:
+                self._awaiting_reset.remove(index)
+                raw_observation, info = _reset(env)
                 reward[index] = 0
-                terminal = False
-                cut_short = False
+                env_terminated = False
+                env_truncated = False
             else:
-                stepped = env.step(choice)
+                result = env.step(env_action)
                 try:
-                    seen, gain, terminal, cut_short, info = stepped
-                    reward[index] = float(gain)  # NumPy alone would take None for NaN
+                    raw_observation, env_reward, env_terminated, env_truncated, info = result
+                    reward[index] = float(env_reward)  # NumPy alone would take None for NaN
                 except (TypeError, ValueError):
                     raise RollcastError(
                         "The environment's step must return (observation, reward, terminated, "
                         "truncated, info), as Gymnasium's, with one number for the reward. It "
-                        f"returned {stepped!r:.200}"
+                        f"returned {result!r:.200}"
                     ) from None
-            terminated[index] = terminal
-            truncated[index] = cut_short
+            terminated[index] = env_terminated
+            truncated[index] = env_truncated
             if self._step_options.infos:
-                infos.append(_snapshot(info))
+                infos.append(_copy_info(info))
             for key, value in info.items():
                 if isinstance(value, NUMBERS):
                     if str(key) not in numbers:
                         numbers[str(key)] = np.full(size, np.nan)
                     numbers[str(key)][index] = value
-            if (terminal or cut_short) and self._step_options.next_step:
-                self._ended.add(index)
-            elif terminal or cut_short:
-                final = final or self._empty()
-                self._store(final, ended, seen, info)
+            if (env_terminated or env_truncated) and self._step_options.next_step:
+                self._awaiting_reset.add(index)
+            elif env_terminated or env_truncated:
+                final = final or self._empty_batch()
+                self._store(final, ended, raw_observation, info)
                 ended += 1
-                seen, info = _reset(env)
+                raw_observation, info = _reset(env)
                 reset_infos.append(info)
-            self._store(observation, index, seen, info)
+            self._store(observation, index, raw_observation, info)
         final = tuple(leaf[:ended] for leaf in final)
         return Step(
             observation, reward, terminated, truncated, final, numbers, (), infos, reset_infos
         )
 
-    def render(self, envs: Sequence[int], every_frame: bool) -> list[Footage]:
+    def render(self, envs: Sequence[int], every_frame: bool) -> list[Frames]:
         return [render(self._envs[env], every_frame) for env in envs]
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
-    def _empty(self) -> Leaves:
-        return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self.observer.leaves)
+    def _empty_batch(self) -> Leaves:
+        return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self.reader.leaves)
 
     def _store(self, batch: Leaves, index: int, observation: Any, info: dict[str, Any]) -> None:
-        if type(observation) is np.ndarray and observation.shape == self.observer.plain_shape:
+        if type(observation) is np.ndarray and observation.shape == self.reader.plain_shape:
             batch[0][index] = observation
             return
-        for rows, leaf in zip(batch, self.observer(observation, info), strict=True):
+        for rows, leaf in zip(batch, self.reader(observation, info), strict=True):
             rows[index] = leaf
 
-    def _split(self, action: Leaves) -> Sequence[Any]:
+    def _split_actions(self, action: Leaves) -> Sequence[Any]:
         """Return each environment's action, as a value that it may keep or change."""
         columns: list[Any] = [
             leaf.tolist() if discrete else leaf.copy()
@@ -128,8 +133,8 @@ class ScalarBatch:
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
 
 
-def _snapshot(info: dict) -> dict:
-    """A deep copy costs as much as a CartPole's step, and numbers need none."""
+def _copy_info(info: dict) -> dict:
+    """Copy an `info`, deeply only if needed, since that costs as much as a CartPole step."""
     for value in info.values():
         if not isinstance(value, NUMBERS):
             return deepcopy(info)

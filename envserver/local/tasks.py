@@ -1,6 +1,6 @@
 """Tasks: what an environment is told to do at each reset, as `options["task"]`.
 
-An environment may name sets of its tasks in a `task_sets` mapping. Only their sizes leave it.
+An environment may name sets of its tasks in a `task_sets` mapping. A server sends only their sizes.
 """
 
 import itertools
@@ -19,12 +19,16 @@ def task_sets_of(env: gym.Env) -> Mapping[str, Sequence[Any]]:
 
 
 def matching(wanted: Sequence[str | int], sets: Mapping[str, Any]) -> list[str | int]:
-    """Return the sets that some names or patterns mean. With no sets, each name is a task."""
+    """Return the names of the sets that match any pattern in `wanted`.
+
+    If there are no sets, `wanted` holds tasks, and is returned as it is.
+    """
     if not sets:
         return list(wanted)
     found: dict[str | int, None] = {}
     for pattern in map(str, wanted):
-        if not (names := [name for name in sets if name == pattern or fnmatchcase(name, pattern)]):
+        names = [name for name in sets if name == pattern or fnmatchcase(name, pattern)]
+        if not names:
             raise RollcastError(
                 f"The environment has no task set {pattern!r:.80}. {suggest(pattern, sets)}"
             )
@@ -33,15 +37,17 @@ def matching(wanted: Sequence[str | int], sets: Mapping[str, Any]) -> list[str |
 
 
 def list_tasks(env: gym.Env, wanted: Sequence[str | int]) -> list[Any]:
+    """Return every task in the environment's sets that match `wanted`."""
     sets = task_sets_of(env)
     names = matching(wanted, sets)
-    if not (tasks := [task for name in names for task in sets[str(name)]] if sets else names):
+    tasks = [task for name in names for task in sets[str(name)]] if sets else names
+    if not tasks:
         raise RollcastError(f"There is no task in {wanted}. Name a set that has some.")
     return tasks
 
 
 class TaskWrapper(gym.Wrapper):
-    """Plays the tasks at the places in `turn`, over and over, or else draws them by the seed."""
+    """Gives each episode a task. It cycles through the indices in `turn`, or draws by the seed."""
 
     def __init__(self, env: gym.Env, tasks: Sequence[Any], turn: Sequence[int]) -> None:
         super().__init__(env)
@@ -49,12 +55,12 @@ class TaskWrapper(gym.Wrapper):
             raise RollcastError(f"There are {len(tasks)} tasks, so none is at place {max(turn)}.")
         self._tasks = tasks
         self._turn = turn
-        self._places = self._order(0)
+        self._indices = self._task_indices(0)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
-            self._places = self._order(seed)
-        self._task = self._tasks[next(self._places)]
+            self._indices = self._task_indices(seed)
+        self._task = self._tasks[next(self._indices)]
         return self.env.reset(seed=seed, options={**(options or {}), "task": self._task})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
@@ -63,7 +69,7 @@ class TaskWrapper(gym.Wrapper):
             info = {"task": str(self._task), **info}
         return observation, reward, terminated, truncated, info
 
-    def _order(self, seed: int) -> Iterator[int]:
+    def _task_indices(self, seed: int) -> Iterator[int]:
         if self._turn:
             return itertools.cycle(self._turn)
         rng = stream(seed, "tasks")

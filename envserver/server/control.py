@@ -1,6 +1,7 @@
-"""The address that users type: it describes the environment, seats groups and keeps workers alive.
+"""A server's control process, which listens at the address that users type.
 
-Steps never pass through it, and it runs none of the environment's code, so it outlives any fault.
+It describes the environment, assigns groups to workers and replaces workers that die. Steps never
+pass through it, and it runs none of the environment's code, so it outlives any fault.
 """
 
 import logging
@@ -33,18 +34,20 @@ def serve(
     ready: Callable[[list[Address]], None],
     worker_ports: range = range(0),
 ) -> None:
-    """Serve until interrupted. `ready` is told the addresses once the workers are up."""
+    """Serve until interrupted. Call `ready` with the bound addresses once the workers are up."""
     with ExitStack() as stack:
         listener = stack.enter_context(closing(Listener(*binds)))
         folder = stack.enter_context(ipc_folder(inherited_scratch()))
-        pool = stack.enter_context(closing(_Workers(recipe, folder, binds, worker_ports)))
+        pool = stack.enter_context(closing(_WorkerPool(recipe, folder, binds, worker_ports)))
         description = pool.start(workers)
         ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
-        _Front(listener, pool, GroupAllocator(capacity, workers), Message("welcome", welcome)).run()
+        _ControlLoop(
+            listener, pool, GroupAllocator(capacity, workers), Message("welcome", welcome)
+        ).run()
 
 
-class _Workers:
+class _WorkerPool:
     """Worker processes, replaced when they die. They listen wherever the server does."""
 
     def __init__(
@@ -56,22 +59,24 @@ class _Workers:
         self._ports = ports
         self.children: dict[int, Child] = {}
         self.endpoints: dict[int, dict[str, Any]] = {}
-        """The `path` and `port` of each that is up."""
+        """The `path` and `port` of each worker that is up."""
         self._rendering: dict[int, bool] = {}
+        """Whether each worker is in the middle of its first render, which may kill it."""
 
     def start(self, count: int) -> dict[str, Any]:
         """Wait for the first workers, and return the environment's description."""
         for index in range(count):
             self._spawn(index, describe=index == 0)
-        reports = [self._hear(index, None) for index in range(count)]
+        reports = [self._read_report(index, None) for index in range(count)]
         return reports[0]["description"]
 
-    def check(self) -> None:
+    def restart_exited(self) -> None:
+        """Read each worker's report, and replace any worker that has died."""
         for index, child in self.children.items():
             try:
-                self._hear(index, 0)
-            except RollcastError as fate:
-                log.warning("%s Starting another.", fate)
+                self._read_report(index, 0)
+            except RollcastError as error:
+                log.warning("%s Starting another.", error)
                 if self._rendering.pop(index, False):
                     log.warning("It was rendering, so viewers will be shown observations.")
                     self._recipe = replace(self._recipe, renders=False)
@@ -83,8 +88,9 @@ class _Workers:
         stop_children(self.children.values())
 
     def _spawn(self, index: int, describe: bool) -> None:
-        (path := self._folder / str(index)).unlink(missing_ok=True)
-        # A host stays as it was typed, since that decides whether it needs the key.
+        path = self._folder / str(index)
+        path.unlink(missing_ok=True)
+        # A host stays as it was typed, since that decides whether the worker needs the key.
         binds = [
             Address(path=str(path)) if bind.path else Address(bind.host) for bind in self._binds
         ]
@@ -98,7 +104,7 @@ class _Workers:
             f"Worker {index}", "rollcast.envserver.server.worker", spec, scratch=self._folder
         )
 
-    def _hear(self, index: int, timeout_s: float | None) -> Any:
+    def _read_report(self, index: int, timeout_s: float | None) -> Any:
         report = self.children[index].report(timeout_s)
         if report and "rendering" in report:
             self._rendering[index] = report["rendering"]
@@ -110,16 +116,18 @@ class _Workers:
         return report
 
 
-class _Front:
+class _ControlLoop:
+    """Answers the requests that come to the server's own address."""
+
     def __init__(
-        self, listener: Listener, pool: _Workers, allocator: GroupAllocator, welcome: Message
+        self, listener: Listener, pool: _WorkerPool, allocator: GroupAllocator, welcome: Message
     ):
         self._listener = listener
         self._pool = pool
         self._allocator = allocator
         self._welcome = welcome
         self._name = welcome.fields["description"]["name"]
-        self._served: str | None = None
+        self._served_run: str | None = None
 
     def run(self) -> None:
         postponed: list[Request] = []
@@ -129,7 +137,7 @@ class _Front:
             for child in self._pool.children.values():
                 poller.register(child.channel.fileno(), zmq.POLLIN)
             poller.poll(1000)
-            self._pool.check()
+            self._pool.restart_exited()
             requests = [*postponed, *iter(self._listener.receive, None)]
             postponed = []
             for request in requests:
@@ -142,7 +150,7 @@ class _Front:
                 else:
                     self._listener.reply(request, reply)
             self._allocator.expire(time.monotonic())
-            self._follow_run()
+            self._clear_workers_if_run_changed()
 
     def _answer(self, request: Message) -> Message | None:
         """Return the reply, or None while the worker that it needs is starting."""
@@ -165,33 +173,33 @@ class _Front:
 
     def _open(self, request: Message) -> Message | None:
         run = request.field("run", str)
-        seat = {name: request.field(name, int) for name in ("group", "epoch", "size")}
+        wanted = {name: request.field(name, int) for name in ("group", "epoch", "size")}
         self._allocator.hold(run, time.monotonic())
-        self._follow_run()
-        worker = self._allocator.seat(**seat)
+        self._clear_workers_if_run_changed()
+        worker = self._allocator.seat(**wanted)
         if (endpoint := self._pool.endpoints.get(worker)) is None:
             return None
-        self._pool.children[worker].channel.send({"admit": {"run": run, **seat}})
+        self._pool.children[worker].channel.send({"admit": {"run": run, **wanted}})
         return Message("opened", endpoint)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [
             {"group": group, "size": size, **endpoint}
-            for group, size, worker in self._allocator.seated
+            for group, size, worker in self._allocator.open_groups
             if (endpoint := self._pool.endpoints.get(worker))
         ]
 
-    def _follow_run(self) -> None:
+    def _clear_workers_if_run_changed(self) -> None:
         """Close the last run's environments when the hold changes hands."""
-        if self._served != self._allocator.run:
-            self._served = self._allocator.run
-            log.info("Serving a run." if self._served else "Free for the next run.")
+        if self._served_run != self._allocator.run:
+            self._served_run = self._allocator.run
+            log.info("Serving a run." if self._served_run else "Free for the next run.")
             for child in self._pool.children.values():
                 child.channel.send({"clear": True})
 
 
 def main(spec: dict[str, Any], parent: Channel) -> None:
-    """The server that a run starts for itself."""
+    """Run as the server that a training run starts for itself."""
     serve(
         Recipe(**spec["recipe"]),
         spec["capacity"],

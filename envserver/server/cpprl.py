@@ -31,33 +31,38 @@ log = logging.getLogger(__name__)
 
 PORT = 10201
 _GREETING = b"Connection established"
-_COMINGS_AND_GOINGS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-_WHOLE_FRAMES = {"rgb": True, "stack": 1, "frameskip": 1}
-"""The Tetris trainer's network is sized for these."""
+_CONNECTION_EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_TETRIS_DEFAULTS = {"rgb": True, "stack": 1, "frameskip": 1}
+"""The Tetris trainer's network is sized for single, whole colour frames."""
 
 
 class Session:
+    """Answers one client's requests, and keeps its environments and their frame stacks."""
+
     def __init__(self, recipe: Recipe, capacity: int) -> None:
         if ROM_IDS.fullmatch(recipe.id):
-            recipe = replace(recipe, kwargs=_WHOLE_FRAMES | recipe.kwargs)
+            recipe = replace(recipe, kwargs=_TETRIS_DEFAULTS | recipe.kwargs)
         self._recipe = replace(recipe, vectorize="scalar")
         self._capacity = capacity
-        self._description = description = describe(self._recipe)
-        self._actions: Any = description.action_space
-        seen: Any = description.observation_space
-        if not isinstance(seen, spaces.Box) or not isinstance(
-            self._actions, spaces.Box | spaces.Discrete | spaces.MultiBinary
+        description = describe(self._recipe)
+        self._description = description
+        self._action_space: Any = description.action_space
+        frame: Any = description.observation_space
+        supported_actions = spaces.Box | spaces.Discrete | spaces.MultiBinary
+        if not (
+            isinstance(frame, spaces.Box) and isinstance(self._action_space, supported_actions)
         ):
             raise RollcastError(
                 f"cpprl cannot carry {description}. Use a wrapper to make its observations a Box, "
                 "and its actions Discrete, MultiBinary or a Box."
             )
-        self._shape = _laid_out(np.zeros((1, description.stack, *seen.shape), seen.dtype)).shape[1:]
+        blank = np.zeros((1, description.stack, *frame.shape), frame.dtype)
+        self._shape = _to_client_layout(blank).shape[1:]
         self._group: AnyGroup | None = None
         self._stacks = np.empty(0)
 
     def answer(self, frame: bytes) -> dict[str, Any]:
-        """A failure is logged and still answered, or the client would wait for ever."""
+        """Return the reply to a request. A failure gets one too, or the client would hang."""
         try:
             match msgpack.unpackb(frame):
                 case {"method": "make", "param": {"env_name": name, "num_envs": int(count)}}:
@@ -67,7 +72,7 @@ class Session:
                 case {"method": "reset"} if self._group:
                     first = self._group.reset(list(range(self._count)))[0]
                     self._stacks = np.repeat(first[:, None], self._description.stack, axis=1)
-                    return {"observation": _laid_out(self._stacks).tolist()}
+                    return {"observation": _to_client_layout(self._stacks).tolist()}
                 case {"method": "step", "param": {"actions": list(actions)}} if (
                     self._group and self._stacks.size
                 ):
@@ -96,7 +101,7 @@ class Session:
         return {"result": "OK"}
 
     def _info(self) -> dict[str, Any]:
-        actions = self._actions
+        actions = self._action_space
         size = actions.n if isinstance(actions, spaces.Discrete) else np.prod(actions.shape)
         return {
             "action_space_type": type(actions).__name__,
@@ -106,27 +111,26 @@ class Session:
         }
 
     def _step(self, group: AnyGroup, actions: list[Any]) -> dict[str, Any]:
-        space = self._actions
-        action = np.array(actions, float).reshape(self._count, *space.shape) + getattr(
-            space, "start", 0
-        )
+        space = self._action_space
+        action = np.array(actions, float).reshape(self._count, *space.shape)
+        action += getattr(space, "start", 0)
         step = group.step((action.astype(space.dtype),))
         done = step.terminated | step.truncated
         frames = step.observation[0]
         self._stacks = push_frame(self._stacks, frames)
         self._stacks[done] = frames[done, None]
         reward = step.reward[:, None].tolist()
-        seen = _laid_out(self._stacks).tolist()
+        observation = _to_client_layout(self._stacks).tolist()
         return {
-            "observation": seen,
+            "observation": observation,
             "reward": reward,
             "done": done[:, None].tolist(),
             "real_reward": reward,
         }
 
 
-def _laid_out(stacks: np.ndarray) -> np.ndarray:
-    """The client takes [N, D], or images as [N, C, H, W] if grey and [N, C, W, H] if in colour."""
+def _to_client_layout(stacks: np.ndarray) -> np.ndarray:
+    """Reshape stacks to [N, D], or images to [N, C, H, W] if grey and [N, C, W, H] if in colour."""
     if stacks.dtype != np.uint8 or stacks.ndim not in (4, 5):
         return stacks.reshape(len(stacks), -1)
     if stacks.ndim == 5 and stacks.shape[4] < stacks.shape[2]:
@@ -141,23 +145,23 @@ def serve_cpprl(
     if not (address.is_private or is_insecure()):
         raise RollcastError("cpprl clients cannot use a key. Bind to loopback, or pass --insecure.")
     with closing(Session(recipe, capacity)) as session:
-        for turn in itertools.count():
+        for clients_served in itertools.count():
             # A PAIR ignores for good a client that came before the last had gone, so each gets a
             # new socket. Ending its context frees the port.
             with zmq.Context() as context, new_socket(zmq.PAIR, context) as socket:
                 socket.maxmsgsize = MAX_HEADER_BYTES
                 socket.sndtimeo = 1000
-                with socket.get_monitor_socket(_COMINGS_AND_GOINGS) as events:
+                with socket.get_monitor_socket(_CONNECTION_EVENTS) as events:
                     address = bind(socket, address)
-                    if not turn:
+                    if not clients_served:
                         ready([address])
                     with suppress(zmq.Again):
-                        _serve_one(session, socket, events)
+                        _serve_client(session, socket, events)
             session.close()
 
 
-def _serve_one(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
-    """Return when the first client to connect has gone."""
+def _serve_client(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
+    """Answer the first client that connects, until it disconnects."""
     client = None
     greeted = False
     while True:

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Slot:
+class _HostedGroup:
+    """A group in one epoch, with its last reply. Its environments are made at the first reset."""
+
     epoch: int
     size: int
     group: AnyGroup | None = None
@@ -32,19 +34,21 @@ class _Slot:
 
 
 class GroupHost:
+    """Answers `reset`, `step` and `look` for the groups that the control process has admitted."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._slots: dict[tuple[str, int], _Slot] = {}
+        self._hosted: dict[tuple[str, int], _HostedGroup] = {}
 
     def admit(self, run: str, group: int, epoch: int, size: int) -> None:
-        """Expect a group. A new epoch gets new environments, as a fault may spoil the old."""
-        slot = self._slots.get((run, group))
-        if slot is None or slot.epoch != epoch:
+        """Accept requests for a group. A new epoch replaces environments that a fault may spoil."""
+        hosted = self._hosted.get((run, group))
+        if hosted is None or hosted.epoch != epoch:
             self._drop((run, group))
-            self._slots[run, group] = _Slot(epoch, size)
+            self._hosted[run, group] = _HostedGroup(epoch, size)
 
     def clear(self) -> None:
-        for key in list(self._slots):
+        for key in list(self._hosted):
             self._drop(key)
 
     def handle(self, request: Message) -> Message:
@@ -57,69 +61,76 @@ class GroupHost:
         key = request.field("run", str), request.field("group", int)
         epoch = request.field("epoch", int)
         seq = request.field("seq", int)
-        slot = self._slots.get(key)
-        if slot is None or epoch > slot.epoch:
+        hosted = self._hosted.get(key)
+        if hosted is None or epoch > hosted.epoch:
             raise RefusalError("not_open", f"Group {key[1]} is not open at epoch {epoch}.")
-        if epoch < slot.epoch:
-            raise RefusalError("old_epoch", f"Group {key[1]} has moved on to epoch {slot.epoch}.")
-        if seq == slot.seq and slot.reply:
-            return slot.reply
-        if seq != slot.seq + 1:
-            raise RefusalError("bad_seq", f"Group {key[1]} expects seq {slot.seq + 1}, not {seq}.")
+        if epoch < hosted.epoch:
+            raise RefusalError("old_epoch", f"Group {key[1]} has moved on to epoch {hosted.epoch}.")
+        if seq == hosted.seq and hosted.reply:
+            return hosted.reply
+        if seq != hosted.seq + 1:
+            raise RefusalError(
+                "bad_seq", f"Group {key[1]} expects seq {hosted.seq + 1}, not {seq}."
+            )
         try:
-            reply = (self._reset if request.kind == "reset" else self._step)(slot, request)
+            if request.kind == "reset":
+                reply = self._reset(hosted, request)
+            else:
+                reply = self._step(hosted, request)
         except ProtocolError:
             raise
         except Exception:
             self._drop(key)  # some of its environments may have stepped
             raise
-        slot.seq = seq
-        slot.reply = reply
+        hosted.seq = seq
+        hosted.reply = reply
         return reply
 
-    def _reset(self, slot: _Slot, request: Message) -> Message:
+    def _reset(self, hosted: _HostedGroup, request: Message) -> Message:
         seeds = request.field("seeds", list)
-        if len(seeds) != slot.size or not all(
-            s is None or (type(s) is int and s >= 0) for s in seeds
-        ):
-            raise ProtocolError(f"A reset needs {slot.size} seeds, each nil or an integer from 0.")
-        if not isinstance(options := from_plain(request.fields.get("options")), dict | None):
+        are_valid = all(seed is None or (type(seed) is int and seed >= 0) for seed in seeds)
+        if len(seeds) != hosted.size or not are_valid:
+            raise ProtocolError(
+                f"A reset needs {hosted.size} seeds, each nil or an integer from 0."
+            )
+        options = from_plain(request.fields.get("options"))
+        if not isinstance(options, dict | None):
             raise ProtocolError("A reset's `options` must be a map.")
-        if slot.group is None:
-            slot.step_options = StepOptions.of(request, slot.size)
-            slot.group = make_group(self._recipe, slot.size, slot.step_options)
-        observation = slot.group.reset(seeds, options)
-        fields: dict[str, Any] = {"next_step": True} if slot.step_options.next_step else {}
-        if slot.step_options.infos:
-            fields["infos"] = to_plain(slot.group.infos)
+        if hosted.group is None:
+            hosted.step_options = StepOptions.from_message(request, hosted.size)
+            hosted.group = make_group(self._recipe, hosted.size, hosted.step_options)
+        observation = hosted.group.reset(seeds, options)
+        fields: dict[str, Any] = {"next_step": True} if hosted.step_options.next_step else {}
+        if hosted.step_options.infos:
+            fields["infos"] = to_plain(hosted.group.infos)
         return Message("started", fields, numbered("observation", observation))
 
-    def _step(self, slot: _Slot, request: Message) -> Message:
-        if slot.group is None:
+    def _step(self, hosted: _HostedGroup, request: Message) -> Message:
+        if hosted.group is None:
             raise ProtocolError("A group must be reset before its first step.")
-        action = read_leaves(request, "action", slot.group.action_leaves, slot.size)
-        return step_to_message(slot.group.step(action))
+        action = read_leaves(request, "action", hosted.group.action_leaves, hosted.size)
+        return step_to_message(hosted.group.step(action))
 
     def _look(self, request: Message) -> Message:
-        """Nothing is drawn again for a viewer that has seen this step."""
+        """Reply with pictures of some environments, unless the viewer has seen this step."""
         from rollcast.envserver.local.pictures import to_jpeg  # it loads OpenCV
 
         number = request.field("group", int)
         envs = request.field("envs", list)
         side = request.field("side", int)
-        slot = next((slot for key, slot in self._slots.items() if key[1] == number), None)
-        if slot is None or slot.group is None or slot.seq < 0:
+        hosted = next((hosted for key, hosted in self._hosted.items() if key[1] == number), None)
+        if hosted is None or hosted.group is None or hosted.seq < 0:
             raise RefusalError("not_open", f"Group {number} has not been reset yet.")
-        if not all(type(env) is int and 0 <= env < slot.size for env in envs):
-            raise ProtocolError(f"`envs` must be numbers from 0 to {slot.size - 1}.")
+        if not all(type(env) is int and 0 <= env < hosted.size for env in envs):
+            raise ProtocolError(f"`envs` must be numbers from 0 to {hosted.size - 1}.")
         if len(envs) > MAX_PREVIEWS or len(set(envs)) < len(envs) or not 0 < side <= MAX_SIDE:
             raise ProtocolError(
                 f"A look takes up to {MAX_PREVIEWS} different `envs`, and a `side` up to "
                 f"{MAX_SIDE}."
             )
-        at = [slot.epoch, slot.seq]
+        at = [hosted.epoch, hosted.seq]
         try:
-            previews = [] if request.fields.get("seen") == at else slot.group.look(envs)
+            previews = [] if request.fields.get("seen") == at else hosted.group.look(envs)
         except RollcastError:  # an isolated environment's process has died
             self._recipe = replace(self._recipe, renders=False)
             raise
@@ -132,9 +143,9 @@ class GroupHost:
         return previews_to_message(jpegs, at=at)
 
     def _drop(self, key: tuple[str, int]) -> None:
-        slot = self._slots.pop(key, None)
+        hosted = self._hosted.pop(key, None)
         try:
-            if slot and slot.group:
-                slot.group.close()
+            if hosted and hosted.group:
+                hosted.group.close()
         except Exception:
             log.exception("Group %d failed to close", key[1])

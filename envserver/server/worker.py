@@ -31,29 +31,31 @@ def main(spec: dict[str, Any], server: Channel) -> None:
 
 
 def _serve(listener: Listener, host: GroupHost, server: Channel) -> None:
-    orders: Any = server.fileno()
-    watched = [(listener.socket, int(zmq.POLLIN)), (orders, int(zmq.POLLIN))]
-    proven = False
+    control_pipe: Any = server.fileno()
+    watched = [(listener.socket, int(zmq.POLLIN)), (control_pipe, int(zmq.POLLIN))]
+    has_rendered = False
     while True:
-        # Orders come first: the server sends one before it tells a client to come here.
-        if orders in dict(zmq.zmq_poll(watched)):
-            order = server.receive()
-            if "admit" in order:
-                host.admit(**order["admit"])
+        # Commands come first: the server admits a group here before it sends the client here.
+        if control_pipe in dict(zmq.zmq_poll(watched)):
+            command = server.receive()
+            if "admit" in command:
+                host.admit(**command["admit"])
             else:
                 host.clear()
         elif request := listener.receive():
-            # The server is told, so that a renderer that kills this worker never kills the next.
-            if trial := request.message.kind == "look" and not proven:
+            # If rendering kills this worker, the server then turns it off for the next one.
+            is_first_render = request.message.kind == "look" and not has_rendered
+            if is_first_render:
                 server.send({"rendering": True})
             reply = _answer(host, request.message)
-            if trial:
+            if is_first_render:
                 server.send({"rendering": False})
-                proven = reply.kind == "looked"
+                has_rendered = reply.kind == "looked"
             listener.reply(request, reply)
 
 
 def _answer(host: GroupHost, request: Message) -> Message:
+    """Handle a request under its watchdog, and add the time that it took to the reply."""
     try:
         timeout_s = request.fields.get("timeout_s", 0)
         if type(timeout_s) not in (int, float) or not timeout_s >= 0:

@@ -36,16 +36,17 @@ Policy read_policy(const std::string &checkpoint) {
     throw std::runtime_error("This policy is more than dense layers on one Box. Export it to ONNX.");
   const auto file = contents(checkpoint + "/policy.safetensors");
   Policy policy{{}, tensor<float>(file, "parameters"), dense.at("scale"), tensor<double>(file, "observation_moments")};
-  int inputs = dense.at("inputs"), at = 0;
+  int inputs = dense.at("inputs");
+  int offset = 0;
   for (const auto &layer : dense.at("layers")) {
     const int units = layer.at("units");
     const bool bias = layer.at("bias");
     const std::string name = layer.at("activation");
-    policy.layers.push_back({inputs, units, at, bias, name == "tanh" ? kTanh : name == "relu" ? kRelu : kLinear});
-    at += (inputs + bias) * units;
+    policy.layers.push_back({inputs, units, offset, bias, name == "tanh" ? kTanh : name == "relu" ? kRelu : kLinear});
+    offset += (inputs + bias) * units;
     inputs = units;
   }
-  if (policy.parameters.size() < static_cast<size_t>(at))
+  if (policy.parameters.size() < static_cast<size_t>(offset))
     throw std::runtime_error("The checkpoint has too few parameters. Copy it again.");
   return policy;
 }

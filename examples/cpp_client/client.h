@@ -1,4 +1,5 @@
-// One environment of an env server, by docs/protocol.md. It uses no key, so keep to loopback.
+// A client for one environment of an env server, written from docs/protocol.md.
+// It uses no key, so the server must be on loopback or ipc.
 #pragma once
 
 #include <chrono>
@@ -26,7 +27,7 @@ class Client {
   explicit Client(const std::string &address) : server_(connect(address)) {
     welcome_ = ask(server_, "hello", {});
     description = welcome_.fields.at("description").as<Fields>();
-    auto opened = ask(server_, "open", {{"run", of(run_)}, {"group", of(0)}, {"epoch", of(0)}, {"size", of(1)}});
+    auto opened = ask(server_, "open", {{"run", to_object(run_)}, {"group", to_object(0)}, {"epoch", to_object(0)}, {"size", to_object(1)}});
     std::string endpoint = address;
     if (opened.fields.count("port") && address.starts_with("tcp://")) {
       endpoint = address.substr(0, address.rfind(':') + 1) + std::to_string(opened.fields["port"].as<int>());
@@ -38,31 +39,32 @@ class Client {
 
   Reply reset(int seed) {
     auto fields = next();
-    fields["seeds"] = of(std::vector{seed});
+    fields["seeds"] = to_object(std::vector{seed});
     return ask(worker_, "reset", fields);
   }
 
   Reply step(const std::string &dtype, const std::vector<int64_t> &shape, const std::string &action) {
-    if (auto now = std::chrono::steady_clock::now(); now - held_ > std::chrono::milliseconds(500)) {
-      held_ = now;
-      ask(server_, "hold", {{"run", of(run_)}});
+    if (auto now = std::chrono::steady_clock::now(); now - last_hold_ > std::chrono::milliseconds(500)) {
+      last_hold_ = now;
+      ask(server_, "hold", {{"run", to_object(run_)}});
     }
     auto fields = next();
-    fields["arrays"] = of(std::vector<Spec>{{"action.0", dtype, shape}});
+    fields["arrays"] = to_object(std::vector<Spec>{{"action.0", dtype, shape}});
     return ask(worker_, "step", fields, &action);
   }
 
-  void release() { ask(server_, "release", {{"run", of(run_)}}); }
+  void release() { ask(server_, "release", {{"run", to_object(run_)}}); }
 
   Fields description;
 
  private:
   template <typename T>
-  msgpack::object of(const T &value) {
+  msgpack::object to_object(const T &value) {
     return msgpack::object(value, zone_);
   }
 
-  Fields next() { return {{"run", of(run_)}, {"group", of(0)}, {"epoch", of(0)}, {"seq", of(seq_++)}}; }
+  // The fields that address the group, with the next seq.
+  Fields next() { return {{"run", to_object(run_)}, {"group", to_object(0)}, {"epoch", to_object(0)}, {"seq", to_object(seq_++)}}; }
 
   zmq::socket_t connect(const std::string &address) {
     zmq::socket_t socket(context_, zmq::socket_type::dealer);
@@ -72,9 +74,10 @@ class Client {
     return socket;
   }
 
+  // Sends a request, with at most one array, and returns the reply. Throws on an error reply.
   Reply ask(zmq::socket_t &peer, const std::string &kind, Fields fields, const std::string *array = nullptr) {
-    fields["kind"] = of(kind);
-    fields["id"] = of(++id_);
+    fields["kind"] = to_object(kind);
+    fields["id"] = to_object(++id_);
     msgpack::sbuffer header;
     msgpack::pack(header, fields);
     zone_.clear();
@@ -82,17 +85,17 @@ class Client {
     if (array) frames.push_back(zmq::buffer(*array));
     zmq::send_multipart(peer, frames);
 
-    std::vector<zmq::message_t> got;
-    if (!zmq::recv_multipart(peer, std::back_inserter(got)) || got.size() < 2)
+    std::vector<zmq::message_t> received;
+    if (!zmq::recv_multipart(peer, std::back_inserter(received)) || received.size() < 2)
       throw std::runtime_error("No env server answered " + kind + ". Check the address.");
-    Reply reply{msgpack::unpack(got[1].data<char>(), got[1].size()), {}, {}};
+    Reply reply{msgpack::unpack(received[1].data<char>(), received[1].size()), {}, {}};
     reply.fields = reply.header->as<Fields>();
     if (reply.fields.at("kind").as<std::string>() == "error")
       throw std::runtime_error(reply.fields.at("message").as<std::string>());
     size_t frame = 2;
     if (reply.fields.count("arrays"))
       for (const auto &spec : reply.fields["arrays"].as<std::vector<Spec>>())
-        reply.arrays[std::get<0>(spec)] = std::move(got.at(frame++));
+        reply.arrays[std::get<0>(spec)] = std::move(received.at(frame++));
     return reply;
   }
 
@@ -101,6 +104,6 @@ class Client {
   msgpack::zone zone_;
   Reply welcome_;
   std::string run_ = "cpp-" + std::to_string(std::random_device{}());
-  std::chrono::steady_clock::time_point held_;
+  std::chrono::steady_clock::time_point last_hold_;
   int64_t id_ = 0, seq_ = 0;
 };

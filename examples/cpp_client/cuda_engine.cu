@@ -22,20 +22,20 @@ Engine cuda_engine(const Policy &policy) {
   const auto weights = on_device(policy.parameters.size());
   const size_t bytes = policy.parameters.size() * sizeof(float);
   check(cudaMemcpy(weights.get(), policy.parameters.data(), bytes, cudaMemcpyHostToDevice));
-  std::vector<std::shared_ptr<float>> tape{on_device(policy.layers[0].inputs)};
-  for (const auto &layer : policy.layers) tape.push_back(on_device(layer.units));
+  std::vector<std::shared_ptr<float>> activations{on_device(policy.layers[0].inputs)};
+  for (const auto &layer : policy.layers) activations.push_back(on_device(layer.units));
 
-  return [layers = policy.layers, weights, tape](std::vector<float> &x) {
-    check(cudaMemcpy(tape[0].get(), x.data(), x.size() * sizeof(float), cudaMemcpyHostToDevice));
+  return [layers = policy.layers, weights, activations](std::vector<float> &x) {
+    check(cudaMemcpy(activations[0].get(), x.data(), x.size() * sizeof(float), cudaMemcpyHostToDevice));
     for (size_t n = 0; n < layers.size(); n++) {
-      const auto [inputs, units, at, bias, activation] = layers[n];
+      const auto [inputs, units, offset, bias, activation] = layers[n];
       product<<<dim3(1, (units + TILE - 1) / TILE), dim3(LANES, LANES)>>>(
-          tape[n].get(), inputs, 1, weights.get(), at, units, 1, bias, activation,
-          tape[n + 1].get(), 0, 1, units, inputs);
+          activations[n].get(), inputs, 1, weights.get(), offset, units, 1, bias, activation,
+          activations[n + 1].get(), 0, 1, units, inputs);
       check(cudaGetLastError());
     }
     std::vector<float> y(layers.back().units);
-    check(cudaMemcpy(y.data(), tape.back().get(), y.size() * sizeof(float), cudaMemcpyDeviceToHost));
+    check(cudaMemcpy(y.data(), activations.back().get(), y.size() * sizeof(float), cudaMemcpyDeviceToHost));
     return y;
   };
 }

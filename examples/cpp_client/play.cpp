@@ -9,7 +9,7 @@
 
 namespace {
 
-struct Timed {
+struct TimedEngine {
   std::string name;
   Engine engine;
   double seconds = 0;
@@ -22,7 +22,8 @@ std::vector<float> floats(const zmq::message_t &frame) {
   return {values.begin(), values.end()};
 }
 
-std::vector<float> prepared(const zmq::message_t &frame, const std::string &dtype, const Policy &policy) {
+// Converts an observation to floats, scaled and normalized as in training.
+std::vector<float> preprocess(const zmq::message_t &frame, const std::string &dtype, const Policy &policy) {
   auto x = dtype == "<f4"   ? floats<float>(frame)
            : dtype == "<f8" ? floats<double>(frame)
            : dtype == "|u1" ? floats<uint8_t>(frame)
@@ -42,16 +43,16 @@ std::vector<float> prepared(const zmq::message_t &frame, const std::string &dtyp
   return x;
 }
 
-std::vector<Timed> engines_for(Policy &policy) {
-  std::vector<Timed> engines;
+std::vector<TimedEngine> engines_for(Policy &policy) {
+  std::vector<TimedEngine> engines;
 #ifdef WITH_TORCH
   engines.push_back({"libtorch", torch_engine(policy)});
 #endif
 #ifdef WITH_CUDA
   try {
     engines.push_back({"cuda", cuda_engine(policy)});
-  } catch (const std::runtime_error &absence) {
-    std::cout << "cuda: not run (" << absence.what() << ")\n";
+  } catch (const std::runtime_error &error) {
+    std::cout << "cuda: not run (" << error.what() << ")\n";
   }
 #endif
   if (engines.empty()) throw std::runtime_error("No engine can run the policy. Build with libtorch.");
@@ -61,7 +62,7 @@ std::vector<Timed> engines_for(Policy &policy) {
 }
 
 // Every engine is timed on every observation, and the last one's outputs are played.
-std::vector<float> infer(std::vector<Timed> &engines, std::vector<float> x) {
+std::vector<float> infer(std::vector<TimedEngine> &engines, std::vector<float> x) {
   std::vector<float> outputs;
   for (auto &timed : engines) {
     const auto started = std::chrono::steady_clock::now();
@@ -72,7 +73,7 @@ std::vector<float> infer(std::vector<Timed> &engines, std::vector<float> x) {
 }
 
 void play(const std::string &address, std::optional<Policy> policy) {
-  auto engines = policy ? engines_for(*policy) : std::vector<Timed>();
+  auto engines = policy ? engines_for(*policy) : std::vector<TimedEngine>();
   Client client(address.find("://") == std::string::npos ? "tcp://" + address : address);
   auto actions = client.description.at("action_space").as<Fields>();
   const auto kind = actions.at("type").as<std::string>(), dtype = actions.at("dtype").as<std::string>();
@@ -89,8 +90,8 @@ void play(const std::string &address, std::optional<Policy> policy) {
     std::vector<float> outputs(choices);
     for (auto &output : outputs) output = std::normal_distribution<float>()(rng);
     if (policy) {
-      const auto seen = client.description.at("observation_space").as<Fields>().at("dtype").as<std::string>();
-      outputs = infer(engines, prepared(reply.arrays.at("observation.0"), seen, *policy));
+      const auto observation_dtype = client.description.at("observation_space").as<Fields>().at("dtype").as<std::string>();
+      outputs = infer(engines, preprocess(reply.arrays.at("observation.0"), observation_dtype, *policy));
     }
     std::string action;
     if (discrete) {

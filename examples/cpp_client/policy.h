@@ -8,8 +8,9 @@
 enum Activation { kLinear, kTanh, kRelu };  // numbered as the kernels number them
 
 struct Layer {
-  int inputs, units;
-  int at;  // where its [inputs, units] weight lies in the parameters; any bias follows that
+  int inputs;
+  int units;
+  int offset;  // where its [inputs, units] weights start in the parameters; any bias follows them
   bool bias;
   Activation activation;
 };
@@ -18,12 +19,12 @@ struct Policy {
   std::vector<Layer> layers;
   std::vector<float> parameters;
   float scale;
-  std::vector<double> moments;  // none, or the counts, the means and the variances
+  std::vector<double> moments;  // the observation normalizer's counts, means and variances, or empty
 };
 
 Policy read_policy(const std::string &checkpoint);
 
-// From one prepared observation to the last layer's outputs.
+// An engine maps one preprocessed observation to the last layer's outputs.
 using Engine = std::function<std::vector<float>(std::vector<float> &)>;
 Engine torch_engine(Policy &policy);
 Engine cuda_engine(const Policy &policy);  // it throws if there is no GPU

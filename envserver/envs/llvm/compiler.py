@@ -1,4 +1,7 @@
-"""A process that holds one module and runs passes on it. LLVM may abort, and takes only this."""
+"""The child process that holds an LLVM module and runs passes on it.
+
+LLVM may abort, which then ends this process and not the environment's.
+"""
 
 import re
 from collections import Counter
@@ -23,15 +26,17 @@ def _machine() -> Any:
 
 
 class Optimisation:
+    """An LLVM module that is being optimised, with its current text."""
+
     def __init__(self, bitcode: bytes) -> None:
         self.module = llvm.parse_bitcode(bitcode, llvm.create_context())
         self.text = str(self.module)
 
     def run(self, name: str) -> bool:
-        """Return whether the module changed."""
+        """Run the pass called `name`, and return whether the module changed."""
         if name == "inline-once":
-            self._mark_those_used_once()
-        # Both anew: a manager that is run twice can abort, and a shared builder slows down.
+            self._mark_single_use_functions_inline()
+        # Reusing a pass manager can abort, and a reused pass builder gets slower, so make new ones.
         manager = llvm.create_new_module_pass_manager()
         getattr(manager, f"add_{PASSES[name]}_pass")()
         tuning = llvm.create_pipeline_tuning_options()
@@ -40,8 +45,11 @@ class Optimisation:
         self.text = str(self.module)
         return self.text != before
 
-    def _mark_those_used_once(self) -> None:
-        """Such a function disappears once it is inlined, so the program never grows."""
+    def _mark_single_use_functions_inline(self) -> None:
+        """Mark the local functions that are used once as `alwaysinline`.
+
+        Such a function disappears once it is inlined, so the program never grows.
+        """
         mentions = Counter(_GLOBAL.findall(self.text))
         names = (
             _GLOBAL.findall(head.partition("\n")[0])[0] for head in self.text.split("\ndefine ")[1:]
@@ -58,16 +66,18 @@ class Optimisation:
 
 
 def main(spec: dict[str, Any], parent: Channel) -> None:
+    """Load a module or run a pass for each request, and reply with the module's features."""
     observe = features.autophase if spec["features"] == "autophase" else features.instcount
     while True:
-        order = parent.receive(None)
+        request = parent.receive(None)
         set_watchdog(spec["timeout_s"])
-        if "load" in order:
-            program = Optimisation(Path(order["load"]).read_bytes())
-        if changed := "load" in order or program.run(order["pass"]):
-            seen = observe(features.bodies(program.text))
+        if "load" in request:
+            program = Optimisation(Path(request["load"]).read_bytes())
+        changed = "load" in request or program.run(request["pass"])
+        if changed:
+            counts = observe(features.bodies(program.text))
         set_watchdog(0)
-        parent.send({"features": seen, "changed": changed})
+        parent.send({"features": counts, "changed": changed})
 
 
 if __name__ == "__main__":

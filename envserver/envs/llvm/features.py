@@ -1,4 +1,4 @@
-"""InstCount's and Autophase's features, read off a module's text, which is quicker than its API."""
+"""Counts InstCount's and Autophase's features in a module's text, which is quicker than its API."""
 
 import re
 from collections import Counter
@@ -40,17 +40,19 @@ _BY_EDGES = {
 
 
 def bodies(module: str) -> list[str]:
-    """Return each defined function's blocks. Every line, the first too, follows a newline."""
+    """Return the text of each defined function's body, with a newline before every line."""
     return [text[text.index("\n") : text.index("\n}")] for text in module.split("\ndefine ")[1:]]
 
 
 def instcount(functions: list[str]) -> list[int]:
+    """Return the numbers of instructions, blocks and functions, then a count for each opcode."""
     opcodes = Counter(_OPCODE.findall("".join(functions)))
     blocks = sum(body.count("\n\n") + 1 for body in functions)
     return [opcodes.total(), blocks, len(functions), *(opcodes[name] for name in OPCODES)]
 
 
 def autophase(functions: list[str]) -> list[int]:
+    """Return the features named in `AUTOPHASE`, in that order."""
     text = "".join(functions)
     counts = Counter(_OPCODE.findall(text))
     counts["TotalInsts"] = counts.total()
@@ -61,7 +63,8 @@ def autophase(functions: list[str]) -> list[int]:
     counts["BranchCount"] = counts["br"]
     counts["UncondBranches"] = text.count("\n  br label ")
     counts["returnInt"] = len(_RETURNS_INT.findall(text))
-    counts["binaryConstArg"] = len(operands := _BINARY_CONSTANT.findall(text))
+    operands = _BINARY_CONSTANT.findall(text)
+    counts["binaryConstArg"] = len(operands)
     operands += _COMPARED_CONSTANT.findall(text)
     for (bits, value), times in Counter(_CONSTANT.findall(text) + operands).items():
         counts[f"const{bits}Bit"] += times
@@ -72,9 +75,10 @@ def autophase(functions: list[str]) -> list[int]:
 
 
 def _count_blocks(blocks: list[str], counts: Counter[str]) -> None:
+    """Add one function's features of basic blocks and edges to `counts`."""
     successors = [_TARGET.findall(block) for block in blocks]
     predecessors = Counter(target for targets in successors for target in targets)
-    found = []
+    found = []  # a feature's name for each block that has it, or "" where none applies
     for block, targets in zip(blocks, successors, strict=True):
         label = _LABEL.match(block)  # the entry has none here, and nothing leads to it
         entries = predecessors[label[0]] if label else 0

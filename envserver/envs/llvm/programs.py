@@ -15,11 +15,11 @@ from rollcast.runtime.files import write_atomically
 _HELD_OUT = 50
 _SUFFIXES = ".c", ".ll", ".bc"
 _UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"
-_PACKAGES = "On Debian, `apt install clang llvm csmith libcsmith-dev`."
+_INSTALL_HINT = "On Debian, `apt install clang llvm csmith libcsmith-dev`."
 
 
 class Programs:
-    """A task is `csmith/SEED`, `llvm-stress/SEED` or `folder/FILE`."""
+    """The task sets of programs. A task is `csmith/SEED`, `llvm-stress/SEED` or `folder/FILE`."""
 
     def __init__(self, generated: int, folder: str | None, clang_flags: Sequence[str]) -> None:
         self._flags = list(map(str, clang_flags))
@@ -27,16 +27,19 @@ class Programs:
         self.sets: dict[str, list[str]] = {}
         for generator in ("csmith", "llvm-stress"):
             seeds = range(2 * _HELD_OUT + generated)
-            self.sets |= _split(generator, [f"{generator}/{seed}" for seed in seeds])
+            self.sets |= _split_generated(generator, [f"{generator}/{seed}" for seed in seeds])
         if self._files:
             for name in sorted(self._files):
-                self.sets.setdefault(f"folder/{_use_of(name)}", []).append(name)
+                self.sets.setdefault(f"folder/{_split_of(name)}", []).append(name)
             self.sets["folder/all"] = sorted(self._files)
 
     def prepare(self, task: str) -> tuple[Path, Path]:
-        """Return its two bitcode files. They are kept, as they cost more than an episode."""
+        """Return the paths of a program's bitcode before and after `opt -Oz`.
+
+        The files are cached, since making them costs more than an episode.
+        """
         source, _, seed = task.partition("/")
-        if task in self._files:  # by what clang would read, since headers may change too
+        if task in self._files:  # C is keyed by its preprocessed text, as headers may change too
             file = self._files[task]
             command = ["clang", "-E", *self._flags, str(file)]
             content = _output_of(*command) if file.suffix.lower() == ".c" else file.read_bytes()
@@ -48,38 +51,44 @@ class Programs:
                 "folder/FILE for a file in the environment's `folder`."
             )
         key = hashlib.sha256(content + _version_of("opt") + repr(self._flags).encode()).hexdigest()
-        kept = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm").expanduser()
-        start = kept / f"{key}.bc"
-        oz = kept / f"{key}.oz.bc"
+        cache_folder = Path(
+            os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm"
+        ).expanduser()
+        start = cache_folder / f"{key}.bc"
+        oz = cache_folder / f"{key}.oz.bc"
         if not (start.exists() and oz.exists()):
-            kept.mkdir(parents=True, exist_ok=True)
-            write_atomically(start, bitcode := self._compile(task))
-            write_atomically(oz, _output_of("opt", "-Oz", given=bitcode))
+            cache_folder.mkdir(parents=True, exist_ok=True)
+            bitcode = self._compile(task)
+            write_atomically(start, bitcode)
+            write_atomically(oz, _output_of("opt", "-Oz", stdin=bitcode))
         return start, oz
 
     def _compile(self, task: str) -> bytes:
         source, _, seed = task.partition("/")
         if source == "llvm-stress":
-            return _output_of("opt", given=_output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
+            return _output_of("opt", stdin=_output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
         if source == "csmith":
-            program = _output_apart("csmith", "--seed", seed)
+            program = _output_in_temp_folder("csmith", "--seed", seed)
             headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
             includes = [f"-I{folder}" for folder in headers]
-            return _output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", given=program)
+            return _output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", stdin=program)
         file = self._files[task]
         if file.suffix.lower() == ".c":
             return _output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
         return _output_of("opt", str(file))
 
 
-def _split(name: str, tasks: list[str]) -> dict[str, list[str]]:
-    parts = tasks[:_HELD_OUT], tasks[_HELD_OUT : 2 * _HELD_OUT], tasks[2 * _HELD_OUT :]
-    named = zip(("test", "validation", "train"), parts, strict=True)
-    return {f"{name}/{use}": part for use, part in named if part}
+def _split_generated(generator: str, tasks: list[str]) -> dict[str, list[str]]:
+    splits = {
+        "test": tasks[:_HELD_OUT],
+        "validation": tasks[_HELD_OUT : 2 * _HELD_OUT],
+        "train": tasks[2 * _HELD_OUT :],
+    }
+    return {f"{generator}/{split}": part for split, part in splits.items() if part}
 
 
-def _use_of(name: str) -> str:
-    """By its name alone, so that adding files never moves one that was trained on into a test."""
+def _split_of(name: str) -> str:
+    """Choose a file's split by its name alone, so that adding files never moves one to another."""
     digest = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest())
     return ("test", "validation", "train", "train", "train")[digest % 5]
 
@@ -97,18 +106,20 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 @cache
 def _version_of(tool: str) -> bytes:
-    return _output_apart(tool, "--version").strip().partition(b"\n")[0]
+    return _output_in_temp_folder(tool, "--version").strip().partition(b"\n")[0]
 
 
-def _output_apart(*command: str) -> bytes:
+def _output_in_temp_folder(*command: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:  # Csmith leaves a file wherever it runs
         return _output_of(*command, folder=scratch)
 
 
-def _output_of(*command: str, given: bytes = b"", folder: str | None = None) -> bytes:
+def _output_of(*command: str, stdin: bytes = b"", folder: str | None = None) -> bytes:
     if not shutil.which(command[0]):
-        raise RollcastError(f"The LLVM environment needs `{command[0]}` on the PATH. {_PACKAGES}")
-    done = subprocess.run(command, input=given, capture_output=True, cwd=folder)
+        raise RollcastError(
+            f"The LLVM environment needs `{command[0]}` on the PATH. {_INSTALL_HINT}"
+        )
+    done = subprocess.run(command, input=stdin, capture_output=True, cwd=folder)
     if done.returncode:
         raise RollcastError(
             f"`{' '.join(command)}` failed. Mend the program, take it out, or give clang_flags."

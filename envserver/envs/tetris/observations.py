@@ -1,4 +1,4 @@
-"""What the ROM and the simulator both show when the game is played a piece at a time."""
+"""The observations of the ROM and the simulator, when the game is played a piece at a time."""
 
 import numpy as np
 from gymnasium import spaces
@@ -23,11 +23,11 @@ def make_spaces() -> tuple[spaces.Dict, spaces.Discrete]:
 def observe(
     boards: np.ndarray, pieces: np.ndarray, next_pieces: np.ndarray, lines: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """Take and return a batch."""
+    """Return the batched observation of a batch of games."""
     allowed = np.zeros((len(boards), ACTIONS), np.int8)
     features = np.zeros((len(boards), ACTIONS, rules.FEATURES), np.float32)
     surfaces = np.empty((len(boards), rules.SURFACE), np.float32)
-    rules.survey(boards, pieces, lines // 10, allowed, features, surfaces)
+    rules.describe_placements(boards, pieces, lines // 10, allowed, features, surfaces)
     return {
         "action_features": features,
         "action_mask": allowed,

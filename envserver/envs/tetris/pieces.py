@@ -8,7 +8,7 @@ SPAWN_X = 5
 ACTIONS = 4 * COLUMNS
 """Action 10 r + c turns the piece clockwise r times, and drops it with its left in column c."""
 
-# Each is rows -2 to 1 and columns -2 to 1 around the pivot.
+# Each drawing covers rows -2 to 1 and columns -2 to 1 around the pivot.
 _DRAWINGS = """
 ....  ....  ....  ....  ....  ....  ....  ....  ....  ....
 ..#.  ..#.  ....  ..#.  ..#.  .#..  ..##  ....  ....  ...#
@@ -27,7 +27,7 @@ CELLS = np.array(
         for drawing in zip(*map(str.split, band.splitlines()), strict=True)
     ]
 )
-"""[orientation, 4, (dy, dx)]."""
+"""The offsets of each orientation's four cells from its pivot: [orientation, 4, (dy, dx)]."""
 
 TURNS = np.array(
     [
@@ -46,7 +46,7 @@ PIECES = len(TURNS)
 FRAMES_PER_ROW = np.array(
     [48, 43, 38, 33, 28, 23, 18, 13, 8, 6, *np.repeat([5, 4, 3], 3), *[2] * 10, 1]
 )
-"""Gravity at each level. The last holds from then on."""
+"""The frames that a piece takes to fall one row, by level. Higher levels use the last entry."""
 
 
 def piece_of(orientation: int) -> int:
@@ -60,7 +60,7 @@ def target(piece: int, action: int) -> tuple[int, int]:
 
 
 def deal(previous: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The NES rolls one of eight, and rolls once more on a blank or a repeat."""
+    """Draw the next pieces as the NES does: one of eight, and again on a blank or a repeat."""
     first, second = rng.integers(PIECES + 1, size=(2, len(previous)))
     again = (first == PIECES) | (first == previous)
     return np.where(again, (second + TURNS[previous, 0]) % PIECES, first)

@@ -14,13 +14,17 @@ _BUTTONS = 0, rom.A, rom.B, rom.RIGHT, rom.LEFT, rom.DOWN
 _SIDE = 84
 
 
-def tetris_source(game: str, recipe: Recipe) -> EnvConstructors:
+def tetris_constructors(game: str, recipe: Recipe) -> EnvConstructors:
     kwargs = dict(recipe.kwargs)
     stack = kwargs.pop("stack", 4)
-    return EnvConstructors(lambda: recipe.limit(TetrisPixels(game, **kwargs)), stack=stack)
+    return EnvConstructors(
+        lambda: recipe.with_time_limit(TetrisPixels(game, **kwargs)), stack=stack
+    )
 
 
 class TetrisPixels(gym.Env):
+    """Repeats each action for `frameskip` frames. Observes 84x84 grey, or the whole RGB screen."""
+
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
 
     def __init__(self, game: str, frameskip: int = 4, rgb: bool = False) -> None:
@@ -42,11 +46,11 @@ class TetrisPixels(gym.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         total = 0.0
         for _ in range(self._skip):
-            _, reward, over, _, info = self._game.step(_BUTTONS[action])
+            _, reward, terminated, _, info = self._game.step(_BUTTONS[action])
             total += reward
-            if over:
+            if terminated:
                 break
-        return self._observe(), total, over, False, info
+        return self._observe(), total, terminated, False, info
 
     def render(self) -> Any:
         return self._game.observation("rgb_array_contiguous")

@@ -14,7 +14,7 @@ from rollcast.envserver.envs.tetris.observations import (
 from rollcast.envserver.envs.tetris.pieces import COLUMNS, ROWS, piece_of, target
 from rollcast.envserver.envs.tetris.rules import TAP_FRAMES
 
-# The game's working copies, 0x20 lower, can be caught half updated.
+# RAM addresses. The game's working copies, 0x20 lower, can be caught half updated.
 _X = 0x60
 _ORIENTATION = 0x62
 _PLAY_STATE = 0x68
@@ -25,20 +25,22 @@ _EMPTY = 239
 
 
 class TetrisPlacement(gym.Env):
+    """Each step taps the joypad until the piece is in position, and then drops it."""
+
     metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 60}
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.observation_space, self.action_space = make_spaces()
         self.render_mode = render_mode
-        self._film: list[np.ndarray] = []
+        self._frames: list[np.ndarray] = []
         self._game = rom.load_rom("TetrisA-v1")
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         _, self._info = self._game.reset(seed=seed)
-        self._over = False
-        self._film = []
-        return self._observe(), self._numbers()
+        self._game_over = False
+        self._frames = []
+        return self._observe(), self._public_info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         require_allowed(self._allowed[None], np.array([action]))
@@ -47,51 +49,57 @@ class TetrisPlacement(gym.Env):
         orientation, x = target(piece_of(ram[_ORIENTATION]), int(action))
         turn = rom.B if action // COLUMNS == 3 else rom.A
         while self._falling() and (ram[_ORIENTATION], ram[_X]) != (orientation, x):
-            shift = rom.LEFT if ram[_X] > x else rom.RIGHT if ram[_X] < x else 0
-            buttons = shift | (turn if ram[_ORIENTATION] != orientation else 0)
+            buttons = 0
+            if ram[_X] != x:
+                buttons |= rom.LEFT if ram[_X] > x else rom.RIGHT
+            if ram[_ORIENTATION] != orientation:
+                buttons |= turn
             for pressed in [buttons] * (TAP_FRAMES - 1) + [0]:
                 self._press(pressed)
         while self._falling():
             self._press(rom.DOWN)
-        while not (self._over or self._falling()):
+        while not (self._game_over or self._falling()):
             self._press(0)
         self._press(0)  # lets the rest of RAM catch up with the new piece
 
         observation = self._observe()
         cleared = self._info["number_of_lines"] - lines
-        stuck = self._over or not self._allowed.any()
-        return observation, float(cleared), stuck, False, self._numbers()
+        terminated = self._game_over or not self._allowed.any()
+        return observation, float(cleared), terminated, False, self._public_info()
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array_list":
             return self._screen()
-        film = self._film or [self._screen()]
-        self._film = []
-        return film
+        frames = self._frames or [self._screen()]
+        self._frames = []
+        return frames
 
     def close(self) -> None:
         self._game.close()
 
     def _falling(self) -> bool:
-        return not self._over and self._game.ram[_PLAY_STATE] == _FALLING
+        return not self._game_over and self._game.ram[_PLAY_STATE] == _FALLING
 
     def _press(self, buttons: int) -> None:
-        if not self._over:
-            _, _, self._over, _, self._info = self._game.step(buttons)
+        if not self._game_over:
+            _, _, self._game_over, _, self._info = self._game.step(buttons)
             if self.render_mode == "rgb_array_list":
-                self._film.append(self._screen())
+                self._frames.append(self._screen())
 
     def _screen(self) -> np.ndarray:
         return self._game.observation("rgb_array_contiguous")
 
-    def _numbers(self) -> dict[str, int]:
+    def _public_info(self) -> dict[str, int]:
         return {key: self._info[key] for key in ("number_of_lines", "score")}
 
     def _observe(self) -> dict[str, np.ndarray]:
         ram = self._game.ram
         board = (ram[_BOARD].reshape(ROWS, COLUMNS) != _EMPTY) @ (1 << np.arange(COLUMNS))
-        pieces = piece_of(ram[_ORIENTATION]), piece_of(ram[_NEXT_ORIENTATION])
-        state = board, *pieces, self._info["number_of_lines"]
-        batch = observe(*(np.array([part]) for part in state))
+        batch = observe(
+            boards=np.array([board]),
+            pieces=np.array([piece_of(ram[_ORIENTATION])]),
+            next_pieces=np.array([piece_of(ram[_NEXT_ORIENTATION])]),
+            lines=np.array([self._info["number_of_lines"]]),
+        )
         self._allowed = batch["action_mask"][0]
         return {key: rows[0] for key, rows in batch.items()}

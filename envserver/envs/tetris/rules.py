@@ -18,11 +18,11 @@ from rollcast.envserver.envs.tetris.pieces import (
 )
 
 TAP_FRAMES = 3
-"""Two pressed and one released. The emulator sometimes misses a press of one frame."""
+"""A tap is two frames down and one up. The emulator sometimes misses a press of one frame."""
 _SLACK_FRAMES = 5
-"""From a piece's appearance to the effect of its first tap, at most."""
-_FULL = 2**COLUMNS - 1
-_ONES = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
+"""The most frames from a piece's appearance to the effect of its first tap."""
+_FULL_ROW = 2**COLUMNS - 1
+_BIT_COUNT = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
 
 MEASURES = 8
 FEATURES = MEASURES + 4
@@ -55,40 +55,45 @@ def _resting_row(tops: np.ndarray, orientation: int, x: int) -> int:
 
 @njit(cache=True)
 def _reachable(tops: np.ndarray, piece: int, turns: int, x: int, frames_per_row: int) -> bool:
-    """Each tap shifts and then turns. Three turns are made as one the other way."""
-    at = SPAWN_X
+    """Return whether the taps can bring a piece to column `x` and turn it before it lands.
+
+    Each tap shifts and then turns. Three clockwise turns are made as one anticlockwise.
+    """
+    current_x = SPAWN_X
     turned = 0
     for tap in range(COLUMNS):
         fallen = (TAP_FRAMES * tap + _SLACK_FRAMES) // frames_per_row
-        if at == x and turned == turns:
+        if current_x == x and turned == turns:
             break
-        if _resting_row(tops, TURNS[piece, turned], at) < fallen:
+        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
             return False
-        at += np.sign(x - at)
-        if _resting_row(tops, TURNS[piece, turned], at) < fallen:
+        current_x += np.sign(x - current_x)
+        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
             return False
         turned = turns if turns == 3 else min(turned + 1, turns)
-        if _resting_row(tops, TURNS[piece, turned], at) < fallen:
+        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
             return False
     return True
 
 
 @njit(cache=True)
 def _pivot(orientation: int, action: int) -> int:
+    """Return the column of the piece's pivot for an action."""
     return action % COLUMNS - int(CELLS[orientation, :, 1].min())
 
 
 @njit(cache=True)
 def _lock(board: np.ndarray, orientation: int, x: int, y: int) -> tuple[int, int]:
-    """Add a piece and clear full rows. Return how many, and the piece's own cells among them."""
+    """Add a piece and clear full rows. Return the rows cleared, and the piece's cells in them."""
     for cell in range(4):
         board[y + CELLS[orientation, cell, 0]] |= 1 << x + CELLS[orientation, cell, 1]
-    lines = eroded = 0
+    lines = 0
+    eroded = 0
     for cell in range(4):
-        eroded += board[y + CELLS[orientation, cell, 0]] == _FULL
+        eroded += board[y + CELLS[orientation, cell, 0]] == _FULL_ROW
     if eroded:
         for row in range(ROWS - 1, -1, -1):
-            if board[row] == _FULL:
+            if board[row] == _FULL_ROW:
                 lines += 1
             else:
                 board[row + lines] = board[row]
@@ -98,32 +103,53 @@ def _lock(board: np.ndarray, orientation: int, x: int, y: int) -> tuple[int, int
 
 @njit(cache=True)
 def _measure(board: np.ndarray, out: np.ndarray) -> None:
-    """Write the usual measures of a board (Thiery and Scherrer, 2009), and three of its outline."""
-    across = down = holes = holed_rows = wells = height = steps = cells = 0
-    above = covered = open_well = deep_well = 0
+    """Write a board's measures to `out`: five from Thiery and Scherrer (2009), three of heights."""
+    row_transitions = 0
+    column_transitions = 0
+    holes = 0
+    rows_with_holes = 0
+    wells = 0
+    height = 0
+    bumpiness = 0
+    total_height = 0
+    # Each of these has a bit for each column.
+    above = 0  # filled in the row above
+    covered = 0  # filled in any row above
+    open_well = 0  # a well in the row above
+    deep_well = 0  # a well in both rows above
     for row in range(ROWS):
         bits = board[row]
         walled = bits << 1 | 1 | 2 << COLUMNS
-        across += _ONES[(walled ^ walled >> 1) & 2 * _FULL + 1] - 2
-        down += _ONES[bits ^ above]
-        holes += _ONES[covered & ~bits]
-        holed_rows += covered & ~bits != 0
-        well = walled & walled >> 2 & ~(bits | covered) & _FULL
-        wells += _ONES[well] + _ONES[well & open_well] + _ONES[well & deep_well]
+        row_transitions += _BIT_COUNT[(walled ^ walled >> 1) & 2 * _FULL_ROW + 1] - 2
+        column_transitions += _BIT_COUNT[bits ^ above]
+        holes += _BIT_COUNT[covered & ~bits]
+        rows_with_holes += covered & ~bits != 0
+        well = walled & walled >> 2 & ~(bits | covered) & _FULL_ROW
+        wells += _BIT_COUNT[well] + _BIT_COUNT[well & open_well] + _BIT_COUNT[well & deep_well]
         above = bits
         covered = covered | bits
         deep_well = well & open_well
         open_well = well
         height += covered != 0
-        steps += _ONES[(covered ^ covered >> 1) & _FULL >> 1]
-        cells += _ONES[covered]
-    down += _ONES[above ^ _FULL] - COLUMNS
-    for index, value in enumerate((across, down, holes, holed_rows, wells, height, steps, cells)):
+        bumpiness += _BIT_COUNT[(covered ^ covered >> 1) & _FULL_ROW >> 1]
+        total_height += _BIT_COUNT[covered]
+    column_transitions += _BIT_COUNT[above ^ _FULL_ROW] - COLUMNS
+    measures = (
+        row_transitions,
+        column_transitions,
+        holes,
+        rows_with_holes,
+        wells,
+        height,
+        bumpiness,
+        total_height,
+    )
+    for index, value in enumerate(measures):
         out[index] = value
 
 
 @njit("void(i8[:, ::1], i8[::1], i8[::1], i1[:, ::1], f4[:, :, ::1], f4[:, ::1])", cache=True)
-def survey(
+def describe_placements(
     boards: np.ndarray,
     pieces: np.ndarray,
     levels: np.ndarray,
@@ -131,17 +157,20 @@ def survey(
     features: np.ndarray,
     surfaces: np.ndarray,
 ) -> None:
-    """Fill in, over zeros, each board's outline and what each allowed placement would do to it."""
+    """Write each board's `surfaces` row, and the mask and features of its allowed placements.
+
+    `allowed` and `features` must be zeros on entry.
+    """
     tops = np.empty(COLUMNS, np.int64)
     after = np.empty(ROWS, np.int64)
-    was = np.empty(MEASURES, np.float32)
-    now = np.empty(MEASURES, np.float32)
+    measures_before = np.empty(MEASURES, np.float32)
+    measures_after = np.empty(MEASURES, np.float32)
     for env in range(len(boards)):
         piece = pieces[env]
         speed = FRAMES_PER_ROW[min(levels[env], len(FRAMES_PER_ROW) - 1)]
         _find_tops(boards[env], tops)
-        _measure(boards[env], was)
-        surfaces[env, :MEASURES] = was / 50
+        _measure(boards[env], measures_before)
+        surfaces[env, :MEASURES] = measures_before / 50
         surfaces[env, MEASURES:-1] = (ROWS - tops) / ROWS
         surfaces[env, -1] = 1 / speed
         if _resting_row(tops, TURNS[piece, 0], SPAWN_X) < 0:
@@ -158,11 +187,11 @@ def survey(
                 continue
             after[:] = boards[env]
             lines, eroded = _lock(after, orientation, x, y)
-            _measure(after, now)
+            _measure(after, measures_after)
             allowed[env, action] = 1
             described = features[env, action]
             for index in range(MEASURES):
-                described[index] = (now[index] - was[index]) / 4
+                described[index] = (measures_after[index] - measures_before[index]) / 4
             described[MEASURES] = (ROWS - (top + bottom) / 2) / 4
             described[MEASURES + 1] = lines / 2
             described[MEASURES + 2] = lines * eroded / 4

@@ -1,4 +1,4 @@
-"""Many games of Tetris at once, by the rules that `placement` plays the ROM by."""
+"""A vectorised Tetris simulator, with the same spaces and rules as `TetrisPlacement`."""
 
 from typing import Any
 
@@ -29,18 +29,23 @@ class TetrisSimulator(VectorEnv):
         self, num_envs: int, max_episode_steps: int = MAX_PIECES, render_mode: str | None = None
     ) -> None:
         self.num_envs = num_envs
-        self._limit = max_episode_steps
+        self._max_pieces = max_episode_steps
         self.render_mode = render_mode
         self.single_observation_space, self.single_action_space = make_spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.boards = np.zeros((num_envs, ROWS), np.int64)
-        self.pieces, self.next_pieces, self.lines, self._placed = np.zeros((4, num_envs), np.int64)
+        self.pieces = np.zeros(num_envs, np.int64)
+        self.next_pieces = np.zeros(num_envs, np.int64)
+        self.lines = np.zeros(num_envs, np.int64)
+        self._placed = np.zeros(num_envs, np.int64)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        self.boards[chosen] = self.lines[chosen] = self._placed[chosen] = 0
+        self.boards[chosen] = 0
+        self.lines[chosen] = 0
+        self._placed[chosen] = 0
         self.pieces[chosen] = self.np_random.integers(PIECES, size=np.count_nonzero(chosen))
         self.next_pieces[chosen] = deal(self.pieces[chosen], self.np_random)
         return self._observe(), {"number_of_lines": self.lines.copy()}
@@ -55,8 +60,9 @@ class TetrisSimulator(VectorEnv):
         self.next_pieces = deal(self.next_pieces, self.np_random)
         observation = self._observe()
         info = {"number_of_lines": self.lines.copy()}
-        stuck = ~self._allowed.any(axis=1)
-        return observation, cleared.astype(float), stuck, self._placed >= self._limit, info
+        terminated = ~self._allowed.any(axis=1)
+        truncated = self._placed >= self._max_pieces
+        return observation, cleared.astype(float), terminated, truncated, info
 
     def render(self) -> tuple[Any, ...]:
         cells = self._board.astype(np.uint8)
