@@ -1,18 +1,15 @@
-import json
+"""Messages as frames."""
+
 import tracemalloc
 
 import msgpack
 import numpy as np
 import pytest
-from envs import SPACES
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from rollcast.proto.addresses import Address
 from rollcast.proto.codec import DTYPES, Message, ProtocolError, decode, encode
-from rollcast.proto.spaces import flatten, space_from_data, space_to_data, unflatten
-from rollcast.runtime.errors import RollcastError
 
 any_array = arrays.arrays(
     st.sampled_from(list(DTYPES.values())), arrays.array_shapes(min_dims=0, min_side=0)
@@ -49,16 +46,16 @@ def test_arrays_come_back_as_they_were(sent):
 @given(any_array, st.data())
 def test_a_message_cut_short_is_refused(array, data):
     frames = wire(Message("any", {}, {"x": array}))
-    victim = data.draw(st.sampled_from([index for index, frame in enumerate(frames) if frame]))
-    frames[victim] = frames[victim][: data.draw(st.integers(0, len(frames[victim]) - 1))]
+    index = data.draw(st.sampled_from([index for index, frame in enumerate(frames) if frame]))
+    frames[index] = frames[index][: data.draw(st.integers(0, len(frames[index]) - 1))]
     with pytest.raises(ProtocolError):
         decode(frames)
 
 
 @given(any_data, st.integers(0, 2))
-def test_nonsense_in_an_array_listing_is_refused(nonsense, place):
+def test_nonsense_in_an_array_listing_is_refused(nonsense, position):
     spec = ["x", "<f4", [7, 11]]
-    spec[place] = [nonsense]
+    spec[position] = [nonsense]
     with pytest.raises(ProtocolError):
         decode([b"\x01", msgpack.packb({"kind": "any", "arrays": [spec]}), bytes(308)])
 
@@ -87,47 +84,3 @@ def test_sizes_and_dtypes_are_checked_before_anything_is_allocated(dtype, shape,
 def test_another_version_is_named():
     with pytest.raises(ProtocolError, match="version 2, and this release speaks 1"):
         decode([b"\x02", b"\x80"])
-
-
-@pytest.mark.parametrize("name", sorted(SPACES.keys() - {"text"}))
-def test_a_space_survives_strict_json_and_its_values_survive_flattening(name):
-    space = SPACES[name]
-    copy = space_from_data(json.loads(json.dumps(space_to_data(space), allow_nan=False)))
-    assert copy == space
-    assert repr(copy) == repr(space)  # equality ignores the order of a Dict's keys
-    space.seed(0)
-    value = space.sample()
-    np.testing.assert_equal(unflatten(copy, iter(flatten(space, value))), value)
-
-
-@given(st.sampled_from(["type", "dtype", "shape", "low"]), any_data)
-def test_a_wrongly_described_space_is_refused(key, nonsense):
-    with pytest.raises(ProtocolError):
-        space_from_data(space_to_data(SPACES["box"]) | {key: {"": nonsense}})
-
-
-def test_a_huge_space_is_refused_before_its_bounds_are_made():
-    with pytest.raises(ProtocolError, match="over the limit"):
-        space_from_data(space_to_data(SPACES["unbounded"]) | {"shape": [10**9]})
-
-
-@pytest.mark.parametrize(
-    ("typed", "meant", "private"),
-    [
-        ("127.0.0.1:5555", "tcp://127.0.0.1:5555", True),
-        (" TCP://LocalHost:5555 ", "tcp://127.0.0.1:5555", True),
-        ("[::1]:*", "tcp://[::1]:*", True),
-        ("ipc://here", "ipc://here", True),
-        ("node1:80", "tcp://node1:80", False),
-        ("tcp://*:5555", "tcp://*:5555", False),
-    ],
-)
-def test_addresses_are_read_as_people_type_them(typed, meant, private):
-    address = Address.parse(typed)
-    assert (str(address), address.is_private) == (meant, private)
-
-
-@pytest.mark.parametrize("typed", ["node1", "5555", "node1:70000", "http://node1:80", "ipc://"])
-def test_what_is_no_address_is_refused(typed):
-    with pytest.raises(RollcastError, match="HOST:PORT"):
-        Address.parse(typed)

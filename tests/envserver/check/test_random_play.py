@@ -1,18 +1,10 @@
-"""What a first environment gets wrong, and what Rollcast says to it."""
-
-from contextlib import ExitStack
+"""`rollcast check ENV`, and what it says about the usual mistakes in a first environment."""
 
 import pytest
-from processes import EXAMPLES
-from rollouts import agent_for, alone
+from processes import ENVS, EXAMPLES
 
-from rollcast.accel.devices import load_backend
 from rollcast.envserver.check.random_play import play_randomly
-from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.recipe import Recipe
-from rollcast.experiments.evaluation.episodes import open_evaluation_envs, play
-from rollcast.experiments.monitoring.display import LongTestLines
-from rollcast.learner.config import EpisodesConfig
 from rollcast.runtime.errors import RollcastError
 
 
@@ -24,9 +16,23 @@ def example_with(folder, right, wrong):
 
 
 def test_the_example_is_sound():
-    trial = play_randomly(Recipe(f"{EXAMPLES}/my_env.py:Corridor"))
-    assert trial.differs_at is None and not trial.outside
-    assert min(trial.returns) >= -100 and max(trial.returns) <= -8
+    report = play_randomly(Recipe(f"{EXAMPLES}/my_env.py:Corridor"))
+    assert report.differs_at is None
+    assert not report.outside
+    assert -100 <= min(report.returns) <= max(report.returns) <= -8
+
+
+def test_a_sound_environment_is_described(cli):
+    output = cli.run("rollcast", "check", "cartpole")
+    assert "seed          repeats" in output
+    assert "steps/s" in output
+    assert "Discrete(2)" in output
+
+
+def test_an_environment_that_ignores_its_seed_and_its_space_fails(cli):
+    output = cli.run("rollcast", "check", f"{ENVS}:Unruly", status=1)
+    assert "DOES NOT repeat" in output
+    assert "OUTSIDE: [" in output
 
 
 @pytest.mark.parametrize(
@@ -46,29 +52,3 @@ def test_a_mistake_is_named(tmp_path, right, wrong, message):
 def test_a_file_without_a_name_in_it_is_told_from_an_unknown_id():
     with pytest.raises(RollcastError, match=r"my_env.py:NAME"):
         play_randomly(Recipe(f"{EXAMPLES}/my_env.py"))
-
-
-def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
-    monkeypatch.setattr("rollcast.experiments.monitoring.display._LINE_EVERY_S", 0)
-    agent = agent_for(Recipe("CartPole-v1"), "ppo")
-    policy = agent.policy(load_backend(), agent.learner(alone()).weights())
-    with ExitStack() as stack:
-        envs = open_evaluation_envs(
-            EnvironmentConfig(id="CartPole-v1", max_episode_steps=2), "", stack
-        )
-        play(envs, policy, EpisodesConfig(episodes=11), 0, "test", progress=LongTestLines())
-    assert capsys.readouterr().err.splitlines()[1::2] == [
-        "Testing: 6 of 11 episodes, 12 steps",
-        "Testing: 11 of 11 episodes, 24 steps",
-    ]
-
-
-def test_a_test_says_when_no_episode_ends(tmp_path, caplog):
-    endless = example_with(tmp_path, "terminated, truncated, {}", "False, False, {}")
-    agent = agent_for(Recipe(endless), "ppo")
-    environment = {"max_episode_steps": 10_001}
-    policy = agent.policy(load_backend(), agent.learner(alone()).weights())
-    with ExitStack() as stack:
-        envs = open_evaluation_envs(EnvironmentConfig(id=endless, **environment), "", stack)
-        play(envs, policy, EpisodesConfig(episodes=1), 0, "test")
-    assert caplog.text.count("environment.max_episode_steps") == 1

@@ -1,16 +1,17 @@
-"""Served environments as Gymnasium's own, held equal to the same ones in this process."""
+"""RemoteVectorEnv and RemoteEnv, compared with the same environments in this process."""
 
-import sys
 from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from env_servers import thread_server
 from envs import SPACES, Chores, Counter, Echo
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from processes import ENVS, EXAMPLES
+from processes import ENVS
+from rollouts import recipe
 
 from rollcast.envserver import RemoteEnv, RemoteVectorEnv
 from rollcast.runtime.errors import RollcastError
@@ -32,12 +33,14 @@ def assert_same_play(remote, local, steps=12, parts=slice(None), **start):
 
 
 @pytest.mark.parametrize("name", [name for name in SPACES if name != "text"])
-def test_a_trajectory_equals_the_local_one_for_every_space(shell, name):
-    server = shell.serve(f"{ENVS}:Echo", f"--kwarg=observes={name}", "--envs=3", "--workers=1")
-    for mode in MODES:
-        with closing(RemoteVectorEnv(server.address, autoreset_mode=mode)) as remote:
+def test_a_trajectory_equals_the_local_one_for_every_space(name):
+    with thread_server(recipe("Echo", observes=name), capacity=3) as address:
+        for mode in MODES:
+            # In same-step mode the infos hold arrays of objects, so they are left out.
+            parts = slice(4) if mode is AutoresetMode.SAME_STEP else slice(None)
             local = SyncVectorEnv([lambda: Echo(name)] * 3, autoreset_mode=mode)
-            assert_same_play(remote, local, parts=slice(4) if mode is MODES[1] else slice(None))
+            with closing(RemoteVectorEnv(address, autoreset_mode=mode)) as remote:
+                assert_same_play(remote, local, parts=parts)
 
 
 def test_several_servers_give_stacks_final_observations_and_infos_as_one_vector_does(shell):
@@ -92,8 +95,8 @@ def test_cartpole_takes_gymnasiums_wrappers_renders_and_passes_its_checker(shell
         check_env(one)
 
 
-def test_one_environment_takes_options_and_recovers_from_an_error(shell):
-    with RemoteEnv(shell.serve(f"{ENVS}:Chores", "--workers=1").address) as remote:
+def test_one_environment_takes_options_and_recovers_from_an_error():
+    with thread_server(recipe("Chores"), capacity=1) as address, RemoteEnv(address) as remote:
         options = {"task": 2, "more": {"array": np.eye(2), "text": "é"}}
         assert_same_play(remote, Chores(), 2, seed=1, options=options)
         with pytest.raises(gym.error.ResetNeeded):
@@ -101,33 +104,3 @@ def test_one_environment_takes_options_and_recovers_from_an_error(shell):
         with pytest.raises(RollcastError, match="ValueError"):
             remote.reset(options={"task": "no number"})
         assert remote.reset()[0] == 50
-
-
-def test_served_pong_equals_ale_pys_vector_and_the_example_shows_a_game(shell):
-    from ale_py.vector_env import AtariVectorEnv
-
-    limit = "--kwarg=max_num_frames_per_episode=160"
-    address = shell.serve("pong", "--envs=3", "--workers=2", limit).address
-    local = AtariVectorEnv(
-        "pong", 3, stack_num=1, reward_clipping=False, max_num_frames_per_episode=160
-    )
-    with closing(RemoteVectorEnv(address)) as remote:
-        assert np.array_equal(remote.reset(seed=7)[0][:, -1:], local.reset(seed=7)[0])
-        ends = 0
-        for action in np.random.default_rng(0).integers(6, size=(90, 3)):
-            seen, *ours, info = remote.step(action)
-            frames, *theirs, _ = local.step(action)
-            assert np.array_equal(seen[:, -1:], frames) and np.array_equal(ours, theirs)
-            ends += ours[2].sum()
-        assert ends and info["lives"].dtype.kind == "i"
-    dummies = {"SDL_VIDEODRIVER": "dummy"}
-    assert "return" in shell.run(sys.executable, EXAMPLES / "random_pong.py", address, **dummies)
-
-
-def test_stable_baselines_learns_against_a_server(shell):
-    address = shell.serve("cartpole", "--workers=1").address
-    output = shell.run(
-        sys.executable, EXAMPLES / "stable_baselines.py", 7000, address, OMP_NUM_THREADS=1
-    )
-    returns = [float(line.split("|")[2]) for line in output.splitlines() if "ep_rew_mean" in line]
-    assert returns[-1] > 1.5 * returns[0]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -12,10 +13,9 @@ from rollcast.envserver.envs.llvm.ordering import PassOrdering, reward_for
 from rollcast.envserver.envs.llvm.passes import PASSES
 from rollcast.envserver.envs.llvm.programs import Programs, _version_of
 
-pytestmark = [
-    pytest.mark.subprocess,
-    pytest.mark.needs("clang", "llvm", "csmith", "libcsmith-dev"),
-]
+needs_llvm = pytest.mark.needs("llvm")
+needs_clang = pytest.mark.needs("clang", "llvm")
+needs_csmith = pytest.mark.needs("clang", "llvm", "csmith", "libcsmith-dev")
 
 DIAMOND = """; a module
 define i32 @f(i32 %0) {
@@ -53,36 +53,47 @@ def test_autophase_counts_a_small_function_as_by_hand():
         "NumEdges": 3,
         "const32Bit": 2,
         "BlockLow": 3,
+        "TotalBlocks": 3,
+        "TotalInsts": 7,
+        "ArgsPhi": 2,
     }
-    others |= {"TotalBlocks": 3, "TotalInsts": 7, "ArgsPhi": 2}
     assert {name: n for name, n in counts.items() if n} == dict.fromkeys(ones.split(), 1) | others
-    assert len(counts) == 56 and features.AUTOPHASE[51] == "TotalInsts"
+    assert len(counts) == 56
+    assert features.AUTOPHASE[51] == "TotalInsts"
 
 
-@pytest.mark.parametrize("task", ["csmith/6", "llvm-stress/1"])
+@pytest.mark.subprocess
+@pytest.mark.parametrize(
+    "task",
+    [pytest.param("csmith/6", marks=needs_csmith), pytest.param("llvm-stress/1", marks=needs_llvm)],
+)
 def test_counts_from_text_equal_llvms_own_after_every_pass(task):
     program = Optimisation(Programs(0, None, ()).prepare(task)[0].read_bytes())
     for name in PASSES:
         blocks = [block for function in program.module.functions for block in function.blocks]
         opcodes = [instruction.opcode for block in blocks for instruction in block.instructions]
         total, counted_blocks, _, *each = features.instcount(features.bodies(program.text))
-        assert (total, counted_blocks, each) == (
-            len(opcodes),
-            len(blocks),
-            list(map(opcodes.count, features.OPCODES)),
-        )
+        assert total == len(opcodes)
+        assert counted_blocks == len(blocks)
+        assert each == list(map(opcodes.count, features.OPCODES))
         program.run(name)
         program.module.verify()
 
 
 @pytest.mark.parametrize("logarithmic", [True, False])
 def test_rewards_add_up_to_one_at_oz(logarithmic):
-    assert reward_for(900, 400, 900, 100, logarithmic) + reward_for(
-        400, 100, 900, 100, logarithmic
-    ) == pytest.approx(1)
-    assert reward_for(100, 2100, 200, 100, False) == pytest.approx(-1 - 0.019)
+    first = reward_for(900, 400, start=900, oz=100, logarithmic=logarithmic)
+    second = reward_for(400, 100, start=900, oz=100, logarithmic=logarithmic)
+    assert first + second == pytest.approx(1)
 
 
+def test_a_large_reward_is_softly_clipped():
+    reward = reward_for(100, 2100, start=200, oz=100, logarithmic=False)
+    assert reward == pytest.approx(-1 - 0.019)  # -20, of which 19 lie beyond the clip
+
+
+@needs_llvm
+@pytest.mark.subprocess
 @pytest.mark.parametrize(
     ("observation", "size"),
     [
@@ -98,17 +109,16 @@ def test_a_crash_costs_one_episode(observation, size):
         assert env.step(list(PASSES).index("sroa"))[0] in env.observation_space
         os.kill(env._compiler.pid, signal.SIGKILL)
         _, reward, terminated, truncated, info = env.step(0)
-        assert (reward, terminated, truncated, info["crashed"], info["passes"]) == (
-            0,
-            False,
-            True,
-            True,
-            "sroa",
-        )
+        assert reward == 0
+        assert truncated and not terminated
+        assert info["crashed"]
+        assert info["passes"] == "sroa"
         assert env.reset(options={"task": "llvm-stress/2"})[0].shape == (size,)
         assert [env.step(0)[2] for _ in range(45)] == [False] * 44 + [True]
 
 
+@needs_clang
+@pytest.mark.subprocess
 def test_a_pass_that_did_nothing_is_masked_until_the_module_changes(tmp_path):
     (tmp_path / "one.c").write_text("int f(int x) { int y = x; return y; }")
     idle = list(PASSES).index("loop-deletion")
@@ -120,38 +130,47 @@ def test_a_pass_that_did_nothing_is_masked_until_the_module_changes(tmp_path):
     assert masked == [[], [idle], [], [useful], []]
 
 
-def test_a_folder_is_split_trained_on_and_reported_program_by_program(shell):
-    shell.environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
-    (folder := shell.folder / "my programs").mkdir()
+@needs_clang
+@pytest.mark.subprocess
+def test_a_folder_is_split_trained_on_and_reported_program_by_program(cli):
+    folder = cli.folder / "my programs"
+    folder.mkdir()
     (folder / "one.c").write_text(
         "static int g(int x) { return x + 0; }\nint f(int x) { int y = g(x); return y * 1; }"
     )
     (folder / "two.ll").write_text(DIAMOND)
-    shell.run("opt", folder / "two.ll", "-o", folder / "three.bc")
+    subprocess.run(["opt", folder / "two.ll", "-o", folder / "three.bc"], check=True)
     sets = Programs(0, str(folder), ()).sets
-    uses = [sets[f"folder/{use}"] for use in ("train", "validation", "test")]
-    assert uses == [["folder/two.ll"], ["folder/one.c"], ["folder/three.bc"]]
-    sizes = "environment.count=2", "training.steps=90", "agent.minibatch=45"
-    run = shell.train(
-        "environment=llvm", f"environment.kwargs.folder={folder}", "training=folder", *sizes
+    assert sets["folder/train"] == ["folder/two.ll"]
+    assert sets["folder/validation"] == ["folder/one.c"]
+    assert sets["folder/test"] == ["folder/three.bc"]
+
+    run = cli.train(
+        "environment=llvm",
+        f"environment.kwargs.folder={folder}",
+        "environment.count=1",
+        "training=folder",
+        "training.steps=90",
+        "agent.minibatch=45",
     )
-    output = shell.run("rollcast", "test", run.path, "testing.tasks=folder/all")
     assert "Validation at 90 steps: return" in run.output
-    assert (
-        "folder/all: 3 episodes" in output
-        and "geometric mean of instruction_count_reduction" in output
-    )
+
+    output = cli.run("rollcast", "test", run.path, "testing.tasks=folder/all")
+    assert "folder/all: 3 episodes" in output
+    assert "geometric mean of instruction_count_reduction" in output
     for task in run.read("test-results.json")["tasks"]:
         info = task["info"]
-        assert len(info["passes"].split(",")) == 45 and info["passes"] in output
-        assert (
-            info["instruction_count_reduction"]
-            == info["instruction_count_oz"] / info["instruction_count_final"]
-        )
+        assert len(info["passes"].split(",")) == 45
+        assert info["passes"] in output
+        reduction = info["instruction_count_oz"] / info["instruction_count_final"]
+        assert info["instruction_count_reduction"] == reduction
 
 
+@needs_csmith
+@pytest.mark.subprocess
 def test_generating_a_program_leaves_nothing_in_the_working_folder(tmp_path, monkeypatch):
-    (folder := tmp_path / "work").mkdir()
+    folder = tmp_path / "work"
+    folder.mkdir()
     monkeypatch.chdir(folder)
     _version_of.cache_clear()
     assert all(file.exists() for file in Programs(0, None, ()).prepare("csmith/6"))

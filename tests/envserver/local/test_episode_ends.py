@@ -14,7 +14,7 @@ from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe
 
 MODES = ["NextStep", "SameStep", "Disabled"]
-WAYS = {
+VECTORIZATIONS = {
     "scalar": (recipe("Counter"), False),
     **{mode: (recipe("counters", mode=mode), True) for mode in MODES},
     **{f"{m} one by one": (recipe("counters", vectorize="scalar", mode=m), False) for m in MODES},
@@ -25,10 +25,12 @@ WAYS = {
     ),
     "NextStep with no reset mask": (recipe("counters", mode="NextStep", opaque=True), False),
 }
-each_way = pytest.mark.parametrize(("counting", "native"), WAYS.values(), ids=WAYS)
+each_vectorization = pytest.mark.parametrize(
+    ("counting", "native"), VECTORIZATIONS.values(), ids=VECTORIZATIONS
+)
 
 
-@each_way
+@each_vectorization
 def test_no_stored_step_spans_two_episodes(counting, native):
     assert describe(counting).native == native
     for rollout in collect(counting, rounds=3):
@@ -45,14 +47,14 @@ def test_no_stored_step_spans_two_episodes(counting, native):
         np.testing.assert_array_equal(rollout.truncated, (t == length) & (length % 2 == 0))
 
 
-@each_way
+@each_vectorization
 def test_no_advantage_crosses_an_episode_end(counting, native):
     agent = agent_for(counting)
     learner = agent.learner(alone(envs=6))
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = [collect(counting, policy=policy, seed=seed)[0] for seed in (0, 10)]
-    seen = learner.prepare(rollouts)
-    advantage = gae(**seen.transitions, gamma=1, lam=1)
+    batch = learner.prepare(rollouts)
+    advantage = gae(**batch.transitions, gamma=1, lam=1)
 
     def value(*observation):
         return learner.model.infer([np.array([observation], np.float32)])[1].item()
@@ -61,12 +63,12 @@ def test_no_advantage_crosses_an_episode_end(counting, native):
     for t, env in np.ndindex(advantage.shape):
         episode, now, length = frames[t, env].astype(int)
         last = min(length, now + len(advantage) - t)
-        beyond = 0 if last == length and length % 2 else value(episode, last, length)
-        expected = sum(range(now + 1, last + 1)) + beyond - value(episode, now, length)
+        bootstrap = 0 if last == length and length % 2 else value(episode, last, length)
+        expected = sum(range(now + 1, last + 1)) + bootstrap - value(episode, now, length)
         assert advantage[t, env] == pytest.approx(expected, abs=1e-4)
 
 
-@each_way
+@each_vectorization
 def test_an_episode_reports_its_return_and_its_last_info(counting, native):
     group = Group(counting, 3)
     count = 0
@@ -117,33 +119,10 @@ def test_stacks_made_from_single_frames_equal_gymnasiums():
                 expected, _ = reference.reset()
 
 
-@pytest.mark.parametrize("vectorize", ["auto", "scalar"])
-def test_atari_keeps_raw_returns_apart_from_clipped_rewards_and_lost_lives(vectorize):
-    group = Group(Recipe("SpaceInvadersNoFrameskip-v4", vectorize=vectorize), 2)
-    described = group.description
-    assert (described.native, described.stack) == (vectorize == "auto", 4)
-    assert group.reset([1, 2])[0].shape == (2, 84, 84)
-    rng = np.random.default_rng(0)
-    steps = []
-    while not (steps and steps[-1].episodes):
-        steps.append(group.step((rng.integers(6, size=2),)))
-    env, total, length = steps[-1].episodes[0]
-    hits = sum(step.reward[env] for step in steps)
-    assert max(step.reward.max() for step in steps) == 1
-    assert total >= 5 * hits > 0  # the least that an invader is worth
-    assert length == len(steps)
-    assert sum(step.terminated[env] for step in steps) == 3
-    assert not np.array_equal(steps[-1].final_observation[0][0], steps[-1].observation[0][env])
-    # The step after the end is a real one, and not a second reset.
-    frames = [group.step((np.zeros(2, np.int64),)).info["frame_number"][env] for _ in range(2)]
-    assert frames[1] - frames[0] == 4
-    group.close()
-
-
 @pytest.mark.parametrize(("terminates", "value"), [(False, 1 / (1 - 0.9)), (True, 25 / 7)])
-def test_the_learned_value_of_a_constant_reward(shell, terminates, value):
+def test_the_learned_value_of_a_constant_reward(cli, terminates, value):
     # Were one step in five terminal, the one value v would be 1 + 0.9 * 0.8 * v.
-    run = shell.train(
+    run = cli.train(
         f"environment.id={recipe('Constant').id}",
         f"environment.kwargs.terminates={terminates}",
         "agent={gamma:0.9,gae_lambda:0,unroll:20,lr:0.01,lr_schedule:linear}",
