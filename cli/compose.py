@@ -1,4 +1,4 @@
-"""`rollcast compose`."""
+"""`rollcast compose`: chooses a job's layout, prints the alternatives, and writes a mapping."""
 
 import json
 import sys
@@ -13,13 +13,15 @@ from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.reports.tables import as_text
 from rollcast.runtime.errors import RollcastError
 
-_SHOWN = 6
+_TOP_PLACEMENTS = 6
 
 
 def run(arguments: Namespace) -> int:
     settings = parse(arguments.overrides)
     batches = (arguments.train_batch, arguments.insert_batch)
-    settings |= {key: x for key in ("config_path", "config_dir") if (x := getattr(arguments, key))}
+    for key in ("config_path", "config_dir"):
+        if value := getattr(arguments, key):
+            settings[key] = value
     settings = expand_files(settings)
     if arguments.latencies and arguments.links:
         result = plan_from_tables(
@@ -29,14 +31,17 @@ def run(arguments: Namespace) -> int:
         raise RollcastError("Planning from tables needs both --latencies and --links.")
     else:
         result = measure(settings)
-    if kept := write_mapping(arguments.out, result["mapping"]):
-        print(f"The {arguments.out} that was there is now {kept}", file=sys.stderr)
+    if backup := write_mapping(arguments.out, result["mapping"]):
+        print(f"The {arguments.out} that was there is now {backup}", file=sys.stderr)
     if arguments.json:
         print(json.dumps(result, indent=2))
+        return 0
+    if arguments.latencies:
+        _show_planned(result)
     else:
-        (_show_planned if arguments.latencies else _show_measured)(result)
-        hint = "" if result.get("cannot_run") else f" Train with layout.mapping={arguments.out}"
-        print(f"Wrote {arguments.out}.{hint}")
+        _show_measured(result)
+    hint = "" if result.get("cannot_run") else f" Train with layout.mapping={arguments.out}"
+    print(f"Wrote {arguments.out}.{hint}")
     return 0
 
 
@@ -68,10 +73,9 @@ def _show_planned(result: dict[str, Any]) -> None:
 
 
 def _show_placements(placements: list[dict[str, Any]]) -> None:
-    """The best few, and then the best of each other kind: runnable, or not for each reason."""
-    shown = placements[:_SHOWN]
-    rest = placements[_SHOWN:]
-    for placement in rest:
+    """Print the best few, and the best for each value of `cannot_run` that is not among them."""
+    shown = placements[:_TOP_PLACEMENTS]
+    for placement in placements[_TOP_PLACEMENTS:]:
         if placement["cannot_run"] not in {other["cannot_run"] for other in shown}:
             shown.append(placement)
     rows = [{key.replace("_", " "): value for key, value in row.items()} for row in shown]

@@ -1,1 +1,1 @@
-"""Chooses where a job runs: from measurements made here, or from PEARL's tables."""
+"""Chooses a job's devices and processes, by timing this machine or from PEARL's tables."""

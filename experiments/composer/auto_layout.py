@@ -9,17 +9,22 @@ from rollcast.runtime.errors import RollcastError
 
 
 def measure(settings: Settings, launched: int | None = None) -> dict[str, Any]:
-    """In a process of its own, so that the simulator and the devices stay out of this one."""
+    """Time the job's parts, and return the best `mapping` with all that was measured.
+
+    The timing runs in a child process, so that this one loads neither the simulator nor a device.
+    `launched` is the number of ranks, if a launcher has already started them.
+    """
     if settings.get("layout.bitstream"):
         raise RollcastError("A bitstream settles where a run acts. Set its layout by hand.")
-    plain = settings | {"executor.type": "local", "num_replicas": 1, "executor": "local"}
-    spec = {"settings": as_stored(plain), "launched": launched}
+    local = settings | {"executor.type": "local", "num_replicas": 1, "executor": "local"}
+    spec = {"settings": as_stored(local), "launched": launched}
     child = Child("Measuring", "rollcast.experiments.composer.layout_search", spec)
     try:
         result = child.report(None) or {}
     finally:
         stop_children([child])
-    if problem := (best := result["placements"][0])["cannot_run"]:
+    best = result["placements"][0]
+    if problem := best["cannot_run"]:
         raise RollcastError(f"No layout can run this job: {problem}. Leave more to be chosen.")
     return {
         "mapping": {key: best[key] for key in KEYS},
@@ -29,11 +34,12 @@ def measure(settings: Settings, launched: int | None = None) -> dict[str, Any]:
 
 
 def with_auto_mapping(settings: Settings, launched: int | None = None) -> Settings:
+    """Return the settings with `layout.mapping=auto` replaced by the best layout's keys."""
     print("Timing this job's parts, to choose its layout.", flush=True)
     result = measure(settings, launched)
     chosen = {
         f"layout.{key}": value for key, value in result["mapping"].items() if key != "storage"
     }
-    words = " ".join(f"{key}={value}" for key, value in chosen.items())
-    print(f"Chose {words}, for about {result['steps_per_second']:,.0f} steps/s.", flush=True)
+    overrides = " ".join(f"{key}={value}" for key, value in chosen.items())
+    print(f"Chose {overrides}, for about {result['steps_per_second']:,.0f} steps/s.", flush=True)
     return settings | chosen | {"layout.mapping": None}

@@ -1,69 +1,75 @@
-"""A layout's steps per second, from what its parts cost."""
+"""Forecasts a layout's speed from what its parts cost, and ranks the layouts."""
 
 import math
 from typing import NamedTuple
 
-_SAME = 1.03
+_TIE_RATIO = 1.03
 """Forecasts within this ratio cannot be told apart, and the simpler layout wins."""
-_SHARPNESS = 6
-"""Stages that are nearly level hold each other up, so a round takes longer than the slowest."""
+_SOFT_MAX_POWER = 6
+"""Overlapped stages of similar length delay each other, so their p-norm stands for their max."""
 
 
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
+    """Summed over every thread and process."""
 
 
-class Stepping(NamedTuple):
-    """One step of one group, with its inference."""
+class StepCost(NamedTuple):
+    """The cost of one step of one group, including its inference."""
 
-    whole: Cost
+    total: Cost
     actor_seconds: float
+    """How long the step keeps its actor from other groups."""
     worker_seconds: float
-    """How long it keeps each of those from their other groups."""
+    """How long the step keeps its worker from other groups."""
 
-    def acting_on(self, device: Cost, instead_of: Cost) -> "Stepping":
-        seconds, cpu = (ours - its for ours, its in zip(device, instead_of, strict=True))
-        whole = Cost(self.whole.seconds + seconds, self.whole.cpu_seconds + cpu)
-        return Stepping(whole, self.actor_seconds + seconds, self.worker_seconds)
+    def with_inference(self, new: Cost, old: Cost) -> "StepCost":
+        """Return the cost if inference took `new` instead of `old`, as on another device."""
+        extra_s = new.seconds - old.seconds
+        extra_cpu_s = new.cpu_seconds - old.cpu_seconds
+        total = Cost(self.total.seconds + extra_s, self.total.cpu_seconds + extra_cpu_s)
+        return StepCost(total, self.actor_seconds + extra_s, self.worker_seconds)
 
 
-class Shape(NamedTuple):
+class LayoutSizes(NamedTuple):
+    """The counts that a forecast depends on. `groups`, `actors` and `workers` are per rank."""
+
     cores: int
     ranks: int
     groups: int
     actors: int
     workers: int
-    """These three are for each rank."""
     unroll: int
     overlapped: bool
+    """Whether actors collect while the learner learns."""
 
 
-def round_seconds(shape: Shape, step: Stepping, learning: Cost) -> float:
-    """`learning` is one rank's, for a round."""
-    queues = (
-        math.ceil(shape.groups / shape.actors) * step.actor_seconds,
-        math.ceil(shape.groups / shape.workers) * step.worker_seconds,
-    )
-    collecting = shape.unroll * max(step.whole.seconds, *queues)
-    per_core = shape.ranks / shape.cores
-    collecting_cpu = per_core * shape.unroll * shape.groups * step.whole.cpu_seconds
-    learning_cpu = per_core * learning.cpu_seconds
-    if not shape.overlapped:
-        return max(collecting, collecting_cpu) + max(learning.seconds, learning_cpu)
-    slowest = (collecting**_SHARPNESS + learning.seconds**_SHARPNESS) ** (1 / _SHARPNESS)
-    return max(slowest, collecting_cpu + learning_cpu)
+def round_seconds(sizes: LayoutSizes, step: StepCost, learning: Cost) -> float:
+    """Return how long a round takes. `learning` is the cost of one rank's update."""
+    actor_s = math.ceil(sizes.groups / sizes.actors) * step.actor_seconds
+    worker_s = math.ceil(sizes.groups / sizes.workers) * step.worker_seconds
+    collecting_s = sizes.unroll * max(step.total.seconds, actor_s, worker_s)
+    # Neither phase can be quicker than its CPU time, spread over all the cores.
+    ranks_per_core = sizes.ranks / sizes.cores
+    collecting_cpu_s = ranks_per_core * sizes.unroll * sizes.groups * step.total.cpu_seconds
+    learning_cpu_s = ranks_per_core * learning.cpu_seconds
+    if not sizes.overlapped:
+        return max(collecting_s, collecting_cpu_s) + max(learning.seconds, learning_cpu_s)
+    powers = collecting_s**_SOFT_MAX_POWER + learning.seconds**_SOFT_MAX_POWER
+    return max(powers ** (1 / _SOFT_MAX_POWER), collecting_cpu_s + learning_cpu_s)
 
 
 def best_first(placements: list[dict]) -> list[dict]:
-    """Those that cannot run come last."""
-    speeds = [p["steps_per_second"] for p in placements if not p["cannot_run"]]
+    """Sort by speed, with the simplest first in a tie for fastest, and the unrunnable last."""
+    speeds = [row["steps_per_second"] for row in placements if not row["cannot_run"]]
+    top_speed = max(speeds, default=math.inf)
 
-    def merit(placement: dict) -> tuple:
+    def sort_key(placement: dict) -> tuple:
         speed = placement["steps_per_second"] or 0
-        level = speed * _SAME >= max(speeds, default=math.inf)
-        on_devices = sum(placement[job] != "cpu" for job in ("inference", "learning", "replay"))
-        parts = on_devices, placement["ranks"], placement["actors"]
-        return bool(placement["cannot_run"]), not level, parts if level else (), -speed
+        is_tied = speed * _TIE_RATIO >= top_speed
+        off_cpu = sum(placement[job] != "cpu" for job in ("inference", "learning", "replay"))
+        complexity = (off_cpu, placement["ranks"], placement["actors"]) if is_tied else ()
+        return bool(placement["cannot_run"]), not is_tied, complexity, -speed
 
-    return sorted(placements, key=merit)
+    return sorted(placements, key=sort_key)

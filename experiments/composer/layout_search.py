@@ -1,11 +1,11 @@
-"""A process that tries every layout's parts on this machine, and forecasts each layout's speed."""
+"""The child process that times a job's parts on this machine, and forecasts every layout."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cache
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, find_devices, load_backend
@@ -17,7 +17,13 @@ from rollcast.deploy.layout import (
     choose_threads,
     partition_envs,
 )
-from rollcast.experiments.composer.forecast import Cost, Shape, Stepping, best_first, round_seconds
+from rollcast.experiments.composer.forecast import (
+    Cost,
+    LayoutSizes,
+    StepCost,
+    best_first,
+    round_seconds,
+)
 from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
 from rollcast.experiments.composer.stage_timer import StageTimer
 from rollcast.experiments.config.mappings import DEVICES, why_unsupported
@@ -33,170 +39,192 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.machine import usable_cores
 
-T = TypeVar("T")
+_time_all_reduce = cache(time_all_reduce)
 
 
 class LayoutSearch:
-    """Whatever the user has set is kept, and only the rest is chosen."""
+    """Times a job's parts and forecasts each layout. Keys that the user has set are kept fixed."""
 
     def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
+        """`launched` is the number of ranks, if a launcher has already started them."""
         config = resolve(settings, launched)
-        typed = config.layout.ranks
-        config, offers = query_given_servers(config, settings, launched or typed or 1)
+        fixed_ranks = launched or config.layout.ranks
+        config, given_servers = query_given_servers(config, settings, fixed_ranks or 1)
         self._config = config
-        self._cores = len(usable_cores())
-        self._launched = launched
         self._layout = config.layout
-        self._capacities = [offer.capacity for offer in offers]
-        self._ranks = [fixed] if (fixed := launched or typed) else _doublings(self._cores)
-        whole = partition_envs(config.environment, config.agent, self._ranks[0], self._capacities)
-        self._envs = ["server"] if offers or config.environment.python else ["server", "inline"]
+        self._launched = launched
+        self._cores = len(usable_cores())
+        self._capacities = [server.capacity for server in given_servers]
+        self._rank_counts = [fixed_ranks] if fixed_ranks else _doublings(self._cores)
         if "layout.envs" in settings:
-            self._envs = [config.layout.envs]
-        if offers:
-            self._env_servers = use_given_servers(offers, whole)
+            self._env_modes = [config.layout.envs]
+        elif given_servers or config.environment.python:
+            self._env_modes = ["server"]
+        else:
+            self._env_modes = ["server", "inline"]
+
+        partition = self._partition(self._rank_counts[0])
+        if given_servers:
+            self._env_servers = use_given_servers(given_servers, partition)
         else:
             scratch = stack.enter_context(ipc_folder())
-            one_group = EnvPartition(whole.count, whole.count, 1)
+            one_group = EnvPartition(partition.count, partition.count, 1)
             served = with_sizes(updated(config, layout=LayoutConfig()), one_group, cores=1)
             self._env_servers = start_own_servers(served, None, scratch, scratch / "log", stack)
         self._agent = make_agent(config.agent.model_dump(), self._env_servers.description)
+
         self._devices = ["cpu"]
-        self.absent = []
+        self.absent: list[str] = []
+        """Why each kind of device that is missing was not found."""
         for family in ("cuda", "opencl"):
             try:
                 self._devices += [device.name for device in find_devices(family)]
-            except DeviceError as absence:
-                self.absent.append(str(absence))
+            except DeviceError as error:
+                self.absent.append(str(error))
         self._backend = cache(load_backend)
         self.primitives: list[dict[str, Any]] = []
+        """A row for each part that has been timed."""
 
     def links(self) -> list[dict[str, Any]]:
+        """Time the copies to each device that has its own memory."""
         runtimes = {name: getattr(self._backend(name), "runtime", None) for name in self._devices}
-        return [{"device": name, **time_bus(x)} for name, x in runtimes.items() if x]
-
-    def placements(self) -> Iterator[dict[str, Any]]:
-        for ranks in self._ranks:
-            try:
-                sizes = partition_envs(
-                    self._config.environment, self._config.agent, ranks, self._capacities
-                )
-            except RollcastError:
-                continue
-            yield from self._on(sizes)
-
-    def _on(self, sizes: EnvPartition) -> Iterator[dict[str, Any]]:
-        layout = self._layout
-        ranks = sizes.ranks
-        timer = StageTimer(self._config, self._agent, sizes)
-        steps = {envs: self._step(timer, envs, ranks) for envs in self._envs}
-        actors_on = self._choices(layout.inference)
-        acting = {
-            device: _tried(self._act, timer, device, ranks)
-            for device in dict.fromkeys(["cpu", *actors_on])
-        }
-        for learning, replay, threads in self._learners(ranks):
-            learned = _tried(self._learn, timer, learning, replay, threads, ranks)
-            stores = dict.fromkeys(["cpu", learning] if self._agent.buffer_bytes() else ["cpu"])
-            for envs, inference, storage, shape in product(
-                steps, actors_on, stores, self._shapes(sizes)
-            ):
-                devices = zip(DEVICES, (inference, learning, replay, storage), strict=True)
-                row: dict[str, Any] = {job: _shared(device, ranks) for job, device in devices}
-                row |= {"envs": envs, "ranks": ranks, "actors": shape.actors, "threads": threads}
-                match acting[inference], acting["cpu"], learned:
-                    case Cost() as ours, Cost() as on_cpu, Cost() as cost:
-                        seconds = round_seconds(shape, steps[envs].acting_on(ours, on_cpu), cost)
-                        speed = sizes.count * shape.unroll / seconds
-                        problem = why_unsupported("storage", storage)
-                    case reasons:
-                        speed = None
-                        problem = next(x for x in reasons if isinstance(x, str))
-                yield row | {"steps_per_second": speed, "cannot_run": problem}
-
-    def _learners(self, ranks: int) -> Iterator[tuple[str, str, int]]:
-        """Yield the learner's device, replay's, and the threads."""
-        layout = self._layout
-        agent = self._agent
-        cores = max(1, self._cores // ranks)
-        trees = (
-            self._choices(layout.replay) if getattr(agent.config, "prioritized", False) else ["cpu"]
-        )
-        for learning, replay in product(self._choices(layout.learning), trees):
-            heavy = (agent.heavy, True) if learning == "cpu" else (False,)
-            for threads in sorted({choose_threads(layout, cores, as_if) for as_if in heavy}):
-                yield learning, replay, threads
-
-    def _shapes(self, sizes: EnvPartition) -> Iterator[Shape]:
-        layout = self._layout
-        agent = self._config.agent
-        ranks = sizes.ranks
-        cores = max(1, self._cores // ranks)
-        groups = sizes.groups // ranks
-        workers = choose_processes(layout, sizes, cores)[1]
-        if self._capacities:
-            workers = math.ceil(self._env_servers.workers / ranks)
-        lag = layout.lag_for(agent)
-        for actors in (
-            [min(layout.actors, groups)] if layout.actors else _doublings(min(cores, groups))
-        ):
-            yield Shape(self._cores, ranks, groups, actors, workers, agent.unroll, lag > 0)
-
-    def _step(self, timer: StageTimer, envs: str, ranks: int) -> Stepping:
-        served = envs == "server"
-        step, parts = timer.stepping(
-            Address.parse(self._env_servers.servers[0]) if served else None
-        )
-        self._note(ranks, envs, parts if served else {"env step": parts["env step"]})
-        return step
-
-    def _choices(self, wanted: str) -> list[str]:
-        return self._devices if wanted == "auto" else [choose_device(wanted, False)]
-
-    def _act(self, timer: StageTimer, device: str, ranks: int) -> Cost:
-        cost = timer.inference(self._backend(device, learns=False))
-        self._note(ranks, device, {"inference": cost.seconds})
-        return cost
-
-    def _learn(self, timer: StageTimer, device: str, replay: str, threads: int, ranks: int) -> Cost:
-        tree = None if replay == device else self._backend(replay)
-        cost, stages, calls, floats = timer.learning(self._backend(device, threads=threads), tree)
-        self._note(ranks, f"{device}, threads {threads}", {"learner": stages["learning"]})
-        self._note(
-            ranks, replay, {name: s for name, s in stages.items() if name.startswith("replay")}
-        )
-        if ranks == 1 or self._launched:  # a launcher's ranks are busy, and cost every layout alike
-            return cost
-        self._note(ranks, "mpi", {"all-reduce": (each := _all_reduce(ranks, floats))})
-        return Cost(*(seconds + calls * each for seconds in cost))
-
-    def _note(self, ranks: int, on: str, seconds: dict[str, float]) -> None:
-        known = [(row["primitive"], row["on"], row["ranks"]) for row in self.primitives]
-        self.primitives += [
-            {"primitive": name, "on": on, "ranks": ranks, "ms": 1000 * s}
-            for name, s in seconds.items()
-            if (name, on, ranks) not in known
+        return [
+            {"device": name, **time_bus(runtime)} for name, runtime in runtimes.items() if runtime
         ]
 
+    def placements(self) -> Iterator[dict[str, Any]]:
+        """Yield a row for every layout, with its forecast speed or the reason it cannot run."""
+        for ranks in self._rank_counts:
+            try:
+                partition = self._partition(ranks)
+            except RollcastError:  # the environments do not divide among this many ranks
+                continue
+            yield from self._placements_for(partition)
 
-_all_reduce = cache(time_all_reduce)
+    def _partition(self, ranks: int) -> EnvPartition:
+        return partition_envs(self._config.environment, self._config.agent, ranks, self._capacities)
+
+    def _placements_for(self, partition: EnvPartition) -> Iterator[dict[str, Any]]:
+        ranks = partition.ranks
+        timer = StageTimer(self._config, self._agent, partition)
+        step_costs = {envs: self._time_step(timer, envs, ranks) for envs in self._env_modes}
+        inference_devices = self._device_choices(self._layout.inference)
+        # Steps are timed with inference on the CPU, so its cost is needed to swap in another's.
+        inference_costs = {
+            device: _cost_or_reason(self._time_inference, timer, device, ranks)
+            for device in dict.fromkeys(["cpu", *inference_devices])
+        }
+        for learning, replay, threads in self._learner_choices(ranks):
+            update = _cost_or_reason(self._time_learning, timer, learning, replay, threads, ranks)
+            storage_devices = ["cpu"]
+            if learning != "cpu" and self._agent.buffer_bytes():
+                storage_devices.append(learning)
+            for envs, inference, storage, sizes in product(
+                step_costs, inference_devices, storage_devices, self._size_choices(partition)
+            ):
+                devices = zip(DEVICES, (inference, learning, replay, storage), strict=True)
+                row: dict[str, Any] = {job: _for_ranks(device, ranks) for job, device in devices}
+                row |= {"envs": envs, "ranks": ranks, "actors": sizes.actors, "threads": threads}
+                speed: float | None
+                match inference_costs[inference], inference_costs["cpu"], update:
+                    case Cost() as on_device, Cost() as on_cpu, Cost() as update_cost:
+                        step = step_costs[envs].with_inference(on_device, on_cpu)
+                        seconds = round_seconds(sizes, step, update_cost)
+                        speed = partition.count * sizes.unroll / seconds
+                        problem = why_unsupported("storage", storage)
+                    case results:
+                        speed = None
+                        problem = next(result for result in results if isinstance(result, str))
+                yield row | {"steps_per_second": speed, "cannot_run": problem}
+
+    def _device_choices(self, wanted: str) -> list[str]:
+        return self._devices if wanted == "auto" else [choose_device(wanted, False)]
+
+    def _learner_choices(self, ranks: int) -> Iterator[tuple[str, str, int]]:
+        """Yield each combination of the learner's device, replay's device and a thread count."""
+        layout = self._layout
+        cores = max(1, self._cores // ranks)
+        has_sum_tree = getattr(self._agent.config, "prioritized", False)
+        replay_devices = self._device_choices(layout.replay) if has_sum_tree else ["cpu"]
+        for learning, replay in product(self._device_choices(layout.learning), replay_devices):
+            # On the CPU, also try as many threads as a heavy agent would get.
+            heaviness = (self._agent.heavy, True) if learning == "cpu" else (False,)
+            for threads in sorted({choose_threads(layout, cores, heavy) for heavy in heaviness}):
+                yield learning, replay, threads
+
+    def _size_choices(self, partition: EnvPartition) -> Iterator[LayoutSizes]:
+        """Yield the sizes for each number of actors that is worth trying."""
+        layout = self._layout
+        ranks = partition.ranks
+        cores = max(1, self._cores // ranks)
+        groups = partition.groups // ranks
+        workers = choose_processes(layout, partition, cores)[1]
+        if self._capacities:
+            workers = math.ceil(self._env_servers.workers / ranks)
+        unroll = self._config.agent.unroll
+        overlapped = layout.lag_for(self._config.agent) > 0
+        if layout.actors:
+            actor_counts = [min(layout.actors, groups)]
+        else:
+            actor_counts = _doublings(min(cores, groups))
+        for actors in actor_counts:
+            yield LayoutSizes(self._cores, ranks, groups, actors, workers, unroll, overlapped)
+
+    def _time_step(self, timer: StageTimer, envs: str, ranks: int) -> StepCost:
+        server = Address.parse(self._env_servers.servers[0]) if envs == "server" else None
+        timing = timer.time_step(server)
+        self._record("env step", envs, ranks, timing.env_seconds)
+        if server:
+            self._record("wire", envs, ranks, timing.wire_seconds)
+        return timing.cost
+
+    def _time_inference(self, timer: StageTimer, device: str, ranks: int) -> Cost:
+        cost = timer.time_inference(self._backend(device, learns=False))
+        self._record("inference", device, ranks, cost.seconds)
+        return cost
+
+    def _time_learning(
+        self, timer: StageTimer, device: str, replay: str, threads: int, ranks: int
+    ) -> Cost:
+        replay_backend = None if replay == device else self._backend(replay)
+        timing = timer.time_learning(self._backend(device, threads=threads), replay_backend)
+        stages = timing.stage_seconds
+        self._record("learner", f"{device}, threads {threads}", ranks, stages["learning"])
+        for stage, seconds in stages.items():
+            if stage.startswith("replay"):
+                self._record(stage, replay, ranks, seconds)
+        # A launcher's ranks are busy waiting, and their all-reduce costs every layout the same.
+        if ranks == 1 or self._launched:
+            return timing.cost
+        each_s = _time_all_reduce(ranks, timing.all_reduce_floats)
+        self._record("all-reduce", "mpi", ranks, each_s)
+        extra_s = timing.all_reduces * each_s
+        return Cost(timing.cost.seconds + extra_s, timing.cost.cpu_seconds + extra_s)
+
+    def _record(self, part: str, on: str, ranks: int, seconds: float) -> None:
+        """Add a row to `primitives`, unless this part has been timed there before."""
+        known = [(row["primitive"], row["on"], row["ranks"]) for row in self.primitives]
+        if (part, on, ranks) not in known:
+            row = {"primitive": part, "on": on, "ranks": ranks, "ms": 1000 * seconds}
+            self.primitives.append(row)
 
 
-def _shared(device: str, ranks: int) -> str:
-    """Several ranks are given no GPU's number, so that they take the GPUs in turn."""
+def _for_ranks(device: str, ranks: int) -> str:
+    """Drop a GPU's number if there are several ranks, so that they spread over the GPUs."""
     return "cuda" if ranks > 1 and device.startswith("cuda") else device
 
 
-def _doublings(most: int) -> list[int]:
-    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+def _doublings(limit: int) -> list[int]:
+    """Return 1, 2, 4 and so on up to `limit`, and `limit` itself."""
+    return sorted({limit, *(1 << power for power in range(limit.bit_length()))})
 
 
-def _tried(measure: Callable[..., T], *arguments: Any) -> T | str:
-    """Return the reason instead, if it cannot be done."""
+def _cost_or_reason(measure: Callable[..., Cost], *arguments: Any) -> Cost | str:
+    """Return the cost that `measure` finds or, if it fails, the first sentence of its error."""
     try:
         return measure(*arguments)
-    except RollcastError as reason:
-        return str(reason).partition(". ")[0]
+    except RollcastError as error:
+        return str(error).partition(". ")[0]
 
 
 def main(spec: dict[str, Any], parent: Channel) -> None:

@@ -1,4 +1,4 @@
-"""Times the links: between the host and a device, and among ranks."""
+"""Times communication: copies between the host and a device, and the all-reduce among ranks."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from rollcast.deploy.mpi import mpiexec
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 
-_LARGE = 1 << 20
+_BANDWIDTH_FLOATS = 1 << 20
 
 
 def _median_seconds(call: Callable[[], Any], times: int) -> float:
@@ -21,16 +21,20 @@ def _median_seconds(call: Callable[[], Any], times: int) -> float:
 
 
 def time_bus(runtime: Any) -> dict[str, float]:
-    """One way, as half of there and back."""
+    """Return the latency and bandwidth of a copy to a device, taken as half a round trip."""
 
     def one_way(count: int) -> float:
         array = np.zeros(count, np.float32)
         return _median_seconds(lambda: runtime.fetch(runtime.send(array), (count,)), 9) / 2
 
-    return {"latency_ms": 1000 * one_way(1), "gb_per_s": 4e-9 * _LARGE / one_way(_LARGE)}
+    return {
+        "latency_ms": 1000 * one_way(1),
+        "gb_per_s": 4e-9 * _BANDWIDTH_FLOATS / one_way(_BANDWIDTH_FLOATS),
+    }
 
 
 def time_all_reduce(ranks: int, floats: int) -> float:
+    """Return the seconds to average `floats` numbers, by running this module under MPI."""
     command = mpiexec(), "-n", str(ranks), sys.executable, "-P", "-m", __name__, str(floats)
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:

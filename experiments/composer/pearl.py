@@ -1,24 +1,27 @@
-"""PEARL's composer (Meng et al., 2024): replay and the learner first, and then the storage."""
+"""PEARL's method (Meng et al., 2024): place replay and the learner, and then the storage."""
 
 from collections.abc import Mapping
 from itertools import product
 from typing import NamedTuple
 
-from rollcast.experiments.composer.pearl_tables import Hop, Latencies
+from rollcast.experiments.composer.pearl_tables import DeviceLink, Latencies
 from rollcast.runtime.errors import RollcastError
 
-_GB_A_NUMBER = 4e-9
+_GB_PER_NUMBER = 4e-9
 
 
 class Traffic(NamedTuple):
+    """The sizes that set how much data an iteration moves. The last two count numbers per step."""
+
     train_batch: int
     insert_batch: int
     observation: int
     actions: int
-    """This and `observation` count numbers."""
 
 
 class Pairing(NamedTuple):
+    """A device for replay and one for the learner, with the speed that they would give."""
+
     replay: str
     learner: str
     iteration_ms: float
@@ -26,36 +29,42 @@ class Pairing(NamedTuple):
 
 
 def rank_pairings(devices: Mapping[str, Latencies], train_batch: int) -> list[Pairing]:
-    """The quickest first. Sampling comes first, and then the rest of replay overlaps learning."""
+    """Return every pairing of devices, the quickest first.
+
+    An iteration samples a batch, and then learns while replay does its update and insert.
+    """
     pairings = []
     for replay, learner in product(devices, repeat=2):
-        ours, its = (
-            devices[d].shared if replay == learner else devices[d].apart for d in (replay, learner)
-        )
-        ms = ours.sample + max(ours.update + ours.insert, its.learn)
+        if replay == learner:
+            replay_ms = devices[replay].shared
+            learner_ms = devices[learner].shared
+        else:
+            replay_ms = devices[replay].apart
+            learner_ms = devices[learner].apart
+        ms = replay_ms.sample + max(replay_ms.update + replay_ms.insert, learner_ms.learn)
         pairings.append(Pairing(replay, learner, ms, 1000 * train_batch / ms))
     return sorted(pairings, key=lambda pairing: pairing.iteration_ms)
 
 
 def storage_ms(
-    storage: str, pairing: Pairing, links: Mapping[frozenset[str], Hop], traffic: Traffic
+    storage: str, pairing: Pairing, links: Mapping[frozenset[str], DeviceLink], traffic: Traffic
 ) -> float:
     """Return the time for an iteration's data to reach the learner, the actors and replay."""
-    step = 2 * traffic.observation + traffic.actions + 2
+    transition = 2 * traffic.observation + traffic.actions + 2
     transfers = (
-        (pairing.learner, traffic.train_batch * (step + 1)),
-        ("CPU", traffic.insert_batch * step),
+        (pairing.learner, traffic.train_batch * (transition + 1)),
+        ("CPU", traffic.insert_batch * transition),
         (pairing.replay, traffic.train_batch),
     )
     return sum(
-        hop.latency_ms + numbers * _GB_A_NUMBER / hop.gb_per_ms
+        link.latency_ms + numbers * _GB_PER_NUMBER / link.gb_per_ms
         for peer, numbers in transfers
-        for hop in _route(storage, peer, links)
+        for link in _route(storage, peer, links)
     )
 
 
-def _route(start: str, end: str, links: Mapping[frozenset[str], Hop]) -> list[Hop]:
-    """Two accelerators with no link of their own talk through the CPU."""
+def _route(start: str, end: str, links: Mapping[frozenset[str], DeviceLink]) -> list[DeviceLink]:
+    """Return the links between two devices: the direct one, or else two by way of the CPU."""
     direct = start == end or "CPU" in (start, end) or frozenset((start, end)) in links
     pairs = [(start, end)] if direct else [("CPU", start), ("CPU", end)]
     for pair in pairs:

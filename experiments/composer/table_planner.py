@@ -1,4 +1,4 @@
-"""Chooses a job's devices from PEARL's tables of a machine that need not be here."""
+"""Chooses a job's devices from PEARL's tables, which may describe another machine."""
 
 from typing import Any
 
@@ -14,9 +14,10 @@ from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import resolve
 from rollcast.runtime.errors import RollcastError
 
-_PEARLS_BATCHES = (512, 256)
-_PEARLS_TREE = (8192, 16)
-_PEARLS_HIDDEN = (64, 64)
+# PEARL's defaults.
+_DEFAULT_BATCHES = (512, 256)  # to train on, and to insert
+_DEFAULT_TREE = (8192, 16)  # leaves, and fanout
+_DEFAULT_HIDDEN = (64, 64)
 
 
 def plan_from_tables(
@@ -26,51 +27,61 @@ def plan_from_tables(
     fpga: str | None,
     batches: tuple[int | None, int | None],
 ) -> dict[str, Any]:
-    """Sizes that are not given are a replay agent's, or else PEARL's defaults."""
+    """Return the best mapping, and the figures for every alternative.
+
+    `latencies`, `links` and `fpga` name files. `batches` are the sizes to train on and to insert.
+    One that is None is taken from the agent if that has replay, or else from PEARL's defaults.
+    """
     devices = read_latencies(latencies)
-    hops = read_links(links)
+    link_table = read_links(links)
     config = resolve(settings)
     agent = config.agent.model_dump()
-    usual = _PEARLS_BATCHES
-    tree = _PEARLS_TREE
+    default_batches = _DEFAULT_BATCHES
+    tree = _DEFAULT_TREE
     if "buffer_size" in agent:
-        usual = agent["minibatch"], (config.environment.count or 1) * agent["unroll"]
+        default_batches = agent["minibatch"], (config.environment.count or 1) * agent["unroll"]
         tree = agent["buffer_size"], agent["fanout"]
     inputs, outputs = dimensions(describe(config.environment.recipe))
-    traffic = Traffic(batches[0] or usual[0], batches[1] or usual[1], inputs, outputs)
+    train_batch = batches[0] or default_batches[0]
+    insert_batch = batches[1] or default_batches[1]
+    traffic = Traffic(train_batch, insert_batch, inputs, outputs)
     modelled = {}
     if fpga:
         board = fpga_model.read_fpga(fpga)
-        widths = [inputs, *(agent.get("hidden") or _PEARLS_HIDDEN), outputs]
-        devices["FPGA"] = fpga_model.model(board, widths, traffic.train_batch, *tree)
-        hops.setdefault(frozenset(["FPGA"]), board.memory)
+        widths = [inputs, *(agent.get("hidden") or _DEFAULT_HIDDEN), outputs]
+        devices["FPGA"] = fpga_model.model_latencies(board, widths, train_batch, *tree)
+        link_table.setdefault(frozenset(["FPGA"]), board.memory)
         modelled = {"modelled_fpga_ms": devices["FPGA"].apart._asdict()}
-    best, *_ = pairings = rank_pairings(devices, traffic.train_batch)
+    pairings = rank_pairings(devices, train_batch)
+    best = pairings[0]
     try:
-        storage = {device: storage_ms(device, best, hops, traffic) for device in devices}
-    except RollcastError as gap:
-        raise RollcastError(f"{links}: {gap}") from None
-    absent = {device: _why_not_here(device) for device in devices}
+        storage = {device: storage_ms(device, best, link_table, traffic) for device in devices}
+    except RollcastError as missing_link:
+        raise RollcastError(f"{links}: {missing_link}") from None
+    problems = {device: _why_unavailable(device) for device in devices}
     chosen = min(storage, key=storage.__getitem__)
     return {
         "mapping": {"DS": chosen, "RM": best.replay, "Learner": best.learner},
         "samples_per_second": best.samples_per_second,
         "iteration_ms": best.iteration_ms,
-        "train_batch": traffic.train_batch,
-        "insert_batch": traffic.insert_batch,
-        "cannot_run": absent[best.replay]
-        or absent[best.learner]
+        "train_batch": train_batch,
+        "insert_batch": insert_batch,
+        "cannot_run": problems[best.replay]
+        or problems[best.learner]
         or why_unsupported("storage", from_pearl_device(chosen)),
         "storage_ms": storage,
         "placements": [
-            p._asdict() | {"cannot_run": absent[p.replay] or absent[p.learner]} for p in pairings
+            p._asdict() | {"cannot_run": problems[p.replay] or problems[p.learner]}
+            for p in pairings
         ],
         **modelled,
     }
 
 
-def _why_not_here(name: str) -> str:
-    if problem := why_unsupported("learning", device := from_pearl_device(name)):
+def _why_unavailable(name: str) -> str:
+    """Return why this machine cannot learn on the device that PEARL calls `name`, or ""."""
+    device = from_pearl_device(name)
+    if problem := why_unsupported("learning", device):
         return problem
     try:
         choose_device(device, False)
