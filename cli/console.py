@@ -1,4 +1,4 @@
-"""What the commands that serve or attach have in common."""
+"""Helpers that `envserver`, `actor` and `viewer` share: logging, and reading a target."""
 
 import logging
 import sys
@@ -14,6 +14,7 @@ def log_to_console() -> None:
 
 
 def find_target(text: str) -> Address | RunFolder:
+    """Read a command's target as an address or as a run's folder. A path that exists wins."""
     if ":" in text and not Path(text).expanduser().exists():
         return Address.parse(text)
     return RunFolder.find_one(text)

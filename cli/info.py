@@ -1,4 +1,4 @@
-"""`rollcast info`."""
+"""`rollcast info`: compares runs in a table and a chart."""
 
 import sys
 from argparse import Namespace
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> int:
     if notes := caveats(studies, rows, axis):
         print(*notes, file=sys.stderr)
     if arguments.plot or arguments.format == "table":
-        picture = Path(arguments.plot or Path(folders[0], "curves.png")).expanduser()
-        if plot_curves(studies, picture):
-            print(f"The curves are in {picture}", file=sys.stderr)
+        chart = Path(arguments.plot or Path(folders[0], "curves.png")).expanduser()
+        if plot_curves(studies, chart):
+            print(f"The curves are in {chart}", file=sys.stderr)
     return 0

@@ -1,4 +1,4 @@
-"""`rollcast profile`."""
+"""`rollcast profile`: shows where a run's time went, or reads a Xilinx XRT profile summary."""
 
 import json
 from argparse import Namespace
@@ -13,50 +13,46 @@ from rollcast.experiments.run_folder import FORMAT, RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json
 
-_TITLES = {"kernels": "Kernels", "pcie": "PCIe", "ddr": "DDR and other memory"}
+_XRT_TITLES = {"kernels": "Kernels", "pcie": "PCIe", "ddr": "DDR and other memory"}
 
 
 def run(arguments: Namespace) -> int:
-    is_file = Path(arguments.target).expanduser().is_file() or arguments.target.lower().endswith(
-        ".csv"
-    )
-    (_xrt if is_file else _run)(arguments.target, arguments.json)
+    target = arguments.target
+    if Path(target).expanduser().is_file() or target.lower().endswith(".csv"):
+        _show_xrt_summary(target, arguments.json)
+    else:
+        _show_run_profile(target, arguments.json)
     return 0
 
 
-def _xrt(file: str, as_json: bool) -> None:
+def _show_xrt_summary(file: str, as_json: bool) -> None:
     summary = read_summary(file)
     if as_json:
         print(json.dumps(summary, indent=2))
         return
     for name, rows in summary.items():
-        # As XRT gave them, and not rounded.
-        exact = [
-            {
-                k.replace("_", " "): "N/A"
-                if x is None
-                else x
-                if isinstance(x, str)
-                else f"{x:.10g}"
-                for k, x in row.items()
-            }
-            for row in rows
+        shown = [
+            {key.replace("_", " "): _unrounded(value) for key, value in row.items()} for row in rows
         ]
-        print(f"{_TITLES[name]}\n{as_text(exact) if rows else 'XRT recorded none.'}\n")
+        print(f"{_XRT_TITLES[name]}\n{as_text(shown) if rows else 'XRT recorded none.'}\n")
 
 
-def _run(target: str, as_json: bool) -> None:
+def _unrounded(value: str | float | None) -> str:
+    """Return a value as XRT gave it. `as_text` would round a number."""
+    if value is None:
+        return "N/A"
+    return value if isinstance(value, str) else f"{value:.10g}"
+
+
+def _show_run_profile(target: str, as_json: bool) -> None:
     folder = RunFolder.find_one(target).path
-    if not (profile := read_json(folder / PROFILE)):
+    profile = read_json(folder / PROFILE)
+    if not profile:
         raise RollcastError(f"{folder} has no {PROFILE}. Let it finish a round.")
     check_format(folder / PROFILE, profile, FORMAT)
     if as_json:
-        print(
-            json.dumps(
-                profile | {"shares": shares(profile), "limit": diagnose(profile)._asdict()},
-                indent=2,
-            )
-        )
+        analysis = {"shares": shares(profile), "limit": diagnose(profile)._asdict()}
+        print(json.dumps(profile | analysis, indent=2))
         return
     rows = [
         {

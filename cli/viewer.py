@@ -1,4 +1,4 @@
-"""`viewer`."""
+"""`viewer`: shows a run or an env server in a browser, or records it to a video."""
 
 import getpass
 import socket
@@ -10,8 +10,8 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.previews import MAX_PREVIEWS
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import deferred_stop
-from rollcast.viewer.runs import RunReader
-from rollcast.viewer.scene import Scene
+from rollcast.viewer.dashboard import Dashboard
+from rollcast.viewer.run_reader import RunReader
 from rollcast.viewer.web import WebServer
 
 
@@ -20,23 +20,29 @@ def run(arguments: Namespace) -> int:
         raise RollcastError(f"Give --envs up to {MAX_PREVIEWS}, and --fps from 1 to 60.")
     log_to_console()
     target = find_target(arguments.target)
-    subject = target if isinstance(target, Address) else RunReader(target.path)
-    with closing(Scene(subject, arguments.envs, arguments.fps)) as scene:
+    watched = target if isinstance(target, Address) else RunReader(target.path)
+    with closing(Dashboard(watched, arguments.envs, arguments.fps)) as dashboard:
         if arguments.record:
-            from rollcast.viewer.recorder import record  # it loads the encoder
-
-            with deferred_stop() as stop:
-                seconds = record(scene, arguments.record, arguments.seconds, stop)
-            print(f"Recorded {seconds:.1f} s to {arguments.record}")
-            return 0
-        with closing(WebServer(scene, arguments.port)) as web:
-            port = web.port
-            login = f"{getpass.getuser()}@{socket.gethostname()}"
-            print(f"Watch at http://127.0.0.1:{port}/")
-            print(
-                f"From another machine, first: ssh -L {port}:127.0.0.1:{port} {login}", flush=True
-            )
-            with suppress(KeyboardInterrupt), deferred_stop(at_once=True):
-                while True:
-                    scene.turn()
+            _record(dashboard, arguments.record, arguments.seconds)
+        else:
+            _serve(dashboard, arguments.port)
     return 0
+
+
+def _record(dashboard: Dashboard, file: str, max_seconds: float | None) -> None:
+    from rollcast.viewer.recorder import record  # the video encoder is slow to import
+
+    with deferred_stop() as stop:
+        seconds = record(dashboard, file, max_seconds, stop)
+    print(f"Recorded {seconds:.1f} s to {file}")
+
+
+def _serve(dashboard: Dashboard, port: int) -> None:
+    with closing(WebServer(dashboard, port)) as web:
+        login = f"{getpass.getuser()}@{socket.gethostname()}"
+        tunnel = f"ssh -L {web.port}:127.0.0.1:{web.port} {login}"
+        print(f"Watch at http://127.0.0.1:{web.port}/")
+        print(f"From another machine, first: {tunnel}", flush=True)
+        with suppress(KeyboardInterrupt), deferred_stop(at_once=True):
+            while True:
+                dashboard.update()

@@ -1,4 +1,4 @@
-"""The folder that holds one run."""
+"""A run's folder: creating and finding it, its lock, its configuration and its checkpoints."""
 
 import fcntl
 import shutil
@@ -17,7 +17,7 @@ from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
-from rollcast.runtime.run_files import CONFIG, FAILURE, PROGRESS, SUMMARY, state_of
+from rollcast.runtime.run_files import CONFIG, FAILURE, PROGRESS, SUMMARY, RunState, read_status
 
 FORMAT = 1
 """The version of the whole folder: `config.yaml`, the CSV files and the JSON results."""
@@ -43,7 +43,7 @@ class RunFolder:
         except OSError as error:
             raise unwritable(error) from None
         if config.resume and cls(path).exists:
-            cls(path).read_config()  # it might be some other program's
+            cls(path).read_config()  # raises if the config.yaml is another program's
             return cls(path)
         for name in (CONFIG, "checkpoints", PROGRESS, SUMMARY):
             if (path / name).exists():
@@ -55,7 +55,7 @@ class RunFolder:
 
     @classmethod
     def find(cls, text: str) -> list[Self]:
-        """Return the run at a path, or all the runs below it."""
+        """Return every run with a checkpoint folder that is at or below a path."""
         path = Path(text).expanduser()
         runs = [cls(found.parent) for found in sorted(path.glob("**/checkpoints"))]
         runs = [run for run in runs if run.exists]
@@ -96,15 +96,21 @@ class RunFolder:
         return Checkpoint.open(paths[-1])
 
     def checkpoint(self, which: str | int | None = None) -> Checkpoint:
-        """Open `best`, `last` or a number of steps. None is the best, or else the last."""
+        """Open the checkpoint `best`, `last` or at a step count. None is `best`, else `last`."""
         best = list_checkpoints(self.checkpoints, "best")[-1:]
-        which = ("best" if best else "last") if which is None else str(which).strip().lower()
+        if which is None:
+            which = "best" if best else "last"
+        which = str(which).strip().lower()
         if which == "last":
             return self.last_checkpoint()
-        kept = {str(int(path.name[5:])): path for path in best + list_checkpoints(self.checkpoints)}
-        kept |= {"best": best[0]} if best else {}
-        if path := kept.get(which.replace(",", "").replace("_", "").lstrip("0") or "0"):
-            return Checkpoint.open(path)
+        paths = best + list_checkpoints(self.checkpoints)
+        kept = {str(int(path.name.partition("-")[2])): path for path in paths}
+        if best:
+            kept["best"] = best[0]
+        # A step count may be typed as 1,000, as 1_000, or with the zeros of its folder's name.
+        name = which.replace(",", "").replace("_", "").lstrip("0") or "0"
+        if name in kept:
+            return Checkpoint.open(kept[name])
         fix = ", or train with training.validation.every_steps" if which == "best" else ""
         raise RollcastError(
             f"{self.path} has no checkpoint {which!r:.40}. Choose from "
@@ -112,8 +118,8 @@ class RunFolder:
         )
 
     @property
-    def state(self) -> str:
-        return state_of(self.path)
+    def state(self) -> RunState:
+        return read_status(self.path).state
 
     def note_failure(self, cause: str | None) -> None:
         """Write why an unattended job failed to `failure.txt`, or remove that if given None."""
@@ -125,13 +131,13 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second process from training here. Some cluster file systems have no locks."""
+        """Lock the folder, so that a second process cannot train in it."""
         try:
             lock = (self.path / _LOCK).open("a")
         except OSError as error:
             raise unwritable(error) from None
         with lock:
-            with suppress(OSError):
+            with suppress(OSError):  # some cluster file systems have no locks
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
@@ -153,6 +159,7 @@ class RunFolder:
         return self.path / "checkpoints"
 
     def log_of(self, process: str) -> Path:
+        """Return the path for a child process's output, and make its folder."""
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)  # another node may lack it
         except OSError as error:
@@ -180,10 +187,12 @@ class RunFolder:
         return document
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
+        """Write a JSON file in the folder, with the format's version."""
         write_json(self.path / name, {"format": FORMAT, **result})
 
 
 def unwritable(error: OSError) -> RollcastError:
+    """Return the error to raise when a run's folder cannot be made or written."""
     return RollcastError(
         f"Cannot make {error.filename}: {error.strerror}. Give another place with "
         "outputs=FOLDER or run_dir=FOLDER."
@@ -194,11 +203,11 @@ def dated_folder(config: Config) -> Path:
     """Make and return a new `<outputs>/<experiment>/<date>/<time>` folder."""
     experiment = Path(config.outputs).expanduser() / config.experiment
     while True:
-        day, moment = datetime.now().strftime("%Y-%m-%d %H-%M-%S").split()
+        day, clock = datetime.now().strftime("%Y-%m-%d %H-%M-%S").split()
         (experiment / day).mkdir(parents=True, exist_ok=True)
         try:
-            (experiment / day / moment).mkdir()
+            (experiment / day / clock).mkdir()
         except FileExistsError:  # another run began in this second
             time.sleep(0.2)
             continue
-        return experiment / day / moment
+        return experiment / day / clock

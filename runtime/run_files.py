@@ -1,8 +1,9 @@
-"""The names in a run's folder that several commands read, and the state that they add up to."""
+"""The names of the files in a run's folder that several commands read, and the run's status."""
 
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from rollcast.runtime.files import check_format, read_json
 
@@ -13,26 +14,49 @@ LOG = "train.log"
 FAILURE = "failure.txt"
 LIVE = "live.json"
 LIVE_FORMAT = 1
-STEPS = "time/total_timesteps"
-SECONDS = "time/time_elapsed"
-RETURN = "rollout/ep_rew_mean"
-"""Columns of `progress.csv`."""
-_SILENT_S = 30.0
+
+_STALE_AFTER_S = 30.0
+"""A run rewrites `live.json` every second, so an older file was left by a run that was killed."""
+
+RunState = Literal["queued", "running", "done", "stopped", "failed"]
 
 
-def read_live(folder: Path) -> dict[str, Any] | None:
-    """Return None unless the run is running."""
+class Location(TypedDict):
+    """The machine that a process is on, and the addresses at which it listens."""
+
+    host: str
+    addresses: list[str]
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """A run's state and, only while it is running, what `live.json` says of its processes."""
+
+    state: RunState
+    learner: Location | None = None
+    """Rank 0, which guest actors join."""
+    servers: list[Location] = field(default_factory=list)
+    ranks: list[dict[str, Any]] = field(default_factory=list)
+    """Each rank's host, its share of time spent learning, and its actors."""
+
+
+def read_status(folder: Path) -> RunStatus:
     if live := read_json(folder / LIVE):
         check_format(folder / LIVE, live, LIVE_FORMAT)
-    return live if live and time.time() - live["time"] < _SILENT_S else None
+        if time.time() - live["time"] < _STALE_AFTER_S:
+            return RunStatus("running", live["learner"], live["servers"], live["ranks"])
+    return RunStatus(_state_when_not_running(folder))
 
 
-def state_of(folder: Path) -> str:
-    """Return `queued`, `running`, `done`, `stopped` or `failed`."""
-    if read_live(folder):
-        return "running"
+def _state_when_not_running(folder: Path) -> RunState:
     if (folder / FAILURE).exists():
         return "failed"
     if summary := read_json(folder / SUMMARY):
-        return {"error": "failed", "interrupted": "stopped"}.get(summary["stop_reason"], "done")
+        match summary["stop_reason"]:
+            case "error":
+                return "failed"
+            case "interrupted":
+                return "stopped"
+        return "done"
+    # A run that began its log and wrote no summary was killed.
     return "failed" if (folder / LOG).exists() else "queued"

@@ -1,1 +1,1 @@
-"""Frames and live curves in a browser, or in a video file."""
+"""Shows environments and a run's curves in a browser, or records the environments to a video."""

@@ -1,4 +1,4 @@
-"""`viewer --record`: the grid, in real time, as a video."""
+"""`viewer --record`: writes the grid of environments to a video, in real time."""
 
 import logging
 import math
@@ -13,98 +13,110 @@ from rollcast.envserver.local.pictures import from_jpeg
 from rollcast.proto.previews import Preview
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import StopRequest
-from rollcast.viewer.scene import Scene
+from rollcast.viewer.dashboard import Dashboard
 from rollcast.viewer.video import Video
 
 log = logging.getLogger(__name__)
 
-_SIDE = 256
-_CAPTION = 24
-_GAP = 4
-_PAPER = (13, 16, 23)
-_INK = (225, 230, 240)
+_CELL_PIXELS = 256
+_CAPTION_PIXELS = 24
+_GAP_PIXELS = 4
+_BACKGROUND_RGB = (13, 16, 23)
+_TEXT_RGB = (225, 230, 240)
 _SETTLE_S = 1.5
-"""For all of a run's groups to open, since the first frame fixes the grid."""
-_GONE_S = 10.0
+"""How long to wait for all of a run's groups to open, since the first frame fixes the grid."""
+_GIVE_UP_S = 10.0
 
 
-def mosaic(previews: Sequence[Preview | None], cell: tuple[int, int]) -> np.ndarray:
-    """Lay out JPEG sights, each `cell` (width, height) with its step and return below."""
-    columns = math.ceil(len(previews) ** 0.5)
-    width, height = cell
-    across = width + _GAP
-    down = height + _CAPTION
-    sheet = np.empty(
-        (math.ceil(len(previews) / columns) * down + _GAP, columns * across + _GAP, 3), np.uint8
-    )
-    cv2.rectangle(sheet, (0, 0), sheet.shape[1::-1], _PAPER, cv2.FILLED)
-    for index, preview in enumerate(previews):
-        if preview:
-            top = _GAP + index // columns * down
-            left = _GAP + index % columns * across
-            sheet[top : top + height, left : left + width] = cv2.resize(
-                from_jpeg(preview.frames[0]), cell
-            )
-            caption = f"step {preview.length}  return {preview.total:.4g}"
-            corner = (left + 2, top + height + 16)
-            cv2.putText(
-                sheet, caption, corner, cv2.FONT_HERSHEY_SIMPLEX, 0.42, _INK, 1, cv2.LINE_AA
-            )
-    return sheet
-
-
-def record(scene: Scene, file: str, seconds: float | None, stop: StopRequest) -> float:
-    """Record until told to stop, or until nothing is being played. Return the video's length."""
-    with closing(Video(file, scene.fps)) as video:
-        names = _wait_for_pictures(scene, stop)
-        shape = from_jpeg(
-            next(scene.tiles[n] for n in names if n in scene.tiles).preview.frames[0]
-        ).shape
-        cell = (
-            round(_SIDE * shape[1] / max(shape[:2])) or 1,
-            round(_SIDE * shape[0] / max(shape[:2])) or 1,
-        )
-        log.info("Recording %d environments. Ctrl-C ends the video.", len(names))
-        started = played = time.monotonic()
-        while not stop.signal and (now := time.monotonic()) - started < (seconds or math.inf):
-            scene.want()
-            if scene.state["tiles"]:
-                played = now
-                if (at := int((now - started) * scene.fps)) >= video.frames:
-                    tiles = map(scene.tiles.get, names)
-                    video.add(mosaic([tile and tile.preview for tile in tiles], cell), at)
-            elif _is_over(scene) or now - played > _GONE_S:
+def record(dashboard: Dashboard, file: str, seconds: float | None, stop: StopRequest) -> float:
+    """Record until stopped, or until no environment is in use. Return the video's seconds."""
+    with closing(Video(file, dashboard.fps)) as video:
+        tile_ids = _wait_for_pictures(dashboard, stop)
+        first = next(dashboard.tiles[tile_id] for tile_id in tile_ids if tile_id in dashboard.tiles)
+        cell_size = _cell_size(first.preview)
+        log.info("Recording %d environments. Ctrl-C ends the video.", len(tile_ids))
+        started = time.monotonic()
+        last_active = started
+        while not stop.signal:
+            now = time.monotonic()
+            if seconds and now - started >= seconds:
                 break
-            scene.turn()
-        return video.frames / scene.fps
+            dashboard.request_pictures()
+            if dashboard.state["tiles"]:
+                last_active = now
+                frame_number = int((now - started) * dashboard.fps)
+                if frame_number >= video.frames:
+                    tiles = map(dashboard.tiles.get, tile_ids)
+                    previews = [tile.preview if tile else None for tile in tiles]
+                    video.add(_draw_grid(previews, cell_size), frame_number)
+            elif _has_ended(dashboard) or now - last_active > _GIVE_UP_S:
+                break
+            dashboard.update()
+        return video.frames / dashboard.fps
 
 
-def _wait_for_pictures(scene: Scene, stop: StopRequest) -> list[str]:
+def _cell_size(preview: Preview) -> tuple[int, int]:
+    """Return the (width, height) of a cell that has the picture's proportions."""
+    height, width = from_jpeg(preview.frames[0]).shape[:2]
+    longest = max(height, width)
+    return round(_CELL_PIXELS * width / longest) or 1, round(_CELL_PIXELS * height / longest) or 1
+
+
+def _draw_grid(previews: Sequence[Preview | None], cell_size: tuple[int, int]) -> np.ndarray:
+    """Lay the pictures out in a square grid, each with its step and return below it."""
+    columns = math.ceil(len(previews) ** 0.5)
+    rows = math.ceil(len(previews) / columns)
+    width, height = cell_size
+    column_pitch = width + _GAP_PIXELS
+    row_pitch = height + _CAPTION_PIXELS
+    grid_width = columns * column_pitch + _GAP_PIXELS
+    grid_height = rows * row_pitch + _GAP_PIXELS
+    grid = np.empty((grid_height, grid_width, 3), np.uint8)
+    cv2.rectangle(grid, (0, 0), (grid_width, grid_height), _BACKGROUND_RGB, cv2.FILLED)
+    for index, preview in enumerate(previews):
+        if preview is None:
+            continue
+        top = _GAP_PIXELS + index // columns * row_pitch
+        left = _GAP_PIXELS + index % columns * column_pitch
+        picture = cv2.resize(from_jpeg(preview.frames[0]), cell_size)
+        grid[top : top + height, left : left + width] = picture
+        caption = f"step {preview.length}  return {preview.total:.4g}"
+        origin = (left + 2, top + height + 16)
+        cv2.putText(
+            grid, caption, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.42, _TEXT_RGB, 1, cv2.LINE_AA
+        )
+    return grid
+
+
+def _wait_for_pictures(dashboard: Dashboard, stop: StopRequest) -> list[str]:
+    """Wait until the grid has settled after its first picture, and return its tiles' ids."""
     started = time.monotonic()
-    settled = math.inf
+    settled_at = math.inf
     log.info("Waiting for environments to be played.")
     while not stop.signal:
-        scene.want()
-        scene.turn()
-        names = [tile["id"] for tile in scene.state["tiles"]]
+        dashboard.request_pictures()
+        dashboard.update()
+        tile_ids = [tile["id"] for tile in dashboard.state["tiles"]]
         now = time.monotonic()
-        if any(name in scene.tiles for name in names):
-            if now > (settled := min(settled, now + _SETTLE_S)):
-                return names
-        elif problem := _why_none_will_come(scene, now - started > _GONE_S):
+        if any(tile_id in dashboard.tiles for tile_id in tile_ids):
+            settled_at = min(settled_at, now + _SETTLE_S)
+            if now > settled_at:
+                return tile_ids
+        elif problem := _why_no_pictures(dashboard, overdue=now - started > _GIVE_UP_S):
             raise RollcastError(f"There is nothing to record. {problem}")
     raise RollcastError("Stopped before there was anything to record.")
 
 
-def _is_over(scene: Scene) -> bool:
-    if run := scene.state["run"]:
+def _has_ended(dashboard: Dashboard) -> bool:
+    if run := dashboard.state["run"]:
         return run["state"] != "running"
-    return scene.state["servers"][0]["state"] == "idle"
+    return dashboard.state["servers"][0]["state"] == "idle"
 
 
-def _why_none_will_come(scene: Scene, overdue: bool) -> str | None:
-    run = scene.state["run"]
-    servers = scene.state["servers"]
+def _why_no_pictures(dashboard: Dashboard, overdue: bool) -> str | None:
+    """Return the reason that no picture will ever come, or None if one still may."""
+    run = dashboard.state["run"]
+    servers = dashboard.state["servers"]
     if run and run["state"] not in ("queued", "running"):
         return "The run has ended. `rollcast test RUN --video FILE.mp4` films its policy."
     if run and run["state"] == "running" and not servers:

@@ -1,5 +1,6 @@
 """Writes an MP4 that browsers play: H.264 in 4:2:0, with its index at the front."""
 
+import math
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 
 from rollcast.runtime.errors import RollcastError
 
-_SMALLEST_SIDE = 400
+_MIN_PIXELS = 400
+"""Smaller pictures are enlarged by a whole factor, until their longer side is at least this."""
 
 
 class Video:
-    """A file that is already there is replaced only by a whole video."""
+    """Encodes to a hidden file, which replaces the named file only once the video is whole."""
 
     def __init__(self, file: str, fps: float) -> None:
         self._path = Path(file).expanduser()
@@ -35,20 +37,15 @@ class Video:
         self._stream: Any = None
         self.frames = 0
 
-    def add(self, picture: np.ndarray, at: int | None = None) -> None:
-        """`at` numbers the frame, where some are left out. All take the size of the first."""
+    def add(self, picture: np.ndarray, frame_number: int = 0) -> None:
+        """Add a picture, scaled to the size of the first. A later `frame_number` skips frames."""
         if self._stream is None:
-            self._stream = self._container.add_stream("libx264", self._rate, {"preset": "veryfast"})
-            zoom = max(1, -(-_SMALLEST_SIDE // max(picture.shape[:2])))
-            self._stream.height, self._stream.width = (
-                (zoom * n + 1) // 2 * 2 for n in picture.shape[:2]
-            )
-            self._stream.pix_fmt = "yuv420p"
+            self._stream = self._open_stream(*picture.shape[:2])
         frame = av.VideoFrame.from_ndarray(picture, "rgb24" if picture.ndim == 3 else "gray")
         frame = frame.reformat(
             self._stream.width, self._stream.height, "yuv420p", interpolation="POINT"
         )
-        frame.pts = max(self.frames, at or 0)
+        frame.pts = max(self.frames, frame_number)
         self.frames = frame.pts + 1
         self._container.mux(self._stream.encode(frame))
 
@@ -59,3 +56,12 @@ class Video:
         if self._stream:
             self._partial.replace(self._path)
         self._partial.unlink(missing_ok=True)
+
+    def _open_stream(self, height: int, width: int) -> Any:
+        stream = self._container.add_stream("libx264", self._rate, {"preset": "veryfast"})
+        zoom = math.ceil(_MIN_PIXELS / max(height, width))
+        # 4:2:0 needs even sides.
+        stream.height = 2 * math.ceil(zoom * height / 2)
+        stream.width = 2 * math.ceil(zoom * width / 2)
+        stream.pix_fmt = "yuv420p"
+        return stream

@@ -1,4 +1,7 @@
-"""Serves the page on loopback. The page asks for each frame, so one that stops costs nothing."""
+"""Serves the viewer's page over HTTP, on loopback only.
+
+The page asks for each frame, so a page that stops asking costs the run nothing.
+"""
 
 import base64
 import hashlib
@@ -13,13 +16,13 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.viewer.scene import GRID, Scene
+from rollcast.viewer.dashboard import GRID, Dashboard
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def _whole_page() -> tuple[bytes, str]:
-    """Return it with its style and scripts inside, and a policy that lets nothing else run."""
+def _build_page() -> tuple[bytes, str]:
+    """Return the HTML with its style and scripts inlined, and a CSP that allows no other script."""
     parts = {
         path.name: path.read_text("utf-8") for path in (Path(__file__).parent / "page").iterdir()
     }
@@ -30,25 +33,28 @@ def _whole_page() -> tuple[bytes, str]:
     return page.encode(), f"{policy}; script-src 'sha256-{digest}'"
 
 
-def _frames(scene: Scene, since: int, focus: str) -> dict[str, Any]:
-    scene.want(focus)
+def _new_frames(dashboard: Dashboard, since: int, focus: str) -> dict[str, Any]:
+    """Return the pictures with a serial above `since`, of the tile `focus` or the whole grid."""
+    dashboard.request_pictures(focus)
     return {
-        name: {
+        tile_id: {
             "serial": serial,
             "jpeg": base64.b64encode(preview.frames[0].data).decode(),
             "rendered": preview.rendered,
             "step": preview.length,
             "return": preview.total if math.isfinite(preview.total) else None,
         }
-        for name, (serial, preview) in scene.tiles.copy().items()
-        if serial > since and focus in (GRID, name)
+        for tile_id, (serial, preview) in dashboard.tiles.copy().items()
+        if serial > since and focus in (GRID, tile_id)
     }
 
 
 class WebServer(ThreadingHTTPServer):
-    def __init__(self, scene: Scene, port: int) -> None:
-        self.scene = scene
-        self.page, self.policy = _whole_page()
+    """Serves `/`, `/state` and `/frames` from background threads, until it is closed."""
+
+    def __init__(self, dashboard: Dashboard, port: int) -> None:
+        self.dashboard = dashboard
+        self.page, self.security_policy = _build_page()
         try:
             super().__init__(("127.0.0.1", port), _Handler)
         except OSError as error:
@@ -71,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # a tab that was closed
+        with suppress(ConnectionError):  # the browser closed the tab
             super().handle()
 
     def do_GET(self) -> None:
@@ -83,26 +89,26 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             self.send_error(HTTPStatus.BAD_REQUEST)
             return
-        if host not in _LOOPBACK:  # another site's name may be made to resolve to loopback
+        if host not in _LOOPBACK:  # guards against DNS rebinding by another site
             self.send_error(HTTPStatus.FORBIDDEN, "Open this page at 127.0.0.1 or localhost")
         elif url.path == "/":
             self._send("text/html; charset=utf-8", self.server.page)
         elif url.path == "/state":
-            self._send("application/json", json.dumps(self.server.scene.state).encode())
+            self._send("application/json", json.dumps(self.server.dashboard.state).encode())
         elif url.path == "/frames":
-            frames = _frames(self.server.scene, since, query.get("focus", GRID))
+            frames = _new_frames(self.server.dashboard, since, query.get("focus", GRID))
             self._send("application/json", json.dumps(frames).encode())
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
 
     def log_message(self, *_: Any) -> None:
-        """Thirty lines a second would help nobody."""
+        """Log no requests, since the page makes about thirty a second."""
 
-    def _send(self, kind: str, body: bytes) -> None:
+    def _send(self, content_type: str, body: bytes) -> None:
         self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", kind)
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("Cache-Control", "no-store")
-        self.send_header("Content-Security-Policy", self.server.policy)
+        self.send_header("Content-Security-Policy", self.server.security_policy)
         self.end_headers()
         self.wfile.write(body)

@@ -1,12 +1,18 @@
-"""Which stage of a profile limits its run, and what to change."""
+"""Finds the stage that limits a run's speed from its profile, and advises what to change."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-_IDLE_ACTOR = "waiting for the learner"
-_AWAITING_STEP = "waiting for environments"
-_REPLAY = "replay insert", "replay sample", "replay update"
-_WORTH_THREADS = 20_000_000
+_REPLAY_STAGES = "replay insert", "replay sample", "replay update"
+_LARGE_MINIBATCH_PRODUCTS = 20_000_000
+"""With this many multiplications in a pass over a minibatch, threads or a GPU pay off."""
+_SMALL_NETWORK = "A small network is quicker there than its copies are."
+
+Layout = dict[str, Any]
+"""The `layout` of `profile.json`, which `describe_layout` makes."""
+Advice = tuple[list[str], str]
+"""Overrides to try, and a sentence about them."""
 
 
 class Diagnosis(NamedTuple):
@@ -18,124 +24,131 @@ class Diagnosis(NamedTuple):
 
 def shares(profile: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Return each role's stages as fractions of its time, the largest first."""
-    return {
-        role: {stage: s / (sum(stages.values()) or 1) for stage, s in Counter(stages).most_common()}
-        for role, stages in profile["seconds"].items()
-    }
+    by_role = {}
+    for role, stages in profile["seconds"].items():
+        total = sum(stages.values()) or 1
+        by_role[role] = {stage: seconds / total for stage, seconds in Counter(stages).most_common()}
+    return by_role
 
 
 def diagnose(profile: dict[str, Any]) -> Diagnosis:
-    """Take the busier of the two sides, and then that side's longest stage."""
+    """Blame the longest stage of whichever side, ranks or actors, waits less for the other."""
     roles = shares(profile)
-    rank, actor, worker = (Counter(roles.get(role)) for role in ("ranks", "actors", "workers"))
-    if rank["waiting"] < actor[_IDLE_ACTOR]:
+    rank = Counter(roles.get("ranks"))
+    actor = Counter(roles.get("actors"))
+    worker = Counter(roles.get("workers"))
+    if rank["waiting"] < actor["waiting for the learner"]:
         stages = {
             "learning": rank["learning"],
-            "replay": sum(rank[stage] for stage in _REPLAY),
-            **{
-                stage: rank[stage]
-                for stage in ("all-reduce", "weight delivery", "logs and checkpoints")
-            },
+            "replay": sum(rank[stage] for stage in _REPLAY_STAGES),
+            "all-reduce": rank["all-reduce"],
+            "weight delivery": rank["weight delivery"],
+            "logs and checkpoints": rank["logs and checkpoints"],
         }
     else:
+        inference = sum(share for stage, share in actor.items() if stage.startswith("inference"))
+        in_transit = max(0, actor["waiting for environments"] - worker["environment"])
         stages = {
             "environment": actor["environment"] + worker["environment"],
-            "inference": sum(
-                share for name, share in actor.items() if name.startswith("inference")
-            ),
-            "wire": actor["wire"] + max(0, actor[_AWAITING_STEP] - worker["environment"]),
+            "inference": inference,
+            "wire": actor["wire"] + in_transit,
         }
     stage = max(stages, key=stages.__getitem__)
-    return Diagnosis(stage, *_ADVICE[stage](**profile["layout"]))
-
-
-Advice = tuple[list[str], str]
-
-
-def _more(what: str, present: int, groups: int, group_size: int, **_: Any) -> list[str]:
-    """Return what doubles a rank's actors or workers. Each needs a group of its own."""
-    if present < groups:
-        return [f"layout.{what}={min(groups, 2 * present)}"]
-    smaller = max((size for size in range(1, group_size) if group_size % size == 0), default=0)
-    return [f"environment.group_size={smaller}", f"layout.{what}={2 * present}"] if smaller else []
-
-
-def _environment(given_servers: bool, envs: str, **layout: Any) -> Advice:
-    if given_servers:
-        return [], "Give the servers more --workers, or add servers. A worker needs a group."
-    what = "actors" if envs == "inline" else "workers"
-    if settings := _more(what, layout[what], **layout):
-        return settings, "That steps more at once, if there are idle cores or the simulator waits."
-    return [], "Every environment has a process. Raise environment.count, on more cores."
-
-
-def _inference(inference: str, heavy: bool, **layout: Any) -> Advice:
-    if inference != "cpu" and not heavy:
-        return ["layout.inference=cpu"], "A small network is quicker there than its copies are."
-    return _more(
-        "actors", layout["actors"], **layout
-    ), "More actors need idle cores; a GPU does not."
-
-
-def _wire(given_servers: bool, envs: str, groups: int, group_size: int, **_: Any) -> Advice:
-    if envs == "server" and not given_servers:
-        return ["layout.envs=inline"], "These environments cost less than their messages."
-    larger = [f"environment.group_size={groups * group_size}"] if groups > 1 else []
-    return larger, "Fewer, larger groups need fewer messages; so does a longer agent.unroll."
-
-
-def _learning(
-    learning: str, heavy: bool, products: int, threads: int, cores: int, lag: int, **_: Any
-) -> Advice:
-    """`products` are the multiplications in a rank's pass over one minibatch."""
-    large = heavy or products >= _WORTH_THREADS
-    if learning != "cpu" and not large:
-        return ["layout.learning=cpu"], "A small network is quicker there than its copies are."
-    if learning == "cpu" and large and threads < cores:
-        return [f"layout.threads={cores}"], "Its batches are large enough to share out."
-    if not lag:
-        return ["layout.lag=1"], "That collects while it learns."
-    if large:
-        return [], "Add layout.ranks on more cores, or set layout.learning=cuda."
-    return [], "More layout.ranks help if cores are idle; `rollcast compose` can tell."
-
-
-def _replay(replay: str | None, **_: Any) -> Advice:
-    if replay not in (None, "cpu"):
-        return ["layout.replay=cpu"], "Each batch's draw is crossing to the device and back."
-    return [], "More layout.ranks share replay out; a smaller agent.n_step reads less."
-
-
-def _all_reduce(ranks: int, **_: Any) -> Advice:
-    return [f"layout.ranks={max(1, ranks // 2)}"], "This includes waiting for the slowest rank."
-
-
-_ADVICE: dict[str, Any] = {
-    "environment": _environment,
-    "inference": _inference,
-    "wire": _wire,
-    "learning": _learning,
-    "replay": _replay,
-    "all-reduce": _all_reduce,
-    "weight delivery": lambda **_: ([], "A longer agent.unroll sends weights less often."),
-    "logs and checkpoints": lambda **_: (
-        [],
-        "Raise checkpoint.every_s, training.validation.every_steps or agent.unroll.",
-    ),
-}
+    return Diagnosis(stage, *_ADVISERS[stage](profile["layout"]))
 
 
 def verdict(profile: dict[str, Any]) -> str:
+    """Return the line that names the limiting stage and gives the advice."""
     stage, settings, advice = diagnose(profile)
     change = f"Try {' '.join(settings)}. " if settings else ""
     return f"{'limited by':<13}{stage}. {change}{advice}"
 
 
 def short_table(profile: dict[str, Any]) -> str:
+    """Return each role's three longest stages, and then the verdict."""
     lines = []
     for role, stages in shares(profile).items():
-        largest = (
-            f"{stage} {share:.0%}" for stage, share in list(stages.items())[:3] if share > 0.005
-        )
-        lines.append(f"{role:<13}{', '.join(largest)}")
+        longest = list(stages.items())[:3]
+        cells = [f"{stage} {share:.0%}" for stage, share in longest if share > 0.005]
+        lines.append(f"{role:<13}{', '.join(cells)}")
     return "\n".join([*lines, verdict(profile)])
+
+
+def _double(processes: str, layout: Layout) -> list[str]:
+    """Return overrides that double a rank's `actors` or `workers`. Each needs its own group."""
+    count = layout[processes]
+    if count < layout["groups"]:
+        return [f"layout.{processes}={min(layout['groups'], 2 * count)}"]
+    divisors = [size for size in range(1, layout["group_size"]) if layout["group_size"] % size == 0]
+    if not divisors:
+        return []
+    return [f"environment.group_size={max(divisors)}", f"layout.{processes}={2 * count}"]
+
+
+def _environment(layout: Layout) -> Advice:
+    if layout["given_servers"]:
+        return [], "Give the servers more --workers, or add servers. A worker needs a group."
+    processes = "actors" if layout["envs"] == "inline" else "workers"
+    if settings := _double(processes, layout):
+        return settings, "That steps more at once, if there are idle cores or the simulator waits."
+    return [], "Every environment has a process. Raise environment.count, on more cores."
+
+
+def _inference(layout: Layout) -> Advice:
+    if layout["inference"] != "cpu" and not layout["heavy"]:
+        return ["layout.inference=cpu"], _SMALL_NETWORK
+    return _double("actors", layout), "More actors need idle cores; a GPU does not."
+
+
+def _wire(layout: Layout) -> Advice:
+    if layout["envs"] == "server" and not layout["given_servers"]:
+        return ["layout.envs=inline"], "These environments cost less than their messages."
+    settings = []
+    if layout["groups"] > 1:
+        settings.append(f"environment.group_size={layout['groups'] * layout['group_size']}")
+    return settings, "Fewer, larger groups need fewer messages; so does a longer agent.unroll."
+
+
+def _learning(layout: Layout) -> Advice:
+    is_large = layout["heavy"] or layout["products"] >= _LARGE_MINIBATCH_PRODUCTS
+    on_cpu = layout["learning"] == "cpu"
+    if not on_cpu and not is_large:
+        return ["layout.learning=cpu"], _SMALL_NETWORK
+    if on_cpu and is_large and layout["threads"] < layout["cores"]:
+        return [f"layout.threads={layout['cores']}"], "Its batches are large enough to share out."
+    if not layout["lag"]:
+        return ["layout.lag=1"], "That collects while it learns."
+    if is_large:
+        return [], "Add layout.ranks on more cores, or set layout.learning=cuda."
+    return [], "More layout.ranks help if cores are idle; `rollcast compose` can tell."
+
+
+def _replay(layout: Layout) -> Advice:
+    if layout["replay"] not in (None, "cpu"):
+        return ["layout.replay=cpu"], "Each batch's draw is crossing to the device and back."
+    return [], "More layout.ranks share replay out; a smaller agent.n_step reads less."
+
+
+def _all_reduce(layout: Layout) -> Advice:
+    fewer = max(1, layout["ranks"] // 2)
+    return [f"layout.ranks={fewer}"], "This includes waiting for the slowest rank."
+
+
+def _weight_delivery(layout: Layout) -> Advice:
+    return [], "A longer agent.unroll sends weights less often."
+
+
+def _logs_and_checkpoints(layout: Layout) -> Advice:
+    return [], "Raise checkpoint.every_s, training.validation.every_steps or agent.unroll."
+
+
+_ADVISERS: dict[str, Callable[[Layout], Advice]] = {
+    "environment": _environment,
+    "inference": _inference,
+    "wire": _wire,
+    "learning": _learning,
+    "replay": _replay,
+    "all-reduce": _all_reduce,
+    "weight delivery": _weight_delivery,
+    "logs and checkpoints": _logs_and_checkpoints,
+}

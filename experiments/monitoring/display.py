@@ -1,4 +1,4 @@
-"""What a run shows as it goes: a live bar on a terminal, and plain lines anywhere else."""
+"""Shows a run's progress: as a live bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ _LINE_EVERY_S = 5.0
 
 
 def fraction_done(counters: RunCounters, limits: TrainingConfig) -> float | None:
-    """Return how near the run is to the nearest of its limits, if it has one that counts up."""
+    """Return the fraction of the nearest limit on steps, episodes or seconds, if there is one."""
     pairs = (
         (counters.steps, limits.steps),
         (counters.episodes, limits.episodes),
@@ -27,38 +27,42 @@ def fraction_done(counters: RunCounters, limits: TrainingConfig) -> float | None
 
 
 def seconds_left(counters: RunCounters, limits: TrainingConfig, speed: float) -> float | None:
-    waits = [limits.seconds - counters.seconds] if limits.seconds else []
+    """Estimate the time until the first limit, at `speed` steps per second."""
+    estimates = [limits.seconds - counters.seconds] if limits.seconds else []
     for done, limit in (counters.steps, limits.steps), (counters.episodes, limits.episodes):
         if done and limit:
-            waits.append(counters.steps * (limit / done - 1) / speed)
-    return max(0.0, min(waits)) if waits else None
+            estimates.append(counters.steps * (limit / done - 1) / speed)
+    return max(0.0, min(estimates)) if estimates else None
 
 
 def status(counters: RunCounters, limits: TrainingConfig | None) -> str:
+    """Return the progress line: steps, return, speed and, given `limits`, the time left."""
     parts = [f"{counters.steps:,} steps"]
     if counters.mean_return is not None:
         parts.append(f"return {counters.mean_return:,.1f}")
     if speed := counters.steps_per_second:
         parts.append(f"{speed:,.0f} steps/s" if speed >= 100 else f"{speed:.3g} steps/s")
-        if limits and (left := seconds_left(counters, limits, speed)) is not None:
+        left = seconds_left(counters, limits, speed) if limits else None
+        if left is not None:
             parts.append(f"{timedelta(seconds=round(left))} left")
     return "  ".join(parts)
 
 
 class LongTestLines:
-    """Says now and then how far a test has got. A quick one says nothing."""
+    """Prints a test's progress every few seconds, so a quick test prints nothing."""
 
     def __init__(self) -> None:
-        self._said = time.monotonic()
+        self._last_printed = time.monotonic()
 
     def __call__(self, done: int, wanted: int, steps: int) -> None:
-        if (now := time.monotonic()) - self._said >= _LINE_EVERY_S:
-            self._said = now
+        now = time.monotonic()
+        if now - self._last_printed >= _LINE_EVERY_S:
+            self._last_printed = now
             print(f"Testing: {done} of {wanted} episodes, {steps:,} steps", file=sys.stderr)
 
 
 class Display:
-    """Everything that it says also goes to the log file."""
+    """Prints a run's messages and progress, and copies them to its log file."""
 
     def __init__(self, log: Path, limits: TrainingConfig) -> None:
         self._limits = limits
@@ -75,24 +79,30 @@ class Display:
         self._next_line_s = 0.0
 
     def say(self, text: str) -> None:
+        """Print `text`, and write it to the log file."""
         self.record(text)
         self._console.print(text)
 
     def record(self, text: str) -> None:
-        with suppress(OSError):  # the journal tells of a full disk
+        """Write `text` to the log file only."""
+        with suppress(OSError):  # `RunLogger` reports a full disk
             append_whole(self._log, f"{datetime.now():%F %T} {text}\n")
 
     def show(self, counters: RunCounters) -> None:
+        """Update the bar, and every few seconds log the progress line."""
         done = fraction_done(counters, self._limits)
-        live = self._console.is_interactive
+        has_bar = self._console.is_interactive
         line = status(counters, self._limits)
-        if live:
+        if has_bar:
             total = None if done is None else 1
             self._bar.update(self._task, description=line, completed=done, total=total)
             self._bar.start()
         if counters.seconds >= self._next_line_s:
             self._next_line_s = counters.seconds + _LINE_EVERY_S
-            (self.record if live else self.say)(line)
+            if has_bar:
+                self.record(line)
+            else:
+                self.say(line)
 
     def stop_bar(self) -> None:
         if self._bar.live.is_started:

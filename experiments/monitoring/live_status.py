@@ -1,4 +1,4 @@
-"""`live.json`: where a run's processes are and how they are doing, for as long as it runs."""
+"""Writes `live.json`: the addresses and the state of a run's processes, while it runs."""
 
 import json
 import threading
@@ -9,33 +9,33 @@ from typing import Any
 
 from rollcast.runtime.run_files import LIVE, LIVE_FORMAT
 
-_EVERY_S = 1.0
+_WRITE_EVERY_S = 1.0
 
 
 class LiveStatusWriter:
-    """It has a thread, so that a long update is not taken for a dead run."""
+    """Rewrites the file every second from a thread, so that a long update does not look dead."""
 
-    def __init__(self, folder: Path, whereabouts: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, addresses: dict[str, Any]) -> None:
         self._path = folder / LIVE
-        self._whereabouts = whereabouts
+        self._addresses = addresses
         self.ranks: list[dict[str, Any]] = []
-        self._done = threading.Event()
+        self._closed = threading.Event()
         self._write()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        self._done.set()
+        self._closed.set()
         self._thread.join()
         self._path.unlink(missing_ok=True)
 
     def _keep_writing(self) -> None:
-        while not self._done.wait(_EVERY_S):
+        while not self._closed.wait(_WRITE_EVERY_S):
             self._write()
 
     def _write(self) -> None:
         document = {"format": LIVE_FORMAT, "time": time.time(), "ranks": self.ranks}
         partial = self._path.with_name(f".{LIVE}")
-        with suppress(OSError):  # a full disk is for the checkpoints to report
-            partial.write_text(json.dumps(document | self._whereabouts))
+        with suppress(OSError):  # saving a checkpoint reports a full disk
+            partial.write_text(json.dumps(document | self._addresses))
             partial.replace(self._path)

@@ -1,4 +1,4 @@
-"""Rank 0's record of a run: the display, the metrics, every episode, and the summary."""
+"""Logs a run on rank 0: the console, the metrics, every episode, and the final summary."""
 
 import math
 from collections import defaultdict
@@ -14,20 +14,21 @@ from rollcast.experiments.monitoring.origin import record_origin
 from rollcast.experiments.monitoring.profile import PROFILE, Profile
 from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, cut_after
 from rollcast.experiments.monitoring.summaries import advice_after_ending
-from rollcast.experiments.monitoring.trace import MOST_SPANS, Trace
+from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
 from rollcast.experiments.reports.plots import plot_returns
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome, Round
 from rollcast.runtime.files import append_whole, read_json
-from rollcast.runtime.run_files import LOG, PROGRESS, RETURN, SECONDS, STEPS, SUMMARY
+from rollcast.runtime.progress import RETURN, SECONDS, STEPS
+from rollcast.runtime.run_files import LOG, PROGRESS, SUMMARY
 
-# A row of metrics is written after either, so that short rounds do not spend their time on it.
+# A row of metrics waits for one of these, so that short rounds are not slowed by logging.
 _ROW_EVERY_STEPS = 2048
 _ROW_EVERY_S = 5.0
 _PROFILE_EVERY_S = 30.0
 
-_ENDINGS = {
+_STOP_MESSAGES = {
     "target_return": "Reached the target return",
     "steps": "Reached the step limit",
     "episodes": "Reached the episode limit",
@@ -38,19 +39,21 @@ _ENDINGS = {
 
 
 class NullLogger:
-    """The journal of every rank but the first."""
+    """The logger of every rank but rank 0, which has the same information and logs it."""
 
     def round(self, counters: RunCounters, latest: Round) -> None:
-        """Rank 0 has the same figures."""
+        pass
 
     def tell(self, text: str, aloud: bool = True) -> None:
-        """Rank 0 has the same news."""
+        pass
 
     def roll_call(self, ranks: list[dict[str, Any]]) -> None:
-        """Rank 0 has the same roll."""
+        pass
 
 
 class RunLogger:
+    """Receives the round loop's reports, and writes them to the console and the run's folder."""
+
     def __init__(
         self,
         folder: RunFolder,
@@ -60,18 +63,18 @@ class RunLogger:
         profile: Profile,
         addresses: dict[str, Any],
     ) -> None:
-        """`steps` is where the run starts. Rows that the files hold beyond it are dropped."""
+        """`steps` is the count that the run starts from. Logged rows beyond it are dropped."""
         self._folder = folder
         self._config = config
         self._env_name = env_name
         path = folder.path
-        self._table = ProgressTable(path / PROGRESS, steps)
-        self._episodes = path / "episodes.csv"
-        self._told_of_disk = False
-        if self._episodes.exists() and self._episodes.stat().st_size:
-            cut_after(self._episodes, steps)
+        self._progress = ProgressTable(path / PROGRESS, steps)
+        self._episodes_csv = path / "episodes.csv"
+        self._warned_of_disk = False
+        if self._episodes_csv.exists() and self._episodes_csv.stat().st_size:
+            cut_after(self._episodes_csv, steps)
         else:
-            self._episodes.write_text("steps,return,length,actor\n")
+            self._episodes_csv.write_text("steps,return,length,actor\n")
         folder.write_config(config)
         # A resume with nothing left to do measures no speed of its own.
         self._last_speed = (read_json(path / SUMMARY) or {}).get("steps_per_second")
@@ -84,42 +87,51 @@ class RunLogger:
         self._next_profile_s = 0.0
         self._trace = Trace(path / "trace.json") if config.trace else None
         self._metrics: dict[str, float] = {}
-        self._info: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        self._next_row = (0, 0.0)
+        # The [total, count] of each number in `info`, since the last row.
+        self._info_sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._next_row_steps = 0
+        self._next_row_s = 0.0
 
     def round(self, counters: RunCounters, latest: Round) -> None:
-        if latest.episodes:  # at once, or a kill could lose episodes that a checkpoint has counted
-            with self._writing():
+        """Log one finished round."""
+        if latest.episodes:  # unbuffered, or a kill could lose episodes that a checkpoint counted
+            with self._tolerating_full_disk():
                 rows = (",".join(map(str, episode)) + "\n" for episode in latest.episodes)
-                append_whole(self._episodes, "".join(rows))
+                append_whole(self._episodes_csv, "".join(rows))
         self._metrics = latest.metrics
         self._profile.add(latest)
         if counters.seconds >= self._next_profile_s:
             self._next_profile_s = counters.seconds + _PROFILE_EVERY_S
             self._write_profile()
-        if self._trace and self._trace.spans < MOST_SPANS:
-            with self._writing():
+        if self._trace and self._trace.spans < MAX_SPANS:
+            with self._tolerating_full_disk():
                 self._trace.add(latest)
-            if self._trace.spans >= MOST_SPANS:
-                self.tell(f"The trace ends here, at its limit of {MOST_SPANS:,} spans.")
+            if self._trace.spans >= MAX_SPANS:
+                self.tell(f"The trace ends here, at its limit of {MAX_SPANS:,} spans.")
         for sums in latest.info:
             for name, (total, count) in sums.items():
-                self._info[name][0] += total
-                self._info[name][1] += count
-        if counters.steps >= self._next_row[0] or counters.seconds >= self._next_row[1]:
+                self._info_sums[name][0] += total
+                self._info_sums[name][1] += count
+        if counters.steps >= self._next_row_steps or counters.seconds >= self._next_row_s:
             self._write_row(counters)
         self.display.show(counters)
 
     def tell(self, text: str, aloud: bool = True) -> None:
+        """Write `text` to the log file. With `aloud`, also print its first line."""
         headline, _, details = text.partition("\n")
-        (self.display.say if aloud else self.display.record)(headline)
+        if aloud:
+            self.display.say(headline)
+        else:
+            self.display.record(headline)
         if details:
             self.display.record(details)
 
     def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+        """Take the state of every rank and its actors, for `live.json`."""
         self._live_status.ranks = ranks
 
-    def finish(self, counters: RunCounters, outcome: Outcome, weights: str) -> None:
+    def finish(self, counters: RunCounters, outcome: Outcome, weights_sha256: str) -> None:
+        """Write the summary, the profile and the chart, and print how the run ended."""
         if self._metrics:
             self._write_row(counters)
         summary = {
@@ -128,54 +140,54 @@ class RunLogger:
             "seconds": counters.seconds,
             "steps_per_second": counters.steps_per_second if outcome.rounds else self._last_speed,
             "mean_return": counters.mean_return,
-            "weights_sha256": weights,
+            "weights_sha256": weights_sha256,
             "ranks": self._config.layout.ranks,
             "restarts": counters.restarts,
             "stop_reason": outcome.reason,
         }
-        with self._writing():
+        with self._tolerating_full_disk():
             self._folder.write_result(SUMMARY, summary)
         self.display.stop_bar()
-        self.display.say(
-            f"{_ENDINGS[outcome.reason]} in {counters.seconds:.1f} s: {status(counters, None)}"
-        )
+        reason = _STOP_MESSAGES[outcome.reason]
+        self.display.say(f"{reason} in {counters.seconds:.1f} s: {status(counters, None)}")
         if advice := advice_after_ending(counters, outcome, self._folder.path):
             self.display.say(advice)
         if outcome.error:
             self.display.record(outcome.error)
-        if (profile := self._write_profile()) and not outcome.error:
+        profile = self._write_profile()
+        if profile and not outcome.error:
             self.display.say(short_table(profile))
         title = f"{self._config.agent.name} on {self._env_name}"
-        with self._writing():
-            plot_returns(self._episodes, title, self._folder.path / "returns.png")
+        with self._tolerating_full_disk():
+            plot_returns(self._episodes_csv, title, self._folder.path / "returns.png")
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:
         self._live_status.close()
-        with self._writing():
+        with self._tolerating_full_disk():
             self._events.close()
             if self._trace:
                 self._trace.close()
         self.display.stop_bar()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """A full disk loses rows of the logs, and not the run."""
+    def _tolerating_full_disk(self) -> Iterator[None]:
+        """Warn once if a write fails, and carry on: a full disk must not end the run."""
         try:
             yield
         except OSError as error:
-            if not self._told_of_disk:
+            if not self._warned_of_disk:
                 self.display.say(f"Cannot write the logs: {error.strerror}. Free some space.")
-            self._told_of_disk = True
+            self._warned_of_disk = True
 
     def _write_profile(self) -> dict[str, Any] | None:
         if profile := self._profile.to_data():
-            with self._writing():
+            with self._tolerating_full_disk():
                 self._folder.write_result(PROFILE, profile)
         return profile
 
     def _write_row(self, counters: RunCounters) -> None:
-        info = {name: total / count for name, (total, count) in self._info.items()}
+        info = {name: total / count for name, (total, count) in self._info_sums.items()}
         values = {
             STEPS: counters.steps,
             SECONDS: counters.seconds,
@@ -190,9 +202,10 @@ class RunLogger:
             **info,
         }
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
-        with self._writing():
-            self._table.write(row)
+        with self._tolerating_full_disk():
+            self._progress.write(row)
             self._events.write(row, counters.steps)
         self._metrics = {}
-        self._info.clear()
-        self._next_row = counters.steps + _ROW_EVERY_STEPS, counters.seconds + _ROW_EVERY_S
+        self._info_sums.clear()
+        self._next_row_steps = counters.steps + _ROW_EVERY_STEPS
+        self._next_row_s = counters.seconds + _ROW_EVERY_S

@@ -1,4 +1,4 @@
-"""Where a run's time went, added up over its rounds."""
+"""Adds up the time that a run's processes spend in each stage, for `profile.json`."""
 
 from collections import Counter
 from typing import Any
@@ -36,41 +36,61 @@ def describe_layout(
 
 
 class Profile:
-    """Like `steps_per_second`, it leaves the first round out once there is a second."""
+    """Sums the rounds' stage times and policy lag.
+
+    Like `steps_per_second`, it leaves out the first round, which includes start-up, as soon as
+    there is a second.
+    """
 
     def __init__(self, layout: dict[str, Any]) -> None:
         self._layout = layout
         self._rounds = 0
-        self._seconds: dict[str, Any] = {}
-        self._lags: list[float] = []
+        self._clear()
+
+    def _clear(self) -> None:
+        self._rank_seconds: Any = Counter()
+        self._actor_seconds: Any = Counter()
+        self._total_lag = 0.0
+        self._max_lag = 0.0
 
     def add(self, latest: Round) -> None:
         self._rounds += 1
-        if self._rounds <= 2:
-            self._seconds = {"ranks": Counter(), "actors": Counter()}
-            self._lags = [0.0, 0.0]
+        if self._rounds == 2:
+            self._clear()
         for process, times in latest.times:
-            self._seconds["ranks" if process.startswith("Rank") else "actors"].update(
-                times["seconds"]
-            )
+            totals = self._rank_seconds if process.startswith("Rank") else self._actor_seconds
+            totals.update(times["seconds"])
         lag = latest.metrics["train/policy_lag"]
-        self._lags = [self._lags[0] + lag, max(self._lags[1], lag)]
+        self._total_lag += lag
+        self._max_lag = max(self._max_lag, lag)
 
     def to_data(self) -> dict[str, Any] | None:
+        """Return the contents of `profile.json`, or None before the first round."""
         if not self._rounds:
             return None
-        actors = dict(self._seconds["actors"])
         rounds = max(1, self._rounds - 1)
-        served = actors.pop("served", 0.0)
-        copies = {p: actors.pop(p, 0.0) for p in ("copy in", "copy out")}
-        actors |= {f"inference: {phase}": seconds for phase, seconds in copies.items() if seconds}
-        compute = max(0.0, actors.pop("inference", 0.0) - sum(copies.values()))
-        actors["inference: compute"] = compute
-        seconds = {"ranks": dict(self._seconds["ranks"]), "actors": actors}
+        actors = dict(self._actor_seconds)
+        # Workers report their time for steps to the actors, which count it under this name.
+        worker_step_s = actors.pop("served", 0.0)
+        _split_inference(actors)
+        seconds = {"ranks": dict(self._rank_seconds), "actors": actors}
         if workers := self._layout["busy_workers"]:
-            whole = (
-                workers * sum(actors.values()) / (self._layout["actors"] * self._layout["ranks"])
-            )
-            seconds["workers"] = {"environment": served, "waiting and wire": max(0, whole - served)}
-        lag = {"mean": self._lags[0] / rounds, "most": self._lags[1]}
+            # Workers have no stopwatch. Each is taken to have run for as long as an average actor.
+            actor_count = self._layout["actors"] * self._layout["ranks"]
+            worker_total_s = workers * sum(actors.values()) / actor_count
+            seconds["workers"] = {
+                "environment": worker_step_s,
+                "waiting and wire": max(0, worker_total_s - worker_step_s),
+            }
+        lag = {"mean": self._total_lag / rounds, "most": self._max_lag}
         return {"rounds": rounds, "seconds": seconds, "policy_lag": lag, "layout": self._layout}
+
+
+def _split_inference(stages: dict[str, float]) -> None:
+    """Replace the stage `inference` with its parts: copies to and from a device, and compute."""
+    copy_s = 0.0
+    for copy in ("copy in", "copy out"):
+        if seconds := stages.pop(copy, 0.0):
+            stages[f"inference: {copy}"] = seconds
+            copy_s += seconds
+    stages["inference: compute"] = max(0.0, stages.pop("inference", 0.0) - copy_s)

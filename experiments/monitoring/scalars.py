@@ -10,65 +10,70 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import append_whole, write_atomically
+from rollcast.runtime.progress import ProgressReader, read_columns
 
 
 def cut_after(table: Path, steps: int) -> None:
-    """Drop the rows whose first column is past `steps`, and any that a kill left half written."""
+    """Drop a CSV file's rows whose first cell is past `steps`, and a half-written last row."""
     with table.open("rb+") as file:
         end = len(file.readline())
         for number, line in enumerate(file, start=2):
+            if not line.endswith(b"\n"):
+                break
+            first_cell = line.split(b",")[0].strip(b'"\r\n')
             try:
-                if (
-                    not line.endswith(b"\n")
-                    or float(line.split(b",")[0].strip(b'"\r\n') or 0) > steps
-                ):
-                    break
+                row_steps = float(first_cell or 0)
             except ValueError:
                 raise RollcastError(
                     f"Line {number} of {table} does not begin with a step count and a comma. Put "
                     "back the file that Rollcast wrote, or move it away."
                 ) from None
+            if row_steps > steps:
+                break
             end += len(line)
         file.truncate(end)
 
 
 class ProgressTable:
-    """A CSV file that gains a column whenever a new metric appears."""
+    """Writes `progress.csv`, which gains a column whenever a new metric appears."""
 
     def __init__(self, path: Path, steps: int) -> None:
-        """A file that is already there keeps its rows up to `steps`, where training goes on."""
+        """An existing file keeps its rows up to `steps`, the point from which training resumes."""
         self._path = path
         self._columns: list[str] = []
         if path.exists():
             cut_after(path, steps)
-            with path.open(newline="", encoding="utf-8-sig") as file:
-                self._columns = next(csv.reader(file), [])
+            self._columns = read_columns(path)
 
     def write(self, row: dict[str, float]) -> None:
-        if new := [name for name in row if name not in self._columns]:
-            self._widen(new)
-        csv.DictWriter(text := io.StringIO(), self._columns).writerow(row)
+        if new_columns := [name for name in row if name not in self._columns]:
+            self._add_columns(new_columns)
+        text = io.StringIO()
+        csv.DictWriter(text, self._columns).writerow(row)
         append_whole(self._path, text.getvalue())
 
-    def _widen(self, new: list[str]) -> None:
+    def _add_columns(self, new_columns: list[str]) -> None:
+        """Rewrite the file with a wider header, and empty cells in the earlier rows."""
+        columns = self._columns + new_columns
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns + new)
-        writer.writeheader()
-        if self._columns:
-            with self._path.open(newline="", encoding="utf-8-sig") as file:
-                writer.writerows(csv.DictReader(file))
+        writer = csv.writer(text)
+        writer.writerow(columns)
+        for row in ProgressReader(self._path).new_rows(include_unfinished=True):
+            writer.writerow(row.cells + [""] * (len(columns) - len(row.cells)))
         write_atomically(self._path, text.getvalue().encode())
-        self._columns += new
+        self._columns = columns
 
 
 class EventFile:
+    """Writes a TensorBoard event file. Each start or resume of a run has its own."""
+
     def __init__(self, folder: Path, steps: int) -> None:
         path = folder / f"events.out.tfevents.{time.time():.0f}.rollcast"
         self._records = RecordWriter(path.open("wb"))
         self._records.write(
             Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
         )
-        # TensorBoard then hides whatever earlier files say of later steps.
+        # This event makes TensorBoard hide what earlier files hold for steps after `steps`.
         start = SessionLog(status=SessionLog.START)
         self._records.write(
             Event(wall_time=time.time(), step=steps + 1, session_log=start).SerializeToString()

@@ -1,6 +1,7 @@
-"""What a run says as it starts and ends, and a test as it ends."""
+"""The text that is printed when a run starts, when it ends, and when a test ends."""
 
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import pstdev
 from typing import Any
@@ -64,8 +65,8 @@ def startup_summary(
     lines = [f"{name:<13}{text}" for name, text in rows.items()]
     if partition.groups < workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
-    falls = getattr(agent, "lr_schedule", None) == "linear"
-    if falls and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:
+    lr_decays = getattr(agent, "lr_schedule", None) == "linear"
+    if lr_decays and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:
         lines.append(
             f"The learning rate falls to 0 at {agent.schedule_steps:,} steps. To learn beyond "
             "that, raise agent.schedule_steps."
@@ -74,6 +75,7 @@ def startup_summary(
 
 
 def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
+    """Return what the user may want to do next, if the run's ending calls for anything."""
     if outcome.error:
         return None
     if outcome.signal:
@@ -89,28 +91,37 @@ def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> s
 
 
 def summarize_test(results: dict[str, Any], each_task: bool = False) -> str:
+    """Return a test's results as text: overall, for each task set and, if asked, for each task."""
     lines = []
-    for task in results.get("tasks", ()) if each_task else ():
-        info = task["info"]
-        ratios = [f"{key} {info[key]:.3f}" for key in results["geometric_means"] if key in info]
-        texts = [text for key, text in info.items() if isinstance(text, str) and key != "task"]
-        name = str(info.get("task", task["set"]))
-        lines.append("  ".join([name, f"return {task['return']:,.3f}", *ratios, *texts]))
+    if each_task:
+        lines += [_task_line(task, results["geometric_means"]) for task in results.get("tasks", ())]
     lines.append(
         f"{results['environment']} after {results['checkpoint_steps']:,} steps: mean return "
         f"{results['mean_return']:,.1f} (sd {pstdev(results['returns']):,.1f}) "
         f"over {results['episodes']} episodes"
     )
-    for name, own in results.get("sets", {}).items():
-        ratios = [f", geometric mean of {k} {x:.3f}" for k, x in own["geometric_means"].items()]
-        episodes = _counted(own["episodes"], "episode")
-        lines.append(f"{name}: {episodes}, mean return {own['mean_return']:,.3f}{''.join(ratios)}")
+    lines += [_task_set_line(name, scores) for name, scores in results.get("sets", {}).items()]
     if inference := results.get("inference"):
         lines.append(
             f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
             f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
         )
     return "\n".join(lines)
+
+
+def _task_line(task: dict[str, Any], ratio_keys: Iterable[str]) -> str:
+    info = task["info"]
+    ratios = [f"{key} {info[key]:.3f}" for key in ratio_keys if key in info]
+    texts = [text for key, text in info.items() if isinstance(text, str) and key != "task"]
+    name = str(info.get("task", task["set"]))
+    return "  ".join([name, f"return {task['return']:,.3f}", *ratios, *texts])
+
+
+def _task_set_line(name: str, scores: dict[str, Any]) -> str:
+    parts = [_counted(scores["episodes"], "episode"), f"mean return {scores['mean_return']:,.3f}"]
+    for key, mean in scores["geometric_means"].items():
+        parts.append(f"geometric mean of {key} {mean:.3f}")
+    return f"{name}: {', '.join(parts)}"
 
 
 def _counted(count: int | None, noun: str) -> str:

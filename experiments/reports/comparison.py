@@ -5,12 +5,11 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,170 +21,229 @@ from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RETURN, SECONDS, STEPS
+from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader
+from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS
 
 log = logging.getLogger(__name__)
 AXES = {"steps": STEPS, "seconds": SECONDS}
-_NAMES = "agent.name", "environment.id"
+
+
+class Curve(NamedTuple):
+    """A run's mean return over its last 100 episodes, against steps or seconds."""
+
+    x: np.ndarray
+    returns: np.ndarray
 
 
 @dataclass
 class Study:
-    """One configuration's runs."""
+    """The runs of one configuration. They differ only in their seed."""
 
     settings: Settings
     label: str = ""
     runs: list[RunFolder] = field(default_factory=list)
 
+    def curves(self, axis: str) -> list[Curve]:
+        """Return the curve of each run that has logged a return and has not failed."""
+        return [Curve(run[AXES[axis]], run[RETURN]) for run in self._progress if run[RETURN].size]
+
     @cached_property
-    def progress(self) -> list[dict[str, np.ndarray]]:
-        """A run that failed is counted, but not averaged."""
-        return [read_progress(run) for run in self.runs if run.state != "failed"]
+    def _progress(self) -> list[dict[str, np.ndarray]]:
+        return [_read_progress(run) for run in self.runs if run.state != "failed"]
 
 
 def find_studies(folders: Sequence[str]) -> list[Study]:
-    labels: dict[Path, str] = {}
-    for folder in (Path(text).expanduser() for text in folders):
-        found = {file.parent: "" for file in folder.glob(f"**/{CONFIG}") if _is_a_runs(file)}
-        for sweep in (Sweep.open(file.parent) for file in folder.glob(f"**/{SWEEP}")):
-            found |= {sweep.run_of(job).path: job.label for job in sweep.jobs}
-        if not found:
-            raise RollcastError(
-                f"There is no run in {folder}. Give a folder that has some below it."
-            )
-        labels |= {path.resolve(): label for path, label in found.items()}
-    studies: dict[str, Study] = {}
+    """Find every run below the folders, group the runs by configuration, and label the groups."""
+    sweep_labels: dict[Path, str] = {}
+    for folder in folders:
+        sweep_labels |= _find_runs(Path(folder).expanduser())
+    runs = [RunFolder(path) for path in sorted(sweep_labels, key=_natural_order)]
+    # Runs that have begun go first, since only they have all their settings resolved.
+    runs.sort(key=lambda run: not _has_begun(run))
+    by_settings: dict[str, Study] = {}
     by_parent: dict[Path, Study] = {}
-    runs = map(RunFolder, sorted(labels, key=_naturally))
-    for run, settings in _readable(sorted(runs, key=lambda run: not _has_begun(run))).items():
+    for run, settings in _read_settings(runs).items():
         study = by_parent.get(run.path.parent)
-        if study and not _is_replica_of(study, run, settings):
-            study = None
-        key = repr(sorted(settings.items())) if settings else str(run.path.parent)
-        study = study or studies.setdefault(key, Study(settings))
-        study.label = study.label or labels[run.path]
+        if study is None or not _is_replica_of(study, run, settings):
+            key = repr(sorted(settings.items())) if settings else str(run.path.parent)
+            study = by_settings.setdefault(key, Study(settings))
+        study.label = study.label or sweep_labels[run.path]
         study.runs.append(run)
         by_parent.setdefault(run.path.parent, study)
-    ordered = sorted(studies.values(), key=lambda study: _naturally(study.runs[0].path))
-    _label(ordered)
-    return ordered
+    studies = sorted(by_settings.values(), key=lambda study: _natural_order(study.runs[0].path))
+    _set_labels(studies)
+    return studies
 
 
-def read_progress(run: RunFolder) -> dict[str, np.ndarray]:
-    """Return the axes, and the mean return of the last 100 episodes, wherever there is one."""
-    path = run.path / PROGRESS
-    columns = (*AXES.values(), RETURN)
-    points = []
-    try:
-        with (
-            suppress(FileNotFoundError),
-            path.open(newline="", encoding="utf-8-sig", errors="replace") as file,
-        ):
-            rows = csv.DictReader(file, skipinitialspace=True)
-            if rows.fieldnames and STEPS not in rows.fieldnames:
-                raise ValueError(f"its first line has no {STEPS} between commas")
-            cells = ([row.get(column) for column in columns] for row in rows)
-            points = [np.array(point, float) for point in cells if all(point)]
-    except (OSError, ValueError, csv.Error) as error:
-        log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
-    return dict(zip(columns, np.reshape(points, (-1, len(columns))).T, strict=True))
-
-
-def curves_of(study: Study, axis: str) -> list[np.ndarray]:
-    """Return [2, N] for each run that has any: the axis, and the return."""
-    return [np.array([own[AXES[axis]], own[RETURN]]) for own in study.progress if own[RETURN].size]
-
-
-def interval(values: Sequence[float]) -> float | None:
-    """Return half the width of Student's 95% interval for their mean."""
+def ci95(values: Sequence[float]) -> float | None:
+    """Return half the width of Student's 95% confidence interval for the values' mean."""
     if len(values) < 2:
         return None
-    from scipy.special import stdtrit
+    from scipy.special import stdtrit  # slow to import
 
     return float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
 
 
 def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[str, Any]]:
-    """Return a row for each. Without `at`, it is as far as an environment's runs have all got."""
-    curves = [curves_of(study, axis) for study in studies]
-    reach: dict[Any, float] = {}
-    for study, own in zip(studies, curves, strict=True):
-        name = study.settings.get("environment.id")
-        reach[name] = min([reach.get(name, math.inf), *(curve[0, -1] for curve in own)])
-    rows = []
-    for study, own in zip(studies, curves, strict=True):
-        x = at or reach[study.settings.get("environment.id")]
-        returns = [float(np.interp(x, *curve)) for curve in own if curve[0, 0] <= x <= curve[0, -1]]
-        states = Counter(run.state for run in study.runs)
-        row = {
-            "configuration": study.label,
-            "state": ", ".join(f"{count} {state}" for state, count in sorted(states.items())),
-            axis: (round(x) if axis == "steps" else float(x)) if returns else None,
-            "runs": len(returns),
-        }
-        for name, values in {"return": returns, **_test_scores(study)}.items():
-            row |= {name: fmean(values) if values else None, f"{name} ci95": interval(values)}
-        rows.append(row)
-    columns = dict.fromkeys(key for row in rows for key in row)
-    return [columns | row for row in rows]
+    """Return a row of results for each study, at `at` steps or seconds.
+
+    Without `at`, the point is the furthest that all the runs on an environment have reached.
+    """
+    reached: dict[Any, float] = {}
+    for study in studies:
+        env_id = study.settings.get("environment.id")
+        ends = [curve.x[-1] for curve in study.curves(axis)]
+        reached[env_id] = min([reached.get(env_id, math.inf), *ends])
+    rows = [
+        _row_of(study, axis, at or reached[study.settings.get("environment.id")])
+        for study in studies
+    ]
+    empty_row = dict.fromkeys(key for row in rows for key in row)
+    return [empty_row | row for row in rows]
 
 
 def caveats(studies: Sequence[Study], rows: Sequence[dict[str, Any]], axis: str) -> list[str]:
-    """Return what a reader of these rows would not guess."""
-    pairs = [(row, curves_of(study, axis)) for study, row in zip(studies, rows, strict=True)]
+    """Return warnings if the rows that `compare` made leave out some runs, or much of a run."""
+    some_left_out = False
+    some_went_further = False
+    for study, row in zip(studies, rows, strict=True):
+        curves = study.curves(axis)
+        if row["runs"] < len(curves):
+            some_left_out = True
+        if row[axis] and any(curve.x[-1] > 2 * row[axis] for curve in curves):
+            some_went_further = True
     notes = []
-    if any(row["runs"] < len(curves) for row, curves in pairs):
+    if some_left_out:
         notes.append(f"Runs with no return at those {axis} are left out.")
-    if any(row[axis] and c[0, -1] > 2 * row[axis] for row, curves in pairs for c in curves):
+    if some_went_further:
         notes.append("Some runs went much further than where they are compared.")
-    return notes and [*notes, f"Choose the point with --{axis} N, or give fewer folders."]
+    if notes:
+        notes.append(f"Choose the point with --{axis} N, or give fewer folders.")
+    return notes
+
+
+def _find_runs(folder: Path) -> dict[Path, str]:
+    """Return each run below the folder, with the label that its sweep gave it, or ""."""
+    found = {file.parent: "" for file in folder.glob(f"**/{CONFIG}") if _is_run(file.parent)}
+    for file in folder.glob(f"**/{SWEEP}"):
+        sweep = Sweep.open(file.parent)
+        found |= {sweep.run_of(job).path: job.label for job in sweep.jobs}
+    if not found:
+        raise RollcastError(f"There is no run in {folder}. Give a folder that has some below it.")
+    return {path.resolve(): label for path, label in found.items()}
+
+
+def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
+    """Return steps, seconds and return, from the rows of `progress.csv` that have all three.
+
+    A file that cannot be read gives a warning and no rows.
+    """
+    path = run.path / PROGRESS
+    columns = (*AXES.values(), RETURN)
+    reader = ProgressReader(path)
+    points = []
+    try:
+        for row in reader.new_rows(include_unfinished=True):
+            by_column = row.by_column()
+            cells = [by_column.get(column, "") for column in columns]
+            if all(cells):
+                points.append([float(cell) for cell in cells])
+        if reader.columns and STEPS not in reader.columns:
+            raise ValueError(f"its first line has no {STEPS} between commas")
+    except (OSError, ValueError, csv.Error) as error:
+        log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
+        points = []
+    return dict(zip(columns, np.reshape(points, (-1, len(columns))).T, strict=True))
+
+
+def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
+    returns = [
+        float(np.interp(x, curve.x, curve.returns))
+        for curve in study.curves(axis)
+        if curve.x[0] <= x <= curve.x[-1]
+    ]
+    states = Counter(run.state for run in study.runs)
+    row: dict[str, Any] = {
+        "configuration": study.label,
+        "state": ", ".join(f"{count} {state}" for state, count in sorted(states.items())),
+        axis: None,
+        "runs": len(returns),
+    }
+    if returns:
+        row[axis] = round(x) if axis == "steps" else float(x)
+    for name, values in {"return": returns, **_test_scores(study)}.items():
+        row[name] = fmean(values) if values else None
+        row[f"{name} ci95"] = ci95(values)
+    return row
 
 
 def _test_scores(study: Study) -> dict[str, list[float]]:
-    """A task set is scored by its first ratio, if it has one. Unlike tests are kept apart."""
+    """Return the runs' test scores by column title.
+
+    A task set's score is its first geometric mean if it has one, and otherwise its mean return.
+    Tests that were run with different settings get different columns.
+    """
     scores: dict[str, list[float]] = {}
     for run in study.runs:
-        if run.state == "failed" or not (results := read_json(run.path / RESULTS)):
+        results = read_json(run.path / RESULTS)
+        if not results or run.state == "failed":
             continue
-        made = results["environment_settings"].items()
-        changes = [f"{k}={x}" for k, x in made if x != study.settings.get(f"environment.{k}")]
-        how = " ".join([*changes, *["stochastic"] * results["stochastic"]])
-        for name, own in results.get("sets", {"test": results}).items():
-            title = (name if name.endswith("test") else f"test {name}") + (how and f" ({how})")
-            score = next(iter(own["geometric_means"].values()), own["mean_return"])
+        differences = [
+            f"{key}={value}"
+            for key, value in results["environment_settings"].items()
+            if value != study.settings.get(f"environment.{key}")
+        ]
+        if results["stochastic"]:
+            differences.append("stochastic")
+        for name, task_set in results.get("sets", {"test": results}).items():
+            title = name if name.endswith("test") else f"test {name}"
+            if differences:
+                title += f" ({' '.join(differences)})"
+            score = next(iter(task_set["geometric_means"].values()), task_set["mean_return"])
             scores.setdefault(title, []).append(score)
     return scores
 
 
-def _label(studies: Sequence[Study]) -> None:
-    """By a sweep's own overrides if those tell them apart, and otherwise by what is unusual."""
-    if all(labels := [study.label for study in studies]) and len(set(labels)) == len(labels):
+def _set_labels(studies: Sequence[Study]) -> None:
+    """Keep the sweep's labels if they tell the studies apart, or else label by settings."""
+    labels = [study.label for study in studies]
+    if all(labels) and len(set(labels)) == len(labels):
         return
-    for study in (study for study in studies if study.settings):
-        names = [study.settings.get(key) for key in _NAMES]
-        alike = [s.settings for s in studies if [s.settings.get(key) for key in _NAMES] == names]
-        unusual = {
-            key: "null" if value is None else value
-            for key, value in study.settings.items()
-            if not _is_commonest(value, [settings.get(key) for settings in alike])
-        }
-        if unusual.get("agent.schedule_steps") == unusual.get("training.steps"):
-            unusual.pop("agent.schedule_steps", None)
-        words = (f"{key}={value}" for key, value in unusual.items())
-        study.label = " ".join([f"{names[0]} on {names[1] or 'servers'}", *words])
+    for study in studies:
+        if study.settings:
+            study.label = _label_from_settings(study, studies)
+
+
+def _label_from_settings(study: Study, studies: Sequence[Study]) -> str:
+    """Name the agent, the environment, and the settings that are unusual for that pair."""
+    agent, env_id = _agent_and_env(study)
+    peers = [other.settings for other in studies if _agent_and_env(other) == (agent, env_id)]
+    unusual = {
+        key: "null" if value is None else value
+        for key, value in study.settings.items()
+        if not _is_commonest(value, [settings.get(key) for settings in peers])
+    }
+    if unusual.get("agent.schedule_steps") == unusual.get("training.steps"):
+        unusual.pop("agent.schedule_steps", None)  # by default it follows training.steps
+    overrides = [f"{key}={value}" for key, value in unusual.items()]
+    return " ".join([f"{agent} on {env_id or 'servers'}", *overrides])
+
+
+def _agent_and_env(study: Study) -> tuple[Any, Any]:
+    return study.settings.get("agent.name"), study.settings.get("environment.id")
 
 
 def _is_commonest(value: Any, values: Sequence[Any]) -> bool:
     return all(values.count(value) > values.count(other) for other in values if other != value)
 
 
-def _readable(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
-    """One damaged run should not hide the others."""
+def _read_settings(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
+    """Return each run's settings. A damaged run gives a warning, unless every run is damaged."""
     readable = {}
     problems = []
     for run in runs:
         try:
-            readable[run] = _settings_of(run)
+            readable[run] = _compared_settings(run)
         except RollcastError as error:
             problems.append(error)
     if not readable:
@@ -195,28 +253,35 @@ def _readable(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
     return readable
 
 
-def _settings_of(run: RunFolder) -> Settings:
+def _compared_settings(run: RunFolder) -> Settings:
     saved = flatten(run.read_config()) if run.exists else {}
     return {key: value for key, value in saved.items() if not has_trait(key, Trait.NOT_COMPARED)}
 
 
-def _is_replica_of(sibling: Study, run: RunFolder, settings: Settings) -> bool:
-    """One that has not begun has settings still open, and a resumed sweep may change some."""
-    keys = (
-        key for key in settings | sibling.settings if not has_trait(key, Trait.MAY_CHANGE_ON_RESUME)
+def _is_replica_of(study: Study, run: RunFolder, settings: Settings) -> bool:
+    """Return whether a run belongs to the study of the runs in the same parent folder.
+
+    Their settings need not be equal: a queued run has some that are not resolved yet, and a resumed
+    sweep may have changed others.
+    """
+    if not run.path.name.startswith("replica-"):
+        return False
+    return not _has_begun(run) or all(
+        settings.get(key) == study.settings.get(key)
+        for key in settings | study.settings
+        if not has_trait(key, Trait.MAY_CHANGE_ON_RESUME)
     )
-    alike = all(settings.get(key) == sibling.settings.get(key) for key in keys)
-    return run.path.name.startswith("replica-") and (alike or not _has_begun(run))
 
 
-def _is_a_runs(config: Path) -> bool:
-    return any((config.parent / name).exists() for name in ("checkpoints", LOG, "slurm"))
+def _is_run(folder: Path) -> bool:
+    """Tell a run's folder from any other that has a `config.yaml`."""
+    return any((folder / name).exists() for name in ("checkpoints", LOG, "slurm"))
 
 
 def _has_begun(run: RunFolder) -> bool:
     return (run.path / LOG).exists()
 
 
-def _naturally(path: Path) -> list[tuple[int, str]]:
-    """So that config-10 comes after config-9."""
+def _natural_order(path: Path) -> list[tuple[int, str]]:
+    """Return a sort key that puts config-10 after config-9."""
     return [(len(part), part) for part in path.parts]

@@ -1,4 +1,4 @@
-"""Charts: a run's returns, its profile, and several configurations' learning curves."""
+"""Draws charts of a run's returns, its profile, and several configurations' learning curves."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.experiments.reports.comparison import AXES, Study, curves_of, interval
+from rollcast.experiments.reports.comparison import AXES, Study, ci95
 from rollcast.learner.counters import WINDOW
 from rollcast.runtime.errors import RollcastError
 
-_MOST_POINTS = 2000
-_MOST_NAMED_ACTORS = 10
+_MAX_POINTS = 2000
+_MAX_NAMED_ACTORS = 10
 
 
 def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
+    """Return the mean of the last `window` values at each index, or of all so far if fewer."""
     sums = np.concatenate([[0], np.cumsum(values)])
     ends = np.arange(1, len(sums))
     starts = np.maximum(0, ends - window)
@@ -22,52 +23,54 @@ def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def plot_returns(episodes: Path, title: str, out: Path) -> None:
-    """Over the whole run, and for each actor."""
+    """Plot the returns in `episodes.csv` against steps, overall and for each actor."""
     lines = episodes.read_text().splitlines()[1:]
-    steps, returns, _, actors = (
-        np.loadtxt(lines, delimiter=",", ndmin=2).T if lines else np.empty((4, 0))
-    )
+    table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.empty((0, 4))
+    steps, returns, _, actors = table.T
     figure = _figure(10, 4)
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.13, top=0.84, wspace=0.06)
     figure.suptitle(title, parse_math=False)
-    overall, apart = figure.subplots(1, 2, sharex=True, sharey=True)
-    shown = slice(None, None, max(1, len(steps) // _MOST_POINTS))
+    overall, by_actor = figure.subplots(1, 2, sharex=True, sharey=True)
+    shown = slice(None, None, max(1, len(steps) // _MAX_POINTS))
     overall.plot(steps[shown], returns[shown], ".", markersize=2, alpha=0.3, label="episodes")
     smooth = trailing_mean(returns, WINDOW)
     overall.plot(steps[shown], smooth[shown], color="C0", label=f"mean of the last {WINDOW}")
     overall.set(title="Overall", ylabel="Return")
     overall.legend(loc="lower right")
 
-    names = np.unique(actors)
-    for actor in names:
-        own = actors == actor
-        smooth = trailing_mean(returns[own], max(10, WINDOW // len(names)))
-        apart.plot(steps[own][shown], smooth[shown], linewidth=1, label=f"actor {actor:.0f}")
-    apart.set(title="By actor")
-    if 0 < len(names) <= _MOST_NAMED_ACTORS:
-        apart.legend(loc="lower right", ncols=2, fontsize="small")
-    for axes in (overall, apart):
-        _finish(axes, "steps")
+    actor_ids = np.unique(actors)
+    for actor in actor_ids:
+        rows = actors == actor
+        smooth = trailing_mean(returns[rows], max(10, WINDOW // len(actor_ids)))
+        by_actor.plot(steps[rows][shown], smooth[shown], linewidth=1, label=f"actor {actor:.0f}")
+    by_actor.set(title="By actor")
+    if 0 < len(actor_ids) <= _MAX_NAMED_ACTORS:
+        by_actor.legend(loc="lower right", ncols=2, fontsize="small")
+    for axes in (overall, by_actor):
+        _format_axes(axes, "steps")
     figure.savefig(out)
 
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
-    """Each configuration's mean and its interval. Return whether there was anything to draw."""
+    """Plot each study's mean return with its 95% interval. Return False if there is no curve."""
     figure = _figure(11, 4.5, layout="constrained")
     drawn = False
     for axes, axis in zip(figure.subplots(1, 2, sharey=True), AXES, strict=True):
         for number, study in enumerate(studies):
-            if not (curves := curves_of(study, axis)):
+            curves = study.curves(axis)
+            if not curves:
                 continue
-            x = np.linspace(max(c[0, 0] for c in curves), min(c[0, -1] for c in curves), 200)
-            y = np.array([np.interp(x, *curve) for curve in curves])
+            start = max(curve.x[0] for curve in curves)
+            end = min(curve.x[-1] for curve in curves)
+            x = np.linspace(start, end, 200)
+            y = np.array([np.interp(x, curve.x, curve.returns) for curve in curves])
             drawn = True
             mean = y.mean(axis=0)
-            half = np.array([interval(at.tolist()) or 0 for at in y.T])
+            error = np.array([ci95(returns.tolist()) or 0 for returns in y.T])
             label = study.label.replace("$", r"\$") if axis == "steps" else None
             axes.plot(x, mean, color=f"C{number}", label=label)
-            axes.fill_between(x, mean - half, mean + half, color=f"C{number}", alpha=0.15, lw=0)
-        _finish(axes, axis)
+            axes.fill_between(x, mean - error, mean + error, color=f"C{number}", alpha=0.15, lw=0)
+        _format_axes(axes, axis)
     if drawn:
         figure.axes[0].set_ylabel("Mean return of the last 100 episodes")
         figure.legend(loc="outside lower center", ncols=2, fontsize="small")
@@ -76,6 +79,7 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
 
 
 def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> None:
+    """Plot each role's stages as bars, with the waiting in grey."""
     figure = _figure(8, 1 + 0.32 * sum(map(len, shares.values())), layout="constrained")
     figure.suptitle(title)
     heights = [len(stages) + 0.5 for stages in shares.values()]
@@ -92,12 +96,12 @@ def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> 
 
 
 def _figure(width: float, height: float, **options: Any) -> Any:
-    from matplotlib.figure import Figure  # slow to load, so not before a run has ended
+    from matplotlib.figure import Figure  # slow to import, and a run needs it only at its end
 
     return Figure(figsize=(width, height), dpi=110, **options)
 
 
-def _finish(axes: Any, axis: str) -> None:
+def _format_axes(axes: Any, axis: str) -> None:
     from matplotlib.ticker import EngFormatter
 
     axes.set_xlabel("Environment steps" if axis == "steps" else "Seconds")

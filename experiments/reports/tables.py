@@ -1,4 +1,7 @@
-"""Rows as aligned text, CSV, JSON or LaTeX. A user's text stays text in each."""
+"""Formats rows as aligned text, CSV, JSON or LaTeX.
+
+Text from a user is escaped, so that it cannot become a spreadsheet's formula or a LaTeX command.
+"""
 
 import csv
 import io
@@ -8,11 +11,13 @@ from typing import Any
 
 Rows = Sequence[dict[str, Any]]
 
-_INTERVAL = " ci95"
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {
+_INTERVAL_SUFFIX = " ci95"
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
@@ -24,33 +29,36 @@ _LATEX = str.maketrans(
 
 
 def as_text(rows: Rows) -> str:
-    lines, numeric = _cells(rows)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if right else cell.ljust(width)
-            for cell, width, right in zip(line, widths, numeric, strict=True)
-        ).rstrip()
-        for line in lines
-    )
+    table = _formatted_cells(rows)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    numeric = _numeric_columns(rows)
+    lines = []
+    for cells in table:
+        padded = [
+            cell.rjust(width) if is_numeric else cell.ljust(width)
+            for cell, width, is_numeric in zip(cells, widths, numeric, strict=True)
+        ]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
 
 
 def as_latex(rows: Rows) -> str:
-    lines, numeric = _cells(rows)
-    header, *body = (" & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in lines)
-    columns = "".join("r" if right else "l" for right in numeric)
+    header, *body = (
+        " & ".join(cell.translate(_LATEX_ESCAPES) for cell in cells) + r" \\"
+        for cells in _formatted_cells(rows)
+    )
+    alignment = "".join("r" if is_numeric else "l" for is_numeric in _numeric_columns(rows))
     return "\n".join(
-        [rf"\begin{{tabular}}{{{columns}}}", header, r"\hline", *body, r"\end{tabular}"]
+        [rf"\begin{{tabular}}{{{alignment}}}", header, r"\hline", *body, r"\end{tabular}"]
     )
 
 
 def as_csv(rows: Rows) -> str:
-    def inert(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
-
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(inert, x) for x in lines)
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_escape_formula, rows[0]))
+    for row in rows:
+        writer.writerow(map(_escape_formula, row.values()))
     return text.getvalue().rstrip("\n")
 
 
@@ -61,15 +69,37 @@ def as_json(rows: Rows) -> str:
 FORMATS = {"table": as_text, "csv": as_csv, "json": as_json, "latex": as_latex}
 
 
-def _cells(rows: Rows) -> tuple[list[list[str]], list[bool]]:
-    """Return the header and the rows, with each interval beside its mean, and which are numbers."""
-    keys = [key for key in rows[0] if not key.endswith(_INTERVAL)]
-    lines = [[_cell(row[key], row.get(key + _INTERVAL)) for key in keys] for row in rows]
-    return [keys, *lines], [not any(isinstance(row[key], str) for row in rows) for key in keys]
+def _escape_formula(value: Any) -> Any:
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
 
 
-def _cell(value: Any, interval: float | None) -> str:
+def _shown_columns(rows: Rows) -> list[str]:
+    """Return all the keys but those of intervals, which share a cell with their means."""
+    return [key for key in rows[0] if not key.endswith(_INTERVAL_SUFFIX)]
+
+
+def _numeric_columns(rows: Rows) -> list[bool]:
+    return [not any(isinstance(row[key], str) for row in rows) for key in _shown_columns(rows)]
+
+
+def _formatted_cells(rows: Rows) -> list[list[str]]:
+    """Return the header, and then each row."""
+    keys = _shown_columns(rows)
+    body = [[_format(row[key], row.get(key + _INTERVAL_SUFFIX)) for key in keys] for row in rows]
+    return [keys, *body]
+
+
+def _format(value: Any, interval: float | None) -> str:
     if isinstance(value, float):
-        decimals = 0 if abs(value) >= 1e4 else 1 if abs(value) >= 10 else 3
-        return " ± ".join(f"{x:,.{decimals}f}" for x in (value, interval) if x is not None)
-    return f"{value:,}" if isinstance(value, int) else " ".join(str(value or "").split())
+        numbers = [value] if interval is None else [value, interval]
+        return " ± ".join(f"{number:,.{_decimals(value)}f}" for number in numbers)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return " ".join(str(value or "").split())
+
+
+def _decimals(value: float) -> int:
+    if abs(value) >= 10_000:
+        return 0
+    return 1 if abs(value) >= 10 else 3

@@ -1,4 +1,7 @@
-"""One stage made slow by waiting, so that it is the slowest however busy the machine is."""
+"""An environment and two agents that each sleep in one stage, which makes it a run's slowest.
+
+Sleeping, unlike computing, takes the same time however busy the machine is.
+"""
 
 import time
 
@@ -8,20 +11,26 @@ from rollcast.agents.ppo import PPO
 
 
 def delayed(owner, method, seconds):
-    call = getattr(owner, method)
-    setattr(owner, method, lambda *arguments: time.sleep(seconds) or call(*arguments))
+    """Make an object's method sleep before each call, and return the object."""
+    original = getattr(owner, method)
+
+    def sleep_first(*arguments):
+        time.sleep(seconds)
+        return original(*arguments)
+
+    setattr(owner, method, sleep_first)
     return owner
 
 
-def Env():  # noqa: N802
+def make_slow_env():
     return delayed(CartPoleEnv(), "step", 0.015)
 
 
-class Acting(PPO):
+class SlowInference(PPO):
     def policy(self, backend, weights):
-        return delayed(super().policy(backend, weights), "act", 0.03)
+        return delayed(super().policy(backend, weights), "act", 0.015)
 
 
-class Learning(PPO):
+class SlowLearning(PPO):
     def learner(self, rank):
-        return delayed(super().learner(rank), "update", 0.5)
+        return delayed(super().learner(rank), "update", 0.25)

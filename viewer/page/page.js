@@ -1,16 +1,19 @@
 
-// Whatever comes from a server or a run is only ever set as text.
+// Polls the viewer and updates the page. Strings from a server or a run are set only as text,
+// never as HTML.
 
 const $ = (id) => document.getElementById(id);
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const some = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const TONES = {
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const STATES_BY_TONE = {
   good: ["running", "serving", "collecting", "learning"],
   wait: ["connecting", "starting", "leaving", "private", "stopped"],
   bad: ["gone", "refused", "failed", "disconnected"],
 };
 const tiles = new Map();
-let state = null, enlarged = null, since = 0;
+let state = null; // the latest reply from /state
+let enlarged = null; // the tile in the dialog
+let lastSerial = 0; // of the newest picture shown; 0 asks for all of them again
 
 function element(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -18,15 +21,17 @@ function element(tag, className, ...children) {
   return node;
 }
 
-function setPill(node, word) {
-  node.className = `pill ${Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? ""}`;
-  node.textContent = word;
+function setPill(node, status) {
+  const tone = Object.keys(STATES_BY_TONE).find((key) => STATES_BY_TONE[key].includes(status));
+  node.className = `pill ${tone ?? ""}`;
+  node.textContent = status;
   return node;
 }
 
 function makeTile(id, name) {
   const image = Object.assign(new Image(), { alt: "" });
-  const [step, total] = [element("span", "step", "no picture yet"), element("span", "return")];
+  const step = element("span", "step", "no picture yet");
+  const total = element("span", "return");
   const kind = Object.assign(element("span", "kind", "observation"), { hidden: true });
   const caption = element("span", "caption", element("span", "name", name), step, total);
   const tile = { id, name, node: element("button", "tile", image, kind, caption) };
@@ -34,8 +39,8 @@ function makeTile(id, name) {
     tile.frame = frame;
     image.src = `data:image/jpeg;base64,${frame.jpeg}`;
     kind.hidden = frame.rendered;
-    step.textContent = `step ${figure(frame.step)}`;
-    total.textContent = `return ${figure(frame.return)}`;
+    step.textContent = `step ${formatNumber(frame.step)}`;
+    total.textContent = `return ${formatNumber(frame.return)}`;
   };
   return tile;
 }
@@ -47,6 +52,11 @@ function enlarge(tile) {
   $("enlarged").showModal();
 }
 
+function minTileWidth(count) {
+  if (count > 6) return 210;
+  return count > 4 ? 280 : 380;
+}
+
 function showTiles(wanted) {
   if (wanted.map((tile) => tile.id).join() === [...tiles.keys()].join()) return;
   tiles.clear();
@@ -56,39 +66,46 @@ function showTiles(wanted) {
     tile.node.onclick = () => enlarge(tile);
     tiles.set(id, tile);
   }
-  $("grid").style.setProperty("--tile", `${tiles.size > 6 ? 210 : tiles.size > 4 ? 280 : 380}px`);
+  $("grid").style.setProperty("--tile", `${minTileWidth(tiles.size)}px`);
   $("grid").replaceChildren(...[...tiles.values()].map((tile) => tile.node));
   if (enlarged && !tiles.has(enlarged.id)) $("enlarged").close();
-  since = 0;
+  lastSerial = 0;
 }
 
 function showRun({ curve, episodes, restarts }) {
+  // A point of the curve is [steps, seconds, return].
   const returns = curve.filter((point) => point[2] !== null).map((point) => [point[0], point[2]]);
-  const pace = speeds(curve), [steps, seconds] = curve.at(-1) ?? [];
+  const speeds = stepsPerSecond(curve);
+  const [steps, seconds] = curve.at(-1) ?? [];
   const clock = [seconds / 3600, (seconds / 60) % 60, seconds % 60]
     .map((part) => String(Math.floor(part || 0)).padStart(2, "0"));
-  const counters = { Steps: figure(steps), Episodes: figure(episodes), Time: clock.join(":"), Restarts: figure(restarts) };
+  const counters = {
+    Steps: formatNumber(steps),
+    Episodes: formatNumber(episodes),
+    Time: clock.join(":"),
+    Restarts: formatNumber(restarts),
+  };
   $("counters").replaceChildren(
     ...Object.entries(counters).map(([name, text]) => element("div", "", element("dt", "", name), element("dd", "", text))),
   );
-  $("return").value = returns.length ? figure(returns.at(-1)[1]) : "None yet";
-  $("speed").value = figure(pace.at(-1)?.[1]);
+  $("return").value = returns.length ? formatNumber(returns.at(-1)[1]) : "None yet";
+  $("speed").value = formatNumber(speeds.at(-1)?.[1]);
   drawChart($("return-chart"), returns, false);
-  drawChart($("speed-chart"), pace, true);
+  drawChart($("speed-chart"), speeds, true);
 }
 
 function showProcesses(servers, ranks) {
   const lists = {
-    "Env servers": servers.map((server) => [server.address, some(server.envs, "env"), server.state]),
-    Actors: ranks.flatMap((rank) => rank.actors).map((actor) => [actor.name, some(actor.groups, "group"), actor.state]),
+    "Env servers": servers.map((server) => [server.address, counted(server.envs, "env"), server.state]),
+    Actors: ranks.flatMap((rank) => rank.actors).map((actor) => [actor.name, counted(actor.groups, "group"), actor.state]),
     Ranks: ranks.map(({ host, learning }, number) => [
       `Rank ${number} on ${host}`, `${Math.round(100 * learning)}% busy`, learning >= 0.5 ? "learning" : "waiting",
     ]),
   };
   $("processes").replaceChildren();
   for (const [heading, rows] of Object.entries(lists).filter(([, rows]) => rows.length)) {
-    $("processes").append(element("h2", "", heading), ...rows.map(([name, detail, word]) =>
-      element("div", "row", element("span", "", name), element("small", "", detail), setPill(element("span", ""), word)),
+    $("processes").append(element("h2", "", heading), ...rows.map(([name, detail, status]) =>
+      element("div", "row", element("span", "", name), element("small", "", detail), setPill(element("span", ""), status)),
     ));
   }
 }
@@ -104,14 +121,15 @@ function notices({ run, servers }) {
   return lines;
 }
 
-function showNotice(word, lines) {
-  setPill($("state"), word);
+function showNotice(status, lines) {
+  setPill($("state"), status);
   $("notice").textContent = lines.join("\n");
   $("notice").hidden = !lines.length;
 }
 
 function show() {
-  const { run, servers } = state, name = servers.find((server) => server.name)?.name;
+  const { run, servers } = state;
+  const name = servers.find((server) => server.name)?.name;
   const place = run?.name ?? servers[0].address;
   $("title").textContent = name ?? place;
   $("subtitle").textContent = name ? place : "";
@@ -123,9 +141,14 @@ function show() {
   if (run) showRun(run);
 }
 
-async function followState() {
+// Gives null if the viewer does not answer.
+function fetchJson(url) {
+  return fetch(url).then((reply) => reply.json()).catch(() => null);
+}
+
+async function pollState() {
   for (;;) {
-    const fresh = await fetch("state").then((reply) => reply.json()).catch(() => null);
+    const fresh = await fetchJson("state");
     if (fresh) {
       state = fresh;
       show();
@@ -136,21 +159,29 @@ async function followState() {
   }
 }
 
-async function followFrames() {
+async function pollFrames() {
   for (;;) {
     await new Promise(requestAnimationFrame); // a hidden tab stops here, and so costs nothing
-    const pause = sleep(1000 / (state?.fps ?? 10) - 8), asked = since;
+    const pause = sleep(1000 / (state?.fps ?? 10) - 8);
+    const since = lastSerial;
     const query = new URLSearchParams({ since, focus: enlarged?.id ?? "" });
-    const frames = tiles.size ? await fetch(`frames?${query}`).then((reply) => reply.json()).catch(() => ({})) : {};
-    for (const [id, frame] of since === asked ? Object.entries(frames) : []) {
-      since = Math.max(since, frame.serial);
-      (enlarged?.id === id ? enlarged : tiles.get(id))?.show(frame);
+    const frames = tiles.size ? await fetchJson(`frames?${query}`) : null;
+    // If lastSerial was reset during the request, drop the reply and ask for everything again.
+    if (frames && lastSerial === since) {
+      for (const [id, frame] of Object.entries(frames)) {
+        lastSerial = Math.max(lastSerial, frame.serial);
+        const tile = enlarged?.id === id ? enlarged : tiles.get(id);
+        tile?.show(frame);
+      }
     }
     await pause;
   }
 }
 
 $("enlarged").onclick = () => $("enlarged").close();
-$("enlarged").onclose = () => ([enlarged, since] = [null, 0]);
-followState();
-followFrames();
+$("enlarged").onclose = () => {
+  enlarged = null;
+  lastSerial = 0;
+};
+pollState();
+pollFrames();

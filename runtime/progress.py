@@ -1,0 +1,88 @@
+"""Reads `progress.csv`, a run's table of metrics, while the run writes it or afterwards.
+
+A run appends rows to the file. It also rewrites the file when a new metric adds a column, and
+cuts rows off the end when it resumes from a checkpoint.
+"""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+# The columns that curves are drawn from.
+STEPS = "time/total_timesteps"
+SECONDS = "time/time_elapsed"
+RETURN = "rollout/ep_rew_mean"
+
+
+class Row(NamedTuple):
+    number: int
+    """The first row after the header is 0. Blank lines are not counted."""
+    columns: list[str]
+    cells: list[str]
+
+    def by_column(self) -> dict[str, str]:
+        return dict(zip(self.columns, self.cells, strict=False))
+
+
+class ProgressReader:
+    """Reads each row once, so that following a long run costs only its new rows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.columns: list[str] = []
+        self.row_count = 0
+        self._bytes_read = 0
+        self._first_line = b""
+        self._last_line = b""
+
+    def new_rows(self, *, include_unfinished: bool = False) -> Iterator[Row]:
+        """Yield the rows that were added since the last call. A missing file has none.
+
+        If the file was rewritten or cut back, the rows start again from number 0.
+
+        A last line with no line ending may be half written, so it is left for a later call. Set
+        `include_unfinished` to read a file just once, since editors often save one that way.
+        """
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            return
+        with file:
+            if not self._was_only_appended_to(file):
+                self._start_over()
+            file.seek(self._bytes_read)
+            lines = self._read_lines(file, include_unfinished)
+            for cells in csv.reader(lines, skipinitialspace=True):
+                if not self.columns:
+                    self.columns = cells
+                elif cells:
+                    self.row_count += 1
+                    yield Row(self.row_count - 1, self.columns, cells)
+
+    def _was_only_appended_to(self, file: BinaryIO) -> bool:
+        """Check that the first and last lines that were read are still in their places."""
+        first = file.read(len(self._first_line))
+        file.seek(self._bytes_read - len(self._last_line))
+        last = file.read(len(self._last_line))
+        return first == self._first_line and last == self._last_line
+
+    def _read_lines(self, file: BinaryIO, include_unfinished: bool) -> Iterator[str]:
+        for line in file:
+            if not (line.endswith(b"\n") or include_unfinished):
+                return
+            self._first_line = self._first_line or line
+            self._last_line = line
+            self._bytes_read += len(line)
+            for part in line.splitlines(keepends=True):  # some spreadsheets end lines with CR
+                yield part.decode("utf-8-sig", "replace")
+
+
+def read_columns(path: Path) -> list[str]:
+    """Return the names in the file's header, without reading the rest of it."""
+    reader = ProgressReader(path)
+    next(reader.new_rows(include_unfinished=True), None)
+    return reader.columns

@@ -1,0 +1,134 @@
+"""The viewer's page and its videos, in a real browser."""
+
+import logging
+import re
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from processes import ALONE, ENVS, free_port, until
+from viewing import client_of, frames_of, start_viewer
+
+pytestmark = [pytest.mark.subprocess, pytest.mark.needs("chromium")]
+
+expect.set_options(timeout=60_000)
+IS_RED = """image => {
+    const context = new OffscreenCanvas(1, 1).getContext("2d");
+    context.drawImage(image, 0, 0, 1, 1);
+    const [red, green, blue] = context.getImageData(0, 0, 1, 1).data;
+    return red > 240 && green + blue < 20;
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=chromium)) as browser,
+    ):
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """A browser tab, which fails the test if its script raises."""
+    errors = []
+    with closing(browser.new_page()) as page:
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
+def assert_plays(page, video):
+    page.goto(video.as_uri())
+    page.wait_for_function("document.querySelector('video').readyState >= 2")
+    assert page.evaluate("document.querySelector('video').videoWidth") >= 200
+
+
+def test_the_page_follows_a_server_as_it_goes_and_comes_back(shell, page):
+    named_like_html = shell.folder / "<img src=x onerror=alert(1)>&amp;.py"
+    named_like_html.write_text(ENVS.read_text())
+    painters = f"{named_like_html}:Painter", "--envs=4", "--workers=1"
+    server = shell.serve(*painters)
+    page.goto(start_viewer(shell, server.address).url)
+    expect(page.locator("#notice")).to_contain_text("No run is using this server")
+    expect(page.locator("#title")).to_have_text(f"{named_like_html}:Painter")
+
+    tiles = page.locator("#grid .tile")
+    with client_of(server):
+        expect(tiles).to_have_count(4)
+        expect(tiles.last).to_contain_text(re.compile(r"step \d.*return \d"))
+        until(lambda: tiles.last.locator("img").evaluate(IS_RED))
+        assert page.locator("img").count() == 4
+
+        tiles.last.click()
+        expect(page.locator("dialog img")).to_be_visible()
+        assert page.locator("dialog img").bounding_box()["height"] > 500
+        page.keyboard.press("Escape")
+        expect(page.locator("dialog img")).to_be_hidden()
+
+        server.kill()
+        expect(page.locator("#notice")).to_contain_text("has gone")
+        expect(tiles).to_have_count(0)
+
+    with client_of(shell.serve(*painters, "--bind", server.address)):
+        expect(page.locator("#state")).to_have_text("serving")
+        expect(tiles).to_have_count(4)
+        until(lambda: tiles.last.locator("img").evaluate(IS_RED))
+
+
+def test_a_run_is_shown_and_recorded_while_it_lasts_and_its_curves_stay(shell, page):
+    command, run = shell.under_way(*ALONE, "layout.ranks=2", run="my run")
+    assert "watch        viewer 'my run'\n" in command.output
+    recorder = shell.start("viewer", run.path, "--record=run.mp4", "--fps=2")
+    port = free_port()
+    viewer = start_viewer(shell, run.path, "--port", port, "--fps=2")
+    assert f"ssh -L {port}:127.0.0.1:{port} " in viewer.output
+    page.goto(viewer.url)
+    expect(page.locator("#state")).to_have_text("running")
+    expect(page.locator("#grid .tile")).to_have_count(8)
+    expect(page.locator("#processes .row")).to_have_count(6)  # servers, actors and ranks
+    expect(page.locator("#speed-chart polyline")).to_be_attached()
+    recorder.wait_for("Recording 8")
+
+    command.terminate()
+    command.finish(143)
+    assert "Recorded" in recorder.finish()
+    expect(page.locator("#state")).to_have_text("stopped")
+
+    page.goto(start_viewer(shell, run.path).url)
+    expect(page.locator("#return-chart polyline")).to_be_attached()
+    expect(page.locator("#counters")).to_contain_text(f"{run.summary['steps']:,}")
+    shown_return = float(page.locator("#return").inner_text())
+    assert shown_return == pytest.approx(run.summary["mean_return"], rel=1e-3)
+
+
+def test_recorded_grids_and_episodes_play_in_a_browser(shell, cli, page, caplog):
+    caplog.set_level(logging.INFO, "rollcast")  # as `viewer` does; this undoes it afterwards
+    grid_video = shell.folder / "grid.mp4"
+    server = shell.serve(f"{ENVS}:Painter", "--envs=8", "--workers=1")
+    with client_of(server):
+        limits = "--seconds=1", "--envs=4"
+        cli.run("rollcast", "viewer", server.address, "--record", grid_video, *limits)
+    grid = frames_of(grid_video)
+    assert len(grid) > 1
+    is_red = (grid[-1][..., 0] > 240) & (grid[-1][..., 2] < 20)
+    assert np.mean(is_red) > 0.7
+    assert_plays(page, grid_video)
+
+    # A run that has ended cannot be recorded, and trying leaves the earlier video as it was.
+    run = cli.train(f"environment.id={ENVS}:Painter", "agent.unroll=8", "training.steps=64")
+    assert "--video" in cli.run("rollcast", "viewer", run.path, "--record", grid_video, status=1)
+    assert len(frames_of(grid_video)) == len(grid)
+
+    test_with_video = "rollcast", "test", run.path, "--episodes=1", "--video"
+    assert "play.mp4" in cli.run(*test_with_video, "episode.avi", status=1)
+    episode_video = shell.folder / "new/episode.mp4"
+    output = cli.run(*test_with_video, episode_video)
+    episode_return = float(output.split("return ")[1].split()[0])
+    length = len(frames_of(episode_video))
+    assert episode_return == length * (length + 1) / 2  # step t pays t
+    assert_plays(page, episode_video)
