@@ -3,7 +3,7 @@
 import argparse
 import subprocess
 import sys
-from itertools import product, zip_longest
+from itertools import product
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -22,21 +22,23 @@ class Timing(NamedTuple):
     megabytes: float
 
 
-def time_peer(name: str, *settings: str) -> Timing:
-    command = sys.executable, str(Path(__file__).with_name("peer.py")), name, *settings
+def time_sb3(name: str, *settings: str) -> Timing:
+    command = sys.executable, str(Path(__file__).with_name("sb3_baseline.py")), name, *settings
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         megabytes = peak_megabytes(process)
         return Timing(float(process.stdout.read().split()[-1]), megabytes)
 
 
-def best_peer_settings(name: str) -> tuple[str, str]:
-    """Try each thread count, and a process per environment where a step costs enough for it."""
+def best_sb3_settings(name: str) -> tuple[str, str]:
+    """Return the thread count and the kind of vector environment that win a short trial."""
     work = WORKLOADS[name]
     cores = len(usable_cores())
     threads = sorted({cores, *(2**power for power in range(cores.bit_length()))})
+    # A process for each environment pays only where a step is costly.
     vectors = ["dummy", "subprocess"] if work.has_pixels else ["dummy"]
     rounds = str(max(2, work.rounds // 3))
-    return max(product(map(str, threads), vectors), key=lambda s: time_peer(name, *s, rounds))
+    choices = product(map(str, threads), vectors)
+    return max(choices, key=lambda choice: time_sb3(name, *choice, rounds))
 
 
 def time_rollcast(name: str, layout: list[str]) -> Timing:
@@ -45,15 +47,43 @@ def time_rollcast(name: str, layout: list[str]) -> Timing:
         return Timing(summary_of(run)["steps_per_second"], megabytes)
 
 
-def floor_of(name: str) -> float:
-    """Return the speed if its parts, each timed on one thread, filled every core with no wire."""
+def ideal_speed(name: str) -> float:
+    """Return the "Floor" column: the speed if the parts filled every core, with no messages."""
     work = WORKLOADS[name]
-    one = "ranks=1", "threads=1", "envs=inline", "inference=cpu", "learning=cpu", "replay=cpu"
-    whole = f"environment.group_size={work.envs}"
-    parts = composed([*work.settings, whole, *(f"layout.{key}" for key in one)])["primitives"]
-    each_step = "env step", "inference"
-    ms = sum(part["ms"] * (work.unroll if part["primitive"] in each_step else 1) for part in parts)
-    return 1000 * work.envs * work.unroll * len(usable_cores()) / ms
+    layout = "ranks=1", "threads=1", "envs=inline", "inference=cpu", "learning=cpu", "replay=cpu"
+    one_group = f"environment.group_size={work.envs}"
+    result = composed([*work.settings, one_group, *(f"layout.{key}" for key in layout)])
+    round_ms = 0.0
+    for part in result["primitives"]:
+        calls = work.unroll if part["primitive"] in ("env step", "inference") else 1
+        round_ms += calls * part["ms"]
+    return 1000 * work.envs * work.unroll * len(usable_cores()) / round_ms
+
+
+def print_comparison(name: str, turns: int, quick: bool) -> None:
+    """Time both sides in turn, and print the workload's row of the table."""
+    sb3_settings = best_sb3_settings(name)
+    sb3 = []
+    by_layout: dict[str, list[Timing]] = {title: [] for title in LAYOUTS}
+    for turn in range(turns):
+        sb3.append(time_sb3(name, *sb3_settings))
+        titles = ["Rollcast"] if quick and turn > 0 else list(LAYOUTS)
+        for title in titles:
+            by_layout[title].append(time_rollcast(name, LAYOUTS[title]))
+        latest = [sb3[-1], *(by_layout[title][-1] for title in titles)]
+        print(name, *sb3_settings, *(f"{timing.speed:.0f}" for timing in latest), file=sys.stderr)
+
+    sb3_speeds = [timing.speed for timing in sb3]
+    columns = [[timing.speed for timing in timings] for timings in by_layout.values()]
+    columns.append([ideal_speed(name)] * turns)
+    cells = [
+        f"{median(speeds):,.0f} ({median(map(truediv, speeds, sb3_speeds)):.2f}x)"
+        for speeds in columns
+    ]
+    sb3_mb = max(timing.megabytes for timing in sb3)
+    rollcast_mb = max(timing.megabytes for timing in by_layout["Rollcast"])
+    memory = f"{sb3_mb:,.0f} / {rollcast_mb:,.0f}"
+    table_row(f"`{name}`", f"{median(sb3_speeds):,.0f}", *cells, memory)
 
 
 def main() -> None:
@@ -68,18 +98,7 @@ def main() -> None:
     table_row("Workload", "Stable-Baselines3", *LAYOUTS, "Floor", "Peak MB, peer / Rollcast")
     table_row("---", *["--:"] * (3 + len(LAYOUTS)))
     for name in arguments.workloads or WORKLOADS:
-        settings = best_peer_settings(name)
-        turns = []
-        for turn in range(arguments.pairs):
-            layouts = list(LAYOUTS.values())[: 1 if turn and arguments.quick else None]
-            turns.append([time_peer(name, *settings), *(time_rollcast(name, x) for x in layouts)])
-            print(name, *settings, *(f"{t.speed:.0f}" for t in turns[-1]), file=sys.stderr)
-        sides = [list(filter(None, side)) for side in zip_longest(*turns)]
-        peers, *ours = ([timing.speed for timing in side] for side in sides)
-        ours.append([floor_of(name)] * len(peers))
-        cells = [f"{median(s):,.0f} ({median(map(truediv, s, peers)):.2f}x)" for s in ours]
-        peaks = (f"{max(timing.megabytes for timing in side):,.0f}" for side in sides[:2])
-        table_row(f"`{name}`", f"{median(peers):,.0f}", *cells, " / ".join(peaks))
+        print_comparison(name, arguments.pairs, arguments.quick)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a user waits for, and how costs grow with a run. Use an otherwise idle machine."""
+"""Measures start-up time, and how time and memory grow with a run. Use an idle machine."""
 
 import argparse
 import sys
@@ -9,7 +9,16 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from support.runs import finish, output_of, speed_of, summary_of, table_row, trained, training
+from support.runs import (
+    finish,
+    output_of,
+    process_tree,
+    speed_of,
+    summary_of,
+    table_row,
+    trained,
+    training,
+)
 from workloads import WORKLOADS
 
 
@@ -20,41 +29,46 @@ def seconds_for(*command: str) -> float:
 
 
 def solving() -> None:
+    """Time solving CartPole, start-up included, against Stable-Baselines3."""
     zoo = sys.executable, str(Path(__file__).parent / "support/zoo.py")
-    threads = min("12", key=lambda n: seconds_for(*zoo, "0", n))
-    peers = []
-    ours = []
+    threads = min(["1", "2"], key=lambda count: seconds_for(*zoo, "0", count))
+    sb3_seconds = []
+    rollcast_seconds = []
     for seed in range(5):
-        peers.append(seconds_for(*zoo, str(seed), threads))
+        sb3_seconds.append(seconds_for(*zoo, str(seed), threads))
         started = time.perf_counter()
         with trained([f"seed={seed}"]) as run:
             solved = summary_of(run)["stop_reason"] == "target_return"
-            ours.append(time.perf_counter() - started if solved else float("inf"))
-    both = f"{median(ours):.1f} against {median(peers):.1f} ({median(ours) / median(peers):.2f})"
+            rollcast_seconds.append(time.perf_counter() - started if solved else float("inf"))
+    ours = median(rollcast_seconds)
+    theirs = median(sb3_seconds)
+    both = f"{ours:.1f} against {theirs:.1f} ({ours / theirs:.2f})"
     table_row("Seconds to 475 on CartPole, against Stable-Baselines3", both)
     command = str(Path(sys.executable).with_name("rollcast")), "--help"
     table_row("Seconds for `--help`", f"{median(seconds_for(*command) for _ in range(9)):.2f}")
 
 
-def _watched(settings: Sequence[str]) -> tuple[float, float, float]:
-    """Return a step's microseconds, and the most MB in all processes and in one worker."""
-    total = worker = 0
+def _measure_run(settings: Sequence[str]) -> tuple[float, float, float]:
+    """Return the microseconds per step, the peak MB in all processes, and that in one worker."""
+    peak_total = 0
+    peak_worker = 0
     with training(settings) as (process, run):
         while process.poll() is None:
             with suppress(psutil.Error):
-                family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-                sizes = {member: member.memory_info().rss for member in family}
-                own = [
-                    n for p, n in sizes.items() if "rollcast.envserver.server.worker" in p.cmdline()
-                ]
-                total = max(total, sum(sizes.values()))
-                worker = max([worker, *own])
+                total = 0
+                for member in process_tree(process.pid):
+                    size = member.memory_info().rss
+                    total += size
+                    if "rollcast.envserver.server.worker" in member.cmdline():
+                        peak_worker = max(peak_worker, size)
+                peak_total = max(peak_total, total)
             time.sleep(0.25)
         finish(process)
-        return 1e6 / summary_of(run)["steps_per_second"], total / 1e6, worker / 1e6
+        return 1e6 / summary_of(run)["steps_per_second"], peak_total / 1e6, peak_worker / 1e6
 
 
 def growth() -> None:
+    """Measure time and memory with ten times the environments, and ten times the steps."""
     work = WORKLOADS["cartpole-ppo"]._replace(rounds=100)
     for title, sized in {
         "`cartpole-ppo`": work,
@@ -62,10 +76,11 @@ def growth() -> None:
         "Ten times the steps": work._replace(rounds=1000),
     }.items():
         figures = "{:.1f} µs a step, {:.0f} MB in all, {:.0f} MB in a worker"
-        table_row(title, figures.format(*_watched(sized.settings)))
+        table_row(title, figures.format(*_measure_run(sized.settings)))
 
 
 def pixels() -> None:
+    """Measure Tetris against its number of environments, and Pong against its ranks."""
     for envs in (1, 2, 4, 6, 8):
         work = WORKLOADS["tetris-ppo"]._replace(envs=envs, minibatch=32 * envs, rounds=4)
         table_row(f"Tetris steps a second, {envs} environments", f"{speed_of(work.settings):,.0f}")

@@ -1,4 +1,4 @@
-"""Trains each preset on 5 seeds, tests each on 100 episodes, and holds the median to its mark."""
+"""Trains each preset on 5 seeds, tests each on 100 episodes, and checks the median return."""
 
 import argparse
 import sys
@@ -15,6 +15,7 @@ from workloads import WORKLOADS
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.resolve import resolve
 
+# The median test return that passes, for each environment.
 MARKS = {
     "cartpole": 475,
     "acrobot": -100,
@@ -23,20 +24,20 @@ MARKS = {
     "mountaincar-continuous": 90,
     "inverted-pendulum": 950,
 }
-_ACTING = ["layout.inference=opencl"]
+_OPENCL_ACTING = ["layout.inference=opencl"]
 VARIANTS = {
     "": [],
-    "opencl-acting": _ACTING,
+    "opencl-acting": _OPENCL_ACTING,
     "opencl-all": [
-        *_ACTING,
+        *_OPENCL_ACTING,
         "layout.learning=opencl",
         "layout.replay=opencl",
         "agent.prioritized=true",
     ],
-    "opencl-binary": _ACTING,
-    "timed-large": WORKLOADS["cartpole-ppo"].recipe,
-    "timed-scalar": WORKLOADS["cartpole-ppo-scalar"].recipe,
-    "timed": WORKLOADS["cartpole-dqn"].recipe,
+    "opencl-binary": _OPENCL_ACTING,
+    "timed-large": WORKLOADS["cartpole-ppo"].hyperparameters,
+    "timed-scalar": WORKLOADS["cartpole-ppo-scalar"].hyperparameters,
+    "timed": WORKLOADS["cartpole-dqn"].hyperparameters,
 }
 
 
@@ -44,13 +45,15 @@ class Case(NamedTuple):
     agent: str
     environment: str
     budget: int
+    """The most steps that training may take."""
     ranks: int = 1
-    on: str = ""
+    variant: str = ""
     """A key of `VARIANTS`."""
 
     @property
     def name(self) -> str:
-        return f"{self.agent}-{self.environment}-{self.ranks}{self.on and '-'}{self.on}"
+        name = f"{self.agent}-{self.environment}-{self.ranks}"
+        return f"{name}-{self.variant}" if self.variant else name
 
 
 CASES = [
@@ -75,33 +78,34 @@ CASES = [
     Case("ddpg", "mountaincar-continuous", 300_000),
     Case("ppo", "inverted-pendulum", 100_000),
     Case("sac", "inverted-pendulum", 20_000),
-    Case("ppo", "cartpole", 100_000, on="opencl-acting"),
-    Case("dqn", "cartpole", 50_000, on="opencl-acting"),
-    Case("dqn", "cartpole", 50_000, on="opencl-binary"),
-    Case("dqn", "cartpole", 50_000, on="opencl-all"),
-    Case("ppo", "cartpole", 100_000, on="timed-large"),
-    Case("ppo", "cartpole", 100_000, on="timed-scalar"),
-    Case("dqn", "cartpole", 50_000, on="timed"),
+    Case("ppo", "cartpole", 100_000, variant="opencl-acting"),
+    Case("dqn", "cartpole", 50_000, variant="opencl-acting"),
+    Case("dqn", "cartpole", 50_000, variant="opencl-binary"),
+    Case("dqn", "cartpole", 50_000, variant="opencl-all"),
+    Case("ppo", "cartpole", 100_000, variant="timed-large"),
+    Case("ppo", "cartpole", 100_000, variant="timed-scalar"),
+    Case("dqn", "cartpole", 50_000, variant="timed"),
 ]
 
 
 @contextmanager
 def variant_settings(case: Case) -> Iterator[list[str]]:
-    if case.on != "opencl-binary":
-        yield VARIANTS[case.on]
+    """Give the variant's overrides. For `opencl-binary`, first generate a kernel to act with."""
+    if case.variant != "opencl-binary":
+        yield VARIANTS[case.variant]
         return
-    with trained(
-        [f"agent={case.agent}", f"environment={case.environment}", "training.steps=1"]
-    ) as run:
+    untrained = [f"agent={case.agent}", f"environment={case.environment}", "training.steps=1"]
+    with trained(untrained) as run:
         specs = {run / "device.in": "platform=none\nDDR 1", run / "algo.in": "N 8\nT 1\nM 1\nK 1"}
         for path, text in specs.items():
             path.write_text(text)
         output_of(*ROLLCAST, "fpga", "generate", *map(str, specs), f"--run={run}", f"--out={run}")
         output_of(*ROLLCAST, "fpga", "emulate", str(run))
-        yield [*VARIANTS[case.on], f"layout.bitstream={run / 'top.bin'}"]
+        yield [*VARIANTS[case.variant], f"layout.bitstream={run / 'top.bin'}"]
 
 
-def attempt(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
+def train_and_test(case: Case, overrides: list[str], seed: int) -> tuple[float, int, float]:
+    """Return the mean test return, and the steps and seconds of training."""
     preset = {"agent": case.agent, "environment": case.environment}
     config = resolve(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
@@ -135,7 +139,9 @@ def main() -> None:
     missed = False
     for case in cases:
         with variant_settings(case) as variant, ThreadPoolExecutor(arguments.jobs) as pool:
-            results = pool.map(partial(attempt, case, variant + overrides), range(arguments.seeds))
+            results = pool.map(
+                partial(train_and_test, case, variant + overrides), range(arguments.seeds)
+            )
             returns, steps, seconds = zip(*results, strict=True)
         mark = MARKS[case.environment]
         passed = median(returns) >= mark and max(steps) <= case.budget
@@ -143,7 +149,7 @@ def main() -> None:
         seeds = ", ".join(f"{value:.0f}" for value in returns)
         sizes = case.ranks, f"{case.budget:,}", f"{median(steps):,.0f}"
         verdict = mark, f"{median(returns):.1f}", seeds, "pass" if passed else "FAIL"
-        table_row(f"{case.agent} {case.on}".strip(), case.environment, *sizes, *verdict)
+        table_row(f"{case.agent} {case.variant}".strip(), case.environment, *sizes, *verdict)
         print(f"{case.name} took a median of {median(seconds):.0f} s a seed", file=sys.stderr)
     sys.exit(missed)
 

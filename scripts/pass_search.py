@@ -19,12 +19,14 @@ def size(program: Optimisation) -> int:
 
 
 def size_after(program: Optimisation, name: str) -> float:
-    """Try a pass in a copy of this process. One that crashes is of no use."""
-    ours, theirs = Pipe()
-    if not (pid := os.fork()):
-        theirs.send(size(program) if program.run(name) else math.inf)
+    """Return the size after a pass, which is run in a forked process. A crash gives infinity."""
+    receiver, sender = Pipe()
+    pid = os.fork()
+    if pid == 0:
+        sender.send(size(program) if program.run(name) else math.inf)
         os._exit(0)
-    return math.inf if os.waitpid(pid, 0)[1] else ours.recv()
+    _, status = os.waitpid(pid, 0)
+    return math.inf if status else receiver.recv()
 
 
 def greedy(program: Optimisation) -> int:
@@ -37,7 +39,8 @@ def greedy(program: Optimisation) -> int:
     return size(program)
 
 
-def at_random(env: PassOrdering, task: str) -> dict:
+def play_randomly(env: PassOrdering, task: str) -> dict:
+    """Play one episode of random allowed passes, and return its last `info`."""
     info = env.reset(options={"task": task})[1]
     while "action_mask" in info:
         info = env.step(env.action_space.sample(info["action_mask"]))[-1]
@@ -52,7 +55,7 @@ def main() -> None:
     table_row("Program", "-Oz", "Random", "Greedy")
     for task in programs.sets["csmith/test"]:
         start = programs.prepare(task)[0].read_bytes()
-        random = at_random(env, task)
+        random = play_randomly(env, task)
         counts = random["instruction_count_oz"], random["instruction_count_final"]
         rows.append((*counts, greedy(Optimisation(start))))
         table_row(task, *rows[-1])

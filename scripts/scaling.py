@@ -1,18 +1,16 @@
-"""Steps per second against server workers, and strong and weak scaling over ranks.
+"""Measures steps per second against server workers, and strong and weak scaling over ranks.
 
 Inside a Slurm allocation the ranks spread over its nodes. Use otherwise idle machines.
 """
 
 import argparse
-from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from support.runs import speed_of, table_row
+from support.runs import WAITING_ENV, speed_of, table_row
 
-STEPS_A_WORKER = 64
+STEPS_PER_WORKER = 64
 ROUNDS = 8
-WAITING = f"environment.id={Path(__file__).parent / 'support/waiting_env.py'}:Waiting"
 TITLES = {
     "workers": "Server workers, an environment each",
     "groups": "Server workers, four environments each",
@@ -23,23 +21,27 @@ TITLES = {
 
 def speed(ranks: int, workers: int, count: int, overrides: list[str]) -> float:
     size = count // ranks // workers
-    unroll = max(1, STEPS_A_WORKER // size)
-    chosen = any(word.startswith(("environment=", "environment.id=")) for word in overrides)
+    unroll = max(1, STEPS_PER_WORKER // size)
     settings = [
-        *([] if chosen else [WAITING]),
-        *(f"layout.ranks={ranks}", f"layout.workers={workers}", f"environment.count={count}"),
-        *(f"environment.group_size={size}", f"agent.unroll={unroll}"),
-        *("agent.minibatch=null", "agent.epochs=4", "training.target_return=null"),
+        f"layout.ranks={ranks}",
+        f"layout.workers={workers}",
+        f"environment.count={count}",
+        f"environment.group_size={size}",
+        f"agent.unroll={unroll}",
+        "agent.minibatch=null",
+        "agent.epochs=4",
+        "training.target_return=null",
         f"training.steps={ROUNDS * unroll * count}",
     ]
+    if not any(word.startswith(("environment=", "environment.id=")) for word in overrides):
+        settings.insert(0, WAITING_ENV)
     return speed_of([*settings, *overrides])
 
 
 def plot(results: dict[str, dict[int, float]], out: str) -> None:
     figure = Figure(figsize=(3.5 * len(results), 3.2), dpi=90, layout="constrained")
-    for axes, (study, speeds) in zip(
-        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
-    ):
+    panels = figure.subplots(1, len(results), squeeze=False)[0]
+    for axes, (study, speeds) in zip(panels, results.items(), strict=True):
         sizes = list(speeds)
         axes.loglog(sizes, [speeds[1] * n for n in sizes], "--", color="grey", label="ideal")
         axes.loglog(sizes, list(speeds.values()), "o-", label="measured")
@@ -52,6 +54,10 @@ def plot(results: dict[str, dict[int, float]], out: str) -> None:
     figure.savefig(out)
 
 
+def powers_of_two(limit: int) -> list[int]:
+    return [2**power for power in range(limit.bit_length())]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as environment=pong")
@@ -61,24 +67,25 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=1, help="runs to take the median of (1)")
     parser.add_argument("--plot", default="scaling.png")
     arguments = parser.parse_args()
-    workers, ranks = (
-        [2**n for n in range(most.bit_length())] for most in (arguments.workers, arguments.ranks)
-    )
-    each = arguments.workers_per_rank
+    workers = powers_of_two(arguments.workers)
+    ranks = powers_of_two(arguments.ranks)
+    per_rank = arguments.workers_per_rank
+    # Each layout is (ranks, workers per rank, environments).
     layouts = {
         "workers": {n: (1, n, n) for n in workers},
         "groups": {n: (1, n, 4 * n) for n in workers},
-        "strong": {n: (n, each, each * ranks[-1]) for n in ranks},
-        "weak": {n: (n, each, each * n) for n in ranks},
+        "strong": {n: (n, per_rank, per_rank * ranks[-1]) for n in ranks},
+        "weak": {n: (n, per_rank, per_rank * n) for n in ranks},
     }
     table_row("Varied", "Number", "Steps per second", "Of ideal")
     table_row("---", "--:", "--:", "--:")
     results: dict[str, dict[int, float]] = {}
     for study, sizes in layouts.items():
-        speeds = results[study] = {}
+        speeds: dict[int, float] = {}
         for n, layout in sizes.items():
             speeds[n] = median(speed(*layout, arguments.overrides) for _ in range(arguments.turns))
             table_row(TITLES[study], n, f"{speeds[n]:,.0f}", f"{speeds[n] / (n * speeds[1]):.0%}")
+        results[study] = speeds
     plot(results, arguments.plot)
 
 

@@ -21,16 +21,18 @@ from rollcast.runtime.machine import usable_cores
 
 TURNS = 7
 TURN_S = 2.0
-SPACES = ["Taxi-v4", "CartPole-v1", "Pendulum-v1", "Blackjack-v1"]
+CHECKED_ENVS = ["Taxi-v4", "CartPole-v1", "Pendulum-v1", "Blackjack-v1"]
 
 
 @contextmanager
 def served(*words: str) -> Iterator[RemoteVectorEnv]:
+    """Start `envserver` with these arguments, and give a client of it."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen([*ROLLCAST, "envserver", *words], **pipes) as server:
         try:
-            found = (re.search(r"Serving \S+ at (\S+) ", line) for line in server.stdout)
-            with closing(RemoteVectorEnv(next(filter(None, found))[1])) as env:
+            matches = (re.search(r"Serving \S+ at (\S+) ", line) for line in server.stdout)
+            address = next(filter(None, matches))[1]
+            with closing(RemoteVectorEnv(address)) as env:
                 yield env
         finally:
             server.terminate()
@@ -47,22 +49,30 @@ def speed(env: VectorEnv) -> float:
     return steps * env.num_envs / seconds
 
 
-def compare(title: str, make_peer: Callable[[], VectorEnv], *words: str) -> None:
-    with closing(make_peer()) as peer, served(*words) as ours:
-        peer.reset(seed=0), ours.reset(seed=0)
-        peers, speeds = zip(*((speed(peer), speed(ours)) for _ in range(TURNS)), strict=True)
-    ratio = median(map(truediv, speeds, peers))
-    table_row(title, f"{median(peers):,.0f}", f"{median(speeds):,.0f}", f"{ratio:.2f}x")
+def compare(title: str, make_local: Callable[[], VectorEnv], *words: str) -> None:
+    local_speeds = []
+    remote_speeds = []
+    with closing(make_local()) as local, served(*words) as remote:
+        local.reset(seed=0)
+        remote.reset(seed=0)
+        for _ in range(TURNS):
+            local_speeds.append(speed(local))
+            remote_speeds.append(speed(remote))
+    ratio = median(map(truediv, remote_speeds, local_speeds))
+    medians = f"{median(local_speeds):,.0f}", f"{median(remote_speeds):,.0f}"
+    table_row(title, *medians, f"{ratio:.2f}x")
 
 
-def is_faithful(env_id: str) -> bool:
+def matches_local(env_id: str) -> bool:
+    """Return whether 500 random steps give the same results served as they do locally."""
     with (
         closing(gym.make_vec(env_id, 4, "sync")) as local,
         served(env_id, "--envs=4", "--vectorize=scalar") as remote,
     ):
         local.action_space.seed(0)
         pairs = [(local.reset(seed=0)[:1], remote.reset(seed=0)[:1])]
-        for action in (local.action_space.sample() for _ in range(500)):
+        for _ in range(500):
+            action = local.action_space.sample()
             pairs.append((local.step(action)[:4], remote.step(action)[:4]))
     return all(np.array_equal(*both) for pair in pairs for both in zip(*pair, strict=True))
 
@@ -70,17 +80,17 @@ def is_faithful(env_id: str) -> bool:
 def main() -> None:
     table_row("Environments, and the peer", "Peer", "Served", "Ratio")
     table_row("---", "--:", "--:", "--:")
-    poles = partial(gym.make_vec, "CartPole-v1", 64, "async")
+    make_cartpoles = partial(gym.make_vec, "CartPole-v1", 64, "async")
     scalar = "CartPole-v1", "--envs=64", "--vectorize=scalar"
-    compare("64 scalar CartPoles, `AsyncVectorEnv`", poles, *scalar)
+    compare("64 scalar CartPoles, `AsyncVectorEnv`", make_cartpoles, *scalar)
     cores = len(usable_cores())
     for count in (8, 32, 128):
-        games = partial(AtariVectorEnv, "pong", count, num_threads=cores)
+        make_pongs = partial(AtariVectorEnv, "pong", count, num_threads=cores)
         threaded = "pong", f"--envs={count}", "--workers=1", f"--kwarg=num_threads={cores}"
-        compare(f"{count} Pongs, ale-py's in this process", games, *threaded)
-    if differing := [env_id for env_id in SPACES if not is_faithful(env_id)]:
+        compare(f"{count} Pongs, ale-py's in this process", make_pongs, *threaded)
+    if differing := [env_id for env_id in CHECKED_ENVS if not matches_local(env_id)]:
         sys.exit(f"FAIL: served trajectories differ for {', '.join(differing)}")
-    print(f"\nServed trajectories equal the local ones for {', '.join(SPACES)}.")
+    print(f"\nServed trajectories equal the local ones for {', '.join(CHECKED_ENVS)}.")
 
 
 if __name__ == "__main__":

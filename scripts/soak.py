@@ -9,10 +9,14 @@ from statistics import median
 
 import psutil
 from marks import MARKS
-from support.runs import finish, mean_test_return, summary_of, table_row, training
+from support.runs import finish, mean_test_return, process_tree, summary_of, table_row, training
 
-MOST_GROWTH = 0.03
-VICTIMS = "rollcast.envserver.server.worker", "rollcast.actors.actor"
+MAX_GROWTH = 0.03
+KILLED_MODULES = "rollcast.envserver.server.worker", "rollcast.actors.actor"
+
+
+def column_medians(rows: list[tuple[float, ...]]) -> list[float]:
+    return [median(column) for column in zip(*rows, strict=True)]
 
 
 def main() -> None:
@@ -24,17 +28,18 @@ def main() -> None:
     seconds = 60 * arguments.minutes
     rng = random.Random(arguments.seed)
     settings = [
-        *(
-            "environment=lunarlander",
-            f"seed={arguments.seed}",
-            "layout.actors=2",
-            "layout.workers=2",
-        ),
-        *("training.steps=null", "training.target_return=null", f"training.seconds={seconds}"),
-        *("environment.group_size=4", "environment.max_restarts=100000"),
+        "environment=lunarlander",
+        "environment.group_size=4",
+        "environment.max_restarts=100000",
+        f"seed={arguments.seed}",
+        "layout.actors=2",
+        "layout.workers=2",
+        "training.steps=null",
+        "training.target_return=null",
+        f"training.seconds={seconds}",
     ]
     samples = []
-    kills = dict.fromkeys(VICTIMS, 0)
+    kills = dict.fromkeys(KILLED_MODULES, 0)
     with training(settings) as (process, run):
         while not (run / "progress.csv").exists() and process.poll() is None:
             time.sleep(0.1)
@@ -43,34 +48,39 @@ def main() -> None:
         for turn in range(1, int(seconds / arguments.every)):
             time.sleep(max(0, started + turn * arguments.every - time.monotonic()))
             with suppress(psutil.Error):
-                family = [rank, *rank.children(recursive=True)]
-                total = sum(member.memory_info().rss for member in family)
+                processes = process_tree(rank.pid)
+                total = sum(member.memory_info().rss for member in processes)
                 samples.append((total / 1e6, rank.memory_info().rss / 1e6, rank.num_fds()))
-                exposed = [(p, kind) for p in family for kind in VICTIMS if kind in p.cmdline()]
-                victim, kind = rng.choice(exposed)
+                candidates = [
+                    (member, module)
+                    for member in processes
+                    for module in KILLED_MODULES
+                    if module in member.cmdline()
+                ]
+                victim, module = rng.choice(candidates)
                 victim.kill()
-                kills[kind] += 1
+                kills[module] += 1
         finish(process)
         summary = summary_of(run)
-        tested = mean_test_return(run, 100)
+        test_return = mean_test_return(run, 100)
 
     # The first quarter is left out, since buffers are still reaching their size.
     quarter = len(samples) // 4
-    early, late = (
-        list(map(median, zip(*part, strict=True)))
-        for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-    )
+    early = column_medians(samples[quarter : 2 * quarter])
+    late = column_medians(samples[-quarter:])
     table_row("Measure", "Value")
     table_row("---", "--:")
     table_row("Workers and actors killed", " and ".join(map(str, kills.values())))
     table_row("Restarts counted", summary["restarts"])
     table_row("Steps", f"{summary['steps']:,}")
-    table_row(f"Return over 100 test episodes (mark {MARKS['lunarlander']})", f"{tested:.1f}")
+    table_row(f"Return over 100 test episodes (mark {MARKS['lunarlander']})", f"{test_return:.1f}")
     names = "MB in all processes", "MB in the rank", "Open files in the rank"
     for name, before, after in zip(names, early, late, strict=True):
         table_row(f"{name}, second quarter to last", f"{before:.0f} to {after:.0f}")
-    flat = all(b <= a * (1 + MOST_GROWTH) for a, b in zip(early, late, strict=True))
-    if not flat or tested < MARKS["lunarlander"]:
+    is_flat = all(
+        after <= before * (1 + MAX_GROWTH) for before, after in zip(early, late, strict=True)
+    )
+    if not is_flat or test_return < MARKS["lunarlander"]:
         sys.exit("FAIL")
 
 

@@ -1,10 +1,9 @@
-"""Times one run of Pong while it is in turn unwatched, watched, and held by a stopped viewer.
+"""Times one run of Pong while it is in turn unwatched, watched, and watched by a stopped viewer.
 
 Short turns within one run cancel the machine's drift. Use an otherwise idle machine.
 """
 
 import argparse
-import csv
 import json
 import signal
 import subprocess
@@ -22,39 +21,48 @@ from urllib.parse import urlsplit
 from support.runs import ROLLCAST, table_row, training
 from workloads import WORKLOADS
 
+from rollcast.runtime.progress import SECONDS, STEPS, ProgressReader
+from rollcast.runtime.run_files import PROGRESS
+
 FPS = 30
 VIEWERS = "none", "reading", "stopped"
 
 
-def read_like_the_page(url: str, seen: threading.Event, done: threading.Event) -> None:
-    since = asked = pictures = 0
+def read_like_the_page(url: str, got_picture: threading.Event, done: threading.Event) -> None:
+    """Poll the viewer as its page does, until `done`. Then print the rates."""
+    since = 0
+    requests = 0
+    pictures = 0
     started = time.monotonic()
     with closing(HTTPConnection(urlsplit(url).netloc)) as page:
-        while not done.wait(max(0, started + asked / FPS - time.monotonic())):
-            if asked % (FPS // 2) == 0:
+        while not done.wait(max(0, started + requests / FPS - time.monotonic())):
+            if requests % (FPS // 2) == 0:
                 page.request("GET", "/state")
                 page.getresponse().read()
             page.request("GET", f"/frames?since={since}")
             serials = [frame["serial"] for frame in json.load(page.getresponse()).values()]
             since = max([since, *serials])
-            asked = asked + 1
-            pictures = pictures + len(serials)
+            requests += 1
+            pictures += len(serials)
             if pictures:
-                seen.set()
-    rates = (count / (time.monotonic() - started) for count in (asked, pictures))
-    print("{:.1f} requests and {:.0f} pictures a second".format(*rates), file=sys.stderr)
+                got_picture.set()
+    seconds = time.monotonic() - started
+    rates = f"{requests / seconds:.1f} requests and {pictures / seconds:.0f} pictures a second"
+    print(rates, file=sys.stderr)
 
 
 @contextmanager
 def watched(run: Path, stopped: bool) -> Iterator[None]:
+    """Watch the run. With `stopped`, freeze the viewer after its first picture."""
     command = [*ROLLCAST, "viewer", run, f"--fps={FPS}"]
-    seen = threading.Event()
+    got_picture = threading.Event()
     done = threading.Event()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
         url = viewer.stdout.readline().split()[-1]
-        (page := threading.Thread(target=read_like_the_page, args=[url, seen, done])).start()
+        page = threading.Thread(target=read_like_the_page, args=[url, got_picture, done])
+        page.start()
         try:
-            if not seen.wait(60):
+            if not got_picture.wait(60):
                 sys.exit("The viewer was given no pictures.")
             if stopped:
                 done.set()
@@ -68,21 +76,20 @@ def watched(run: Path, stopped: bool) -> Iterator[None]:
 
 
 def rows_of(run: Path) -> list[dict[str, str]]:
-    table = run / "progress.csv"
-    return list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
+    return [row.by_column() for row in ProgressReader(run / PROGRESS).new_rows()]
 
 
 def speed(run: Path, process: subprocess.Popen, rows: int) -> float:
-    """Over the next whole rows of the run's own log."""
+    """Return the steps per second over the next `rows` whole rows of `progress.csv`."""
     first = max(1, len(rows_of(run)))
     while len(table := rows_of(run)) <= first + rows:
         if process.poll() is not None:
             sys.exit("The run has ended.")
         time.sleep(0.25)
-    steps, seconds = (
-        float(table[first + rows][name]) - float(table[first][name])
-        for name in ("time/total_timesteps", "time/time_elapsed")
-    )
+    start = table[first]
+    end = table[first + rows]
+    steps = float(end[STEPS]) - float(start[STEPS])
+    seconds = float(end[SECONDS]) - float(start[SECONDS])
     return steps / seconds
 
 
@@ -97,10 +104,10 @@ def main() -> None:
                 speeds[viewer].append(speed(run, process, rows=2))
     table_row("Viewer", "Steps per second", "Of unwatched", "Each turn")
     table_row("---", "--:", "--:", "---")
-    for viewer, turns in speeds.items():
-        share = median(map(truediv, turns, speeds["none"]))
-        each = ", ".join(f"{x:.0f}" for x in turns)
-        table_row(viewer, f"{median(turns):.0f}", f"{share:.0%}", each)
+    for viewer, measured in speeds.items():
+        share = median(map(truediv, measured, speeds["none"]))
+        each = ", ".join(f"{x:.0f}" for x in measured)
+        table_row(viewer, f"{median(measured):.0f}", f"{share:.0%}", each)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The work that both sides of the benchmark do."""
+"""The training workloads that Rollcast and Stable-Baselines3 are both timed on."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ class Workload(NamedTuple):
     passes: int
     """PPO's epochs over a round, or DQN's updates after one."""
     rounds: int
-    """How many are run. The first is not timed."""
+    """The first round is not timed."""
     agent: str = "ppo"
     overrides: tuple[str, ...] = ()
 
@@ -25,8 +25,8 @@ class Workload(NamedTuple):
         return self.preset != "cartpole"
 
     @property
-    def recipe(self) -> list[str]:
-        """Its settings, but for when to stop."""
+    def hyperparameters(self) -> list[str]:
+        """Return the workload's overrides, without those that say when to stop."""
         passes = f"agent.epochs={self.passes}"
         if self.agent == "dqn":
             passes = f"agent.updates_per_step={self.passes / (self.envs * self.unroll)}"
@@ -42,18 +42,31 @@ class Workload(NamedTuple):
 
     @property
     def settings(self) -> list[str]:
-        return [*self.recipe, f"training.steps={self.steps}", "training.target_return=null"]
+        return [
+            *self.hyperparameters,
+            f"training.steps={self.steps}",
+            "training.target_return=null",
+        ]
 
 
-# With rounds this large the pass mark's budget allows only 12, so each must go further.
-_BOLD = (
+# Only 12 rounds of this size fit in the pass mark's budget of steps, so each must learn more.
+_LARGE_ROUND_TUNING = (
     "agent.lr=0.01",
     "agent.clip_schedule=constant",
     "agent.gae_lambda=0.95",
     "agent.normalize_rewards=true",
 )
-_CARTPOLE = Workload("cartpole", "CartPole-v1", 64, 128, 2048, 4, rounds=31, overrides=_BOLD)
-_PLAIN = (
+_CARTPOLE = Workload(
+    "cartpole",
+    "CartPole-v1",
+    envs=64,
+    unroll=128,
+    minibatch=2048,
+    passes=4,
+    rounds=31,
+    overrides=_LARGE_ROUND_TUNING,
+)
+_PLAIN_DQN = (
     "agent.warmup_steps=0",
     "agent.hidden=[256,256]",
     "agent.double=false",
@@ -61,9 +74,27 @@ _PLAIN = (
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
-    "cartpole-ppo-scalar": _CARTPOLE._replace(overrides=(*_BOLD, "environment.vectorize=scalar")),
-    "cartpole-ppo-small": Workload("cartpole", "CartPole-v1", 8, 32, 256, 20, rounds=101),
-    "cartpole-dqn": Workload("cartpole", "CartPole-v1", 8, 32, 64, 128, 41, "dqn", _PLAIN),
-    "pong-ppo": Workload("pong", "PongNoFrameskip-v4", 8, 128, 256, 4, rounds=9),
-    "tetris-ppo": Workload("tetris", "TetrisA-v3", 8, 128, 256, 4, rounds=7),
+    "cartpole-ppo-scalar": _CARTPOLE._replace(
+        overrides=(*_LARGE_ROUND_TUNING, "environment.vectorize=scalar")
+    ),
+    "cartpole-ppo-small": Workload(
+        "cartpole", "CartPole-v1", envs=8, unroll=32, minibatch=256, passes=20, rounds=101
+    ),
+    "cartpole-dqn": Workload(
+        "cartpole",
+        "CartPole-v1",
+        envs=8,
+        unroll=32,
+        minibatch=64,
+        passes=128,
+        rounds=41,
+        agent="dqn",
+        overrides=_PLAIN_DQN,
+    ),
+    "pong-ppo": Workload(
+        "pong", "PongNoFrameskip-v4", envs=8, unroll=128, minibatch=256, passes=4, rounds=9
+    ),
+    "tetris-ppo": Workload(
+        "tetris", "TetrisA-v3", envs=8, unroll=128, minibatch=256, passes=4, rounds=7
+    ),
 }

@@ -1,4 +1,4 @@
-"""Runs Rollcast's own commands, for the measuring scripts beside this file."""
+"""Runs Rollcast's own commands, for the measuring scripts in the folder above."""
 
 import json
 import subprocess
@@ -11,7 +11,8 @@ from typing import Any
 
 import psutil
 
-_SAMPLED_EVERY_S = 1.0
+_SAMPLE_EVERY_S = 1.0
+WAITING_ENV = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
 ROLLCAST = sys.executable, "-m", "rollcast.cli.main"
 
 
@@ -24,7 +25,7 @@ def output_of(*command: str) -> str:
 
 @contextmanager
 def training(overrides: Sequence[str]) -> Iterator[tuple[subprocess.Popen, Path]]:
-    """Start a run. Its folder is under the working one, which a cluster's nodes share."""
+    """Start a run in a temporary folder. That is in the working one, which cluster nodes share."""
     with (
         tempfile.TemporaryDirectory(prefix=".measuring-", dir=".") as folder,
         subprocess.Popen(
@@ -39,25 +40,33 @@ def training(overrides: Sequence[str]) -> Iterator[tuple[subprocess.Popen, Path]
 
 @contextmanager
 def trained(overrides: Sequence[str]) -> Iterator[Path]:
+    """Train to the end, and give the run's temporary folder."""
     with training(overrides) as (process, run):
         finish(process)
         yield run
 
 
 def finish(process: subprocess.Popen) -> None:
+    """Wait for a process, and exit if it failed."""
     if process.wait():
         sys.exit(f"This failed: {process.args}")
 
 
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Return a process, and then all its descendants."""
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
 def peak_megabytes(process: subprocess.Popen) -> float:
-    """Wait for it to end. Memory that its processes share is counted once."""
+    """Wait for a process to end, and return its tree's peak memory. Shared pages count once."""
     peak = 0
     while process.poll() is None:
         with suppress(psutil.Error):
-            family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-            peak = max(peak, sum(member.memory_full_info().pss for member in family))
+            processes = process_tree(process.pid)
+            peak = max(peak, sum(member.memory_full_info().pss for member in processes))
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_SAMPLED_EVERY_S)
+            process.wait(_SAMPLE_EVERY_S)
     finish(process)
     return peak / 1e6
 
@@ -68,6 +77,7 @@ def speed_of(overrides: Sequence[str]) -> float:
 
 
 def composed(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the result of `rollcast compose --json`."""
     with tempfile.TemporaryDirectory() as folder:
         out = f"--out={folder}/mapping.json"
         return json.loads(output_of(*ROLLCAST, "compose", *overrides, "--json", out))
@@ -83,4 +93,5 @@ def mean_test_return(run: Path, episodes: int) -> float:
 
 
 def table_row(*cells: object) -> None:
+    """Print one row of a Markdown table."""
     print(f"| {' | '.join(map(str, cells))} |", flush=True)

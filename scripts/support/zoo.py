@@ -21,6 +21,6 @@ class UntilSolved(BaseCallback):
 seed, threads = map(int, sys.argv[1:])
 torch.set_num_threads(threads)
 recipe = {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+schedules = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
 env = make_vec_env("CartPole-v1", 8, seed)
-PPO("MlpPolicy", env, seed=seed, device="cpu", **recipe, **falling).learn(100_000, UntilSolved())
+PPO("MlpPolicy", env, seed=seed, device="cpu", **recipe, **schedules).learn(100_000, UntilSolved())

@@ -1,6 +1,6 @@
 """Trains one workload with Stable-Baselines3, and prints its steps per second.
 
-usage: peer.py WORKLOAD THREADS dummy|subprocess [ROUNDS]
+usage: sb3_baseline.py WORKLOAD THREADS dummy|subprocess [ROUNDS]
 """
 
 import sys
@@ -17,25 +17,25 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from workloads import WORKLOADS, Workload
 
 
-class Stopwatch(BaseCallback):
-    """Times what Rollcast's summary does: from the end of the first update to that of the last."""
+class SpeedCallback(BaseCallback):
+    """Measures speed as Rollcast does: from the end of the first update to the end of the last."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.marks: list[tuple[int, float]] = []
+        self.round_ends: list[tuple[int, float]] = []
 
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_start(self) -> None:
-        self.marks.append((self.model.num_timesteps, time.perf_counter()))
+        self.round_ends.append((self.model.num_timesteps, time.perf_counter()))
 
     _on_training_end = _on_rollout_start
 
     @property
     def steps_per_second(self) -> float:
-        first_steps, first_time = self.marks[1]
-        last_steps, last_time = self.marks[-1]
+        first_steps, first_time = self.round_ends[1]
+        last_steps, last_time = self.round_ends[-1]
         return (last_steps - first_steps) / (last_time - first_time)
 
 
@@ -48,12 +48,15 @@ def tetris(env_id: str) -> gym.Env:
 
 
 def make_envs(work: Workload, vector: str) -> VecEnv:
-    how = {"seed": 0, "vec_env_cls": {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}[vector]}
+    options = {
+        "seed": 0,
+        "vec_env_cls": {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}[vector],
+    }
     if work.preset == "pong":
-        return VecFrameStack(make_atari_env(f"ale_py:{work.env_id}", work.envs, **how), 4)
+        return VecFrameStack(make_atari_env(f"ale_py:{work.env_id}", work.envs, **options), 4)
     if work.preset == "tetris":
-        return VecFrameStack(make_vec_env(partial(tetris, work.env_id), work.envs, **how), 4)
-    return make_vec_env(work.env_id, work.envs, **how)
+        return VecFrameStack(make_vec_env(partial(tetris, work.env_id), work.envs, **options), 4)
+    return make_vec_env(work.env_id, work.envs, **options)
 
 
 def main(name: str, threads: str, vector: str, rounds: str = "") -> None:
@@ -61,18 +64,18 @@ def main(name: str, threads: str, vector: str, rounds: str = "") -> None:
     work = work._replace(rounds=int(rounds or work.rounds))
     torch.set_num_threads(int(threads))
     env = make_envs(work, vector)
-    stopwatch = Stopwatch()
+    timer = SpeedCallback()
     policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
-    both = {"batch_size": work.minibatch, "device": "cpu", "seed": 0}
+    common = {"batch_size": work.minibatch, "device": "cpu", "seed": 0}
     if work.agent == "dqn":
         sizes = {"train_freq": work.unroll, "gradient_steps": work.passes, "buffer_size": 100_000}
         network = {"net_arch": [256, 256]}
-        model = DQN(policy, env, learning_starts=0, policy_kwargs=network, **sizes, **both)
+        model = DQN(policy, env, learning_starts=0, policy_kwargs=network, **sizes, **common)
     else:
-        model = PPO(policy, env, n_steps=work.unroll, n_epochs=work.passes, **both)
-    model.learn(work.steps, stopwatch)
+        model = PPO(policy, env, n_steps=work.unroll, n_epochs=work.passes, **common)
+    model.learn(work.steps, timer)
     env.close()
-    print(stopwatch.steps_per_second)
+    print(timer.steps_per_second)
 
 
 if __name__ == "__main__":
