@@ -1,1 +1,1 @@
-"""Networks on a device."""
+"""Network descriptions, and the backends that run them on a CPU, a GPU or an FPGA."""

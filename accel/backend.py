@@ -1,7 +1,7 @@
-"""What a device must offer. PyTorch is the reference for every backend's arithmetic."""
+"""The interfaces that every backend implements. Tests compare their arithmetic with torch's."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,44 +11,66 @@ from rollcast.runtime.errors import RollcastError
 Arrays = Sequence[np.ndarray]
 OptimizerKind = Literal["adam", "rmsprop"]
 EPSILON = 1e-5
-"""Of both optimisers."""
+"""The term that Adam and RMSprop add to their denominators."""
 
 
 class DeviceError(RollcastError):
-    """A device that is absent, or cannot do what it was asked. Nothing falls back to the CPU."""
+    """A device is absent, or cannot run what it was given. There is no fallback to the CPU."""
+
+
+class Device(NamedTuple):
+    """A CUDA or OpenCL device on this machine."""
+
+    name: str
+    """The name that a user types, such as `cuda:0`."""
+    kind: str
+    """`gpu`, `cpu` or `accelerator`."""
+    model: str
+    memory: int
+    """Its memory, in bytes."""
+    handle: Any = None
+    """PyOpenCL's object for the device."""
+    driver: Any = None
+    """The OpenCL platform that offers the device."""
 
 
 class Model(Protocol):
-    """A network bound to its parameters. There is one input per encoder, one output per head.
+    """A network bound to its parameters. It has an input per encoder, and an output per head.
 
-    A scorer's input follows the encoders'.
+    If a head scores actions, the actions' features are one more input, after the encoders'.
 
-    With a core, the rows are B sequences of T steps, one sequence after another. Two more inputs
-    follow: the [B, state] that they start from, and [B * T] flags for the steps that begin an
+    With a recurrent core, the rows are B sequences of T steps, one sequence after another. Two more
+    inputs follow: the [B, state] initial states, and [B * T] flags for the steps that begin an
     episode, where the state is zeroed. One more output, with no gradient, is each step's new state.
     """
 
-    def infer(self, inputs: Arrays) -> Arrays: ...
+    def infer(self, inputs: Arrays) -> Arrays:
+        """Return the outputs, keeping nothing for a backward pass."""
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        """Return the outputs, and a tape for one call of `backward`."""
+        """Return the outputs, and a tape of activations that is good for one `backward` call."""
 
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
     ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        """Return the parameters' gradient and, on request, the encoders' inputs' but images'."""
+        """Return the parameters' gradient and, if `to_inputs`, that of each encoder's input.
+
+        An image input has None for its gradient.
+        """
 
 
 class Optimizer(Protocol):
+    """Adam or RMSprop, bound to the parameters that it updates."""
+
     state: dict[str, np.ndarray]
     """Everything that a checkpoint needs in order to continue."""
 
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
-        """Move the parameters in place, against `scale * gradient`."""
+        """Take one descent step in place, with `scale * gradient` as the gradient."""
 
 
 class SumTree(Protocol):
-    """Priorities, kept so that drawing in proportion to them takes logarithmic time."""
+    """A tree of priorities that samples in proportion to them in logarithmic time."""
 
     @property
     def total(self) -> float: ...
@@ -62,23 +84,27 @@ class SumTree(Protocol):
 
 
 class Backend(Protocol):
-    """A device keeps its own copy of each array that it is given, and works on that."""
+    """Makes models, optimisers and sum trees on one device.
+
+    A device works on its own copy of each array that it is given. `push` and `pull` synchronise
+    that copy with the host's.
+    """
 
     times: dict[str, float]
-    """Seconds so far in `copy in`, `compute` and `copy out`, if the device reports them."""
+    """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
-        """Models and optimisers of slices of one array share it."""
+        """Bind a network to `parameters`. Slices of one array share one copy on the device."""
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer: ...
 
     def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 
-    def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
-        """Move `target` that share of the way to `source`."""
+    def soft_update(self, target: np.ndarray, source: np.ndarray, tau: float) -> None:
+        """Do `target += tau * (source - target)` on the device."""
 
     def push(self, *arrays: np.ndarray) -> None:
-        """Call after changing these, for the change to take effect."""
+        """Copy arrays to the device. Call this after changing them on the host."""
 
     def pull(self, *arrays: np.ndarray) -> None:
-        """Call before reading these, if the device may have changed them."""
+        """Copy arrays from the device. Call this before reading any that it may have changed."""

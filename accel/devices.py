@@ -1,44 +1,42 @@
-"""Which devices there are, and the backend for each. Libraries load only when asked for."""
+"""Finds and chooses devices, and loads their backends. A device's library is imported on use."""
 
 import importlib.util
 import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated
 
 from pydantic import AfterValidator
 
-from rollcast.accel.backend import Backend, DeviceError
+from rollcast.accel.backend import Backend, Device, DeviceError
 
 
-def _checked(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|(cuda|opencl)(:\d{1,4})?", text := text.strip().lower(), re.A):
+def _parse_device_name(text: str) -> str:
+    text = text.strip().lower()
+    if not re.fullmatch(r"auto|cpu|(cuda|opencl)(:\d{1,4})?", text, re.A):
         raise DeviceError(f"{text!r:.40} is not a device. Use auto, cpu, cuda[:N] or opencl[:N].")
     return text
 
 
-DeviceName = Annotated[str, AfterValidator(_checked)]
-
-
-class Device(NamedTuple):
-    name: str
-    """As a user types it."""
-    kind: str
-    model: str
-    memory: int
-    handle: Any = None
-    driver: Any = None
+DeviceName = Annotated[str, AfterValidator(_parse_device_name)]
 
 
 def find_devices(family: str) -> list[Device]:
-    """Raise, with the reason, if there is none of `cuda` or `opencl`."""
+    """List the `cuda` or `opencl` devices. If there are none, raise with the reason."""
     return _cuda_devices() if family == "cuda" else _opencl_devices()
 
 
 def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = False) -> str:
-    """Return `cpu`, `cuda:N` or `opencl:N`. Ranks on one machine, by `neighbour`, take turns."""
-    if (wanted := _checked(wanted)) == "auto" and not binary:
-        try:  # a small dense network is quicker on the CPU than its copies to a GPU would be
-            return choose_device("cuda", heavy, neighbour) if heavy else "cpu"
+    """Resolve a user's device setting to `cpu`, `cuda:N` or `opencl:N`.
+
+    `auto` takes a GPU only for a `heavy` agent. `neighbour` is the rank's number on its machine,
+    which spreads ranks over the devices. `binary` says that the device must run a bitstream.
+    """
+    wanted = _parse_device_name(wanted)
+    if wanted == "auto" and not binary:
+        if not heavy:  # a small dense network runs on the CPU faster than it is copied to a GPU
+            return "cpu"
+        try:
+            return choose_device("cuda", heavy, neighbour)
         except DeviceError:
             return "cpu"
     family, _, number = ("opencl" if wanted == "auto" else wanted).partition(":")
@@ -49,22 +47,22 @@ def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = F
     devices = find_devices(family)
     if number:
         if int(number) >= len(devices):
-            here = ", ".join(f"{device.name} ({device.model})" for device in devices)
-            raise DeviceError(f"There is no device {wanted}. Choose from {here}.")
+            choices = ", ".join(f"{device.name} ({device.model})" for device in devices)
+            raise DeviceError(f"There is no device {wanted}. Choose from {choices}.")
         return devices[int(number)].name
-    # An FPGA runs only binaries, and a GPU is the best at kernels that are built here.
+    # An FPGA runs only prebuilt binaries. For kernels built from source, a GPU is best.
     for kind in ("accelerator", "gpu", "cpu") if binary else ("gpu", "cpu"):
-        if best := [device for device in devices if device.kind == kind]:
+        if candidates := [device for device in devices if device.kind == kind]:
             # Another driver may offer the same hardware again.
-            best = [device for device in best if device.driver == best[0].driver]
-            return best[neighbour % len(best)].name
+            candidates = [device for device in candidates if device.driver == candidates[0].driver]
+            return candidates[neighbour % len(candidates)].name
     return devices[0].name
 
 
 def load_backend(
     device: str = "cpu", *, threads: int = 1, learns: bool = True, bitstream: str | None = None
 ) -> Backend:
-    """`device` is one that `choose_device` gave. Kernels are compiled on their first use ever."""
+    """Return the backend for a name from `choose_device`. Kernels compile on their first use."""
     family, _, number = device.partition(":")
     if family == "cpu":
         from rollcast.accel.cpu.backend import CpuBackend
@@ -79,11 +77,9 @@ def load_backend(
     from rollcast.accel.portable.backend import PortableBackend
 
     runtime = OpenClRuntime(_opencl_devices()[int(number)])
-    return (
-        BitstreamBackend(runtime, Path(bitstream))
-        if bitstream
-        else PortableBackend(runtime, learns)
-    )
+    if bitstream:
+        return BitstreamBackend(runtime, Path(bitstream))
+    return PortableBackend(runtime, learns)
 
 
 def _cuda_devices() -> list[Device]:
@@ -109,7 +105,7 @@ def _opencl_devices() -> list[Device]:
     kinds = {cl.device_type.GPU: "gpu", cl.device_type.CPU: "cpu"}
     try:
         found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-    except cl.Error:  # how it says that there is no platform
+    except cl.Error:  # PyOpenCL raises when there is no platform
         found = []
     if not found:
         raise DeviceError(

@@ -1,9 +1,11 @@
 """Networks as plain data, and where each weight lies in the flat float32 buffer.
 
-Each input goes through its encoder. The results are joined, go through any recurrent core, and
-every head but a scorer reads that. Tensors are stored in that order, each weight before its bias.
-A dense weight is [in, out], a convolution's is [out, height, width, in], and images are
-flattened channels last. A core's tensors are those of torch's GRUCell or LSTMCell.
+Each input goes through its encoder. The results are concatenated and go through the recurrent core,
+if there is one. The heads read the result, except for a head that scores actions' features.
+
+Tensors are stored in that order, each weight before its bias. A dense weight is [in, out], and a
+convolution's is [out, height, width, in]. Images are flattened channels last.
+A core's tensors are those of torch's GRUCell or LSTMCell.
 """
 
 import math
@@ -19,10 +21,12 @@ Activation = Literal["linear", "tanh", "relu"]
 
 @dataclass(frozen=True)
 class Dense:
+    """A fully connected layer and its activation."""
+
     units: int
     activation: Activation = "linear"
     gain: float = math.sqrt(2)
-    """The scale of the orthogonal matrix that the weight starts as."""
+    """The scale of the weight's orthogonal initialisation."""
     bias: bool = True
 
 
@@ -40,14 +44,16 @@ class Module:
     """A user's own `torch.nn.Module`, from [N, features] to [N, width]."""
 
     build: Callable[[int], Any]
-    """Makes it, with its parameters drawn from a seed."""
+    """Builds the module, with its parameters initialised from the given seed."""
     shapes: tuple[tuple[int, ...], ...]
-    """Of the parameters that learn."""
+    """The shapes of its trainable parameters."""
     width: int
 
 
 @dataclass(frozen=True)
 class Core:
+    """A recurrent layer between the encoders and the heads."""
+
     kind: Literal["gru", "lstm"]
     units: int
 
@@ -58,18 +64,20 @@ class Core:
 
 @dataclass(frozen=True)
 class Encoder:
+    """The layers for one input: convolutions or a user's module, if any, and then dense layers."""
+
     shape: tuple[int, ...]
     """(features,) or, with convolutions, (channels, height, width)."""
     convs: tuple[Conv, ...] = ()
     layers: tuple[Dense, ...] = ()
     scale: float = 1.0
-    """What an image is multiplied by first."""
+    """The factor that an image's pixels are multiplied by first."""
     module: Module | None = None
-    """In place of convolutions."""
+    """A user's module, which takes the place of the convolutions."""
 
     @property
     def flat_size(self) -> int:
-        """The width of what the convolutions or the module leave."""
+        """The width of the input to the dense layers."""
         if self.module:
             return self.module.width
         shape = self.shape
@@ -84,20 +92,26 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Head:
+    """The dense layers that give one of a network's outputs."""
+
     layers: tuple[Dense, ...]
     constants: int = 0
     """Learned outputs that ignore the input, such as a log standard deviation. They come last."""
-    scores: int = 0
-    """If not 0, the head is a scorer: it reads an [N, choices, scores] input of its own, and
-    gives its one output for each choice."""
+    action_features: int = 0
+    """If not 0, the head scores actions, and this is the number of features of each action.
+
+    Such a head reads its own [N, actions, features] input, and gives one number for each action.
+    """
 
 
 class Tensor(NamedTuple):
+    """The name, shape and position of one weight or bias in the flat buffer."""
+
     name: str
     shape: tuple[int, ...]
     start: int
     gain: float
-    """0 for a tensor that starts as zeros."""
+    """The scale of its orthogonal initialisation, or 0 if it starts as zeros."""
 
     @property
     def stop(self) -> int:
@@ -106,6 +120,8 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """An architecture, without its parameters."""
+
     encoders: tuple[Encoder, ...]
     heads: tuple[Head, ...]
     core: Core | None = None
@@ -116,11 +132,12 @@ class Network:
 
     @property
     def width(self) -> int:
-        """The width of what the heads read."""
+        """The width of the heads' input."""
         return self.core.units if self.core else self.encoded_width
 
     @cached_property
     def tensors(self) -> list[Tensor]:
+        """Every weight and bias, in the order of the flat buffer."""
         tensors: list[Tensor] = []
 
         def add(name: str, shape: tuple[int, ...], gain: float = 0.0) -> None:
@@ -140,8 +157,8 @@ class Network:
                 add(f"encoder.{number}.conv.{index}.weight", shape, math.sqrt(2))
                 add(f"encoder.{number}.conv.{index}.bias", (conv.channels,))
                 channels = conv.channels
-            for index, own in enumerate(encoder.module.shapes if encoder.module else ()):
-                add(f"encoder.{number}.module.{index}", own)
+            for index, module_shape in enumerate(encoder.module.shapes if encoder.module else ()):
+                add(f"encoder.{number}.module.{index}", module_shape)
             add_dense(f"encoder.{number}", encoder.flat_size, encoder.layers)
         if self.core:
             gates = self.core.units * (4 if self.core.kind == "lstm" else 3)
@@ -150,7 +167,7 @@ class Network:
             add("core.input.bias", (gates,))
             add("core.state.bias", (gates,))
         for number, head in enumerate(self.heads):
-            add_dense(f"head.{number}", head.scores or self.width, head.layers)
+            add_dense(f"head.{number}", head.action_features or self.width, head.layers)
             if head.constants:
                 add(f"head.{number}.constants", (head.constants,))
         return tensors
@@ -163,20 +180,21 @@ class Network:
         if parameters.shape != (self.size,):  # no kernel checks its bounds
             raise ValueError(f"The network has {self.size} parameters, not {parameters.shape}")
 
-    def within(self, prefix: str) -> list[Tensor]:
+    def tensors_in(self, prefix: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.name.startswith(prefix)]
 
     def span(self, prefix: str) -> slice:
-        """Return where the tensors whose names start with `prefix` lie."""
-        inside = self.within(prefix)
+        """Return the slice of the flat buffer that holds the tensors whose names start so."""
+        inside = self.tensors_in(prefix)
         return slice(inside[0].start, inside[-1].stop) if inside else slice(0)
 
     def first_head(self) -> "Network":
-        """The network without its other heads. Its parameters are a prefix of this one's."""
+        """Return the network without its other heads. Its parameters are a prefix of this one's."""
         return replace(self, heads=self.heads[:1])
 
 
 def initial_parameters(network: Network, rng: np.random.Generator) -> np.ndarray:
+    """Return a new flat buffer, with orthogonal weights and zero biases."""
     parameters = np.zeros(network.size, np.float32)
     for tensor in network.tensors:
         if tensor.gain:
@@ -184,9 +202,11 @@ def initial_parameters(network: Network, rng: np.random.Generator) -> np.ndarray
             parameters[tensor.start : tensor.stop] = tensor.gain * matrix.ravel()
     for number, encoder in enumerate(network.encoders):
         if encoder.module:
-            drawn = learned_parameters(encoder.module.build(int(rng.integers(2**63))))
-            for tensor, own in zip(network.within(f"encoder.{number}.module."), drawn, strict=True):
-                parameters[tensor.start : tensor.stop] = own.detach().numpy().ravel()
+            module_parameters = learned_parameters(encoder.module.build(int(rng.integers(2**63))))
+            for tensor, initial in zip(
+                network.tensors_in(f"encoder.{number}.module."), module_parameters, strict=True
+            ):
+                parameters[tensor.start : tensor.stop] = initial.detach().numpy().ravel()
     return parameters
 
 
@@ -196,13 +216,13 @@ def learned_parameters(module: Any) -> list[Any]:
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
-    q *= np.sign(np.diag(r))  # QR alone favours some signs
+    q *= np.sign(np.diag(r))  # without this, QR is not uniform over orthogonal matrices
     return q if rows >= columns else q.T
 
 
 def with_constants(y: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Append a head's learned numbers to every row of its output."""
-    whole = np.empty((len(y), y.shape[1] + len(values)), np.float32)
-    whole[:, : y.shape[1]] = y
-    whole[:, y.shape[1] :] = values
-    return whole
+    """Append a head's learned constants to every row of its output."""
+    extended = np.empty((len(y), y.shape[1] + len(values)), np.float32)
+    extended[:, : y.shape[1]] = y
+    extended[:, y.shape[1] :] = values
+    return extended

@@ -1,4 +1,4 @@
-"""Any network, as a function of its flat parameters in torch."""
+"""Runs any `Network` in torch, for the CUDA backend and for ONNX export."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,25 +13,27 @@ _ACTIVATIONS: dict[str, Any] = {"linear": lambda x: x, "tanh": torch.tanh, "relu
 
 
 class TorchNetwork:
+    """A network as a differentiable function of its flat parameters and its inputs."""
+
     def __init__(self, network: Network, device: torch.device) -> None:
         self.network = network
         self._modules = [e.module and e.module.build(0).to(device) for e in network.encoders]
 
     def __call__(self, flat: torch.Tensor, inputs: Tensors) -> Tensors:
         network = self.network
-        tensors = self.network.tensors
+        tensors = network.tensors
         pieces = flat.split([tensor.stop - tensor.start for tensor in tensors])
         named = {t.name: piece.view(t.shape) for t, piece in zip(tensors, pieces, strict=True)}
         x = torch.cat([self._encode(n, named, inputs[n]) for n in range(len(network.encoders))], 1)
         outputs = []
         states = []
         if network.core:
-            weights = [named[tensor.name] for tensor in network.within("core.")]
+            weights = [named[tensor.name] for tensor in network.tensors_in("core.")]
             states.append(unroll(network.core, weights, x, *inputs[-2:]))
             x = states[0][:, : network.core.units]
         for number, head in enumerate(network.heads):
-            reads = inputs[len(network.encoders)] if head.scores else x
-            y = _dense(f"head.{number}", head.layers, named, reads).flatten(1)
+            head_input = inputs[len(network.encoders)] if head.action_features else x
+            y = _dense(f"head.{number}", head.layers, named, head_input).flatten(1)
             if head.constants:
                 y = torch.cat([y, named[f"head.{number}.constants"].expand(y.shape[0], -1)], 1)
             outputs.append(y)

@@ -14,7 +14,10 @@ def unroll(
     state: torch.Tensor,
     first: torch.Tensor,
 ) -> torch.Tensor:
-    """Return each row's new state. An LSTM's is its output and then its cell."""
+    """Run the core over B sequences of T steps, and return the state after each of the B * T rows.
+
+    `first` flags the rows that begin an episode. An LSTM's state is its output and then its cell.
+    """
     steps = x.reshape(state.shape[0], -1, x.shape[1])
     keep = ~first.reshape(state.shape[0], -1, 1)
     states = []

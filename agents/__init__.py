@@ -1,4 +1,4 @@
-"""One file per algorithm, and the maths that they share. The names here are for users' own."""
+"""The algorithms, one to a file, and what they share. Users' own agents import these names."""
 
 from rollcast.agents.interface import Agent, AgentConfig, Context, Learner, Policy, Rank
 from rollcast.agents.rollout import Rollout

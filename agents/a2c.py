@@ -37,7 +37,7 @@ def a2c_loss(
     target: np.ndarray,
     config: ActorCriticConfig,
 ) -> Loss:
-    """The policy gradient, with a learned baseline. Arrays are [N]."""
+    """Return the policy-gradient loss, with a learned baseline. Arrays are [N]."""
     d_log_prob = -advantage / len(advantage)
     policy_loss = float(d_log_prob @ log_prob)
     return with_value_and_entropy(policy_loss, d_log_prob, entropy, value - target, config)
@@ -55,12 +55,12 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        seen = self.prepare(rollouts)
-        advantage = gae(**seen.transitions, gamma=config.gamma, lam=config.gae_lambda)
+        evaluated = self.prepare(rollouts)
+        advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
         return self.fit(
-            seen,
+            evaluated,
             steps,
             partial(a2c_loss, config=config),
-            advantage=importance_weight(seen.log_ratio) * advantage,
-            target=seen.value + advantage,
+            advantage=importance_weight(evaluated.log_ratio) * advantage,
+            target=evaluated.value + advantage,
         )

@@ -1,4 +1,4 @@
-"""What PPO, A2C and IMPALA share: a value head, and a round laid out for learning from."""
+"""What PPO, A2C and IMPALA share: a value head, evaluating a round, and the minibatch loop."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from rollcast.agents.distributions import masked
 from rollcast.agents.interface import NamedArrays, Rank
 from rollcast.agents.normalizers import Moments, RewardScaler
 from rollcast.agents.returns import explained_variance
-from rollcast.agents.rollout import Rollout, flat, side_by_side
+from rollcast.agents.rollout import Rollout, merge_time_and_envs, side_by_side
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
 from rollcast.agents.synced_optimizer import mean_metrics
 from rollcast.runtime.seeding import stream
@@ -36,8 +36,10 @@ C = TypeVar("C", bound=ActorCriticConfig)
 
 
 class ActorCritic(StochasticAgent[C]):
+    """A stochastic policy with a value head and, optionally, a recurrent core."""
+
     def other_heads(self) -> tuple[Head, ...]:
-        return (self.head(1, 1.0, self.small_tower),)
+        return (self.head(1, 1.0, self.default_hidden),)
 
     def core(self) -> Core | None:
         kind = self.config.recurrent
@@ -60,7 +62,7 @@ def with_value_and_entropy(
     error: np.ndarray,
     config: ActorCriticConfig,
 ) -> Loss:
-    """Add the mean squared `error` of the values, and the entropy bonus, to a policy's loss."""
+    """Add the value loss (the mean squared `error`) and the entropy bonus to a policy loss."""
     n = len(error)
     value_coef = config.value_coef
     entropy_coef = config.entropy_coef
@@ -76,71 +78,90 @@ def with_value_and_entropy(
 
 
 @dataclass(frozen=True)
-class Evaluated:
-    """A round as the current weights see it. Arrays are [T, B] but for the flat, time first."""
+class EvaluatedRound:
+    """A round's rollouts, with values and log-probabilities under the current weights.
+
+    Arrays are [T, B], except for `inputs` and `mask`.
+    """
 
     groups: int
     rollout: Rollout
     inputs: Arrays
-    """Flat."""
+    """The network's inputs, with (T + 1) * B rows, time first."""
     mask: np.ndarray | None
-    """Flat."""
+    """The allowed actions, with the same rows as `inputs`."""
     reward: np.ndarray
     value: np.ndarray
     next_value: np.ndarray
     log_prob: np.ndarray
     log_ratio: np.ndarray
-    """Of the current policy to the one that acted, which may be older."""
+    """The log-probability now, minus that under the behaviour policy, which may be older."""
 
     @property
     def transitions(self) -> dict[str, np.ndarray]:
-        """The arguments that every estimator of advantages takes."""
+        """The arguments that both `gae` and `vtrace` take."""
         ends = {"terminated": self.rollout.terminated, "truncated": self.rollout.truncated}
         return {"reward": self.reward, "value": self.value, "next_value": self.next_value, **ends}
 
 
 class ActorCriticLearner(StochasticLearner):
+    """A base class whose `update` calls `prepare`, computes advantages, and calls `fit`."""
+
     def __init__(self, agent: ActorCritic, rank: Rank) -> None:
         super().__init__(agent, rank)
         self._recurrent = agent.network.core is not None
         config = agent.config
         self._scale_rewards = RewardScaler(config.gamma, rank) if config.normalize_rewards else None
 
-    def prepare(self, rollouts: Sequence[Rollout]) -> Evaluated:
-        """Bring the normalisers up to date with a round, and then evaluate it."""
+    def prepare(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
+        """Update the normalisers with a round, and then evaluate it under the current weights."""
         rollout = side_by_side(rollouts)
         shape = rollout.reward.shape
         size = rollout.reward.size
         observation = rollout.observations()
-        self.follow(observation, shape, len(rollouts))
+        self.update_normalizers(observation, shape, len(rollouts))
         inputs = self.inputs(observation)
         mask = self.agent.features.mask(observation)
         if self._recurrent:
-            rows = _sequences(np.arange(shape[1]), *rollout.age.shape)
-            outputs = self.model.infer(self._take(inputs, rollout, rows, len(rollout.age)))
+            rows = _sequence_rows(np.arange(shape[1]), *rollout.age.shape)
+            outputs = self.model.infer(self._select_rows(inputs, rollout, rows, len(rollout.age)))
             params, values, *states = (output[np.argsort(rows)] for output in outputs)
         else:
             params, values, *states = self.model.infer(inputs)
 
         values = values.reshape(rollout.age.shape)
-        cut = rollout.truncated
+        truncated = rollout.truncated
         next_value = values[1:].copy()
-        if cut.any():
-            last = self.inputs(rollout.final_observations(cut))
+        if truncated.any():
+            final_inputs = self.inputs(rollout.final_observations(truncated))
             if self._recurrent:
-                last += [states[0][:size][cut.ravel()], np.zeros(len(last[0]), bool)]
-            next_value[cut] = self.model.infer(last)[1][:, 0]
+                final_inputs += [
+                    states[0][:size][truncated.ravel()],
+                    np.zeros(len(final_inputs[0]), bool),
+                ]
+            next_value[truncated] = self.model.infer(final_inputs)[1][:, 0]
 
-        score = self.agent.distribution.score
-        sample = flat(rollout.recorded["sample"])
-        log_prob = score(masked(params, mask)[:size], sample).log_prob.reshape(shape)
-        acted = score(flat(rollout.recorded["params"]), sample).log_prob.reshape(shape)
+        evaluate = self.agent.distribution.evaluate
+        sample = merge_time_and_envs(rollout.recorded["sample"])
+        log_prob = evaluate(masked(params, mask)[:size], sample).log_prob.reshape(shape)
+        behavior_log_prob = evaluate(
+            merge_time_and_envs(rollout.recorded["params"]), sample
+        ).log_prob.reshape(shape)
         reward = self._scale_rewards(rollouts) if self._scale_rewards else rollout.reward
-        evaluated = reward, values[:-1], next_value, log_prob, log_prob - acted
-        return Evaluated(len(rollouts), rollout, inputs, mask, *evaluated)
+        return EvaluatedRound(
+            groups=len(rollouts),
+            rollout=rollout,
+            inputs=inputs,
+            mask=mask,
+            reward=reward,
+            value=values[:-1],
+            next_value=next_value,
+            log_prob=log_prob,
+            log_ratio=log_prob - behavior_log_prob,
+        )
 
-    def standardized(self, advantage: np.ndarray, groups: int) -> np.ndarray:
-        """Over the whole round on all ranks, which is steadier than a rank's share of a batch."""
+    def normalize_advantage(self, advantage: np.ndarray, groups: int) -> np.ndarray:
+        """Standardise over all ranks' whole round, which is steadier than one rank's minibatch."""
         moments = Moments(1)
         moments.merge(advantage[..., None], groups, self.rank.collective)
         _, mean, variance = moments.table[:, 0].tolist()
@@ -148,64 +169,73 @@ class ActorCriticLearner(StochasticLearner):
 
     def fit(
         self,
-        seen: Evaluated,
+        evaluated: EvaluatedRound,
         steps: int,
-        loss_of: Callable[..., Loss],
+        loss_function: Callable[..., Loss],
         max_kl: float = math.inf,
-        **given: np.ndarray,
+        **step_arrays: np.ndarray,
     ) -> dict[str, float]:
-        """Descend `loss_of(log_prob, entropy, value, **given)`. `given` includes `target`."""
-        given = {name: array.ravel() for name, array in given.items()}
-        rollout = seen.rollout
+        """Minimise the loss over `config.epochs` passes of minibatches, and return the metrics.
+
+        The loss is called as `loss_function(log_prob, entropy, value, **step_arrays)`, on a
+        minibatch's rows. `step_arrays` are [T, B], and must include `target`.
+        """
+        step_arrays = {name: array.ravel() for name, array in step_arrays.items()}
+        rollout = evaluated.rollout
         lr = self.learning_rate(steps)
         history = []
         samples = 0
-        sample = flat(rollout.recorded["sample"])
+        sample = merge_time_and_envs(rollout.recorded["sample"])
         unroll = len(rollout.reward)
         for rows in self._minibatches(unroll, rollout.reward.shape[1], steps):
-            (params, value, *_), tape = self.model.forward(
-                self._take(seen.inputs, rollout, rows, unroll)
-            )
-            mask = None if seen.mask is None else seen.mask[rows]
-            scores = self.agent.distribution.score(masked(params, mask), sample[rows])
-            arguments = {name: array[rows] for name, array in given.items()}
-            loss = loss_of(scores.log_prob, scores.entropy, value[:, 0], **arguments)
-            d_params = scores.backward(loss.d_log_prob, loss.d_entropy)
+            inputs = self._select_rows(evaluated.inputs, rollout, rows, unroll)
+            (params, value, *_), tape = self.model.forward(inputs)
+            mask = None if evaluated.mask is None else evaluated.mask[rows]
+            policy = self.agent.distribution.evaluate(masked(params, mask), sample[rows])
+            arguments = {name: array[rows] for name, array in step_arrays.items()}
+            loss = loss_function(policy.log_prob, policy.entropy, value[:, 0], **arguments)
+            d_params = policy.backward(loss.d_log_prob, loss.d_entropy)
             gradient, _ = self.model.backward(tape, [d_params, loss.d_value[:, None]])
             history.append(loss.metrics)
-            if not self.descent.step(gradient, lr, loss.metrics.get("train/approx_kl", 0), max_kl):
+            kl = loss.metrics.get("train/approx_kl", 0)
+            if not self.optimizer.step(gradient, lr, kl, max_kl):
                 break
             samples += len(rows)
-        explained = explained_variance(seen.value.ravel(), given["target"])
+        explained = explained_variance(evaluated.value.ravel(), step_arrays["target"])
         metrics = mean_metrics(history) | self.common_metrics(steps, samples)
         return metrics | {"train/explained_variance": explained}
 
     def state(self) -> NamedArrays:
-        scaler = self._scale_rewards
-        return super().state() | ({"return_moments": scaler.moments.table} if scaler else {})
+        state = super().state()
+        if self._scale_rewards:
+            state["return_moments"] = self._scale_rewards.moments.table
+        return state
 
-    def _take(self, inputs: Arrays, rollout: Rollout, rows: np.ndarray, length: int) -> Arrays:
+    def _select_rows(
+        self, inputs: Arrays, rollout: Rollout, rows: np.ndarray, length: int
+    ) -> Arrays:
+        """Return these rows of the inputs, plus a recurrent core's states and episode starts."""
         taken = [x.take(rows, axis=0) for x in inputs]
         if self._recurrent:
             taken += [rollout.recorded["state"][0, rows[::length]], rollout.age.take(rows) == 0]
         return taken
 
     def _minibatches(self, unroll: int, envs: int, steps: int) -> Iterator[np.ndarray]:
-        """Yield flat rows. For a recurrent network they are whole sequences."""
+        """Yield each minibatch's row numbers. For a recurrent network they are whole sequences."""
         config = self.agent.config
         collective = self.rank.collective
-        share = config.minibatch // collective.size if config.minibatch else unroll * envs
+        size = config.minibatch // collective.size if config.minibatch else unroll * envs
         rng = stream(self.rank.seed, "shuffle", collective.rank, steps)
         if self._recurrent:
-            share = share // unroll * unroll
+            size = size // unroll * unroll
         for _ in range(config.epochs):
             if self._recurrent:
-                order = _sequences(rng.permutation(envs), unroll, envs)
+                order = _sequence_rows(rng.permutation(envs), unroll, envs)
             else:
                 order = rng.permutation(unroll * envs)
-            yield from (order[first : first + share] for first in range(0, len(order), share))
+            yield from (order[first : first + size] for first in range(0, len(order), size))
 
 
-def _sequences(chosen: np.ndarray, length: int, envs: int) -> np.ndarray:
-    """Return the flat rows of the chosen environments, one environment after another."""
+def _sequence_rows(chosen: np.ndarray, length: int, envs: int) -> np.ndarray:
+    """Return the row numbers of the chosen environments, one environment after another."""
     return (chosen[:, None] + envs * np.arange(length)).ravel()

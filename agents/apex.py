@@ -1,4 +1,7 @@
-"""Ape-X (Horgan et al., 2018): DQN whose actors run free, explore apart and set priorities."""
+"""Ape-X (Horgan et al., 2018): DQN with asynchronous actors, which compute initial priorities.
+
+Each environment explores with its own epsilon.
+"""
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -42,22 +45,22 @@ class _Policy(EpsilonGreedy):
 
     def epsilon(self, context: Context) -> np.ndarray:
         config = self.agent.config
-        ladder = config.epsilon ** (1 + config.epsilon_spread * context.place)
-        return np.maximum(ladder, super().epsilon(context))
+        per_env = config.epsilon ** (1 + config.epsilon_spread * context.place)
+        return np.maximum(per_env, super().epsilon(context))
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        """Each step's n-step error by the actor's own network, to be its first priority."""
+        """Record each step's n-step TD error under the actor's network, as its first priority."""
         config = self.agent.config
-        cut = rollout.truncated
+        truncated = rollout.truncated
         values = self.values(rollout.observations()).reshape(*rollout.age.shape, -1)
         next_value = values[1:].max(axis=2)
-        if cut.any():
-            next_value[cut] = self.values(rollout.final_observations(cut)).max(axis=1)
+        if truncated.any():
+            next_value[truncated] = self.values(rollout.final_observations(truncated)).max(axis=1)
         target = n_step_returns(
             reward=rollout.reward,
             next_value=next_value,
             terminated=rollout.terminated,
-            truncated=cut,
+            truncated=truncated,
             gamma=config.gamma,
             n=config.n_step,
         )

@@ -1,4 +1,4 @@
-"""What DDPG, TD3 and SAC share: an actor, critics of its actions, and targets that trail them.
+"""What DDPG, TD3 and SAC share: an actor, its critics, and their target networks.
 
 Networks and replay see actions in [-1, 1]. Only the environment sees them in its Box's bounds.
 """
@@ -16,7 +16,7 @@ from rollcast.agents.interface import Context, NamedArrays, Policy, Rank
 from rollcast.agents.noise import NoiseConfig, exploration_noise
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
 from rollcast.agents.replay import Batch
-from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, shared_start
+from rollcast.agents.synced_optimizer import SyncedOptimizer, pull_arrays, synced_initial_parameters
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -34,7 +34,10 @@ class ContinuousConfig(NoiseConfig, OffPolicyConfig):
 def critic_loss(
     values: Arrays, *, target: np.ndarray, weight: np.ndarray
 ) -> tuple[float, Arrays, np.ndarray]:
-    """Return the critics' summed mean squared errors, the gradients, and the first's errors."""
+    """Return the sum of the critics' mean squared errors, its gradients, and the TD errors.
+
+    The TD errors are the first critic's.
+    """
     errors = [value[:, 0] - target for value in values]
     n = len(target)
     loss = sum(float(weight @ (error * error)) for error in errors) / n
@@ -45,29 +48,33 @@ C = TypeVar("C", bound=ContinuousConfig)
 
 
 class ContinuousAgent(OffPolicyAgent[C]):
-    critics: ClassVar[int]
+    """An actor network, and a critic network that has a head for each critic."""
+
+    critic_count: ClassVar[int]
     outputs_per_action: ClassVar[int] = 1
 
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         self._box = cast(spaces.Box, description.action_space)
-        self.actions = self._box.low.size
+        self.action_size = self._box.low.size
         encoders = self.features.encoders
-        head = self.head(self.actions * self.outputs_per_action, 0.01, _HIDDEN)
-        self.actor = self.acting_network = Network(encoders, (head,))
-        heads = (self.head(1, 0.1, _HIDDEN),) * self.critics
-        self.critic = Network((*encoders, Encoder((self.actions,))), heads)
+        head = self.head(self.action_size * self.outputs_per_action, 0.01, _HIDDEN)
+        self.actor = Network(encoders, (head,))
+        self.acting_network = self.actor
+        heads = (self.head(1, 0.1, _HIDDEN),) * self.critic_count
+        self.critic = Network((*encoders, Encoder((self.action_size,))), heads)
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:
         is_box = isinstance(action_space, spaces.Box) and action_space.is_bounded()
         return is_box and np.dtype(action_space.dtype).kind == "f"
 
-    def choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        """Return the actions that the actor's outputs stand for."""
+    def select_action(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """Turn the actor's outputs into actions in [-1, 1]."""
         return np.tanh(outputs)
 
-    def in_bounds(self, action: np.ndarray) -> np.ndarray:
+    def scale_to_bounds(self, action: np.ndarray) -> np.ndarray:
+        """Map actions from [-1, 1] to the environment's Box."""
         low = self._box.low
         high = self._box.high
         scaled = (high / 2 + low / 2) + (high / 2 - low / 2) * action.reshape(-1, *low.shape)
@@ -86,78 +93,88 @@ class _Policy(Policy):
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         agent = self._agent
         rng = context.rng
-        action = agent.choose(self._model.infer(agent.features(observation))[0], rng)
+        action = agent.select_action(self._model.infer(agent.features(observation))[0], rng)
         if rng:
             if self._warming_up:
                 action = rng.uniform(-1, 1, action.shape)
             action = action + exploration_noise(agent.config, action.shape, context, rng)
             action = np.minimum(np.maximum(action, -1), 1).astype(np.float32)
-        return (agent.in_bounds(action),), {"action": action}
+        return (agent.scale_to_bounds(action),), {"action": action}
 
 
 class ContinuousLearner(ReplayLearner):
-    """The flat buffer is the actor, then the critics, then `spare` numbers for a subclass."""
+    """Updates the critics and the actor in turn, each with its own optimiser.
+
+    The flat buffer holds the actor, then the critics, then `extra_parameters` numbers for a
+    subclass.
+    """
 
     agent: ContinuousAgent
-    spare: ClassVar[int] = 0
+    extra_parameters: ClassVar[int] = 0
 
     def __init__(self, agent: ContinuousAgent, rank: Rank) -> None:
         super().__init__(agent, rank)
-        self.parameters = shared_start(rank, agent.actor, agent.critic, spare=self.spare)
-        self._trailing = self.parameters.copy()
+        self.parameters = synced_initial_parameters(
+            rank, agent.actor, agent.critic, extra_parameters=self.extra_parameters
+        )
+        self._target_parameters = self.parameters.copy()
         actor = slice(agent.actor.size)
         critic = slice(actor.stop, actor.stop + agent.critic.size)
         model = rank.backend.model
         self.actor = model(agent.actor, self.parameters[actor])
         self.critic = model(agent.critic, self.parameters[critic])
-        self.target_actor = model(agent.actor, self._trailing[actor])
-        self.target_critic = model(agent.critic, self._trailing[critic])
+        self.target_actor = model(agent.actor, self._target_parameters[actor])
+        self.target_critic = model(agent.critic, self._target_parameters[critic])
         first = agent.critic.first_head()
         self.first_critic = model(first, self.parameters[critic][: first.size])
-        self.descents = {
+        self.optimizers = {
             "actor": SyncedOptimizer(rank, agent.config, self.parameters[actor]),
             "critic": SyncedOptimizer(rank, agent.config, self.parameters[critic]),
         }
 
     @property
     def updates(self) -> int:
-        return self.descents["critic"].count
+        return self.optimizers["critic"].count
 
     @abstractmethod
-    def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
+    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
         """Return the [N] values to bootstrap from."""
 
     @abstractmethod
-    def improve_actor(
-        self, inputs: Arrays, lr: float, rng: np.random.Generator
-    ) -> dict[str, float]: ...
+    def update_actor(self, inputs: Arrays, lr: float, rng: np.random.Generator) -> dict[str, float]:
+        """Take one gradient step on the actor, and return its metrics."""
 
     def actor_is_due(self) -> bool:
         return True
 
-    def lowest_target(self, after: Arrays, action: np.ndarray) -> np.ndarray:
-        return np.minimum.reduce(self.target_critic.infer([*after, action]))[:, 0]
+    def min_target_q(self, next_inputs: Arrays, action: np.ndarray) -> np.ndarray:
+        """Return the [N] minimum of the target critics' values."""
+        return np.minimum.reduce(self.target_critic.infer([*next_inputs, action]))[:, 0]
 
     def learn(
         self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
-        inputs, after = map(self.agent.features, (batch.observation, batch.next_observation))
-        target = batch.reward + batch.discount * self.next_value(after, rng)
+        inputs = self.agent.features(batch.observation)
+        next_inputs = self.agent.features(batch.next_observation)
+        target = batch.reward + batch.discount * self.next_value(next_inputs, rng)
         values, tape = self.critic.forward([*inputs, batch.action])
         loss, d_values, error = critic_loss(values, target=target, weight=weight)
-        self.descents["critic"].step(self.critic.backward(tape, d_values)[0], lr)
+        self.optimizers["critic"].step(self.critic.backward(tape, d_values)[0], lr)
         metrics = {"train/critic_loss": loss}
         if self.actor_is_due():
-            metrics |= self.improve_actor(inputs, lr, rng)
-            self.rank.backend.blend(self._trailing, self.parameters, self.agent.config.tau)
+            metrics |= self.update_actor(inputs, lr, rng)
+            self.rank.backend.soft_update(
+                self._target_parameters, self.parameters, self.agent.config.tau
+            )
         return metrics, error
 
     def weights(self) -> NamedArrays:
-        self.rank.backend.pull(actor := self.parameters[: self.agent.actor.size])
+        actor = self.parameters[: self.agent.actor.size]
+        self.rank.backend.pull(actor)
         return {"parameters": actor.copy(), "warming_up": np.array([self.warming_up])}
 
     def state(self) -> NamedArrays:
-        state = {"parameters": self.parameters, "target": self._trailing}
-        for name, descent in self.descents.items():
-            state |= prefixed(f"optimizer.{name}", descent.state)
-        return pulled(self.rank.backend, state)
+        state = {"parameters": self.parameters, "target": self._target_parameters}
+        for name, optimizer in self.optimizers.items():
+            state |= prefixed(f"optimizer.{name}", optimizer.state)
+        return pull_arrays(self.rank.backend, state)

@@ -1,7 +1,7 @@
 """Action distributions, with their gradients written out so that dense agents need no autograd.
 
-`params` is a policy head's [N, size] output. A sample is kept as drawn, and `to_action` puts it
-in the environment's terms.
+`params` is a policy head's [N, size] output. Rollouts record the raw sample, and `to_action`
+converts it to an action in the environment's space.
 """
 
 import math
@@ -15,40 +15,44 @@ from gymnasium import spaces
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
-class Scores(NamedTuple):
+class LogProbAndEntropy(NamedTuple):
     log_prob: np.ndarray
     entropy: np.ndarray
     backward: Callable[[np.ndarray, float], np.ndarray]
-    """From a loss's gradients for `log_prob` ([N]) and each `entropy`, to that for `params`."""
+    """Maps a loss's gradients for `log_prob` ([N]) and each `entropy` to that for `params`."""
 
 
 class Distribution(Protocol):
     units: int
-    """The parameters that depend on the observation."""
+    """The number of parameters that depend on the observation."""
     constants: int
-    """Those that follow them, and do not."""
+    """The number of parameters that do not, such as log standard deviations. They come last."""
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """Draw a sample or, without `rng`, take the mode."""
 
-    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores: ...
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy: ...
 
     def to_action(self, sample: np.ndarray) -> np.ndarray: ...
 
 
 class Categorical:
+    """One choice from a Discrete space. The parameters are logits."""
+
     constants = 0
 
     def __init__(self, space: Any) -> None:
         self._space = space
         self.units = int(space.n)
-        self._as_drawn = space.start == 0 and space.dtype == np.intp
+        self._samples_are_actions = space.start == 0 and space.dtype == np.intp
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return (params + rng.gumbel(size=params.shape) if rng else params).argmax(axis=1)
+        if rng:  # the Gumbel-max trick
+            params = params + rng.gumbel(size=params.shape)
+        return params.argmax(axis=1)
 
-    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
-        # Actions first: NumPy is slow to reduce along a short last axis.
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
+        # Transposed, because NumPy is slow to reduce along a short last axis.
         logits = np.ascontiguousarray(params.T)
         logits = logits - logits.max(axis=0)
         log_p = logits - np.log(np.exp(logits).sum(axis=0))
@@ -59,38 +63,47 @@ class Categorical:
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
             return (d_log_prob * (chosen - p) - d_entropy * p * (log_p + entropy)).T
 
-        return Scores((log_p * chosen).sum(axis=0), entropy, backward)
+        return LogProbAndEntropy((log_p * chosen).sum(axis=0), entropy, backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:
-        return sample if self._as_drawn else (sample + self._space.start).astype(self._space.dtype)
+        return (
+            sample
+            if self._samples_are_actions
+            else (sample + self._space.start).astype(self._space.dtype)
+        )
 
 
 class Gaussian:
-    """Means, then log standard deviations. Actions are samples clipped to the Box."""
+    """A diagonal Gaussian: means, then log standard deviations. Actions are clipped to the Box."""
 
     def __init__(self, space: Any) -> None:
         self._space = space
-        self.units = self.constants = math.prod(space.shape)
+        self.units = math.prod(space.shape)
+        self.constants = self.units
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         mean = params[:, : self.units]
+        if not rng:
+            return mean
         log_std = params[:, self.units :]
-        return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32) if rng else mean
+        return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
-    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         mean = params[:, : self.units]
         log_std = params[:, self.units :]
-        precision = np.exp(-log_std)
-        z = (sample - mean) * precision
+        inverse_std = np.exp(-log_std)
+        z = (sample - mean) * inverse_std
         normalizer = (log_std + LOG_SQRT_2PI).sum(axis=1)
 
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
             slope = d_log_prob[:, None]
-            return np.concatenate([slope * z * precision, slope * (z * z - 1) + d_entropy], axis=1)
+            return np.concatenate(
+                [slope * z * inverse_std, slope * (z * z - 1) + d_entropy], axis=1
+            )
 
-        return Scores(
-            -0.5 * (z * z).sum(axis=1) - normalizer, normalizer + self.units / 2, backward
-        )
+        log_prob = -0.5 * (z * z).sum(axis=1) - normalizer
+        entropy = normalizer + self.units / 2
+        return LogProbAndEntropy(log_prob, entropy, backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:
         space = self._space
@@ -113,14 +126,16 @@ class MultiCategorical:
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return np.stack([part.sample(params[:, span], rng) for part, span in self._parts], axis=1)
 
-    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
-        each = [p.score(params[:, span], sample[:, i]) for i, (p, span) in enumerate(self._parts)]
-        log_probs, entropies, backwards = zip(*each, strict=True)
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
+        results = [
+            p.evaluate(params[:, span], sample[:, i]) for i, (p, span) in enumerate(self._parts)
+        ]
+        log_probs, entropies, backwards = zip(*results, strict=True)
 
         def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
             return np.concatenate([back(d_log_prob, d_entropy) for back in backwards], axis=1)
 
-        return Scores(np.sum(log_probs, axis=0), np.sum(entropies, axis=0), backward)
+        return LogProbAndEntropy(np.sum(log_probs, axis=0), np.sum(entropies, axis=0), backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:
         space = self._space
@@ -139,7 +154,7 @@ class Bernoulli:
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return params > (rng.logistic(size=params.shape) if rng else 0)
 
-    def score(self, params: np.ndarray, sample: np.ndarray) -> Scores:
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         normalizer = np.logaddexp(0, params)
         p = np.exp(params - normalizer)
 
@@ -148,7 +163,7 @@ class Bernoulli:
 
         log_prob = sample * params - normalizer
         entropy = normalizer - p * params
-        return Scores(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
+        return LogProbAndEntropy(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
 
     def to_action(self, sample: np.ndarray) -> np.ndarray:
         return sample.reshape(-1, *self._space.shape).astype(self._space.dtype)
@@ -169,5 +184,5 @@ def distribution_for(space: spaces.Space) -> Any:
 
 
 def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-    """Put forbidden actions out of reach. Finite, so that a probability of 0 times it is 0."""
+    """Set forbidden actions' scores to -1e30. With -inf, the entropy's 0 * log(0) would be NaN."""
     return scores if allowed is None else np.where(allowed, scores, -1e30)

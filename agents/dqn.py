@@ -22,15 +22,17 @@ class DQN(QAgent[DQNConfig]):
         return EpsilonGreedy(self, backend, weights)
 
     def learner(self, rank: Rank) -> Learner:
-        return _Annealing(self, rank)
+        return _AnnealingLearner(self, rank)
 
 
-class _Annealing(QLearner):
+class _AnnealingLearner(QLearner):
+    """A Q-learner whose epsilon falls linearly from 1 to `final_epsilon`."""
+
     def epsilon(self) -> float:
         config = self.agent.config
         fraction = config.exploration_fraction if config.schedule_steps else 0
-        left = max(0.0, 1 - config.progress(self.steps) / fraction) if fraction else 0.0
-        return max(super().epsilon(), config.final_epsilon + left * (1 - config.final_epsilon))
+        remaining = max(0.0, 1 - config.progress(self.steps) / fraction) if fraction else 0.0
+        return max(super().epsilon(), config.final_epsilon + remaining * (1 - config.final_epsilon))
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         return super().update(rollouts, steps) | {"rollout/exploration_rate": self.epsilon()}

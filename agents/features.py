@@ -14,12 +14,16 @@ from rollcast.runtime.errors import RollcastError
 
 _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
 _NATURE_LAYERS = (Dense(512, "relu"),)
-_HUGE = np.float32(1e30)
-_SMALLEST_IMAGE = 36  # the least that those convolutions can take
+_UNBOUNDED = np.float32(1e30)
+_MIN_IMAGE_SIDE = 36  # the smallest that those convolutions accept
 
 
 class Features:
-    """For a user's own `network` everything goes in the vector, and is unpacked again for it."""
+    """Sorts an observation's leaves into a network's inputs, and describes their encoders.
+
+    With a user's `network`, every leaf goes into the vector, which is unflattened again for that
+    module.
+    """
 
     def __init__(
         self,
@@ -31,17 +35,18 @@ class Features:
         self._spaces = description.observation_leaves
         stack = description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
-        self.scored = None if network else _checked_scored_leaf(description)
-        self.scores = 0
+        self.scored = None if network else _checked_action_features_leaf(description)
+        """The index of the `action_features` leaf, if there is one."""
+        self.features_per_action = 0
         """How many features each action has, if the observation describes each."""
         if self.scored is not None:
-            self.scores = self._spaces[self.scored].shape[1]
+            self.features_per_action = self._spaces[self.scored].shape[1]
             shapes[self.scored] = None
-            if len(shapes) > 1:  # or a value would have nothing to read
+            if len(shapes) > 1:  # if it is the only leaf, the value head has to read it
                 del shapes[self.scored]
         self.images = {index: shape for index, shape in shapes.items() if shape and not network}
         self.vectors = [
-            (i, _Vector(self._spaces[i], rescale)) for i in shapes if i not in self.images
+            (i, _LeafFlattener(self._spaces[i], rescale)) for i in shapes if i not in self.images
         ]
         self.vector_size = stack * sum(vector.size for _, vector in self.vectors)
         self.has_images = any(shapes.values())
@@ -49,26 +54,29 @@ class Features:
         self.choices = category_counts(description.action_space)
         module = None
         if network:
-            from rollcast.agents.own_network import own_module  # it loads torch
+            from rollcast.agents.own_network import load_user_module  # it loads torch
 
-            module = own_module(network, kwargs, description, [v.shape for _, v in self.vectors])
+            module = load_user_module(
+                network, kwargs, description, [v.shape for _, v in self.vectors]
+            )
         encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
         self.byte_images: list[int] = []
-        """The inputs that are images of bytes up to 255."""
+        """The indexes of the inputs that are images of bytes up to 255."""
         for index, (channels, height, width) in self.images.items():
-            if _scale(self._spaces[index]) == 1 / 255:
+            scale = _scale(self._spaces[index])
+            if scale == 1 / 255:
                 self.byte_images.append(len(encoders))
             shape = (stack * channels, height, width)
-            scale = _scale(self._spaces[index])
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
         self.encoders = tuple(encoders)
-        one_box = isinstance(space := description.observation_space, spaces.Box) and stack == 1
+        space = description.observation_space
+        one_box = isinstance(space, spaces.Box) and stack == 1
         plain = one_box and not (self.has_images or rescale or network or description.masked)
         self.plain_scale = _scale(space) if plain else None
-        """If the observation is only flattened and scaled, what it is scaled by."""
+        """The observation's scale factor if it is only flattened and scaled, and otherwise None."""
 
     def __call__(self, observation: Leaves) -> list[np.ndarray]:
-        """Take [N, stack, ...] leaves."""
+        """Return the network's inputs for [N, stack, ...] leaves."""
         inputs = [vector(observation[index]) for index, vector in self.vectors]
         if len(inputs) > 1:
             inputs = [np.concatenate(inputs, axis=1)]
@@ -88,11 +96,13 @@ class Features:
         latest = observation[self.mask_leaf][:, -1]
         allowed = latest.reshape(len(latest), -1) != 0
         # Something has to be chosen, so a choice with nothing allowed is left unmasked.
-        some = np.logical_or.reduceat(allowed, np.cumsum(self.choices) - self.choices, axis=1)
-        return allowed | ~np.repeat(some, self.choices, axis=1)
+        any_allowed = np.logical_or.reduceat(
+            allowed, np.cumsum(self.choices) - self.choices, axis=1
+        )
+        return allowed | ~np.repeat(any_allowed, self.choices, axis=1)
 
 
-class _Vector:
+class _LeafFlattener:
     """Flattens a leaf to float32, with categories one-hot."""
 
     def __init__(self, space: Any, rescale: bool) -> None:
@@ -101,13 +111,16 @@ class _Vector:
             self.affine = np.float32(0), np.float32(_scale(space))
         elif rescale and space.dtype.kind == "f":
             # Some environments write the largest float for "unbounded".
-            bounded = (space.low > -_HUGE) & (space.high < _HUGE) & (space.high > space.low)
+            bounded = (
+                (space.low > -_UNBOUNDED) & (space.high < _UNBOUNDED) & (space.high > space.low)
+            )
             low = np.where(bounded, space.low, -1) / 2
             high = np.where(bounded, space.high, 1) / 2
             self.affine = (high + low).astype(np.float32), (1 / (high - low)).astype(np.float32)
         self.offsets = None
         self.shape = space.shape
-        if (counts := category_counts(space)).size:
+        counts = category_counts(space)
+        if counts.size:
             self.offsets = np.cumsum(counts) - counts - np.ravel(space.start).astype(np.int64)
             self.shape = (int(counts.sum()),)
         self.size = math.prod(self.shape)
@@ -117,10 +130,10 @@ class _Vector:
             if self.affine:
                 leaf = (leaf - self.affine[0]) * self.affine[1]
             return leaf.reshape(len(leaf), -1).astype(np.float32, copy=False)
-        hot = np.zeros((*leaf.shape[:2], self.size), np.float32)
+        one_hot = np.zeros((*leaf.shape[:2], self.size), np.float32)
         columns = leaf.reshape(*leaf.shape[:2], -1).astype(np.int64) + self.offsets
-        np.put_along_axis(hot, columns, 1, axis=2)
-        return hot.reshape(len(leaf), -1)
+        np.put_along_axis(one_hot, columns, 1, axis=2)
+        return one_hot.reshape(len(leaf), -1)
 
 
 def _checked_mask_leaf(description: Description) -> int | None:
@@ -134,9 +147,10 @@ def _checked_mask_leaf(description: Description) -> int | None:
     return leaf
 
 
-def _checked_scored_leaf(description: Description) -> int | None:
+def _checked_action_features_leaf(description: Description) -> int | None:
     leaf = leaf_under(description.observation_space, "action_features")
-    if leaf is None or not isinstance(actions := description.action_space, spaces.Discrete):
+    actions = description.action_space
+    if leaf is None or not isinstance(actions, spaces.Discrete):
         return None
     space = description.observation_leaves[leaf]
     if not isinstance(space, spaces.Box) or len(space.shape) != 2 or space.shape[0] != actions.n:
@@ -148,15 +162,19 @@ def _checked_scored_leaf(description: Description) -> int | None:
 
 
 def _scale(space: Any) -> float:
+    """Return the factor that maps a Box of bytes to [0, 1], or 1 for any other space."""
     is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
     return 1 / max(1, int(space.high.max())) if is_bytes else 1.0
 
 
 def _image_shape(space: Any) -> tuple[int, ...] | None:
-    """Return (channels, height, width) for an image. The shorter end is taken for the channels."""
+    """Return an image's (channels, height, width), or None if the space is not an image.
+
+    The channels are taken to be the shorter of the first and last axes.
+    """
     if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
         return None
     shape = (1, *space.shape)[-3:]
     if shape[2] < shape[0]:
         shape = (shape[2], *shape[:2])
-    return shape if min(shape[1:]) >= _SMALLEST_IMAGE else None
+    return shape if min(shape[1:]) >= _MIN_IMAGE_SIDE else None

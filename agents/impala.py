@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al., 2018): actors run free, and V-trace corrects for their lag."""
+"""IMPALA (Espeholt et al., 2018): actors run asynchronously, and V-trace corrects for their lag."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,12 +39,13 @@ def vtrace(
     max_c: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the value targets and the policy's advantages. Arrays are [T, B], as for `gae`."""
-    rho, c = (np.exp(np.minimum(log_ratio, np.log(cap, dtype="f4"))) for cap in (max_rho, max_c))
-    going_on = gamma * (~(terminated | truncated)).astype(value.dtype)
+    rho = np.exp(np.minimum(log_ratio, np.log(max_rho, dtype="f4")))
+    c = np.exp(np.minimum(log_ratio, np.log(max_c, dtype="f4")))
+    discount = gamma * (~(terminated | truncated)).astype(value.dtype)
     td_error = reward + np.where(terminated, 0, gamma * next_value) - value
-    correction = discounted_sums(rho * td_error, going_on * c)
+    correction = discounted_sums(rho * td_error, discount * c)
     next_correction = np.concatenate([correction[1:], np.zeros_like(correction[:1])])
-    return value + correction, rho * (td_error + going_on * next_correction)
+    return value + correction, rho * (td_error + discount * next_correction)
 
 
 class Impala(ActorCritic[ImpalaConfig]):
@@ -59,13 +60,13 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        seen = self.prepare(rollouts)
+        evaluated = self.prepare(rollouts)
         target, advantage = vtrace(
-            **seen.transitions,
-            log_ratio=seen.log_ratio,
+            **evaluated.transitions,
+            log_ratio=evaluated.log_ratio,
             gamma=config.gamma,
             max_rho=config.max_rho,
             max_c=config.max_c,
         )
         loss = partial(a2c_loss, config=config)
-        return self.fit(seen, steps, loss, advantage=advantage, target=target)
+        return self.fit(evaluated, steps, loss, advantage=advantage, target=target)

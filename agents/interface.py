@@ -1,4 +1,4 @@
-"""What an agent is: a policy that actors run, and a learner that ranks run."""
+"""The interface of an agent: a policy that actors run, and a learner that ranks run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ class AgentConfig(Section):
     unroll: PositiveInt = 32
     """Steps that each environment takes in a round."""
     minibatch: PositiveInt | None = None
-    """None learns from a whole round at once."""
+    """Steps in one gradient update. None means a whole round."""
     schedule_steps: PositiveInt | None = None
-    """The steps over which schedules run. None follows `training.steps`."""
+    """The length of every schedule, in steps. None means `training.steps`."""
 
     @property
     def smallest_share(self) -> int:
@@ -37,7 +37,7 @@ class AgentConfig(Section):
 
     @property
     def lag_bound(self) -> int | None:
-        """For an agent that runs free, how many versions old a rollout may be."""
+        """How many versions old an asynchronous agent's rollouts may be. None for other agents."""
         return None
 
 
@@ -46,22 +46,24 @@ class Context:
     """What a policy knows of a group, besides its observations."""
 
     rng: np.random.Generator | None
-    """None asks for the best action rather than a sampled one."""
+    """The source of exploration noise. None asks for the greedy action."""
     age: np.ndarray
     """[B], the steps since each episode began."""
     place: np.ndarray
-    """[B], where each environment stands among all those of the run, from 0 to 1."""
+    """[B], each environment's position among all those of the run, scaled from 0 to 1."""
     memory: NamedArrays = field(default_factory=dict)
-    """The policy's own, [B, ...] each. It starts empty, and is carried between rollouts."""
+    """The policy's own [B, ...] arrays. It starts empty, and is carried between rollouts."""
 
 
 class Policy(ABC):
+    """Chooses actions, with one version of the weights."""
+
     @abstractmethod
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        """Take [B, stack, ...] leaves. Return the action, and what the learner should be told."""
+        """Return the action for [B, stack, ...] leaves, and [B, ...] arrays to record with it."""
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        """Return any more to record that takes the whole rollout to work out."""
+        """Return more [T, B, ...] arrays to record, computed from the finished rollout."""
         return {}
 
 
@@ -83,7 +85,7 @@ class Collective(Protocol):
 
 @dataclass(frozen=True)
 class Rank:
-    """Where a learner runs."""
+    """The device, collective and seed that one rank gives its learner."""
 
     backend: Backend
     collective: Collective
@@ -91,50 +93,58 @@ class Rank:
     envs: int
     """How many environments each rank has."""
     replay_backend: Backend | None = None
-    """Where priorities are kept, if not on `backend`."""
+    """The backend for the sum tree of prioritised replay, if that is not `backend`."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def columns(self, rollout: Rollout) -> np.ndarray:
-        """Return which of this rank's environments a rollout's are."""
+        """Return the indexes of a rollout's environments among this rank's."""
         size = rollout.reward.shape[1]
         return rollout.group // self.collective.size * size + np.arange(size)
 
 
 class Learner(ABC):
+    """Updates the weights. Each rank has one."""
+
     @abstractmethod
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         """Learn from this rank's share of a round, `steps` into the run. Return metrics."""
 
     @abstractmethod
     def weights(self) -> NamedArrays:
-        """Return a copy of what a policy needs."""
+        """Return a copy of the arrays that a policy is built from."""
 
     @abstractmethod
     def state(self) -> NamedArrays:
-        """Return all that is learned, the same on every rank. `parameters` is the flat buffer."""
+        """Return the arrays to checkpoint, which must be the same on every rank.
+
+        `parameters` is the flat buffer.
+        """
 
     def restore(self, state: NamedArrays, steps: int) -> None:
-        """Go on from a checkpoint's `state`. This will do if `state()` gives the live arrays."""
+        """Load a checkpoint's `state`. This default works if `state()` returns the live arrays."""
         for name, array in self.state().items():
             array[...] = state[name]
 
     def experience(self, column: int) -> NamedArrays:
-        """Return what replay holds of one of this rank's environments."""
+        """Return the replay buffer's contents for one of this rank's environments."""
         return {}
 
     def restore_experience(self, column: int, experience: NamedArrays) -> None:  # noqa: B027
-        """Undo `experience`. Raise ValueError if it does not fit."""
+        """Load what `experience` returned. Raise ValueError if it does not fit the buffer."""
 
 
 C = TypeVar("C", bound=AgentConfig)
 
 
 class Agent(ABC, Generic[C]):
-    """Built alike in every process, from the settings and the spaces alone."""
+    """An algorithm, which makes policies and learners.
+
+    Every process builds its own copy, from the settings and the spaces alone.
+    """
 
     Config: ClassVar[type[Any]]
     heavy = False
-    """Whether its learner gains from having every core."""
+    """Whether the learner is costly enough to gain from every core, or from a GPU."""
 
     def __init__(self, config: C, description: Description) -> None:
         self.config = config
@@ -142,10 +152,11 @@ class Agent(ABC, Generic[C]):
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:
+        """Return whether the agent can act in this space."""
         return True
 
     def buffer_bytes(self) -> int:
-        """The memory that its replay will come to take, over all ranks."""
+        """Return the memory that the full replay buffers take, over all ranks."""
         return 0
 
     @abstractmethod

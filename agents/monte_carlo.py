@@ -10,8 +10,11 @@ _NEGLIGIBLE = 1e-6
 """A return is complete once later rewards would count for less than this."""
 
 
-class ReturnKeeper:
-    """Each step has its `return` so far, and the `discount` on whatever comes after that."""
+class ReturnAccumulator:
+    """Holds one group's steps, and adds later rewards to their returns.
+
+    Each step has its `return` so far, and the `discount` on the rewards that are still to come.
+    """
 
     def __init__(self, gamma: float, reward_ends_return: bool) -> None:
         self._gamma = gamma
@@ -19,7 +22,7 @@ class ReturnKeeper:
         self._parts: list[NamedArrays] = []
 
     def add(self, rollout: Rollout, steps: NamedArrays) -> None:
-        """`steps` are [T * B, ...], time first. Successive rollouts are of the same group."""
+        """Add the group's next rollout. `steps` are [T * B, ...] arrays to keep, time first."""
         stops = rollout.ended | (self._reward_ends_return & (rollout.reward != 0))
         decay = np.where(stops, 0, self._gamma)
         returns = discounted_sums(rollout.reward.astype(np.float64), decay)
@@ -31,10 +34,11 @@ class ReturnKeeper:
             part["return"] += waiting * part["discount"] * returns[0, env]
             part["discount"] *= discount[0, env]
         env = np.indices(returns.shape)[1].ravel()
-        books = {"return": returns.ravel(), "discount": discount.ravel(), "env": env}
-        self._parts.append(steps | books | {"lost": np.zeros(len(env), bool)})
+        progress = {"return": returns.ravel(), "discount": discount.ravel(), "env": env}
+        self._parts.append(steps | progress | {"lost": np.zeros(len(env), bool)})
 
     def take_finished(self) -> NamedArrays:
+        """Remove and return the steps whose returns are complete. Drop those that a fault cut."""
         steps = {name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]}
         finished = steps["discount"] < _NEGLIGIBLE
         kept = ~steps["lost"]

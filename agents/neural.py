@@ -1,4 +1,4 @@
-"""What every built-in agent shares: the settings of its networks, and what those read."""
+"""The base of every built-in agent: network settings, input features and heads."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
@@ -14,7 +14,7 @@ from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait
 
 Schedule = Literal["constant", "linear"]
-_SMALL_TOWER = (64, 64)
+_DEFAULT_HIDDEN = (64, 64)
 
 
 class NeuralConfig(AgentConfig):
@@ -24,7 +24,7 @@ class NeuralConfig(AgentConfig):
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
     hidden: tuple[PositiveInt, ...] | None = None
-    """Each head's own layers. None leaves them to the agent."""
+    """The widths of each head's hidden layers. None means the agent's default."""
     activation: Literal["tanh", "relu"] = "tanh"
     bias: bool = True
     rescale_observations: bool = False
@@ -46,6 +46,7 @@ C = TypeVar("C", bound=NeuralConfig)
 
 class NeuralAgent(Agent[C]):
     acting_network: Network
+    """The part of the agent's networks that actors run."""
 
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
@@ -55,30 +56,33 @@ class NeuralAgent(Agent[C]):
         self.heavy = self.features.has_images
 
     def dense_policy(self) -> dict[str, Any] | None:
-        """Describe a policy that is only layers on one scaled vector, and picks by its outputs."""
+        """Describe the policy's layers, if they are dense and take one scaled vector.
+
+        Return None for any other policy, and unless the actions are Discrete or MultiBinary.
+        """
         network = self.acting_network
         scale = self.features.plain_scale
-        picks = isinstance(self.description.action_space, Discrete | MultiBinary)
-        if scale is None or network.core or not picks:
+        is_discrete = isinstance(self.description.action_space, Discrete | MultiBinary)
+        if scale is None or network.core or not is_discrete:
             return None
         layers = network.heads[0].layers
         rows = [{"units": x.units, "activation": x.activation, "bias": x.bias} for x in layers]
         return {"inputs": network.width, "scale": scale, "layers": rows}
 
-    def head(self, outputs: int, gain: float, usual: tuple[int, ...], constants: int = 0) -> Head:
-        """`usual` are the hidden layers if the user gave none."""
+    def head(self, outputs: int, gain: float, default: tuple[int, ...], constants: int = 0) -> Head:
+        """Return a head with the configured hidden layers, or `default` if there are none set."""
         config = self.config
-        hidden = usual if config.hidden is None else config.hidden
-        tower = (Dense(units, config.activation, bias=config.bias) for units in hidden)
-        return Head((*tower, Dense(outputs, gain=gain, bias=config.bias)), constants)
+        hidden = default if config.hidden is None else config.hidden
+        layers = (Dense(units, config.activation, bias=config.bias) for units in hidden)
+        return Head((*layers, Dense(outputs, gain=gain, bias=config.bias)), constants)
 
     def action_head(self, outputs: int, gain: float, constants: int = 0) -> Head:
-        """One small network scores every action, if the observation describes each."""
-        if scores := self.features.scores:
-            return replace(self.head(1, gain, _SMALL_TOWER), scores=scores)
-        return self.head(outputs, gain, self.small_tower, constants)
+        """Return the head that chooses actions. With action features, it scores each action."""
+        if width := self.features.features_per_action:
+            return replace(self.head(1, gain, _DEFAULT_HIDDEN), action_features=width)
+        return self.head(outputs, gain, self.default_hidden, constants)
 
     @property
-    def small_tower(self) -> tuple[int, ...]:
-        """An encoder that learns leaves a head little to do."""
-        return () if self.features.has_images or self.config.network else _SMALL_TOWER
+    def default_hidden(self) -> tuple[int, ...]:
+        """A head's hidden layers by default. It needs none after a CNN or a user's network."""
+        return () if self.features.has_images or self.config.network else _DEFAULT_HIDDEN

@@ -1,4 +1,7 @@
-"""Running statistics that every rank holds alike, as they are merged in group order."""
+"""Normalisers of observations and rewards, and the running statistics behind them.
+
+Statistics are merged in group order, so that every rank holds exactly the same ones.
+"""
 
 from collections.abc import Sequence
 
@@ -13,28 +16,30 @@ _EPSILON = 1e-8
 
 
 class Moments:
-    """The count, mean and variance of D features: the rows of `table`."""
+    """The running count, mean and variance of D features, as the three rows of `table`."""
 
     def __init__(self, size: int) -> None:
         self.table = np.stack([np.zeros(size), np.zeros(size), np.ones(size)])
 
     def merge(self, samples: np.ndarray, groups: int, collective: Collective) -> None:
-        """Add this rank's [T, B, D] samples, which `groups` groups share, and other ranks'."""
+        """Add every rank's samples. This rank's are [T, B, D], from `groups` equal groups."""
         steps, envs, size = samples.shape
         by_group = samples.reshape(steps, groups, envs // groups, size).swapaxes(0, 1)
         rows = np.ascontiguousarray(by_group, np.float64).reshape(groups, -1, size)
-        mine = np.stack([np.full((groups, size), rows.shape[1]), rows.mean(1), rows.var(1)], axis=1)
+        local = np.stack(
+            [np.full((groups, size), rows.shape[1]), rows.mean(1), rows.var(1)], axis=1
+        )
         # Group g is number g // ranks of rank g % ranks.
-        everyone = collective.gather(mine).swapaxes(0, 1).reshape(-1, 3, size)
-        count, mean, variance = np.concatenate([self.table[None], everyone]).swapaxes(0, 1)
+        all_groups = collective.gather(local).swapaxes(0, 1).reshape(-1, 3, size)
+        count, mean, variance = np.concatenate([self.table[None], all_groups]).swapaxes(0, 1)
         total = count.sum(axis=0)
-        centre = (count * mean).sum(axis=0) / total
-        spread = (count * (variance + (mean - centre) ** 2)).sum(axis=0) / total
-        self.table[:] = total, centre, spread
+        new_mean = (count * mean).sum(axis=0) / total
+        new_variance = (count * (variance + (mean - new_mean) ** 2)).sum(axis=0) / total
+        self.table[:] = total, new_mean, new_variance
 
 
 class Standardizer:
-    """Centres and scales by a table of moments as it was when this was made."""
+    """Centres, scales and clips vectors, by a snapshot of a `Moments` table."""
 
     def __init__(self, table: np.ndarray) -> None:
         self.mean = table[1].astype(np.float32)
@@ -45,10 +50,10 @@ class Standardizer:
 
 
 class Centerer:
-    """Takes the mean image from bytes, and halves the difference so that it still fits in one."""
+    """Subtracts the mean image from images of bytes, and halves the result to fit in int8."""
 
     GAIN = 8
-    """What a network then scales it by, so that 64 grey levels come to about 1."""
+    """The network's extra scale for centred images, so that 64 grey levels come to about 1."""
 
     def __init__(self, table: np.ndarray) -> None:
         self.half = (table[1] // 2).astype(np.int8)
@@ -69,7 +74,7 @@ class RewardScaler:
         self._returns = np.zeros(rank.envs)
 
     def __call__(self, rollouts: Sequence[Rollout]) -> np.ndarray:
-        """Return their rewards side by side, scaled."""
+        """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""
         returns = []
         for rollout in rollouts:
             columns = self._rank.columns(rollout)

@@ -1,4 +1,4 @@
-"""What replay agents share: each round is stored, and then a burst of updates is drawn."""
+"""What replay agents share: storing each round, and then running the updates that are due."""
 
 import math
 from abc import abstractmethod
@@ -13,13 +13,13 @@ from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
 from rollcast.agents.rollout import Rollout
-from rollcast.agents.synced_optimizer import mean_metrics, restore_on
+from rollcast.agents.synced_optimizer import mean_metrics, restore_arrays
 from rollcast.runtime.config import Fraction
 from rollcast.runtime.seeding import stream
 
 _READ_BYTES = 1 << 16
 _TREE_BYTES = 24
-"""For each slot, at most: its leaf, and its share of the nodes above."""
+"""The most that the sum tree takes for a slot: its leaf, and its share of the nodes above."""
 
 
 class OffPolicyConfig(NeuralConfig):
@@ -35,12 +35,15 @@ class OffPolicyConfig(NeuralConfig):
     prioritized: bool = False
     priority_alpha: Fraction = 0.6
     priority_beta: Fraction = 0.4
-    """It rises to 1 over the schedule."""
+    """The importance-sampling exponent at the start. It rises to 1 over the schedule."""
     fanout: int = Field(default=16, ge=2, le=1024)
 
 
 def updates_due(steps: int, config: OffPolicyConfig) -> int:
-    """The limiter. Updates follow from steps alone, and actors wait for the versions they make."""
+    """Return the total number of updates that `steps` steps call for.
+
+    It depends on nothing else, and actors wait for the resulting weights, so the ratio is exact.
+    """
     return math.floor(max(0, steps - config.warmup_steps) * config.updates_per_step)
 
 
@@ -55,7 +58,7 @@ class OffPolicyAgent(NeuralAgent[C]):
 
 
 class ReplayLearner(Learner):
-    """Each rank keeps the steps of its own groups, and draws its share of a batch from them."""
+    """A learner that stores its rank's steps, and samples its share of each batch from them."""
 
     def __init__(self, agent: OffPolicyAgent, rank: Rank) -> None:
         self.agent = agent
@@ -66,7 +69,7 @@ class ReplayLearner(Learner):
         config = agent.config
         stack = agent.description.stack
         rows = config.buffer_size // (rank.envs * rank.collective.size)
-        rows = max(rows, Replay.fewest_rows(config.unroll, stack))
+        rows = max(rows, Replay.min_rows(config.unroll, stack))
         self._replay = Replay(rows, rank.envs, stack)
         self._priorities = None
         if config.prioritized:
@@ -79,7 +82,8 @@ class ReplayLearner(Learner):
 
     @property
     @abstractmethod
-    def updates(self) -> int: ...
+    def updates(self) -> int:
+        """The number of gradient updates so far."""
 
     @abstractmethod
     def learn(
@@ -88,26 +92,30 @@ class ReplayLearner(Learner):
         """Take one update. Return its metrics, and each step's temporal-difference error."""
 
     def restore(self, state: NamedArrays, steps: int) -> None:
-        restore_on(self.rank.backend, self.state(), state)
-        self.steps = self._empty_at = steps
+        restore_arrays(self.rank.backend, self.state(), state)
+        self.steps = steps
+        self._empty_at = steps
 
     def experience(self, column: int) -> NamedArrays:
         saved = self._replay.export(column)
-        if saved and self._priorities:
-            saved |= self._priorities.export(self._replay.steps_of(column))
-        return saved and saved | {"empty_at": np.array([self._empty_at])}
+        if not saved:
+            return {}
+        if self._priorities:
+            saved |= self._priorities.export(self._replay.filled_slots(column))
+        return saved | {"empty_at": np.array([self._empty_at])}
 
     def restore_experience(self, column: int, experience: NamedArrays) -> None:
         self._replay.restore(column, experience)
         self._empty_at = int(experience["empty_at"][0])
         if self._priorities:
-            self._priorities.restore(self._replay.steps_of(column), experience)
+            self._priorities.restore(self._replay.filled_slots(column), experience)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
         collective = self.rank.collective
         priorities = self._priorities
-        with (stopwatch := self.rank.stopwatch)("replay insert"):
+        stopwatch = self.rank.stopwatch
+        with stopwatch("replay insert"):
             for rollout in rollouts:
                 slots, emptied = self._replay.insert(rollout, self.rank.columns(rollout))
                 if priorities:
@@ -120,15 +128,16 @@ class ReplayLearner(Learner):
         beta = config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
         rng = stream(self.rank.seed, "replay", collective.rank, steps)
         weight = np.ones(size, np.float32)
-        done, due = (updates_due(n - self._empty_at, config) for n in (steps, self.steps))
-        even = self._even_batches(due - done, size, rng)
+        done = updates_due(steps - self._empty_at, config)
+        due = updates_due(self.steps - self._empty_at, config)
+        uniform_batches = self._uniform_batches(due - done, size, rng)
         for _ in range(done, due):
             with stopwatch("replay sample"):
                 if priorities:
-                    slots, weight = priorities.draw(size, rng, beta)
+                    slots, weight = priorities.sample(size, rng, beta)
                     batch = self._replay.read(slots, config.n_step, config.gamma)
                 else:
-                    batch = next(even)
+                    batch = next(uniform_batches)
             metrics, errors = self.learn(batch, weight, lr, rng)
             history.append(metrics)
             if priorities:
@@ -140,14 +149,14 @@ class ReplayLearner(Learner):
             "train/samples": size * len(history),
         }
 
-    def _even_batches(self, count: int, size: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """Small ones are read many at a time, since NumPy's calls cost more than their bytes."""
+    def _uniform_batches(self, count: int, size: int, rng: np.random.Generator) -> Iterator[Batch]:
+        """Yield uniform batches. Small ones are read together, to spread NumPy's cost per call."""
         config = self.agent.config
         description = self.agent.description
         batch_bytes = size * description.stack * _bytes_in(description.observation_leaves)
         batches_per_read = max(1, _READ_BYTES // batch_bytes)
         for first in range(0, count, batches_per_read):
-            slots = self._replay.draw(size * min(batches_per_read, count - first), rng)
+            slots = self._replay.sample(size * min(batches_per_read, count - first), rng)
             yield from self._replay.read(slots, config.n_step, config.gamma).split(size)
 
 

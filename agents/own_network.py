@@ -1,4 +1,4 @@
-"""Fits a user's torch module between an agent's features and its heads."""
+"""Loads a user's torch module as the encoder between an agent's features and its heads."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import load_object
 
 
-class _Unpacking(torch.nn.Module):
-    """Gives a module the tree of tensors that one flat vector was made from."""
+class _UnflattenObservation(torch.nn.Module):
+    """Splits a flat vector into the observation's tree of tensors, and calls a module on that."""
 
     def __init__(self, module: Any, space: Any, shapes: Sequence[tuple[int, ...]]) -> None:
         super().__init__()
@@ -30,13 +30,16 @@ class _Unpacking(torch.nn.Module):
         return self.module(unflatten(self._space, leaves))
 
 
-def own_module(
+def load_user_module(
     name: str,
     kwargs: Mapping[str, Any],
     description: Description,
     shapes: Sequence[tuple[int, ...]],
 ) -> Module:
-    """`shapes` are those of one frame's leaves, once categories are one-hot."""
+    """Import the module called `name`, and try it on a batch to find its output's width.
+
+    `shapes` are those of one frame's leaves, once categories are one-hot.
+    """
     make = load_object(name)
     frame = description.observation_space
     stack = description.stack
@@ -45,8 +48,10 @@ def own_module(
     def build(seed: int) -> torch.nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            # Never in training mode: dropout or batch statistics would set the ranks apart.
-            return _Unpacking(make(description.stacked_space, **kwargs), frame, shapes).eval()
+            # Always in evaluation mode: dropout or batch statistics would make the ranks differ.
+            return _UnflattenObservation(
+                make(description.stacked_space, **kwargs), frame, shapes
+            ).eval()
 
     try:
         module = build(0)

@@ -2,8 +2,8 @@
 
 When acting runs ahead of learning, the policy that acted is older than the one that an update
 starts from. The ratio is then clipped around the latter, and an importance weight makes up the
-difference (Hilton et al., 2022). With no lag that weight is 1, but for any shift in the
-observation normaliser, which takes a round in before it is learned from.
+difference (Hilton et al., 2022). With no lag that weight is 1, unless observations are
+normalised: a round updates the normaliser before the policy learns from it.
 """
 
 import math
@@ -49,7 +49,7 @@ def ppo_loss(
     clip: float,
     config: ActorCriticConfig,
 ) -> Loss:
-    """The clipped surrogate objective. Arrays are [N]."""
+    """Return the loss of the clipped surrogate objective. Arrays are [N]."""
     n = len(log_prob)
     log_ratio = log_prob - old_log_prob
     ratio = np.exp(log_ratio)
@@ -77,16 +77,17 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        seen = self.prepare(rollouts)
+        evaluated = self.prepare(rollouts)
         clip = config.scheduled(config.clip, config.clip_schedule, steps)
-        advantage = gae(**seen.transitions, gamma=config.gamma, lam=config.gae_lambda)
+        advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
         metrics = self.fit(
-            seen,
+            evaluated,
             steps,
             partial(ppo_loss, clip=clip, config=config),
             max_kl=1.5 * (config.target_kl or math.inf),
-            old_log_prob=seen.log_prob,
-            advantage=importance_weight(seen.log_ratio) * self.standardized(advantage, seen.groups),
-            target=seen.value + advantage,
+            old_log_prob=evaluated.log_prob,
+            advantage=importance_weight(evaluated.log_ratio)
+            * self.normalize_advantage(advantage, evaluated.groups),
+            target=evaluated.value + advantage,
         )
         return metrics | {"train/clip_range": clip}

@@ -5,42 +5,53 @@ import numpy as np
 from rollcast.accel.backend import SumTree
 from rollcast.agents.interface import NamedArrays
 
-_FLOOR = 1e-3
+_MIN_ERROR = 1e-3
 """Added to every error, so that no step is left with no chance of being drawn."""
 
 
 class Priorities:
+    """The priority of each replay slot, kept in a sum tree."""
+
     def __init__(self, tree: SumTree, alpha: float) -> None:
         self._tree = tree
         self._alpha = alpha
-        self._largest = 1.0
+        self._max_priority = 1.0
 
     def insert(self, slots: np.ndarray, emptied: np.ndarray, errors: np.ndarray | None) -> None:
-        """With no `errors` to go by, new steps get the largest priority yet."""
+        """Set new steps' priorities from `errors`, or to the largest so far. Zero `emptied`."""
         if errors is None:
-            self._tree.set(slots.ravel(), np.full(slots.size, self._largest))
+            self._tree.set(slots.ravel(), np.full(slots.size, self._max_priority))
         else:
             self.update(slots.ravel(), errors.ravel())
         self._tree.set(emptied, np.zeros(len(emptied)))
 
     def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
         # An error that is not finite stops the run when it reaches a gradient, not here.
-        priorities = (np.nan_to_num(np.abs(errors)).astype(np.float64) + _FLOOR) ** self._alpha
-        self._largest = max(self._largest, float(priorities.max()))
+        priorities = (np.nan_to_num(np.abs(errors)).astype(np.float64) + _MIN_ERROR) ** self._alpha
+        self._max_priority = max(self._max_priority, float(priorities.max()))
         self._tree.set(slots, priorities)
 
     def export(self, slots: np.ndarray) -> NamedArrays:
-        return {"priority": self._tree.get(slots), "largest_priority": np.array([self._largest])}
+        return {
+            "priority": self._tree.get(slots),
+            "largest_priority": np.array([self._max_priority]),
+        }
 
     def restore(self, slots: np.ndarray, saved: NamedArrays) -> None:
-        """Steps that were saved without priorities all start alike."""
+        """Load what `export` returned. Steps that were saved without priorities all get 1."""
         self._tree.set(slots, saved.get("priority", np.ones(len(slots))))
-        self._largest = max(self._largest, *saved.get("largest_priority", np.ones(1)).tolist())
+        self._max_priority = max(
+            self._max_priority, *saved.get("largest_priority", np.ones(1)).tolist()
+        )
 
-    def draw(
+    def sample(
         self, size: int, rng: np.random.Generator, beta: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Draw a slot from each equal part of the total. Weights are scaled to a largest of 1."""
+        """Return slots and their importance weights, of which the largest is 1.
+
+        Sampling is stratified: one slot comes from each of `size` equal parts of the total
+        priority.
+        """
         slots = self._tree.find((np.arange(size) + rng.random(size)) * (self._tree.total / size))
         priorities = self._tree.get(slots)
         return slots, ((priorities.min() / priorities) ** beta).astype(np.float32)

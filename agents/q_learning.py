@@ -1,4 +1,4 @@
-"""What DQN and Ape-X share: a network of action values, how it acts, and how it learns."""
+"""What DQN and Ape-X share: the Q-network, the epsilon-greedy policy and the learner."""
 
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from rollcast.agents.distributions import Categorical, masked
 from rollcast.agents.interface import Context, NamedArrays, Policy, Rank
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
 from rollcast.agents.replay import Batch
-from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, shared_start
+from rollcast.agents.synced_optimizer import SyncedOptimizer, pull_arrays, synced_initial_parameters
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -31,14 +31,18 @@ class QConfig(OffPolicyConfig):
 
 
 def action_values(outputs: Arrays) -> np.ndarray:
-    """A dueling network (Wang et al., 2016) gives advantages, and then the state's value."""
+    """Return Q-values from a network's outputs.
+
+    A dueling network (Wang et al., 2016) has two: the advantages, and then the state's value.
+    """
     if len(outputs) == 1:
         return outputs[0]
     advantage, value = outputs
     return value + advantage - advantage.mean(axis=1, keepdims=True)
 
 
-def d_outputs(d_values: np.ndarray, dueling: bool) -> Arrays:
+def action_values_backward(d_values: np.ndarray, dueling: bool) -> Arrays:
+    """Turn the gradient for `action_values`' result into gradients for the network's outputs."""
     if not dueling:
         return [d_values]
     total = d_values.sum(axis=1, keepdims=True)
@@ -52,10 +56,10 @@ def dqn_loss(
     n = len(action)
     taken = (np.arange(len(action)), action)
     error = values[taken] - target
-    slope = np.minimum(np.maximum(error, -delta), delta)
+    clipped_error = np.minimum(np.maximum(error, -delta), delta)
     d_values = np.zeros_like(values)
-    d_values[taken] = weight * slope / n
-    return float(weight @ (slope * (error - slope / 2))) / n, d_values, error
+    d_values[taken] = weight * clipped_error / n
+    return float(weight @ (clipped_error * (error - clipped_error / 2))) / n, d_values, error
 
 
 C = TypeVar("C", bound=QConfig)
@@ -65,9 +69,10 @@ class QAgent(OffPolicyAgent[C]):
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         self.choices = Categorical(description.action_space)
-        value = (self.head(1, 0.1, self.small_tower),) if config.dueling else ()
+        value = (self.head(1, 0.1, self.default_hidden),) if config.dueling else ()
         heads = self.action_head(self.choices.units, 0.1), *value
-        self.network = self.acting_network = Network(self.features.encoders, heads)
+        self.network = Network(self.features.encoders, heads)
+        self.acting_network = self.network
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:
@@ -92,9 +97,9 @@ class EpsilonGreedy(Policy):
         values = self.values(observation)
         action = values.argmax(axis=1)
         if rng := context.rng:
-            anything = masked(rng.random(values.shape), self.agent.features.mask(observation))
+            random_scores = masked(rng.random(values.shape), self.agent.features.mask(observation))
             explore = rng.random(len(action)) < self.epsilon(context)
-            action = np.where(explore, anything.argmax(axis=1), action)
+            action = np.where(explore, random_scores.argmax(axis=1), action)
         return (self.agent.choices.to_action(action),), {"action": action}
 
 
@@ -103,28 +108,30 @@ class QLearner(ReplayLearner):
 
     def __init__(self, agent: QAgent, rank: Rank) -> None:
         super().__init__(agent, rank)
-        self._parameters = shared_start(rank, agent.network)
-        self._frozen = self._parameters.copy()
+        self._parameters = synced_initial_parameters(rank, agent.network)
+        self._target_parameters = self._parameters.copy()
         self._online = rank.backend.model(agent.network, self._parameters)
-        self._target = rank.backend.model(agent.network, self._frozen)
-        self._descent = SyncedOptimizer(rank, agent.config, self._parameters)
+        self._target = rank.backend.model(agent.network, self._target_parameters)
+        self._optimizer = SyncedOptimizer(rank, agent.config, self._parameters)
 
     @property
     def updates(self) -> int:
-        return self._descent.count
+        return self._optimizer.count
 
     def epsilon(self) -> float:
-        """The least that any environment explores."""
+        """Return the lowest epsilon that any environment may use. It is 1 during the warm-up."""
         return float(self.warming_up)
 
     def targets(self, batch: Batch) -> np.ndarray:
+        """Return the [N] TD targets, which never bootstrap from a forbidden action."""
         features = self.agent.features
-        after = features(batch.next_observation)
+        next_inputs = features(batch.next_observation)
         mask = features.mask(batch.next_observation)
-        values = chooser = action_values(self._target.infer(after))
+        values = action_values(self._target.infer(next_inputs))
+        selection_values = values
         if self.agent.config.double:
-            chooser = action_values(self._online.infer(after))
-        best = masked(chooser, mask).argmax(axis=1)
+            selection_values = action_values(self._online.infer(next_inputs))
+        best = masked(selection_values, mask).argmax(axis=1)
         return batch.reward + batch.discount * values[np.arange(len(best)), best]
 
     def learn(
@@ -140,9 +147,10 @@ class QLearner(ReplayLearner):
             weight=weight,
             delta=config.huber_delta,
         )
-        self._descent.step(self._online.backward(tape, d_outputs(d_values, config.dueling))[0], lr)
-        if self._descent.count % config.target_every == 0:
-            self.rank.backend.blend(self._frozen, self._parameters, 1)
+        gradient, _ = self._online.backward(tape, action_values_backward(d_values, config.dueling))
+        self._optimizer.step(gradient, lr)
+        if self._optimizer.count % config.target_every == 0:
+            self.rank.backend.soft_update(self._target_parameters, self._parameters, 1)
         return {"train/loss": loss}, error
 
     def weights(self) -> NamedArrays:
@@ -150,6 +158,6 @@ class QLearner(ReplayLearner):
         return {"parameters": self._parameters.copy(), "epsilon": np.array([self.epsilon()])}
 
     def state(self) -> NamedArrays:
-        optimizer = prefixed("optimizer", self._descent.state)
-        state = {"parameters": self._parameters, "target": self._frozen, **optimizer}
-        return pulled(self.rank.backend, state)
+        optimizer = prefixed("optimizer", self._optimizer.state)
+        state = {"parameters": self._parameters, "target": self._target_parameters, **optimizer}
+        return pull_arrays(self.rank.backend, state)

@@ -23,7 +23,8 @@ def built_in_agents() -> dict[str, type[Agent]]:
 
 def find_agent(name: str) -> type[Agent]:
     if ":" in name:
-        if not _is_agent(agent := load_object(name)):
+        agent = load_object(name)
+        if not _is_agent(agent):
             raise RollcastError(
                 f"{name} is no agent. Subclass rollcast.agents.Agent, with a Config."
             )
@@ -37,18 +38,19 @@ def find_agent(name: str) -> type[Agent]:
 
 
 def make_agent(settings: dict[str, Any], description: Description) -> Agent:
-    kind = find_agent(settings["name"])
+    """Build the agent that `settings` name. Raise if it cannot act in the action space."""
+    agent_class = find_agent(settings["name"])
     space = description.action_space
-    if not kind.handles(space):
-        able = [name for name, other in built_in_agents().items() if other.handles(space)]
-        fix = f"These agents can: {', '.join(able)}. Choose one with agent=NAME."
-        if not able:
+    if not agent_class.handles(space):
+        suitable = [name for name, other in built_in_agents().items() if other.handles(space)]
+        fix = f"These agents can: {', '.join(suitable)}. Choose one with agent=NAME."
+        if not suitable:
             fix = (
                 "It is not supported by any agent. Convert it to Discrete, MultiDiscrete, "
                 "MultiBinary or a Box of floats, with a wrapper."
             )
         raise RollcastError(f"{settings['name']} cannot act in {brief(space)}. {fix}")
-    return kind(kind.Config(**settings), description)
+    return agent_class(agent_class.Config(**settings), description)
 
 
 def modules_named(settings: dict[str, Any]) -> dict[str, str]:
@@ -58,16 +60,20 @@ def modules_named(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def with_trusted_code(settings: dict[str, Any], trusted: Sequence[str]) -> dict[str, Any]:
-    """Point a peer's settings at trusted modules. A file may be in another folder here."""
+    """Replace the modules named in a rank's settings with the trusted ones, or raise.
+
+    A file also matches by its name alone, because it may be in another folder on this machine.
+    """
     by_name = {Path(module).name: module for module in trusted} | {m: m for m in trusted}
     settings = dict(settings)
     for key, module in modules_named(settings).items():
-        if not (ours := by_name.get(module) or by_name.get(Path(module).name)):
+        local_module = by_name.get(module) or by_name.get(Path(module).name)
+        if not local_module:
             raise RollcastError(
                 f"The run uses {settings[key]!r:.200}, and an actor imports nothing unasked. If "
                 f"you trust it, pass --import {shlex.quote(module):.200}"
             )
-        settings[key] = ours + settings[key].removeprefix(module)
+        settings[key] = local_module + settings[key].removeprefix(module)
     return settings
 
 
@@ -77,5 +83,7 @@ def _is_agent(value: Any) -> bool:
 
 def _agent_in(name: str) -> type[Agent] | None:
     module = importlib.import_module(f"rollcast.agents.{name}")
-    own = (x for x in vars(module).values() if _is_agent(x) and x.__module__ == module.__name__)
-    return next(own, None)
+    defined_here = (
+        x for x in vars(module).values() if _is_agent(x) and x.__module__ == module.__name__
+    )
+    return next(defined_here, None)

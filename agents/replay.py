@@ -17,16 +17,18 @@ from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
 
 SLOT_OVERHEAD_BYTES = 10
-"""Age, reward and two flags."""
+"""The bytes in a slot besides its frame and action: the age, the reward and two flags."""
 
 
 class Batch(NamedTuple):
+    """N transitions, each of up to n steps."""
+
     observation: Leaves
     action: np.ndarray
     reward: np.ndarray
     """The discounted sum over up to n steps."""
     discount: np.ndarray
-    """On the value of `next_observation`. It is 0 if the episode terminated."""
+    """The factor on the value of `next_observation`. It is 0 if the episode terminated."""
     next_observation: Leaves
 
     def split(self, size: int) -> Iterator["Batch"]:
@@ -38,7 +40,7 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A slot's number is `row * envs + env`."""
+    """A ring of `rows` slots for each environment. A slot's number is `row * envs + env`."""
 
     def __init__(self, rows: int, envs: int, stack: int) -> None:
         self._rows = rows
@@ -49,21 +51,21 @@ class Replay:
         self._age = np.zeros((rows, envs), np.int32)
         self._reward = np.zeros((rows, envs), np.float32)
         self._terminated = np.zeros((rows, envs), bool)
-        self._acted = np.zeros((rows, envs), bool)
-        self._newest = np.zeros(envs, np.int64)  # never wrapped
+        self._has_action = np.zeros((rows, envs), bool)
+        self._newest = np.zeros(envs, np.int64)  # a row count that does not wrap round
 
     @staticmethod
-    def fewest_rows(unroll: int, stack: int) -> int:
-        """Enough for one rollout of the shortest episodes, and for its first stack."""
+    def min_rows(unroll: int, stack: int) -> int:
+        """Return the rows that hold one rollout of one-step episodes, and its first frame stack."""
         return 2 * (unroll + stack)
 
     def insert(self, rollout: Rollout, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the [T, B] slots that its steps went to, and other slots that now hold none."""
+        """Store a rollout. Return its steps' [T, B] slots, and the slots that now hold no step."""
         action = rollout.recorded["action"]
         ended = rollout.ended
         if not self._frames:
-            self._frames = tuple(self._like(leaf) for leaf in rollout.frames)
-            self._action = self._like(action)
+            self._frames = tuple(self._new_ring(leaf) for leaf in rollout.frames)
+            self._action = self._new_ring(action)
         # After a fault the newest slot stays, as the last observation of the episode that was cut.
         newest = self._newest[columns]
         cut = (rollout.age[0] == 0) & (self._age[newest % self._rows, columns] > 0)
@@ -84,35 +86,38 @@ class Replay:
         self._action[steps] = action
         self._reward[steps] = rollout.reward
         self._terminated[steps] = rollout.terminated
-        self._acted[steps] = True
+        self._has_action[steps] = True
 
-        # The oldest steps go too, where their stacks reach back to what was just written over.
+        # Drop the oldest steps too, if their stacks include frames that were just overwritten.
         ahead = (rows[-1] + np.arange(self._stack)[:, None]) % self._rows, columns
-        self._acted[finals] = self._acted[ahead] = False
+        self._has_action[finals] = False
+        self._has_action[ahead] = False
         emptied = np.concatenate([self._slots(*finals), self._slots(*ahead).ravel()])
         return self._slots(*steps), emptied
 
-    def draw(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Return slots drawn evenly from those that hold a step."""
+    def sample(self, size: int, rng: np.random.Generator) -> np.ndarray:
+        """Return slots sampled uniformly from those that hold a step."""
         used = min(self._rows, int(self._newest.max())) * self._envs
         slots = np.empty(0, np.int64)
         while len(slots) < size:
-            tries = rng.integers(used, size=2 * size)
-            slots = np.concatenate([slots, tries[self._acted.take(tries)]])
+            candidates = rng.integers(used, size=2 * size)
+            slots = np.concatenate([slots, candidates[self._has_action.take(candidates)]])
         return slots[:size]
 
     def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
+        """Return the n-step transitions that start at these slots."""
         row, env = np.divmod(slots, self._envs)
         reward = self._reward.take(slots)
         discount = np.full(len(slots), gamma, np.float32)
         last = row
         if n_step > 1:
             ahead = (row + np.arange(1, n_step)[:, None]) % self._rows * self._envs + env
-            going = np.logical_and.accumulate(self._acted.take(ahead))
+            same_episode = np.logical_and.accumulate(self._has_action.take(ahead))
             powers = np.float32(gamma) ** np.arange(1, n_step + 1, dtype=np.float32)
-            reward += powers[:-1] @ np.where(going, self._reward.take(ahead), 0)
-            discount = powers[more := going.sum(axis=0)]
-            last = (row + more) % self._rows
+            reward += powers[:-1] @ np.where(same_episode, self._reward.take(ahead), 0)
+            extra_steps = same_episode.sum(axis=0)
+            discount = powers[extra_steps]
+            last = (row + extra_steps) % self._rows
         discount[self._terminated[last, env]] = 0
         after = self._observation((last + 1) % self._rows, env)
         return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)
@@ -126,24 +131,30 @@ class Replay:
         return rings | {"position": np.array([self._newest[column], self._rows])}
 
     def restore(self, column: int, saved: NamedArrays) -> None:
+        """Load what `export` returned. Raise ValueError if it does not fit."""
         newest, rows = saved["position"].tolist()
         if rows != self._rows and newest + self._stack >= min(rows, self._rows):
             raise ValueError(f"it has {rows:,} slots an environment, not {self._rows:,}")
         if not self._frames:
             leaves = (saved[f"frames.{leaf}"] for leaf in range(len(under("frames", saved))))
-            self._frames = tuple(self._like(leaf[None]) for leaf in leaves)
-            self._action = self._like(saved["action"][None])
+            self._frames = tuple(self._new_ring(leaf[None]) for leaf in leaves)
+            self._action = self._new_ring(saved["action"][None])
         for name, ring in self._rings().items():
             ring[: len(saved[name]), column] = saved[name]
         self._newest[column] = newest
 
-    def steps_of(self, column: int) -> np.ndarray:
+    def filled_slots(self, column: int) -> np.ndarray:
         """Return an environment's slots that hold a step."""
-        return self._slots(np.flatnonzero(self._acted[:, column]), np.array(column))
+        return self._slots(np.flatnonzero(self._has_action[:, column]), np.array(column))
 
     def _rings(self) -> NamedArrays:
-        names = "action", "age", "reward", "terminated", "acted"
-        return numbered("frames", self._frames) | {n: getattr(self, f"_{n}") for n in names}
+        return numbered("frames", self._frames) | {
+            "action": self._action,
+            "age": self._age,
+            "reward": self._reward,
+            "terminated": self._terminated,
+            "acted": self._has_action,
+        }
 
     def _observation(self, row: np.ndarray, env: np.ndarray) -> Leaves:
         age = self._age[row, env]
@@ -152,5 +163,5 @@ class Replay:
     def _slots(self, row: np.ndarray, env: np.ndarray) -> np.ndarray:
         return row * self._envs + env
 
-    def _like(self, array: np.ndarray) -> np.ndarray:
+    def _new_ring(self, array: np.ndarray) -> np.ndarray:
         return np.zeros((self._rows, self._envs, *array.shape[2:]), array.dtype)

@@ -1,4 +1,4 @@
-"""Returns and advantages. Arrays are [T, B] unless said, and nothing crosses an episode's end."""
+"""Returns and advantages. Arrays are [T, B] by default, and no sum crosses an episode's end."""
 
 import numpy as np
 
@@ -27,9 +27,8 @@ def gae(
     after a truncation and not after a termination, and the sum stops at either.
     """
     td_error = reward - value + np.where(terminated, 0, gamma * next_value)
-    return discounted_sums(
-        td_error, np.where(terminated | truncated, 0, gamma * lam).astype(td_error.dtype)
-    )
+    decay = np.where(terminated | truncated, 0, gamma * lam).astype(td_error.dtype)
+    return discounted_sums(td_error, decay)
 
 
 def n_step_returns(
@@ -41,7 +40,7 @@ def n_step_returns(
     gamma: float,
     n: int,
 ) -> np.ndarray:
-    """Return n rewards and then a value, or fewer where the episode or the rollout ends first."""
+    """Return n-step bootstrapped returns, with fewer steps where an episode or the rollout ends."""
     one_step = reward + np.where(terminated, 0, gamma * next_value)
     returns = one_step.copy()
     ended = (terminated | truncated)[:-1]
@@ -51,7 +50,10 @@ def n_step_returns(
 
 
 def importance_weight(log_ratio: np.ndarray) -> np.ndarray:
-    """Corrects for a policy that has moved since it acted. The cap is e, against lone outliers."""
+    """Return the current policy's probability over the behaviour policy's, capped at e.
+
+    The cap keeps a single outlier from dominating a batch.
+    """
     return np.exp(np.minimum(log_ratio, 1))
 
 
@@ -61,7 +63,8 @@ def running_returns(
     """Return the discounted sum of each episode's rewards so far, going on from `before` ([B])."""
     returns = np.empty(reward.shape)
     for t, decay in enumerate(np.where(first, 0, gamma)):
-        before = returns[t] = reward[t] + decay * before
+        before = reward[t] + decay * before
+        returns[t] = before
     return returns
 
 

@@ -1,4 +1,4 @@
-"""T steps of B environments, with raw observations and each frame stored once."""
+"""The rollout that actors send to learners."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ STEP_ARRAYS = "age", "reward", "terminated", "truncated"
 
 @dataclass(frozen=True)
 class Rollout:
+    """T steps of one group's B environments, with raw observations and each frame stored once."""
+
     group: int
     version: int
     """The policy version that chose its actions."""
@@ -24,7 +26,7 @@ class Rollout:
     terminated: np.ndarray
     truncated: np.ndarray
     final_frames: Leaves
-    """[E, ...], what each ending step produced, in the order of `np.nonzero(ended)`."""
+    """[E, ...], the last frame of each episode that ended, in the order of `np.nonzero(ended)`."""
     recorded: dict[str, np.ndarray]
     """[T, B, ...], whatever the policy chose to record."""
 
@@ -33,12 +35,18 @@ class Rollout:
         return self.terminated | self.truncated
 
     def observations(self) -> Leaves:
-        """Return the [(T + 1) * B, stack, ...] observations, time first. The last B are unacted."""
+        """Return the [(T + 1) * B, stack, ...] observations, time first.
+
+        The last B follow the last step, so no action was taken on them.
+        """
         step, env = np.indices(self.age.shape).reshape(2, -1)
         return self._stacks(step, env)
 
     def final_observations(self, wanted: np.ndarray) -> Leaves:
-        """Return what the steps in the mask `wanted`, all of which ended, produced."""
+        """Return the last observations of the episodes that end at the steps flagged in `wanted`.
+
+        `wanted` is [T, B], and may flag only steps that ended an episode.
+        """
         stacks = self._stacks(*np.nonzero(wanted))
         rows = wanted[self.ended]
         pairs = zip(stacks, self.final_frames, strict=True)
@@ -50,7 +58,7 @@ class Rollout:
         return tuple(stack_frames(leaf, step + depth - 1, env, age, depth) for leaf in self.frames)
 
 
-def flat(array: np.ndarray) -> np.ndarray:
+def merge_time_and_envs(array: np.ndarray) -> np.ndarray:
     """Return [T, B, ...] as [T * B, ...]."""
     return array.reshape(-1, *array.shape[2:])
 

@@ -20,36 +20,40 @@ class SACConfig(ContinuousConfig):
     lr: PositiveFloat = 3e-4
     noise_std: NonNegativeFloat = 0.0
     temperature: PositiveFloat = 1.0
-    """Where it starts."""
+    """The initial weight of the entropy bonus."""
     learn_temperature: bool = True
     target_entropy: float | None = None
-    """None is minus the number of action dimensions."""
+    """The entropy that the temperature aims for. None means minus the action's size."""
 
 
-class Squashed(NamedTuple):
+class SquashedSample(NamedTuple):
     action: np.ndarray
     log_prob: np.ndarray
     backward: Callable[[Any, float], np.ndarray]
-    """From a loss's gradients for `action` and each `log_prob`, to that for the outputs."""
+    """Takes a loss's gradients for `action` and each `log_prob`, and gives that for the outputs."""
 
 
-def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> Squashed:
+def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> SquashedSample:
     """Draw tanh(mean + std * noise). `outputs` are means, then log standard deviations."""
     mean = outputs[:, : outputs.shape[1] // 2]
-    raw = outputs[:, outputs.shape[1] // 2 :]
-    log_std = raw.clip(*_LOG_STD_RANGE)
+    raw_log_std = outputs[:, outputs.shape[1] // 2 :]
+    log_std = raw_log_std.clip(*_LOG_STD_RANGE)
     noise = rng.standard_normal(mean.shape, np.float32)
     offset = np.exp(log_std) * noise
     action = np.tanh(mean + offset)
-    size = np.abs(mean + offset)
-    log_slope = 2 * (math.log(2) - size - np.log1p(np.exp(-2 * size)))  # log(1 - tanh^2), safely
+    magnitude = np.abs(mean + offset)
+    log_slope = 2 * (
+        math.log(2) - magnitude - np.log1p(np.exp(-2 * magnitude))
+    )  # log(1 - tanh^2), safely
     log_prob = (-0.5 * noise * noise - log_std - LOG_SQRT_2PI - log_slope).sum(axis=1)
 
     def backward(d_action: np.ndarray, d_log_prob: float) -> np.ndarray:
         d_mean = d_action * (1 - action * action) + 2 * d_log_prob * action
-        return np.concatenate([d_mean, (d_mean * offset - d_log_prob) * (log_std == raw)], axis=1)
+        return np.concatenate(
+            [d_mean, (d_mean * offset - d_log_prob) * (log_std == raw_log_std)], axis=1
+        )
 
-    return Squashed(action, log_prob, backward)
+    return SquashedSample(action, log_prob, backward)
 
 
 def sac_actor_loss(
@@ -64,13 +68,13 @@ def sac_actor_loss(
 
 class SAC(ContinuousAgent[SACConfig]):
     Config = SACConfig
-    critics = 2
+    critic_count = 2
     outputs_per_action = 2
 
-    def choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return (
-            squashed_gaussian(outputs, rng).action if rng else np.tanh(outputs[:, : self.actions])
-        )
+    def select_action(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        if rng:
+            return squashed_gaussian(outputs, rng).action
+        return np.tanh(outputs[:, : self.action_size])
 
     def learner(self, rank: Rank) -> Learner:
         return _Learner(self, rank)
@@ -78,40 +82,40 @@ class SAC(ContinuousAgent[SACConfig]):
 
 class _Learner(ContinuousLearner):
     agent: SAC
-    spare = 1  # the logarithm of the temperature
+    extra_parameters = 1  # the logarithm of the temperature
 
     def __init__(self, agent: SAC, rank: Rank) -> None:
         super().__init__(agent, rank)
         self.parameters[-1] = math.log(agent.config.temperature)
         rank.backend.push(self.parameters)
-        self.descents["temperature"] = SyncedOptimizer(rank, agent.config, self.parameters[-1:])
+        self.optimizers["temperature"] = SyncedOptimizer(rank, agent.config, self.parameters[-1:])
 
     @property
     def temperature(self) -> float:
         self.rank.backend.pull(self.parameters[-1:])
         return math.exp(self.parameters[-1])
 
-    def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
-        drawn = squashed_gaussian(self.actor.infer(after)[0], rng)
-        return self.lowest_target(after, drawn.action) - self.temperature * drawn.log_prob
+    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
+        sampled = squashed_gaussian(self.actor.infer(next_inputs)[0], rng)
+        return self.min_target_q(next_inputs, sampled.action) - self.temperature * sampled.log_prob
 
-    def improve_actor(
-        self, inputs: Arrays, lr: float, rng: np.random.Generator
-    ) -> dict[str, float]:
+    def update_actor(self, inputs: Arrays, lr: float, rng: np.random.Generator) -> dict[str, float]:
         config = self.agent.config
         temperature = self.temperature
         (outputs,), actor_tape = self.actor.forward(inputs)
-        drawn = squashed_gaussian(outputs, rng)
-        values, critic_tape = self.critic.forward([*inputs, drawn.action])
-        loss, d_values, d_log_prob = sac_actor_loss(values, drawn.log_prob, temperature)
+        sampled = squashed_gaussian(outputs, rng)
+        values, critic_tape = self.critic.forward([*inputs, sampled.action])
+        loss, d_values, d_log_prob = sac_actor_loss(values, sampled.log_prob, temperature)
         d_action = self.critic.backward(critic_tape, d_values, to_inputs=True)[1][-1]
-        gradient, _ = self.actor.backward(actor_tape, [drawn.backward(d_action, d_log_prob)])
-        self.descents["actor"].step(gradient, lr)
+        gradient, _ = self.actor.backward(actor_tape, [sampled.backward(d_action, d_log_prob)])
+        self.optimizers["actor"].step(gradient, lr)
 
-        entropy = -float(drawn.log_prob.mean())
+        entropy = -float(sampled.log_prob.mean())
         if config.learn_temperature:
-            wanted = -self.agent.actions if config.target_entropy is None else config.target_entropy
-            self.descents["temperature"].step(np.array([entropy - wanted], np.float32), lr)
+            target = config.target_entropy
+            if target is None:
+                target = -self.agent.action_size
+            self.optimizers["temperature"].step(np.array([entropy - target], np.float32), lr)
         return {
             "train/actor_loss": loss,
             "train/ent_coef": temperature,

@@ -1,4 +1,4 @@
-"""Agents that sample from a distribution: their network's first head, and how actors run it."""
+"""What PPO, A2C, IMPALA and REINFORCE share: a policy that samples from a distribution."""
 
 import math
 from dataclasses import replace
@@ -14,7 +14,12 @@ from rollcast.agents.distributions import Distribution, distribution_for, masked
 from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
 from rollcast.agents.normalizers import Centerer, Moments, Standardizer
-from rollcast.agents.synced_optimizer import SyncedOptimizer, pulled, restore_on, shared_start
+from rollcast.agents.synced_optimizer import (
+    SyncedOptimizer,
+    pull_arrays,
+    restore_arrays,
+    synced_initial_parameters,
+)
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
@@ -24,15 +29,17 @@ class StochasticConfig(NeuralConfig):
     entropy_coef: NonNegativeFloat = 0.0
     normalize_observations: bool = False
     center_images: bool = False
-    """Whether to take the mean image away, or a still background drowns what moves on it."""
+    """Whether to subtract the mean image, so that a static background does not hide what moves."""
 
 
 C = TypeVar("C", bound=StochasticConfig)
 
 
 class StochasticAgent(NeuralAgent[C]):
-    normalized: dict[str, int]
-    """Each input that has running statistics, by their name among the weights."""
+    """An agent whose network's first head gives the parameters of an action distribution."""
+
+    normalized_inputs: dict[str, int]
+    """The index of each normalised input, by the name of its statistics in the weights."""
 
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
@@ -42,12 +49,12 @@ class StochasticAgent(NeuralAgent[C]):
         constants = self.distribution.constants
         heads = self.action_head(units, 0.01, constants), *self.other_heads()
         encoders = list(self.features.encoders)
-        self.normalized = {}
+        self.normalized_inputs = {}
         if config.normalize_observations and self.features.vector_size:
-            self.normalized["observation_moments"] = 0
+            self.normalized_inputs["observation_moments"] = 0
         for index in self.features.byte_images if config.center_images else ():
             encoders[index] = replace(encoders[index], scale=encoders[index].scale * Centerer.GAIN)
-            self.normalized[f"image_moments.{index}"] = index
+            self.normalized_inputs[f"image_moments.{index}"] = index
         self.network = Network(tuple(encoders), heads, self.core())
         self.acting_network = self.network.first_head()
 
@@ -62,9 +69,10 @@ class StochasticAgent(NeuralAgent[C]):
         return None
 
     def normalizers(self, tables: NamedArrays) -> dict[int, Centerer | Standardizer]:
+        """Return the normaliser for each normalised input's index, given their statistics."""
         return {
             index: (Centerer if self.network.encoders[index].convs else Standardizer)(tables[name])
-            for name, index in self.normalized.items()
+            for name, index in self.normalized_inputs.items()
         }
 
     def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
@@ -85,26 +93,31 @@ class _Policy(Policy):
         for index, normalize in self._normalizers.items():
             inputs[index] = normalize(inputs[index])
         if self._core:
-            blank = np.zeros((len(context.age), self._core.state_size), np.float32)
-            state = recorded["state"] = context.memory.get("state", blank)
+            zeros = np.zeros((len(context.age), self._core.state_size), np.float32)
+            state = context.memory.get("state", zeros)
+            recorded["state"] = state
             params, context.memory["state"] = self._model.infer([*inputs, state, context.age == 0])
         else:
             (params,) = self._model.infer(inputs)
-        params = recorded["params"] = masked(params, self._features.mask(observation))
-        sample = recorded["sample"] = self._distribution.sample(params, context.rng)
+        params = masked(params, self._features.mask(observation))
+        sample = self._distribution.sample(params, context.rng)
+        recorded["params"] = params
+        recorded["sample"] = sample
         return (self._distribution.to_action(sample),), recorded
 
 
 class StochasticLearner(Learner):
+    """A base class that holds the model, its optimiser and the observations' statistics."""
+
     def __init__(self, agent: StochasticAgent, rank: Rank) -> None:
         self.agent = agent
         self.rank = rank
-        self.parameters = shared_start(rank, agent.network)
+        self.parameters = synced_initial_parameters(rank, agent.network)
         self.model = rank.backend.model(agent.network, self.parameters)
-        self.descent = SyncedOptimizer(rank, agent.config, self.parameters)
+        self.optimizer = SyncedOptimizer(rank, agent.config, self.parameters)
         self._moments = {
             name: Moments(math.prod(agent.network.encoders[index].shape))
-            for name, index in agent.normalized.items()
+            for name, index in agent.normalized_inputs.items()
         }
         self._tables = {name: moments.table for name, moments in self._moments.items()}
 
@@ -113,15 +126,16 @@ class StochasticLearner(Learner):
         return config.scheduled(config.lr, config.lr_schedule, steps)
 
     def inputs(self, observation: Leaves) -> list[np.ndarray]:
+        """Return the network's inputs, normalised by the current statistics."""
         inputs = self.agent.features(observation)
         for index, normalize in self.agent.normalizers(self._tables).items():
             inputs[index] = normalize(inputs[index])
         return inputs
 
-    def follow(self, observation: Leaves, shape: tuple[int, ...], groups: int) -> None:
-        """Add a round of `shape` (T, B) to the normaliser, given its observations, time first."""
+    def update_normalizers(self, observation: Leaves, shape: tuple[int, ...], groups: int) -> None:
+        """Add a round's observations, time first, to the statistics. `shape` is (T, B)."""
         inputs = self.agent.features(observation) if self._moments else []
-        for name, index in self.agent.normalized.items():
+        for name, index in self.agent.normalized_inputs.items():
             samples = inputs[index][: shape[0] * shape[1]].reshape(*shape, -1)
             if inputs[index].ndim > 2:  # successive images are much alike, and large
                 samples = samples[:1]
@@ -130,7 +144,7 @@ class StochasticLearner(Learner):
     def common_metrics(self, steps: int, samples: int) -> dict[str, float]:
         metrics = {
             "train/learning_rate": self.learning_rate(steps),
-            "train/n_updates": self.descent.count,
+            "train/n_updates": self.optimizer.count,
             "train/samples": samples,
         }
         if self.agent.distribution.constants:
@@ -141,13 +155,14 @@ class StochasticLearner(Learner):
 
     def weights(self) -> NamedArrays:
         acting = {"parameters": self.parameters[: self.agent.acting_network.size], **self._tables}
-        return {name: array.copy() for name, array in pulled(self.rank.backend, acting).items()}
+        return {
+            name: array.copy() for name, array in pull_arrays(self.rank.backend, acting).items()
+        }
 
     def state(self) -> NamedArrays:
-        optimizer = prefixed("optimizer", self.descent.state)
-        return pulled(
-            self.rank.backend, {"parameters": self.parameters, **optimizer, **self._tables}
-        )
+        optimizer = prefixed("optimizer", self.optimizer.state)
+        state = {"parameters": self.parameters, **optimizer, **self._tables}
+        return pull_arrays(self.rank.backend, state)
 
     def restore(self, state: NamedArrays, steps: int) -> None:
-        restore_on(self.rank.backend, self.state(), state)
+        restore_arrays(self.rank.backend, self.state(), state)

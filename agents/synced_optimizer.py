@@ -14,32 +14,35 @@ from rollcast.runtime.seeding import stream
 
 
 class DivergedError(RollcastError):
-    """Raised on every rank at once, before anything bad has reached the weights."""
+    """A gradient was not finite. Every rank raises this at once, before the weights change."""
 
 
-def shared_start(rank: Rank, *networks: Network, spare: int = 0) -> np.ndarray:
-    """Return the flat buffer for these networks in turn, and then `spare` zeros."""
+def synced_initial_parameters(
+    rank: Rank, *networks: Network, extra_parameters: int = 0
+) -> np.ndarray:
+    """Return one flat buffer for these networks and then `extra_parameters` zeros, from rank 0."""
     rng = stream(rank.seed, "weights")
     parts = [initial_parameters(network, rng) for network in networks]
-    parameters = np.concatenate([*parts, np.zeros(spare, np.float32)])
+    parameters = np.concatenate([*parts, np.zeros(extra_parameters, np.float32)])
     rank.collective.broadcast(parameters)  # another machine's LAPACK may round differently
     return parameters
 
 
-def pulled(backend: Backend, arrays: NamedArrays) -> NamedArrays:
-    """Bring a learner's live arrays up to date with its device."""
+def pull_arrays(backend: Backend, arrays: NamedArrays) -> NamedArrays:
+    """Update a learner's arrays from its device, and return them."""
     backend.pull(*arrays.values())
     return arrays
 
 
-def restore_on(backend: Backend, live: NamedArrays, saved: NamedArrays) -> None:
+def restore_arrays(backend: Backend, live: NamedArrays, saved: NamedArrays) -> None:
+    """Copy saved arrays into a learner's own, and on to its device."""
     for name, array in live.items():
         array[...] = saved[name]
     backend.push(*live.values())
 
 
 class SyncedOptimizer:
-    """One optimiser on its slice of the flat buffer, with one all-reduce a step."""
+    """An optimiser for a slice of the flat buffer, which makes one all-reduce in each step."""
 
     def __init__(self, rank: Rank, config: NeuralConfig, parameters: np.ndarray) -> None:
         self._collective = rank.collective
@@ -54,7 +57,10 @@ class SyncedOptimizer:
     def step(
         self, gradient: np.ndarray, lr: float, kl: float = 0.0, max_kl: float = math.inf
     ) -> bool:
-        """Apply the ranks' mean gradient, unless their mean `kl` is too large. Say if it was."""
+        """Average the gradient across ranks, clip its norm and apply it.
+
+        Return False, without a step, if the ranks' mean `kl` is above `max_kl`.
+        """
         if self._collective.size > 1:
             buffer = np.append(gradient, np.float32(kl))
             self._collective.average(buffer)
@@ -74,6 +80,7 @@ class SyncedOptimizer:
 
 
 def mean_metrics(history: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Return each metric's mean over the entries that have it."""
     columns: dict[str, list[float]] = {}
     for metrics in history:
         for name, value in metrics.items():

@@ -1,4 +1,4 @@
-"""TD3 (Fujimoto et al., 2018): DDPG with twin critics, smoothed targets and a slower actor."""
+"""TD3 (Fujimoto et al., 2018): DDPG with twin critics, smoothed targets and a delayed actor."""
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
@@ -17,7 +17,7 @@ class TD3Config(ContinuousConfig):
 
 class TD3(ContinuousAgent[TD3Config]):
     Config = TD3Config
-    critics = 2
+    critic_count = 2
 
     def learner(self, rank: Rank) -> Learner:
         return _Learner(self, rank)
@@ -26,12 +26,12 @@ class TD3(ContinuousAgent[TD3Config]):
 class _Learner(DDPGLearner):
     agent: TD3
 
-    def next_value(self, after: Arrays, rng: np.random.Generator) -> np.ndarray:
+    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
         config = self.agent.config
-        action = np.tanh(self.target_actor.infer(after)[0])
+        action = np.tanh(self.target_actor.infer(next_inputs)[0])
         noise = config.target_noise * rng.standard_normal(action.shape, np.float32)
         noise = noise.clip(-config.target_noise_clip, config.target_noise_clip)
-        return self.lowest_target(after, (action + noise).clip(-1, 1))
+        return self.min_target_q(next_inputs, (action + noise).clip(-1, 1))
 
     def actor_is_due(self) -> bool:
-        return self.descents["critic"].count % self.agent.config.policy_delay == 0
+        return self.optimizers["critic"].count % self.agent.config.policy_delay == 0

@@ -36,7 +36,7 @@ JOBS = "inference", "training"
 Step = Callable[[np.ndarray], object]
 
 
-def ours(network: Network, device: str, job: str) -> Step:
+def rollcast_step(network: Network, device: str, job: str) -> Step:
     parameters = initial_parameters(network, np.random.default_rng(0))
     backend = load_backend(device, learns=job == "training")
     model = backend.model(network, parameters)
@@ -50,7 +50,7 @@ def ours(network: Network, device: str, job: str) -> Step:
     return train if job == "training" else lambda x: model.infer([x])
 
 
-def plain_torch(network: Network, device: str, job: str) -> Step:
+def torch_step(network: Network, device: str, job: str) -> Step:
     (encoder,) = network.encoders
     (head,) = network.heads
     layers = []
@@ -61,7 +61,8 @@ def plain_torch(network: Network, device: str, job: str) -> Step:
         channels = conv.channels
     layers.append(nn.Flatten())
     for layer in (*encoder.layers, *head.layers):
-        layers.append(nn.Linear(width, width := layer.units, layer.bias))
+        layers.append(nn.Linear(width, layer.units, layer.bias))
+        width = layer.units
         layers += {"tanh": [nn.Tanh()], "relu": [nn.ReLU()], "linear": []}[layer.activation]
     model = nn.Sequential(*layers).to(device)
     adam = torch.optim.Adam(model.parameters(), 1e-5, eps=1e-5)
@@ -72,33 +73,37 @@ def plain_torch(network: Network, device: str, job: str) -> Step:
 
     def train(x: np.ndarray) -> float:
         adam.zero_grad()
-        (loss := (forward(x) - 1).square().mean()).backward()
+        loss = (forward(x) - 1).square().mean()
+        loss.backward()
         adam.step()
         return loss.item()
 
     return train if job == "training" else torch.no_grad()(lambda x: forward(x).cpu().numpy())
 
 
-def contenders() -> Iterator[tuple[str, Callable[..., Step], str]]:
+def implementations() -> Iterator[tuple[str, Callable[..., Step], str]]:
+    """Yield a label, a maker of steps and a device, for each way to run a network here."""
     for family in ("cpu", "cuda", "opencl"):
         with suppress(DeviceError):
-            yield family, ours, (device := choose_device(family, heavy=False))
+            device = choose_device(family, heavy=False)
+            yield family, rollcast_step, device
             if family != "opencl":
-                yield f"plain torch, {family}", plain_torch, device
+                yield f"plain torch, {family}", torch_step, device
 
 
-def milliseconds(step: Step, network: Network, batch: int) -> float:
-    """Images are noise, so the CPU finds no windows that repeat."""
+def median_milliseconds(step: Step, network: Network, batch: int) -> float:
+    """Time one step. Images are noise, so the CPU backend finds no repeated windows to skip."""
     (encoder,) = network.encoders
     rng = np.random.default_rng(0)
     x = rng.integers(256, size=(batch, *encoder.shape), dtype=np.uint8)
     x = x if encoder.convs else x / np.float32(256)
-    step(x), step(x)
-    marks = [time.perf_counter()]
-    while len(marks) < 4 or marks[-1] - marks[0] < 0.3:
+    for _ in range(2):  # warm up
         step(x)
-        marks.append(time.perf_counter())
-    return 1000 * median(np.diff(marks))
+    timestamps = [time.perf_counter()]
+    while len(timestamps) < 4 or timestamps[-1] - timestamps[0] < 0.3:
+        step(x)
+        timestamps.append(time.perf_counter())
+    return 1000 * median(np.diff(timestamps))
 
 
 def main() -> None:
@@ -111,15 +116,15 @@ def main() -> None:
     table_row("---", "---", *["--:"] * len(BATCHES))
     for job, row in zip(JOBS, figure.subplots(len(JOBS), len(NETWORKS)), strict=True):
         for (name, network), axes in zip(NETWORKS.items(), row, strict=True):
-            for colour, (label, make, device) in enumerate(contenders()):
+            for colour, (label, make, device) in enumerate(implementations()):
                 with suppress(DeviceError):  # OpenCL does not train convolutions
                     step = make(network, device, job)
-                    times = [milliseconds(step, network, batch) for batch in BATCHES]
+                    times = [median_milliseconds(step, network, batch) for batch in BATCHES]
                     table_row(f"{name}, {job}", label, *(f"{ms:.3g}" for ms in times))
                     axes.loglog(
                         BATCHES,
                         times,
-                        "o-" if make is ours else "s--",
+                        "o-" if make is rollcast_step else "s--",
                         color=f"C{colour}",
                         label=label,
                     )

@@ -1,7 +1,7 @@
-"""The CPU backend. Its threads each take a share of a batch through the whole network.
+"""The CPU backend. With several threads, each runs a shard of the batch through the whole network.
 
-They then meet twice an update. Threads inside BLAS or torch would meet at every layer, and stall
-there whenever an actor or an environment had borrowed one's core.
+The threads then synchronise only twice in an update. Threads inside BLAS or torch would do so at
+every layer, and stall there whenever an actor or an environment was using one of their cores.
 """
 
 from collections.abc import Sequence
@@ -29,66 +29,68 @@ class CpuBackend:
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         model = CpuModel(network, parameters)
-        return model if self._threads == 1 else _SharedOut(model, self._pool, self._threads)
+        return model if self._threads == 1 else _ThreadedModel(model, self._pool, self._threads)
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
         return Adam(parameters) if kind == "adam" else RmsProp(parameters)
 
     def sum_tree(self, size: int, fanout: int) -> SumTree:
-        from rollcast.accel.cpu.sum_tree import CpuSumTree  # so that others load no more kernels
+        from rollcast.accel.cpu.sum_tree import CpuSumTree  # few agents need its kernels
 
         return CpuSumTree(size, fanout)
 
-    def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
-        if share == 1:
+    def soft_update(self, target: np.ndarray, source: np.ndarray, tau: float) -> None:
+        if tau == 1:
             target[:] = source
         else:
-            target += share * (source - target)
+            target += tau * (source - target)
 
     def push(self, *arrays: np.ndarray) -> None:
-        """The CPU works on the arrays themselves."""
+        """Do nothing, because the CPU works on the host's arrays."""
 
     pull = push
 
 
-class _SharedOut:
+class _ThreadedModel:
+    """Splits each batch among a pool of threads, and sums their gradients."""
+
     def __init__(self, model: CpuModel, pool: ThreadPoolExecutor, threads: int) -> None:
         self._model = model
         self._pool = pool
         self._threads = threads
 
     def infer(self, inputs: Arrays) -> Arrays:
-        return _gather(list(self._pool.map(self._model.infer, self._share(inputs))))
+        return _concatenate(list(self._pool.map(self._model.infer, self._split(inputs))))
 
     def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        outputs, tapes = zip(*self._pool.map(self._model.forward, self._share(inputs)), strict=True)
-        return _gather(outputs), (tapes, min(map(len, inputs)))
+        outputs, tapes = zip(*self._pool.map(self._model.forward, self._split(inputs)), strict=True)
+        return _concatenate(outputs), (tapes, min(map(len, inputs)))
 
     def backward(
         self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
     ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        def back(share_tape: Any, d_share: Arrays) -> Any:
-            return self._model.backward(share_tape, d_share, to_inputs=to_inputs)
+        def shard_backward(shard_tape: Any, d_shard: Arrays) -> Any:
+            return self._model.backward(shard_tape, d_shard, to_inputs=to_inputs)
 
         tapes, sequences = tape
-        results = self._pool.map(back, tapes, self._share(d_outputs, sequences))
+        results = self._pool.map(shard_backward, tapes, self._split(d_outputs, sequences))
         gradients, d_inputs = zip(*results, strict=True)
         total = gradients[0]
         for gradient in gradients[1:]:
             total += gradient
-        return total, _gather(d_inputs)
+        return total, _concatenate(d_inputs)
 
-    def _share(self, arrays: Arrays, sequences: int = 0) -> list[Arrays]:
-        """Cut only between sequences, which are single rows unless the network has a core."""
+    def _split(self, arrays: Arrays, sequences: int = 0) -> list[Arrays]:
+        """Return a shard for each thread. Recurrent sequences are never cut."""
         sequences = sequences or min(map(len, arrays))
-        shares = min(self._threads, sequences)
-        edges = [sequences * share // shares for share in range(shares + 1)]
+        shards = min(self._threads, sequences)
+        edges = [sequences * shard // shards for shard in range(shards + 1)]
         return [
             [x[first * len(x) // sequences : last * len(x) // sequences] for x in arrays]
             for first, last in pairwise(edges)
         ]
 
 
-def _gather(shares: Sequence[Sequence[Any]]) -> list[Any]:
-    columns = zip(*shares, strict=True)
+def _concatenate(shards: Sequence[Sequence[Any]]) -> list[Any]:
+    columns = zip(*shards, strict=True)
     return [None if parts[0] is None else np.concatenate(parts) for parts in columns]

@@ -20,7 +20,7 @@ RELU = 2
 _SMALL_STACK = 32_768  # parameters
 _CACHE_LINE = 64
 
-# Not all of fastmath: NaN must come through, for the learner to notice it.
+# Only some fastmath flags are set, because NaN must propagate for the learner to detect it.
 OPTIONS: dict[str, Any] = {
     "cache": True,
     "nogil": True,
@@ -32,7 +32,7 @@ f32 = np.float32
 
 @njit(inline="always", **OPTIONS)
 def _tanh(x: Any) -> Any:
-    """A rational fit, within 4e-7 of tanh. Unlike the C library's, it vectorises."""
+    """Approximate tanh within 4e-7 by a rational function. Unlike libm's, it vectorises."""
     x = f32(8) if x > f32(8) else x
     x = f32(-8) if x < f32(-8) else x
     z = x * x
@@ -45,9 +45,10 @@ def _tanh(x: Any) -> Any:
 
 @njit("f4[::1](i8)", **OPTIONS)
 def _aligned(size: int) -> np.ndarray:
-    room = np.empty(size + _CACHE_LINE // 4, np.float32)
-    start = -np.int64(room.ctypes.data) % _CACHE_LINE // 4
-    return room[start : start + size]
+    """Return an uninitialised array that starts on a cache line."""
+    padded = np.empty(size + _CACHE_LINE // 4, np.float32)
+    start = -np.int64(padded.ctypes.data) % _CACHE_LINE // 4
+    return padded[start : start + size]
 
 
 @njit("f4[::1](f4[::1])", **OPTIONS)
@@ -60,23 +61,24 @@ def _aligned_copy(values: np.ndarray) -> np.ndarray:
 
 @njit("f4[::1](f4[::1], i8[:, ::1])", **OPTIONS)
 def _transposed(parameters: np.ndarray, layers: np.ndarray) -> np.ndarray:
-    """Return each layer's weights as [units, inputs], in the places that they had."""
-    flipped = _aligned(parameters.size)
-    at = 0
+    """Return a buffer that has each layer's weight, at its usual offset, as [units, inputs]."""
+    transposed = _aligned(parameters.size)
+    offset = 0
     for layer in range(layers.shape[0]):
         width = layers[layer, 0]
         units = layers[layer, 1]
-        weight = parameters[at : at + width * units].reshape(width, units)
-        target = flipped[at : at + width * units].reshape(units, width)
+        weight = parameters[offset : offset + width * units].reshape(width, units)
+        target = transposed[offset : offset + width * units].reshape(units, width)
         for unit in range(units):
             for source in range(width):
                 target[unit, source] = weight[source, unit]
-        at += width * units + layers[layer, 3]
-    return flipped
+        offset += width * units + layers[layer, 3]
+    return transposed
 
 
 @njit("void(f4[:, ::1], f4[::1], i8)", **OPTIONS)
 def activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
+    """Add the bias to each row of `y` and apply the activation, in place."""
     for row in range(y.shape[0]):
         values = y[row]
         if activation == TANH:
@@ -92,24 +94,26 @@ def activate(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
 
 
 @njit("void(f4[:, ::1], f4[:, ::1], f4[::1], i8)", **OPTIONS)
-def deactivate(d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int) -> None:
-    """Take `d_y` back through the activation in place, and add its rows to `d_bias`."""
+def activation_backward(
+    d_y: np.ndarray, y: np.ndarray, d_bias: np.ndarray, activation: int
+) -> None:
+    """Backpropagate `d_y` through the activation in place, and add its rows to `d_bias`."""
     for row in range(y.shape[0]):
-        slopes = d_y[row]
+        gradients = d_y[row]
         values = y[row]
         if activation == TANH:
             for unit in range(values.size):
-                slopes[unit] *= f32(1) - values[unit] * values[unit]
+                gradients[unit] *= f32(1) - values[unit] * values[unit]
         elif activation == RELU:
             for unit in range(values.size):
-                slopes[unit] = slopes[unit] if values[unit] > f32(0) else f32(0)
+                gradients[unit] = gradients[unit] if values[unit] > f32(0) else f32(0)
         for unit in range(values.size):
-            d_bias[unit] += slopes[unit]
+            d_bias[unit] += gradients[unit]
 
 
 @njit(inline="always", **OPTIONS)
 def _block_rows(parameters: Any) -> int:
-    """BLAS repacks large weights for every block, so they want few blocks."""
+    """Return the rows in a block. BLAS repacks large weights for each, so those get large ones."""
     return 128 if parameters.size < _SMALL_STACK else 1024
 
 
@@ -122,27 +126,30 @@ def _worth_copying(parameters: Any, rows: int) -> bool:
 def dense_forward(
     parameters: np.ndarray, layers: np.ndarray, x: np.ndarray, tape: np.ndarray
 ) -> None:
+    """Fill `tape` with every layer's output."""
     rows = x.shape[0]
     block = _block_rows(parameters)
     if _worth_copying(parameters, rows):
         parameters = _aligned_copy(parameters)
     for first in range(0, rows, block):
         inputs = x[first : first + block]
-        at = 0
-        taped = 0
+        offset = 0
+        tape_offset = 0
         for layer in range(layers.shape[0]):
             width = layers[layer, 0]
             units = layers[layer, 1]
             biases = layers[layer, 3]
-            weight = parameters[at : at + width * units].reshape(width, units)
-            at += width * units
-            y = tape[taped : taped + rows * units].reshape(rows, units)[first : first + block]
+            weight = parameters[offset : offset + width * units].reshape(width, units)
+            offset += width * units
+            y = tape[tape_offset : tape_offset + rows * units].reshape(rows, units)[
+                first : first + block
+            ]
             np.dot(inputs, weight, y)
-            bias = parameters[at : at + units] if biases else np.zeros(units, np.float32)
+            bias = parameters[offset : offset + units] if biases else np.zeros(units, np.float32)
             activate(y, bias, layers[layer, 2])
             inputs = y
-            at = at + biases
-            taped = taped + rows * units
+            offset += biases
+            tape_offset += rows * units
 
 
 @njit("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1], f4[::1], f4[:, ::1])", **OPTIONS)
@@ -158,32 +165,34 @@ def dense_backward(
     """Overwrite `d_parameters`, and `d_x` unless it has no rows."""
     rows = x.shape[0]
     block = _block_rows(parameters)
-    flip = _worth_copying(parameters, rows)
-    weights = _transposed(parameters, layers) if flip else parameters
+    transpose = _worth_copying(parameters, rows)
+    weights = _transposed(parameters, layers) if transpose else parameters
     for first in range(0, rows, block):
         last = min(first + block, rows)
         d_y = d_output[first:last].copy()
-        at = parameters.size
-        taped = tape.size
+        offset = parameters.size
+        tape_offset = tape.size
         for layer in range(layers.shape[0] - 1, -1, -1):
             width = layers[layer, 0]
             units = layers[layer, 1]
             biases = layers[layer, 3]
-            at = at - biases - width * units
-            taped = taped - rows * units
-            y = tape[taped : taped + rows * units].reshape(rows, units)[first:last]
+            offset -= biases + width * units
+            tape_offset -= rows * units
+            y = tape[tape_offset : tape_offset + rows * units].reshape(rows, units)[first:last]
             inputs = x[first:last]
             if layer:
-                inputs = tape[taped - rows * width : taped].reshape(rows, width)[first:last]
+                inputs = tape[tape_offset - rows * width : tape_offset].reshape(rows, width)[
+                    first:last
+                ]
 
-            d_weight = d_parameters[at : at + width * units]
-            d_bias = d_parameters[at + width * units : at + width * units + units]
+            d_weight = d_parameters[offset : offset + width * units]
+            d_bias = d_parameters[offset + width * units : offset + width * units + units]
             if not biases:
                 d_bias = np.zeros(units, np.float32)
             elif first == 0:
                 for unit in range(units):
                     d_bias[unit] = 0
-            deactivate(d_y, y, d_bias, layers[layer, 2])
+            activation_backward(d_y, y, d_bias, layers[layer, 2])
             part = np.empty_like(d_weight) if first else d_weight
             np.dot(inputs.T, d_y, part.reshape(width, units))
             if first:
@@ -192,8 +201,8 @@ def dense_backward(
 
             if layer or d_x.shape[0]:
                 d_inputs = _aligned(inputs.size).reshape(inputs.shape) if layer else d_x[first:last]
-                weight = weights[at : at + width * units]
-                if flip:
+                weight = weights[offset : offset + width * units]
+                if transpose:
                     np.dot(d_y, weight.reshape(units, width), d_inputs)
                 else:
                     np.dot(d_y, weight.reshape(width, units).T, d_inputs)
@@ -212,7 +221,7 @@ def adam_step(
     epsilon: float,
 ) -> None:
     rate = f32(lr / (1 - 0.9**steps))
-    unbias = f32(1 / (1 - 0.999**steps))
+    bias_correction = f32(1 / (1 - 0.999**steps))
     for index in range(parameters.size):
         g = gradient[index] * scale
         m = f32(0.9) * mean[index] + f32(0.1) * g
@@ -220,7 +229,7 @@ def adam_step(
         # A dead unit's moments decay into subnormal numbers, which are many times slower.
         mean[index] = f32(0) if abs(m) < f32(1e-30) else m
         square[index] = f32(0) if v < f32(1e-30) else v
-        parameters[index] -= rate * m / (np.sqrt(v * unbias) + epsilon)
+        parameters[index] -= rate * m / (np.sqrt(v * bias_correction) + epsilon)
 
 
 @njit("void(f4[::1], f4[::1], f4[::1], f4, f4, f4)", **OPTIONS)

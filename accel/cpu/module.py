@@ -12,7 +12,8 @@ from rollcast.accel.network import Module, Tensor, learned_parameters
 
 class ModuleStage:
     def __init__(self, module: Module, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
-        self._module = module.build(0)  # one seed, so that whatever is not learned is alike too
+        # The seed is fixed, so that untrained parameters are the same in every process.
+        self._module = module.build(0)
         self._weights = learned_parameters(self._module)
         for weight, view in zip(self._weights, views(tensors, parameters), strict=True):
             weight.data = view

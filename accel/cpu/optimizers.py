@@ -1,4 +1,4 @@
-"""Adam and RMSprop as torch has them, with its default decay rates."""
+"""Adam and RMSprop, with torch's formulas and default decay rates."""
 
 import numpy as np
 

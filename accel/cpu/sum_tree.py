@@ -23,17 +23,17 @@ class CpuSumTree:
     def set(self, leaves: np.ndarray, priorities: np.ndarray) -> None:
         nodes = self._first_leaf + leaves.astype(np.int64)
         self._nodes[nodes] = priorities
-        _add_up(self._nodes, self._fanout, nodes)
+        _update_ancestors(self._nodes, self._fanout, nodes)
 
     def find(self, sums: np.ndarray) -> np.ndarray:
         nodes = np.empty(len(sums), np.int64)
-        _descend(self._nodes, self._fanout, self._first_leaf, sums.astype(np.float64), nodes)
+        _find_leaves(self._nodes, self._fanout, self._first_leaf, sums.astype(np.float64), nodes)
         return nodes - self._first_leaf
 
 
 @njit("void(f8[::1], i8, i8[::1])", **OPTIONS)
-def _add_up(tree: np.ndarray, fanout: int, changed: np.ndarray) -> None:
-    """Sum each ancestor afresh. Adding the change instead would let rounding errors build up."""
+def _update_ancestors(tree: np.ndarray, fanout: int, changed: np.ndarray) -> None:
+    """Sum each ancestor's children again. Adding differences would build up rounding errors."""
     for node in changed:
         while node:
             node = (node - 1) // fanout
@@ -44,20 +44,22 @@ def _add_up(tree: np.ndarray, fanout: int, changed: np.ndarray) -> None:
 
 
 @njit("void(f8[::1], i8, i8, f8[::1], i8[::1])", **OPTIONS)
-def _descend(
+def _find_leaves(
     tree: np.ndarray, fanout: int, first_leaf: int, sums: np.ndarray, found: np.ndarray
 ) -> None:
     for index in range(sums.size):
         node = 0
-        rest = sums[index]
+        remaining = sums[index]
         while node < first_leaf:
-            first = node = fanout * node + 1
+            first = fanout * node + 1
+            node = first
             for child in range(first, min(first + fanout, tree.size)):
-                if tree[child] > 0:  # so a sum that rounding has carried too far finds the last
+                # If rounding made the sum too large, this ends on the last non-zero child.
+                if tree[child] > 0:
                     node = child
-                    if rest < tree[child]:
+                    if remaining < tree[child]:
                         break
-                    rest -= tree[child]
+                    remaining -= tree[child]
             else:
-                rest = np.inf
+                remaining = np.inf
         found[index] = node

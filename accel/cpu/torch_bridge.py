@@ -9,6 +9,7 @@ from rollcast.accel.network import Tensor
 
 
 def views(tensors: Sequence[Tensor], parameters: np.ndarray) -> list[torch.Tensor]:
+    """Return a trainable torch view of each tensor in the flat buffer."""
     return [
         torch.from_numpy(parameters[t.start : t.stop].reshape(t.shape)).requires_grad_()
         for t in tensors
@@ -16,8 +17,8 @@ def views(tensors: Sequence[Tensor], parameters: np.ndarray) -> list[torch.Tenso
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    # Every use of torch starts here. This is a setting of each thread, and the backend shares a
-    # batch among threads itself.
+    # The backend splits a batch among its own threads, so torch must not start more. The setting
+    # is per thread, so it is made here, where every use of torch begins.
     torch.set_num_threads(1)
     return torch.from_numpy(np.require(array, None, ["W"]))
 
@@ -30,7 +31,7 @@ def differentiate(
     x: torch.Tensor | None = None,
 ) -> np.ndarray | None:
     """Write the weights' gradients into `d_weights`, and return that of `x` if it is given."""
-    wanted = [*weights, *([] if x is None else [x])]
+    wanted = [*weights] if x is None else [*weights, x]
     if not wanted:
         return None
     gradients = torch.autograd.grad(y, wanted, as_tensor(d_y), materialize_grads=True)

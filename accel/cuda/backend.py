@@ -1,4 +1,4 @@
-"""Gives each network to the portable kernels if it is dense, and otherwise to torch."""
+"""The CUDA backend, which runs dense networks on the portable kernels and the others in torch."""
 
 import numpy as np
 import torch
@@ -10,12 +10,12 @@ from rollcast.accel.cuda.runtime import CudaRuntime
 from rollcast.accel.cuda.torch_model import TorchModel
 from rollcast.accel.network import Network
 from rollcast.accel.portable.backend import PortableBackend
-from rollcast.accel.portable.model import lacking
+from rollcast.accel.portable.model import unsupported_feature
 from rollcast.accel.torch_network import TorchNetwork
 
 
 class TorchModels:
-    """Keeps what each policy version of a network can share."""
+    """Makes torch models. All policy versions of a network share its function and its graphs."""
 
     def __init__(self, memory: TorchMemory, capture: Capture | None) -> None:
         self._memory = memory
@@ -39,13 +39,14 @@ class TorchModels:
 
 class CudaBackend(PortableBackend):
     def __init__(self, number: int, learns: bool) -> None:
-        super().__init__(runtime := CudaRuntime(number), learns)
+        runtime = CudaRuntime(number)
+        super().__init__(runtime, learns)
         self._torch = TorchModels(runtime, None if learns else capture_graph)
         # The same seed must give the same weights, and outputs must match the other backends'.
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
-        if lacking(network, learns=True):
+        if unsupported_feature(network, learns=True):
             return self._torch.model(network, parameters)
         return super().model(network, parameters)

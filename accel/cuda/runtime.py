@@ -28,8 +28,8 @@ def compile_kernels(architecture: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def packed(arguments: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Return an 8-byte slot for each argument, and the pointers to those that CUDA takes."""
+def pack_arguments(arguments: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return an 8-byte slot for each argument, and the pointers to them that a launch takes."""
     slots = np.zeros(len(arguments), np.uint64)
     for index, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor):
@@ -54,7 +54,7 @@ class CudaRuntime(TorchMemory, Runtime):
             (self._kernels[kernel],) = _checked(
                 driver.cuModuleGetFunction(self._module, kernel.encode())
             )
-        _slots, pointers = packed(arguments)
+        _slots, pointers = pack_arguments(arguments)  # the slots must outlive the launch call
         stream = driver.CUstream(torch.cuda.current_stream(self.device).cuda_stream)
         shape = *groups, 1, *lanes, 1
         _checked(
@@ -69,6 +69,7 @@ class CudaRuntime(TorchMemory, Runtime):
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Raise if a CUDA call's status is an error, and otherwise return its other results."""
     if result[0].value:
         raise DeviceError(f"CUDA failed with {result[0].name}. Check the driver, or use cpu.")
     return result[1:]

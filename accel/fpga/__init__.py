@@ -1,1 +1,1 @@
-"""Generates a Vitis project for a policy, and describes the binaries that come of one."""
+"""Generates a Vitis project for a policy, and reads the manifests of prebuilt binaries."""

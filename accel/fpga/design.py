@@ -8,7 +8,7 @@ from rollcast.accel.fpga.specs import AlgoSpec, DeviceSpec
 from rollcast.runtime.errors import RollcastError
 
 MAX_BATCH = 1024
-"""The kernel has a multiplier for each environment of its batch."""
+"""The limit on a batch, since the kernel has a multiplier for each of its environments."""
 
 TEMPLATES = {
     "cartpole": (4, [[Layer(units=64, activation="tanh"), Layer(units=2)]]),
@@ -18,6 +18,8 @@ TEMPLATES = {
 
 @dataclass(frozen=True)
 class Design:
+    """Everything that decides the text of a generated project."""
+
     device: DeviceSpec
     algo: AlgoSpec
     manifest: Manifest
@@ -27,24 +29,23 @@ class Design:
 
     @classmethod
     def of(cls, device: DeviceSpec, algo: AlgoSpec, inputs: int, heads: list[list[Layer]]) -> Self:
-        """Each layer's weight and bias are one argument."""
+        """Design the kernel for a dense policy. Each layer's weight and bias share one argument."""
         if algo.envs > MAX_BATCH:
             raise RollcastError(
                 f"N is {algo.envs}, and a kernel's batch is at most {MAX_BATCH}. Lower N."
             )
-        tensors = [
-            [f"head.{number}.dense.{index}.{end}" for end in ("weight", "bias")[: 1 + layer.bias]]
-            for number, head in enumerate(heads)
-            for index, layer in enumerate(head)
-        ]
+        tensors = []
+        for number, head in enumerate(heads):
+            for index, layer in enumerate(head):
+                kinds = ["weight", "bias"] if layer.bias else ["weight"]
+                tensors.append([f"head.{number}.dense.{index}.{kind}" for kind in kinds])
         arguments = [
             Argument(name="In", holds=["observations"], layout="feature,env"),
             Argument(name="Out", holds=["outputs"], layout="feature,env"),
             *(Argument(name=f"W{n}", holds=x, layout="input,unit") for n, x in enumerate(tensors)),
         ]
-        return cls(
-            device, algo, Manifest(batch=algo.envs, inputs=inputs, heads=heads, arguments=arguments)
-        )
+        manifest = Manifest(batch=algo.envs, inputs=inputs, heads=heads, arguments=arguments)
+        return cls(device, algo, manifest)
 
     @property
     def observation_kb(self) -> float:
@@ -55,11 +56,15 @@ class Design:
         return self.device.plram_kb > self.observation_kb
 
     def bank(self, number: int) -> str:
-        """One of main memory, or its last."""
-        kind, banks = ("HBM", self.device.hbm) if self.device.hbm else ("DDR", self.device.ddr)
+        """Name a bank of HBM, or of DDR if there is no HBM. Too high a number gives the last."""
+        kind = "HBM" if self.device.hbm else "DDR"
+        banks = self.device.hbm or self.device.ddr
         return f"{kind}[{min(number, banks - 1)}]"
 
     @property
     def wiring(self) -> dict[str, str]:
+        """The memory bank of each of the kernel's ports."""
         banks = {argument.name: self.bank(0) for argument in self.manifest.arguments}
-        return banks | ({"In": "PLRAM[0]"} if self.uses_plram else {})
+        if self.uses_plram:
+            banks["In"] = "PLRAM[0]"
+        return banks

@@ -1,4 +1,4 @@
-"""The text of a Vitis project's files."""
+"""Generates and writes the files of a Vitis project."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +16,9 @@ class _Template(Template):
 
 
 def project_files(design: Design) -> dict[str, str]:
+    """Return the text of each of a project's files, by name."""
     manifest = design.manifest
-    names = [argument.name for argument in design.manifest.arguments]
+    names = [argument.name for argument in manifest.arguments]
     ports = ", ".join(f"GLOBAL {'' if name == 'Out' else 'const '}float *{name}" for name in names)
     policy = describe(manifest.inputs, manifest.heads)
     interfaces = (
@@ -26,25 +27,28 @@ def project_files(design: Design) -> dict[str, str]:
     controls = (
         f"#pragma HLS INTERFACE s_axilite port={n} bundle=control" for n in [*names, "return"]
     )
-    body = "\n".join([*interfaces, *controls, *_layers(design)])
-    kernels = ["top", "sum_tree"][: 1 + design.replay]
+    body = "\n".join([*interfaces, *controls, *_layer_lines(design)])
+    kernels = ["top", "sum_tree"] if design.replay else ["top"]
     files = {
-        "top.h": _filled("top.h", policy=policy, batch=manifest.batch, ports=ports),
-        "top.cpp": _filled("top.cpp", ports=ports, body=body),
+        "top.h": _render("top.h", policy=policy, batch=manifest.batch, ports=ports),
+        "top.cpp": _render("top.cpp", ports=ports, body=body),
         f"top{SUFFIX}": manifest.model_dump_json(indent=2) + "\n",
-        "dev.cfg": "".join(f"{line}\n" for line in _configuration(design)),
-        "xrt.ini": _filled("xrt.ini", on=str(design.profile).lower()),
-        "Makefile": _filled(
+        "dev.cfg": "".join(f"{line}\n" for line in _linker_config_lines(design)),
+        "xrt.ini": _render("xrt.ini", on=str(design.profile).lower()),
+        "Makefile": _render(
             "Makefile",
             target=design.target,
             platform=design.device.platform,
             kernels=" ".join(kernels),
         ),
     }
-    return files | ({"sum_tree.cpp": _filled("sum_tree.cpp")} if design.replay else {})
+    if design.replay:
+        files["sum_tree.cpp"] = _render("sum_tree.cpp")
+    return files
 
 
 def write_project(files: dict[str, str], folder: Path, force: bool) -> None:
+    """Write the files. Unless `force`, write nothing if a file there has different contents."""
     try:
         paths = {folder / name: text.encode() for name, text in files.items()}
         changed = [p.name for p, data in paths.items() if p.exists() and p.read_bytes() != data]
@@ -63,7 +67,7 @@ def write_project(files: dict[str, str], folder: Path, force: bool) -> None:
 
 
 def opencl_source(folder: Path) -> str:
-    """Return a project's `top` as one piece of OpenCL C."""
+    """Return a project's `top` kernel, with its header inlined, as OpenCL C."""
     try:
         header, kernel = ((folder / name).read_text("utf-8-sig") for name in ("top.h", "top.cpp"))
     except (OSError, UnicodeError) as error:
@@ -71,30 +75,30 @@ def opencl_source(folder: Path) -> str:
     return kernel.replace('#include "top.h"', header)
 
 
-def _filled(name: str, **values: object) -> str:
+def _render(name: str, **values: object) -> str:
     return _Template((Path(__file__).with_name("templates") / name).read_text()).substitute(values)
 
 
-def _layers(design: Design) -> Iterator[str]:
+def _layer_lines(design: Design) -> Iterator[str]:
     number = 0
     column = 0
     batch = design.manifest.batch
     for head in design.manifest.heads:
-        reads = "In"
+        x = "In"
         width = design.manifest.inputs
         for layer in head:
             yield f"\n  float layer{number}[{layer.units} * BATCH];"
             yield f"#pragma HLS ARRAY_PARTITION variable=layer{number} cyclic factor={batch}"
-            finish = f"{int(layer.bias)}, {layer.activation.upper()}"
-            yield f"  DENSE({reads}, {width}, W{number}, layer{number}, {layer.units}, {finish});"
-            reads = f"layer{number}"
+            options = f"{int(layer.bias)}, {layer.activation.upper()}"
+            yield f"  DENSE({x}, {width}, W{number}, layer{number}, {layer.units}, {options});"
+            x = f"layer{number}"
             width = layer.units
-            number = number + 1
-        yield f"  for (int i = 0; i < {width} * BATCH; i++) Out[{column} * BATCH + i] = {reads}[i];"
+            number += 1
+        yield f"  for (int i = 0; i < {width} * BATCH; i++) Out[{column} * BATCH + i] = {x}[i];"
         column += width
 
 
-def _configuration(design: Design) -> Iterator[str]:
+def _linker_config_lines(design: Design) -> Iterator[str]:
     yield from (
         f"platform={design.device.platform}",
         "debug=1",

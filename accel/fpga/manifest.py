@@ -1,4 +1,4 @@
-"""What a prebuilt kernel computes and how it takes its arguments, which its binary does not say."""
+"""A binary's manifest: the network that its kernel computes, and the layout of its arguments."""
 
 import json
 import math
@@ -30,24 +30,29 @@ class Layer(Section):
 
 
 class Argument(Section):
+    """One of the kernel's buffers."""
+
     name: str
     holds: OneOrMore[str] = Field(min_length=1)
-    """`observations`, `outputs`, or tensors' names in the order that they lie in."""
+    """`observations`, `outputs`, or the names of tensors in the order that they are stored."""
     layout: Literal["env,feature", "feature,env", "input,unit", "unit,input"]
-    """Its two axes, the slower first."""
+    """The buffer's two axes, the outer one first."""
     blocks: PositiveInt = 1
-    """A weight's units are cut into this many parts, which lie one after another."""
+    """A weight's units are split into this many equal blocks, stored one after another."""
 
     @property
     def order(self) -> Literal["C", "F"]:
         return "C" if self.layout in ("env,feature", "input,unit") else "F"
 
-    def arranged(self, tensor: np.ndarray) -> np.ndarray:
+    def arrange(self, tensor: np.ndarray) -> np.ndarray:
+        """Flatten a weight or a bias into this argument's layout."""
         blocks = np.split(tensor, self.blocks, axis=-1)
         return np.concatenate([block.ravel(self.order) for block in blocks])
 
 
 class Manifest(Section):
+    """The contents of a `.manifest.json` file. docs/fpga.md describes its keys."""
+
     format: int = FORMAT
     kernel: str = "top"
     batch: int = Field(ge=1, le=65536)
@@ -56,7 +61,7 @@ class Manifest(Section):
     arguments: list[Argument]
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_arguments(self) -> Self:
         held = [name for argument in self.arguments for name in argument.holds]
         names = [argument.name for argument in self.arguments]
         if len(set(held)) < len(held) or len(set(names)) < len(names) or not all(self.heads):
@@ -96,10 +101,11 @@ class Manifest(Section):
         return [name for name in self._shapes if not any(name in a.holds for a in self.weights)]
 
     def port(self, holds: str) -> Argument:
+        """Return the argument that holds `observations` or `outputs`."""
         return next(argument for argument in self.arguments if argument.holds == [holds])
 
     def size_of(self, argument: Argument) -> int:
-        """In floats."""
+        """Return the number of floats in an argument's buffer."""
         widths = {
             "observations": self.inputs,
             "outputs": sum(head[-1].units for head in self.heads),
@@ -108,7 +114,9 @@ class Manifest(Section):
         return sum(math.prod(shapes[name]) for name in argument.holds)
 
     def check_fits(self, network: Network, binary: Path) -> None:
-        if (policy := dense_heads(network)) != (self.inputs, self.heads):
+        """Raise DeviceError unless the kernel computes exactly this network."""
+        policy = dense_heads(network)
+        if policy != (self.inputs, self.heads):
             raise DeviceError(
                 f"{binary} does not fit the policy.\n"
                 f"  It computes {describe(self.inputs, self.heads)}\n"
@@ -128,9 +136,9 @@ class Manifest(Section):
 
 
 def dense_heads(network: Network) -> tuple[int, list[list[Layer]]]:
-    """Return a dense policy's inputs and layers, and refuse any other."""
-    plain = network.encoders == (Encoder((network.encoded_width,)),)
-    if not plain or network.core or any(head.scores for head in network.heads):
+    """Return a dense policy's input width and layers. Raise DeviceError for any other policy."""
+    is_one_vector = network.encoders == (Encoder((network.encoded_width,)),)
+    if not is_one_vector or network.core or any(head.action_features for head in network.heads):
         raise DeviceError(
             "An FPGA kernel runs dense layers on one vector, and this policy has images, "
             "recurrence, action features or its own network. Leave the bitstream out."
@@ -143,11 +151,12 @@ def dense_heads(network: Network) -> tuple[int, list[list[Layer]]]:
 
 
 def describe(inputs: int, heads: list[list[Layer]]) -> str:
+    """Write a policy for a message, as in `4 > 64 tanh > 2 linear`."""
     return " and ".join(" > ".join(map(str, [inputs, *head])) for head in heads)
 
 
 def read_manifest(binary: Path) -> Manifest:
-    """For `top.hw.xclbin` it is `top.hw.manifest.json`, or else `top.manifest.json`."""
+    """Read a binary's manifest: for `a.hw.xclbin`, `a.hw.manifest.json` or `a.manifest.json`."""
     if not binary.is_file():
         raise DeviceError(f"There is no bitstream {binary}. Check layout.bitstream.")
     paths = [binary.with_name(stem + SUFFIX) for stem in (binary.stem, binary.name.split(".")[0])]

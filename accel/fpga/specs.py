@@ -1,4 +1,4 @@
-"""FGYM's `device.in` and `algo.in`, read by key: `KEY VALUE`, `KEY=VALUE` or `KEY: VALUE`."""
+"""Reads FGYM's `device.in` and `algo.in`. A line is `KEY VALUE`, `KEY=VALUE` or `KEY: VALUE`."""
 
 import re
 from typing import NamedTuple
@@ -10,15 +10,16 @@ _LINE = re.compile(r"([^\s=:]+)\s*[=:]?\s*(.*)")
 
 
 class DeviceSpec(NamedTuple):
+    """A board: its Vitis platform, its numbers of DDR and HBM banks, and the size of its PLRAM."""
+
     platform: str
     ddr: int
     hbm: int
-    """This and `ddr` count banks."""
     plram_kb: int
 
 
 class AlgoSpec(NamedTuple):
-    """N, T, M and K."""
+    """An algorithm's sizes, which the file calls N, T, M and K."""
 
     envs: int
     unroll: int
@@ -27,10 +28,10 @@ class AlgoSpec(NamedTuple):
 
 
 def read_device_spec(file: str) -> DeviceSpec:
-    values = _read(
+    values = _read_values(
         file,
         ["platform", "DDR", "HBM", "PLRAM"],
-        optional=dict.fromkeys(["DDR", "HBM", "PLRAM"], "0"),
+        defaults=dict.fromkeys(["DDR", "HBM", "PLRAM"], "0"),
     )
     platform = values.pop("platform")
     if not re.fullmatch(r"[\w./+][\w./+-]*", platform, re.A):  # it is written into a Makefile
@@ -38,41 +39,43 @@ def read_device_spec(file: str) -> DeviceSpec:
             f"{file}: the platform {platform!r:.80} must be a Vitis platform's name, or a path "
             "with no spaces."
         )
-    spec = DeviceSpec(platform, *(_whole(file, key, text, 0) for key, text in values.items()))
+    spec = DeviceSpec(platform, *(_parse_int(file, key, text, 0) for key, text in values.items()))
     if not (spec.ddr or spec.hbm):
         raise RollcastError(f"{file} has no memory. Give the number of banks in DDR or HBM.")
     return spec
 
 
 def read_algo_spec(file: str) -> AlgoSpec:
-    return AlgoSpec(
-        *(_whole(file, key, text, 1) for key, text in _read(file, list("NTMK"), {}).items())
-    )
+    values = _read_values(file, ["N", "T", "M", "K"], defaults={})
+    return AlgoSpec(*(_parse_int(file, key, text, 1) for key, text in values.items()))
 
 
-def _read(file: str, keys: list[str], optional: dict[str, str]) -> dict[str, str]:
+def _read_values(file: str, keys: list[str], defaults: dict[str, str]) -> dict[str, str]:
     known = {key.lower(): key for key in keys}
     values: dict[str, str] = {}
     for number, line in enumerate(read_text(file).splitlines(), start=1):
-        if not (line := line.partition("#")[0].strip()):
+        line = line.partition("#")[0].strip()
+        if not line:
             continue
-        typed, value = match.groups() if (match := _LINE.fullmatch(line)) else (line, "")
-        if (key := known.get(typed.lower())) is None:
+        match = _LINE.fullmatch(line)
+        typed, value = match.groups() if match else (line, "")
+        key = known.get(typed.lower())
+        if key is None:
             raise RollcastError(
                 f"{file}, line {number}: there is no key {typed!r:.40}. {suggest(typed, keys)}"
             )
         if values.setdefault(key, value) != value:
             raise RollcastError(f"{file}, line {number}: {key} has two values. Keep one.")
-    if missing := [key for key in keys if key not in values | optional]:
+    if missing := [key for key in keys if key not in values | defaults]:
         raise RollcastError(
             f"{file} has no {', '.join(missing)}. Add a line such as `{missing[0]} VALUE`."
         )
-    return {key: (optional | values)[key] for key in keys}
+    return {key: (defaults | values)[key] for key in keys}
 
 
-def _whole(file: str, key: str, text: str, least: int) -> int:
-    if not re.fullmatch(r"\d{1,9}", text, re.A) or int(text) < least:
+def _parse_int(file: str, key: str, text: str, minimum: int) -> int:
+    if not re.fullmatch(r"\d{1,9}", text, re.A) or int(text) < minimum:
         raise RollcastError(
-            f"{file}: {key} is {text!r:.40}. Write {least} or more, in digits alone."
+            f"{file}: {key} is {text!r:.40}. Write {minimum} or more, in digits alone."
         )
     return int(text)

@@ -1,4 +1,4 @@
-"""Xilinx XRT's `profile_summary.csv`, read by the titles of its sections and their columns."""
+"""Reads Xilinx XRT's `profile_summary.csv`, finding sections and columns by their titles."""
 
 from itertools import takewhile
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.user_files import Line, normalized_name, read_lines
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 _TIMES = {"total_ms": "Total Time (ms)", "average_ms": "Average Time (ms)"}
 _RATES = {
     "mb_per_s": "Transfer Rate (MB/s)",
@@ -50,15 +50,15 @@ _DIRECTIONS = {
     "ddr": {"read": "memory to kernel", "write": "kernel to memory"},
 }
 _MARKUP = "title:", "section:", "column:", "entry:"
-"""Newer releases add tables whose lines begin so."""
+"""Newer XRT releases add tables whose lines begin with these. They are skipped."""
 
 
 def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
     """Return the rows of `kernels`, `pcie` and `ddr`. A figure that XRT did not have is None."""
-    lines = list(read_lines(file, _MOST_BYTES))
+    lines = list(read_lines(file, _MAX_BYTES))
     titles = {normalized_name(title): name for name, (title, _, _) in _SECTIONS.items()}
     summary: dict[str, list[dict[str, Any]]] = {name: [] for name in _SECTIONS}
-    starts = [(n, titles[key]) for n, line in enumerate(lines) if (key := _title(line)) in titles]
+    starts = [(n, titles[_title(line)]) for n, line in enumerate(lines) if _title(line) in titles]
     tables = [(name, list(takewhile(_is_in_a_table, lines[n + 1 :]))) for n, name in starts]
     if not any(table for _, table in tables):
         raise RollcastError(
@@ -85,9 +85,8 @@ def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
     row: dict[str, Any] = {key: line.text(header.column(name)) for key, name in texts.items()}
     for key, name in numbers.items():
         column = header.column(name)
-        row[key] = (
-            None if normalized_name(line.text(column)) == "n/a" else line.amount(column, name)
-        )
+        is_absent = normalized_name(line.text(column)) == "n/a"
+        row[key] = None if is_absent else line.amount(column, name)
     if directions := _DIRECTIONS.get(section):
         if normalized_name(row["direction"]) not in directions:
             raise line.error(f"Transfer Type is {row['direction']!r:.40}. Write READ or WRITE.")

@@ -1,4 +1,4 @@
-"""Acts through a prebuilt binary, whose one kernel runs a whole policy on a fixed batch."""
+"""Inference through a prebuilt binary, whose one kernel runs a whole policy on a fixed batch."""
 
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,13 +13,14 @@ from rollcast.accel.opencl.runtime import OpenClRuntime
 
 
 class BitstreamBackend:
-    """It has one buffer for each argument, and one policy's weights in them at a time."""
+    """A backend with a buffer for each kernel argument. It holds one model's weights at a time."""
 
     def __init__(self, runtime: OpenClRuntime, binary: Path) -> None:
         self.runtime = runtime
         self.times = runtime.times
         self._binary = binary
-        self.manifest = manifest = read_manifest(binary)
+        manifest = read_manifest(binary)
+        self.manifest = manifest
         try:
             program = cl.Program(runtime.context, [runtime.device.handle], [binary.read_bytes()])
             self._kernel = cl.Kernel(program.build(), manifest.kernel)
@@ -40,7 +41,7 @@ class BitstreamBackend:
             )
             for argument in manifest.arguments
         }
-        # Before any copy, since that is how an FPGA's runtime learns each buffer's memory bank.
+        # This must precede any copy: it tells an FPGA's runtime each buffer's memory bank.
         self._kernel.set_args(*self._buffers.values())
         self._loaded: _BitstreamModel | None = None
 
@@ -53,29 +54,31 @@ class BitstreamBackend:
         self._loaded = None
 
     def pull(self, *arrays: np.ndarray) -> None:
-        """The kernel changes no weight."""
+        """Do nothing, because the kernel never changes a weight."""
 
     def run(self, model: "_BitstreamModel", x: np.ndarray) -> np.ndarray:
-        """Take up to a batch of rows, and return all the heads' outputs side by side."""
+        """Run the kernel on at most one batch of rows. Return the heads' outputs, concatenated."""
         manifest = self.manifest
         runtime = self.runtime
         if self._loaded is not model:
             for argument in manifest.weights:
-                runtime.write(self._buffers[argument.name], model.packed(argument))
+                runtime.write(self._buffers[argument.name], model.pack(argument))
             self._loaded = model
-        into = manifest.port("observations")
-        out_of = manifest.port("outputs")
-        padded = np.zeros((manifest.batch, manifest.inputs), np.float32, order=into.order)
+        input_port = manifest.port("observations")
+        output_port = manifest.port("outputs")
+        padded = np.zeros((manifest.batch, manifest.inputs), np.float32, order=input_port.order)
         padded[: len(x)] = x
-        runtime.write(self._buffers[into.name], padded.ravel("K"))
-        runtime.computing(cl.enqueue_nd_range_kernel(runtime.queue, self._kernel, (1,), (1,)))
-        y = runtime.fetch(self._buffers[out_of.name], (manifest.size_of(out_of),))
-        return y.reshape(manifest.batch, -1, order=out_of.order)[: len(x)]
+        runtime.write(self._buffers[input_port.name], padded.ravel("K"))
+        runtime.time_as_compute(cl.enqueue_nd_range_kernel(runtime.queue, self._kernel, (1,), (1,)))
+        y = runtime.fetch(self._buffers[output_port.name], (manifest.size_of(output_port),))
+        return y.reshape(manifest.batch, -1, order=output_port.order)[: len(x)]
 
-    def _only_acts(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_learning(self, *_: Any, **__: Any) -> NoReturn:
         raise DeviceError("A bitstream only acts. Learn on another backend.")
 
-    optimizer = sum_tree = blend = _only_acts
+    optimizer = _refuse_learning
+    sum_tree = _refuse_learning
+    soft_update = _refuse_learning
 
 
 class _BitstreamModel:
@@ -85,14 +88,16 @@ class _BitstreamModel:
         self._parameters = parameters
         self._manifest: Manifest = backend.manifest
         self._edges = np.cumsum([head.layers[-1].units for head in network.heads])[:-1]
-        self.forward = self.backward = backend._only_acts
+        self.forward = backend._refuse_learning
+        self.backward = backend._refuse_learning
 
-    def packed(self, argument: Argument) -> np.ndarray:
+    def pack(self, argument: Argument) -> np.ndarray:
+        """Return the weights that one kernel argument holds, in the manifest's layout."""
         named = {
             t.name: self._parameters[t.start : t.stop].reshape(t.shape)
             for t in self._network.tensors
         }
-        return np.concatenate([argument.arranged(named[name]) for name in argument.holds])
+        return np.concatenate([argument.arrange(named[name]) for name in argument.holds])
 
     def infer(self, inputs: Arrays) -> Arrays:
         (x,) = inputs

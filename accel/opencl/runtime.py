@@ -1,4 +1,4 @@
-"""One OpenCL device, with one in-order queue whose events time everything on it."""
+"""The runtime for one OpenCL device. It has one in-order queue, and times work by its events."""
 
 from functools import cached_property
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
-from rollcast.accel.backend import DeviceError
-from rollcast.accel.devices import Device
+from rollcast.accel.backend import Device, DeviceError
 from rollcast.accel.portable.runtime import SOURCE, Buffer, Runtime
 
 _SCALARS: dict[type, Any] = {int: np.int32, float: np.float32}
@@ -29,15 +28,15 @@ class OpenClRuntime(Runtime):
     def allocate(self, count: int, dtype: Any) -> Buffer:
         return self.pool.allocate(count * np.dtype(dtype).itemsize)
 
-    def write(self, buffer: Buffer, array: np.ndarray, at: int = 0) -> None:
+    def write(self, buffer: Buffer, array: np.ndarray, offset: int = 0) -> None:
         if array.size:
-            copy = cl.enqueue_copy(self.queue, buffer, array, dst_offset=at * array.itemsize)
-            self._finished("copy in", copy)
+            copy = cl.enqueue_copy(self.queue, buffer, array, dst_offset=offset * array.itemsize)
+            self._record_times("copy in", copy)
 
-    def read(self, buffer: Buffer, out: np.ndarray, at: int = 0) -> None:
+    def read(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
         if out.size:
-            copy = cl.enqueue_copy(self.queue, out, buffer, src_offset=at * out.itemsize)
-            self._finished("copy out", copy)
+            copy = cl.enqueue_copy(self.queue, out, buffer, src_offset=offset * out.itemsize)
+            self._record_times("copy out", copy)
 
     def launch(
         self, kernel: str, groups: tuple[int, int], lanes: tuple[int, int], *arguments: Any
@@ -46,9 +45,9 @@ class OpenClRuntime(Runtime):
             self._kernels[kernel] = cl.Kernel(self._program, kernel)
             self._kernels[kernel].set_scalar_arg_dtypes([_SCALARS.get(type(x)) for x in arguments])
         size = groups[0] * lanes[0], groups[1] * lanes[1]
-        self.computing(self._kernels[kernel](self.queue, size, lanes, *arguments))
+        self.time_as_compute(self._kernels[kernel](self.queue, size, lanes, *arguments))
 
-    def computing(self, event: cl.Event) -> None:
+    def time_as_compute(self, event: cl.Event) -> None:
         self._untimed.append(("compute", event))
 
     def build(self, source: str) -> cl.Program:
@@ -65,8 +64,8 @@ class OpenClRuntime(Runtime):
     def _program(self) -> cl.Program:
         return self.build(SOURCE.read_text())
 
-    def _finished(self, phase: str, copy: cl.Event) -> None:
-        """All that was queued before a blocking copy has finished too."""
+    def _record_times(self, phase: str, copy: cl.Event) -> None:
+        """Wait for a copy, and add its time and that of the kernels queued before it to `times`."""
         copy.wait()
         for name, event in [*self._untimed, (phase, copy)]:
             self.times[name] += (event.profile.end - event.profile.start) / 1e9

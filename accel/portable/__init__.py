@@ -1,1 +1,1 @@
-"""Kernels that OpenCL and CUDA both compile, and the host code that both run them by."""
+"""Kernels that both OpenCL and CUDA compile, and the host code that launches them."""

@@ -1,4 +1,4 @@
-"""A backend made of the portable kernels, on whichever runtime launches them."""
+"""The backend that runs the portable kernels, on an OpenCL or a CUDA runtime."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from rollcast.accel.backend import (
     SumTree,
 )
 from rollcast.accel.network import Network
-from rollcast.accel.portable.model import PortableModel, lacking
+from rollcast.accel.portable.model import PortableModel, unsupported_feature
 from rollcast.accel.portable.runtime import Runtime
 from rollcast.accel.portable.sum_tree import PortableSumTree
 
@@ -23,10 +23,10 @@ class PortableBackend:
         self.times = runtime.times
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
-        if what := lacking(network, self._learns):
+        if feature := unsupported_feature(network, self._learns):
             role = "learning" if self._learns else "inference"
             raise DeviceError(
-                f"{self.runtime.name} has no kernel for {what}, which this agent needs. Use "
+                f"{self.runtime.name} has no kernel for {feature}, which this agent needs. Use "
                 f"layout.{role}=cpu or cuda."
             )
         return PortableModel(self.runtime, network, parameters)
@@ -37,13 +37,11 @@ class PortableBackend:
     def sum_tree(self, size: int, fanout: int) -> SumTree:
         return PortableSumTree(self.runtime, size, fanout)
 
-    def blend(self, target: np.ndarray, source: np.ndarray, share: float) -> None:
-        to = self.runtime.mirror(target)
-        of = self.runtime.mirror(source)
+    def soft_update(self, target: np.ndarray, source: np.ndarray, tau: float) -> None:
         size = target.size
-        self.runtime.for_each(
-            "combine", size, size, *to, size, 1.0 - share, *of, size, float(share)
-        )
+        into = *self.runtime.mirror(target), size, 1.0 - tau
+        out_of = *self.runtime.mirror(source), size, float(tau)
+        self.runtime.for_each("combine", size, size, *into, *out_of)
 
     def push(self, *arrays: np.ndarray) -> None:
         self.runtime.push(*arrays)
@@ -53,8 +51,10 @@ class PortableBackend:
 
 
 class _Optimizer:
+    """Adam or RMSprop, whose weights and moments stay on the device."""
+
     def __init__(self, runtime: Runtime, kind: OptimizerKind, parameters: np.ndarray) -> None:
-        self._run = runtime
+        self._runtime = runtime
         self._kind = kind
         self._weights = runtime.mirror(parameters)
         names = ("mean", "square") if kind == "adam" else ("square",)
@@ -64,12 +64,17 @@ class _Optimizer:
 
     def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
         self.state["steps"] += 1
-        more = []
+        bias_correction = []
         steps = int(self.state["steps"][0])
         if self._kind == "adam":
             lr = lr / (1 - 0.9**steps)
-            more = [1 / (1 - 0.999**steps)]
-        descent = self._run.send(gradient), float(scale), float(lr), EPSILON
-        self._run.for_each(
-            self._kind, gradient.size, *self._weights, *descent, *self._moments, *more
+            bias_correction = [1 / (1 - 0.999**steps)]
+        step_arguments = self._runtime.send(gradient), float(scale), float(lr), EPSILON
+        self._runtime.for_each(
+            self._kind,
+            gradient.size,
+            *self._weights,
+            *step_arguments,
+            *self._moments,
+            *bias_correction,
         )

@@ -36,12 +36,12 @@
 #define TILE (LANES * SPAN)
 #define DEPTH 16
 
-// NaN must come through, for the learner to notice it.
+// NaN must propagate, for the learner to detect it.
 FUNCTION float activate(float x, int activation) {
   return activation == TANH ? tanh(x) : activation == RELU && x < 0.0f ? 0.0f : x;
 }
 
-// Where A[row][k] lies. For a convolution, a row is one window of a channels-last image: `run`
+// The index of A[row][k]. For a convolution, a row is one window of a channels-last image: `run`
 // numbers from each of the window's lines, which are `line` apart.
 FUNCTION int a_index(int windows, int row_start, int k, int k_step, int run, int line) {
   return row_start + (windows ? k / run * line + k % run : k * k_step);
@@ -86,7 +86,7 @@ FUNCTION void tile_product(
           activate(sums[i][j] + (has_bias ? bias[left + j] : 0.0f), activation);
 }
 
-// A dense layer, and with other steps, either of its gradients. A bias follows b.
+// A matrix product with any strides: a dense layer, or either of its gradients. The bias follows b.
 KERNEL product(
     GLOBAL const float *a, int a_row_step, int a_k_step,
     GLOBAL const float *b, int b_at, int b_k_step, int b_column_step, int has_bias, int activation,
@@ -117,7 +117,7 @@ KERNEL convolve(
                y, images * down * across, out_channels, depth);
 }
 
-// Channels-first pixels to scaled channels-last floats. Bytes cross the bus as bytes.
+// Converts channels-first pixels to scaled channels-last floats, so that bytes are sent as bytes.
 KERNEL read_pixels(
     int count, GLOBAL const unsigned char *pixels, int is_float, int is_signed, float scale,
     GLOBAL float *y, int channels, int area) {
@@ -127,8 +127,8 @@ KERNEL read_pixels(
   else y[INDEX] = scale * (is_signed ? (float)(signed char)pixels[from] : (float)pixels[from]);
 }
 
-// Takes a gradient back through the activation that gave y.
-KERNEL deactivate(int count, GLOBAL float *d_y, GLOBAL const float *y, int activation) {
+// Backpropagates d_y through the activation that gave y.
+KERNEL activation_backward(int count, GLOBAL float *d_y, GLOBAL const float *y, int activation) {
   if (INDEX >= count) return;
   const float out = y[INDEX];
   d_y[INDEX] = activation == TANH ? d_y[INDEX] * (1.0f - out * out) : out > 0.0f ? d_y[INDEX] : 0.0f;
@@ -181,8 +181,9 @@ KERNEL tree_get(int count, GLOBAL const float *tree, GLOBAL const int *nodes, GL
   if (INDEX < count) values[INDEX] = tree[nodes[INDEX]];
 }
 
-// Moves each node to its parent, and sums that afresh. Those that share one write the same sum.
-KERNEL tree_add_up(int count, GLOBAL float *tree, int size, int fanout, GLOBAL int *nodes) {
+// Replaces each node by its parent, and recomputes the parent. Siblings write the same sum.
+KERNEL tree_update_parents(
+    int count, GLOBAL float *tree, int size, int fanout, GLOBAL int *nodes) {
   if (INDEX >= count) return;
   const int parent = (nodes[INDEX] - 1) / fanout, first = fanout * parent + 1;
   float total = 0.0f;
@@ -191,7 +192,7 @@ KERNEL tree_add_up(int count, GLOBAL float *tree, int size, int fanout, GLOBAL i
   nodes[INDEX] = parent;
 }
 
-// A sum that rounding has carried too far finds the last leaf that has any priority.
+// If rounding made a sum too large, it finds the last leaf whose priority is not zero.
 KERNEL tree_find(
     int count, GLOBAL const float *tree, int size, int fanout, int first_leaf,
     GLOBAL const float *sums, GLOBAL int *leaves) {

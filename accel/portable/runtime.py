@@ -1,4 +1,4 @@
-"""What OpenCL and CUDA each supply, and the device's copies of arrays that the host owns."""
+"""The memory and kernel-launch interfaces that OpenCL and CUDA each implement."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -12,15 +12,19 @@ from rollcast.accel.backend import DeviceError
 SOURCE = Path(__file__).with_name("kernels.cl")
 Buffer = Any
 
+# _LANES and _TILE must equal LANES and TILE in kernels.cl.
 _LANES = 8
 _TILE = 32
-_LINE = 64
-_MOST_ELEMENTS = 2**31 - 2**16
+_GROUP_SIZE = 64
+_MAX_ELEMENTS = 2**31 - 2**16
 """The kernels index by 32-bit integers."""
 
 
 class Memory(ABC):
-    """Buffers come from a pool and return to it, so steady work allocates nothing."""
+    """A device's buffers, including its copies of the host's arrays.
+
+    Buffers come from a pool and return to it, so repeated work allocates nothing.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -30,15 +34,15 @@ class Memory(ABC):
     def allocate(self, count: int, dtype: Any) -> Buffer: ...
 
     @abstractmethod
-    def write(self, buffer: Buffer, array: np.ndarray, at: int = 0) -> None:
-        """`array` is contiguous, and may change as soon as this returns."""
+    def write(self, buffer: Buffer, array: np.ndarray, offset: int = 0) -> None:
+        """Copy a contiguous `array` into `buffer`. The caller may change it once this returns."""
 
     @abstractmethod
-    def read(self, buffer: Buffer, out: np.ndarray, at: int = 0) -> None:
-        """Wait for all work so far, and fill `out`."""
+    def read(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
+        """Wait for all queued work, and then copy from `buffer` into `out`."""
 
     def empty(self, count: int, dtype: Any = np.float32) -> Buffer:
-        if count > _MOST_ELEMENTS:
+        if count > _MAX_ELEMENTS:
             raise DeviceError(
                 f"An array of {count:,} numbers is too large for {self.name}. Lower "
                 "environment.count, agent.unroll or agent.minibatch."
@@ -46,51 +50,61 @@ class Memory(ABC):
         return self.allocate(max(1, count), dtype)
 
     def send(self, array: np.ndarray, dtype: Any = np.float32) -> Buffer:
-        self.write(buffer := self.empty(array.size, dtype), np.ascontiguousarray(array, dtype))
+        """Return a new buffer that holds a copy of `array`."""
+        buffer = self.empty(array.size, dtype)
+        self.write(buffer, np.ascontiguousarray(array, dtype))
         return buffer
 
     def fetch(self, buffer: Buffer, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-        self.read(buffer, out := np.empty(shape, dtype))
+        """Return a new host array that holds a copy of `buffer`."""
+        out = np.empty(shape, dtype)
+        self.read(buffer, out)
         return out
 
     def mirror(self, view: np.ndarray) -> tuple[Buffer, int]:
-        """Return the copy of the array that `view` is a slice of, and where in it `view` begins.
+        """Return the device's copy of the array that `view` is a slice of, and `view`'s offset.
 
-        The copy is made the first time, and lasts as long as that array.
+        The copy is made on the first call, and lives as long as that array.
         """
-        whole = view.base if isinstance(view.base, np.ndarray) else view
-        if id(whole) not in self._mirrors:
-            self._mirrors[id(whole)] = self.send(whole)
-            weakref.finalize(whole, self._mirrors.pop, id(whole)).atexit = False
-        return self._mirrors[id(whole)], (view.ctypes.data - whole.ctypes.data) // view.itemsize
+        base_array = view.base if isinstance(view.base, np.ndarray) else view
+        if id(base_array) not in self._mirrors:
+            self._mirrors[id(base_array)] = self.send(base_array)
+            weakref.finalize(base_array, self._mirrors.pop, id(base_array)).atexit = False
+        return self._mirrors[id(base_array)], (
+            view.ctypes.data - base_array.ctypes.data
+        ) // view.itemsize
 
     def push(self, *arrays: np.ndarray) -> None:
         for array in filter(self._is_mirrored, arrays):
-            buffer, at = self.mirror(array)
-            self.write(buffer, array, at)
+            buffer, offset = self.mirror(array)
+            self.write(buffer, array, offset)
 
     def pull(self, *arrays: np.ndarray) -> None:
         for array in filter(self._is_mirrored, arrays):
-            buffer, at = self.mirror(array)
-            self.read(buffer, array, at)
+            buffer, offset = self.mirror(array)
+            self.read(buffer, array, offset)
 
     def _is_mirrored(self, view: np.ndarray) -> bool:
         return id(view) in self._mirrors or id(view.base) in self._mirrors
 
 
 class Runtime(Memory):
+    """A device's memory, and a way to launch the portable kernels on it."""
+
     times: dict[str, float]
-    """Seconds so far in `copy in`, `compute` and `copy out`, if the device reports them."""
+    """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
 
     @abstractmethod
     def launch(
         self, kernel: str, groups: tuple[int, int], lanes: tuple[int, int], *arguments: Any
     ) -> None:
-        """Arguments are buffers, ints and floats."""
+        """Queue `groups` work-groups of `lanes` items. Arguments are buffers, ints and floats."""
 
     def for_each(self, kernel: str, count: int, *arguments: Any) -> None:
+        """Launch an elementwise kernel on `count` items. `count` is also its first argument."""
         if count:
-            self.launch(kernel, (-(-count // _LINE), 1), (_LINE, 1), count, *arguments)
+            self.launch(kernel, (-(-count // _GROUP_SIZE), 1), (_GROUP_SIZE, 1), count, *arguments)
 
     def tiled(self, kernel: str, rows: int, columns: int, *arguments: Any) -> None:
+        """Launch a matrix kernel, with a work-group for each tile of its output."""
         self.launch(kernel, (-(-rows // _TILE), -(-columns // _TILE)), (_LANES, _LANES), *arguments)

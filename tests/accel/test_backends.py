@@ -10,7 +10,7 @@ from backends import KERNELS, MODELS, backend_named, on
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcast.accel.cpu.repeats import distinct
+from rollcast.accel.cpu.unique_rows import unique_rows
 from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
 
 TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
@@ -23,7 +23,7 @@ NETWORKS = {
         (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
     ),
     "scorer": Network(
-        (Encoder((5,), layers=TOWER),), (Head((*TOWER, Dense(1)), scores=6), Head((Dense(1),)))
+        (Encoder((5,), layers=TOWER),), (Head((*TOWER, Dense(1)), action_features=6), Head((Dense(1),)))
     ),
     "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
 }
@@ -47,7 +47,7 @@ def reference(network, parameters, inputs):
             x = torch.conv2d(x, weight, named[f"encoder.{n}.conv.{i}.bias"], conv.stride).relu()
         encoded.append(dense(f"encoder.{n}", encoder.layers, x.movedim(1, -1).flatten(1)))
     outputs = [
-        dense(f"head.{n}", h.layers, inputs[-1] if h.scores else torch.cat(encoded, 1)).flatten(1)
+        dense(f"head.{n}", h.layers, inputs[-1] if h.action_features else torch.cat(encoded, 1)).flatten(1)
         for n, h in enumerate(network.heads)
     ]
     for n, head in enumerate(network.heads):
@@ -93,7 +93,7 @@ def random_inputs(network, rows, rng):
         if encoder.convs
         else rng.standard_normal((rows, *encoder.shape), np.float32)
         for encoder in network.encoders
-    ] + [rng.standard_normal((rows, 7, h.scores), np.float32) for h in network.heads if h.scores]
+    ] + [rng.standard_normal((rows, 7, h.action_features), np.float32) for h in network.heads if h.action_features]
 
 
 @on(*MODELS)
@@ -119,7 +119,7 @@ def test_images_that_repeat_themselves_give_the_same_answer(convs, rows, dtype, 
 @given(st.integers(0, 2**32), st.integers(1, 300), st.integers(1, 9), st.sampled_from("Bif"))
 def test_distinct_rows_are_each_kept_once(seed, count, width, dtype):
     rows = np.random.default_rng(seed).integers(2, size=(count, width)).astype(dtype)
-    table, ids = distinct(rows)
+    table, ids = unique_rows(rows)
     np.testing.assert_equal(table[ids], rows)
     assert len(table) == len(np.unique(rows, axis=0))
 

@@ -12,7 +12,7 @@ from rollouts import agent_for, alone, collect
 
 from rollcast.accel import devices
 from rollcast.accel.backend import DeviceError
-from rollcast.accel.cuda.runtime import compile_kernels, packed
+from rollcast.accel.cuda.runtime import compile_kernels, pack_arguments
 from rollcast.accel.devices import Device, choose_device, load_backend
 from rollcast.accel.network import initial_parameters
 from rollcast.agents import Rank
@@ -97,7 +97,7 @@ def test_the_kernels_compile_for_cuda(architecture):
 
 
 def test_cuda_is_given_a_pointer_to_each_argument():
-    slots, pointers = packed((-3, 0.5, tensor := torch.zeros(1)))
+    slots, pointers = pack_arguments((-3, 0.5, tensor := torch.zeros(1)))
     kinds = ctypes.c_int32, ctypes.c_float, ctypes.c_uint64
     read = [kind.from_address(at).value for kind, at in zip(kinds, pointers.tolist(), strict=True)]
     assert read == [-3, 0.5, tensor.data_ptr()] and len(slots) == 3

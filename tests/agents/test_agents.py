@@ -123,7 +123,7 @@ def test_apex_explores_by_a_ladder_and_its_actors_give_the_learners_own_errors()
 
 def test_continuous_actions_are_scaled_to_the_box():
     agent = agent_for(recipe("Echo", observes="box"), "ddpg")
-    corners = agent.in_bounds(np.array([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
+    corners = agent.scale_to_bounds(np.array([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
     assert corners.reshape(3, 4).tolist() == [[-2] * 4, [-0.5, 0, 0.5, 1], [1, 2, 3, 4]]
 
 
@@ -176,7 +176,7 @@ def test_one_network_scores_every_described_action(name, settings):
     tetris = Recipe("TetrisSim-v0")
     agent = agent_for(tetris, name, unroll=40, hidden=[5], **settings)
     learner, _ = play_and_learn(agent, tetris, steps=2000, rounds=2)
-    assert [t.shape for t in agent.network.within("head.0")] == [(12, 5), (5,), (5, 1), (1,)]
+    assert [t.shape for t in agent.network.tensors_in("head.0")] == [(12, 5), (5,), (5, 1), (1,)]
     assert learner.state()["optimizer.mean"][:60].any()
 
 

@@ -10,7 +10,7 @@ from rollcast.agents.a2c import a2c_loss
 from rollcast.agents.continuous import critic_loss
 from rollcast.agents.distributions import distribution_for, masked
 from rollcast.agents.ppo import PPOConfig, ppo_loss
-from rollcast.agents.q_learning import action_values, d_outputs, dqn_loss
+from rollcast.agents.q_learning import action_values, action_values_backward, dqn_loss
 from rollcast.agents.sac import sac_actor_loss, squashed_gaussian
 
 CONFIG = PPOConfig(name="ppo", value_coef=0.7, entropy_coef=0.1)
@@ -49,7 +49,7 @@ def test_actor_critic_losses(name, agent):
     if name == "discrete":
         params = masked(params, np.arange(3) != rng.integers(4, size=(64, 1)))
     sample = distribution.sample(params, rng)
-    log_prob, entropy, backward = distribution.score(params, sample)
+    log_prob, entropy, backward = distribution.evaluate(params, sample)
     value, advantage, target, drift = rng.normal(size=(4, 64))
     given = {"advantage": advantage, "target": target, "config": CONFIG}
     old = log_prob + 0.3 * drift
@@ -83,7 +83,7 @@ def test_the_dueling_dqn_loss():
     taken = (value + advantage - advantage.mean(1, keepdim=True))[range(32), action]
     huber = torch.nn.functional.huber_loss(taken, torch.tensor(target), reduction="none", delta=0.7)
     expected = (torch.tensor(weight) * huber).mean()
-    assert_agree(loss, d_outputs(d_values, dueling=True), expected, [advantage, value])
+    assert_agree(loss, action_values_backward(d_values, dueling=True), expected, [advantage, value])
 
 
 def test_the_critics_loss():

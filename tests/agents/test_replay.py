@@ -12,7 +12,7 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Rollout
-from rollcast.agents.monte_carlo import ReturnKeeper
+from rollcast.agents.monte_carlo import ReturnAccumulator
 from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import Replay
 from rollcast.deploy.layout import check_memory
@@ -70,7 +70,7 @@ class Story:
 
 @given(seeds, st.integers(1, 4), st.integers(1, 5), st.integers(0, 12), st.integers(1, 4))
 def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spare_rows, n):
-    rows = Replay.fewest_rows(unroll, stack) + spare_rows
+    rows = Replay.min_rows(unroll, stack) + spare_rows
     rng = np.random.default_rng(seed)
     replay = Replay(rows, 4, stack)
     stories = [Story(seed + group, 2, stack) for group in (0, 1)]
@@ -81,7 +81,7 @@ def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spar
         fresh = dict(zip(slots.ravel(), rollout.recorded["action"].ravel(), strict=True))
         assert not fresh.keys() & set(emptied)
         held = {slot: action for slot, action in (held | fresh).items() if slot not in emptied}
-        assert set(replay.draw(50, rng)) <= held.keys()
+        assert set(replay.sample(50, rng)) <= held.keys()
 
         batch = replay.read(np.array(list(held)), n, gamma=0.5)
         for row, (slot, action) in enumerate(held.items()):
@@ -98,7 +98,7 @@ def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spar
             assert batch.next_observation[0][row].tolist() == story.stacked(
                 episode, t + len(rewards)
             )
-    assert set(replay.draw(5000, rng)) == held.keys()
+    assert set(replay.sample(5000, rng)) == held.keys()
 
 
 def test_uniform_draws_are_even():
@@ -106,7 +106,7 @@ def test_uniform_draws_are_even():
     story = Story(0, 2, 2)
     for _ in range(20):
         replay.insert(story.rollout(3), np.arange(2))
-    _, counts = np.unique(replay.draw(200_000, np.random.default_rng(0)), return_counts=True)
+    _, counts = np.unique(replay.sample(200_000, np.random.default_rng(0)), return_counts=True)
     assert len(counts) > 35
     np.testing.assert_allclose(counts, counts.mean(), rtol=0.06)
 
@@ -119,7 +119,7 @@ def test_draws_follow_the_priorities_and_weights_undo_that(fanout):
     priorities.update(np.array([20]), np.array([4.0]))
     priorities.insert(np.array([8]), np.array([39]), None)  # it takes the largest so far, 5
     slots, weights = map(
-        np.concatenate, zip(*(priorities.draw(16, rng, 1) for _ in range(2000)), strict=True)
+        np.concatenate, zip(*(priorities.sample(16, rng, 1) for _ in range(2000)), strict=True)
     )
     drawn, counts = np.unique(slots, return_counts=True)
     assert drawn.tolist() == [1, 7, 8, 20]
@@ -130,7 +130,7 @@ def test_draws_follow_the_priorities_and_weights_undo_that(fanout):
 @given(seeds, st.integers(1, 5), st.booleans())
 def test_kept_returns_are_whole_and_skip_episodes_that_a_fault_cut(seed, unroll, by_points):
     story = Story(seed, 2, 1)
-    keeper = ReturnKeeper(0.9, by_points)
+    keeper = ReturnAccumulator(0.9, by_points)
     found = {}
     for turn in range(15):
         rollout = story.rollout(unroll)

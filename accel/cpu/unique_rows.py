@@ -1,4 +1,4 @@
-"""Kernels for arrays whose rows repeat, so that each distinct row is worked on only once."""
+"""Kernels that find an array's unique rows, so that repeated rows are computed only once."""
 
 import math
 
@@ -7,15 +7,15 @@ from numba import njit
 
 from rollcast.accel.cpu.kernels import OPTIONS
 
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
-_HALF = np.uint64(32)
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+_HALF_WORD_BITS = np.uint64(32)
 
 
-def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unique_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a `table` of the distinct rows, and `ids` for which `table[ids]` is `rows`."""
     rows = np.require(rows, None, ["C", "W"])
     word = math.gcd(rows.shape[1] * rows.itemsize, 8)
-    firsts, ids = _number(rows.view(f"u{word}"), (2 * len(rows)).bit_length())
+    firsts, ids = _assign_ids(rows.view(f"u{word}"), (2 * len(rows)).bit_length())
     return rows.take(firsts, axis=0), ids
 
 
@@ -28,8 +28,11 @@ def _differ(rows: np.ndarray, one: int, other: int) -> bool:
 
 
 @njit([f"(u{word}[:, ::1], i8)" for word in (1, 2, 4, 8)], **OPTIONS)
-def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Number rows in order of first appearance, through a hash table with 2**bits slots."""
+def _assign_ids(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each unique row first appears, and each row's id, in order of appearance.
+
+    The hash table has 2**bits slots.
+    """
     slots = np.full(1 << bits, -1, np.int32)
     firsts = np.empty(len(rows), np.intp)
     ids = np.empty(len(rows), np.int32)
@@ -37,7 +40,9 @@ def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     for row in range(len(rows)):
         code = np.uint64(0)
         for column in range(rows.shape[1]):
-            code = ((code >> _HALF) ^ code ^ np.uint64(rows[row, column])) * _MIXER
+            code = (
+                (code >> _HALF_WORD_BITS) ^ code ^ np.uint64(rows[row, column])
+            ) * _HASH_MULTIPLIER
         slot = np.intp(code >> np.uint64(64 - bits))
         while slots[slot] >= 0 and _differ(rows, row, firsts[slots[slot]]):
             slot = (slot + 1) & (len(slots) - 1)
@@ -50,8 +55,8 @@ def _number(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @njit("void(f4[:, ::1], i4[::1], f4[:, ::1])", **OPTIONS)
-def add_rows(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
-    """`np.add.at(table, ids, rows)`, many times faster."""
+def scatter_add(table: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Do `np.add.at(table, ids, rows)`, many times faster."""
     for row in range(len(ids)):
         target = table[ids[row]]
         source = rows[row]
