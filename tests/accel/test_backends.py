@@ -9,8 +9,8 @@ import torch
 from backends import KERNELS, MODELS, backend_named, on
 from hypothesis import given
 from hypothesis import strategies as st
+from torch_reference import assert_close, reference
 
-from rollcast.accel.cpu.unique_rows import unique_rows
 from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
 
 TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
@@ -23,43 +23,17 @@ NETWORKS = {
         (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
     ),
     "scorer": Network(
-        (Encoder((5,), layers=TOWER),), (Head((*TOWER, Dense(1)), action_features=6), Head((Dense(1),)))
+        (Encoder((5,), layers=TOWER),),
+        (Head((*TOWER, Dense(1)), action_features=6), Head((Dense(1),))),
     ),
     "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
 }
 
 
-def reference(network, parameters, inputs):
-    named = {t.name: parameters[t.start : t.stop].view(t.shape) for t in network.tensors}
-    activations = {"linear": lambda x: x, "tanh": torch.tanh, "relu": torch.relu}
-
-    def dense(part, layers, x):
-        for i, layer in enumerate(layers):
-            x = x @ named[f"{part}.dense.{i}.weight"] + named.get(f"{part}.dense.{i}.bias", 0)
-            x = activations[layer.activation](x)
-        return x
-
-    encoded = []
-    for n, (encoder, x) in enumerate(zip(network.encoders, inputs, strict=False)):
-        x = x * encoder.scale
-        for i, conv in enumerate(encoder.convs):
-            weight = named[f"encoder.{n}.conv.{i}.weight"].permute(0, 3, 1, 2)
-            x = torch.conv2d(x, weight, named[f"encoder.{n}.conv.{i}.bias"], conv.stride).relu()
-        encoded.append(dense(f"encoder.{n}", encoder.layers, x.movedim(1, -1).flatten(1)))
-    outputs = [
-        dense(f"head.{n}", h.layers, inputs[-1] if h.action_features else torch.cat(encoded, 1)).flatten(1)
-        for n, h in enumerate(network.heads)
-    ]
-    for n, head in enumerate(network.heads):
-        if head.constants:
-            constants = named[f"head.{n}.constants"].expand(len(outputs[n]), -1)
-            outputs[n] = torch.cat([outputs[n], constants], 1)
-    return outputs
-
-
-def assert_close(ours, theirs):
-    theirs = theirs.detach().numpy()
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-5 * abs(theirs).max())
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """Torch's threads spin while they wait, which is slow when tests share the cores."""
+    torch.set_num_threads(1)
 
 
 def check_against_torch(network, inputs, name, rng):
@@ -93,7 +67,11 @@ def random_inputs(network, rows, rng):
         if encoder.convs
         else rng.standard_normal((rows, *encoder.shape), np.float32)
         for encoder in network.encoders
-    ] + [rng.standard_normal((rows, 7, h.action_features), np.float32) for h in network.heads if h.action_features]
+    ] + [
+        rng.standard_normal((rows, 7, h.action_features), np.float32)
+        for h in network.heads
+        if h.action_features
+    ]
 
 
 @on(*MODELS)
@@ -116,14 +94,6 @@ def test_images_that_repeat_themselves_give_the_same_answer(convs, rows, dtype, 
     check_against_torch(network, [vectors, images], backend, rng)
 
 
-@given(st.integers(0, 2**32), st.integers(1, 300), st.integers(1, 9), st.sampled_from("Bif"))
-def test_distinct_rows_are_each_kept_once(seed, count, width, dtype):
-    rows = np.random.default_rng(seed).integers(2, size=(count, width)).astype(dtype)
-    table, ids = unique_rows(rows)
-    np.testing.assert_equal(table[ids], rows)
-    assert len(table) == len(np.unique(rows, axis=0))
-
-
 @on(*KERNELS)
 def test_tanh_is_accurate_everywhere_and_lets_nan_through(backend):
     network = Network((Encoder((1,)),), (Head((Dense(1, "tanh"),)),))
@@ -134,15 +104,15 @@ def test_tanh_is_accurate_everywhere_and_lets_nan_through(backend):
 
 @on(*KERNELS)
 @pytest.mark.parametrize(
-    ("kind", "reference"), [("adam", torch.optim.Adam), ("rmsprop", torch.optim.RMSprop)]
+    ("kind", "torch_optimizer"), [("adam", torch.optim.Adam), ("rmsprop", torch.optim.RMSprop)]
 )
-def test_optimizers_equal_torchs(kind, reference, backend):
+def test_optimizers_equal_torchs(kind, torch_optimizer, backend):
     rng = np.random.default_rng(0)
     ours = rng.standard_normal(107, np.float32)[7:]
     backend = backend_named(backend)
     theirs = torch.tensor(ours, requires_grad=True)
     optimizer = backend.optimizer(kind, ours)
-    expected = reference([theirs], 0.01, eps=1e-5)
+    expected = torch_optimizer([theirs], 0.01, eps=1e-5)
     for gradient in rng.standard_normal((30, 100), np.float32):
         optimizer.step(gradient, 0.01, scale=0.5)
         theirs.grad = torch.tensor(0.5 * gradient)
@@ -158,7 +128,8 @@ def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
     core = Core(kind, 6)
     network = Network((Encoder((4,)),), (Head((Dense(2),)),), core)
     parameters = rng.normal(0, 0.5, network.size).astype("f4")
-    x, d_y = (rng.standard_normal((3 * 5, width), np.float32) for width in (4, 2))
+    x = rng.standard_normal((3 * 5, 4), np.float32)
+    d_y = rng.standard_normal((3 * 5, 2), np.float32)
     start = rng.standard_normal((3, core.state_size), np.float32)
     first = np.zeros(15, bool)
     first[[2, 5, 13]] = True
@@ -195,9 +166,8 @@ def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
         assert tree.get(np.arange(size)).tolist() == priorities.tolist()
         assert tree.total == priorities.sum()
         sums = np.arange(0, tree.total, 0.5)
-        assert (
-            tree.find(sums).tolist() == np.searchsorted(priorities.cumsum(), sums, "right").tolist()
-        )
+        expected = np.searchsorted(priorities.cumsum(), sums, "right")
+        assert tree.find(sums).tolist() == expected.tolist()
         assert tree.find(np.array([tree.total + 1e-9])) == np.flatnonzero(priorities)[-1]
 
 

@@ -12,15 +12,18 @@ from rollcast.accel.devices import choose_device, load_backend
 KERNELS = "cpu", "opencl", "cuda"
 MODELS = *KERNELS, "threads", "torch"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+uses_opencl = pytest.mark.subprocess  # PoCL runs a linker for each kernel that it builds
+_MARKS = {"cuda": needs_gpu, "opencl": uses_opencl}
 
 
 def on(*names):
-    marked = [pytest.param(name, marks=[needs_gpu] * (name == "cuda")) for name in names]
+    """Run a test once for each named backend, which it gets as `backend`."""
+    marked = [pytest.param(name, marks=_MARKS.get(name, ())) for name in names]
     return pytest.mark.parametrize("backend", marked)
 
 
-def replaying(run):
-    """Stands in for capturing a CUDA graph: each replay writes the same tensors."""
+def fake_capture(run):
+    """Stand in for `capture_graph`: each replay writes the same tensors."""
     outputs = run()
 
     def replay():
@@ -34,7 +37,7 @@ def replaying(run):
 def backend_named(name, learns=True):
     if name in ("torch", "graphs"):
         memory = TorchMemory("cpu")
-        models = TorchModels(memory, replaying if name == "graphs" else None)
+        models = TorchModels(memory, fake_capture if name == "graphs" else None)
         models.push = memory.push
         return models
     if name == "threads":

@@ -1,0 +1,97 @@
+"""Generated projects: their kernels, built by g++ and by PoCL, and their memory wiring."""
+
+import ctypes
+import subprocess
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from fpga_designs import BOARD, SIZES, load_binary, network_of
+from torch_reference import assert_close, reference
+
+from rollcast.accel.fpga.design import TEMPLATES, Design
+from rollcast.accel.fpga.generate import opencl_source, project_files, write_project
+from rollcast.accel.fpga.manifest import Layer
+from rollcast.accel.fpga.specs import DeviceSpec
+
+TWO_HEADS = [[Layer(units=9, activation="relu"), Layer(units=units)] for units in (3, 1)]
+POLICIES = TEMPLATES | {"two heads": (5, TWO_HEADS)}
+
+
+def compile_cpp(source):
+    library = source.with_suffix(".so")
+    strict = "-Wall", "-Werror", "-Wno-unknown-pragmas"
+    subprocess.run(["g++", "-O1", "-shared", "-fPIC", *strict, source, "-o", library], check=True)
+    return ctypes.CDLL(str(library))
+
+
+@pytest.mark.subprocess
+@pytest.mark.needs("g++")
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
+def test_the_kernel_equals_torch_as_cpp_and_as_a_loaded_binary(tmp_path, policy):
+    design = Design.of(BOARD, SIZES, *policy)
+    network = network_of(*policy)
+    rng = np.random.default_rng(0)
+    write_project(project_files(design), tmp_path, force=False)
+    versions = rng.normal(0, 0.1, (2, network.size)).astype("f4")
+    x = rng.random((19, policy[0]), "f4")
+    expected = [
+        reference(network, torch.tensor(weights), [torch.tensor(x)]) for weights in versions
+    ]
+
+    layers = [
+        network.span(f"head.{h}.dense.{n}.")
+        for h, head in enumerate(policy[1])
+        for n in range(len(head))
+    ]
+    out = np.zeros((sum(y.shape[1] for y in expected[0]), 8), "f4")
+    arrays = [x[:8].T.copy(), out, *(versions[0][span] for span in layers)]
+    compile_cpp(tmp_path / "top.cpp").top(*(array.ctypes for array in arrays))
+    assert_close(out.T, torch.cat(expected[0], 1)[:8])
+
+    backend = load_binary(opencl_source(tmp_path), tmp_path / "top.bin")
+    models = [backend.model(network, weights) for weights in versions]
+    for version, rows in [(0, 19), (1, 3), (0, 8)]:  # more than a batch, less, and exactly one
+        for ours, theirs in zip(models[version].infer([x[:rows]]), expected[version], strict=True):
+            assert_close(ours, theirs[:rows])
+
+
+@pytest.mark.subprocess
+@pytest.mark.needs("g++")
+def test_the_sum_tree_kernel_finds_what_a_running_sum_does(tmp_path):
+    design = replace(Design.of(BOARD, SIZES, *TEMPLATES["cartpole"]), replay=True)
+    write_project(project_files(design), tmp_path, force=False)
+    kernel = compile_cpp(tmp_path / "sum_tree.cpp").sum_tree
+    tree = np.zeros(1 + 16 + 256 + 300, "f4")
+    priorities = np.random.default_rng(0).integers(3, size=300).astype("f4")
+    leaves = np.arange(300, dtype="i4")
+    for values in (np.ones(300, "f4"), priorities):
+        kernel(tree.ctypes, leaves.ctypes, values.ctypes, 300, 300, 0)
+    sums = np.arange(0.5, tree[0], dtype="f4")
+    expected = np.searchsorted(priorities.cumsum(), sums)
+    found = np.zeros(len(sums), "i4")
+    kernel(tree.ctypes, found.ctypes, sums.ctypes, 300, len(sums), 1)
+    assert tree[0] == priorities.sum()
+    assert (found == expected).all()
+    assert (sums == priorities[found]).all()
+
+
+@pytest.mark.parametrize(
+    ("board", "template", "kilobytes", "wiring"),
+    [
+        (BOARD, "cartpole", 0.5, ["PLRAM[0]", "DDR[0]", "DDR[0]", "DDR[0]"]),
+        (BOARD, "pong", 800, ["DDR[0]"] * 4),
+        (DeviceSpec("b", 2, 32, 0), "cartpole", 0.5, ["HBM[0]"] * 4),
+        (DeviceSpec("b", 1, 0, 800), "pong", 800, ["DDR[0]"] * 4),
+    ],
+)
+def test_ports_are_wired_to_the_memory_that_the_board_has(board, template, kilobytes, wiring):
+    design = Design.of(board, SIZES, *TEMPLATES[template])
+    ports = [
+        f"sp=top_1.{port}:{bank}"
+        for port, bank in zip(["In", "Out", "W0", "W1"], wiring, strict=True)
+    ]
+    head = [f"platform={board.platform}", "debug=1", "", "[connectivity]", "nk=top:1:top_1"]
+    assert project_files(design)["dev.cfg"].splitlines() == head + ports
+    assert design.observation_kb == kilobytes

@@ -1,0 +1,31 @@
+"""Turning observations into a network's inputs and action masks."""
+
+import numpy as np
+from envs import SPACES
+from gymnasium import spaces
+
+from rollcast.agents.features import Features
+from rollcast.proto.description import Description
+
+
+def test_features_make_categories_one_hot_and_put_channels_first():
+    space = spaces.Tuple([SPACES["image"], SPACES["discrete"], spaces.Box(0, 255, (1,), np.uint8)])
+    features = Features(Description("", space, SPACES["discrete"], stack=2))
+    images = np.random.default_rng(0).integers(256, size=(1, 2, 40, 38, 3), dtype=np.uint8)
+    vector, planes = features((images, np.array([[-1, 1]]), np.array([[[0], [255]]], np.uint8)))
+    assert vector.tolist() == [[1, 0, 0, 0, 0, 1, 0, 1]]
+    assert [encoder.shape for encoder in features.encoders] == [(8,), (6, 40, 38)]
+    np.testing.assert_array_equal(planes[0, 4], images[0, 1, :, :, 1])
+
+
+def test_rescaling_maps_bounds_to_one_and_leaves_the_unbounded():
+    space = spaces.Box(np.array([0, np.finfo("f4").min, 5], "f4"), np.array([0.5, 1, 5], "f4"))
+    features = Features(Description("", space, SPACES["discrete"]), rescale=True)
+    (vector,) = features((np.array([[[0, -7, 5]], [[0.5, 1, 5]]], "f4"),))
+    assert vector.tolist() == [[-1, -7, 5], [1, 1, 5]]
+
+
+def test_only_the_entry_with_nothing_allowed_is_unmasked():
+    described = Description("", SPACES["scalar"], spaces.MultiDiscrete([2, 3]), masked=True)
+    mask = Features(described).mask((None, np.array([[[0, 1, 0, 0, 0]]])))
+    assert mask.tolist() == [[0, 1, 1, 1, 1]]

@@ -1,0 +1,31 @@
+"""Running statistics, against those of all the samples at once."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from rollouts import alone
+
+from rollcast.agents.normalizers import Moments, RewardScaler
+from rollcast.learner.collective import SingleRank
+
+seeds = st.integers(0, 2**32)
+
+
+@given(seeds, st.sampled_from([1, 2, 6]))
+def test_merged_moments_equal_those_of_all_the_samples(seed, groups):
+    rounds = np.random.default_rng(seed).normal([1000, -3], [0.1, 5], size=(4, 5, 6, 2))
+    moments = Moments(2)
+    for samples in rounds:
+        moments.merge(samples, groups, SingleRank())
+    everything = rounds.reshape(-1, 2)
+    np.testing.assert_allclose(moments.table, [[120, 120], everything.mean(0), everything.var(0)])
+
+
+def test_rewards_are_scaled_by_the_spread_of_returns_that_stop_at_episode_starts():
+    scale = RewardScaler(0.5, alone(envs=1))
+    ones = np.ones((2, 1))
+    for ages in ([0, 1, 2], [2, 0, 1]):
+        scaled = scale([SimpleNamespace(group=0, reward=ones, age=np.array(ages)[:, None])])
+    np.testing.assert_allclose(scaled, ones / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)

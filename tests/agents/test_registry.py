@@ -1,0 +1,37 @@
+"""Finding agents by name, and refusing those that do not fit or are not trusted."""
+
+import pytest
+from envs import SPACES
+
+from rollcast.accel.devices import load_backend
+from rollcast.actors.job import Job
+from rollcast.actors.rollout_worker import RolloutWorker
+from rollcast.agents.registry import built_in_agents, make_agent
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import RollcastError
+
+
+def test_these_are_all_the_agents():
+    names = ["a2c", "apex", "ddpg", "dqn", "impala", "ppo", "reinforce", "sac", "td3"]
+    assert sorted(built_in_agents()) == names
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "able"),
+    [
+        ("dqn", "box", "a2c, ddpg, impala, ppo, reinforce, sac, td3."),
+        ("sac", "discrete", "a2c, apex, dqn, impala, ppo, reinforce."),
+        ("td3", "unbounded", "a2c, impala, ppo, reinforce."),
+        ("apex", "multi_binary", "a2c, impala, ppo, reinforce."),
+    ],
+)
+def test_a_mismatched_agent_is_refused_with_those_that_fit(name, space, able):
+    with pytest.raises(RollcastError, match=f"{name} cannot act in .* These agents can: {able}"):
+        make_agent({"name": name}, Description("", SPACES["box"], SPACES[space]))
+
+
+def test_an_actor_imports_nothing_that_only_a_rank_named(tmp_path):
+    (tmp_path / "trap.py").write_text("raise SystemExit('imported')")
+    job = Job.model_construct(agent={"name": "ppo", "network": f"{tmp_path}/trap.py:Net"})
+    with pytest.raises(RollcastError, match="imports nothing unasked"):
+        RolloutWorker(job, load_backend(), None, trusted=[])
