@@ -1,1 +1,1 @@
-"""Turns observations into actions, and steps into rollouts."""
+"""Actors: the processes that run the policy on environments and collect rollouts."""

@@ -1,4 +1,4 @@
-"""An actor process: keeps all its groups in flight, and acts for whichever has answered."""
+"""An actor's main loop: it collects for many groups at once, acting for whichever answers."""
 
 import time
 from collections.abc import Callable
@@ -19,53 +19,57 @@ from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.startup import without_gc_of_imports
 
 _HEARTBEAT_S = 1.0
-_JOIN_TIMEOUT_S = 3600.0  # a rank that has died ends this process by its lifeline
+_JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if its rank dies
 _READABLE = int(zmq.POLLIN)
 
 
 def main(spec: dict[str, Any], parent: Channel | None) -> None:
-    """With no `parent`, this is a thread of the rank's."""
+    """Run an actor that its rank started. `parent` is None on a thread of the rank's process."""
     inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
-        reply = wait_for(rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S))
+        join = Message("join", {"token": spec["token"]})
+        reply = wait_for(rank.ask(join, _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         try:
             with without_gc_of_imports() if parent else nullcontext():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
-            with closing(
-                RolloutWorker(job, backend, inline, spec["trusted"], bool(parent))
-            ) as rollout_worker:
-                work(rank, rollout_worker, lambda: False)
+            worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
+            with closing(worker):
+                serve_rank(rank, worker, should_leave=lambda: False)
         except DeviceError as error:  # another actor would only fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
             if parent:
-                parent.receive(None)
+                parent.receive(None)  # wait to be stopped, since an exit would count as a fault
 
 
-def work(rank: Connection, rollout_worker: RolloutWorker, should_leave: Callable[[], bool]) -> bool:
-    """Return True once the rank has let this actor go, or False if they have lost each other."""
+def serve_rank(rank: Connection, worker: RolloutWorker, should_leave: Callable[[], bool]) -> bool:
+    """Collect a rollout for each credit that the rank sends.
+
+    Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
+    """
     # Each rollout under way, with the socket that it waits on, or None if it can go on now.
     awaited: dict[Waiting[Message], zmq.Socket | None] = {}
-    next_tick = next_heartbeat = 0.0
+    next_tick = 0.0
+    next_heartbeat = 0.0
     while True:
         sockets = [(s, _READABLE) for s in (rank.socket, *awaited.values()) if s is not None]
-        timeout_ms = int(TICK_S * 1000) if len(sockets) > len(awaited) else 0
-        if timeout_ms:
-            with rollout_worker.stopwatch(
-                "waiting for environments" if awaited else "waiting for the learner"
-            ):
-                readable = dict(zmq.zmq_poll(sockets, timeout_ms))
+        all_are_waiting = len(sockets) == 1 + len(awaited)
+        if all_are_waiting:
+            stage = "waiting for environments" if awaited else "waiting for the learner"
+            with worker.stopwatch(stage):
+                readable = dict(zmq.zmq_poll(sockets, int(TICK_S * 1000)))
         else:
             readable = dict(zmq.zmq_poll(sockets, 0))
         if rank.socket in readable:
             for message in iter(rank.receive, None):
                 if message.kind == "credit":
-                    awaited[rollout_worker.collect(message)] = None
+                    awaited[worker.collect(message)] = None
                 elif message.kind in ("bye", "rejoin"):
                     return message.kind == "bye"
 
         now = time.monotonic()
-        if ticked := now >= next_tick:
+        ticked = now >= next_tick  # every rollout is resumed on a tick, to check its deadline
+        if ticked:
             next_tick = now + TICK_S
             try:
                 rank.check()

@@ -1,4 +1,4 @@
-"""Plays one group with one policy. Training and evaluation both step environments through this."""
+"""Steps one group of environments with one policy, for both training and evaluation."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,17 @@ from rollcast.runtime.stopwatch import Stopwatch
 
 
 def reset_group(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
+    """Reset the environments, and return the carry that their first rollout starts from."""
     observation = yield from link.reset(seeds)
     frames = tuple(np.repeat(leaf[None], stack, axis=0) for leaf in observation)
     return Carry(0, frames, np.zeros(len(seeds), np.int32), {})
 
 
 class Collector:
-    """Takes up to `unroll` steps, going on from a carry."""
+    """Collects one rollout of up to `unroll` steps, starting from a carry.
+
+    `rng` and `place` are passed to the policy: see `Context`.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Collector:
         self._recorded: list[NamedArrays] = []
 
     def step(self) -> Waiting[Step]:
+        """Choose actions, step every environment once, and record the result."""
         t = len(self._steps)
         context = self._context
         with self._stopwatch("inference"):
@@ -67,11 +72,13 @@ class Collector:
         return step
 
     def carry(self) -> Carry:
+        """Return the state from which the group's next rollout continues."""
         t = len(self._steps)
         frames = tuple(leaf[t : t + self._stack] for leaf in self._frames)
         return Carry(self._first_seq + t - 1, frames, self._context.age, self._context.memory)
 
     def rollout(self, group: int, version: int) -> Rollout:
+        """Return the recorded steps as one rollout."""
         steps = self._steps
         finals = [step.final_observation for step in steps if step.final_observation]
         rollout = Rollout(
@@ -96,10 +103,11 @@ class Collector:
         return rollout
 
     def notes(self) -> RolloutStats:
-        notes = RolloutStats()
+        """Return the finished episodes, and the sums of the numbers in `info`."""
+        stats = RolloutStats()
         values: dict[str, list[np.ndarray]] = {}
         for t, step in enumerate(self._steps):
-            notes.episodes += [[t, total, length] for _, total, length in step.episodes]
+            stats.episodes += [[t, total, length] for _, total, length in step.episodes]
             for key, numbers in step.info.items():
                 values.setdefault(f"info/{key}", []).append(numbers)
                 if step.episodes:
@@ -108,10 +116,11 @@ class Collector:
         for name, parts in values.items():
             numbers = np.concatenate(parts)
             if (finite := numbers[np.isfinite(numbers)]).size:
-                notes.sums[name] = [float(finite.sum()), finite.size]
-        return notes
+                stats.sums[name] = [float(finite.sum()), finite.size]
+        return stats
 
     def _observation(self, t: int) -> Leaves:
+        """Return the [B, stack, ...] observation that the policy sees at step `t`."""
         if self._stack == 1:
             return tuple([leaf[t, :, None] for leaf in self._frames])
         row = self._stack - 1 + t

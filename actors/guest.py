@@ -1,4 +1,4 @@
-"""`actor`: joins a run that is under way, and works for it until either has had enough."""
+"""A guest: an actor that a user starts, which joins a running run and may leave at any time."""
 
 import logging
 import socket
@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from importlib.metadata import version
 
 from rollcast.accel.backend import Backend
-from rollcast.actors.actor import work
+from rollcast.actors.actor import serve_rank
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.envserver.client.servers import endpoint_of
@@ -20,13 +20,17 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import deferred_stop
 
 log = logging.getLogger(__name__)
-_TRY_S = 3.0
+_CONNECT_S = 3.0
 
 
 def run_guest(
     find: Callable[[], Address], backend: Backend, trusted: Sequence[str], timeout_s: float
 ) -> None:
-    """`find` is asked before each try, since a run that is resumed may be somewhere new."""
+    """Act for a run until it ends or a signal comes, and join it again if the link is lost.
+
+    `find` returns the run's address. It is called before each attempt, since a resumed run may
+    have moved.
+    """
     deadline = time.monotonic() + timeout_s
     with deferred_stop(at_once=True) as stop:
         while True:
@@ -41,13 +45,11 @@ def run_guest(
                         ) from None
                     time.sleep(0.2)
                     continue
-                rollout_worker = stack.enter_context(
-                    closing(RolloutWorker(job, backend, None, trusted))
-                )
+                worker = stack.enter_context(closing(RolloutWorker(job, backend, None, trusted)))
                 rank.send(Message("ready", {"host": socket.gethostname()}))
                 log.info("Acting for the run at %s. Ctrl-C hands its groups back.", rank.address)
                 stop.at_once = False
-                if work(rank, rollout_worker, lambda: bool(stop.signal)) or stop.signal:
+                if serve_rank(rank, worker, lambda: bool(stop.signal)) or stop.signal:
                     log.info("Left the run." if stop.signal else "The run has ended.")
                     return
             log.info("Lost the run. Trying to join it again.")
@@ -56,25 +58,27 @@ def run_guest(
 
 
 def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:
+    """Connect to the rank that `address` directs this guest to, and get its job."""
     rank = stack.enter_context(closing(Connection(address)))
     enquiry = Message("enquire", {"release": version("rollcast")})
-    if elsewhere := wait_for(rank.ask(enquiry, _TRY_S, patient=True)).fields.get("address"):
-        rank = stack.enter_context(closing(Connection(Address.parse(elsewhere))))
+    directed = wait_for(rank.ask(enquiry, _CONNECT_S, patient=True))
+    if other_rank := directed.fields.get("address"):
+        rank = stack.enter_context(closing(Connection(Address.parse(other_rank))))
     join = Message("join", {"outside": not rank.address.path})
-    reply = wait_for(rank.ask(join, _TRY_S, patient=True))
-    # Before taking any group, so that a badly placed actor costs the run nothing.
+    reply = wait_for(rank.ask(join, _CONNECT_S, patient=True))
+    # Probe the servers before taking a group, so that a guest that is cut off costs no restart.
     for server in map(Address.parse, reply.field("needs", list)):
-        groups = _try(server, "watch").fields.get("groups", [])
+        groups = _probe(server, "watch").fields.get("groups", [])
         for worker in {endpoint_of(server, Message("group", group)) for group in groups}:
-            _try(worker, "hello")
+            _probe(worker, "hello")
     return rank, Job(**reply.field("job", dict))
 
 
-def _try(address: Address, kind: str) -> Message:
-    """A refusal is an answer too."""
+def _probe(address: Address, kind: str) -> Message:
+    """Send a request, and raise if nothing answers. A refusal shows that the peer is reachable."""
     try:
         with closing(Connection(address)) as peer:
-            return wait_for(peer.ask(Message(kind), _TRY_S, patient=True))
+            return wait_for(peer.ask(Message(kind), _CONNECT_S, patient=True))
     except RefusalError:
         return Message("error")
     except NoReplyError:

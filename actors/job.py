@@ -1,4 +1,4 @@
-"""What an actor is told when it joins a rank: plain settings."""
+"""The settings that a rank sends to an actor when it joins."""
 
 from typing import Any
 
@@ -6,11 +6,15 @@ from rollcast.runtime.config import Section
 
 
 class Job(Section):
+    """All that an actor needs to know about the run. It is plain data, and is sent as such."""
+
     run: str
+    """The id under which the run holds its env servers."""
     seed: int
     agent: dict[str, Any]
     description: dict[str, Any]
     count: int
+    """The number of environments in the whole run."""
     group_size: int
     servers: list[str]
     """The server of each group in the run. It is empty when environments are inline."""
@@ -19,4 +23,4 @@ class Job(Section):
     tasks: list[int | str] = []
     tracing: bool = False
     server_log: str = ""
-    """Where the server's output is, if the run started it."""
+    """The path of the env server's log, if the run started that server."""

@@ -1,4 +1,4 @@
-"""What a rank and its actors tell each other. Both ends are one release, so this is private."""
+"""The messages between a rank and its actors. Both run the same release, so these are private."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +13,16 @@ from rollcast.proto.spaces import Leaves
 
 @dataclass(frozen=True)
 class Carry:
-    """Where a group has got to: all that any actor needs in order to go on with it."""
+    """A group's state between two rollouts: all that any actor needs in order to continue it."""
 
     seq: int
+    """The sequence number of the group's last step in this epoch."""
     frames: Leaves
     """[stack, B, ...], the latest frames."""
     age: np.ndarray
+    """[B], the steps since each episode began."""
     memory: NamedArrays
+    """The policy's own state, such as a recurrent network's hidden state."""
 
     def to_arrays(self) -> NamedArrays:
         arrays = {"seq": np.array([self.seq]), "age": self.age, **numbered("frames", self.frames)}
@@ -35,27 +38,35 @@ class Carry:
 
 @dataclass(frozen=True)
 class Credit:
-    """Leave to collect rollout `index` of a group, with one version of the policy."""
+    """Permission to collect rollout `index` of a group, with one version of the policy."""
 
     group: int
     epoch: int
+    """Rises whenever the group must be reset, after a fault or a resume."""
     index: int
     version: int
     carry: Carry | None
     """None at the start of an epoch, when the group is reset."""
 
     def to_message(self, weights: NamedArrays, oldest_version: int) -> Message:
-        """`weights` is empty if the actor has them. It may forget those before `oldest_version`."""
+        """Return the credit as a message.
+
+        `weights` is empty if the actor already has this version. The actor may forget versions
+        before `oldest_version`.
+        """
         fields = {name: getattr(self, name) for name in ("group", "epoch", "index", "version")}
         arrays = prefixed("weights", weights) | (self.carry.to_arrays() if self.carry else {})
         return Message("credit", fields | {"oldest_version": oldest_version}, arrays)
 
     @classmethod
     def from_message(cls, message: Message) -> "Credit":
-        group, epoch, index, version = (
-            message.field(name, int) for name in ("group", "epoch", "index", "version")
+        return cls(
+            group=message.field("group", int),
+            epoch=message.field("epoch", int),
+            index=message.field("index", int),
+            version=message.field("version", int),
+            carry=Carry.from_message(message),
         )
-        return cls(group, epoch, index, version, Carry.from_message(message))
 
 
 @dataclass
@@ -72,13 +83,13 @@ class RolloutStats:
 
 @dataclass(frozen=True)
 class RolloutResult:
-    """A credit, redeemed."""
+    """What an actor sends back for a credit: the rollout, the next carry, and statistics."""
 
     group: int
     epoch: int
     rollout: Rollout
     carry: Carry
-    notes: RolloutStats
+    stats: RolloutStats
 
     def to_message(self) -> Message:
         rollout = self.rollout
@@ -90,7 +101,7 @@ class RolloutResult:
             **prefixed("recorded", rollout.recorded),
             **self.carry.to_arrays(),
         }
-        return Message("rollout", fields | {"notes": vars(self.notes)}, arrays)
+        return Message("rollout", fields | {"notes": vars(self.stats)}, arrays)
 
     @classmethod
     def from_message(cls, message: Message) -> "RolloutResult":
@@ -106,5 +117,5 @@ class RolloutResult:
             recorded=under("recorded", arrays),
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
-        notes = RolloutStats(**message.field("notes", dict))
-        return cls(message.field("group", int), message.field("epoch", int), rollout, carry, notes)
+        stats = RolloutStats(**message.field("notes", dict))
+        return cls(message.field("group", int), message.field("epoch", int), rollout, carry, stats)

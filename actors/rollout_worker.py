@@ -1,7 +1,8 @@
-"""An actor's logic: turns each credit into a rollout, or into a report of why it could not."""
+"""Turns each credit into a rollout, or into a report of the fault that prevented it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,11 @@ _LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: 
 
 
 class RolloutWorker:
-    """Holds only what can be made again: policies by version, and links by group and epoch."""
+    """Collects one rollout for each credit.
+
+    It caches policies by version, and env links by group and epoch. It keeps nothing else, so the
+    rank can give its groups to another actor.
+    """
 
     def __init__(
         self,
@@ -37,7 +42,11 @@ class RolloutWorker:
         trusted: Sequence[str],
         supervised: bool = True,
     ) -> None:
-        """`trusted` names the users' modules that whoever started this actor lets it import."""
+        """`inline` is the environment to make in this process, or None to use the job's servers.
+
+        `trusted` names the user's modules that this actor may import. If `supervised`, an inline
+        step that overruns its time-out ends the process, so that the rank can replace it.
+        """
         settings = with_trusted_code(job.agent, trusted)
         self._job = job
         self._backend = backend
@@ -52,6 +61,7 @@ class RolloutWorker:
         self._links: dict[int, tuple[int, Link]] = {}
 
     def collect(self, message: Message) -> Waiting[Message]:
+        """Start on a credit. The generator ends with a `rollout` or a `fault` message."""
         credit = Credit.from_message(message)
         oldest = message.field("oldest_version", int)
         self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
@@ -59,19 +69,20 @@ class RolloutWorker:
             weights = under("weights", message.arrays)
             with self.stopwatch("weight delivery"):
                 self._policies[credit.version] = self._agent.policy(self._backend, weights)
-        return self._attempt(credit, self._policies[credit.version])
+        return self._rollout_or_fault(credit, self._policies[credit.version])
 
     def close(self) -> None:
         for group in list(self._links):
-            self._unlink(group)
+            self._close_link(group)
 
-    def _attempt(self, credit: Credit, policy: Policy) -> Waiting[Message]:
+    def _rollout_or_fault(self, credit: Credit, policy: Policy) -> Waiting[Message]:
         try:
-            return (yield from self._collect(credit, policy)).to_message()
+            result = yield from self._collect(credit, policy)
+            return result.to_message()
         except DeviceError:
             raise
         except Exception as error:
-            self._unlink(credit.group)
+            self._close_link(credit.group)
             link = _LINK_FAULTS.get(type(error), "")
             log = f" See {self._job.server_log}" if link and self._job.server_log else ""
             fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
@@ -93,19 +104,23 @@ class RolloutWorker:
         for _ in range(unroll):
             yield from collector.step()
         rollout = collector.rollout(group, credit.version)
-        notes = collector.notes()
+        stats = collector.notes()
+        stats.times = self._take_times()
+        return RolloutResult(group, epoch, rollout, collector.carry(), stats)
+
+    def _take_times(self) -> dict[str, Any]:
+        """Return the stopwatch's times since the last call, with the device's copies added."""
         for phase in ("copy in", "copy out"):
-            self.stopwatch.add(
-                phase, self._backend.times.get(phase, 0) - self._device_s.get(phase, 0)
-            )
-        notes.times = self.stopwatch.take()
+            seconds = self._backend.times.get(phase, 0) - self._device_s.get(phase, 0)
+            self.stopwatch.add(phase, seconds)
         self._device_s = dict(self._backend.times)
-        return RolloutResult(group, epoch, rollout, collector.carry(), notes)
+        return self.stopwatch.take()
 
     def _link(self, group: int, epoch: int) -> Link:
+        """Return the link to a group's environments, opening a new one for each epoch."""
         job = self._job
         if group not in self._links or self._links[group][0] != epoch:
-            self._unlink(group)
+            self._close_link(group)
             link: Link
             if self._inline:
                 link = InlineLink(
@@ -131,6 +146,6 @@ class RolloutWorker:
             self._links[group] = epoch, link
         return self._links[group][1]
 
-    def _unlink(self, group: int) -> None:
+    def _close_link(self, group: int) -> None:
         with suppress(Exception):  # a broken environment may not close either
             self._links.pop(group)[1].close()

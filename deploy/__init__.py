@@ -1,1 +1,1 @@
-"""Sizes, starts and supervises the roles."""
+"""Divides a run among processes, and starts and supervises them: here, under MPI or on Slurm."""

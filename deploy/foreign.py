@@ -1,4 +1,4 @@
-"""Stand-alone servers under another Python, for a simulator that cannot share ours."""
+"""Starts env servers under another Python, for a simulator that cannot run in Rollcast's own."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).with_name("standalone") / "server.py"
 
 
 class StandaloneServers:
-    """Each is one process. They listen by ipc alone, and report nothing but by doing so."""
+    """Supervises `count` processes of `standalone/server.py`, each listening on an ipc socket."""
 
     def __init__(
         self,
@@ -48,16 +48,17 @@ class StandaloneServers:
         self._children = [self._spawn(address) for address in self.addresses]
 
     def wait(self, timeout_s: float) -> None:
+        """Wait until every server listens. They send no report, so this looks for the sockets."""
         deadline = time.monotonic() + timeout_s + START_UP_S
         for child, address in zip(self._children, self.addresses, strict=True):
             while not Path(address.path).exists():
                 try:
                     child.report(0.02)
-                except RollcastError as fate:
-                    said = self.log.read_text(errors="replace")[-1500:] if self.log else ""
+                except RollcastError as error:
+                    log_tail = self.log.read_text(errors="replace")[-1500:] if self.log else ""
                     raise RollcastError(
-                        f"{fate}\n{said}{self._command[0]} needs pyzmq, msgpack, NumPy and the "
-                        "environment's own packages."
+                        f"{error}\n{log_tail}{self._command[0]} needs pyzmq, msgpack, NumPy and "
+                        "the environment's own packages."
                     ) from None
                 if time.monotonic() > deadline:
                     raise RollcastError(
@@ -66,15 +67,16 @@ class StandaloneServers:
                     )
 
     def restart_exited(self) -> dict[str, str]:
-        fates = {}
+        """Restart each server that has ended, and return the causes by address."""
+        causes = {}
         for number, address in enumerate(self.addresses):
             try:
                 self._children[number].report()
-            except RollcastError as fate:
+            except RollcastError as error:
                 stop_children([self._children[number]])
-                fates[str(address)] = str(fate)
+                causes[str(address)] = str(error)
                 self._children[number] = self._spawn(address)
-        return fates
+        return causes
 
     def close(self) -> None:
         stop_children(self._children)

@@ -15,22 +15,25 @@ from rollcast.runtime.config import FilePath, Section, Trait
 from rollcast.runtime.errors import RollcastError
 
 DEFAULT_COUNT = 8
-_MOST_SCALAR = 32
-"""Stepping more than this one by one takes longer than a message to a second worker."""
-_MOST_THREADS = 16
+_MAX_SCALAR_GROUP = 32
+"""Stepping more environments than this one by one takes longer than messaging a second worker."""
+_MAX_THREADS = 16
 _USABLE_MEMORY = 0.9
 
 
 class LayoutConfig(Section):
-    """None is worked out when a run starts, and recorded in its `config.yaml`."""
+    """How a run is spread over processes and devices.
+
+    A size left as None is chosen when the run starts, and recorded in its `config.yaml`.
+    """
 
     ranks: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = None
     actors: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
-    """For each rank."""
+    """The actors that each rank starts."""
     workers: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
-    """For the env server that each rank starts, when none are given."""
+    """The workers of the env server that each rank starts, when no servers are given."""
     threads: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
-    """That each rank learns on."""
+    """The threads that each rank learns on."""
     lag: Literal[0, 1] = 1
     bind: str | None = None
     """Where the run also listens, for actors and viewers on other machines."""
@@ -42,7 +45,7 @@ class LayoutConfig(Section):
     bitstream: Annotated[FilePath | None, Trait.MAY_CHANGE_IN_TEST] = None
     """A prebuilt OpenCL binary to act through."""
     mapping: Annotated[str | None, Trait.NOT_REPEATED] = None
-    """`auto`, or a file whose settings go under what is typed."""
+    """`auto`, or a file of layout settings. Typed overrides take priority over it."""
 
     @field_validator("bind")
     @classmethod
@@ -52,12 +55,14 @@ class LayoutConfig(Section):
         return text
 
     def lag_for(self, agent: AgentConfig) -> int:
-        """An agent that runs free has a bound of its own."""
+        """Return the lag to run with: the agent's own bound if it runs free, or else `lag`."""
         return self.lag if agent.lag_bound is None else agent.lag_bound
 
 
 @dataclass(frozen=True)
 class EnvPartition:
+    """How a run's `count` environments are divided into groups, and the groups among ranks."""
+
     count: int
     group_size: int
     ranks: int
@@ -77,23 +82,29 @@ class EnvPartition:
 def partition_envs(
     environment: EnvironmentConfig, agent: AgentConfig, ranks: int, capacities: Sequence[int] = ()
 ) -> EnvPartition:
-    """Split a run into equal groups, an equal number to each rank, that fit in the servers."""
+    """Split a run into equal groups, an equal number to each rank, that fit in the servers.
+
+    If the sizes do not divide, the error suggests overrides that do.
+    """
     count = environment.count or sum(capacities) or DEFAULT_COUNT
     size = environment.group_size
-    most = environment.max_group_size
+    max_size = environment.max_group_size
     if environment.vectorize == "scalar":
-        most = min(most, _MOST_SCALAR)
+        max_size = min(max_size, _MAX_SCALAR_GROUP)
     causes = []
     fixes = []
 
-    def fitting(count: int, size: int | None) -> int | None:
-        for option in [size] if size else range(min(count, most), 0, -1):
+    def fitting_size(count: int, size: int | None) -> int | None:
+        """Return the largest group size that divides and fits. If given, only `size` is tried."""
+        options = [size] if size else range(min(count, max_size), 0, -1)
+        for option in options:
             room = sum(c - c % option for c in capacities) if capacities else count
             if count % (option * ranks) == 0 and count <= room:
                 return option
         return None
 
-    if not (found := fitting(count, size)):
+    found = fitting_size(count, size)
+    if not found:
         groups = f" in groups of {size}" if size else ""
         offered = (
             f", on servers that offer {' + '.join(map(str, capacities))}" if capacities else ""
@@ -110,8 +121,8 @@ def partition_envs(
             workable = min(workable, sum(capacities) // ranks * ranks)
         if workable != count:
             fixes.append(f"environment.count={workable}")
-        if not fitting(workable, size):
-            fixes.append(f"environment.group_size={fitting(workable, None)}")
+        if not fitting_size(workable, size):
+            fixes.append(f"environment.group_size={fitting_size(workable, None)}")
     minibatch = agent.minibatch
     least = agent.smallest_share
     if minibatch and (minibatch % ranks or minibatch < least * ranks):
@@ -127,36 +138,42 @@ def _ranks(ranks: int) -> str:
     return "1 rank" if ranks == 1 else f"{ranks} ranks"
 
 
-def assign_servers(sizes: EnvPartition, capacities: Sequence[int]) -> list[int]:
-    """Return each group's server, filling the servers in proportion to what they offer.
+def assign_servers(partition: EnvPartition, capacities: Sequence[int]) -> list[int]:
+    """Return each group's server, filling the servers in proportion to their capacities.
 
     A server's groups are consecutive, so that each rank's are spread over the servers.
     """
-    room = [capacity // sizes.group_size for capacity in capacities]
-    seats = [((n + 1) / seats, server) for server, seats in enumerate(room) for n in range(seats)]
-    return sorted(server for _, server in sorted(seats)[: sizes.groups])
+    room = [capacity // partition.group_size for capacity in capacities]
+    # Each place for a group, with how full its server would be once that place was taken.
+    places = [((n + 1) / total, server) for server, total in enumerate(room) for n in range(total)]
+    taken = sorted(places)[: partition.groups]
+    return sorted(server for _, server in taken)
 
 
 def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:
     """Return the fewest cores that a rank has to itself, given each one's host and cores."""
     shares = []
     for host, cores in affinities:
-        rivals = sum(host == other and not set(cores).isdisjoint(its) for other, its in affinities)
-        shares.append(len(cores) // rivals)
+        sharing = sum(
+            host == other_host and not set(cores).isdisjoint(other_cores)
+            for other_host, other_cores in affinities
+        )
+        shares.append(len(cores) // sharing)
     return max(1, min(shares))
 
 
-def choose_processes(layout: LayoutConfig, sizes: EnvPartition, cores: int) -> tuple[int, int]:
-    """Return each rank's actors and server workers. Neither changes what is learned."""
-    groups = sizes.groups // sizes.ranks
-    # One actor for two workers leaves each idle while it serves the other.
-    actors = layout.actors or (cores if layout.envs == "inline" else max(min(2, cores), cores // 4))
+def choose_processes(layout: LayoutConfig, partition: EnvPartition, cores: int) -> tuple[int, int]:
+    """Return how many actors and server workers each rank has. Neither changes the weights."""
+    groups = partition.groups // partition.ranks
+    # At least two, since a single actor leaves one worker idle while it acts for another.
+    served_actors = max(min(2, cores), cores // 4)
+    actors = layout.actors or (cores if layout.envs == "inline" else served_actors)
     return min(actors, groups), min(layout.workers or cores, groups)
 
 
 def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
-    """A small dense network gains less from a second thread than its actors lose."""
-    return layout.threads or (min(cores, _MOST_THREADS) if heavy else 1)
+    """Return the learner's threads. A small network gains less from a second than actors lose."""
+    return layout.threads or (min(cores, _MAX_THREADS) if heavy else 1)
 
 
 def check_memory(agent: Agent, share: float, available: int) -> None:

@@ -1,4 +1,4 @@
-"""The env server and actors that a rank starts beside itself."""
+"""The env server and actor processes that a rank starts on its own machine."""
 
 import secrets
 from dataclasses import asdict, replace
@@ -14,7 +14,7 @@ from rollcast.runtime.lifeline import GRACE_S, START_UP_S
 
 
 class LocalServer:
-    """The rank's actors reach it by ipc. Given a `host`, it listens there too, for guests."""
+    """A rank's own env server. It listens on ipc and, if given a `host`, there too for guests."""
 
     def __init__(
         self, recipe: Recipe, capacity: int, workers: int, host: str, scratch: Path, log: Path
@@ -23,28 +23,33 @@ class LocalServer:
         self._name = recipe.id
         self._scratch = scratch
         self.log = log
-        self.addresses = [Address(path=str(scratch / "envserver"))] + [Address(host)] * bool(host)
+        self.addresses = [Address(path=str(scratch / "envserver"))]
+        if host:
+            self.addresses.append(Address(host))
         self._binds = self.addresses
         self._child = self._spawn()
 
     def wait(self, timeout_s: float) -> None:
+        """Wait until the server listens, and learn which ports it took."""
         if (report := self._child.report(timeout_s + START_UP_S)) is None:
             raise RollcastError(
                 f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
                 "environment.step_timeout_s."
             )
-        # The host stays as it was typed, which decides on the key when it is started again.
-        bound = zip(self.addresses, map(Address.parse, report["addresses"]), strict=True)
-        self._binds = [replace(asked, port=given.port) for asked, given in bound]
-        self.addresses = list(map(Address.parse, report["addresses"]))
+        bound = [Address.parse(text) for text in report["addresses"]]
+        # A restart takes the same port, with the host as typed, which decides if a key is needed.
+        pairs = zip(self.addresses, bound, strict=True)
+        self._binds = [replace(asked, port=given.port) for asked, given in pairs]
+        self.addresses = bound
 
     def restart_exited(self) -> dict[str, str]:
+        """Restart the server if it has ended, and return the cause by address."""
         try:
             self._child.report()
-        except RollcastError as fate:
+        except RollcastError as error:
             self.close()
             self._child = self._spawn()
-            return {str(self.addresses[0]): str(fate)}
+            return {str(self.addresses[0]): str(error)}
         return {}
 
     def close(self) -> None:
@@ -65,10 +70,12 @@ OwnServers = LocalServer | StandaloneServers
 
 
 class ProcessSupervisor:
+    """A `Supervisor` that runs each actor as a child process."""
+
     def __init__(
         self, spec: dict[str, Any], logs: dict[int, Path], servers: OwnServers | None, scratch: Path
     ) -> None:
-        """`logs` has a file for each actor, by its number."""
+        """Start one actor for each entry of `logs`, which maps actor numbers to log files."""
         self._spec = spec
         self._logs = logs
         self._servers = servers
@@ -77,13 +84,13 @@ class ProcessSupervisor:
         self._actors = {actor: self._spawn(actor) for actor in logs}
 
     def exited_actors(self) -> dict[int, str]:
-        exited_actors = {}
+        causes = {}
         for actor, child in self._actors.items():
             try:
                 child.report()
-            except RollcastError as fate:
-                exited_actors[actor] = str(fate)
-        return exited_actors
+            except RollcastError as error:
+                causes[actor] = str(error)
+        return causes
 
     def replace(self, actor: int) -> None:
         stop_children([self._actors[actor]], grace_s=0)

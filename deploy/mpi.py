@@ -1,4 +1,4 @@
-"""Joins the ranks that a launcher started, or starts some: here, or over a Slurm allocation."""
+"""Joins the MPI ranks that a launcher started, or launches ranks here or on a Slurm allocation."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from rollcast.runtime.lifeline import when_parent_goes
 from rollcast.runtime.signals import STOP_SIGNALS, handling
 
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
+"""Set in the environment of ranks that `launch` started."""
 
 
 def launched_ranks() -> int | None:
@@ -24,7 +25,7 @@ def launched_ranks() -> int | None:
         if name in os.environ:
             return int(os.environ[name])
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 else None  # a step of one may be just a shell
+    return tasks if tasks > 1 else None  # a Slurm step with one task may be just a shell
 
 
 def allocated_nodes() -> int:
@@ -33,7 +34,8 @@ def allocated_nodes() -> int:
 
 def join_world() -> MpiWorld | None:
     """Return the ranks that this process is one of, or None if it was started alone."""
-    if (launched := launched_ranks() or 1) == 1:
+    launched = launched_ranks() or 1
+    if launched == 1:
         return None
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
@@ -50,7 +52,8 @@ def join_world() -> MpiWorld | None:
             f"train alone. Use the mpirun of the library in use (Rollcast's own is {mpiexec()}), "
             "or `srun --mpi=pmi2`."
         )
-    if os.environ.pop(_OUR_LAUNCH, None) and world.rank == 0:  # it gets the launcher's input
+    # Rank 0 gets the launcher's standard input, which closes if the process in `launch` dies.
+    if os.environ.pop(_OUR_LAUNCH, None) and world.rank == 0:
         when_parent_goes(lambda _: os.kill(os.getpid(), signal.SIGTERM))
     return world
 
@@ -64,11 +67,12 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
     by_srun = allocated_nodes() > 1
     launcher = _srun(ranks) if by_srun else [mpiexec(), "-n", str(ranks)]
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
-    # Each launcher dies of some signals, and passes on the others.
-    instead: dict[int, int] = dict.fromkeys(STOP_SIGNALS, signal.SIGUSR2)
+    # Each launcher dies of some signals, so those are swapped for one that it passes to its ranks.
+    swapped: dict[int, int] = dict.fromkeys(STOP_SIGNALS, signal.SIGUSR2)
     if not by_srun:
-        instead = dict.fromkeys((signal.SIGUSR2, signal.SIGHUP), signal.SIGTERM)
-    # A session of its own, or the terminal's Ctrl-C and ours would make the two that mean "kill".
+        swapped = dict.fromkeys((signal.SIGUSR2, signal.SIGHUP), signal.SIGTERM)
+    # The launcher gets its own session. Otherwise it would get Ctrl-C from both the terminal and
+    # this process, and a second Ctrl-C makes it kill the ranks.
     with (
         subprocess.Popen(
             [*launcher, *learner],
@@ -77,9 +81,9 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
             env=environment,
             start_new_session=True,
         ) as started,
-        handling(lambda n, _: started.send_signal(instead.get(n, n))),
+        handling(lambda number, _: started.send_signal(swapped.get(number, number))),
     ):
-        # Passed on, since a launcher that cannot write to a closed terminal kills its ranks.
+        # Output is relayed, since a launcher kills its ranks if it writes to a closed terminal.
         while started.stdout and (output := os.read(started.stdout.fileno(), 1 << 16)):
             with suppress(OSError), open(1, "wb", closefd=False) as ours:
                 ours.write(output)
@@ -95,7 +99,7 @@ def _srun(ranks: int) -> list[str]:
 
 
 def mpiexec() -> str:
-    """Prefer the launcher that was installed with this package's MPI library."""
+    """Return the path of `mpiexec`, preferring the one installed with Rollcast's MPI library."""
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if found := shutil.which("mpiexec", path=path):
         return found

@@ -1,4 +1,4 @@
-"""Which device each of a rank's jobs runs on."""
+"""Chooses the devices on which a rank does inference, learning and prioritised replay."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from rollcast.deploy.layout import LayoutConfig
 
 
 class Placement(NamedTuple):
+    """A rank's devices, by name."""
+
     inference: str
     learning: str
     replay: str | None
@@ -25,19 +27,19 @@ class Placement(NamedTuple):
         return f"inference {self.inference}{through}, learning {self.learning}{replay}"
 
 
-def place(layout: LayoutConfig, agent: Agent, neighbour: int) -> Placement:
-    """`neighbour` is the rank's number among those on its machine."""
+def place(layout: LayoutConfig, agent: Agent, local_rank: int) -> Placement:
+    """Choose a rank's devices. `local_rank` is its number among the ranks on its machine."""
     if layout.bitstream:
         _check_bitstream(Path(layout.bitstream), agent)
     prioritized = getattr(agent.config, "prioritized", False)
-    replay = choose_device(layout.replay, False, neighbour)
+    replay = choose_device(layout.replay, False, local_rank)
     if replay != "cpu" and not prioritized:
         raise DeviceError(
             f"layout.replay={layout.replay} places the sum tree of prioritised replay, and this "
             "agent has none. Set agent.prioritized=true on a replay agent, or leave that out."
         )
-    inference = choose_device(layout.inference, agent.heavy, neighbour, bool(layout.bitstream))
-    learning = choose_device(layout.learning, agent.heavy, neighbour)
+    inference = choose_device(layout.inference, agent.heavy, local_rank, bool(layout.bitstream))
+    learning = choose_device(layout.learning, agent.heavy, local_rank)
     return Placement(inference, learning, replay if prioritized else None, layout.bitstream)
 
 
@@ -52,6 +54,7 @@ def _check_bitstream(binary: Path, agent: Agent) -> None:
 
 
 def network_of(agent: Agent) -> Network:
+    """Return the network that the agent acts with, for an FPGA kernel to run."""
     if not isinstance(agent, NeuralAgent):
         raise DeviceError(
             f"{agent.config.name} has no network that a kernel could run. Use a built-in agent."

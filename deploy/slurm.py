@@ -1,4 +1,4 @@
-"""The `executor` section, and a run as a Slurm job that requeues itself."""
+"""The `executor` section, and the calls that submit, requeue and wait for Slurm jobs."""
 
 import itertools
 import math
@@ -25,16 +25,18 @@ _LONGEST_WARNING_S = 180
 
 
 def minutes_in(text: str) -> int:
-    """Read a time limit in any of sbatch's forms."""
+    """Return the minutes in a time limit that is written in any of sbatch's forms."""
     if not (match := _TIME.fullmatch(text.strip())):
         raise ValueError("input should be minutes, HH:MM:SS or DAYS-HH:MM:SS")
     days, first, second, third = (int(part or 0) for part in match.groups())
-    if match[1] or match[4]:
+    if match[1] or match[4]:  # with days or three fields, the first field is hours
         return math.ceil(days * 1440 + first * 60 + second + third / 60)
     return math.ceil(first + second / 60)
 
 
 class ExecutorConfig(Section):
+    """Where a run is started, and what it asks of Slurm."""
+
     type: Literal["local", "debug", "slurm", "noop"] = "local"
     nodes: Annotated[PositiveInt, Trait.AFFECTS_SIZES] = 1
     partition: str | None = None
@@ -42,10 +44,10 @@ class ExecutorConfig(Section):
     qos: str | None = None
     time: str = "60"
     cpus: PositiveInt | None = None
-    """For each rank, with its actors and env server. None is 2 on Slurm, and a share here."""
+    """CPUs for a rank with its actors and server. None is 2 on Slurm, or a share of those here."""
     gpus: NonNegativeInt = 0
     mem: str | None = None
-    """This and `gpus` are for each node."""
+    """Memory for each node. `gpus` is for each node too."""
     setup: OneOrMore[str] = []
     """Shell lines that run first."""
     extra: dict[str, str | bool] = {}
@@ -61,6 +63,7 @@ class ExecutorConfig(Section):
 
 
 def ranks_per_node(executor: ExecutorConfig, ranks: int) -> int:
+    """Return the ranks on each node. Raise if they do not divide, or if there is no sbatch."""
     if not shutil.which("sbatch"):
         raise RollcastError(
             "There is no sbatch here. Submit from a login node, or leave executor out."
@@ -74,12 +77,12 @@ def ranks_per_node(executor: ExecutorConfig, ranks: int) -> int:
 
 
 def srun_options() -> list[str]:
-    """MPICH's wheel speaks PMI-2. A site's own MPI may need another, such as pmix."""
+    """Return srun's options for MPI. MPICH's wheel uses PMI-2, but a site's MPI may need pmix."""
     return [f"--mpi={os.environ.get('SLURM_MPI_TYPE', 'pmi2')}", "--kill-on-bad-exit"]
 
 
 def submit(executor: ExecutorConfig, per_node: int, logs: Path, task: Callable[[], None]) -> str:
-    """Have every rank call `task`, and return the job's id."""
+    """Submit a job in which every rank calls `task`, and return the job's id."""
     import submitit
 
     minutes = minutes_in(executor.time)
@@ -126,9 +129,13 @@ def requeue_this_job() -> None:
 
 
 def is_queued(job: str) -> bool:
-    """By the queue, which unlike accounting is there on every cluster and follows a requeue."""
+    """Return whether a job is pending or running.
+
+    This asks `squeue`, which unlike Slurm's accounting is on every cluster and follows a requeue.
+    """
     listed = subprocess.run(["squeue", "-h", "-j", job], capture_output=True, text=True)
-    return bool(listed.stdout.strip() or (listed.returncode and "Invalid job" not in listed.stderr))
+    squeue_failed = listed.returncode != 0 and "Invalid job" not in listed.stderr
+    return bool(listed.stdout.strip()) or squeue_failed  # a failure does not show that it has ended
 
 
 def wait_for_job(job: str) -> None:

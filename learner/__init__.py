@@ -1,1 +1,1 @@
-"""The round loop: credits, the collective and checkpoints."""
+"""A rank's side of training: the round loop, credits for actors, MPI and checkpoints."""

@@ -1,4 +1,4 @@
-"""Checkpoints: a folder of safetensors and JSON, which appears whole or not at all."""
+"""Saves and reads checkpoints: folders of safetensors and JSON that appear whole or not at all."""
 
 import hashlib
 import json
@@ -23,6 +23,7 @@ FORMAT = 1
 
 
 def digest(*arrays: Any) -> str:
+    """Return the SHA-256 of the arrays' bytes, in hex."""
     sha = hashlib.sha256()
     for array in arrays:
         sha.update(array.tobytes())
@@ -30,44 +31,47 @@ def digest(*arrays: Any) -> str:
 
 
 def list_checkpoints(folder: Path, kind: str = "step") -> list[Path]:
-    """Oldest first. The other kind is `best`."""
+    """Return the checkpoints of one kind, `step` or `best`, oldest first."""
     return sorted(folder.glob(f"{kind}-" + "[0-9]" * 12))
 
 
 def _replay_file(checkpoint: Path, env: int) -> Path:
-    """One for each environment, so that any number of ranks can share them out again."""
+    """Each environment has its own file, so that a run can resume on any number of ranks."""
     return checkpoint / "replay" / f"env-{env}.safetensors"
 
 
 @dataclass(frozen=True)
 class Saver:
+    """Saves a learner's checkpoints in `folder`, and deletes all but the newest `keep`."""
+
     folder: Path
     keep: int
     description: Description
     learner: Learner
     world: World
     replay_envs: Sequence[int]
-    """The numbers in the run of this rank's environments, or none to leave their replay out."""
+    """This rank's environments, numbered over the whole run. Empty if replay is not saved."""
     dense_policy: dict[str, Any] | None = None
     """What a program in another language needs in order to run the policy."""
 
     def __call__(self, counters: RunCounters) -> None:
-        """Every rank calls this, and all raise the same error or none."""
+        """Save a checkpoint. Every rank must call this, and all raise the same error or none."""
         path = self.folder / f"step-{counters.steps:012d}"
         partial = self.folder / ".partial"
-        if len(set(self.world.share(digest(*self.learner.state().values())))) > 1:
+        digests = self.world.share(digest(*self.learner.state().values()))
+        if len(set(digests)) > 1:
             raise RuntimeError("The ranks no longer hold the same weights and normalisers")
-        if on_rank_zero(self.world, path.exists):  # no round has finished since
+        if on_rank_zero(self.world, path.exists):  # no round has finished since the last save
             return
         try:
-            on_rank_zero(self.world, lambda: self._begin(partial, counters))
-            on_all_ranks(self.world, lambda: self._add_replay(partial))
-            on_rank_zero(self.world, lambda: self._finish(partial, path))
-        except CollectiveError:  # half of one would keep a full disk full
+            on_rank_zero(self.world, lambda: self._write_learner(partial, counters))
+            on_all_ranks(self.world, lambda: self._write_replay(partial))
+            on_rank_zero(self.world, lambda: self._commit(partial, path))
+        except CollectiveError:  # a partial checkpoint would keep a full disk full
             on_rank_zero(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
             raise
 
-    def _begin(self, partial: Path, counters: RunCounters) -> None:
+    def _write_learner(self, partial: Path, counters: RunCounters) -> None:
         state = self.learner.state()
         with _writing():
             shutil.rmtree(partial, ignore_errors=True)
@@ -82,15 +86,18 @@ class Saver:
             }
             write_json(partial / "checkpoint.json", document | counters.to_data())
 
-    def _add_replay(self, partial: Path) -> None:
+    def _write_replay(self, partial: Path) -> None:
         with _writing():
             for column, env in enumerate(self.replay_envs):
                 if experience := self.learner.experience(column):
                     _replay_file(partial, env).parent.mkdir(exist_ok=True)
                     _write(_replay_file(partial, env), experience)
 
-    def _finish(self, partial: Path, path: Path) -> None:
-        """What goes is renamed first, so that no half of it is ever found."""
+    def _commit(self, partial: Path, path: Path) -> None:
+        """Give the new checkpoint its name, then delete surplus checkpoints and older replay.
+
+        Each folder is renamed before it is deleted, so that a half-deleted one is never found.
+        """
         with _writing():
             partial.rename(path)
             *older, _ = list_checkpoints(self.folder)
@@ -117,7 +124,7 @@ def _writing() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """It names nothing to import."""
+    """A saved checkpoint. It holds only data, so opening one imports and runs no code."""
 
     path: Path
     counters: RunCounters
@@ -136,17 +143,21 @@ class Checkpoint:
 
     @property
     def weights(self) -> NamedArrays:
+        """What a policy needs in order to act."""
         return self._read(self.path / "policy.safetensors")
 
     @property
     def state(self) -> NamedArrays:
+        """What a learner needs in order to resume, apart from replay."""
         return self._read(self.path / "learner.safetensors")
 
     @property
     def replay_envs(self) -> int:
+        """The number of environments whose replay was saved."""
         return len(list(self.path.glob("replay/env-*.safetensors")))
 
     def experience(self, env: int) -> NamedArrays:
+        """Return one environment's replay."""
         return self._read(_replay_file(self.path, env))
 
     def _read(self, file: Path) -> NamedArrays:

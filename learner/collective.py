@@ -1,4 +1,4 @@
-"""The ranks of a run: one process alone, or an MPI world."""
+"""Communication among a run's ranks, whether there is one process or an MPI world."""
 
 import os
 import sys
@@ -14,28 +14,32 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch
 
 _YIELD_FOR_S = 0.002
-"""How long a waiting rank only offers its core to others, before it starts to sleep."""
+"""How long a waiting rank polls with `sched_yield`, before it starts to sleep between polls."""
 
 T = TypeVar("T")
 
 
 class World(Collective, Protocol):
+    """The `Collective` that agents use, plus what the round loop needs."""
+
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
-        """Return every rank's array, stacked. `idle` is called while the wait is long."""
+        """Return every rank's array, stacked. `idle` is called repeatedly in a long wait."""
 
     def share(self, value: Any) -> list[Any]:
-        """Return every rank's value, which is plain data."""
+        """Return every rank's value, in rank order. Values must be data that msgpack can hold."""
 
 
 class SingleRank:
+    """The world of a run with one process, which needs no MPI."""
+
     rank = 0
     size = 1
 
     def average(self, flat: np.ndarray) -> None:
-        """One rank's mean is itself."""
+        """Do nothing: the mean over one rank is its own array."""
 
     def broadcast(self, flat: np.ndarray) -> None:
-        """One rank is rank 0."""
+        """Do nothing: the only rank is rank 0."""
 
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
         return array[None]
@@ -45,7 +49,7 @@ class SingleRank:
 
 
 class MpiWorld:
-    """Uses only non-blocking calls, because a blocking one spins a whole core."""
+    """MPI's `COMM_WORLD`. It uses non-blocking calls, because a blocking one spins a whole core."""
 
     def __init__(self) -> None:
         from mpi4py import MPI
@@ -77,12 +81,12 @@ class MpiWorld:
         ]
 
     def abort(self, status: int) -> NoReturn:
-        """End every rank, wherever it is."""
+        """End every rank at once, whatever it is doing."""
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(0.2)  # the launcher drops output that it has not yet forwarded
         self._world.Abort(status)
-        os._exit(status)  # MPICH's can return, before its launcher has ended this process
+        os._exit(status)  # MPICH's Abort can return before its launcher has ended this process
 
     def _wait(self, request: Any, idle: Callable[[], None] | None = None) -> None:
         started = time.perf_counter()
@@ -97,7 +101,7 @@ class MpiWorld:
 
 
 class TimedCollective:
-    """What a learner is given, so that its time in the collective is counted apart."""
+    """Wraps a world for a learner, so that the profile counts all-reduce apart from learning."""
 
     def __init__(self, world: World, stopwatch: Stopwatch) -> None:
         self._world = world
@@ -122,19 +126,20 @@ class CollectiveError(RollcastError):
 
 
 def on_all_ranks(world: World, action: Callable[[], T]) -> T:
-    """Run `action` on each rank. If any meets a user's error, all raise the first of those."""
+    """Run `action` on each rank. If any raises `RollcastError`, all raise the lowest rank's."""
     result: Any = None
+    own_problem = None
     try:
         result = action()
-        problem = None
     except RollcastError as error:
-        problem = str(error)
-    for problem in world.share(problem):  # noqa: B020
+        own_problem = str(error)
+    for problem in world.share(own_problem):
         if problem is not None:
             raise CollectiveError(problem)
     return result
 
 
 def on_rank_zero(world: World, action: Callable[[], T]) -> T:
-    """Run `action` on rank 0 alone, and give every rank its result, which is plain data."""
-    return world.share(on_all_ranks(world, lambda: None if world.rank else action()))[0]
+    """Run `action` on rank 0 alone, and return its result, which must be plain data, on all."""
+    result = on_all_ranks(world, lambda: action() if world.rank == 0 else None)
+    return world.share(result)[0]

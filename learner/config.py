@@ -1,22 +1,24 @@
-"""The `training`, `testing` and `checkpoint` sections."""
+"""The `training`, `testing` and `checkpoint` sections of the configuration."""
 
 from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.runtime.config import OneOrMore, Section
 
-_USUAL_INTERVAL = 100_000
+_DEFAULT_VALIDATION_STEPS = 100_000
 
 Tasks = OneOrMore[int | str]
-"""Names or patterns of the environment's task sets or, if it has none, tasks."""
+"""Names or patterns of the environment's task sets. If it has no sets, the tasks themselves."""
 
 
 class EpisodesConfig(Section):
+    """Which episodes to play when a policy is tested or validated."""
+
     episodes: PositiveInt = 100
     tasks: Tasks = []
-    """If there are any, each is played `episodes_per_task` times instead."""
+    """If tasks are given, each is played `episodes_per_task` times and `episodes` is ignored."""
     episodes_per_task: PositiveInt = 1
     max_tasks: PositiveInt | None = None
-    """From each set."""
+    """The most tasks to take from each task set."""
     stochastic: bool = False
 
 
@@ -27,23 +29,24 @@ class TestingConfig(EpisodesConfig):
 class ValidationConfig(EpisodesConfig):
     episodes: PositiveInt = 10
     every_steps: PositiveInt | None = None
-    """None turns validation off, unless it has tasks."""
+    """None turns validation off, unless `tasks` is set."""
     servers: OneOrMore[str] = []
-    """For a run that cannot make its environment. They must not be the run's own."""
+    """Env servers to validate on, if the environment cannot be made here. Not the training ones."""
 
     @property
     def interval(self) -> int | None:
-        return self.every_steps or (_USUAL_INTERVAL if self.tasks else None)
+        """The steps between validations, or None if there are none."""
+        return self.every_steps or (_DEFAULT_VALIDATION_STEPS if self.tasks else None)
 
 
 class TrainingConfig(Section):
-    """A run stops at the first of the limits that it reaches. None turns one off."""
+    """A run stops at the first limit that it reaches. None turns a limit off."""
 
     steps: PositiveInt | None = 1_000_000
     episodes: PositiveInt | None = None
     seconds: PositiveFloat | None = None
     target_return: float | None = None
-    """For the mean over the last 100 episodes, once there have been 100."""
+    """Compared with the mean return of the last 100 episodes, once there have been 100."""
     tasks: Tasks = []
     validation: ValidationConfig = ValidationConfig()
 

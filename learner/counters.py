@@ -8,19 +8,25 @@ from typing import Any, NamedTuple, Self
 from rollcast.learner.config import TrainingConfig
 
 WINDOW = 100
+"""The number of recent episodes that the mean return and length are taken over."""
 _COUNTERS = "steps", "rounds", "episodes", "restarts"
 
 
 class Episode(NamedTuple):
+    """A finished episode."""
+
     steps: int
-    """The run's steps when it ended."""
+    """The run's step count when the episode ended."""
     total: float
+    """The episode's return."""
     length: int
     actor: int
 
 
 @dataclass
 class RunCounters:
+    """The totals of a run, over all its ranks and resumes. They are saved in checkpoints."""
+
     steps: int = 0
     rounds: int = 0
     episodes: int = 0
@@ -36,7 +42,8 @@ class RunCounters:
         self.rounds += 1
         self.episodes += len(episodes)
         self.recent.extend(episodes)
-        self.seconds = self._last_round_s = seconds
+        self.seconds = seconds
+        self._last_round_s = seconds
         self._first_round = self._first_round or (self.steps, seconds)
 
     def to_data(self) -> dict[str, Any]:
@@ -61,12 +68,17 @@ class RunCounters:
 
     @property
     def steps_per_second(self) -> float | None:
-        """From the end of the first update to the end of the last, so without start-up."""
-        steps, seconds = self._first_round or (self.steps, 0.0)
-        return (self.steps - steps) / (self._last_round_s - seconds) if self.steps > steps else None
+        """The speed from the end of the first update to the end of the last, without start-up."""
+        first_steps, first_s = self._first_round or (self.steps, 0.0)
+        if self.steps <= first_steps:
+            return None
+        return (self.steps - first_steps) / (self._last_round_s - first_s)
 
     def reached(self, limits: TrainingConfig) -> str | None:
-        """Return the name of a limit on counts that has been reached. Time is voted on instead."""
+        """Return the name of a limit that has been reached, or None.
+
+        The time limit is not checked here. The ranks' clocks differ, so they vote on it.
+        """
         mean = self.mean_return if len(self.recent) == WINDOW else None
         if mean is not None and limits.target_return is not None and mean >= limits.target_return:
             return "target_return"

@@ -1,32 +1,38 @@
-"""What befalls a run, and how much of it counts against the restart budget."""
+"""The events that a run reports, and which of them count against its restart budget."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 
 class Event(NamedTuple):
+    """Something to tell the user. A `fault` may cost a restart, and a `fatal` one ends the run."""
+
     text: str
     kind: Literal["news", "fault", "fatal"]
     server: str = ""
-    """Set if the fault was a lost connection to this server, which others may share."""
+    """The env server, if the fault is its death or a lost connection to it."""
     symptom: str = ""
-    """Which group noticed it, and how."""
+    """How the server's fault was noticed, and by which group, such as `lost 3`."""
 
 
 @dataclass
 class FaultDeduplicator:
-    """One death of a server or a worker is one incident, however many groups notice it."""
+    """Counts one death of a server or a worker as one incident, however many groups notice it."""
 
     window: int
-    """The rounds within which every group will have noticed."""
-    _latest: dict[str, tuple[int, set[str]]] = field(default_factory=dict)
+    """The number of rounds within which every group will have noticed."""
+    _incidents: dict[str, tuple[int, set[str]]] = field(default_factory=dict)
+    """For each server, the round in which its latest incident began, and the symptoms so far."""
 
     def is_new(self, fault: Event, rounds: int) -> bool:
+        """Record a fault seen after `rounds` rounds, and return whether it begins an incident."""
         if not fault.server:
             return True
-        began, symptoms = self._latest.get(fault.server, (0, {fault.symptom}))
-        if fault.symptom in symptoms or rounds > began + self.window:
-            self._latest[fault.server] = rounds, {fault.symptom}
-            return True
-        symptoms.add(fault.symptom)
-        return False
+        if fault.server in self._incidents:
+            began, symptoms = self._incidents[fault.server]
+            # A symptom can come twice only if the server recovered in between.
+            if fault.symptom not in symptoms and rounds <= began + self.window:
+                symptoms.add(fault.symptom)
+                return False
+        self._incidents[fault.server] = (rounds, {fault.symptom})
+        return True

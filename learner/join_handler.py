@@ -1,4 +1,4 @@
-"""Answers actors that are not yet working: which rank they should join, and what its job is."""
+"""Answers actors that are joining: tells a guest which rank to join, and any actor its `Job`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,25 +13,24 @@ from rollcast.proto.sockets import RefusalError
 class JoinHandler:
     job: Job
     outside_servers: list[str]
-    """The job's servers, as an actor that has come over TCP reaches them."""
-    ranks: Sequence[str]
-    """The addresses of the other ranks that can take an actor."""
-    _enquiries: int = 0
+    """The job's servers, at the addresses by which an actor that joined over TCP reaches them."""
+    other_ranks: Sequence[str]
+    """The addresses of the other ranks that can take a guest."""
+    _guests_directed: int = 0
 
     def answer(self, request: Message, groups: Sequence[int]) -> Message:
-        """`groups` are those that the rank could deal out now."""
+        """Return the reply. The actor must be able to reach the servers of `groups`."""
         if request.kind == "enquire":
-            return Message("directed", {"address": self._direct(request.field("release", str))})
+            self._check_guest(request.field("release", str))
+            return Message("directed", {"address": self._next_rank()})
         if request.kind == "join":
             servers = self.outside_servers if request.fields.get("outside") else self.job.servers
             job = self.job.model_dump() | {"servers": servers}
-            return Message(
-                "job", {"job": job, "needs": list({servers[g] for g in groups if servers})}
-            )
+            needed = {servers[group] for group in groups if servers}
+            return Message("job", {"job": job, "needs": list(needed)})
         raise ProtocolError("This is a learner's address, which is for `actor ADDRESS`.")
 
-    def _direct(self, release: str) -> str | None:
-        """Each rank gets a guest in turn. None is this one."""
+    def _check_guest(self, release: str) -> None:
         if release != version("rollcast"):
             raise RefusalError(
                 "release",
@@ -44,5 +43,10 @@ class JoinHandler:
                 "This run steps its environments inside its own actors, so no other can take "
                 "them over. Start it without layout.envs=inline.",
             )
-        self._enquiries += 1
-        return [None, *self.ranks][(self._enquiries - 1) % (1 + len(self.ranks))]
+
+    def _next_rank(self) -> str | None:
+        """Return the address of the rank whose turn it is to get a guest, or None for this one."""
+        ranks = [None, *self.other_ranks]
+        rank = ranks[self._guests_directed % len(ranks)]
+        self._guests_directed += 1
+        return rank

@@ -1,4 +1,8 @@
-"""The round loop. Every branch in it depends only on values that all ranks hold alike."""
+"""The training loop: wait for a round of rollouts, learn from it, and publish the new weights.
+
+Every branch around a collective call depends only on values that all ranks share, such as the
+result of a vote. Otherwise one rank could wait for ever in a call that the others never make.
+"""
 
 import socket
 import time
@@ -20,50 +24,61 @@ from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
 
 _POLL_S = 0.05
-_ROLL_CALL_EVERY_S = 1.0
+_STATUS_EVERY_S = 1.0
 _VOTE_EVERY_S = 0.25
 """A rank that is not ready still votes this often, so that a stop is never held up."""
 
 
 class Round(NamedTuple):
+    """What all the ranks report about one round, for the logs."""
+
     metrics: dict[str, float]
-    """The learner's, averaged over the ranks."""
+    """The learner's metrics, averaged over the ranks."""
     episodes: list[Episode]
     info: list[dict[str, list[float]]]
     """Each group's [total, count] of the numbers in `info`."""
     times: list[tuple[str, dict[str, Any]]]
-    """What the stopwatches have counted, with each one's process."""
+    """Each process's name, with the times that its stopwatch has counted."""
 
 
 class Reporter(Protocol):
-    def round(self, counters: RunCounters, latest: Round) -> None: ...
+    """Where the loop sends its logs."""
 
-    def tell(self, text: str, aloud: bool = True) -> None: ...
+    def round(self, counters: RunCounters, latest: Round) -> None:
+        """Record a finished round."""
 
-    def roll_call(self, ranks: list[dict[str, Any]]) -> None: ...
+    def tell(self, text: str, aloud: bool = True) -> None:
+        """Write a line to the log and, if `aloud`, to the terminal."""
+
+    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+        """Record the present state of every rank and its actors."""
 
 
 class Outcome(NamedTuple):
+    """How a run ended."""
+
     reason: str
     error: str | None = None
     signal: int = 0
     rounds: int = 0
-    """Those since the run was started or resumed."""
+    """The rounds since the run was started or resumed."""
 
 
 class _Vote(NamedTuple):
-    """Each is the largest over the ranks."""
+    """What one rank wants to do next. All ranks then act on each field's maximum."""
 
     waiting: int
     events: int
     signal: int
     out_of_time: int
     save: int
-    roll_call: int
+    status_due: int
 
 
 @dataclass
 class Loop:
+    """One rank's training loop, with its checkpoints, restart budget and reports."""
+
     learner: Learner
     feed: Feed
     world: World
@@ -73,16 +88,19 @@ class Loop:
     limits: TrainingConfig
     save_every_s: float | None
     max_restarts: int
-    """Each start or resume of a run has this budget."""
+    """The faults to survive. The count begins again when a run is resumed."""
     fault_deduplicator: FaultDeduplicator
     counters: RunCounters
     stopwatch: Stopwatch
     validate: Callable[[RunCounters], None] | None = None
-    """Rank 0's, which is called after the checkpoints that are to be validated."""
+    """Set on rank 0 only. It is called after each checkpoint that is to be validated."""
 
     def run(self) -> Outcome:
-        self._called = self._saved = time.monotonic()
-        self._started = self._saved - self.counters.seconds
+        """Train until a limit, a signal or an error, and then save a checkpoint."""
+        now = time.monotonic()
+        self._last_status = now
+        self._last_save = now
+        self._started = now - self.counters.seconds
         self._learning_s = 0.0
         self._faults: list[str] = []
         first_round = self.counters.rounds
@@ -91,7 +109,7 @@ class Loop:
         if outcome is None:
             self.feed.publish(self.learner.weights())
         while outcome is None:
-            outcome = self._turn()
+            outcome = self._iterate()
         self.counters.seconds = time.monotonic() - self._started
         if problem := self._save():
             outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
@@ -99,17 +117,18 @@ class Loop:
             self.validate(self.counters)
         return outcome._replace(rounds=self.counters.rounds - first_round)
 
-    def _turn(self) -> Outcome | None:
+    def _iterate(self) -> Outcome | None:
+        """Vote, and learn if every rank has a round. Return the outcome if the run is over."""
         with self.stopwatch("waiting"):
             vote = self._vote()
         if vote.signal:
             return Outcome("interrupted", signal=vote.signal)
-        if vote.events and (error := self._take_events()):
+        if vote.events and (error := self._report_events()):
             return Outcome("error", error)
         if vote.out_of_time:
             return Outcome("seconds")
-        if vote.roll_call:
-            self._call_the_roll()
+        if vote.status_due:
+            self._report_status()
         if vote.save:
             asked = self.stop.save
             self.stop.save = False
@@ -121,7 +140,7 @@ class Loop:
         before = self.counters.steps
         every = self.limits.validation.interval
         try:
-            self._learn(self.feed.take())
+            self._learn(self.feed.dispatcher.ledger.take())
         except DivergedError as error:
             return Outcome("error", str(error))
         if every and self.counters.steps // every > before // every:
@@ -133,52 +152,57 @@ class Loop:
         return Outcome(reason) if reason else None
 
     def _vote(self) -> _Vote:
-        feed = self.feed
+        """Serve the actors until there is something to do, then agree on it with every rank."""
+        dispatcher = self.feed.dispatcher
         deadline = time.monotonic() + _VOTE_EVERY_S
-        while not (feed.ready or feed.events or self.stop.signal) and time.monotonic() < deadline:
-            feed.serve(_POLL_S)
+        while time.monotonic() < deadline:
+            if dispatcher.ledger.ready or dispatcher.events or self.stop.signal:
+                break
+            self.feed.serve(_POLL_S)
         now = time.monotonic()
         seconds = self.limits.seconds
         mine = _Vote(
-            waiting=not feed.ready,
-            events=len(feed.events),
+            waiting=not dispatcher.ledger.ready,
+            events=len(dispatcher.events),
             signal=self.stop.signal,
             out_of_time=seconds is not None and now - self._started >= seconds,
-            save=self.stop.save or now - self._saved >= (self.save_every_s or np.inf),
-            roll_call=now - self._called >= _ROLL_CALL_EVERY_S,
+            save=self.stop.save or now - self._last_save >= (self.save_every_s or np.inf),
+            status_due=now - self._last_status >= _STATUS_EVERY_S,
         )
-        return _Vote(*self.world.gather(np.array(mine), feed.serve).max(axis=0).tolist())
+        votes = self.world.gather(np.array(mine), idle=self.feed.serve)
+        return _Vote(*votes.max(axis=0).tolist())
 
     def _save(self) -> str | None:
-        """Return what went wrong. A full disk need not end a run, as it may be freed in time."""
+        """Save a checkpoint, and return any error's text: a full disk need not end the run."""
         try:
             self.save(self.counters)
         except CollectiveError as error:
             return str(error)
         finally:
-            self._saved = time.monotonic()
+            self._last_save = time.monotonic()
         return None
 
-    def _call_the_roll(self) -> None:
+    def _report_status(self) -> None:
         now = time.monotonic()
-        busy = min(1.0, self._learning_s / (now - self._called))
-        self._called = now
+        busy = min(1.0, self._learning_s / (now - self._last_status))
+        self._last_status = now
         self._learning_s = 0.0
-        mine = {"host": socket.gethostname(), "learning": busy, "actors": self.feed.roll_call()}
+        actors = self.feed.dispatcher.actor_status()
+        mine = {"host": socket.gethostname(), "learning": busy, "actors": actors}
         self.reporter.roll_call(self.world.share(mine))
 
-    def _take_events(self) -> str | None:
-        """Report every rank's, and return why the run must end, if it must."""
-        mine = self.feed.events
-        self.feed.events = []
-        for event in (Event(*event) for some in self.world.share(mine) for event in some):
+    def _report_events(self) -> str | None:
+        """Report every rank's events and count restarts. Return an error if the run must end."""
+        by_rank = self.world.share(self.feed.dispatcher.take_events())
+        for event in (Event(*fields) for events in by_rank for fields in events):
             if event.kind == "fatal":
                 return self._with_first_fault(event.text)
-            if event.kind == "news" or not self.fault_deduplicator.is_new(
-                event, self.counters.rounds
-            ):
+            if event.kind == "news":
+                self.reporter.tell(event.text)
+                continue
+            if not self.fault_deduplicator.is_new(event, self.counters.rounds):
                 # How a server ended says more than the lost connection, which may have come first.
-                self.reporter.tell(event.text, event.kind == "news" or event.symptom == "ended")
+                self.reporter.tell(event.text, aloud=event.symptom == "ended")
                 continue
             self._faults.append(event.text)
             if len(self._faults) > self.max_restarts:
@@ -194,10 +218,11 @@ class Loop:
     def _with_first_fault(self, text: str) -> str:
         return "\nThe first fault was this: ".join([text, *self._faults[:1]])
 
-    def _learn(self, deliveries: Sequence[RolloutResult]) -> None:
-        rollouts = [delivery.rollout for delivery in deliveries]
+    def _learn(self, results: Sequence[RolloutResult]) -> None:
+        """Update the weights from this rank's rollouts, publish them, and count the round."""
+        rollouts = [result.rollout for result in results]
         started = time.monotonic()
-        lag = self.feed.version - min(rollout.version for rollout in rollouts)
+        lag = self.feed.dispatcher.version - min(rollout.version for rollout in rollouts)
         with self.stopwatch("learning"):
             metrics = self.learner.update(rollouts, self.counters.steps)
         finished = time.monotonic()
@@ -208,32 +233,39 @@ class Loop:
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
         metrics["train/samples_per_second"] = self.world.size * samples / (finished - started)
 
-        reports = self.world.share(self._report(deliveries, metrics))
-        unroll = len(rollouts[0].reward)
+        reports = self.world.share(self._rank_report(results, metrics))
+        self._count_round(reports, len(rollouts[0].reward), finished - self._started)
+
+    def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> None:
+        """Add every rank's report to the counters and the logs."""
         steps = sum(report["steps"] for report in reports)
+        # Sorted by step and then group, so that the order does not depend on the layout.
+        ended = sorted(episode for report in reports for episode in report["episodes"])
         episodes = [
             Episode(self.counters.steps + (t + 1) * steps // unroll, total, length, actor)
-            for t, _, total, length, actor in sorted(e for r in reports for e in r["episodes"])
+            for t, _group, total, length, actor in ended
         ]
-        self.counters.add_round(steps, episodes, finished - self._started)
+        self.counters.add_round(steps, episodes, seconds)
         means = mean_metrics([report["metrics"] for report in reports])
         info = [sums for report in reports for sums in report["info"]]
         times = [(process, taken) for report in reports for process, taken in report["times"]]
         self.reporter.round(self.counters, Round(means, episodes, info, times))
 
-    def _report(
-        self, deliveries: Sequence[RolloutResult], metrics: dict[str, float]
+    def _rank_report(
+        self, results: Sequence[RolloutResult], metrics: dict[str, float]
     ) -> dict[str, Any]:
+        """Return this rank's part of a round's report, as plain data."""
         episodes = []
         times = [(f"Rank {self.world.rank}", self.stopwatch.take())]
-        for delivery in deliveries:
-            actor = self.feed.actor_of[delivery.group]
-            times.append((f"Actor {actor}", delivery.notes.times))
-            episodes += [(t, delivery.group, *rest, actor) for t, *rest in delivery.notes.episodes]
+        for result in results:
+            actor = self.feed.dispatcher.collected_by[result.group]
+            times.append((f"Actor {actor}", result.stats.times))
+            for t, total, length in result.stats.episodes:
+                episodes.append((t, result.group, total, length, actor))
         return {
-            "steps": sum(delivery.rollout.reward.size for delivery in deliveries),
+            "steps": sum(result.rollout.reward.size for result in results),
             "metrics": {name: float(value) for name, value in metrics.items()},
             "episodes": episodes,
             "times": times,
-            "info": [delivery.notes.sums for delivery in deliveries],
+            "info": [result.stats.sums for result in results],
         }

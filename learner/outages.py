@@ -1,4 +1,4 @@
-"""Groups whose server does not answer. The rank's other groups do their share until it does."""
+"""Tracks the groups whose env server does not answer, while the other groups do their share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,31 +8,36 @@ _RECENT_S = 3.0
 
 @dataclass
 class Outages:
-    """Times are monotonic seconds."""
+    """Which of a rank's groups are absent, and since when. Times are monotonic seconds."""
 
     servers: Mapping[int, str]
-    """The server of each of the rank's groups."""
+    """The server of each of the rank's groups. Empty if environments are inline."""
     last_heard: Mapping[str, float]
-    """When each server last answered. Others keep it up to date."""
-    patience_s: float
+    """When each server last answered the rank. The threads that renew its holds update this."""
+    timeout_s: float
+    """How long the rank waits with every group absent before it ends the run."""
     since: dict[int, float] = field(default_factory=dict)
-    """When each absent group went."""
+    """When each absent group's server was found to be unreachable."""
 
     @property
     def present(self) -> list[int]:
         return [group for group in self.servers if group not in self.since]
 
     def answers(self, group: int, now: float) -> bool:
-        return now - self.last_heard.get(self.servers[group], 0) < _RECENT_S
+        """Return whether the group's server has answered the rank in the last few seconds."""
+        return now - self._last_answer(group) < _RECENT_S
 
     def take_returned(self) -> list[int]:
-        back = [
-            g for g, gone in self.since.items() if self.last_heard.get(self.servers[g], 0) > gone
-        ]
-        for group in back:
+        """Mark as present, and return, the absent groups whose server has answered again."""
+        returned = [group for group, went in self.since.items() if self._last_answer(group) > went]
+        for group in returned:
             del self.since[group]
-        return back
+        return returned
 
-    def hopeless(self, now: float) -> bool:
-        all_gone = bool(self.since) and not self.present
-        return all_gone and now - max(self.since.values()) > self.patience_s
+    def all_lost(self, now: float) -> bool:
+        """Return whether every group has been absent for longer than `timeout_s`."""
+        all_absent = bool(self.since) and not self.present
+        return all_absent and now - max(self.since.values()) > self.timeout_s
+
+    def _last_answer(self, group: int) -> float:
+        return self.last_heard.get(self.servers[group], 0)

@@ -1,4 +1,4 @@
-"""Puts a checkpoint into a learner: all of it to go on with a run, or its weights to start one."""
+"""Loads a checkpoint into a learner: all of it to resume a run, or its weights to start one."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 def check_fits(checkpoint: Checkpoint, description: Description) -> None:
+    """Raise unless the checkpoint's policy can play the environment that is described."""
     if checkpoint.description.interface != description.interface:
         raise RollcastError(
             f"The policy cannot play this environment.\n  It was trained on "
@@ -18,7 +19,7 @@ def check_fits(checkpoint: Checkpoint, description: Description) -> None:
 
 
 def start_from(checkpoint: Checkpoint, learner: Learner) -> None:
-    """Take the weights and normalisers, and leave the optimisers as new."""
+    """Load the weights and normalisers for a new run, and leave the optimisers fresh."""
     new = {name: x for name, x in learner.state().items() if name.startswith("optimizer.")}
     old = {name: x for name, x in checkpoint.state.items() if not name.startswith("optimizer.")}
     _restore(checkpoint, learner, old | new, 0)
@@ -27,6 +28,10 @@ def start_from(checkpoint: Checkpoint, learner: Learner) -> None:
 def continue_from(
     checkpoint: Checkpoint, learner: Learner, replay_envs: Sequence[int], count: int
 ) -> None:
+    """Load everything for a resume, with the replay of `replay_envs` if the checkpoint has it.
+
+    `count` is the number of environments in the whole run.
+    """
     _restore(checkpoint, learner, checkpoint.state, checkpoint.counters.steps)
     if not (replay_envs and checkpoint.replay_envs):
         return
@@ -44,7 +49,9 @@ def continue_from(
 
 
 def _restore(checkpoint: Checkpoint, learner: Learner, state: NamedArrays, steps: int) -> None:
-    ours, theirs = ({name: x.shape for name, x in s.items()} for s in (learner.state(), state))
+    """Load `state`, checking that its shapes fit and that the learner really took it."""
+    ours = {name: array.shape for name, array in learner.state().items()}
+    theirs = {name: array.shape for name, array in state.items()}
     if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         raise RollcastError(
             f"{checkpoint.path} does not fit this agent: its {different[0]} is "

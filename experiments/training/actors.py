@@ -9,7 +9,7 @@ from rollcast.actors.job import Job
 from rollcast.agents.registry import modules_named
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
 from rollcast.deploy.placement import Placement
-from rollcast.deploy.threaded import ThreadSupervisor
+from rollcast.deploy.thread_supervisor import ThreadSupervisor
 from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import matching
 from rollcast.experiments.config.schema import Config
@@ -17,6 +17,7 @@ from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.addresses import RankEndpoint
 from rollcast.experiments.training.env_servers import EnvServers, Hold
 from rollcast.learner.credits import Ledger
+from rollcast.learner.dispatcher import Dispatcher
 from rollcast.learner.feed import Feed, Supervisor
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
@@ -63,6 +64,7 @@ def make_feed(
     start_steps: int,
     stopwatch: Stopwatch,
 ) -> Feed:
+    """Build the feed that gives this rank's actors credits, and gathers their rollouts."""
     environment = config.environment
     partition = config.partition
     groups = partition.groups_of(rank)
@@ -77,12 +79,12 @@ def make_feed(
     outages = Outages(
         servers={group: envs.servers[group] for group in groups if envs.servers},
         last_heard=hold.last_heard,
-        patience_s=environment.step_timeout_s if envs.own else environment.patience_s,
+        timeout_s=environment.step_timeout_s if envs.own else environment.patience_s,
     )
+    # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
-    return Feed(
-        endpoint.listener, supervisor, join_handler, ledger, outages, guest_numbers, stopwatch
-    )
+    dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers)
+    return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 
 
 def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:

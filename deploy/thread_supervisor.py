@@ -1,4 +1,4 @@
-"""One actor on a thread of the rank's own process, where a debugger or a notebook can reach it."""
+"""Runs one actor on a thread of the rank's process, where a debugger or a notebook can see it."""
 
 import secrets
 import threading
@@ -10,17 +10,19 @@ from rollcast.runtime.lifeline import GRACE_S
 
 
 class ThreadSupervisor:
+    """The `Supervisor` for `executor=debug`. It has one actor, number 0, and no env server."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         self._spec = spec
         self.tokens: dict[int, str] = {}
         self.replace(0)
 
     def exited_actors(self) -> dict[int, str]:
-        return {} if self._thread.is_alive() else {0: self._fate}
+        return {} if self._thread.is_alive() else {0: self._exit_cause}
 
     def replace(self, actor: int) -> None:
         self.tokens[actor] = secrets.token_hex(8)
-        self._fate = "The actor ended."
+        self._exit_cause = "The actor ended."
         self._thread = threading.Thread(target=self._act, args=[self.tokens[actor]], daemon=True)
         self._thread.start()
 
@@ -34,4 +36,4 @@ class ThreadSupervisor:
         try:
             actor.main(self._spec | {"token": token}, None)
         except Exception as error:
-            self._fate = explain(error)
+            self._exit_cause = explain(error)

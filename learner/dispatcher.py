@@ -1,0 +1,267 @@
+"""Decides what a rank tells its actors, and what it does when an actor or a server fails.
+
+There is no I/O here. Messages, facts and the time come in, and messages to send, actors to replace
+and events come out. `Feed` connects this to a socket, a clock and the processes.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rollcast.actors.messages import RolloutResult
+from rollcast.agents.interface import NamedArrays
+from rollcast.learner.actor_state import ActorState, assign_groups
+from rollcast.learner.credits import Ledger
+from rollcast.learner.events import Event
+from rollcast.learner.join_handler import JoinHandler
+from rollcast.learner.outages import Outages
+from rollcast.proto.codec import Message
+from rollcast.proto.sockets import Request, error_reply
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.lifeline import START_UP_S
+
+
+class Outgoing(NamedTuple):
+    """A message for an actor."""
+
+    peer: bytes
+    message: Message
+    request_id: int = 0
+    """The id of the request that this answers, or 0."""
+
+
+class CheckResult(NamedTuple):
+    """What must be done after a check on the actors."""
+
+    to_replace: list[int]
+    """The numbers of the actors to start again. Report each new one to `actor_started`."""
+    to_send: list[Outgoing]
+    """Pings and goodbyes for guests. Report each that cannot be sent to `send_failed`."""
+
+
+class Dispatcher:
+    """Gives a rank's actors credits and weights, and takes in their rollouts and faults.
+
+    `now` is always in monotonic seconds.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        outages: Outages,
+        join_handler: JoinHandler,
+        guest_numbers: Iterator[int],
+    ) -> None:
+        self.ledger = ledger
+        self._outages = outages
+        self._join_handler = join_handler
+        self._guest_numbers = guest_numbers
+        self._actors: list[ActorState] = []
+        self._assigned: dict[int, ActorState] = {}
+        """The actor that gets each group's next credit."""
+        self._weights: dict[int, NamedArrays] = {}
+        self._last_outage_cause = ""
+        self.version = -1
+        """The latest policy version."""
+        self.collected_by: dict[int, int] = {}
+        """The number of the actor that collected each group's latest rollout."""
+        self.events: list[Event] = []
+        """The events since the last call of `take_events`."""
+
+    # Weights and credits.
+
+    def publish(self, weights: NamedArrays) -> None:
+        """Make `weights` the next policy version, and forget versions that no credit can need."""
+        self.version += 1
+        oldest = self.ledger.oldest_version
+        self._weights = {v: kept for v, kept in self._weights.items() if v >= oldest}
+        self._weights[self.version] = weights
+
+    def issue_credits(self, now: float) -> list[Outgoing]:
+        """Return the credits that are due. An actor is sent each version's weights only once."""
+        messages = []
+        for group, actor in self._assigned.items():
+            if not actor.peer or group in self._outages.since:
+                continue
+            if credit := self.ledger.issue(group, self.version):
+                oldest = self.ledger.oldest_version
+                weights = {} if credit.version in actor.versions else self._weights[credit.version]
+                actor.versions = {v for v in actor.versions if v >= oldest} | {credit.version}
+                actor.last_heard = now  # the time that it spent idle is not silence
+                actor.collecting.add(group)
+                messages.append(Outgoing(actor.peer, credit.to_message(weights, oldest)))
+        return messages
+
+    # Messages from actors.
+
+    def receive(self, request: Request, now: float) -> Outgoing | None:
+        """Take in one message, and return the answer if it needs one."""
+        actor = self._actor_at(request.peer)
+        if actor is None:
+            return self._receive_from_unknown_peer(request)
+        actor.last_heard = now
+        message = request.message
+        if message.kind == "rollout":
+            result = RolloutResult.from_message(message)
+            self.ledger.deliver(result)
+            self.collected_by[result.group] = actor.number
+            actor.collecting.discard(result.group)
+        elif message.kind == "fault" and actor.is_guest and self._rank_can_reach(message, now):
+            self._drop(actor, f"{actor.name} cannot reach an env server that its rank can.")
+            return Outgoing(request.peer, Message("rejoin"))
+        elif message.kind == "fault":
+            actor.collecting.discard(message.field("group", int))
+            self._record_fault(message, now)
+        elif message.kind == "fatal":
+            self.events.append(Event(message.field("cause", str), "fatal"))
+        elif message.kind == "leave":
+            actor.leaving = True
+            self._set_actors(self._actors)
+        return None
+
+    def _receive_from_unknown_peer(self, request: Request) -> Outgoing | None:
+        """Handle an actor that is joining, or one that has been dropped and does not know it."""
+        peer, message = request
+        for actor in self._actors:
+            if actor.token and actor.token == message.fields.get("token"):
+                actor.peer = peer
+        if message.kind in ("alive", "rollout", "fault", "leave"):
+            return Outgoing(peer, Message("rejoin"))
+        try:
+            if message.kind == "ready":
+                number = next(self._guest_numbers)
+                guest = ActorState(number, guest_host=message.field("host", str), peer=peer)
+                self._set_actors([*self._actors, guest])
+                self.events.append(Event(f"{guest.name} has joined.", "news"))
+                return None
+            reply = self._join_handler.answer(message, self._outages.present)
+        except RollcastError as error:
+            reply = error_reply(error)
+        return Outgoing(peer, reply, message.fields["id"])
+
+    def _rank_can_reach(self, fault: Message, now: float) -> bool:
+        """Return whether `fault` calls a server unreachable that still answers this rank."""
+        group = fault.field("group", int)
+        return fault.field("link", str) == "unreachable" and self._outages.answers(group, now)
+
+    def _record_fault(self, fault: Message, now: float) -> None:
+        group = fault.field("group", int)
+        cause = fault.field("cause", str)
+        self.ledger.fault(group)
+        link = fault.field("link", str)
+        server = self._outages.servers[group] if link else ""
+        text = f"Group {group} failed: {cause}"
+        self.events.append(Event(text, "fault", server, symptom=f"{link} {group}"))
+        if link == "unreachable":
+            self.ledger.free = True  # in lockstep, no round could be completed without this group
+            self._outages.since[group] = now
+            self._last_outage_cause = cause
+            if self._outages.present:
+                news = f"Going on without group {group} until {server} answers."
+                self.events.append(Event(news, "news"))
+
+    # Supervision.
+
+    def actor_started(self, number: int, token: str, now: float) -> None:
+        """Expect an actor that the rank has started. It takes the place of any with its number."""
+        by_number = {actor.number: actor for actor in self._actors}
+        by_number[number] = ActorState(number, token, last_heard=now)
+        self._set_actors(list(by_number.values()))
+
+    def check_actors(self, exited: Mapping[int, str], now: float) -> CheckResult:
+        """Drop actors that have exited or gone silent, and ping or release the guests.
+
+        `exited` has the cause for each of the rank's own actors that has ended.
+        """
+        result = CheckResult([], [])
+        for actor in self._actors:
+            if cause := self._failure_of(actor, exited, now):
+                self._drop(actor, cause)
+                if not actor.is_guest:
+                    result.to_replace.append(actor.number)
+            elif actor.is_guest and actor.peer:
+                if actor.leaving and not actor.collecting:
+                    result.to_send.append(Outgoing(actor.peer, Message("bye")))
+                    self._remove(actor)
+                    self.events.append(Event(f"{actor.name} has left.", "news"))
+                else:
+                    result.to_send.append(Outgoing(actor.peer, Message("ping")))
+        return result
+
+    def send_failed(self, peer: bytes) -> None:
+        """Drop the guest that a message from `check_actors` did not reach, unless it has left."""
+        if guest := self._actor_at(peer):
+            self._drop(guest, f"{guest.name} died, or the link to it was cut.")
+
+    def check_servers(self, restarted: Mapping[str, str], now: float) -> None:
+        """Take back groups whose server answers again, and end the run if none is left.
+
+        `restarted` has the cause, by address, for each of the rank's own servers that had ended.
+        """
+        for server, cause in restarted.items():
+            self.events.append(Event(cause, "fault", server, symptom="ended"))
+        for group in self._outages.take_returned():
+            self.events.append(Event(f"Group {group} is back.", "news"))
+        if self._outages.all_lost(now):
+            text = f"Nothing is left to collect from. {self._last_outage_cause}"
+            if len(set(self._join_handler.job.servers)) > len(set(self._outages.servers.values())):
+                text += " One rank had no group on another server: lower environment.group_size."
+            self.events.append(Event(text, "fatal"))
+
+    def _failure_of(self, actor: ActorState, exited: Mapping[int, str], now: float) -> str | None:
+        if not actor.is_guest and actor.number in exited:
+            return exited[actor.number]
+        # With inline environments an actor may step each of its groups between heartbeats.
+        steps = max(1, len(actor.collecting))
+        timeout_s = self._join_handler.job.step_timeout_s * steps + START_UP_S
+        silence_s = now - actor.last_heard
+        if (actor.collecting or not actor.peer) and silence_s > timeout_s:
+            return f"{actor.name} was silent for {silence_s:.0f} s."
+        return None
+
+    def _drop(self, actor: ActorState, cause: str) -> None:
+        """Count a lost actor as a fault, and reset the groups whose state went with it.
+
+        A served group that was between rollouts loses nothing. An inline group lived in the actor.
+        """
+        inline = not self._outages.servers
+        for group in self.ledger.groups:
+            if group in actor.collecting or (inline and self._assigned[group] is actor):
+                self.ledger.fault(group)
+        self.events.append(Event(cause, "fault"))
+        if actor.is_guest:
+            self._remove(actor)
+        else:
+            actor.peer = None  # it gets no credit, and its groups wait for its replacement
+
+    def _remove(self, actor: ActorState) -> None:
+        self._set_actors([other for other in self._actors if other is not actor])
+
+    def _set_actors(self, actors: list[ActorState]) -> None:
+        self._actors = actors
+        self._assigned = assign_groups(self.ledger.groups, actors)
+
+    def _actor_at(self, peer: bytes) -> ActorState | None:
+        return next((actor for actor in self._actors if actor.peer == peer), None)
+
+    # Reports, and the end of the run.
+
+    def take_events(self) -> list[Event]:
+        events = self.events
+        self.events = []
+        return events
+
+    def actor_status(self) -> list[dict[str, Any]]:
+        """Return each actor's name, state and number of groups, for `live.json`."""
+        assigned = list(self._assigned.values())
+        return [
+            {"name": actor.name, "state": actor.state, "groups": assigned.count(actor)}
+            for actor in self._actors
+        ]
+
+    @property
+    def has_guests(self) -> bool:
+        return any(actor.is_guest for actor in self._actors)
+
+    def goodbyes(self) -> list[Outgoing]:
+        """Return the messages that tell every actor that the run has ended."""
+        return [Outgoing(actor.peer, Message("bye")) for actor in self._actors if actor.peer]
