@@ -1,0 +1,84 @@
+"""Guest actors that join a run, leave it and die."""
+
+import signal
+
+from processes import ALONE, ENVS, EXAMPLES, RANKS, Run, free_port, until
+from small_runs import PACED, SMALL, assert_ctrl_c_saves
+
+
+def actors_of(run):
+    """Return the numbers of the actors that have finished an episode."""
+    return {int(actor) for *_, actor in run.episodes}
+
+
+def test_guests_join_each_rank_leave_and_die_and_ctrl_c_ends_the_rest(shell):
+    command, run = shell.under_way(*RANKS, "layout.bind=127.0.0.1:*", *SMALL, PACED)
+    address = command.wait_for(r"join +actor (\S+)")[1]
+    leaver = shell.start("actor", address)
+    until(lambda: 2 in actors_of(run))
+    victim = shell.start("actor", run.path)
+    until(lambda: 3 in actors_of(run))
+
+    def groups_of_actors():
+        ranks = run.read("live.json")["ranks"]
+        return [[actor["groups"] for actor in rank["actors"]] for rank in ranks]
+
+    until(lambda: groups_of_actors() == [[0, 1], [0, 1]])  # each guest has its rank's one group
+
+    leaver.send_signal(signal.SIGINT)
+    assert "Left the run" in leaver.finish()
+    command.wait_for(r"Actor 2 on \S+ has left")
+    victim.kill()
+    command.wait_for(r"Restarting. Actor 3 on \S+ died")
+    stayer = shell.start("actor", address)
+    until(lambda: 4 in actors_of(run))
+
+    assert_ctrl_c_saves(command, run)
+    assert "The run has ended" in stayer.finish()
+    shell.assert_nothing_left()
+    assert run.summary["restarts"] == 1
+    assert not (run.path / "live.json").exists()
+
+
+def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli):
+    rank = f"127.0.0.1:{free_port()}"
+    server = f"127.0.0.1:{free_port()}"
+    network = EXAMPLES / "own_network.py"
+    (shell.folder / "own_network.py").write_text(network.read_text())
+    same = (
+        f"agent.network={network}:Residual",
+        "agent.epochs=1",
+        "agent.unroll=16",
+        "training.steps=256",
+        "environment.count=4",
+        "environment.group_size=2",
+        "layout.threads=1",
+    )
+    served = (f"environment.servers=[{server}]", "environment.connect_timeout_s=200")
+    gate = shell.folder / "gate"
+
+    guest = shell.start("actor", rank, "--import", "own_network.py", "--connect-timeout", 200)
+    without_import = shell.start("actor", rank, "--connect-timeout", 200)
+    command = shell.start(
+        *ALONE, "executor=debug", *same, *served, f"layout.bind={rank}", "run_dir=run"
+    )
+    shell.serve(f"{ENVS}:Gated", "--kwarg", f"gate={gate}", "--bind", server, "--workers", 1)
+    command.wait_for("has joined")
+    assert f"pass --import {network}" in without_import.finish(1)
+    gate.touch()
+    command.finish()
+    guest.finish()
+
+    run = Run(shell.folder / "run")
+    alone = cli.train(*same, f"environment.id={ENVS}:Counter")
+    assert actors_of(run) == {0, 1}
+    assert run.summary["weights_sha256"] == alone.summary["weights_sha256"]
+
+
+def test_a_guest_or_a_viewer_that_cannot_join_says_why(shell, cli):
+    without_a_run = shell.start("actor", f"127.0.0.1:{free_port()}", "--connect-timeout", 0.1)
+    _, run = shell.under_way(*ALONE, "executor=debug", *SMALL, PACED)
+    assert "layout.envs=inline" in cli.run("rollcast", "actor", run.path, status=1)
+    (address,) = run.read("live.json")["learner"]["addresses"]
+    assert "a learner's address" in cli.run("rollcast", "viewer", address, status=1)
+    assert "No run answered within 0.1 s" in without_a_run.finish(1)

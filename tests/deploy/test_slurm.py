@@ -1,0 +1,138 @@
+"""Runs on a real Slurm, whose two nodes are both this machine."""
+
+import getpass
+import re
+import socket
+
+import pytest
+from processes import ALONE, EXAMPLES, Run, free_port, until
+from small_runs import FEW_PROCESSES, PACED, SMALL, RankInProcess, wait_for_progress
+
+from rollcast.deploy.slurm import minutes_in
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser={user}
+AuthInfo=socket={home}/munge.sock
+StateSaveLocation={home}
+SlurmdSpoolDir={home}/%n
+SlurmctldPidFile={home}/controller.pid
+SlurmdPidFile={home}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=8000
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=8000
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def slurm(shell):
+    """Two nodes that are both this machine. Returns a function that runs a command on Slurm."""
+    home = shell.folder / "slurm"
+    home.mkdir()
+    host = socket.gethostname().partition(".")[0]
+    ports = [free_port() for _ in range(3)]
+    settings = SLURM_CONF.format(host=host, home=home, ports=ports, user=getpass.getuser())
+    (home / "slurm.conf").write_text(settings)
+    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    shell.environment["SLURM_CONF"] = str(home / "slurm.conf")
+    shell.run("mungekey", "--create", "--keyfile", home / "munge.key")
+    files = {"key-file": "key", "socket": "sock", "pid-file": "pid", "seed-file": "seed"}
+    shell.start(
+        "munged", "-F", "-f", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items())
+    )
+    until((home / "munge.sock").exists)
+    shell.start("slurmctld", "-D")
+    for node in ("one", "two"):
+        shell.start("slurmd", "-D", "-N", node)
+    until(lambda: shell.run("sinfo", "-h", "-o", "%t %D").split() == ["idle", "2"])
+    yield shell.run
+    for log in [*shell.folder.glob("command-[1-4].txt"), *shell.folder.glob("**/*.out")]:
+        print(log, log.read_text()[-3000:])  # shown if the test failed
+    shell.run("scancel", "--me")
+    until(lambda: not shell.run("squeue", "-h").strip())
+
+
+needs_slurm = pytest.mark.needs("slurm-wlm", "munge", root=True)
+
+
+def log_of(run):
+    return (run.path / "train.log").read_text() if (run.path / "train.log").exists() else ""
+
+
+@needs_slurm
+def test_a_slurm_job_comes_back_from_its_time_limit_and_from_preemption(shell, slurm):
+    endless = ("training.steps=null", "training.target_return=null", *SMALL, PACED)
+    executor = ("executor=slurm", "executor.nodes=2", "executor.time=0:30:00")
+    output = RankInProcess(shell).run(*ALONE, *executor, *endless)
+    job, folder = re.search(r"job (\d+)\nrun folder +(\S+)\nwatch +viewer \2\n", output).groups()
+    run = Run(shell.folder / folder)
+    time_limit_warning = ("scancel", "--signal=USR2", job)
+    preemption = ("scontrol", "requeue", job)
+    until(lambda: "run folder" in log_of(run))
+    for interruption in (time_limit_warning, preemption):
+        wait_for_progress(run)
+        slurm(*interruption)
+        until(lambda: slurm("squeue", "-h", "-o", "%t", "-j", job).strip() == "PD")
+        assert (run.summary["stop_reason"], run.summary["ranks"]) == ("interrupted", 2)
+        saved = run.summary["steps"]
+        # A requeued job waits 2 minutes. A node refuses it within the second that it stopped it.
+        slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+        until(lambda steps=saved: f"resumed      at {steps:,} steps" in log_of(run))
+    port = run.read("live.json")["servers"][1]["addresses"][-1].rpartition(":")[2]
+    watch = ("viewer", f"127.0.0.1:{port}", "--record", "node.mp4", "--seconds", 0.2)
+    assert "Recorded" in shell.run(*watch)
+    assert "needs a key" in shell.run(*watch, status=1, ROLLCAST_KEY="none")
+    slurm("scancel", job)
+    until(lambda: not slurm("squeue", "-h").strip())
+    assert run.summary["restarts"] == 0
+    assert (shell.folder / "key").exists()
+
+
+@needs_slurm
+def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(shell, slurm):
+    submit = RankInProcess(shell).run
+    quick = (*FEW_PROCESSES, "training.steps=256")
+    blocking = ("executor=slurm", "executor.block=true", *quick)
+    refused = submit(*ALONE, *blocking, "executor.partition=absent", "run_dir=run", status=1)
+    assert "Slurm refused the job" in refused
+    assert "partition" in refused
+    assert "has finished: steps" in submit(*ALONE, *blocking, "run_dir=run")
+
+    sweep = submit(*ALONE, "-m", *blocking, "agent=ppo,sac", "run_dir=sweep", status=1)
+    assert "1 failed" in sweep
+    assert "1 done" in sweep
+
+    example = shell.folder / "train.sbatch"
+    example.write_text((EXAMPLES / "train.sbatch").read_text())
+    sizes = ("--nodes=2", "--cpus-per-task=2")
+    job = slurm("sbatch", "--parsable", *sizes, example, *quick, "run_dir=spread").strip()
+    until(lambda: not slurm("squeue", "-h").strip())  # `sbatch --wait` polls up to 32 s apart
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
+    assert Run(shell.folder / "spread").summary["ranks"] == 2
+
+    apart = slurm("srun", "--mpi=none", "-n", 2, "learner", status=1)
+    assert "started 2 ranks, but MPI sees 1" in apart
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [
+        ("90", 90),
+        ("90:30", 91),
+        ("2:00:00", 120),
+        ("1-0", 1440),
+        ("1-2:03", 1563),
+        ("7-00:00:00", 10080),
+    ],
+)
+def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
+    assert minutes_in(text) == minutes

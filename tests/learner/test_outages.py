@@ -1,0 +1,12 @@
+"""Groups whose env server does not answer."""
+
+from rollcast.learner.outages import Outages
+
+
+def test_a_group_is_back_once_its_server_is_heard_and_all_is_lost_only_when_all_are_gone():
+    outages = Outages({0: "a", 1: "b"}, last_heard={"a": 9, "b": 9}, timeout_s=5, since={0: 10})
+    assert not outages.take_returned() and not outages.all_lost(1000)
+    outages.since[1] = 20
+    assert not outages.all_lost(24) and outages.all_lost(26)
+    outages.last_heard["a"] = 27
+    assert outages.take_returned() == [0] and not outages.all_lost(28)
