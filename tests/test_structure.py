@@ -1,6 +1,7 @@
 """The shape of the source: its layers, what each imports, and the size of its folders."""
 
 import ast
+import re
 import sys
 import tomllib
 from collections import Counter
@@ -101,3 +102,10 @@ def test_no_line_packs_several_assignments_into_a_tuple():
 def test_nothing_heavy_is_imported_indirectly(shell, code, unwanted):
     loaded = shell.run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
     assert not unwanted & set(loaded)
+
+
+def test_the_files_that_the_development_page_names_exist():
+    page = (ROOT / "docs/development.md").read_text()
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    assert len(named) > 20
+    assert not [name for name in named if not (ROOT / name).exists()]
