@@ -5,8 +5,10 @@ import shutil
 
 import gymnasium as gym
 import pytest
+from env_servers import thread_server
 from processes import EXAMPLES
 
+from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy
 
 
@@ -53,7 +55,7 @@ def test_the_cpp_client_plays_at_random_and_as_the_policy_does(shell, cli):
     run = cli.train("training.steps=1500", "agent.normalize_observations=true")
     steps = episode_length(load_policy(run.path))
     assert steps > 15
-    cartpole = shell.serve("cartpole", "--vectorize=scalar", "--workers=1")
-    output = shell.run(play, cartpole.address, run.checkpoint.path)
+    with thread_server(Recipe("CartPole-v1", vectorize="scalar"), capacity=1) as cartpole:
+        output = shell.run(play, cartpole, run.checkpoint.path)
     assert f"return {steps} in {steps} steps" in output
     assert "The policy takes 4" in shell.run(play, pong.address, run.checkpoint.path, status=1)

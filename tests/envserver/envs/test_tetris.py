@@ -204,7 +204,7 @@ def test_an_old_python_is_told_what_the_rom_needs(monkeypatch):
 
 @needs_rom
 def test_what_is_learned_in_the_simulator_clears_lines_on_the_rom(shell, cli):
-    run = shell.train("environment=tetris-sim", "training.steps=150000", "layout.envs=inline")
+    run = shell.train("environment=tetris-sim", "training.steps=50000", "layout.envs=inline")
     on_rom = "environment=tetris-placement", "environment.max_episode_steps=50"
     cli.run("rollcast", "test", run.path, *on_rom, "--episodes", 1)
     results = run.read("test-results.json")

@@ -126,7 +126,8 @@ def test_the_learned_value_of_a_constant_reward(cli, terminates, value):
         f"environment.id={recipe('Constant').id}",
         f"environment.kwargs.terminates={terminates}",
         "agent={gamma:0.9,gae_lambda:0,unroll:20,lr:0.01,lr_schedule:linear}",
-        "training.steps=12000",
+        "agent.epochs=5",
+        "training.steps=6000",
     )
     network = agent_for(recipe("Constant")).network
     model = load_backend().model(network, run.checkpoint.state["parameters"])
