@@ -8,6 +8,11 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
 
 
+@pytest.fixture(autouse=True)
+def short_play(monkeypatch):
+    monkeypatch.setattr("rollcast.envserver.check.random_play._MAX_STEPS", 300)
+
+
 def example_with(folder, right, wrong):
     text = (EXAMPLES / "my_env.py").read_text()
     assert right in text

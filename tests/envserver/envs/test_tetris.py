@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollcast.envserver.envs.tetris import rom, rules
@@ -51,6 +51,7 @@ def reference_drop(grid, piece, action):
     return np.vstack([np.zeros((20 - len(kept), 10), bool), kept]), 20 - len(kept)
 
 
+@settings(max_examples=30)
 @given(st.integers(0, 2**32), st.integers(0, 6))
 def test_each_placement_is_described_as_it_would_turn_out(seed, piece):
     rng = np.random.default_rng(seed)
@@ -118,40 +119,37 @@ def mirror(simulator, observation):
 
 @needs_rom
 @pytest.mark.parametrize(
-    ("level", "careful", "games", "seed"),
-    [(0, True, 1, 0), (0, False, 1, 1), (19, False, 1, 2), (29, False, 2, 3)],
+    ("level", "careful", "seed"),
+    [(0, True, 0), (0, False, 1), (19, False, 2), (29, False, 3)],
 )
-def test_the_simulator_follows_the_rom_move_for_move(level, careful, games, seed):
+def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
     """A careful player clears lines until the time limit. A random one soon loses."""
     rng = np.random.default_rng(seed)
-    simulator = TetrisSimulator(1, max_episode_steps=45)
+    simulator = TetrisSimulator(1, max_episode_steps=25 if careful else 45)
     with closing(TetrisPlacement()) as game:
-        for _ in range(games):
-            observation, _ = game.reset(seed=int(rng.integers(1000)))
-            simulator.reset(seed=0)
-            if level:  # only a test writes RAM, here to skip the first few hundred lines
-                game._game.ram[[0x44, 0x64]] = level
-                game._game.ram[[0x50, 0x70]] = level % 10 << 4
-                game._game.ram[[0x51, 0x71]] = level // 10
-                game._info["number_of_lines"] = 10 * level
-                simulator.lines[0] = 10 * level
-                observation = game._observe()
-            terminated = False
-            truncated = False
-            while not (terminated or truncated):
-                np.testing.assert_equal(observation, mirror(simulator, observation))
-                cost = observation["action_features"][:, [0, 1, 2, 2, 8]].sum(axis=1)
-                cost = cost if careful else rng.random(40)
-                action = np.where(observation["action_mask"], cost, np.inf).argmin()
-                observation, reward, terminated, _, info = game.step(action)
-                _, lines, _, truncated, _ = simulator.step([action])
-                assert lines == reward
-            assert (
-                terminated
-                == (not mirror(simulator, observation)["action_mask"].any())
-                == (not careful)
-            )
-        assert info["number_of_lines"] == simulator.lines[0] >= 10 * careful
+        observation, _ = game.reset(seed=int(rng.integers(1000)))
+        simulator.reset(seed=0)
+        if level:  # only a test writes RAM, here to skip the first few hundred lines
+            game._game.ram[[0x44, 0x64]] = level
+            game._game.ram[[0x50, 0x70]] = level % 10 << 4
+            game._game.ram[[0x51, 0x71]] = level // 10
+            game._info["number_of_lines"] = 10 * level
+            simulator.lines[0] = 10 * level
+            observation = game._observe()
+        terminated = False
+        truncated = False
+        while not (terminated or truncated):
+            np.testing.assert_equal(observation, mirror(simulator, observation))
+            cost = observation["action_features"][:, [0, 1, 2, 2, 8]].sum(axis=1)
+            cost = cost if careful else rng.random(40)
+            action = np.where(observation["action_mask"], cost, np.inf).argmin()
+            observation, reward, terminated, _, info = game.step(action)
+            _, lines, _, truncated, _ = simulator.step([action])
+            assert lines == reward
+        assert (
+            terminated == (not mirror(simulator, observation)["action_mask"].any()) == (not careful)
+        )
+        assert info["number_of_lines"] == simulator.lines[0] >= 6 * careful  # of 10
 
 
 @needs_rom

@@ -29,8 +29,9 @@ def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
     ]
 
 
-def test_a_test_says_when_no_episode_ends(caplog):
+def test_a_test_says_when_no_episode_ends(caplog, monkeypatch):
+    monkeypatch.setattr("rollcast.experiments.evaluation.episodes._WARN_AFTER_STEPS", 100)
     # The pendulum itself never ends an episode.
-    endless = EnvironmentConfig(id="Pendulum-v1", max_episode_steps=10_001)
+    endless = EnvironmentConfig(id="Pendulum-v1", max_episode_steps=250)
     play_untrained(endless, episodes=1)
     assert caplog.text.count("environment.max_episode_steps") == 1
