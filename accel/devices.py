@@ -25,10 +25,10 @@ def find_devices(family: str) -> list[Device]:
     return _cuda_devices() if family == "cuda" else _opencl_devices()
 
 
-def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = False) -> str:
+def choose_device(wanted: str, heavy: bool, local_rank: int = 0, binary: bool = False) -> str:
     """Resolve a user's device setting to `cpu`, `cuda:N` or `opencl:N`.
 
-    `auto` takes a GPU only for a `heavy` agent. `neighbour` is the rank's number on its machine,
+    `auto` takes a GPU only for a `heavy` agent. `local_rank` is the rank's number on its machine,
     which spreads ranks over the devices. `binary` says that the device must run a bitstream.
     """
     wanted = _parse_device_name(wanted)
@@ -36,7 +36,7 @@ def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = F
         if not heavy:  # a small dense network runs on the CPU faster than it is copied to a GPU
             return "cpu"
         try:
-            return choose_device("cuda", heavy, neighbour)
+            return choose_device("cuda", heavy, local_rank)
         except DeviceError:
             return "cpu"
     family, _, number = ("opencl" if wanted == "auto" else wanted).partition(":")
@@ -55,7 +55,7 @@ def choose_device(wanted: str, heavy: bool, neighbour: int = 0, binary: bool = F
         if candidates := [device for device in devices if device.kind == kind]:
             # Another driver may offer the same hardware again.
             candidates = [device for device in candidates if device.driver == candidates[0].driver]
-            return candidates[neighbour % len(candidates)].name
+            return candidates[local_rank % len(candidates)].name
     return devices[0].name
 
 

@@ -102,7 +102,7 @@ class Collector:
             rollout.recorded.update(self._policy.review(rollout))
         return rollout
 
-    def notes(self) -> RolloutStats:
+    def stats(self) -> RolloutStats:
         """Return the finished episodes, and the sums of the numbers in `info`."""
         stats = RolloutStats()
         values: dict[str, list[np.ndarray]] = {}

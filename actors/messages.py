@@ -7,7 +7,7 @@ import numpy as np
 
 from rollcast.agents.interface import NamedArrays
 from rollcast.agents.rollout import STEP_ARRAYS, Rollout
-from rollcast.proto.codec import Message, numbered, prefixed, under
+from rollcast.proto.codec import Message, numbered, prefixed, unprefixed
 from rollcast.proto.spaces import Leaves
 
 
@@ -30,10 +30,10 @@ class Carry:
 
     @classmethod
     def from_message(cls, message: Message) -> "Carry | None":
-        if not (arrays := under("carry", message.arrays)):
+        if not (arrays := unprefixed("carry", message.arrays)):
             return None
-        frames = tuple(under("frames", arrays).values())
-        return cls(int(arrays["seq"][0]), frames, arrays["age"], under("memory", arrays))
+        frames = tuple(unprefixed("frames", arrays).values())
+        return cls(int(arrays["seq"][0]), frames, arrays["age"], unprefixed("memory", arrays))
 
 
 @dataclass(frozen=True)
@@ -112,9 +112,9 @@ class RolloutResult:
         rollout = Rollout(
             group=message.field("group", int),
             version=message.field("version", int),
-            frames=tuple(under("frames", arrays).values()),
-            final_frames=tuple(under("final_frames", arrays).values()),
-            recorded=under("recorded", arrays),
+            frames=tuple(unprefixed("frames", arrays).values()),
+            final_frames=tuple(unprefixed("final_frames", arrays).values()),
+            recorded=unprefixed("recorded", arrays),
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
         stats = RolloutStats(**message.field("notes", dict))

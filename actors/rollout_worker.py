@@ -16,7 +16,7 @@ from rollcast.envserver.client.links import InlineLink, Link, ServedLink
 from rollcast.envserver.client.servers import UnreachableError
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.proto.codec import Message, under
+from rollcast.proto.codec import Message, unprefixed
 from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.step_options import StepOptions
@@ -66,7 +66,7 @@ class RolloutWorker:
         oldest = message.field("oldest_version", int)
         self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
         if credit.version not in self._policies:
-            weights = under("weights", message.arrays)
+            weights = unprefixed("weights", message.arrays)
             with self.stopwatch("weight delivery"):
                 self._policies[credit.version] = self._agent.policy(self._backend, weights)
         return self._rollout_or_fault(credit, self._policies[credit.version])
@@ -104,7 +104,7 @@ class RolloutWorker:
         for _ in range(unroll):
             yield from collector.step()
         rollout = collector.rollout(group, credit.version)
-        stats = collector.notes()
+        stats = collector.stats()
         stats.times = self._take_times()
         return RolloutResult(group, epoch, rollout, collector.carry(), stats)
 

@@ -55,7 +55,7 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        evaluated = self.prepare(rollouts)
+        evaluated = self.evaluate_round(rollouts)
         advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
         return self.fit(
             evaluated,

@@ -14,7 +14,7 @@ from rollcast.agents.distributions import masked
 from rollcast.agents.interface import NamedArrays, Rank
 from rollcast.agents.normalizers import Moments, RewardScaler
 from rollcast.agents.returns import explained_variance
-from rollcast.agents.rollout import Rollout, merge_time_and_envs, side_by_side
+from rollcast.agents.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
 from rollcast.agents.synced_optimizer import mean_metrics
 from rollcast.runtime.seeding import stream
@@ -105,7 +105,7 @@ class EvaluatedRound:
 
 
 class ActorCriticLearner(StochasticLearner):
-    """A base class whose `update` calls `prepare`, computes advantages, and calls `fit`."""
+    """A subclass's `update` calls `evaluate_round`, computes advantages, and calls `fit`."""
 
     def __init__(self, agent: ActorCritic, rank: Rank) -> None:
         super().__init__(agent, rank)
@@ -113,9 +113,9 @@ class ActorCriticLearner(StochasticLearner):
         config = agent.config
         self._scale_rewards = RewardScaler(config.gamma, rank) if config.normalize_rewards else None
 
-    def prepare(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
+    def evaluate_round(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
         """Update the normalisers with a round, and then evaluate it under the current weights."""
-        rollout = side_by_side(rollouts)
+        rollout = concatenate_rollouts(rollouts)
         shape = rollout.reward.shape
         size = rollout.reward.size
         observation = rollout.observations()

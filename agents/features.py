@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rollcast.accel.network import Conv, Dense, Encoder
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves, category_counts, leaf_under, mask_size
+from rollcast.proto.spaces import Leaves, category_counts, leaf_index_of, mask_size
 from rollcast.runtime.errors import RollcastError
 
 _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
@@ -35,15 +35,15 @@ class Features:
         self._spaces = description.observation_leaves
         stack = description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
-        self.scored = None if network else _checked_action_features_leaf(description)
+        self.action_features_leaf = None if network else _checked_action_features_leaf(description)
         """The index of the `action_features` leaf, if there is one."""
         self.features_per_action = 0
         """How many features each action has, if the observation describes each."""
-        if self.scored is not None:
-            self.features_per_action = self._spaces[self.scored].shape[1]
-            shapes[self.scored] = None
+        if self.action_features_leaf is not None:
+            self.features_per_action = self._spaces[self.action_features_leaf].shape[1]
+            shapes[self.action_features_leaf] = None
             if len(shapes) > 1:  # if it is the only leaf, the value head has to read it
-                del shapes[self.scored]
+                del shapes[self.action_features_leaf]
         self.images = {index: shape for index, shape in shapes.items() if shape and not network}
         self.vectors = [
             (i, _LeafFlattener(self._spaces[i], rescale)) for i in shapes if i not in self.images
@@ -85,8 +85,10 @@ class Features:
             if images.ndim == 5 and images.shape[2:] != shape:
                 images = np.moveaxis(images, -1, 2)
             inputs.append(images.reshape(len(images), -1, *shape[1:]))
-        if self.scored is not None:
-            inputs.append(observation[self.scored][:, -1].astype(np.float32, copy=False))
+        if self.action_features_leaf is not None:
+            inputs.append(
+                observation[self.action_features_leaf][:, -1].astype(np.float32, copy=False)
+            )
         return inputs
 
     def mask(self, observation: Leaves) -> np.ndarray | None:
@@ -148,7 +150,7 @@ def _checked_mask_leaf(description: Description) -> int | None:
 
 
 def _checked_action_features_leaf(description: Description) -> int | None:
-    leaf = leaf_under(description.observation_space, "action_features")
+    leaf = leaf_index_of(description.observation_space, "action_features")
     actions = description.action_space
     if leaf is None or not isinstance(actions, spaces.Discrete):
         return None

@@ -60,7 +60,7 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        evaluated = self.prepare(rollouts)
+        evaluated = self.evaluate_round(rollouts)
         target, advantage = vtrace(
             **evaluated.transitions,
             log_ratio=evaluated.log_ratio,

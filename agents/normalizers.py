@@ -49,7 +49,7 @@ class Standardizer:
         return np.minimum(np.maximum((x - self.mean) * self.scale, -CLIP), CLIP)
 
 
-class Centerer:
+class ImageCenterer:
     """Subtracts the mean image from images of bytes, and halves the result to fit in int8."""
 
     GAIN = 8

@@ -77,7 +77,7 @@ class _Learner(ActorCriticLearner):
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        evaluated = self.prepare(rollouts)
+        evaluated = self.evaluate_round(rollouts)
         clip = config.scheduled(config.clip, config.clip_schedule, steps)
         advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
         metrics = self.fit(

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollcast.agents.interface import Agent
 from rollcast.proto.description import Description
-from rollcast.proto.spaces import brief
+from rollcast.proto.spaces import short_repr
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.imports import load_object
 
@@ -49,11 +49,11 @@ def make_agent(settings: dict[str, Any], description: Description) -> Agent:
                 "It is not supported by any agent. Convert it to Discrete, MultiDiscrete, "
                 "MultiBinary or a Box of floats, with a wrapper."
             )
-        raise RollcastError(f"{settings['name']} cannot act in {brief(space)}. {fix}")
+        raise RollcastError(f"{settings['name']} cannot act in {short_repr(space)}. {fix}")
     return agent_class(agent_class.Config(**settings), description)
 
 
-def modules_named(settings: dict[str, Any]) -> dict[str, str]:
+def user_modules(settings: dict[str, Any]) -> dict[str, str]:
     """Return the users' modules that making an agent from these settings would import, by key."""
     named = {key: str(settings.get(key)).rpartition(":")[0] for key in ("name", "network")}
     return {key: module for key, module in named.items() if module}
@@ -66,7 +66,7 @@ def with_trusted_code(settings: dict[str, Any], trusted: Sequence[str]) -> dict[
     """
     by_name = {Path(module).name: module for module in trusted} | {m: m for m in trusted}
     settings = dict(settings)
-    for key, module in modules_named(settings).items():
+    for key, module in user_modules(settings).items():
         local_module = by_name.get(module) or by_name.get(Path(module).name)
         if not local_module:
             raise RollcastError(

@@ -14,9 +14,9 @@ from rollcast.agents.distributions import masked
 from rollcast.agents.interface import Learner, NamedArrays, Rank
 from rollcast.agents.monte_carlo import ReturnAccumulator
 from rollcast.agents.returns import importance_weight
-from rollcast.agents.rollout import Rollout, merge_time_and_envs, side_by_side
+from rollcast.agents.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
-from rollcast.proto.codec import numbered, under
+from rollcast.proto.codec import numbered, unprefixed
 
 _CHUNK_STEPS = 2048
 """Steps that go through the network at once, however many an update has."""
@@ -62,7 +62,7 @@ class _Learner(StochasticLearner):
         self._metrics: dict[str, float] = {}
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        joined = side_by_side(rollouts)
+        joined = concatenate_rollouts(rollouts)
         gather = self.rank.collective.gather
         self.update_normalizers(joined.observations(), joined.reward.shape, len(rollouts))
         for rollout in rollouts:
@@ -108,7 +108,7 @@ class _Learner(StochasticLearner):
         entropy = 0.0
         for first in range(0, len(returns), _CHUNK_STEPS):
             rows = slice(first, first + _CHUNK_STEPS)
-            observation = tuple(leaf[rows] for leaf in under("observation", batch).values())
+            observation = tuple(leaf[rows] for leaf in unprefixed("observation", batch).values())
             (params,), tape = self.model.forward(self.inputs(observation))
             params = masked(params, self.agent.features.mask(observation))
             policy = self.agent.distribution.evaluate(params, batch["sample"][rows])

@@ -12,7 +12,7 @@ import numpy as np
 
 from rollcast.agents.interface import NamedArrays
 from rollcast.agents.rollout import Rollout
-from rollcast.proto.codec import numbered, under
+from rollcast.proto.codec import numbered, unprefixed
 from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
 
@@ -136,7 +136,7 @@ class Replay:
         if rows != self._rows and newest + self._stack >= min(rows, self._rows):
             raise ValueError(f"it has {rows:,} slots an environment, not {self._rows:,}")
         if not self._frames:
-            leaves = (saved[f"frames.{leaf}"] for leaf in range(len(under("frames", saved))))
+            leaves = (saved[f"frames.{leaf}"] for leaf in range(len(unprefixed("frames", saved))))
             self._frames = tuple(self._new_ring(leaf[None]) for leaf in leaves)
             self._action = self._new_ring(saved["action"][None])
         for name, ring in self._rings().items():

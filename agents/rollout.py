@@ -63,7 +63,7 @@ def merge_time_and_envs(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, *array.shape[2:])
 
 
-def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+def concatenate_rollouts(rollouts: Sequence[Rollout]) -> Rollout:
     """Join groups' rollouts into a wider one, with the first's group and the oldest version."""
     if len(rollouts) == 1:
         return rollouts[0]

@@ -13,7 +13,7 @@ from rollcast.accel.network import Core, Head, Network
 from rollcast.agents.distributions import Distribution, distribution_for, masked
 from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
 from rollcast.agents.neural import NeuralAgent, NeuralConfig
-from rollcast.agents.normalizers import Centerer, Moments, Standardizer
+from rollcast.agents.normalizers import ImageCenterer, Moments, Standardizer
 from rollcast.agents.synced_optimizer import (
     SyncedOptimizer,
     pull_arrays,
@@ -53,7 +53,9 @@ class StochasticAgent(NeuralAgent[C]):
         if config.normalize_observations and self.features.vector_size:
             self.normalized_inputs["observation_moments"] = 0
         for index in self.features.byte_images if config.center_images else ():
-            encoders[index] = replace(encoders[index], scale=encoders[index].scale * Centerer.GAIN)
+            encoders[index] = replace(
+                encoders[index], scale=encoders[index].scale * ImageCenterer.GAIN
+            )
             self.normalized_inputs[f"image_moments.{index}"] = index
         self.network = Network(tuple(encoders), heads, self.core())
         self.acting_network = self.network.first_head()
@@ -68,10 +70,12 @@ class StochasticAgent(NeuralAgent[C]):
     def core(self) -> Core | None:
         return None
 
-    def normalizers(self, tables: NamedArrays) -> dict[int, Centerer | Standardizer]:
+    def normalizers(self, tables: NamedArrays) -> dict[int, ImageCenterer | Standardizer]:
         """Return the normaliser for each normalised input's index, given their statistics."""
         return {
-            index: (Centerer if self.network.encoders[index].convs else Standardizer)(tables[name])
+            index: (ImageCenterer if self.network.encoders[index].convs else Standardizer)(
+                tables[name]
+            )
             for name, index in self.normalized_inputs.items()
         }
 

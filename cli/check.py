@@ -9,7 +9,7 @@ from rollcast.envserver.check.conformance import ConformanceSuite
 from rollcast.envserver.check.random_play import play_randomly
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.proto.spaces import brief
+from rollcast.proto.spaces import short_repr
 from rollcast.runtime.errors import RollcastError, explain
 
 
@@ -23,7 +23,7 @@ def run(arguments: Namespace) -> int:
     failed = 0
     with ExitStack() as stack:
         suite = ConformanceSuite(address, arguments.timeout, stack)
-        print(f"{address} serves {suite.offer.description}")
+        print(f"{address} serves {suite.server_info.description}")
         for verdict, claim, detail in suite.results():
             print(f"{verdict:<9}{claim} {detail}".rstrip(), flush=True)
             failed += verdict == "FAILED"
@@ -40,8 +40,8 @@ def _check_environment(recipe: Recipe) -> int:
     mask = "" if description.mask_leaf is None else " with a mask"
     rows = {
         "environment": f"{description.name}, {'native' if description.native else 'scalar'}",
-        "observations": brief(description.stacked_space),
-        "actions": brief(description.action_space) + mask,
+        "observations": short_repr(description.stacked_space),
+        "actions": short_repr(description.action_space) + mask,
         "task sets": ", ".join(f"{name} ({n})" for name, n in description.task_sets.items()),
         "speed": f"{report.steps_per_second:,.1f} steps/s for one, over {report.steps:,} steps",
         "episodes": "none ended",

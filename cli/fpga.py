@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
 def _generate(arguments: Namespace) -> None:
     specs = read_device_spec(arguments.device_spec), read_algo_spec(arguments.algo_spec)
     options = {name: getattr(arguments, name) for name in ("target", "replay", "profile")}
-    design = replace(Design.of(*specs, *_policy(arguments.env, arguments.run)), **options)
+    design = replace(Design.for_policy(*specs, *_policy(arguments.env, arguments.run)), **options)
     files = project_files(design)
     out = Path(arguments.out).expanduser()
     manifest = design.manifest

@@ -7,7 +7,7 @@ from pathlib import Path
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.evaluation.evaluator import RESULTS, evaluate, record_video
-from rollcast.experiments.monitoring.display import LongTestLines
+from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.summaries import summarize_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError, explain
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
     for folder in runs:
         try:
             results, kept = evaluate(
-                folder, settings, arguments.checkpoint, arguments.no_cache, LongTestLines()
+                folder, settings, arguments.checkpoint, arguments.no_cache, EvaluationProgress()
             )
         except Exception as error:
             if len(runs) == 1:

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rollcast.deploy.foreign import StandaloneServers
+from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.runtime.children import Child, stop_children

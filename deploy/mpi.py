@@ -13,7 +13,7 @@ from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import when_parent_goes
-from rollcast.runtime.signals import STOP_SIGNALS, handling
+from rollcast.runtime.signals import STOP_SIGNALS, handle_stop_signals
 
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
 """Set in the environment of ranks that `launch` started."""
@@ -81,7 +81,7 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
             env=environment,
             start_new_session=True,
         ) as started,
-        handling(lambda number, _: started.send_signal(swapped.get(number, number))),
+        handle_stop_signals(lambda number, _: started.send_signal(swapped.get(number, number))),
     ):
         # Output is relayed, since a launcher kills its ranks if it writes to a closed terminal.
         while started.stdout and (output := os.read(started.stdout.fileno(), 1 << 16)):

@@ -27,7 +27,7 @@ class Placement(NamedTuple):
         return f"inference {self.inference}{through}, learning {self.learning}{replay}"
 
 
-def place(layout: LayoutConfig, agent: Agent, local_rank: int) -> Placement:
+def choose_placement(layout: LayoutConfig, agent: Agent, local_rank: int) -> Placement:
     """Choose a rank's devices. `local_rank` is its number among the ranks on its machine."""
     if layout.bitstream:
         _check_bitstream(Path(layout.bitstream), agent)

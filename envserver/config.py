@@ -11,7 +11,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
 SLURM_PATIENCE_S = 600.0
-MOST_STEP_TIMEOUT_S = 1_000_000
+MAX_STEP_TIMEOUT_S = 1_000_000
 
 
 class EnvironmentConfig(Section):
@@ -34,7 +34,7 @@ class EnvironmentConfig(Section):
     connect_timeout_s: Annotated[PositiveFloat | None, Trait.MAY_CHANGE_ON_RESUME] = None
     """None means 5 seconds, or 10 minutes under Slurm."""
     step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
-        default=300.0, gt=0, le=MOST_STEP_TIMEOUT_S
+        default=300.0, gt=0, le=MAX_STEP_TIMEOUT_S
     )
     max_restarts: Annotated[NonNegativeInt, Trait.MAY_CHANGE_ON_RESUME] = 10
 

@@ -41,7 +41,7 @@ class RunFolder:
             path = Path(config.run_dir).expanduser()
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise unwritable(error) from None
+            raise unwritable_error(error) from None
         if config.resume and cls(path).exists:
             cls(path).read_config()  # raises if the config.yaml is another program's
             return cls(path)
@@ -121,7 +121,7 @@ class RunFolder:
     def state(self) -> RunState:
         return read_status(self.path).state
 
-    def note_failure(self, cause: str | None) -> None:
+    def record_failure(self, cause: str | None) -> None:
         """Write why an unattended job failed to `failure.txt`, or remove that if given None."""
         with suppress(OSError):
             if cause is None:
@@ -135,7 +135,7 @@ class RunFolder:
         try:
             lock = (self.path / _LOCK).open("a")
         except OSError as error:
-            raise unwritable(error) from None
+            raise unwritable_error(error) from None
         with lock:
             with suppress(OSError):  # some cluster file systems have no locks
                 try:
@@ -158,12 +158,12 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
-    def log_of(self, process: str) -> Path:
+    def log_path(self, process: str) -> Path:
         """Return the path for a child process's output, and make its folder."""
         try:
             (self.path / "logs").mkdir(parents=True, exist_ok=True)  # another node may lack it
         except OSError as error:
-            raise unwritable(error) from None
+            raise unwritable_error(error) from None
         return self.path.absolute() / "logs" / f"{process}.log"
 
     def write_config(self, config: Config) -> None:
@@ -191,7 +191,7 @@ class RunFolder:
         write_json(self.path / name, {"format": FORMAT, **result})
 
 
-def unwritable(error: OSError) -> RollcastError:
+def unwritable_error(error: OSError) -> RollcastError:
     """Return the error to raise when a run's folder cannot be made or written."""
     return RollcastError(
         f"Cannot make {error.filename}: {error.strerror}. Give another place with "

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from rollcast.experiments.config.overrides import Settings, as_stored
 from rollcast.experiments.config.schema import Config
-from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable
+from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable_error
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json, write_json
 
@@ -49,7 +49,7 @@ class Sweep:
                 {"format": FORMAT, "working_folder": sweep.working_folder, "jobs": listed},
             )
         except OSError as error:
-            raise unwritable(error) from None
+            raise unwritable_error(error) from None
         return sweep
 
     @classmethod

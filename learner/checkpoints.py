@@ -41,7 +41,7 @@ def _replay_file(checkpoint: Path, env: int) -> Path:
 
 
 @dataclass(frozen=True)
-class Saver:
+class CheckpointSaver:
     """Saves a learner's checkpoints in `folder`, and deletes all but the newest `keep`."""
 
     folder: Path
@@ -58,7 +58,7 @@ class Saver:
         """Save a checkpoint. Every rank must call this, and all raise the same error or none."""
         path = self.folder / f"step-{counters.steps:012d}"
         partial = self.folder / ".partial"
-        digests = self.world.share(digest(*self.learner.state().values()))
+        digests = self.world.gather_objects(digest(*self.learner.state().values()))
         if len(set(digests)) > 1:
             raise RuntimeError("The ranks no longer hold the same weights and normalisers")
         if on_rank_zero(self.world, path.exists):  # no round has finished since the last save

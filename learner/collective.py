@@ -25,7 +25,7 @@ class World(Collective, Protocol):
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
         """Return every rank's array, stacked. `idle` is called repeatedly in a long wait."""
 
-    def share(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Any) -> list[Any]:
         """Return every rank's value, in rank order. Values must be data that msgpack can hold."""
 
 
@@ -44,7 +44,7 @@ class SingleRank:
     def gather(self, array: np.ndarray, idle: Callable[[], None] | None = None) -> np.ndarray:
         return array[None]
 
-    def share(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Any) -> list[Any]:
         return [value]
 
 
@@ -72,7 +72,7 @@ class MpiWorld:
         self._wait(self._world.Iallgather(mine, everyone), idle)
         return everyone
 
-    def share(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Any) -> list[Any]:
         packed = np.frombuffer(msgpack.packb(value), np.uint8)  # mpi4py would pickle it
         sizes = self.gather(np.array([packed.size]))[:, 0]
         rows = self.gather(np.pad(packed, (0, sizes.max() - packed.size)))
@@ -133,7 +133,7 @@ def on_all_ranks(world: World, action: Callable[[], T]) -> T:
         result = action()
     except RollcastError as error:
         own_problem = str(error)
-    for problem in world.share(own_problem):
+    for problem in world.gather_objects(own_problem):
         if problem is not None:
             raise CollectiveError(problem)
     return result
@@ -142,4 +142,4 @@ def on_all_ranks(world: World, action: Callable[[], T]) -> T:
 def on_rank_zero(world: World, action: Callable[[], T]) -> T:
     """Run `action` on rank 0 alone, and return its result, which must be plain data, on all."""
     result = on_all_ranks(world, lambda: action() if world.rank == 0 else None)
-    return world.share(result)[0]
+    return world.gather_objects(result)[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from rollcast.learner.config import TrainingConfig
 
-WINDOW = 100
+RECENT_EPISODES = 100
 """The number of recent episodes that the mean return and length are taken over."""
 _COUNTERS = "steps", "rounds", "episodes", "restarts"
 
@@ -32,7 +32,7 @@ class RunCounters:
     episodes: int = 0
     restarts: int = 0
     seconds: float = 0.0
-    recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
     _first_round: tuple[int, float] | None = None
     """The steps and seconds after the first round since the run was started or resumed."""
     _last_round_s: float = 0.0
@@ -79,7 +79,7 @@ class RunCounters:
 
         The time limit is not checked here. The ranks' clocks differ, so they vote on it.
         """
-        mean = self.mean_return if len(self.recent) == WINDOW else None
+        mean = self.mean_return if len(self.recent) == RECENT_EPISODES else None
         if mean is not None and limits.target_return is not None and mean >= limits.target_return:
             return "target_return"
         if limits.steps and self.steps >= limits.steps:

@@ -47,10 +47,10 @@ class Reporter(Protocol):
     def round(self, counters: RunCounters, latest: Round) -> None:
         """Record a finished round."""
 
-    def tell(self, text: str, aloud: bool = True) -> None:
+    def log_message(self, text: str, aloud: bool = True) -> None:
         """Write a line to the log and, if `aloud`, to the terminal."""
 
-    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+    def report_status(self, ranks: list[dict[str, Any]]) -> None:
         """Record the present state of every rank and its actors."""
 
 
@@ -134,7 +134,7 @@ class Loop:
             self.stop.save = False
             problem = self._save()
             news = problem or f"Saved a checkpoint at {self.counters.steps:,} steps."
-            self.reporter.tell(news, aloud=asked or bool(problem))
+            self.reporter.log_message(news, aloud=asked or bool(problem))
         if vote.waiting:
             return None
         before = self.counters.steps
@@ -145,7 +145,7 @@ class Loop:
             return Outcome("error", str(error))
         if every and self.counters.steps // every > before // every:
             if problem := self._save():
-                self.reporter.tell(problem)
+                self.reporter.log_message(problem)
             elif self.validate:
                 self.validate(self.counters)
         reason = self.counters.reached(self.limits)
@@ -189,30 +189,30 @@ class Loop:
         self._learning_s = 0.0
         actors = self.feed.dispatcher.actor_status()
         mine = {"host": socket.gethostname(), "learning": busy, "actors": actors}
-        self.reporter.roll_call(self.world.share(mine))
+        self.reporter.report_status(self.world.gather_objects(mine))
 
     def _report_events(self) -> str | None:
         """Report every rank's events and count restarts. Return an error if the run must end."""
-        by_rank = self.world.share(self.feed.dispatcher.take_events())
+        by_rank = self.world.gather_objects(self.feed.dispatcher.take_events())
         for event in (Event(*fields) for events in by_rank for fields in events):
             if event.kind == "fatal":
                 return self._with_first_fault(event.text)
             if event.kind == "news":
-                self.reporter.tell(event.text)
+                self.reporter.log_message(event.text)
                 continue
             if not self.fault_deduplicator.is_new(event, self.counters.rounds):
                 # How a server ended says more than the lost connection, which may have come first.
-                self.reporter.tell(event.text, aloud=event.symptom == "ended")
+                self.reporter.log_message(event.text, aloud=event.symptom == "ended")
                 continue
             self._faults.append(event.text)
             if len(self._faults) > self.max_restarts:
-                self.reporter.tell(event.text, aloud=False)
+                self.reporter.log_message(event.text, aloud=False)
                 return self._with_first_fault(
                     f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
                     "raise environment.max_restarts."
                 )
             self.counters.restarts += 1
-            self.reporter.tell(f"Restarting. {event.text}")
+            self.reporter.log_message(f"Restarting. {event.text}")
         return None
 
     def _with_first_fault(self, text: str) -> str:
@@ -233,7 +233,7 @@ class Loop:
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
         metrics["train/samples_per_second"] = self.world.size * samples / (finished - started)
 
-        reports = self.world.share(self._rank_report(results, metrics))
+        reports = self.world.gather_objects(self._rank_report(results, metrics))
         self._count_round(reports, len(rollouts[0].reward), finished - self._started)
 
     def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> None:

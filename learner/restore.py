@@ -18,14 +18,14 @@ def check_fits(checkpoint: Checkpoint, description: Description) -> None:
         )
 
 
-def start_from(checkpoint: Checkpoint, learner: Learner) -> None:
+def init_weights_from(checkpoint: Checkpoint, learner: Learner) -> None:
     """Load the weights and normalisers for a new run, and leave the optimisers fresh."""
     new = {name: x for name, x in learner.state().items() if name.startswith("optimizer.")}
     old = {name: x for name, x in checkpoint.state.items() if not name.startswith("optimizer.")}
     _restore(checkpoint, learner, old | new, 0)
 
 
-def continue_from(
+def resume_from(
     checkpoint: Checkpoint, learner: Learner, replay_envs: Sequence[int], count: int
 ) -> None:
     """Load everything for a resume, with the replay of `replay_envs` if the checkpoint has it.

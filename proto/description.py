@@ -11,10 +11,10 @@ from gymnasium.vector.utils import batch_space
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.spaces import (
     MASK_KEY,
-    brief,
+    leaf_index_of,
     leaf_spaces,
-    leaf_under,
     mask_size,
+    short_repr,
     space_from_data,
     space_to_data,
 )
@@ -52,7 +52,7 @@ class Description:
     @cached_property
     def mask_leaf(self) -> int | None:
         """The index of the observation leaf that holds the action mask, or None."""
-        leaf = leaf_under(self.observation_space, MASK_KEY)
+        leaf = leaf_index_of(self.observation_space, MASK_KEY)
         if leaf is not None and mask_size(self.action_space):
             return leaf
         return len(self.observation_leaves) - 1 if self.masked else None
@@ -77,8 +77,8 @@ class Description:
     def __str__(self) -> str:
         stacked = f" stacked {self.stack} deep" if self.stack > 1 else ""
         return (
-            f"{self.name} (observations {brief(self.observation_space)}{stacked}, "
-            f"actions {brief(self.action_space)}{' with a mask' if self.masked else ''})"
+            f"{self.name} (observations {short_repr(self.observation_space)}{stacked}, "
+            f"actions {short_repr(self.action_space)}{' with a mask' if self.masked else ''})"
         )
 
     def to_data(self) -> dict[str, Any]:

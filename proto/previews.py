@@ -20,12 +20,12 @@ class Preview(NamedTuple):
     """Whether the frames come from `render`. If not, they are drawn from the observation."""
     length: int
     """The episode's steps so far."""
-    total: float
+    episode_return: float
     """The episode's raw return so far."""
 
 
 def previews_to_message(previews: Sequence[Preview], **fields: object) -> Message:
-    rows = [(preview.rendered, preview.length, preview.total) for preview in previews]
+    rows = [(preview.rendered, preview.length, preview.episode_return) for preview in previews]
     jpegs = numbered("jpeg", [preview.frames[-1] for preview in previews])
     return Message("looked", {"sights": rows, **fields}, jpegs)
 
@@ -35,10 +35,10 @@ def previews_from_message(message: Message) -> list[Preview]:
     for index, row in enumerate(message.field("sights", list)):
         jpeg = message.arrays.get(f"jpeg.{index}")
         match row:
-            case [bool(rendered), int(length), float() | int() as total] if (
+            case [bool(rendered), int(length), float() | int() as episode_return] if (
                 jpeg is not None and jpeg.dtype == DTYPES["|u1"] and jpeg.ndim == 1
             ):
-                previews.append(Preview([jpeg], rendered, length, float(total)))
+                previews.append(Preview([jpeg], rendered, length, float(episode_return)))
             case _:
                 raise ProtocolError(
                     f"A sight is [rendered, length, return] and a JPEG's bytes, not {row!r:.60}."

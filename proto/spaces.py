@@ -32,7 +32,7 @@ def leaf_spaces(space: Space) -> list[Any]:
     return [space]
 
 
-def leaf_under(space: Space, key: str) -> int | None:
+def leaf_index_of(space: Space, key: str) -> int | None:
     """Return the index of the first leaf under `key`, or None unless `space` is a Dict with it."""
     if not isinstance(space, spaces.Dict) or key not in space.spaces:
         return None
@@ -40,7 +40,7 @@ def leaf_under(space: Space, key: str) -> int | None:
     return sum(len(leaf_spaces(part)) for part in earlier)
 
 
-def brief(space: Space) -> str:
+def short_repr(space: Space) -> str:
     """Return the space's `repr` on one short line, for a message."""
     return " ".join(repr(space).split())[:300]
 
@@ -116,7 +116,7 @@ def space_to_data(space: Space) -> dict[str, Any]:
             case spaces.MultiBinary():
                 return {"type": "MultiBinary", **array}
     raise RollcastError(
-        f"The space {brief(space)} is not supported. Use Box, Discrete, MultiDiscrete or "
+        f"The space {short_repr(space)} is not supported. Use Box, Discrete, MultiDiscrete or "
         "MultiBinary, or a non-empty Dict (with string keys) or Tuple of them; a wrapper "
         "in environment.wrappers or --wrapper can convert it."
     )

@@ -53,14 +53,14 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
     previous_hook = sys.unraisablehook
     sys.unraisablehook = resend_lost_interrupt
     try:
-        with handling(record):
+        with handle_stop_signals(record):
             yield request
     finally:
         sys.unraisablehook = previous_hook
 
 
 @contextmanager
-def handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+def handle_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Install `handler` for the stop and save signals. Off the main thread, this does nothing."""
     numbers = {*STOP_SIGNALS, SAVE_SIGNAL} if current_thread() is main_thread() else set()
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup

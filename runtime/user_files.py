@@ -91,7 +91,7 @@ class Line(NamedTuple):
     def text(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
-    def amount(self, column: int, name: str) -> float:
+    def number_at(self, column: int, name: str) -> float:
         """Return a cell as a finite number of 0 or more. Errors call the cell `name`."""
         try:
             if 0 <= (value := float(self.text(column))) < math.inf:

@@ -7,18 +7,18 @@ from statistics import geometric_mean
 
 from support.runs import table_row
 
-from rollcast.envserver.envs.llvm.compiler import Optimisation
+from rollcast.envserver.envs.llvm.compiler import ModuleOptimizer
 from rollcast.envserver.envs.llvm.features import bodies, instcount
 from rollcast.envserver.envs.llvm.ordering import STEPS, PassOrdering
 from rollcast.envserver.envs.llvm.passes import PASSES
 from rollcast.envserver.envs.llvm.programs import Programs
 
 
-def size(program: Optimisation) -> int:
+def size(program: ModuleOptimizer) -> int:
     return instcount(bodies(program.text))[0]
 
 
-def size_after(program: Optimisation, name: str) -> float:
+def size_after(program: ModuleOptimizer, name: str) -> float:
     """Return the size after a pass, which is run in a forked process. A crash gives infinity."""
     receiver, sender = Pipe()
     pid = os.fork()
@@ -29,7 +29,7 @@ def size_after(program: Optimisation, name: str) -> float:
     return math.inf if status else receiver.recv()
 
 
-def greedy(program: Optimisation) -> int:
+def greedy(program: ModuleOptimizer) -> int:
     """Try every pass at each step, and keep the best, until none helps."""
     for _ in range(STEPS):
         smallest, name = min((size_after(program, name), name) for name in PASSES)
@@ -57,7 +57,7 @@ def main() -> None:
         start = programs.prepare(task)[0].read_bytes()
         random = play_randomly(env, task)
         counts = random["instruction_count_oz"], random["instruction_count_final"]
-        rows.append((*counts, greedy(Optimisation(start))))
+        rows.append((*counts, greedy(ModuleOptimizer(start))))
         table_row(task, *rows[-1])
     env.close()
     means = (geometric_mean(row[0] / row[column] for row in rows) for column in (1, 2))

@@ -80,7 +80,7 @@ def _draw_grid(previews: Sequence[Preview | None], cell_size: tuple[int, int]) -
         left = _GAP_PIXELS + index % columns * column_pitch
         picture = cv2.resize(from_jpeg(preview.frames[0]), cell_size)
         grid[top : top + height, left : left + width] = picture
-        caption = f"step {preview.length}  return {preview.total:.4g}"
+        caption = f"step {preview.length}  return {preview.episode_return:.4g}"
         origin = (left + 2, top + height + 16)
         cv2.putText(
             grid, caption, origin, cv2.FONT_HERSHEY_SIMPLEX, 0.42, _TEXT_RGB, 1, cv2.LINE_AA

@@ -42,7 +42,7 @@ def _new_frames(dashboard: Dashboard, since: int, focus: str) -> dict[str, Any]:
             "jpeg": base64.b64encode(preview.frames[0].data).decode(),
             "rendered": preview.rendered,
             "step": preview.length,
-            "return": preview.total if math.isfinite(preview.total) else None,
+            "return": preview.episode_return if math.isfinite(preview.episode_return) else None,
         }
         for tile_id, (serial, preview) in dashboard.tiles.copy().items()
         if serial > since and focus in (GRID, tile_id)

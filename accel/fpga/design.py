@@ -28,7 +28,9 @@ class Design:
     profile: bool = False
 
     @classmethod
-    def of(cls, device: DeviceSpec, algo: AlgoSpec, inputs: int, heads: list[list[Layer]]) -> Self:
+    def for_policy(
+        cls, device: DeviceSpec, algo: AlgoSpec, inputs: int, heads: list[list[Layer]]
+    ) -> Self:
         """Design the kernel for a dense policy. Each layer's weight and bias share one argument."""
         if algo.envs > MAX_BATCH:
             raise RollcastError(

@@ -86,7 +86,7 @@ def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
     for key, name in numbers.items():
         column = header.column(name)
         is_absent = normalized_name(line.text(column)) == "n/a"
-        row[key] = None if is_absent else line.amount(column, name)
+        row[key] = None if is_absent else line.number_at(column, name)
     if directions := _DIRECTIONS.get(section):
         if normalized_name(row["direction"]) not in directions:
             raise line.error(f"Transfer Type is {row['direction']!r:.40}. Write READ or WRITE.")

@@ -36,13 +36,13 @@ class ConformanceSuite:
     """
 
     def __init__(self, address: Address, timeout_s: float, stack: ExitStack) -> None:
-        (self.offer,) = query_servers([address], min(timeout_s, 5.0))
+        (self.server_info,) = query_servers([address], min(timeout_s, 5.0))
         self._timeout_s = timeout_s
         self._stack = stack
         self._run = secrets.token_hex(8)
-        self._size = min(2, self.offer.capacity)
+        self._size = min(2, self.server_info.capacity)
         self._epoch = 0
-        self._leaves = self.offer.description.observation_leaves
+        self._leaves = self.server_info.description.observation_leaves
         self._rng = np.random.default_rng(0)
         self._server = stack.enter_context(closing(Connection(address)))
         self._worker = self._server  # until a group is opened
@@ -92,7 +92,7 @@ class ConformanceSuite:
 
     def check_capacity(self) -> None:
         """A group beyond its capacity is refused."""
-        fields = {"run": self._run, "group": 1, "epoch": 0, "size": self.offer.capacity + 1}
+        fields = {"run": self._run, "group": 1, "epoch": 0, "size": self.server_info.capacity + 1}
         self._expect_refusal(self._server, Message("open", fields), "full")
 
     def check_steps(self) -> None:
@@ -166,7 +166,7 @@ class ConformanceSuite:
         self._next_step = bool(fields)
         group = {"run": self._run, "group": 0, "epoch": self._epoch, "size": self._size}
         opened = self._ask(self._server, Message("open", group), "opened")
-        endpoint = endpoint_of(self.offer.address, opened)
+        endpoint = endpoint_of(self.server_info.address, opened)
         self._worker = self._stack.enter_context(closing(Connection(endpoint)))
         request = self._request("reset", 0, {}, seeds=list(range(self._size)), **fields)
         reply = self._ask(self._worker, request, "started")
@@ -182,7 +182,7 @@ class ConformanceSuite:
 
     def _action(self) -> dict[str, np.ndarray]:
         return numbered(
-            "action", random_action(self.offer.description, self._observation, self._rng)
+            "action", random_action(self.server_info.description, self._observation, self._rng)
         )
 
     def _request(

@@ -15,7 +15,7 @@ from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
-from rollcast.proto.codec import Message, numbered, under
+from rollcast.proto.codec import Message, numbered, unprefixed
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.plain import to_plain
@@ -41,7 +41,7 @@ class Link(Protocol):
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...
 
-    def film(self) -> Waiting[list[np.ndarray]]:
+    def render_frames(self) -> Waiting[list[np.ndarray]]:
         """Return the first environment's frames since the last call, or else its current frame."""
 
     def close(self) -> None: ...
@@ -74,7 +74,7 @@ class InlineLink:
         yield None
         return self._call_with_watchdog(self._group.step, action)
 
-    def film(self) -> Waiting[list[np.ndarray]]:
+    def render_frames(self) -> Waiting[list[np.ndarray]]:
         yield None
         return self._group.look([0], every_frame=True)[0].frames
 
@@ -130,7 +130,7 @@ class ServedLink:
         leaves = self.description.observation_leaves
         return step_from_message(reply, leaves, self.size, self.step_options.next_step)
 
-    def film(self) -> Waiting[list[np.ndarray]]:
+    def render_frames(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.local.pictures import from_jpeg  # it loads OpenCV
 
         reply = yield from self._ask(Message("look", {"envs": [0], "side": 1024}), 0)
@@ -144,7 +144,7 @@ class ServedLink:
             reply = yield from self._ask(
                 Message("look", {"envs": envs, "side": MAX_SIDE, "exact": True}), 0
             )
-            pictures += under("picture", reply.arrays).values()
+            pictures += unprefixed("picture", reply.arrays).values()
         return [np.dstack([x] * 3) if x.ndim == 2 else x.copy() for x in pictures]
 
     def start_new_epoch(self) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe
-from rollcast.proto.codec import Message, decode, encode, numbered, under
+from rollcast.proto.codec import Message, decode, encode, numbered, unprefixed
 from rollcast.proto.description import Description
 from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.previews import Preview
@@ -69,7 +69,7 @@ class IsolatedGroup:
         replies = self._ask(dict(enumerate(resets)))
         self.infos = [info for reply in replies for info in from_plain(reply.fields["infos"])]
         self._fetch_description()  # only now is it known whether there is a mask
-        leaves = (under("observation", reply.arrays).values() for reply in replies)
+        leaves = (unprefixed("observation", reply.arrays).values() for reply in replies)
         return tuple(map(np.concatenate, zip(*leaves, strict=True)))
 
     def step(self, action: Leaves) -> Step:
@@ -138,7 +138,7 @@ def _answer(group: Group, request: Message) -> Message:
             return step_to_message(group.step(tuple(request.arrays.values())))
         case "look":
             (preview,) = group.look([0], request.fields["every_frame"])
-            details = preview.rendered, preview.length, preview.total
+            details = preview.rendered, preview.length, preview.episode_return
             return Message("", {"details": details}, numbered("frame", preview.frames))
     return Message("", {"description": group.description.to_data()})
 

@@ -18,7 +18,7 @@ def task_sets_of(env: gym.Env) -> Mapping[str, Sequence[Any]]:
     return env.get_wrapper_attr("task_sets") if env.has_wrapper_attr("task_sets") else {}
 
 
-def matching(wanted: Sequence[str | int], sets: Mapping[str, Any]) -> list[str | int]:
+def match_task_sets(wanted: Sequence[str | int], sets: Mapping[str, Any]) -> list[str | int]:
     """Return the names of the sets that match any pattern in `wanted`.
 
     If there are no sets, `wanted` holds tasks, and is returned as it is.
@@ -39,7 +39,7 @@ def matching(wanted: Sequence[str | int], sets: Mapping[str, Any]) -> list[str |
 def list_tasks(env: gym.Env, wanted: Sequence[str | int]) -> list[Any]:
     """Return every task in the environment's sets that match `wanted`."""
     sets = task_sets_of(env)
-    names = matching(wanted, sets)
+    names = match_task_sets(wanted, sets)
     tasks = [task for name in names for task in sets[str(name)]] if sets else names
     if not tasks:
         raise RollcastError(f"There is no task in {wanted}. Name a set that has some.")

@@ -55,7 +55,7 @@ class GroupAllocator:
         """The (group, size, worker) of each open group."""
         return sorted((group, a.size, a.worker) for group, a in self._assignments.items())
 
-    def seat(self, group: int, epoch: int, size: int) -> int:
+    def assign_worker(self, group: int, epoch: int, size: int) -> int:
         """Return a group's worker: the one that it already has, or else the least loaded."""
         if size < 1:
             raise ProtocolError(f"A group needs 1 or more environments, not {size}.")

@@ -176,7 +176,7 @@ class _ControlLoop:
         wanted = {name: request.field(name, int) for name in ("group", "epoch", "size")}
         self._allocator.hold(run, time.monotonic())
         self._clear_workers_if_run_changed()
-        worker = self._allocator.seat(**wanted)
+        worker = self._allocator.assign_worker(**wanted)
         if (endpoint := self._pool.endpoints.get(worker)) is None:
             return None
         self._pool.children[worker].channel.send({"admit": {"run": run, **wanted}})

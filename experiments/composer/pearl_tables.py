@@ -46,7 +46,7 @@ def read_latencies(file: str) -> dict[str, Latencies]:
         device = normalized_name(row.text(device_column)).upper()
         if not device or device in devices:
             raise row.error("each row needs a device name of its own, in a column named Device.")
-        times = [row.amount(column, name) for column, name in zip(columns, names, strict=True)]
+        times = [row.number_at(column, name) for column, name in zip(columns, names, strict=True)]
         apart = OperationTimes(*times[:4])
         shared = OperationTimes(*times[4:])
         if not (apart.learn and shared.learn):
@@ -64,7 +64,7 @@ def read_links(file: str) -> dict[frozenset[str], DeviceLink]:
         ends = normalized_name(row.text(pair)).upper().split(",")
         if len(ends) != 2:
             raise row.error('a link is two devices in quotes, such as "CPU,GPU1".')
-        link = DeviceLink(row.amount(latency, _LATENCY), row.amount(bandwidth, _BANDWIDTH))
+        link = DeviceLink(row.number_at(latency, _LATENCY), row.number_at(bandwidth, _BANDWIDTH))
         if not link.gb_per_ms:
             raise row.error(f"{_BANDWIDTH} must be above 0.")
         if links.setdefault(frozenset(ends), link) != link:

@@ -18,7 +18,7 @@ from rollcast.agents.interface import Agent, Policy, Rank
 from rollcast.agents.rollout import Rollout
 from rollcast.deploy.layout import EnvPartition
 from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
-from rollcast.envserver.local.tasks import matching
+from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.composer.forecast import Cost, StepCost
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.collective import SingleRank
@@ -128,7 +128,7 @@ class StageTimer:
             if taken % unroll == 0:
                 # Finishing a rollout is part of the cost, though the results are not needed.
                 collector.rollout(0, 0)
-                collector.notes()
+                collector.stats()
                 carry = collector.carry()
                 collector = Collector(link, self._policy, carry, unroll, self._rng, None, stopwatch)
             yield
@@ -147,7 +147,9 @@ class StageTimer:
         environment = self._config.environment
         description = self._agent.description
         size = self._partition.group_size
-        options = StepOptions(tasks=matching(self._config.training.tasks, description.task_sets))
+        options = StepOptions(
+            tasks=match_task_sets(self._config.training.tasks, description.task_sets)
+        )
         link: Link
         if server is None:
             link = InlineLink(environment.recipe, size, options, 0, stopwatch)

@@ -12,12 +12,12 @@ import numpy as np
 
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents.interface import Policy
-from rollcast.deploy.foreign import StandaloneServers
+from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
 from rollcast.envserver.client.servers import UnreachableError, query_servers
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import describe
-from rollcast.envserver.local.tasks import matching
+from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.learner.config import EpisodesConfig
 from rollcast.proto.addresses import ipc_folder
 from rollcast.proto.connection import Waiting, wait_for
@@ -85,7 +85,7 @@ def schedule(wanted: EpisodesConfig, sets: dict[str, int]) -> list[tuple[str, in
         return [("", 0)] * wanted.episodes
     episodes = []
     first = 0
-    for name in matching(wanted.tasks, sets):
+    for name in match_task_sets(wanted.tasks, sets):
         size = sets[str(name)] if sets else 1
         for place in range(first, first + min(size, wanted.max_tasks or size)):
             episodes += [(str(name), place)] * wanted.episodes_per_task
@@ -113,7 +113,7 @@ def play(
     # The fewest environments that need no extra turn, since finished ones are still stepped.
     size = math.ceil(len(episodes) / math.ceil(len(episodes) / envs.capacity))
     turns = [[place for _, place in episodes[env::size]] for env in range(size)]
-    tasks = matching(wanted.tasks, sets)
+    tasks = match_task_sets(wanted.tasks, sets)
     step_options = StepOptions(infos=True, tasks=tasks, turns=turns) if tasks else StepOptions()
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
     with closing(envs.open(size, step_options)) as link:
@@ -139,7 +139,7 @@ def _play(
     least_exploring = np.ones(len(seeds))
     while any(len(own) < quota for own, quota in zip(ends, quotas, strict=True)):
         if show:
-            for picture in (yield from link.film()):
+            for picture in (yield from link.render_frames()):
                 show(picture)
         collector = Collector(link, policy, carry, 1, rng, least_exploring)
         step = yield from collector.step()

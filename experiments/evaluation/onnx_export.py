@@ -16,7 +16,7 @@ from rollcast.accel.torch_network import TorchNetwork
 from rollcast.agents.continuous import ContinuousAgent
 from rollcast.agents.interface import NamedArrays
 from rollcast.agents.neural import NeuralAgent
-from rollcast.agents.normalizers import CLIP, Centerer
+from rollcast.agents.normalizers import CLIP, ImageCenterer
 from rollcast.agents.stochastic import StochasticAgent
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
@@ -50,7 +50,7 @@ class _Graph(torch.nn.Module):
         leaves = [x if stacked else x.unsqueeze(1) for x in given[: len(spaces_)]]
         inputs = self._inputs(leaves)
         for index, normalizer in self._normalizers.items():
-            if isinstance(normalizer, Centerer):
+            if isinstance(normalizer, ImageCenterer):
                 half = _constant(normalizer.half, np.float32).view(inputs[index].shape[1:])
                 inputs[index] = (inputs[index] / 2).floor() - half
             else:
@@ -78,7 +78,9 @@ class _Graph(torch.nn.Module):
                 x = x.permute(0, 1, 4, 2, 3)
             inputs.append(x.flatten(1, -3))
         return inputs + (
-            [] if features.scored is None else [leaves[features.scored][:, -1].float()]
+            []
+            if features.action_features_leaf is None
+            else [leaves[features.action_features_leaf][:, -1].float()]
         )
 
     def _action(self, outputs: torch.Tensor, leaves: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 from rollcast.experiments.config.resolve import for_validation
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import score
-from rollcast.experiments.monitoring.scalars import cut_after
+from rollcast.experiments.monitoring.scalars import drop_rows_after
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.counters import RunCounters
@@ -40,7 +40,7 @@ class Validator:
         self._table = run.path / "validation.csv"
         self._candidate = run.checkpoints / ".candidate"
         if self._table.exists():
-            cut_after(self._table, steps)
+            drop_rows_after(self._table, steps)
         else:
             self._table.write_text("steps,seconds,mean_return\n")
         self._thread: threading.Thread | None = None
@@ -89,7 +89,7 @@ class Validator:
         spec = {"config": self._config.model_dump(), "checkpoint": str(self._candidate)}
         if self._config.executor.type == "debug":
             return _score(spec)
-        log_file = self._run.log_of("validation")
+        log_file = self._run.log_path("validation")
         results = None
         child = Child("Its process", __name__, spec, log=log_file)
         try:

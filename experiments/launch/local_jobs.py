@@ -32,8 +32,8 @@ class PendingJob(NamedTuple):
     config: Config
 
 
-def record_failure(job: Job, run: RunFolder, cause: str) -> None:
-    run.note_failure(cause)
+def fail_job(job: Job, run: RunFolder, cause: str) -> None:
+    run.record_failure(cause)
     print_status(job, f"failed: {cause}")
 
 
@@ -81,7 +81,7 @@ def _cores_needed(config: Config, share: int, total: int) -> int:
 
 def _spawn(pending: PendingJob, cores: list[int]) -> Child:
     spec = {"settings": pending.settings, "cores": cores}
-    return Child("Its process", __name__, spec, log=pending.run.log_of("job"))
+    return Child("Its process", __name__, spec, log=pending.run.log_path("job"))
 
 
 def _has_ended(child: Child, pending: PendingJob) -> bool:
@@ -90,10 +90,10 @@ def _has_ended(child: Child, pending: PendingJob) -> bool:
         if (report := child.report()) is None:
             return False
         if report["status"] not in (0, *_STOPPED_STATUSES):
-            raise RollcastError(f"See {pending.run.log_of('job')}")
+            raise RollcastError(f"See {pending.run.log_path('job')}")
         print_status(pending.job, "stopped" if report["status"] else "done")
     except RollcastError as error:
-        record_failure(pending.job, pending.run, str(error))
+        fail_job(pending.job, pending.run, str(error))
     return True
 
 

@@ -94,7 +94,7 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
         print(f"error: {error}", file=sys.stderr)
     finally:
         if status == 1:
-            run.note_failure(f"The job failed. See {run.path / 'slurm'}.")
+            run.record_failure(f"The job failed. See {run.path / 'slurm'}.")
     sys.exit(status)
 
 

@@ -25,7 +25,7 @@ def submit_run(config: Config, settings: Settings, train: Callable[[Settings], N
     folder = RunFolder.create(config)
     resume = True if config.resume is True else "auto"
     task = partial(train, settings | {"run_dir": str(folder.path.absolute()), "resume": resume})
-    folder.note_failure(None)
+    folder.record_failure(None)
     is_new = not folder.exists
     if is_new:
         folder.write_config(config)

@@ -10,7 +10,7 @@ from rollcast.experiments.config.overrides import Settings, is_dry_run
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import has_trait, keys_with
 from rollcast.experiments.launch.jobs import dry_run, print_status, resolve_and_check
-from rollcast.experiments.launch.local_jobs import PendingJob, record_failure, run_side_by_side
+from rollcast.experiments.launch.local_jobs import PendingJob, fail_job, run_side_by_side
 from rollcast.experiments.launch.single_run import start
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.experiments.sweep_folder import Sweep
@@ -65,14 +65,14 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
         try:
             config = resolve_and_check(settings)
         except RollcastError as error:
-            record_failure(job, run, str(error))
+            fail_job(job, run, str(error))
             continue
         if config.executor.type == "noop":
             print_status(job, "can start")
             continue
         if not run.exists:
             run.write_config(config)
-        run.note_failure(None)
+        run.record_failure(None)
         yield PendingJob(job, run, settings, config)
 
 
@@ -83,7 +83,7 @@ def _start_from_this_process(pending: PendingJob, stop: StopRequest) -> None:
     try:
         status = start(config, pending.settings | {"executor.block": False})
     except Exception as error:
-        record_failure(pending.job, pending.run, explain(error))
+        fail_job(pending.job, pending.run, explain(error))
     else:
         stop.signal = stop.signal or max(0, status - 128)
 
@@ -93,7 +93,7 @@ def _wait_for_slurm(pending: PendingJob) -> None:
     if job_id := _slurm_job(run):
         slurm.wait_for_job(job_id)
         if run.state != "done":
-            record_failure(pending.job, run, f"It ended early. See {run.path / 'slurm'}.")
+            fail_job(pending.job, run, f"It ended early. See {run.path / 'slurm'}.")
 
 
 def _slurm_job(run: RunFolder) -> str | None:

@@ -35,7 +35,7 @@ def seconds_left(counters: RunCounters, limits: TrainingConfig, speed: float) ->
     return max(0.0, min(estimates)) if estimates else None
 
 
-def status(counters: RunCounters, limits: TrainingConfig | None) -> str:
+def progress_line(counters: RunCounters, limits: TrainingConfig | None) -> str:
     """Return the progress line: steps, return, speed and, given `limits`, the time left."""
     parts = [f"{counters.steps:,} steps"]
     if counters.mean_return is not None:
@@ -48,7 +48,7 @@ def status(counters: RunCounters, limits: TrainingConfig | None) -> str:
     return "  ".join(parts)
 
 
-class LongTestLines:
+class EvaluationProgress:
     """Prints a test's progress every few seconds, so a quick test prints nothing."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Display:
         """Update the bar, and every few seconds log the progress line."""
         done = fraction_done(counters, self._limits)
         has_bar = self._console.is_interactive
-        line = status(counters, self._limits)
+        line = progress_line(counters, self._limits)
         if has_bar:
             total = None if done is None else 1
             self._bar.update(self._task, description=line, completed=done, total=total)

@@ -8,11 +8,11 @@ from typing import Any
 
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.bottleneck import short_table
-from rollcast.experiments.monitoring.display import Display, status
+from rollcast.experiments.monitoring.display import Display, progress_line
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.origin import record_origin
 from rollcast.experiments.monitoring.profile import PROFILE, Profile
-from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, cut_after
+from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, drop_rows_after
 from rollcast.experiments.monitoring.summaries import advice_after_ending
 from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
 from rollcast.experiments.reports.plots import plot_returns
@@ -44,10 +44,10 @@ class NullLogger:
     def round(self, counters: RunCounters, latest: Round) -> None:
         pass
 
-    def tell(self, text: str, aloud: bool = True) -> None:
+    def log_message(self, text: str, aloud: bool = True) -> None:
         pass
 
-    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+    def report_status(self, ranks: list[dict[str, Any]]) -> None:
         pass
 
 
@@ -72,7 +72,7 @@ class RunLogger:
         self._episodes_csv = path / "episodes.csv"
         self._warned_of_disk = False
         if self._episodes_csv.exists() and self._episodes_csv.stat().st_size:
-            cut_after(self._episodes_csv, steps)
+            drop_rows_after(self._episodes_csv, steps)
         else:
             self._episodes_csv.write_text("steps,return,length,actor\n")
         folder.write_config(config)
@@ -107,7 +107,7 @@ class RunLogger:
             with self._tolerating_full_disk():
                 self._trace.add(latest)
             if self._trace.spans >= MAX_SPANS:
-                self.tell(f"The trace ends here, at its limit of {MAX_SPANS:,} spans.")
+                self.log_message(f"The trace ends here, at its limit of {MAX_SPANS:,} spans.")
         for sums in latest.info:
             for name, (total, count) in sums.items():
                 self._info_sums[name][0] += total
@@ -116,7 +116,7 @@ class RunLogger:
             self._write_row(counters)
         self.display.show(counters)
 
-    def tell(self, text: str, aloud: bool = True) -> None:
+    def log_message(self, text: str, aloud: bool = True) -> None:
         """Write `text` to the log file. With `aloud`, also print its first line."""
         headline, _, details = text.partition("\n")
         if aloud:
@@ -126,7 +126,7 @@ class RunLogger:
         if details:
             self.display.record(details)
 
-    def roll_call(self, ranks: list[dict[str, Any]]) -> None:
+    def report_status(self, ranks: list[dict[str, Any]]) -> None:
         """Take the state of every rank and its actors, for `live.json`."""
         self._live_status.ranks = ranks
 
@@ -149,7 +149,7 @@ class RunLogger:
             self._folder.write_result(SUMMARY, summary)
         self.display.stop_bar()
         reason = _STOP_MESSAGES[outcome.reason]
-        self.display.say(f"{reason} in {counters.seconds:.1f} s: {status(counters, None)}")
+        self.display.say(f"{reason} in {counters.seconds:.1f} s: {progress_line(counters, None)}")
         if advice := advice_after_ending(counters, outcome, self._folder.path):
             self.display.say(advice)
         if outcome.error:

@@ -13,7 +13,7 @@ from rollcast.runtime.files import append_whole, write_atomically
 from rollcast.runtime.progress import ProgressReader, read_columns
 
 
-def cut_after(table: Path, steps: int) -> None:
+def drop_rows_after(table: Path, steps: int) -> None:
     """Drop a CSV file's rows whose first cell is past `steps`, and a half-written last row."""
     with table.open("rb+") as file:
         end = len(file.readline())
@@ -42,7 +42,7 @@ class ProgressTable:
         self._path = path
         self._columns: list[str] = []
         if path.exists():
-            cut_after(path, steps)
+            drop_rows_after(path, steps)
             self._columns = read_columns(path)
 
     def write(self, row: dict[str, float]) -> None:

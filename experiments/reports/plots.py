@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.experiments.reports.comparison import AXES, Study, ci95
-from rollcast.learner.counters import WINDOW
+from rollcast.learner.counters import RECENT_EPISODES
 from rollcast.runtime.errors import RollcastError
 
 _MAX_POINTS = 2000
@@ -33,15 +33,17 @@ def plot_returns(episodes: Path, title: str, out: Path) -> None:
     overall, by_actor = figure.subplots(1, 2, sharex=True, sharey=True)
     shown = slice(None, None, max(1, len(steps) // _MAX_POINTS))
     overall.plot(steps[shown], returns[shown], ".", markersize=2, alpha=0.3, label="episodes")
-    smooth = trailing_mean(returns, WINDOW)
-    overall.plot(steps[shown], smooth[shown], color="C0", label=f"mean of the last {WINDOW}")
+    smooth = trailing_mean(returns, RECENT_EPISODES)
+    overall.plot(
+        steps[shown], smooth[shown], color="C0", label=f"mean of the last {RECENT_EPISODES}"
+    )
     overall.set(title="Overall", ylabel="Return")
     overall.legend(loc="lower right")
 
     actor_ids = np.unique(actors)
     for actor in actor_ids:
         rows = actors == actor
-        smooth = trailing_mean(returns[rows], max(10, WINDOW // len(actor_ids)))
+        smooth = trailing_mean(returns[rows], max(10, RECENT_EPISODES // len(actor_ids)))
         by_actor.plot(steps[rows][shown], smooth[shown], linewidth=1, label=f"actor {actor:.0f}")
     by_actor.set(title="By actor")
     if 0 < len(actor_ids) <= _MAX_NAMED_ACTORS:

@@ -6,12 +6,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rollcast.actors.job import Job
-from rollcast.agents.registry import modules_named
+from rollcast.agents.registry import user_modules
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
 from rollcast.deploy.placement import Placement
 from rollcast.deploy.thread_supervisor import ThreadSupervisor
-from rollcast.envserver.config import MOST_STEP_TIMEOUT_S
-from rollcast.envserver.local.tasks import matching
+from rollcast.envserver.config import MAX_STEP_TIMEOUT_S
+from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.addresses import RankEndpoint
@@ -42,7 +42,7 @@ def start_actors(
     spec = {
         "rank": str(address),
         "recipe": None if envs.servers else asdict(config.environment.recipe),
-        "trusted": list(modules_named(config.agent.model_dump()).values()),
+        "trusted": list(user_modules(config.agent.model_dump()).values()),
         "device": placement.inference,
         "bitstream": placement.bitstream,
     }
@@ -50,7 +50,7 @@ def start_actors(
         return stack.enter_context(closing(ThreadSupervisor(spec)))
     ranks = config.partition.ranks
     numbers = range(rank, ranks * (config.layout.actors or 1), ranks)
-    logs = {number: folder.log_of(f"actor-{number}") for number in numbers}
+    logs = {number: folder.log_path(f"actor-{number}") for number in numbers}
     return stack.enter_context(closing(ProcessSupervisor(spec, logs, envs.own, scratch)))
 
 
@@ -99,8 +99,8 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
         group_size=config.partition.group_size,
         servers=envs.servers,
         connect_timeout_s=min(_SERVER_WAIT_S, environment.patience_s),
-        step_timeout_s=MOST_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s,
+        step_timeout_s=MAX_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s,
         tracing=config.trace,
-        tasks=matching(config.training.tasks, envs.description.task_sets),
+        tasks=match_task_sets(config.training.tasks, envs.description.task_sets),
         server_log=str(envs.own.log) if envs.own else "",
     )

@@ -40,7 +40,7 @@ def listen(bind: Address | None, world: World, scratch: Path, stack: ExitStack) 
     if bind:
         addresses.append(replace(bind, port=0) if world.rank else bind)
     listener = on_all_ranks(world, lambda: stack.enter_context(closing(Listener(*addresses))))
-    first, *others = world.share(_with_host(listener.addresses))
+    first, *others = world.gather_objects(_with_host(listener.addresses))
     reachable = [rank["addresses"][-1] for rank in others if bind or rank["host"] == first["host"]]
     return RankEndpoint(listener, reachable)
 
@@ -51,7 +51,7 @@ def published_addresses(
     """Return the addresses for `live.json`. Every rank must call this, and rank 0's is used."""
     servers = [_with_host([address]) for address in config.environment.addresses]
     if isinstance(envs.own, LocalServer):
-        servers = world.share(_with_host(envs.own.addresses))
+        servers = world.gather_objects(_with_host(envs.own.addresses))
     return {"learner": _with_host(listener.addresses), "servers": servers}
 
 

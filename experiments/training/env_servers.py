@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from rollcast.deploy.foreign import StandaloneServers
 from rollcast.deploy.layout import EnvPartition, assign_servers
 from rollcast.deploy.local import LocalServer, OwnServers
+from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
 from rollcast.envserver.local.factory import describe
 from rollcast.experiments.config.overrides import Settings

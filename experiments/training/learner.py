@@ -6,16 +6,16 @@ from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.registry import make_agent
 from rollcast.deploy.layout import check_memory
 from rollcast.deploy.placement import Placement
-from rollcast.envserver.local.tasks import matching
+from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.algo_specs import check_dimensions, is_pearl_spec
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.validation import check_validation
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.start_point import StartPoint
-from rollcast.learner.checkpoints import Saver
+from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import TimedCollective, World, on_all_ranks
-from rollcast.learner.restore import check_fits, continue_from, start_from
+from rollcast.learner.restore import check_fits, init_weights_from, resume_from
 from rollcast.proto.description import Description
 from rollcast.runtime.machine import available_memory
 from rollcast.runtime.stopwatch import Stopwatch
@@ -35,7 +35,7 @@ def make_checked_agent(
     agent = make_agent(config.agent.model_dump(), description)
     check_validation(config)
     for section in (config.training, config.training.validation, config.testing):
-        matching(section.tasks, description.task_sets)
+        match_task_sets(section.tasks, description.task_sets)
     # From the settings, since a resumed run's saved `algo_spec` may name a file that has gone.
     if is_pearl_spec(spec := str(settings.get("algo_spec"))):
         check_dimensions(spec, description)
@@ -64,16 +64,16 @@ def make_learner(
     learner = on_all_ranks(world, lambda: agent.learner(rank))
     if resumed := start.resumed:
         replay_envs = _replay_envs(config, world)
-        on_all_ranks(world, lambda: continue_from(resumed, learner, replay_envs, count))
+        on_all_ranks(world, lambda: resume_from(resumed, learner, replay_envs, count))
     elif source := start.init_from:
-        on_all_ranks(world, lambda: start_from(source, learner))
+        on_all_ranks(world, lambda: init_weights_from(source, learner))
     return learner
 
 
 def make_saver(
     config: Config, agent: Agent, learner: Learner, folder: RunFolder, world: World
-) -> Saver:
-    return Saver(
+) -> CheckpointSaver:
+    return CheckpointSaver(
         folder=folder.checkpoints,
         keep=config.checkpoint.keep,
         description=agent.description,

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from rollcast.accel.devices import load_backend
 from rollcast.deploy.layout import cores_per_rank, partition_envs
-from rollcast.deploy.placement import place
+from rollcast.deploy.placement import choose_placement
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import with_sizes, with_threads
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
-from rollcast.experiments.monitoring.display import LongTestLines
+from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
@@ -71,7 +71,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         steps = start.counters.steps
 
         # The environments, and the agent for their spaces.
-        log = on_all_ranks(world, lambda: folder.log_of(f"envserver-{world.rank}"))
+        log = on_all_ranks(world, lambda: folder.log_path(f"envserver-{world.rank}"))
         if given:
             envs = use_given_servers(given, partition)
         else:
@@ -82,7 +82,9 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),
         )
         config = with_threads(config, node.cores, agent.heavy)
-        placement = on_all_ranks(world, lambda: place(config.layout, agent, node.local_rank))
+        placement = on_all_ranks(
+            world, lambda: choose_placement(config.layout, agent, node.local_rank)
+        )
 
         # The actors, and the learner.
         endpoint = listen(bind, world, scratch, stack)
@@ -122,7 +124,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             )
             logger.display.say(summary)
             if config.training.validation.interval:
-                validator = Validator(config, folder, steps, stop, logger.tell)
+                validator = Validator(config, folder, steps, stop, logger.log_message)
                 stack.callback(validator.close)
 
         loop = Loop(
@@ -154,11 +156,11 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
 
 def _find_node(world: World) -> _Node:
     hostname = socket.gethostname()
-    affinities = world.share((hostname, usable_cores()))
+    affinities = world.gather_objects((hostname, usable_cores()))
     local = [rank for rank, (host, _) in enumerate(affinities) if host == hostname]
     return _Node(cores_per_rank(affinities), local.index(world.rank), len(local))
 
 
 def _test_after_training(folder: RunFolder) -> None:
-    results, _ = evaluate(folder, {}, progress=LongTestLines())
+    results, _ = evaluate(folder, {}, progress=EvaluationProgress())
     print(summarize_test(results), flush=True)

@@ -25,14 +25,14 @@ def open_run_folder(config: Config, world: World, stack: ExitStack) -> RunFolder
     if world.rank == 0 and config.run_dir is None:
         stack.callback(folder.discard_if_blank)
     on_rank_zero(world, lambda: stack.enter_context(folder.locked()))
-    on_rank_zero(world, lambda: folder.note_failure(None))
+    on_rank_zero(world, lambda: folder.record_failure(None))
     return folder
 
 
 def find_start_point(config: Config, folder: RunFolder, world: World) -> StartPoint:
     """Open the checkpoint to start from, if any, and check that every rank sees the same one."""
     start = on_all_ranks(world, lambda: _read_start_point(config, folder))
-    if len(set(world.share(start.resumed and start.counters.steps))) > 1:
+    if len(set(world.gather_objects(start.resumed and start.counters.steps))) > 1:
         raise CollectiveError(
             f"The ranks see different checkpoints in {folder.path}. Use a shared run_dir."
         )

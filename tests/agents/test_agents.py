@@ -118,7 +118,7 @@ def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     policy = agent.policy(load_backend(), learner.weights())
     rollout = collect(recipe("Counter"), policy=policy, rounds=2)[1]
     assert rollout.age[0].any()  # so its state was carried in
-    seen = learner.prepare([rollout])
+    seen = learner.evaluate_round([rollout])
     np.testing.assert_allclose(seen.log_ratio, 0, atol=1e-5)
     # A truncated episode's last value equals what it would have been, had the episode gone on.
     t, env = np.argwhere(rollout.truncated)[0]
@@ -126,7 +126,7 @@ def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     age = rollout.age.copy()
     frames[t + 1, env] = rollout.final_observations(rollout.truncated)[0][0, 0]
     age[t + 1, env] = age[t, env] + 1
-    longer = learner.prepare([replace(rollout, frames=(frames,), age=age)])
+    longer = learner.evaluate_round([replace(rollout, frames=(frames,), age=age)])
     assert seen.next_value[t, env] == pytest.approx(longer.value[t + 1, env], abs=1e-5)
 
 

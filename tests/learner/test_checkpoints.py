@@ -15,7 +15,7 @@ def save(tmp_path):
     """A function that saves a checkpoint at a step count, and returns its parameters."""
     agent = agent_for(recipe("Counter"))
     learner = agent.learner(alone())
-    saver = checkpoints.Saver(tmp_path, 2, agent.description, learner, SingleRank(), [])
+    saver = checkpoints.CheckpointSaver(tmp_path, 2, agent.description, learner, SingleRank(), [])
 
     def save(steps):
         saver(RunCounters(steps))

@@ -6,10 +6,10 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.envserver.recipe import Recipe
-from rollcast.learner.checkpoints import Checkpoint, Saver, list_checkpoints
+from rollcast.learner.checkpoints import Checkpoint, CheckpointSaver, list_checkpoints
 from rollcast.learner.collective import SingleRank
 from rollcast.learner.counters import RunCounters
-from rollcast.learner.restore import continue_from, start_from
+from rollcast.learner.restore import init_weights_from, resume_from
 from rollcast.runtime.errors import RollcastError
 
 CARTPOLE = Recipe("CartPole-v1")
@@ -32,7 +32,9 @@ def trained_and_saved(folder, name, **changes):
     agent = agent_for(environment, name, schedule_steps=1000, **settings | changes)
     learner, _ = play_and_learn(agent, environment, rounds=9)
     steps = 27 * agent.config.unroll
-    Saver(folder, 1, agent.description, learner, SingleRank(), range(3))(RunCounters(steps))
+    CheckpointSaver(folder, 1, agent.description, learner, SingleRank(), range(3))(
+        RunCounters(steps)
+    )
     return agent, learner, Checkpoint.open(list_checkpoints(folder)[-1])
 
 
@@ -41,7 +43,7 @@ def test_a_restored_learner_goes_on_exactly_as_the_saved_one_would(tmp_path, nam
     agent, saved, checkpoint = trained_and_saved(tmp_path, name)
     restored = agent.learner(alone())
     steps = checkpoint.counters.steps
-    continue_from(checkpoint, restored, range(3), 3)
+    resume_from(checkpoint, restored, range(3), 3)
     np.testing.assert_equal(restored.weights(), saved.weights())
     policy = agent.policy(load_backend(), saved.weights())
     environment, _ = AGENTS[name]
@@ -57,7 +59,7 @@ def test_without_its_replay_a_run_refills_before_it_learns(tmp_path):
     agent, _, checkpoint = trained_and_saved(tmp_path, "sac", warmup_steps=20)
     learner = agent.learner(alone())
     steps = checkpoint.counters.steps
-    continue_from(checkpoint, learner, [], 3)
+    resume_from(checkpoint, learner, [], 3)
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = enumerate(collect(PENDULUM, 3, 5, 2, 1, policy))
     updates = [learner.update([r], steps + 15 * n)["train/n_updates"] for n, r in rollouts]
@@ -67,7 +69,7 @@ def test_without_its_replay_a_run_refills_before_it_learns(tmp_path):
 def test_a_start_from_weights_keeps_the_normalisers_and_not_the_optimiser(tmp_path):
     agent, saved, checkpoint = trained_and_saved(tmp_path, "ppo")
     learner = agent.learner(alone(seed=1))
-    start_from(checkpoint, learner)
+    init_weights_from(checkpoint, learner)
     np.testing.assert_equal(learner.weights(), saved.weights())
     assert saved.state()["optimizer.steps"] > learner.state()["optimizer.steps"] == 0
 
@@ -80,4 +82,4 @@ def test_a_checkpoint_that_does_not_fit_says_how(tmp_path, changes, message):
     _, _, checkpoint = trained_and_saved(tmp_path, "sac")
     other = agent_for(PENDULUM, "sac", **REPLAY | changes).learner(alone())
     with pytest.raises(RollcastError, match=message):
-        continue_from(checkpoint, other, range(3), 3)
+        resume_from(checkpoint, other, range(3), 3)

@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 ALONE = ("rollcast", "train")
 RANKS = ("mpirun", "-n", 2, "learner")
+_RUN_NUMBERS = itertools.count()
 
 
 def free_port():
@@ -105,10 +106,9 @@ class Terminal:
 
     def __init__(self, folder):
         self.folder = folder
-        self._run_numbers = itertools.count()
 
     def train(self, *overrides, launcher=ALONE, status=0):
-        run = Run(self.folder / f"run-{next(self._run_numbers)}")
+        run = Run(self.folder / f"run-{next(_RUN_NUMBERS)}")
         run.output = self.run(*launcher, *overrides, f"run_dir={run.path}", status=status)
         return run
 

@@ -25,7 +25,7 @@ def _machine() -> Any:
     return llvm.Target.from_default_triple().create_target_machine()
 
 
-class Optimisation:
+class ModuleOptimizer:
     """An LLVM module that is being optimised, with its current text."""
 
     def __init__(self, bitcode: bytes) -> None:
@@ -72,7 +72,7 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
         request = parent.receive(None)
         set_watchdog(spec["timeout_s"])
         if "load" in request:
-            program = Optimisation(Path(request["load"]).read_bytes())
+            program = ModuleOptimizer(Path(request["load"]).read_bytes())
         changed = "load" in request or program.run(request["pass"])
         if changed:
             counts = observe(features.bodies(program.text))

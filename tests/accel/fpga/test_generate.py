@@ -30,7 +30,7 @@ def compile_cpp(source):
 @pytest.mark.needs("g++")
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
 def test_the_kernel_equals_torch_as_cpp_and_as_a_loaded_binary(tmp_path, policy):
-    design = Design.of(BOARD, SIZES, *policy)
+    design = Design.for_policy(BOARD, SIZES, *policy)
     network = network_of(*policy)
     rng = np.random.default_rng(0)
     write_project(project_files(design), tmp_path, force=False)
@@ -60,7 +60,7 @@ def test_the_kernel_equals_torch_as_cpp_and_as_a_loaded_binary(tmp_path, policy)
 @pytest.mark.subprocess
 @pytest.mark.needs("g++")
 def test_the_sum_tree_kernel_finds_what_a_running_sum_does(tmp_path):
-    design = replace(Design.of(BOARD, SIZES, *TEMPLATES["cartpole"]), replay=True)
+    design = replace(Design.for_policy(BOARD, SIZES, *TEMPLATES["cartpole"]), replay=True)
     write_project(project_files(design), tmp_path, force=False)
     kernel = compile_cpp(tmp_path / "sum_tree.cpp").sum_tree
     tree = np.zeros(1 + 16 + 256 + 300, "f4")
@@ -87,7 +87,7 @@ def test_the_sum_tree_kernel_finds_what_a_running_sum_does(tmp_path):
     ],
 )
 def test_ports_are_wired_to_the_memory_that_the_board_has(board, template, kilobytes, wiring):
-    design = Design.of(board, SIZES, *TEMPLATES[template])
+    design = Design.for_policy(board, SIZES, *TEMPLATES[template])
     ports = [
         f"sp=top_1.{port}:{bank}"
         for port, bank in zip(["In", "Out", "W0", "W1"], wiring, strict=True)

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from rollcast.envserver.envs.llvm import features
-from rollcast.envserver.envs.llvm.compiler import Optimisation
+from rollcast.envserver.envs.llvm.compiler import ModuleOptimizer
 from rollcast.envserver.envs.llvm.ordering import PassOrdering, reward_for
 from rollcast.envserver.envs.llvm.passes import PASSES
 from rollcast.envserver.envs.llvm.programs import Programs, _version_of
@@ -68,7 +68,7 @@ def test_autophase_counts_a_small_function_as_by_hand():
     [pytest.param("csmith/6", marks=needs_csmith), pytest.param("llvm-stress/1", marks=needs_llvm)],
 )
 def test_counts_from_text_equal_llvms_own_after_every_pass(task):
-    program = Optimisation(Programs(0, None, ()).prepare(task)[0].read_bytes())
+    program = ModuleOptimizer(Programs(0, None, ()).prepare(task)[0].read_bytes())
     for name in PASSES:
         blocks = [block for function in program.module.functions for block in function.blocks]
         opcodes = [instruction.opcode for block in blocks for instruction in block.instructions]

@@ -8,7 +8,7 @@ from rollouts import agent_for, alone, collect, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents.returns import gae
-from rollcast.agents.rollout import side_by_side
+from rollcast.agents.rollout import concatenate_rollouts
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe
@@ -53,13 +53,13 @@ def test_no_advantage_crosses_an_episode_end(counting, native):
     learner = agent.learner(alone(envs=6))
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = [collect(counting, policy=policy, seed=seed)[0] for seed in (0, 10)]
-    batch = learner.prepare(rollouts)
+    batch = learner.evaluate_round(rollouts)
     advantage = gae(**batch.transitions, gamma=1, lam=1)
 
     def value(*observation):
         return learner.model.infer([np.array([observation], np.float32)])[1].item()
 
-    frames = side_by_side(rollouts).frames[0]
+    frames = concatenate_rollouts(rollouts).frames[0]
     for t, env in np.ndindex(advantage.shape):
         episode, now, length = frames[t, env].astype(int)
         last = min(length, now + len(advantage) - t)

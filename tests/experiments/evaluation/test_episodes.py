@@ -7,7 +7,7 @@ from rollouts import agent_for, alone
 from rollcast.accel.devices import load_backend
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.experiments.evaluation.episodes import open_evaluation_envs, play
-from rollcast.experiments.monitoring.display import LongTestLines
+from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.learner.config import EpisodesConfig
 
 
@@ -22,7 +22,7 @@ def play_untrained(environment, episodes, **options):
 def test_a_long_test_says_how_far_it_has_got(capsys, monkeypatch):
     monkeypatch.setattr("rollcast.experiments.monitoring.display._LINE_EVERY_S", 0)
     environment = EnvironmentConfig(id="CartPole-v1", max_episode_steps=2)
-    play_untrained(environment, episodes=11, progress=LongTestLines())
+    play_untrained(environment, episodes=11, progress=EvaluationProgress())
     assert capsys.readouterr().err.splitlines()[1::2] == [
         "Testing: 6 of 11 episodes, 12 steps",
         "Testing: 11 of 11 episodes, 24 steps",

@@ -16,7 +16,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy
 from rollcast.experiments.evaluation.onnx_export import export
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import Saver
+from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import SingleRank
 from rollcast.learner.counters import RunCounters
 from rollcast.proto.spaces import flatten, leaf_spaces
@@ -51,7 +51,9 @@ def saved_run(path, made, settings):
     parameters += np.random.default_rng(0).normal(0, 0.05, parameters.shape).astype(np.float32)
     config = make_config({"environment.id": made.id, "environment.wrappers": made.wrappers})
     (run := RunFolder(path)).write_config(config.model_copy(update={"agent": agent.config}))
-    Saver(run.checkpoints, 1, agent.description, learner, SingleRank(), [])(RunCounters(24))
+    CheckpointSaver(run.checkpoints, 1, agent.description, learner, SingleRank(), [])(
+        RunCounters(24)
+    )
     return run
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollcast.experiments.monitoring.scalars import cut_after
+from rollcast.experiments.monitoring.scalars import drop_rows_after
 
 
 @pytest.mark.parametrize(
@@ -12,5 +12,5 @@ from rollcast.experiments.monitoring.scalars import cut_after
 def test_rows_past_the_checkpoint_or_half_written_are_dropped(tmp_path, before, after):
     table = tmp_path / "table.csv"
     table.write_bytes(before)
-    cut_after(table, 2)
+    drop_rows_after(table, 2)
     assert table.read_bytes() == after
