@@ -4,6 +4,7 @@ import os
 import signal
 import stat
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,11 +32,13 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
     """Record signals in a StopRequest instead of exiting. A second Ctrl-C interrupts at once."""
     request = StopRequest(at_once)
 
-    def record(number: int, _frame: object) -> None:
+    def record(number: int, frame: Any) -> None:
         if number == signal.SIGHUP:
             _detach_from_terminal()
         if number == SAVE_SIGNAL:
             request.save = True
+        elif request.at_once and _is_within(frame, resend_lost_interrupt):
+            _interrupt_soon()  # an interrupt raised there would be dropped too
         elif request.at_once or request.signal == number == signal.SIGINT:
             request.at_once = False
             raise KeyboardInterrupt
@@ -46,7 +49,7 @@ def deferred_stop(at_once: bool = False) -> Iterator[StopRequest]:
         """Send SIGINT again if Python dropped its KeyboardInterrupt, as it does in a finaliser."""
         if unraisable.exc_type is KeyboardInterrupt:
             request.at_once = True
-            Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+            _interrupt_soon()
         else:
             previous_hook(unraisable)
 
@@ -71,6 +74,15 @@ def handle_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None
     finally:
         for number, earlier in previous.items():
             signal.signal(number, earlier)
+
+
+def _interrupt_soon() -> None:
+    Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
+
+
+def _is_within(frame: Any, function: Callable[..., Any]) -> bool:
+    """Return whether `frame` is of a call to `function`, or of anything that this has called."""
+    return any(caller.f_code is function.__code__ for caller, _ in traceback.walk_stack(frame))
 
 
 def _detach_from_terminal() -> None:
