@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rollcast.experiments.config.limits import check_override, check_references
 from rollcast.experiments.config.schema import FIELDS, keys_with
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
@@ -31,6 +32,7 @@ def parse(overrides: Sequence[str]) -> Settings:
     """Turn `key=value` texts into values by dotted key."""
     settings = {}
     for text in overrides:
+        check_override(text)
         try:
             (override,) = OverridesParser.create().parse_overrides([text.strip()])
         except HydraException:
@@ -70,6 +72,7 @@ def check_job_count(jobs: int) -> None:
 
 
 def _choices(text: str) -> list[str]:
+    check_override(text)
     try:
         (override,) = OverridesParser.create().parse_overrides([text.strip()])
     except HydraException:
@@ -118,8 +121,9 @@ def apply(base: Sequence[dict[str, Any]], settings: Settings) -> dict[str, Any]:
         merged = OmegaConf.merge(*base)
         for key, value in settings.items():
             OmegaConf.update(merged, key, value)
+        check_references(OmegaConf.to_container(merged))
         return OmegaConf.to_container(merged, resolve=True)  # type: ignore[return-value]
-    except (OmegaConfBaseException, ValueError, TypeError) as error:
+    except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
         raise RollcastError(
             f"Cannot apply the overrides: {str(error).splitlines()[0]}. Check each key, and write "
             "a literal ${ as \\${."

@@ -1,0 +1,51 @@
+"""Settings that are short to write and vast once expanded are refused, by name."""
+
+import pytest
+from configs import make_config
+
+from rollcast.experiments.config.overrides import parse, sweep_points
+from rollcast.runtime.errors import RollcastError
+
+pytestmark = pytest.mark.timeout(30)
+
+
+def doubling(first, each):
+    """Return YAML for `environment.kwargs`, whose 40 keys each hold the one before twice."""
+    lines = [f"a0: {first}", *(f"a{n + 1}: {each.format(n=n, next=n + 1)}" for n in range(40))]
+    return "environment:\n  kwargs:\n" + "".join(f"    {line}\n" for line in lines)
+
+
+VAST = {
+    "aliases": (doubling("&a0 [x]", "&a{next} [*a{n}, *a{n}]"), r"mine.yaml, line \d+"),
+    "merge keys": (doubling("&a0 {x: 1}", "&a{next} {{<<: [*a{n}, *a{n}]}}"), "mine.yaml, line"),
+    "an alias of itself": ("seed: &a [*a]", "mine.yaml, line 1"),
+    "brackets": (f"seed: {'[' * 100}{']' * 100}", "mine.yaml, line 1"),
+    "very many brackets": (f"seed: {'[' * 1000}{']' * 1000}", "mine.yaml"),
+    "references": (doubling("x", "${{.a{n}}}${{.a{n}}}"), r"environment.kwargs.a\d+ "),
+    "a reference to itself": ("seed: ${seed}", "seed refers to itself"),
+}
+
+
+@pytest.mark.parametrize("case", VAST)
+def test_a_small_file_that_expands_without_end_is_refused(tmp_path, case):
+    text, message = VAST[case]
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(RollcastError, match=message):
+        make_config({"config_path": str(tmp_path / "mine.yaml")})
+
+
+def test_aliases_and_references_in_moderation_are_read(tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        "agent: {hidden: &sizes [8, 8]}\n"
+        "environment: {kwargs: {a: *sizes, b: '${.a}', c: {b: '${environment.kwargs.b[0]}'}}}"
+    )
+    kwargs = make_config({"config_path": str(tmp_path / "mine.yaml")}).environment.kwargs
+    assert kwargs == {"a": [8, 8], "b": [8, 8], "c": {"b": 8}}
+    assert make_config({"experiment": r"\${experiment}"}).experiment == "${experiment}"
+
+
+@pytest.mark.parametrize("read", [parse, sweep_points])
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ("{a:", "}"), ("int(", ")")])
+def test_an_override_of_a_thousand_brackets_is_refused(read, opening, closing):
+    with pytest.raises(RollcastError, match=r"agent\.hidden has brackets more than 32 deep"):
+        read([f"agent.hidden={opening * 1000}1{closing * 1000}"])
