@@ -7,7 +7,7 @@ from pathlib import Path
 from rollcast.deploy.mpi import launched_ranks
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import Settings, is_dry_run, parse, sweep_points
-from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.launch.jobs import dry_run, list_jobs, resolve_and_check
 from rollcast.experiments.launch.single_run import run_as_rank, start
 from rollcast.experiments.launch.sweep_executor import run_sweep
@@ -32,7 +32,7 @@ def run(arguments: Namespace) -> int:
     settings = points[0][1]
     if is_dry_run(settings):
         return dry_run(list_jobs(points))
-    if not arguments.multirun and settings.get("num_replicas", 1) == 1:
+    if not arguments.multirun and _is_one_run(settings):
         return start(resolve(settings), settings)
     if arguments.resume:
         raise RollcastError(
@@ -58,6 +58,10 @@ def _run_settings(arguments: Namespace, overrides: list[str]) -> Settings:
             "--resume continues a run in its own folder. Leave run_dir and --config-path out."
         )
     return settings | {"run_dir": str(RunFolder.find_one(arguments.resume).path), "resume": True}
+
+
+def _is_one_run(settings: Settings) -> bool:
+    return "num_replicas" not in settings or seed_and_replicas(settings)[1] == 1
 
 
 def _sweep_at(folder: str | None) -> Sweep | None:

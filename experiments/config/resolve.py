@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.deploy.layout import EnvPartition, choose_processes, choose_threads
+from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, apply
 from rollcast.experiments.config.presets import (
     DEFAULT_AGENT,
@@ -36,13 +37,23 @@ def resolve(settings: Settings, ranks: int | None = None, served: str | None = N
     return _new(settings, served)
 
 
+def seed_and_replicas(settings: Settings) -> tuple[int, int]:
+    """Return `seed` and `num_replicas` as a run would read them, whatever else is wrong.
+
+    A sweep needs them to list its jobs, and some of its jobs may well be invalid.
+    """
+    own = {key: settings[key] for key in ("seed", "num_replicas") if key in settings}
+    has_reference = "${" in str(own)  # which needs the other settings
+    config = _new(settings if has_reference else own)
+    return config.seed, config.num_replicas
+
+
 def for_ranks(config: Config, settings: Settings, ranks: int) -> Config:
     """Check that this many ranks can train the configuration, and apply `executor=debug`."""
     environment = config.environment
     if config.num_replicas > 1 or config.executor.type == "noop":
         raise RollcastError("A launcher's ranks train one run. Use `rollcast train` for this.")
-    if environment.python and config.layout.envs == "inline":
-        raise RollcastError("environment.python needs servers. Leave layout.envs=inline out.")
+    check_conflicts(config, settings)
     if config.executor.type == "debug":
         if ranks > 1:
             raise RollcastError("executor=debug is one process. Start it without a launcher.")
@@ -53,8 +64,6 @@ def for_ranks(config: Config, settings: Settings, ranks: int) -> Config:
             f"layout.ranks is {config.layout.ranks}, but the launcher started {ranks}. "
             "Leave layout.ranks out."
         )
-    if environment.servers:
-        _check_suits_servers(config, settings)
     return config
 
 
@@ -202,17 +211,3 @@ def _extends_past_its_target(run: RunFolder, saved: Config, config: Config) -> b
     steps = config.training.steps
     longer = steps is not None and steps != saved.training.steps and steps > counters.steps
     return longer and counters.reached(config.training) == "target_return"
-
-
-def _check_suits_servers(config: Config, settings: Settings) -> None:
-    if config.layout.envs == "inline":
-        raise RollcastError(
-            "layout.envs=inline makes environments in the actors, and environment.servers says "
-            "that they are elsewhere. Leave one of the two out."
-        )
-    for key in settings:
-        if has_trait(key, Trait.SET_ON_SERVER):
-            raise RollcastError(
-                f"{key} cannot reach environment.servers, which make their own environments. "
-                "Give it to `envserver` instead."
-            )

@@ -1,11 +1,10 @@
 """Lists a sweep's jobs, and checks jobs without starting them."""
 
-from typing import Any
-
 from rollcast.deploy.layout import partition_envs
 from rollcast.envserver.local.resolve import resolve_recipe
+from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, check_job_count
-from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.sweep_folder import Job
 from rollcast.runtime.errors import RollcastError
@@ -15,13 +14,10 @@ def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:
     """Return a job for each replica of each (label, settings). Replica n adds n to the seed."""
     jobs: list[Job] = []
     for number, (label, settings) in enumerate(points):
-        seed = settings.get("seed", 0)
-        replicas = settings.get("num_replicas", 1)
-        if not (_is_whole(seed) and _is_whole(replicas) and replicas):
-            raise RollcastError("In a sweep, give seed and num_replicas as whole numbers.")
-        check_job_count(len(jobs) + int(replicas))
-        for replica in range(int(replicas)):
-            own = settings | {"seed": int(seed) + replica, "num_replicas": 1}
+        seed, replicas = seed_and_replicas(settings)
+        check_job_count(len(jobs) + replicas)
+        for replica in range(replicas):
+            own = settings | {"seed": seed + replica, "num_replicas": 1}
             jobs.append(Job(f"config-{number}/replica-{replica}", label, own))
     _refuse_duplicates(jobs)
     return jobs
@@ -30,6 +26,7 @@ def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:
 def resolve_and_check(settings: Settings) -> Config:
     """Resolve a job, and raise for any mistake that shows without an environment or a server."""
     config = resolve(settings)
+    check_conflicts(config, settings)
     environment = config.environment
     if not environment.servers:
         nodes = config.executor.nodes if config.executor.type == "slurm" else 1
@@ -54,10 +51,6 @@ def dry_run(jobs: list[Job]) -> int:
 
 def print_status(job: Job, text: str) -> None:
     print("  ".join(filter(None, [job.folder, job.label, text])), flush=True)
-
-
-def _is_whole(value: Any) -> bool:
-    return type(value) in (int, float) and value >= 0 and value % 1 == 0
 
 
 def _refuse_duplicates(jobs: list[Job]) -> None:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from processes import ALONE, Run, until
 
+from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse, sweep_points
 from rollcast.experiments.launch.jobs import list_jobs
 from rollcast.experiments.reports.comparison import compare, find_studies
@@ -79,3 +80,30 @@ def test_ctrl_c_saves_the_running_jobs_and_leaves_the_rest_queued(shell):
     )
     command.send_signal(signal.SIGINT)
     assert "1 queued, 1 stopped" in command.finish(130)
+
+
+@pytest.mark.parametrize("seed", ['"3"', "3.0", "${testing.episodes}"])
+def test_a_dry_run_and_a_sweep_read_the_seed_as_a_run_does(cli, seed):
+    text = f'seed: {seed}\nnum_replicas: "1"\ntesting: {{episodes: 3}}'
+    (cli.folder / "mine.yaml").write_text(text)
+    assert "can start" in cli.run(*ALONE, "--config-path=mine.yaml", "executor=noop")
+    assert "seed 3" in cli.train("--config-path=mine.yaml", "training.steps=1").output
+    settings = expand_files({"config_path": cli.folder / "mine.yaml", "num_replicas": "2"})
+    assert [job.settings["seed"] for job in list_jobs([("", settings)])] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "seed=-1",
+        "num_replicas=0",
+        "environment.servers=[127.0.0.1:1] environment.kwargs.g=2",
+        "environment.servers=[127.0.0.1:1] layout.envs=inline",
+        "environment.python=python3 layout.envs=inline",
+        "environment.count=7 environment.group_size=2",
+    ],
+)
+def test_a_dry_run_refuses_what_a_run_refuses_in_the_same_words(cli, overrides):
+    error = cli.run(*ALONE, *overrides.split(), status=1)
+    assert error.startswith("error: ")
+    assert cli.run(*ALONE, *overrides.split(), "executor=noop", status=1).endswith(error)
