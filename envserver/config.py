@@ -11,6 +11,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
 SLURM_PATIENCE_S = 600.0
+MAX_ENVS = 1 << 20
 MAX_STEP_TIMEOUT_S = 1_000_000
 
 
@@ -25,7 +26,7 @@ class EnvironmentConfig(Section):
     isolate: Annotated[bool, Trait.SET_ON_SERVER] = False
     python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
     """Another interpreter, under which stand-alone servers make the environment."""
-    count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = None
+    count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = Field(default=None, le=MAX_ENVS)
     """Environments in the whole run. With `servers`, None takes all that they offer."""
     group_size: Annotated[PositiveInt | None, Trait.AUTO_SIZED] = None
     max_group_size: PositiveInt = 4
