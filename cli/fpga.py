@@ -23,9 +23,11 @@ def run(arguments: Namespace) -> int:
 
 
 def _generate(arguments: Namespace) -> None:
-    specs = read_device_spec(arguments.device_spec), read_algo_spec(arguments.algo_spec)
+    device = read_device_spec(arguments.device_spec)
+    algo = read_algo_spec(arguments.algo_spec, for_kernel=True)
     options = {name: getattr(arguments, name) for name in ("target", "replay", "profile")}
-    design = replace(Design.for_policy(*specs, *_policy(arguments.env, arguments.run)), **options)
+    policy = _policy(arguments.env, arguments.run)
+    design = replace(Design.for_policy(device, algo, *policy), **options)
     files = project_files(design)
     out = Path(arguments.out).expanduser()
     manifest = design.manifest

@@ -4,11 +4,17 @@ import csv
 import io
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcast.runtime.errors import RollcastError, nearest
+
+_DECIMAL = re.compile(r"[+-]?\d*(?P<mark>[.,])\d+([eE][+-]?\d+)?")
+_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+"""A number such as 1,234 or 1.234, whose meaning depends on the country."""
 
 
 def read_text(file: str | Path, max_bytes: int = 1 << 16) -> str:
@@ -39,8 +45,6 @@ def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
         for typed_key, value in pairs:
             if isinstance(value, str):
                 value = value.strip()
-            elif isinstance(value, float) and value.is_integer():
-                value = int(value)
             key = known.get(normalized_name(typed_key), typed_key)
             if key in found and found[key] != value:
                 raise RollcastError(f"{file}: {key} has two values. Keep one.")
@@ -48,7 +52,7 @@ def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
         return found
 
     try:
-        document = json.loads(read_text(file), object_pairs_hook=normalize)
+        document = json.loads(read_text(file), object_pairs_hook=normalize, parse_float=_number)
     except (ValueError, RecursionError) as error:
         raise RollcastError(f"{file} is not valid JSON: {error}. Put that right.") from None
     if not isinstance(document, dict):
@@ -56,14 +60,22 @@ def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
     return document
 
 
-def require(file: str | Path, document: dict[str, Any], key: str) -> Any:
-    """Return `document[key]`, or raise an error that names the file and any similar key."""
-    if key not in document:
-        similar = nearest(key, document)
-        raise RollcastError(
-            f"{file} has no {key}. Add it{f', or respell {similar}' if similar else ''}."
-        )
-    return document[key]
+def _number(text: str) -> float:
+    """Read 64.0 as the whole number 64, also inside a list."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def require(
+    file: str | Path, document: dict[str, Any], needed: list[str], optional: Iterable[str] = ()
+) -> None:
+    """Raise an error that names every needed key that is missing, and any likely misspelling."""
+    if missing := [key for key in needed if key not in document]:
+        unknown = document.keys() - {*needed, *optional}
+        similar = sorted({match for key in missing if (match := nearest(key, unknown))})
+        respell = f", or respell {', '.join(similar)}" if similar else ""
+        them = "them" if len(missing) > 1 else "it"
+        raise RollcastError(f"{file} has no {', '.join(missing)}. Add {them}{respell}.")
 
 
 class Line(NamedTuple):
@@ -72,40 +84,77 @@ class Line(NamedTuple):
     file: str
     number: int
     cells: list[str]
+    decimal_mark: str = ""
+    """The point or comma that the file uses in decimals, or "" if the file does not show which."""
 
     def error(self, text: str) -> RollcastError:
         return RollcastError(f"{self.file}, line {self.number}: {text}")
 
-    def column(self, name: str) -> int:
-        """Return the index of the column called `name` in this header line."""
-        matches = [
-            n for n, cell in enumerate(self.cells) if normalized_name(cell) == normalized_name(name)
-        ]
-        if len(matches) != 1:
+    def count_of(self, name: str) -> int:
+        """Return how many cells hold `name`, regardless of case and spaces."""
+        return list(map(normalized_name, self.cells)).count(normalized_name(name))
+
+    def columns(self, names: list[str]) -> list[int]:
+        """Return the index of each named column in this header line. Errors name all that fail."""
+        if missing := [repr(name) for name in names if not self.count_of(name)]:
             raise self.error(
-                f"there must be one column {name!r}, and there are {len(matches)}. Name it in this "
-                "header, with commas between the cells."
+                f"there is no column {', '.join(missing)}. Name each in this header, with commas, "
+                "semicolons or tabs between the cells."
             )
-        return matches[0]
+        if repeated := [repr(name) for name in names if self.count_of(name) > 1]:
+            raise self.error(f"there is more than one column {', '.join(repeated)}. Keep one.")
+        titles = list(map(normalized_name, self.cells))
+        return [titles.index(normalized_name(name)) for name in names]
+
+    def check_width(self, width: int) -> None:
+        """Raise if there are more than `width` cells, as when a comma has split a number."""
+        if len(self.cells) > width:
+            raise self.error(
+                "it has more cells than its header. Write decimals with a point, and no separator "
+                "between thousands."
+            )
 
     def text(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
     def number_at(self, column: int, name: str) -> float:
         """Return a cell as a finite number of 0 or more. Errors call the cell `name`."""
-        try:
-            if 0 <= (value := float(self.text(column))) < math.inf:
+        text = self.text(column)
+        if (ambiguous := _AMBIGUOUS.fullmatch(text)) and ambiguous["mark"] != self.decimal_mark:
+            raise self.error(
+                f"{name} is {text!r}, which could be in thousands or a decimal. Write "
+                f"{text.replace(ambiguous['mark'], '')} or {text}0."
+            )
+        with suppress(ValueError):
+            if 0 <= (value := float(text.replace(",", "."))) < math.inf:
                 return value
-        except ValueError:
-            pass
         raise self.error(
-            f"{name} is {self.text(column)!r:.40}. Write a number of 0 or more, such as 0.25."
+            f"{name} is {text!r:.40}. Write a number of 0 or more, such as 0.25, with no unit and "
+            "no separator between thousands."
         )
 
 
-def read_lines(file: str, max_bytes: int = 1 << 16) -> Iterator[Line]:
-    """Yield the lines of a CSV file that are not blank."""
-    reader = csv.reader(io.StringIO(read_text(file, max_bytes)), skipinitialspace=True)
+def read_lines(file: str, names: list[str], max_bytes: int = 1 << 16) -> list[Line]:
+    """Return the lines of a CSV file that are not blank.
+
+    Its delimiter is the comma, semicolon or tab that sets apart most of the columns in `names`.
+    `csv.Sniffer` is no use here: decimal commas mislead it, as do tables of different widths.
+    """
+    text = read_text(file, max_bytes)
+    wanted = set(map(normalized_name, names))
+    readings = {delimiter: list(_split(file, text, delimiter)) for delimiter in ",;\t"}
+
+    def names_found(delimiter: str) -> int:
+        cells = {cell for line in readings[delimiter] for cell in line.cells}
+        return len(wanted.intersection(map(normalized_name, cells)))
+
+    delimiter = max(readings, key=names_found)
+    mark = _decimal_mark(readings[delimiter], delimiter)
+    return [line._replace(decimal_mark=mark) for line in readings[delimiter]]
+
+
+def _split(file: str, text: str, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -115,3 +164,16 @@ def read_lines(file: str, max_bytes: int = 1 << 16) -> Iterator[Line]:
                 yield Line(file, reader.line_num, cells)
     except csv.Error as error:
         raise Line(file, reader.line_num, []).error(f"{error}. Check its quotes.") from None
+
+
+def _decimal_mark(lines: list[Line], delimiter: str) -> str:
+    """Return the one mark that is in numbers that can only be decimals, such as 0,25, or ""."""
+    marks = {
+        decimal["mark"]
+        for line in lines
+        for cell in line.cells
+        if (decimal := _DECIMAL.fullmatch(cell)) and not _AMBIGUOUS.fullmatch(cell)
+    }
+    if not marks and delimiter == ",":
+        return "."
+    return marks.pop() if len(marks) == 1 else ""

@@ -28,25 +28,31 @@ class AlgoSpec(NamedTuple):
 
 
 def read_device_spec(file: str) -> DeviceSpec:
-    values = _read_values(
-        file,
-        ["platform", "DDR", "HBM", "PLRAM"],
-        defaults=dict.fromkeys(["DDR", "HBM", "PLRAM"], "0"),
-    )
+    defaults = {"platform": "", "DDR": "0", "HBM": "0", "PLRAM": "0"}
+    values = _read_values(file, list(defaults), defaults)
     platform = values.pop("platform")
+    spec = DeviceSpec(platform, *(_parse_int(file, key, text, 0) for key, text in values.items()))
+    missing = {}
+    if not platform:
+        missing["platform"] = "a line such as `platform NAME`"
+    if not (spec.ddr or spec.hbm):
+        missing["memory"] = "the number of banks in DDR or HBM"
+    if missing:
+        raise RollcastError(
+            f"{file} has no {' and no '.join(missing)}. Give {', and '.join(missing.values())}."
+        )
     if not re.fullmatch(r"[\w./+][\w./+-]*", platform, re.A):  # it is written into a Makefile
         raise RollcastError(
             f"{file}: the platform {platform!r:.80} must be a Vitis platform's name, or a path "
             "with no spaces."
         )
-    spec = DeviceSpec(platform, *(_parse_int(file, key, text, 0) for key, text in values.items()))
-    if not (spec.ddr or spec.hbm):
-        raise RollcastError(f"{file} has no memory. Give the number of banks in DDR or HBM.")
     return spec
 
 
-def read_algo_spec(file: str) -> AlgoSpec:
-    values = _read_values(file, ["N", "T", "M", "K"], defaults={})
+def read_algo_spec(file: str, for_kernel: bool = False) -> AlgoSpec:
+    """Read `algo.in`. A kernel does not depend on T or K, so for one they may be left out."""
+    defaults = {"T": "1", "K": "1"} if for_kernel else {}
+    values = _read_values(file, ["N", "T", "M", "K"], defaults)
     return AlgoSpec(*(_parse_int(file, key, text, 1) for key, text in values.items()))
 
 

@@ -1,4 +1,4 @@
-"""Reads Xilinx XRT's `profile_summary.csv`, finding sections and columns by their titles."""
+"""Reads Xilinx XRT's profile summary, finding sections and columns by their titles."""
 
 from itertools import takewhile
 from typing import Any
@@ -49,13 +49,21 @@ _DIRECTIONS = {
     "pcie": {"write": "host to device", "read": "device to host"},
     "ddr": {"read": "memory to kernel", "write": "kernel to memory"},
 }
+_NEWER_NAMES = {
+    _RATES["percent_of_peak"]: "Bandwidth Utilization With Respect To Ideal Port Configuration (%)"
+}
 _MARKUP = "title:", "section:", "column:", "entry:"
 """Newer XRT releases add tables whose lines begin with these. They are skipped."""
 
 
 def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
     """Return the rows of `kernels`, `pcie` and `ddr`. A figure that XRT did not have is None."""
-    lines = list(read_lines(file, _MAX_BYTES))
+    names = [
+        name
+        for title, texts, numbers in _SECTIONS.values()
+        for name in (title, *texts.values(), *numbers.values())
+    ]
+    lines = read_lines(file, names, _MAX_BYTES)
     titles = {normalized_name(title): name for name, (title, _, _) in _SECTIONS.items()}
     summary: dict[str, list[dict[str, Any]]] = {name: [] for name in _SECTIONS}
     starts = [(n, titles[_title(line)]) for n, line in enumerate(lines) if _title(line) in titles]
@@ -63,7 +71,7 @@ def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:
     if not any(table for _, table in tables):
         raise RollcastError(
             f"{file} has no table of an XRT profile summary, such as `Kernel Execution`. Give "
-            "the profile_summary.csv that XRT wrote, with commas between its cells."
+            "the summary.csv or profile_summary.csv that XRT wrote."
         )
     for name, table in tables:
         summary[name] += [_row(name, table[0], line) for line in table[1:]]
@@ -78,15 +86,21 @@ def _is_in_a_table(line: Line) -> bool:
     return not (_title(line) or normalized_name(line.cells[0]).startswith(_MARKUP))
 
 
+def _name_in(header: Line, name: str) -> str:
+    """Return a column's name in the release of XRT that wrote this header."""
+    newer = _NEWER_NAMES.get(name, name)
+    return newer if header.count_of(newer) else name
+
+
 def _row(section: str, header: Line, line: Line) -> dict[str, Any]:
     _, texts, numbers = _SECTIONS[section]
-    if len(line.cells) > len(header.cells):
-        raise line.error("it has more cells than its header. Write decimals with a point.")
-    row: dict[str, Any] = {key: line.text(header.column(name)) for key, name in texts.items()}
-    for key, name in numbers.items():
-        column = header.column(name)
-        is_absent = normalized_name(line.text(column)) == "n/a"
-        row[key] = None if is_absent else line.number_at(column, name)
+    names = {key: _name_in(header, name) for key, name in (texts | numbers).items()}
+    columns = dict(zip(names, header.columns(list(names.values())), strict=True))
+    line.check_width(len(header.cells))
+    row: dict[str, Any] = {key: line.text(columns[key]) for key in texts}
+    for key in numbers:
+        is_absent = normalized_name(line.text(columns[key])) == "n/a"
+        row[key] = None if is_absent else line.number_at(columns[key], names[key])
     if directions := _DIRECTIONS.get(section):
         if normalized_name(row["direction"]) not in directions:
             raise line.error(f"Transfer Type is {row['direction']!r:.40}. Write READ or WRITE.")

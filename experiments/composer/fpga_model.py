@@ -33,8 +33,9 @@ def read_fpga(file: str) -> Fpga:
     spec = read_object(file, [*_KEYS, "DDR_bandwidth"])
     if "DDR_bandwidth" in spec:  # accept the right spelling as well as PEARL's
         spec["DDR_bandwdith"] = spec["DDR_bandwidth"]
+    require(file, spec, _KEYS, optional=["DDR_bandwidth"])
     for key in _KEYS:
-        value = require(file, spec, key)
+        value = spec[key]
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise RollcastError(f"{file}: {key} is {value!r:.40}. Write a number above 0.")
     return Fpga(*(spec[key] for key in _KEYS))

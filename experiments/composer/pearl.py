@@ -1,11 +1,10 @@
 """PEARL's method (Meng et al., 2024): place replay and the learner, and then the storage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import NamedTuple
 
 from rollcast.experiments.composer.pearl_tables import DeviceLink, Latencies
-from rollcast.runtime.errors import RollcastError
 
 _GB_PER_NUMBER = 4e-9
 
@@ -59,15 +58,27 @@ def storage_ms(
     return sum(
         link.latency_ms + numbers * _GB_PER_NUMBER / link.gb_per_ms
         for peer, numbers in transfers
-        for link in _route(storage, peer, links)
+        for link in (links[frozenset(pair)] for pair in _route(storage, peer, links))
     )
 
 
-def _route(start: str, end: str, links: Mapping[frozenset[str], DeviceLink]) -> list[DeviceLink]:
-    """Return the links between two devices: the direct one, or else two by way of the CPU."""
-    direct = start == end or "CPU" in (start, end) or frozenset((start, end)) in links
-    pairs = [(start, end)] if direct else [("CPU", start), ("CPU", end)]
-    for pair in pairs:
-        if frozenset(pair) not in links:
-            raise RollcastError(f'The table of links has no row "{",".join(pair)}". Add one.')
-    return [links[frozenset(pair)] for pair in pairs]
+def missing_links(
+    storages: Iterable[str], pairing: Pairing, links: Mapping[frozenset[str], DeviceLink]
+) -> list[tuple[str, str]]:
+    """Return the ends of each link that `storage_ms` needs for these devices, and lacks."""
+    needed = {
+        frozenset(pair): pair
+        for storage, peer in product(storages, (pairing.learner, pairing.replay, "CPU"))
+        for pair in _route(storage, peer, links)
+    }
+    return [pair for ends, pair in needed.items() if ends not in links]
+
+
+def _route(
+    start: str, end: str, links: Mapping[frozenset[str], DeviceLink]
+) -> list[tuple[str, str]]:
+    """Return the hops between two devices: the direct one, or else two by way of the CPU."""
+    if end == "CPU":
+        return [(end, start)]
+    direct = start in (end, "CPU") or frozenset((start, end)) in links
+    return [(start, end)] if direct else [("CPU", start), ("CPU", end)]

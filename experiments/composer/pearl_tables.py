@@ -75,19 +75,19 @@ def read_links(file: str) -> dict[frozenset[str], DeviceLink]:
 def _read_table(
     file: str, names: list[str], allow_unnamed: bool = False
 ) -> tuple[Line, list[int], list[Line]]:
-    """Return a table's header, the indices of the named columns, and its rows."""
-    lines = list(read_lines(file))
-    if len(lines) < 2:
-        raise RollcastError(f"{file} has no rows. Give a header, and a row for each device.")
-    header, *rows = lines
-    columns = [header.column(name) for name in names]
+    """Return a table's header, the indices of the named columns, and its rows. Skip any title."""
+    lines = read_lines(file, names)
+    start = max(range(len(lines)), key=lambda n: sum(map(lines[n].count_of, names)), default=0)
+    if len(lines) < start + 2:
+        raise RollcastError(f"{file} has no rows. Give a header, and under it a row for each.")
+    header, *rows = lines[start:]
+    columns = header.columns(names)
+    for title in lines[:start]:
+        if len(title.cells) >= len(names):
+            raise title.error("this row is above the header. Move it below, or delete it.")
     width = len(header.cells)
-    if allow_unnamed and "" not in header.cells:
+    if allow_unnamed and not (header.count_of("") or header.count_of("Device")):
         width += 1  # for an unnamed last column
     for row in rows:
-        if len(row.cells) > width:
-            raise row.error(
-                "it has more cells than the header. Write decimals with a point, and put commas "
-                "only between cells."
-            )
+        row.check_width(width)
     return header, columns, rows

@@ -6,7 +6,7 @@ from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device
 from rollcast.envserver.local.factory import describe
 from rollcast.experiments.composer import fpga_model
-from rollcast.experiments.composer.pearl import Traffic, rank_pairings, storage_ms
+from rollcast.experiments.composer.pearl import Traffic, missing_links, rank_pairings, storage_ms
 from rollcast.experiments.composer.pearl_tables import read_latencies, read_links
 from rollcast.experiments.config.algo_specs import dimensions
 from rollcast.experiments.config.mappings import from_pearl_device, why_unsupported
@@ -54,10 +54,10 @@ def plan_from_tables(
         modelled = {"modelled_fpga_ms": devices["FPGA"].apart._asdict()}
     pairings = rank_pairings(devices, train_batch)
     best = pairings[0]
-    try:
-        storage = {device: storage_ms(device, best, link_table, traffic) for device in devices}
-    except RollcastError as missing_link:
-        raise RollcastError(f"{links}: {missing_link}") from None
+    if missing := missing_links(devices, best, link_table):
+        rows = " or ".join(f'"{",".join(pair)}"' for pair in missing)
+        raise RollcastError(f"{links}: The table of links has no row {rows}. Add what is missing.")
+    storage = {device: storage_ms(device, best, link_table, traffic) for device in devices}
     problems = {device: _why_unavailable(device) for device in devices}
     chosen = min(storage, key=storage.__getitem__)
     return {
@@ -86,5 +86,5 @@ def _why_unavailable(name: str) -> str:
     try:
         choose_device(device, False)
     except DeviceError:
-        return f"There is no {name} here"
+        return f"There is no {name} here that Rollcast can use"
     return ""

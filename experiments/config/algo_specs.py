@@ -10,8 +10,10 @@ from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.user_files import read_object, require
 
-_SIZES = ["batch_size_t", "batch_size_i", "replay_size", "replay_fanout", "in_dim", "out_dim"]
-_KEYS = [*_SIZES, "alg", "env", "replay_prioritized", "hiddenl_sizes"]
+_SIZES = ["batch_size_t", "batch_size_i", "replay_size", "replay_fanout"]
+_NEEDED = [*_SIZES, "alg", "env", "replay_prioritized", "hiddenl_sizes"]
+_DIMENSIONS = ["in_dim", "out_dim"]
+"""These set nothing, and are checked only if they are there."""
 _MOST_ENVS = 8
 
 
@@ -67,20 +69,20 @@ def dimensions(description: Description) -> tuple[int, int]:
 def check_dimensions(file: str, description: Description) -> None:
     """Raise if the file's sizes are wrong, unless an override chose another environment."""
     spec = _read_pearl_spec(file)
-    inputs, outputs = dimensions(description)
-    if spec["env"] == description.name and (spec["in_dim"], spec["out_dim"]) != (inputs, outputs):
-        raise RollcastError(
-            f"{file} does not fit {description}. Make in_dim {inputs} and out_dim {outputs}."
-        )
+    sizes = zip(_DIMENSIONS, dimensions(description), strict=True)
+    fixes = [f"{key} {size}" for key, size in sizes if spec.get(key, size) != size]
+    if fixes and spec["env"] == description.name:
+        raise RollcastError(f"{file} does not fit {description}. Make {' and '.join(fixes)}.")
 
 
 def _read_pearl_spec(file: str) -> dict[str, Any]:
-    spec = read_object(file, _KEYS)
+    spec = read_object(file, _NEEDED + _DIMENSIONS)
+    require(file, spec, _NEEDED, optional=[*_DIMENSIONS, "replay_depth"])
 
     def is_size(value: Any) -> bool:
         return type(value) is int and value > 0
 
-    rules = dict.fromkeys(_SIZES, (is_size, "a whole number of 1 or more")) | {
+    rules = dict.fromkeys(_SIZES + _DIMENSIONS, (is_size, "a whole number of 1 or more")) | {
         "alg": (lambda value: str(value).lower() in ("dqn", "ddpg"), "DQN or DDPG"),
         "env": (lambda value: type(value) is str and bool(value), "an environment's id"),
         "replay_prioritized": (
@@ -93,6 +95,6 @@ def _read_pearl_spec(file: str) -> dict[str, Any]:
         ),
     }
     for key, (holds, wanted) in rules.items():
-        if not holds(require(file, spec, key)):
+        if key in spec and not holds(spec[key]):
             raise RollcastError(f"{file}: {key} is {spec[key]!r:.40}. Write {wanted}.")
     return spec

@@ -1,5 +1,7 @@
 """Small examples of PEARL's files, and a way to save them."""
 
+import csv
+import io
 import json
 
 LATENCIES = """\
@@ -36,3 +38,11 @@ def saved(path, content):
     text = content if isinstance(content, str) else json.dumps(content, indent=1)
     path.write_bytes(text.encode())
     return str(path)
+
+
+def resaved(text, delimiter, decimal="."):
+    """Return a table as a spreadsheet saves it, with another delimiter or decimal mark."""
+    output = io.StringIO()
+    rows = ([cell.replace(".", decimal) for cell in row] for row in csv.reader(io.StringIO(text)))
+    csv.writer(output, delimiter=delimiter).writerows(rows)
+    return output.getvalue()

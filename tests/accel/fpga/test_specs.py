@@ -35,6 +35,7 @@ def test_specs_are_read_by_key_however_they_were_typed(tmp_path):
         (read_algo_spec, "N 8\nT 1\nM 1", "has no K"),
         (read_algo_spec, "N 8\nN 9", "line 2: N has two values"),
         (read_algo_spec, "platform=x", "no key 'platform'"),
+        (read_device_spec, "PLRAM 1", "has no platform and no memory"),
         (read_device_spec, "platform=x\nDDR 0", "has no memory"),
         (read_device_spec, "platform=$(shell reboot)\nDDR 1", "platform's name"),
     ],

@@ -1,6 +1,7 @@
 """Reading a profile summary that Xilinx's XRT wrote."""
 
 import pytest
+from pearl_files import resaved
 
 from rollcast.accel.fpga.xrt import read_summary
 from rollcast.runtime.errors import RollcastError
@@ -42,8 +43,17 @@ def read_text_as_summary(folder, text):
         "\ufeff" + SUMMARY.replace("\n", " \r\n\r\n"),
         SUMMARY.replace("Time", "TIME").replace(",\n", "\n"),
         SUMMARY.replace("\n", ",,,\r"),
+        resaved(SUMMARY, ";", decimal=","),
+        resaved(SUMMARY, "\t"),
     ],
-    ids=["as written", "Windows with blank lines", "capitals and no last commas", "padded with CR"],
+    ids=[
+        "as written",
+        "Windows",
+        "capitals",
+        "padded with CR",
+        "; and 0,5",
+        "tabs",
+    ],
 )
 def test_a_summary_is_read_by_its_names_however_it_was_saved(tmp_path, text):
     summary = read_text_as_summary(tmp_path, text)
@@ -58,9 +68,8 @@ def test_a_summary_is_read_by_its_names_however_it_was_saved(tmp_path, text):
     ("old", "new", "message"),
     [
         ("0.5,", "fast,", "line 10: Average Time"),
-        ("Number Of Enq", "Enq", "line 9: there must be one column"),
+        ("Enqueues,Total", "Calls,All", "line 9: there is no column 'Number Of Enqueues', 'Total"),
         ("0.5,", "0,5,", "line 10: it has more cells"),
-        (",", ";", "with commas between"),
     ],
 )
 def test_a_damaged_summary_says_what_is_wrong(tmp_path, old, new, message):
@@ -71,3 +80,15 @@ def test_a_damaged_summary_says_what_is_wrong(tmp_path, old, new, message):
 def test_some_other_table_is_not_taken_for_an_empty_summary(tmp_path):
     with pytest.raises(RollcastError, match="no table"):
         read_text_as_summary(tmp_path, "a,b\n1,2")
+
+
+def test_a_newer_xrts_name_for_the_share_of_peak_bandwidth_is_known(tmp_path):
+    share = "Bandwidth Utilization With Respect To {} Port Configuration (%)"
+    header = (
+        "Compute Unit/Port Name,Memory Resources,Transfer Type,Number Of Transfers,"
+        f"Transfer Rate (MB/s),{share.format('Current')},{share.format('Ideal')},"
+        "Average Size (KB),Average Latency (ns),"
+    )
+    text = f"{SUMMARY}{header}\ntop_1/In,DDR[0],READ,4,600,50,3.125,0.3,200,\n"
+    (row,) = read_text_as_summary(tmp_path, text)["ddr"]
+    assert row["percent_of_peak"] == 3.125

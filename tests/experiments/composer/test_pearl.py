@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from pearl_files import LATENCIES, LINKS, saved
+from pearl_files import LATENCIES, LINKS, resaved, saved
 
 from rollcast.experiments.composer import fpga_model
 from rollcast.experiments.composer.pearl import Traffic, rank_pairings, storage_ms
@@ -49,8 +49,22 @@ def test_replay_and_the_learner_are_placed_first_and_then_the_storage(latencies,
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "\n" + text.lower().replace("\n", "  \n\n"),
         lambda text: text.replace("\n", ",,\r"),
+        lambda text: resaved(text, ";"),
+        lambda text: resaved(text, "\t"),
+        lambda text: resaved(text, ";", decimal=","),
+        lambda text: resaved(text, ",", decimal=","),
+        lambda text: "sep=;\nMy table, from May\n" + resaved(text, ";"),
     ],
-    ids=["Windows", "lower case and blank lines", "padded with CR"],
+    ids=[
+        "Windows",
+        "lower case",
+        "padded",
+        ";",
+        "tabs",
+        "; and 0,5",
+        "quoted 0,5",
+        "title",
+    ],
 )
 def test_tables_read_the_same_however_they_were_saved(tmp_path, latencies, links, untidy):
     file = tmp_path / "untidy.csv"
@@ -67,11 +81,13 @@ def test_columns_may_be_in_any_order(tmp_path, latencies):
     ("old", "new", "message"),
     [
         ("3,3,2,4", "3,x,2,4", "pt, line 3: RP-insert is 'x'"),
-        (",RP-update", "My table\n,RP-update", "pt, line 1: there must be one column 'RP-update'"),
+        (",RP-update", "GPU9,1,1,1,1,1,1,1,1\n,RP-update", "pt, line 1: this row is above"),
         ("GPU8,1", "GPU7,1", "pt, line 4: each row needs a device name"),
-        (",LN,", ",Learn,", "pt, line 1: there must be one column 'LN'"),
+        (",RP-sample,LN,", ",a,b,", "pt, line 1: there is no column 'RP-sample', 'LN'"),
+        (",RPLN-LN", ",RPLN-LN,ln", "pt, line 1: there is more than one column 'LN'"),
         ("0.5,4E", "0,5,4E", "bw, line 2: it has more cells"),
         ('"CPU,GPU8",3,8e-9\n', "", 'bw: The table of links has no row "CPU,GPU8"'),
+        ('"CPU,GPU', '"CPU,TPU', 'no row "CPU,GPU7" or "CPU,GPU8"'),
     ],
 )
 def test_a_fault_in_a_table_is_named(tmp_path, old, new, message):
@@ -79,6 +95,19 @@ def test_a_fault_in_a_table_is_named(tmp_path, old, new, message):
     links = saved(tmp_path / "bw", LINKS.replace(old, new))
     with pytest.raises(RollcastError, match=message):
         plan_from_tables({}, latencies, links, fpga=None, batches=(None, None))
+
+
+def test_a_decimal_comma_does_not_shift_a_row_into_an_unnamed_column(tmp_path):
+    file = saved(tmp_path / "pt", "Device" + LATENCIES.replace("CPU,1,", "CPU,0,5,"))
+    with pytest.raises(RollcastError, match="line 2: it has more cells"):
+        read_latencies(file)
+
+
+def test_every_key_that_an_fpga_file_lacks_is_named(tmp_path):
+    file = saved(tmp_path / "fpga.json", {"num_DSPs": 1, "frequ": 1, "DDR_bandwidth": 1})
+    message = "no num_DSPs_per_MultAdd, freq, DDR_latency. Add them, or respell frequ.$"
+    with pytest.raises(RollcastError, match=message):
+        fpga_model.read_fpga(file)
 
 
 def test_the_fpga_model_gives_its_published_figures(tmp_path):

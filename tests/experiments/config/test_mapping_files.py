@@ -4,6 +4,8 @@ import pytest
 from configs import make_config
 from pearl_files import ALGO_SPEC, saved
 
+from rollcast.envserver.local.factory import describe
+from rollcast.experiments.config.algo_specs import check_dimensions
 from rollcast.experiments.config.mappings import write_mapping
 from rollcast.runtime.errors import RollcastError
 
@@ -25,7 +27,9 @@ def test_typed_settings_override_a_mapping(tmp_path):
 
 
 def test_typed_settings_override_an_algorithm_file(tmp_path):
-    file = saved(tmp_path / "algo.json", ALGO_SPEC | {"replay_size": 900.0})
+    file = saved(
+        tmp_path / "algo.json", ALGO_SPEC | {"replay_size": 900.0, "hiddenl_sizes": [12.0]}
+    )
     config = make_config({"algo_spec": file, "agent.minibatch": 8})
     agent = config.agent
     assert agent.minibatch == 8
@@ -48,9 +52,19 @@ def test_typed_settings_override_an_algorithm_file(tmp_path):
         ("layout.mapping", {"format": 2}, "Upgrade"),
         ("algo_spec", ALGO_SPEC | {"batch_size_t": "many"}, "batch_size_t is 'many'"),
         ("algo_spec", ALGO_SPEC | {"in_dim": float("nan")}, "in_dim is nan"),
-        ("algo_spec", {"alg": "DQN"}, "has no batch_size_t"),
+        ("algo_spec", {"alg": "DQN"}, "has no batch_size_t, batch_size_i, .*hiddenl_sizes. Add"),
     ],
 )
 def test_a_file_that_cannot_be_run_says_why(tmp_path, key, content, message):
     with pytest.raises(RollcastError, match=message):
         make_config({key: saved(tmp_path / "file.json", content)})
+
+
+def test_keys_that_set_nothing_are_checked_only_if_they_are_there(tmp_path):
+    unused = "in_dim", "out_dim", "replay_depth"
+    spec = {key: value for key, value in ALGO_SPEC.items() if key not in unused}
+    file = saved(tmp_path / "algo.json", spec)
+    cartpole = describe(make_config({"algo_spec": file}).environment.recipe)
+    check_dimensions(file, cartpole)
+    with pytest.raises(RollcastError, match=r"Make out_dim 2\.$"):
+        check_dimensions(saved(tmp_path / "algo.json", spec | {"out_dim": 3}), cartpole)
