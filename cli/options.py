@@ -99,7 +99,7 @@ def _export(parser: ArgumentParser) -> None:
 
 
 def _profile(parser: ArgumentParser) -> None:
-    parser.add_argument("target", metavar="RUN", help="a run's folder, or a profile_summary.csv")
+    parser.add_argument("target", metavar="RUN", help="a run's folder, or XRT's summary.csv")
     parser.add_argument("--json", action="store_true", help="print it for a script")
 
 
@@ -173,7 +173,12 @@ def _fpga(parser: ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="where the project goes")
     add("--run", metavar="RUN", help="take the network from this run instead")
     add("--replay", action="store_true", help="add the sum-tree kernel")
-    add("--target", choices=["sw_emu", "hw_emu", "hw"], default="sw_emu", help="what make builds")
+    add(
+        "--target",
+        choices=["hw_emu", "hw", "sw_emu"],
+        default="hw_emu",
+        help="what make builds (hw_emu); sw_emu needs a Vitis before 2025.1",
+    )
     add("--profile", action="store_true", help="turn XRT's profiling on")
     add("--force", action="store_true", help="write over files that differ")
     add = actions.add_parser(

@@ -23,7 +23,7 @@ class Design:
     device: DeviceSpec
     algo: AlgoSpec
     manifest: Manifest
-    target: Literal["sw_emu", "hw_emu", "hw"] = "sw_emu"
+    target: Literal["sw_emu", "hw_emu", "hw"] = "hw_emu"
     replay: bool = False
     profile: bool = False
 

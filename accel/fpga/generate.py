@@ -34,7 +34,9 @@ def project_files(design: Design) -> dict[str, str]:
         "top.cpp": _render("top.cpp", ports=ports, body=body),
         f"top{SUFFIX}": manifest.model_dump_json(indent=2) + "\n",
         "dev.cfg": "".join(f"{line}\n" for line in _linker_config_lines(design)),
-        "xrt.ini": _render("xrt.ini", on=str(design.profile).lower()),
+        "xrt.ini": _render(
+            "xrt.ini", on=str(design.profile).lower(), detail="fine" if design.profile else "off"
+        ),
         "Makefile": _render(
             "Makefile",
             target=design.target,

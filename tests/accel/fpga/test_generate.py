@@ -1,5 +1,6 @@
 """Generated projects: their kernels, built by g++ and by PoCL, and their memory wiring."""
 
+import configparser
 import ctypes
 import subprocess
 from dataclasses import replace
@@ -95,3 +96,17 @@ def test_ports_are_wired_to_the_memory_that_the_board_has(board, template, kilob
     head = [f"platform={board.platform}", "debug=1", "", "[connectivity]", "nk=top:1:top_1"]
     assert project_files(design)["dev.cfg"].splitlines() == head + ports
     assert design.observation_kb == kilobytes
+
+
+@pytest.mark.parametrize(
+    ("options", "target", "on", "detail"),
+    [([], "hw_emu", "false", "off"), (["--target=sw_emu", "--profile"], "sw_emu", "true", "fine")],
+)
+def test_a_project_has_the_settings_of_todays_vitis_and_xrt(cli, options, target, on, detail):
+    (cli.folder / "device.in").write_text("platform a_board\nDDR 1")
+    (cli.folder / "algo.in").write_text("N 8\nM 32")  # a kernel needs neither T nor K
+    cli.run("rollcast", "fpga", "generate", "device.in", "algo.in", "pong", "--out=.", *options)
+    assert f"TARGET ?= {target}\n" in (cli.folder / "Makefile").read_text()
+    xrt = configparser.ConfigParser()
+    xrt.read(cli.folder / "xrt.ini")
+    assert dict(xrt["Debug"]) == {"opencl_trace": on, "device_trace": detail, "profile": on}
