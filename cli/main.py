@@ -8,11 +8,13 @@ from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.ownership import claim_process
 from rollcast.runtime.startup import without_gc_of_imports
 
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     arguments = read_options(command, program, words)
+    claim_process()
     # Set before NumPy loads, so that OpenBLAS does not start threads that are never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

@@ -1,5 +1,7 @@
 """Training from a script or a notebook."""
 
+import importlib
+import os
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,6 +20,8 @@ from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.imports import register_object
+from rollcast.runtime.machine import allow_many_files
+from rollcast.runtime.ownership import library_call
 from rollcast.runtime.run_files import SUMMARY
 
 
@@ -36,6 +40,7 @@ class Run:
         return str(self.path)
 
 
+@library_call()
 def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     """Train one run, and return it. Overrides are `key=value` texts, mappings or keywords.
 
@@ -54,6 +59,9 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
         raise RollcastError(
             "train() makes one run. Call it for each seed, or use `rollcast train`."
         )
+    allow_many_files()  # an earlier call may have opened the first socket, and undone this since
+    if config.executor.type == "slurm":
+        _import_submitit()
     folder = RunFolder.create(config)
     run_dir = str(folder.path)
     try:
@@ -68,6 +76,17 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     if status:
         raise RollcastError(f"The run failed. See {folder.path / 'train.log'}.")
     return Run(folder.path.absolute())
+
+
+def _import_submitit() -> None:
+    """Import submitit without its logging set-up, which closes every handler of the caller's."""
+    variable = "SUBMITIT_LOG_LEVEL"
+    if variable not in os.environ:
+        os.environ[variable] = "NOCONFIG"
+        try:
+            importlib.import_module("submitit")
+        finally:
+            del os.environ[variable]  # the job keeps submitit's log
 
 
 def _plain(value: Any) -> Any:

@@ -4,12 +4,14 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.ownership import undo_on_return
 
 _registered_objects: dict[str, Any] = {}
 
@@ -27,13 +29,13 @@ def registered_object(name: str) -> Any:
     return _registered_objects.get(name)
 
 
-@cache
 def load_module(name: str) -> ModuleType:
     """Import an installed module, one in the working folder, or a `.py` file."""
     if name.endswith(".py"):
-        return _load_file(Path(name).expanduser().absolute())
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+        path = Path(name).expanduser().absolute()
+        _import_also_from(str(path.parent))
+        return _load_file(path)
+    _import_also_from(str(Path.cwd()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -42,12 +44,22 @@ def load_module(name: str) -> ModuleType:
         ) from None
 
 
+def _import_also_from(folder: str) -> None:
+    def remove() -> None:
+        with suppress(ValueError):  # the user's code may have removed it
+            sys.path.remove(folder)
+
+    if folder not in sys.path:
+        sys.path.append(folder)
+        undo_on_return(remove)
+
+
+@cache
 def _load_file(path: Path) -> ModuleType:
     # The prefix keeps a file such as `random.py` from replacing the module of that name.
     spec = importlib.util.spec_from_file_location(f"_rollcast_file_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
-    sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from rollcast.runtime.ownership import may_change_process, owns_process, undo_on_return
+
 
 def usable_cores() -> list[int]:
     """Return the cores that this process may run on, which a scheduler may have narrowed."""
@@ -36,10 +38,12 @@ def available_memory() -> int:
 
 
 def allow_many_files() -> None:
-    """Raise this process's soft limit on open files to its hard limit."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    """Raise this process's soft limit on open files to its hard limit, if Rollcast may."""
+    if may_change_process():
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+            undo_on_return(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
 
 
 @contextmanager
@@ -57,8 +61,11 @@ def batch_scheduled_threads() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Make glibc reuse large freed blocks, or every update would page-fault its arrays in again."""
-    if platform.libc_ver()[0] == "glibc":
+    """Make glibc reuse large freed blocks, or every update would page-fault its arrays in again.
+
+    glibc cannot undo this, so it is done only in Rollcast's own processes.
+    """
+    if owns_process() and platform.libc_ver()[0] == "glibc":
         trim_threshold = -1
         mmap_threshold = -3
         libc = ctypes.CDLL(None)

@@ -18,6 +18,7 @@ from torch import nn
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, load_backend
 from rollcast.accel.network import Conv, Dense, Encoder, Head, Network, initial_parameters
+from rollcast.runtime.ownership import claim_process
 
 NATURE = Encoder(
     (4, 84, 84), (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1)), (Dense(512, "relu"),), 1 / 255
@@ -110,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", default="backends.png")
     out = parser.parse_args().plot
+    claim_process()
     torch.set_num_threads(1)
     figure = Figure(figsize=(12, 6.4), dpi=90, layout="constrained")
     table_row("Milliseconds", "On", *(f"Batch {batch}" for batch in BATCHES))

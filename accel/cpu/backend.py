@@ -17,15 +17,17 @@ from rollcast.accel.cpu.model import CpuModel
 from rollcast.accel.cpu.optimizers import Adam, RmsProp
 from rollcast.accel.network import Network
 from rollcast.runtime.machine import keep_freed_memory
+from rollcast.runtime.ownership import undo_on_return
 
 
 class CpuBackend:
     def __init__(self, threads: int) -> None:
-        threadpool_limits(1, "blas")
+        undo_on_return(threadpool_limits(1, "blas").restore_original_limits)
         keep_freed_memory()
         self.times: dict[str, float] = {}
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads)
+        undo_on_return(self._pool.shutdown)
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         model = CpuModel(network, parameters)

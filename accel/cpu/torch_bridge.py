@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from rollcast.accel.network import Tensor
+from rollcast.runtime.ownership import may_change_process, undo_on_return
 
 
 def views(tensors: Sequence[Tensor], parameters: np.ndarray) -> list[torch.Tensor]:
@@ -19,7 +20,10 @@ def views(tensors: Sequence[Tensor], parameters: np.ndarray) -> list[torch.Tenso
 def as_tensor(array: np.ndarray) -> torch.Tensor:
     # The backend splits a batch among its own threads, so torch must not start more. The setting
     # is per thread, so it is made here, where every use of torch begins.
-    torch.set_num_threads(1)
+    if may_change_process():
+        if (threads := torch.get_num_threads()) > 1:
+            undo_on_return(torch.set_num_threads, threads)
+        torch.set_num_threads(1)
     return torch.from_numpy(np.require(array, None, ["W"]))
 
 

@@ -1,5 +1,7 @@
 """The CUDA backend, which runs dense networks on the portable kernels and the others in torch."""
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ from rollcast.accel.network import Network
 from rollcast.accel.portable.backend import PortableBackend
 from rollcast.accel.portable.model import unsupported_feature
 from rollcast.accel.torch_network import TorchNetwork
+from rollcast.runtime.ownership import undo_on_return
 
 
 class TorchModels:
@@ -43,8 +46,11 @@ class CudaBackend(PortableBackend):
         super().__init__(runtime, learns)
         self._torch = TorchModels(runtime, None if learns else capture_graph)
         # The same seed must give the same weights, and outputs must match the other backends'.
-        torch.backends.cudnn.deterministic = True
-        torch.backends.cudnn.allow_tf32 = False
+        cudnn = torch.backends.cudnn
+        for flag, value in {"deterministic": True, "allow_tf32": False}.items():
+            with suppress(RuntimeError):  # `allow_tf32` is unreadable after `fp32_precision` is set
+                undo_on_return(setattr, cudnn, flag, getattr(cudnn, flag))
+            setattr(cudnn, flag, value)
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         if unsupported_feature(network, learns=True):

@@ -17,6 +17,7 @@ from rollcast.learner.checkpoints import Checkpoint
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.ownership import library_call
 from rollcast.runtime.seeding import stream
 
 
@@ -94,6 +95,7 @@ def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy
         ) from None
 
 
+@library_call()
 def load_policy(
     run: str | PathLike[str], *overrides: str, checkpoint: str | int | None = None
 ) -> TrainedPolicy:

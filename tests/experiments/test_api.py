@@ -1,6 +1,12 @@
 """Training from a script."""
 
+import json
 import sys
+from pathlib import Path
+
+from env_servers import thread_server
+
+from rollcast.envserver.recipe import Recipe
 
 SCRIPT = """
 import gymnasium as gym, numpy as np
@@ -25,3 +31,12 @@ assert train("training.steps=256", "layout.ranks=2").summary["ranks"] == 2
 
 def test_a_script_trains_an_environment_of_its_own(shell):
     assert "chose [1 2 3]" in shell.run(sys.executable, "-c", SCRIPT)
+
+
+def test_library_calls_leave_the_process_as_it_was_and_train_as_the_command_does(shell, cli):
+    settings = "training.steps=512", "agent.hidden=[256,256]", "executor=debug"
+    with thread_server(Recipe("CartPole-v1"), 2) as address:
+        caller = Path(__file__).with_name("library_caller.py")
+        output = shell.run(sys.executable, caller, address, *settings)
+    summary = json.loads(output.splitlines()[-1])
+    assert summary["weights_sha256"] == cli.train(*settings).summary["weights_sha256"]

@@ -1,0 +1,54 @@
+"""Decides whether Rollcast may change settings that affect a whole process.
+
+Rollcast owns the processes of its commands and their children, and changes those for good. A
+library call only borrows its caller's process, so each change that it makes is undone.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_is_owned = False
+_library_calls = 0
+"""How many are in progress. They may be nested, or on several threads."""
+_undo = ExitStack()
+_lock = threading.RLock()
+
+
+def claim_process() -> None:
+    """Declare that this process is Rollcast's own, and not a program that calls it."""
+    global _is_owned
+    _is_owned = True
+
+
+def owns_process() -> bool:
+    """Return whether changes that cannot be undone are allowed."""
+    return _is_owned
+
+
+def may_change_process() -> bool:
+    """Return whether changes are allowed, provided that each is given to `undo_on_return`."""
+    return _is_owned or _library_calls > 0
+
+
+@contextmanager
+def library_call() -> Iterator[None]:
+    """Allow changes in this block. They are undone when no such block is left running."""
+    global _library_calls
+    with _lock:
+        _library_calls += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _library_calls -= 1
+            if not _library_calls:
+                _undo.close()
+
+
+def undo_on_return(undo: Callable[..., Any], *arguments: Any) -> None:
+    """Call `undo(*arguments)` when the library call returns. Outside one, do nothing."""
+    with _lock:
+        if _library_calls and not _is_owned:
+            _undo.callback(undo, *arguments)
