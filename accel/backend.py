@@ -18,6 +18,10 @@ class DeviceError(RollcastError):
     """A device is absent, or cannot run what it was given. There is no fallback to the CPU."""
 
 
+class NoDeviceError(DeviceError):
+    """The machine has no device of the kind wanted, rather than one that cannot be used."""
+
+
 class Device(NamedTuple):
     """A CUDA or OpenCL device on this machine."""
 
@@ -32,6 +36,13 @@ class Device(NamedTuple):
     """PyOpenCL's object for the device."""
     driver: Any = None
     """The OpenCL platform that offers the device."""
+    problem: str = ""
+    """Why Rollcast cannot use the device, and the fix. It is empty if Rollcast can."""
+
+    @property
+    def refusal(self) -> str:
+        """The problem, as a message that names the device."""
+        return f"{self.name} ({self.model}) cannot be used. {self.problem}"
 
 
 class Model(Protocol):

@@ -1,13 +1,19 @@
 """Finds and chooses devices, and loads their backends. A device's library is imported on use."""
 
 import importlib.util
+import logging
+import os
 import re
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator
 
-from rollcast.accel.backend import Backend, Device, DeviceError
+from rollcast.accel.backend import Backend, Device, DeviceError, NoDeviceError
+from rollcast.runtime.ownership import undo_on_return
+
+log = logging.getLogger(__name__)
+_warned: set[str] = set()
 
 
 def _parse_device_name(text: str) -> str:
@@ -21,7 +27,10 @@ DeviceName = Annotated[str, AfterValidator(_parse_device_name)]
 
 
 def find_devices(family: str) -> list[Device]:
-    """List the `cuda` or `opencl` devices. If there are none, raise with the reason."""
+    """List the `cuda` or `opencl` devices. Raise with the reason if there are none.
+
+    The list includes those that have a `problem`, so that numbers match the driver's.
+    """
     return _cuda_devices() if family == "cuda" else _opencl_devices()
 
 
@@ -37,7 +46,10 @@ def choose_device(wanted: str, heavy: bool, local_rank: int = 0, binary: bool = 
             return "cpu"
         try:
             return choose_device("cuda", heavy, local_rank)
-        except DeviceError:
+        except NoDeviceError:
+            return "cpu"
+        except DeviceError as error:
+            _warn_once(f"Using the CPU. {error}", local_rank)
             return "cpu"
     family, _, number = ("opencl" if wanted == "auto" else wanted).partition(":")
     if binary and family != "opencl":
@@ -49,7 +61,8 @@ def choose_device(wanted: str, heavy: bool, local_rank: int = 0, binary: bool = 
         if int(number) >= len(devices):
             choices = ", ".join(f"{device.name} ({device.model})" for device in devices)
             raise DeviceError(f"There is no device {wanted}. Choose from {choices}.")
-        return devices[int(number)].name
+        devices = [devices[int(number)]]
+    devices = _usable(devices, local_rank)
     # An FPGA runs only prebuilt binaries. For kernels built from source, a GPU is best.
     for kind in ("accelerator", "gpu", "cpu") if binary else ("gpu", "cpu"):
         if candidates := [device for device in devices if device.kind == kind]:
@@ -59,12 +72,32 @@ def choose_device(wanted: str, heavy: bool, local_rank: int = 0, binary: bool = 
     return devices[0].name
 
 
+def _usable(devices: list[Device], local_rank: int) -> list[Device]:
+    """Return the devices that can be used, and warn of the others. Raise if there are none."""
+    refusals = "\n".join(device.refusal for device in devices if device.problem)
+    usable = [device for device in devices if not device.problem]
+    if not usable:
+        raise DeviceError(refusals)
+    if refusals:
+        _warn_once(refusals, local_rank)
+    return usable
+
+
+def _warn_once(text: str, local_rank: int) -> None:
+    """Warn once on each machine, though each of its ranks chooses several devices."""
+    if local_rank == 0 and text not in _warned:
+        _warned.add(text)
+        log.warning(text)
+
+
 def load_backend(
     device: str = "cpu", *, threads: int = 1, learns: bool = True, bitstream: str | None = None
 ) -> Backend:
     """Return the backend for a name from `choose_device`. Kernels compile on their first use."""
     family, _, number = device.partition(":")
     if family == "cpu":
+        if "KMP_DUPLICATE_LIB_OK" not in os.environ:  # importing threadpoolctl sets it
+            undo_on_return(os.environ.pop, "KMP_DUPLICATE_LIB_OK", None)
         from rollcast.accel.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
@@ -83,18 +116,9 @@ def load_backend(
 
 
 def _cuda_devices() -> list[Device]:
-    import torch
+    from rollcast.accel.cuda.discovery import list_gpus
 
-    if not torch.cuda.is_available():
-        why = "no GPU is visible to it" if torch.version.cuda else "it was built without CUDA"
-        raise DeviceError(
-            f"There is no CUDA device: torch is {torch.__version__}, and {why}. Check the driver "
-            "and CUDA_VISIBLE_DEVICES, or use cpu."
-        )
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [
-        Device(f"cuda:{n}", "gpu", card.name, card.total_memory) for n, card in enumerate(cards)
-    ]
+    return list_gpus()
 
 
 def _opencl_devices() -> list[Device]:
@@ -108,7 +132,7 @@ def _opencl_devices() -> list[Device]:
     except cl.Error:  # PyOpenCL raises when there is no platform
         found = []
     if not found:
-        raise DeviceError(
+        raise NoDeviceError(
             "There is no OpenCL device. Install its vendor's driver, or for one on the CPU, "
             "`pip install 'pyopencl[pocl]'`."
         )

@@ -19,6 +19,8 @@ def run(_arguments: Namespace) -> int:
                 print(
                     f"{device.name:<10}{device.model} ({device.kind}), {device.memory / 1e9:.1f} GB"
                 )
+                if device.problem:
+                    print(f"{'':<10}It cannot be used. {device.problem}")
         except DeviceError as absence:
             print(f"{family:<10}{absence}")
     return 0

@@ -25,7 +25,9 @@ def capture_graph(run: Callable[[], Tensors]) -> tuple[Callable[[], None], Tenso
         for _ in range(_WARM_UP_RUNS):
             run()
     torch.cuda.current_stream().wait_stream(side_stream)
-    with torch.cuda.graph(graph):
+    # In the default mode, `global`, a learner on another thread of this process would break the
+    # capture by allocating or by waiting for its own stream.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         outputs = run()
     return graph.replay, outputs
 

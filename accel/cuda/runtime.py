@@ -10,10 +10,23 @@ from cuda.bindings import driver, nvrtc
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.cuda.memory import TorchMemory
 from rollcast.accel.portable.runtime import SOURCE, Runtime
+from rollcast.runtime.ownership import undo_on_return
+
+
+def architecture_for(capability: int) -> str:
+    """Return what to compile for. A GPU that NVRTC does not know gets PTX for an earlier one."""
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    earlier = [number for number in known if number < capability]
+    return f"sm_{capability}" if capability in known or not earlier else f"compute_{max(earlier)}"
 
 
 def compile_kernels(architecture: str) -> bytes:
-    """Return the cubin for an architecture such as sm_90. This needs no GPU."""
+    """Return the cubin for a name such as sm_90, or the PTX for compute_90. This needs no GPU."""
+    get_size, get_code = (
+        (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if architecture.startswith("sm_")
+        else (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    )
     (program,) = _checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), b"kernels.cu", 0, [], []))
     try:
         option = f"--gpu-architecture={architecture}".encode()
@@ -21,9 +34,9 @@ def compile_kernels(architecture: str) -> bytes:
             log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise DeviceError(f"The kernels do not compile for {architecture}:\n{log.decode()}")
-        cubin = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin)
+        code = bytearray(*_checked(get_size(program)))
+        _checked(get_code(program, code))
+        return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -43,6 +56,7 @@ class CudaRuntime(TorchMemory, Runtime):
     def __init__(self, number: int) -> None:
         super().__init__(f"cuda:{number}")
         self._kernels: dict[str, Any] = {}
+        undo_on_return(torch.cuda.set_device, torch.cuda.current_device())
         torch.cuda.set_device(self.device)
         torch.zeros(1, device=self.device)  # makes torch's context the current one
 
@@ -64,8 +78,8 @@ class CudaRuntime(TorchMemory, Runtime):
     @cached_property
     def _module(self) -> Any:
         major, minor = torch.cuda.get_device_capability(self.device)
-        cubin = np.frombuffer(compile_kernels(f"sm_{major}{minor}"), np.uint8)
-        return _checked(driver.cuModuleLoadData(cubin.ctypes.data))[0]
+        code = np.frombuffer(compile_kernels(architecture_for(10 * major + minor)), np.uint8)
+        return _checked(driver.cuModuleLoadData(code.ctypes.data))[0]
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

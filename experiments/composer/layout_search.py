@@ -75,10 +75,12 @@ class LayoutSearch:
 
         self._devices = ["cpu"]
         self.absent: list[str] = []
-        """Why each kind of device that is missing was not found."""
+        """Why each device, or kind of device, is left out."""
         for family in ("cuda", "opencl"):
             try:
-                self._devices += [device.name for device in find_devices(family)]
+                found = find_devices(family)
+                self._devices += [device.name for device in found if not device.problem]
+                self.absent += [device.refusal for device in found if device.problem]
             except DeviceError as error:
                 self.absent.append(str(error))
         self._backend = cache(load_backend)

@@ -1,11 +1,13 @@
 """The parts of the CUDA runtime that need no GPU."""
 
 import ctypes
+from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
 
-from rollcast.accel.cuda.runtime import compile_kernels, pack_arguments
+from rollcast.accel.cuda.graphs import capture_graph
+from rollcast.accel.cuda.runtime import architecture_for, compile_kernels, pack_arguments
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -23,3 +25,17 @@ def test_cuda_is_given_a_pointer_to_each_argument():
     read = [kind.from_address(at).value for kind, at in zip(kinds, pointers.tolist(), strict=True)]
     assert read == [-3, 0.5, tensor.data_ptr()]
     assert len(slots) == 3
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
+    assert architecture_for(90) == "sm_90"
+    ptx = compile_kernels(architecture_for(990))
+    assert b".entry tree_find" in ptx
+    assert ptx.endswith(b"\0")  # the driver reads PTX as a C string
+
+
+def test_a_capture_lets_other_threads_use_the_gpu(monkeypatch):
+    cuda = MagicMock(graph=create_autospec(torch.cuda.graph))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    capture_graph(list)
+    assert cuda.graph.call_args.kwargs == {"capture_error_mode": "thread_local"}
