@@ -84,6 +84,13 @@ def unchanged():
     assert not changed, {name: f"{before[name]!s:.300} to {after[name]!s:.300}" for name in changed}
 
 
+def use_a_slurm_that_refuses_jobs():
+    for name in ("sbatch", "srun"):
+        Path(name).write_text("#!/bin/sh\nexit 1\n")
+        Path(name).chmod(0o755)
+    os.environ["PATH"] = str(Path.cwd())
+
+
 def main(address, *overrides):
     ctypes.CDLL = SpiedLibrary
     threadpool_limits(2, "blas")
@@ -109,7 +116,7 @@ def main(address, *overrides):
             policy = load_policy(run)
         with unchanged():
             policy.predict(policy.observation_space.sample())
-    os.environ["PATH"] = ""  # without Slurm's commands, no job can be submitted
+    use_a_slurm_that_refuses_jobs()
     with unchanged(), suppress(RollcastError):
         train(SHORT, executor="slurm")
     print(json.dumps(runs[0].summary))
