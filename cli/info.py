@@ -7,6 +7,7 @@ from pathlib import Path
 from rollcast.experiments.reports.comparison import caveats, compare, find_studies
 from rollcast.experiments.reports.plots import plot_curves
 from rollcast.experiments.reports.tables import FORMATS
+from rollcast.proto.text import printable
 
 
 def run(arguments: Namespace) -> int:
@@ -20,5 +21,5 @@ def run(arguments: Namespace) -> int:
     if arguments.plot or arguments.format == "table":
         chart = Path(arguments.plot or Path(folders[0], "curves.png")).expanduser()
         if plot_curves(studies, chart):
-            print(f"The curves are in {chart}", file=sys.stderr)
+            print(printable(f"The curves are in {chart}"), file=sys.stderr)
     return 0

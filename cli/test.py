@@ -10,6 +10,7 @@ from rollcast.experiments.evaluation.evaluator import RESULTS, evaluate, record_
 from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.summaries import summarize_test
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.proto.text import printable, printable_lines
 from rollcast.runtime.errors import RollcastError, explain
 
 
@@ -27,7 +28,7 @@ def run(arguments: Namespace) -> int:
     settings = expand_files(parse(overrides) | {key: x for key, x in flags.items() if x})
     if arguments.video:
         played = record_video(runs[0], settings, arguments.checkpoint, arguments.video)
-        print(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}")
+        print(printable(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}"))
     failed = False
     for folder in runs:
         try:
@@ -37,11 +38,12 @@ def run(arguments: Namespace) -> int:
         except Exception as error:
             if len(runs) == 1:
                 raise
-            print(f"error: {folder.path}: {explain(error)}", file=sys.stderr)
+            print(printable_lines(f"error: {folder.path}: {explain(error)}"), file=sys.stderr)
             failed = True
             continue
         if arguments.episodes and "tasks" in results:
             print("Each task is played instead of --episodes. See testing.max_tasks.")
         print(summarize_test(results, each_task=len(runs) == 1))
-        print(f"The results {'were already' if kept else 'are'} in {folder.path / RESULTS}")
+        path = printable(str(folder.path / RESULTS))
+        print(f"The results {'were already' if kept else 'are'} in {path}")
     return int(failed)

@@ -1,7 +1,8 @@
 """Reads `progress.csv`, a run's table of metrics, while the run writes it or afterwards.
 
 A run appends rows to the file. It also rewrites the file when a new metric adds a column, and
-cuts rows off the end when it resumes from a checkpoint.
+cuts rows off the end when it resumes from a checkpoint. The header takes several lines if a
+metric's name has a line break in it.
 """
 
 import csv
@@ -74,11 +75,12 @@ class ProgressReader:
         for line in file:
             if not (line.endswith(b"\n") or include_unfinished):
                 return
+            encoding = "utf-8" if self._first_line else "utf-8-sig"
             self._first_line = self._first_line or line
             self._last_line = line
             self._bytes_read += len(line)
             for part in line.splitlines(keepends=True):  # some spreadsheets end lines with CR
-                yield part.decode("utf-8-sig", "replace")
+                yield part.decode(encoding, "replace")
 
 
 def read_columns(path: Path) -> list[str]:

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import RunCounters
+from rollcast.proto.text import printable_lines
 from rollcast.runtime.files import append_whole
 
 _LINE_EVERY_S = 5.0
@@ -81,12 +82,12 @@ class Display:
     def say(self, text: str) -> None:
         """Print `text`, and write it to the log file."""
         self.record(text)
-        self._console.print(text)
+        self._console.print(printable_lines(text))
 
     def record(self, text: str) -> None:
         """Write `text` to the log file only."""
         with suppress(OSError):  # `RunLogger` reports a full disk
-            append_whole(self._log, f"{datetime.now():%F %T} {text}\n")
+            append_whole(self._log, f"{datetime.now():%F %T} {printable_lines(text)}\n")
 
     def show(self, counters: RunCounters) -> None:
         """Update the bar, and every few seconds log the progress line."""

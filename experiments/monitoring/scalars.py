@@ -16,8 +16,11 @@ from rollcast.runtime.progress import ProgressReader, read_columns
 def drop_rows_after(table: Path, steps: int) -> None:
     """Drop a CSV file's rows whose first cell is past `steps`, and a half-written last row."""
     with table.open("rb+") as file:
-        end = len(file.readline())
-        for number, line in enumerate(file, start=2):
+        header = file.readline()
+        while header.count(b'"') % 2 and (rest := file.readline()):  # a line break in a name
+            header += rest
+        end = len(header)
+        for number, line in enumerate(file, start=header.count(b"\n") + 1):
             if not line.endswith(b"\n"):
                 break
             first_cell = line.split(b",")[0].strip(b'"\r\n')

@@ -13,6 +13,7 @@ from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
+from rollcast.proto.text import printable
 
 
 def watch_command(run: Path) -> str:
@@ -71,7 +72,7 @@ def startup_summary(
             f"The learning rate falls to 0 at {agent.schedule_steps:,} steps. To learn beyond "
             "that, raise agent.schedule_steps."
         )
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
@@ -106,7 +107,7 @@ def summarize_test(results: dict[str, Any], each_task: bool = False) -> str:
             f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
             f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
         )
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _task_line(task: dict[str, Any], ratio_keys: Iterable[str]) -> str:

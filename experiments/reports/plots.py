@@ -8,6 +8,7 @@ import numpy as np
 
 from rollcast.experiments.reports.comparison import AXES, Study, ci95
 from rollcast.learner.counters import RECENT_EPISODES
+from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
 
 _MAX_POINTS = 2000
@@ -29,7 +30,7 @@ def plot_returns(episodes: Path, title: str, out: Path) -> None:
     steps, returns, _, actors = table.T
     figure = _figure(10, 4)
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.13, top=0.84, wspace=0.06)
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     overall, by_actor = figure.subplots(1, 2, sharex=True, sharey=True)
     shown = slice(None, None, max(1, len(steps) // _MAX_POINTS))
     overall.plot(steps[shown], returns[shown], ".", markersize=2, alpha=0.3, label="episodes")
@@ -69,8 +70,9 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
             drawn = True
             mean = y.mean(axis=0)
             error = np.array([ci95(returns.tolist()) or 0 for returns in y.T])
-            label = study.label.replace("$", r"\$") if axis == "steps" else None
-            axes.plot(x, mean, color=f"C{number}", label=label)
+            label = printable(study.label).replace("$", r"\$") if axis == "steps" else None
+            marker = "o" if start == end else None  # a line through one point cannot be seen
+            axes.plot(x, mean, color=f"C{number}", label=label, marker=marker)
             axes.fill_between(x, mean - error, mean + error, color=f"C{number}", alpha=0.15, lw=0)
         _format_axes(axes, axis)
     if drawn:
@@ -83,7 +85,7 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
 def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> None:
     """Plot each role's stages as bars, with the waiting in grey."""
     figure = _figure(8, 1 + 0.32 * sum(map(len, shares.values())), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(printable(title), parse_math=False)
     heights = [len(stages) + 0.5 for stages in shares.values()]
     panels = figure.subplots(len(shares), sharex=True, height_ratios=heights)
     for axes, (role, stages) in zip(panels, shares.items(), strict=True):

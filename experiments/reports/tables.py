@@ -1,6 +1,7 @@
 """Formats rows as aligned text, CSV, JSON or LaTeX.
 
-Text from a user is escaped, so that it cannot become a spreadsheet's formula or a LaTeX command.
+Text from a user is escaped, so that it cannot become a spreadsheet's formula, a LaTeX command or
+a terminal's control sequence.
 """
 
 import csv
@@ -8,6 +9,8 @@ import io
 import json
 from collections.abc import Sequence
 from typing import Any
+
+from rollcast.proto.text import printable
 
 Rows = Sequence[dict[str, Any]]
 
@@ -56,9 +59,9 @@ def as_latex(rows: Rows) -> str:
 def as_csv(rows: Rows) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_escape_formula, rows[0]))
+    writer.writerow(map(_csv_cell, rows[0]))
     for row in rows:
-        writer.writerow(map(_escape_formula, row.values()))
+        writer.writerow(map(_csv_cell, row.values()))
     return text.getvalue().rstrip("\n")
 
 
@@ -69,9 +72,11 @@ def as_json(rows: Rows) -> str:
 FORMATS = {"table": as_text, "csv": as_csv, "json": as_json, "latex": as_latex}
 
 
-def _escape_formula(value: Any) -> Any:
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+def _csv_cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return printable(f"'{value}" if is_formula else value)
 
 
 def _shown_columns(rows: Rows) -> list[str]:
@@ -87,7 +92,7 @@ def _formatted_cells(rows: Rows) -> list[list[str]]:
     """Return the header, and then each row."""
     keys = _shown_columns(rows)
     body = [[_format(row[key], row.get(key + _INTERVAL_SUFFIX)) for key in keys] for row in rows]
-    return [keys, *body]
+    return [list(map(printable, keys)), *body]
 
 
 def _format(value: Any, interval: float | None) -> str:
@@ -96,7 +101,7 @@ def _format(value: Any, interval: float | None) -> str:
         return " ± ".join(f"{number:,.{_decimals(value)}f}" for number in numbers)
     if isinstance(value, int):
         return f"{value:,}"
-    return " ".join(str(value or "").split())
+    return printable(" ".join(str(value or "").split()))
 
 
 def _decimals(value: float) -> int:
