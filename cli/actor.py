@@ -34,7 +34,10 @@ def _learner_address(target: Address | RunFolder) -> Address:
     """Return where to join the run. `NoReplyError` means that a later try may succeed."""
     if isinstance(target, Address):
         return target
-    learner = read_status(target.path).learner
+    status = read_status(target.path)
+    learner = status.learner
+    if learner is None and status.state == "running":
+        raise NoReplyError(f"The run in {target.path} is still setting up.")
     if learner is None:
         raise NoReplyError(f"The run in {target.path} is not running.")
     if address := reachable_address(learner):

@@ -4,14 +4,18 @@ import getpass
 import socket
 from argparse import Namespace
 from contextlib import closing, suppress
+from pathlib import Path
 
 from rollcast.cli.console import find_target, log_to_console
+from rollcast.experiments.monitoring.bottleneck import diagnose
+from rollcast.experiments.monitoring.profile import PROFILE
 from rollcast.proto.addresses import Address
 from rollcast.proto.previews import MAX_PREVIEWS
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import read_json
 from rollcast.runtime.signals import deferred_stop
 from rollcast.viewer.dashboard import Dashboard
-from rollcast.viewer.run_reader import RunReader
+from rollcast.viewer.run_reader import Bottleneck, RunReader
 from rollcast.viewer.web import WebServer
 
 
@@ -20,13 +24,23 @@ def run(arguments: Namespace) -> int:
         raise RollcastError(f"Give --envs up to {MAX_PREVIEWS}, and --fps from 1 to 60.")
     log_to_console()
     target = find_target(arguments.target)
-    watched = target if isinstance(target, Address) else RunReader(target.path)
+    watched = target if isinstance(target, Address) else _run_reader(target.path)
     with closing(Dashboard(watched, arguments.envs, arguments.fps)) as dashboard:
         if arguments.record:
             _record(dashboard, arguments.record, arguments.seconds)
         else:
             _serve(dashboard, arguments.port)
     return 0
+
+
+def _run_reader(folder: Path) -> RunReader:
+    def find_bottleneck() -> Bottleneck | None:
+        profile = read_json(folder / PROFILE)
+        with suppress(LookupError):  # a damaged profile need not hide the rest of the run
+            return diagnose(profile)._asdict() if profile else None
+        return None
+
+    return RunReader(folder, find_bottleneck)
 
 
 def _record(dashboard: Dashboard, file: str, max_seconds: float | None) -> None:

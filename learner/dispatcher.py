@@ -60,6 +60,8 @@ class Dispatcher:
         """The actor that gets each group's next credit."""
         self._weights: dict[int, NamedArrays] = {}
         self._last_outage_cause = ""
+        self._restarting: set[int] = set()
+        """The groups that have delivered no rollout since their last fault."""
         self.version = -1
         """The latest policy version."""
         self.collected_by: dict[int, int] = {}
@@ -103,6 +105,7 @@ class Dispatcher:
         if message.kind == "rollout":
             result = RolloutResult.from_message(message)
             self.ledger.deliver(result)
+            self._restarting.discard(result.group)
             self.collected_by[result.group] = actor.number
             actor.collecting.discard(result.group)
         elif message.kind == "fault" and actor.is_guest and self._rank_can_reach(message, now):
@@ -146,7 +149,7 @@ class Dispatcher:
     def _record_fault(self, fault: Message, now: float) -> None:
         group = fault.field("group", int)
         cause = fault.field("cause", str)
-        self.ledger.fault(group)
+        self._restart(group)
         link = fault.field("link", str)
         server = self._outages.servers[group] if link else ""
         text = f"Group {group} failed: {cause}"
@@ -226,12 +229,16 @@ class Dispatcher:
         inline = not self._outages.servers
         for group in self.ledger.groups:
             if group in actor.collecting or (inline and self._assigned[group] is actor):
-                self.ledger.fault(group)
+                self._restart(group)
         self.events.append(Event(cause, "fault"))
         if actor.is_guest:
             self._remove(actor)
         else:
             actor.peer = None  # it gets no credit, and its groups wait for its replacement
+
+    def _restart(self, group: int) -> None:
+        self.ledger.fault(group)
+        self._restarting.add(group)
 
     def _remove(self, actor: ActorState) -> None:
         self._set_actors([other for other in self._actors if other is not actor])
@@ -257,6 +264,16 @@ class Dispatcher:
             {"name": actor.name, "state": actor.state, "groups": assigned.count(actor)}
             for actor in self._actors
         ]
+
+    @property
+    def awaited_groups(self) -> list[int]:
+        """The groups whose rollouts are being collected."""
+        return sorted(group for actor in self._actors for group in actor.collecting)
+
+    @property
+    def is_recovering(self) -> bool:
+        """Whether a group or an actor has yet to come back from a fault."""
+        return bool(self._restarting) or not all(actor.peer for actor in self._actors)
 
     @property
     def has_guests(self) -> bool:

@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+LoggedKind = Literal[
+    "start", "news", "warning", "fault", "cause", "stall", "recovery", "end", "error"
+]
+"""The kinds of entry in a run's `events.jsonl`. A `cause` adds to the fault before it."""
+
 
 class Event(NamedTuple):
     """Something to tell the user. A `fault` may cost a restart, and a `fatal` one ends the run."""

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from rollcast.agents.synced_optimizer import DivergedError, mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import Episode, RunCounters
-from rollcast.learner.events import Event, FaultDeduplicator
+from rollcast.learner.events import Event, FaultDeduplicator, LoggedKind
 from rollcast.learner.feed import Feed
 from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
@@ -27,6 +27,8 @@ _POLL_S = 0.05
 _STATUS_EVERY_S = 1.0
 _VOTE_EVERY_S = 0.25
 """A rank that is not ready still votes this often, so that a stop is never held up."""
+
+Activity = Literal["waiting", "learning", "saving", "validating", "finishing"]
 
 
 class Round(NamedTuple):
@@ -50,8 +52,14 @@ class Reporter(Protocol):
     def log_message(self, text: str, aloud: bool = True) -> None:
         """Write a line to the log and, if `aloud`, to the terminal."""
 
+    def record_event(self, kind: LoggedKind, text: str) -> None:
+        """Add to the run's list of events, which the viewer shows."""
+
     def report_status(self, ranks: list[dict[str, Any]]) -> None:
         """Record the present state of every rank and its actors."""
+
+    def report_activity(self, activity: Activity) -> None:
+        """Record what this rank does from now on."""
 
 
 class Outcome(NamedTuple):
@@ -103,6 +111,8 @@ class Loop:
         self._started = now - self.counters.seconds
         self._learning_s = 0.0
         self._faults: list[str] = []
+        self._failed_at: float | None = None
+        """When the first fault came from which the run has yet to recover."""
         first_round = self.counters.rounds
         reason = self.counters.reached(self.limits)
         outcome = Outcome(reason) if reason else None
@@ -114,11 +124,13 @@ class Loop:
         if problem := self._save():
             outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
         elif self.validate and not outcome.error and self.counters.rounds > first_round:
+            self.reporter.report_activity("validating")
             self.validate(self.counters)
         return outcome._replace(rounds=self.counters.rounds - first_round)
 
     def _iterate(self) -> Outcome | None:
         """Vote, and learn if every rank has a round. Return the outcome if the run is over."""
+        self.reporter.report_activity("waiting")
         with self.stopwatch("waiting"):
             vote = self._vote()
         if vote.signal:
@@ -132,9 +144,11 @@ class Loop:
         if vote.save:
             asked = self.stop.save
             self.stop.save = False
-            problem = self._save()
-            news = problem or f"Saved a checkpoint at {self.counters.steps:,} steps."
-            self.reporter.log_message(news, aloud=asked or bool(problem))
+            if problem := self._save():
+                self._announce("warning", problem)
+            else:
+                news = f"Saved a checkpoint at {self.counters.steps:,} steps."
+                self.reporter.log_message(news, aloud=asked)
         if vote.waiting:
             return None
         before = self.counters.steps
@@ -145,8 +159,9 @@ class Loop:
             return Outcome("error", str(error))
         if every and self.counters.steps // every > before // every:
             if problem := self._save():
-                self.reporter.log_message(problem)
+                self._announce("warning", problem)
             elif self.validate:
+                self.reporter.report_activity("validating")
                 self.validate(self.counters)
         reason = self.counters.reached(self.limits)
         return Outcome(reason) if reason else None
@@ -174,6 +189,7 @@ class Loop:
 
     def _save(self) -> str | None:
         """Save a checkpoint, and return any error's text: a full disk need not end the run."""
+        self.reporter.report_activity("saving")
         try:
             self.save(self.counters)
         except CollectiveError as error:
@@ -187,8 +203,12 @@ class Loop:
         busy = min(1.0, self._learning_s / (now - self._last_status))
         self._last_status = now
         self._learning_s = 0.0
-        actors = self.feed.dispatcher.actor_status()
-        mine = {"host": socket.gethostname(), "learning": busy, "actors": actors}
+        mine = {
+            "host": socket.gethostname(),
+            "learning": busy,
+            "actors": self.feed.dispatcher.actor_status(),
+            "awaited": self.feed.dispatcher.awaited_groups,
+        }
         self.reporter.report_status(self.world.gather_objects(mine))
 
     def _report_events(self) -> str | None:
@@ -198,13 +218,18 @@ class Loop:
             if event.kind == "fatal":
                 return self._with_first_fault(event.text)
             if event.kind == "news":
-                self.reporter.log_message(event.text)
+                self._announce("news", event.text)
                 continue
             if not self.fault_deduplicator.is_new(event, self.counters.rounds):
                 # How a server ended says more than the lost connection, which may have come first.
-                self.reporter.log_message(event.text, aloud=event.symptom == "ended")
+                if event.symptom == "ended":
+                    self._announce("cause", event.text)
+                else:
+                    self.reporter.log_message(event.text, aloud=False)
                 continue
             self._faults.append(event.text)
+            self._failed_at = self._failed_at or time.monotonic()
+            self.reporter.record_event("fault", event.text)
             if len(self._faults) > self.max_restarts:
                 self.reporter.log_message(event.text, aloud=False)
                 return self._with_first_fault(
@@ -215,6 +240,21 @@ class Loop:
             self.reporter.log_message(f"Restarting. {event.text}")
         return None
 
+    def _announce(self, kind: LoggedKind, text: str) -> None:
+        self.reporter.log_message(text)
+        self.reporter.record_event(kind, text)
+
+    def _report_recovery(self, reports: list[dict[str, Any]]) -> None:
+        """After a fault, report the first round by which every group and actor is back."""
+        if self._failed_at and not any(report["recovering"] for report in reports):
+            seconds = time.monotonic() - self._failed_at
+            self._failed_at = None
+            self.reporter.record_event(
+                "recovery",
+                f"Recovered in {seconds:.1f} s, with {len(self._faults)} of {self.max_restarts} "
+                "restarts used.",
+            )
+
     def _with_first_fault(self, text: str) -> str:
         return "\nThe first fault was this: ".join([text, *self._faults[:1]])
 
@@ -223,6 +263,7 @@ class Loop:
         rollouts = [result.rollout for result in results]
         started = time.monotonic()
         lag = self.feed.dispatcher.version - min(rollout.version for rollout in rollouts)
+        self.reporter.report_activity("learning")
         with self.stopwatch("learning"):
             metrics = self.learner.update(rollouts, self.counters.steps)
         finished = time.monotonic()
@@ -235,6 +276,7 @@ class Loop:
 
         reports = self.world.gather_objects(self._rank_report(results, metrics))
         self._count_round(reports, len(rollouts[0].reward), finished - self._started)
+        self._report_recovery(reports)
 
     def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> None:
         """Add every rank's report to the counters and the logs."""
@@ -268,4 +310,5 @@ class Loop:
             "episodes": episodes,
             "times": times,
             "info": [result.stats.sums for result in results],
+            "recovering": self.feed.dispatcher.is_recovering,
         }

@@ -32,11 +32,19 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return None
 
 
+def read_tail(path: Path, size: int) -> str:
+    """Return the last `size` bytes of the file as text, or "" if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read().decode(errors="replace")
+    return ""
+
+
 def append_whole(path: Path, text: str) -> None:
     """Append `text` to the file. On a full disk, leave the file as it was and raise OSError."""
     with path.open("ab", buffering=0) as file:
         end = file.tell()
-        data = text.encode(errors="replace")
+        data = text.encode(errors="backslashreplace")
         if file.write(data) < len(data):
             file.truncate(end)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -4,6 +4,7 @@ One thread calls `Dashboard.update`. Other threads may read `state` and `tiles` 
 """
 
 import itertools
+import socket
 import time
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +27,7 @@ _GRID_PIXELS = 320
 _ENLARGED_PIXELS = 960
 _REQUEST_LASTS_S = 1.0
 _REFRESH_EVERY_S = 0.25
-_READ_RUN_EVERY_S = 1.0
+_UNANSWERED_AFTER_S = 4.0
 _MIN_UPDATES_PER_S = 10
 
 
@@ -67,6 +68,8 @@ class Dashboard:
         self._max_envs = max_envs
         self._run: dict[str, Any] | None = None
         self._server_pollers: dict[Address, ServerPoller] = {}
+        self._preview_pollers: dict[_Group, PreviewPoller] = {}
+        self._groups: dict[tuple[Address, int], _Group] = {}
         self._shown_envs: dict[_Group, list[int]] = {}
         self._tasks: dict[Address | _Group, Waiting[None]] = {}
         self._awaited_sockets: list[zmq.Socket | None] = []
@@ -75,7 +78,6 @@ class Dashboard:
         self._serials = itertools.count(time.time_ns() // 1000)
         self._next_update = 0.0
         self._next_refresh = 0.0
-        self._next_run_read = 0.0
         self._refresh(time.monotonic())
 
     def request_pictures(self, tile_id: str = GRID) -> None:
@@ -85,7 +87,7 @@ class Dashboard:
 
     def update(self) -> None:
         """Wait up to one frame for a reply, and then advance every poller."""
-        sockets = [(socket, zmq.POLLIN) for socket in self._awaited_sockets if socket]
+        sockets = [(awaited, zmq.POLLIN) for awaited in self._awaited_sockets if awaited]
         wait_s = max(0.0, self._next_update - time.monotonic())
         if sockets:
             zmq.zmq_poll(sockets, int(1000 * wait_s) + 1)
@@ -105,7 +107,7 @@ class Dashboard:
 
     def _refresh(self, now: float) -> None:
         """Find the current servers and groups, choose the tiles, and publish a new `state`."""
-        servers = self._find_servers(now)
+        servers = self._find_servers()
         self._server_pollers = {
             address: self._server_pollers.get(address) or ServerPoller(address)
             for _, address in servers
@@ -113,47 +115,69 @@ class Dashboard:
         }
         if isinstance(self._target, Address):
             _raise_if_never_accepted(self._server_pollers[self._target])
-        groups = [
-            _Group(index, served)
-            for index, server in enumerate(servers)
-            if server.address
-            for served in self._server_pollers[server.address].groups
-        ]
-        self._shown_envs = _choose_envs(groups, self._max_envs)
+        self._shown_envs = _choose_envs(self._find_groups(servers), self._max_envs)
         self._start_and_stop_tasks()
+        unanswered = self._unanswered_groups(now)
         tiles = [
-            {"id": group.tile_id(env), "group": group.served.group, "env": group.index_in_run(env)}
+            {
+                "id": group.tile_id(env),
+                "group": group.served.group,
+                "env": group.index_in_run(env),
+                "unanswered_s": unanswered.get(group),
+            }
             for group, envs in self._shown_envs.items()
             for env in envs
         ]
+        late = {group.server_index for group in unanswered}
         self.state = {
             "run": self._run,
-            "servers": [self._describe(server) for server in servers],
+            "servers": [self._describe(x, index in late) for index, x in enumerate(servers)],
             "tiles": tiles,
             "fps": self.fps,
         }
 
-    def _find_servers(self, now: float) -> list[_Server]:
+    def _find_servers(self) -> list[_Server]:
         if isinstance(self._target, Address):
             return [_Server(self._target.host, self._target)]
-        if self._run is None or now >= self._next_run_read:
-            self._run = self._target.read()
-            self._next_run_read = now + _READ_RUN_EVERY_S
+        self._run = self._target.read()
         return [_Server(found["host"], reachable_address(found)) for found in self._run["servers"]]
+
+    def _find_groups(self, servers: list[_Server]) -> list[_Group]:
+        """Return the open groups. A run's are kept while a fault has closed them for a moment."""
+        earlier = self._groups if self._run else {}
+        self._groups = {key: x for key, x in earlier.items() if key[0] in self._server_pollers}
+        for index, (_, address) in enumerate(servers):
+            if address:
+                for served in self._server_pollers[address].groups:
+                    self._groups[address, served.group] = _Group(index, served)
+        return sorted(self._groups.values(), key=lambda x: (x.server_index, x.served.group))
+
+    def _unanswered_groups(self, now: float) -> dict[_Group, float]:
+        """Return the groups whose worker has long owed a picture, with the seconds."""
+        return {
+            group: now - since
+            for group, poller in self._preview_pollers.items()
+            if (since := poller.unanswered_since) and now - since > _UNANSWERED_AFTER_S
+        }
 
     def _start_and_stop_tasks(self) -> None:
         """Keep one poller running for each reachable server, and one for each group shown."""
+        self._preview_pollers = {
+            group: self._preview_pollers.get(group) or self._make_preview_poller(group)
+            for group in self._shown_envs
+        }
         wanted: dict[Address | _Group, Callable[[], Waiting[None]]] = {
             address: poller.run for address, poller in self._server_pollers.items()
         }
-        for group in self._shown_envs:
-            request = partial(self._preview_request, group)
-            store = partial(self._store_preview, group)
-            wanted[group] = PreviewPoller(group.served, self.fps, request, store).run
+        wanted |= {group: poller.run for group, poller in self._preview_pollers.items()}
         for key in self._tasks.keys() - wanted.keys():
             self._tasks.pop(key).close()
         self._tasks = {key: self._tasks.get(key) or start() for key, start in wanted.items()}
         self._awaited_sockets = []
+
+    def _make_preview_poller(self, group: _Group) -> PreviewPoller:
+        request = partial(self._preview_request, group)
+        return PreviewPoller(group.served, self.fps, request, partial(self._store_preview, group))
 
     def _preview_request(self, group: _Group) -> PreviewRequest:
         envs = self._shown_envs[group]
@@ -172,16 +196,18 @@ class Dashboard:
     def _store_preview(self, group: _Group, env: int, preview: Preview) -> None:
         self.tiles[group.tile_id(env)] = Tile(next(self._serials), preview)
 
-    def _describe(self, server: _Server) -> dict[str, Any]:
+    def _describe(self, server: _Server, is_late: bool) -> dict[str, Any]:
         host, address = server
         if address is None:
             problem = "It listens only on its own machine. Start the run with 'layout.bind=*:*'."
+            if host == socket.gethostname():
+                problem = "Its socket has been removed, or belongs to another user."
             return {"address": host, "name": "", "state": "private", "problem": problem, "envs": 0}
         poller = self._server_pollers[address]
         return {
             "address": host if address.path and host else str(address),
             "name": poller.name,
-            "state": poller.state,
+            "state": "not answering" if is_late and poller.state == "serving" else poller.state,
             "problem": str(poller.problem or ""),
             "envs": sum(group.size for group in poller.groups),
         }

@@ -95,6 +95,8 @@ class PreviewPoller:
     current_request: Callable[[], PreviewRequest]
     on_preview: Callable[[int, Preview], None]
     """Called with an environment's index in the group, and its new picture."""
+    unanswered_since: float | None = None
+    """When the worker was first asked for the pictures that it has yet to send."""
 
     def run(self) -> Waiting[None]:
         while True:
@@ -113,6 +115,7 @@ class PreviewPoller:
         while True:
             request = self.current_request()
             if request.envs:
+                self.unanswered_since = self.unanswered_since or time.monotonic()
                 seen = last_seen if request == last_request else None
                 reply = yield from self._fetch(worker, request, seen)
                 last_request = request
@@ -121,6 +124,7 @@ class PreviewPoller:
                 cost_s = _seconds_spent(reply)
                 render_s = min(last_cost_s, cost_s)
                 last_cost_s = cost_s
+            self.unanswered_since = None
             min_interval_s = render_s * request.groups_on_worker / _MAX_RENDER_SHARE
             due = max(due + max(1 / self.fps, min_interval_s), time.monotonic())
             yield from _sleep_until(due)

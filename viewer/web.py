@@ -19,6 +19,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.viewer.dashboard import GRID, Dashboard
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_SCRIPTS = ("elements.js", "charts.js", "tiles.js", "run.js", "page.js")
 
 
 def _build_page() -> tuple[bytes, str]:
@@ -26,7 +27,7 @@ def _build_page() -> tuple[bytes, str]:
     parts = {
         path.name: path.read_text("utf-8") for path in (Path(__file__).parent / "page").iterdir()
     }
-    script = parts["charts.js"] + parts["page.js"]
+    script = "".join(parts[name] for name in _SCRIPTS)
     page = parts["page.html"].replace("/*style*/", parts["page.css"]).replace("/*script*/", script)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'"

@@ -32,11 +32,13 @@ class Validator:
         steps: int,
         stop: StopRequest,
         log: Callable[[str], None],
+        warn: Callable[[str], None],
     ) -> None:
         self._config = config
         self._run = run
         self._stop = stop
         self._log = log
+        self._warn = warn
         self._table = run.path / "validation.csv"
         self._candidate = run.checkpoints / ".candidate"
         if self._table.exists():
@@ -58,7 +60,7 @@ class Validator:
             newest = list_checkpoints(self._run.checkpoints)[-1]
             shutil.copytree(newest, self._candidate, ignore=shutil.ignore_patterns("replay"))
         except OSError as error:
-            self._log(f"Cannot validate: {error}. Free some space.")
+            self._warn(f"Cannot validate: {error}. Free some space.")
             return
         self._thread = threading.Thread(
             target=self._validate, args=[counters.steps, counters.seconds]
@@ -83,7 +85,7 @@ class Validator:
                 verdict = ", the best yet" if self._keep_if_best(steps, results) else ""
                 self._log(f"Validation at {steps:,} steps: return {mean:,.3f}{verdict}")
         except Exception as error:
-            self._log(f"Validation at {steps:,} steps failed: {explain(error)}")
+            self._warn(f"Validation at {steps:,} steps failed: {explain(error)}")
 
     def _score(self) -> dict[str, Any] | None:
         spec = {"config": self._config.model_dump(), "checkpoint": str(self._candidate)}

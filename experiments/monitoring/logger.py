@@ -1,6 +1,7 @@
 """Logs a run on rank 0: the console, the metrics, every episode, and the final summary."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,33 +10,30 @@ from typing import Any
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.bottleneck import short_table
 from rollcast.experiments.monitoring.display import Display, progress_line
+from rollcast.experiments.monitoring.event_log import WorkerExits, append_event
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.origin import record_origin
 from rollcast.experiments.monitoring.profile import PROFILE, Profile
 from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, drop_rows_after
+from rollcast.experiments.monitoring.stalls import StallDetector, stopped_descendants
 from rollcast.experiments.monitoring.summaries import advice_after_ending
 from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
 from rollcast.experiments.reports.plots import plot_returns
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
-from rollcast.learner.loop import Outcome, Round
+from rollcast.learner.events import LoggedKind
+from rollcast.learner.loop import Activity, Outcome, Round
+from rollcast.proto.text import escape_surrogates, has_surrogates
 from rollcast.runtime.files import append_whole, read_json
 from rollcast.runtime.progress import RETURN, SECONDS, STEPS
-from rollcast.runtime.run_files import LOG, PROGRESS, SUMMARY
+from rollcast.runtime.run_files import LOG, PROGRESS, STOP_MESSAGES, SUMMARY
 
 # A row of metrics waits for one of these, so that short rounds are not slowed by logging.
 _ROW_EVERY_STEPS = 2048
 _ROW_EVERY_S = 5.0
 _PROFILE_EVERY_S = 30.0
-
-_STOP_MESSAGES = {
-    "target_return": "Reached the target return",
-    "steps": "Reached the step limit",
-    "episodes": "Reached the episode limit",
-    "seconds": "Reached the time limit",
-    "interrupted": "Interrupted",
-    "error": "Failed",
-}
+_FIRST_PROFILE_GAP_S = 2.0
+"""The gap between profiles doubles from this, since the earliest are mostly start-up."""
 
 
 class NullLogger:
@@ -47,7 +45,13 @@ class NullLogger:
     def log_message(self, text: str, aloud: bool = True) -> None:
         pass
 
+    def record_event(self, kind: LoggedKind, text: str) -> None:
+        pass
+
     def report_status(self, ranks: list[dict[str, Any]]) -> None:
+        pass
+
+    def report_activity(self, activity: Activity) -> None:
         pass
 
 
@@ -61,6 +65,7 @@ class RunLogger:
         env_name: str,
         steps: int,
         profile: Profile,
+        live_status: LiveStatusWriter,
         addresses: dict[str, Any],
     ) -> None:
         """`steps` is the count that the run starts from. Logged rows beyond it are dropped."""
@@ -80,11 +85,19 @@ class RunLogger:
         self._last_speed = (read_json(path / SUMMARY) or {}).get("steps_per_second")
         (path / SUMMARY).unlink(missing_ok=True)
         self.display = Display(path / LOG, config.training)
-        self._events = EventFile(path, steps)
-        self._live_status = LiveStatusWriter(path, addresses)
+        self._tensorboard = EventFile(path, steps)
+        self._steps = steps
+        self._worker_exits = WorkerExits(path / "logs")
+        self.record_event("start", f"Resumed at {steps:,} steps." if steps else "Started.")
+        self._addresses = addresses
+        self._ranks: list[dict[str, Any]] = []
+        self._stalls = StallDetector(self._log_stall, stopped_descendants, time.monotonic())
+        self._live_status = live_status
+        live_status.follow(self._describe_live)
         record_origin(folder, steps)
         self._profile = profile
         self._next_profile_s = 0.0
+        self._profile_gap_s = _FIRST_PROFILE_GAP_S
         self._trace = Trace(path / "trace.json") if config.trace else None
         self._metrics: dict[str, float] = {}
         # The [total, count] of each number in `info`, since the last row.
@@ -98,10 +111,12 @@ class RunLogger:
             with self._tolerating_full_disk():
                 rows = (",".join(map(str, episode)) + "\n" for episode in latest.episodes)
                 append_whole(self._episodes_csv, "".join(rows))
+        self._steps = counters.steps
         self._metrics = latest.metrics
         self._profile.add(latest)
         if counters.seconds >= self._next_profile_s:
-            self._next_profile_s = counters.seconds + _PROFILE_EVERY_S
+            self._next_profile_s = counters.seconds + self._profile_gap_s
+            self._profile_gap_s = min(2 * self._profile_gap_s, _PROFILE_EVERY_S)
             self._write_profile()
         if self._trace and self._trace.spans < MAX_SPANS:
             with self._tolerating_full_disk():
@@ -126,12 +141,37 @@ class RunLogger:
         if details:
             self.display.record(details)
 
+    def warn(self, text: str) -> None:
+        """Log a problem that the run survives, and add it to the run's events."""
+        self.log_message(text)
+        self.record_event("warning", text)
+
+    def record_event(self, kind: LoggedKind, text: str) -> None:
+        """Add an entry to `events.jsonl`."""
+        if kind in ("recovery", "error"):  # by now a server has logged how its worker ended
+            for cause in self._worker_exits.take():
+                append_event(self._folder.path, "cause", cause, self._steps)
+        append_event(self._folder.path, kind, text, self._steps)
+
     def report_status(self, ranks: list[dict[str, Any]]) -> None:
         """Take the state of every rank and its actors, for `live.json`."""
-        self._live_status.ranks = ranks
+        self._ranks = ranks
+        self._stalls.ranks_reported(ranks, time.monotonic())
+
+    def report_activity(self, activity: Activity) -> None:
+        self._stalls.begin(activity, time.monotonic())
+
+    def report_end_of_training(self) -> None:
+        """Take the servers out of `live.json`, so that a viewer does not report them lost."""
+        self.report_activity("finishing")
+        self._addresses = self._addresses | {"servers": []}
+        self._ranks = []
+        self._live_status.follow(self._describe_live)
 
     def finish(self, counters: RunCounters, outcome: Outcome, weights_sha256: str) -> None:
         """Write the summary, the profile and the chart, and print how the run ended."""
+        reason = STOP_MESSAGES[outcome.reason]
+        self.record_event("error" if outcome.error else "end", outcome.error or f"{reason}.")
         if self._metrics:
             self._write_row(counters)
         summary = {
@@ -148,7 +188,6 @@ class RunLogger:
         with self._tolerating_full_disk():
             self._folder.write_result(SUMMARY, summary)
         self.display.stop_bar()
-        reason = _STOP_MESSAGES[outcome.reason]
         self.display.say(f"{reason} in {counters.seconds:.1f} s: {progress_line(counters, None)}")
         if advice := advice_after_ending(counters, outcome, self._folder.path):
             self.display.say(advice)
@@ -163,9 +202,9 @@ class RunLogger:
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:
-        self._live_status.close()
+        self._live_status.close()  # after an exception too, this comes before the servers close
         with self._tolerating_full_disk():
-            self._events.close()
+            self._tensorboard.close()
             if self._trace:
                 self._trace.close()
         self.display.stop_bar()
@@ -179,6 +218,14 @@ class RunLogger:
             if not self._warned_of_disk:
                 self.display.say(f"Cannot write the logs: {error.strerror}. Free some space.")
             self._warned_of_disk = True
+
+    def _describe_live(self) -> dict[str, Any]:
+        activity = self._stalls.check(time.monotonic())
+        return {**self._addresses, "ranks": self._ranks, "activity": activity}
+
+    def _log_stall(self, kind: LoggedKind, text: str) -> None:
+        self.display.record(text)
+        append_event(self._folder.path, kind, text, self._steps)
 
     def _write_profile(self) -> dict[str, Any] | None:
         if profile := self._profile.to_data():
@@ -202,9 +249,11 @@ class RunLogger:
             **info,
         }
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
+        if has_surrogates("".join(row)):
+            row = escape_surrogates(row)
         with self._tolerating_full_disk():
             self._progress.write(row)
-            self._events.write(row, counters.steps)
+            self._tensorboard.write(row, counters.steps)
         self._metrics = {}
         self._info_sums.clear()
         self._next_row_steps = counters.steps + _ROW_EVERY_STEPS

@@ -4,7 +4,8 @@ Each step that can fail runs under `on_all_ranks`, so every rank raises the same
 """
 
 import socket
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
 from rollcast.accel.devices import load_backend
@@ -16,6 +17,8 @@ from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
 from rollcast.experiments.monitoring.display import EvaluationProgress
+from rollcast.experiments.monitoring.event_log import append_event
+from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
@@ -35,7 +38,9 @@ from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on
 from rollcast.learner.events import FaultDeduplicator
 from rollcast.learner.loop import Loop, Outcome
 from rollcast.proto.addresses import ipc_folder
+from rollcast.runtime.errors import explain
 from rollcast.runtime.machine import usable_cores
+from rollcast.runtime.run_files import LOG, SUMMARY
 from rollcast.runtime.signals import deferred_stop
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -67,6 +72,8 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         node = _find_node(world)
         config = with_sizes(config, partition, node.cores)
         folder = open_run_folder(config, world, stack)
+        live = None if world.rank else stack.enter_context(closing(LiveStatusWriter(folder.path)))
+        stack.enter_context(_recording_errors(config, folder, world))
         start = find_start_point(config, folder, world)
         steps = start.counters.steps
 
@@ -105,9 +112,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         name = envs.description.name
         logger = on_all_ranks(
             world,
-            lambda: (
-                None if world.rank else RunLogger(folder, config, name, steps, profile, addresses)
-            ),
+            lambda: live and RunLogger(folder, config, name, steps, profile, live, addresses),
         )
         validator = None
         if logger:
@@ -124,7 +129,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             )
             logger.display.say(summary)
             if config.training.validation.interval:
-                validator = Validator(config, folder, steps, stop, logger.log_message)
+                validator = Validator(config, folder, steps, stop, logger.log_message, logger.warn)
                 stack.callback(validator.close)
 
         loop = Loop(
@@ -143,6 +148,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             validate=validator,
         )
         outcome = loop.run()
+        on_rank_zero(world, lambda: logger.report_end_of_training() if logger else None)
         if validator:
             validator.wait()
         if logger:
@@ -152,6 +158,22 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
     if config.testing.after_training and not outcome.signal:
         on_rank_zero(world, lambda: _test_after_training(folder))
     return outcome
+
+
+@contextmanager
+def _recording_errors(config: Config, folder: RunFolder, world: World) -> Iterator[None]:
+    """Add an exception that ends this rank to the run's events, where the viewer finds it."""
+    try:
+        yield
+    except Exception as error:
+        # A refused resume leaves a finished run as it was, and an unused dated folder is removed.
+        has_ended = (folder.path / SUMMARY).exists()
+        is_kept = config.run_dir is not None or (folder.path / LOG).exists()
+        is_rank_zeros_too = world.rank and isinstance(error, CollectiveError)
+        if is_kept and not has_ended and not is_rank_zeros_too:
+            prefix = f"Rank {world.rank} failed.\n" if world.rank else ""
+            append_event(folder.path, "error", prefix + explain(error), steps=None)
+        raise
 
 
 def _find_node(world: World) -> _Node:

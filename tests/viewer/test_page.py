@@ -1,14 +1,17 @@
 """The viewer's page and its videos, in a real browser."""
 
+import json
 import logging
 import re
 import shutil
+import signal
 from contextlib import closing
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from processes import ALONE, ENVS, free_port, until
+from processes import ALONE, ENVS, ROOT, free_port, until
+from small_runs import FRAGILE, PACED, SMALL
 from viewing import client_of, frames_of, start_viewer
 
 pytestmark = [pytest.mark.subprocess, pytest.mark.needs("chromium")]
@@ -20,6 +23,15 @@ IS_RED = """image => {
     const [red, green, blue] = context.getImageData(0, 0, 1, 1).data;
     return red > 240 && green + blue < 20;
 }"""
+KEEP_NOTICES = """() => {
+    const notice = document.querySelector("#notice");
+    window.notices = new Set();
+    new MutationObserver(() => notices.add(notice.textContent))
+        .observe(notice, { childList: true, subtree: true });
+}"""
+SOON_MS = 20_000
+"""Less than the 30 s after which any silent run is taken for dead."""
+HTML = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +60,15 @@ def assert_plays(page, video):
     assert page.evaluate("document.querySelector('video').videoWidth") >= 200
 
 
+def assert_fits_a_phone(page):
+    for width in (320, 375):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        for card in page.locator(".card:visible").all():
+            assert card.evaluate("card => card.scrollWidth <= card.clientWidth")
+    page.set_viewport_size({"width": 1280, "height": 720})
+
+
 def test_the_page_follows_a_server_as_it_goes_and_comes_back(shell, page):
     named_like_html = shell.folder / "<img src=x onerror=alert(1)>&amp;.py"
     named_like_html.write_text(ENVS.read_text())
@@ -70,6 +91,16 @@ def test_the_page_follows_a_server_as_it_goes_and_comes_back(shell, page):
         page.keyboard.press("Escape")
         expect(page.locator("dialog img")).to_be_hidden()
 
+        tiles.last.click()
+        page.get_by_role("button", name="Close").click(timeout=SOON_MS)
+        expect(page.locator("dialog img")).to_be_hidden()
+
+        (worker,) = server.descendants("server.worker")
+        worker.suspend()
+        expect(page.locator("#state")).to_have_text("not answering")
+        worker.resume()
+        expect(page.locator("#state")).to_have_text("serving")
+
         server.kill()
         expect(page.locator("#notice")).to_contain_text("has gone")
         expect(tiles).to_have_count(0)
@@ -88,6 +119,7 @@ def test_a_run_is_shown_and_recorded_while_it_lasts_and_its_curves_stay(shell, p
     viewer = start_viewer(shell, run.path, "--port", port, "--fps=2")
     assert f"ssh -L {port}:127.0.0.1:{port} " in viewer.output
     page.goto(viewer.url)
+    page.evaluate(KEEP_NOTICES)
     expect(page.locator("#state")).to_have_text("running")
     expect(page.locator("#grid .tile")).to_have_count(8)
     expect(page.locator("#processes .row")).to_have_count(6)  # servers, actors and ranks
@@ -98,12 +130,104 @@ def test_a_run_is_shown_and_recorded_while_it_lasts_and_its_curves_stay(shell, p
     command.finish(143)
     assert "Recorded" in recorder.finish()
     expect(page.locator("#state")).to_have_text("stopped")
+    assert not re.search("layout.bind|socket|gone", page.evaluate("[...notices].join()"))
 
     page.goto(start_viewer(shell, run.path).url)
     expect(page.locator("#return-chart polyline")).to_be_attached()
     expect(page.locator("#counters")).to_contain_text(f"{run.summary['steps']:,}")
     shown_return = float(page.locator("#return").inner_text())
     assert shown_return == pytest.approx(run.summary["mean_return"], rel=1e-3)
+
+
+def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
+    command, run = shell.under_way(*ALONE, f"environment.id={ENVS}:Counter", PACED, *SMALL)
+    viewer_arguments = run.path, "--port", free_port(), "--fps=1", "--envs=2"
+    viewer = start_viewer(shell, *viewer_arguments)
+    page.goto(viewer.url)
+    page.evaluate(KEEP_NOTICES)
+    state = page.locator("#state")
+    notice = page.locator("#notice")
+    expect(state).to_have_text("running")
+    expect(page.locator("#title")).to_contain_text("ppo on ")
+    expect(page.locator("#stage")).to_have_text("environment")
+    expect(page.locator("#grid .tile")).to_have_count(2)
+    assert_fits_a_phone(page)
+
+    (worker,) = command.descendants("server.worker")
+    worker.kill()
+    expect(page.locator("#events .fault")).to_contain_text("worker died")
+    expect(page.locator("#events .cause")).to_contain_text("Worker 0 was killed by signal 9")
+    expect(page.locator("#events .recovery")).to_contain_text("1 of 10 restarts")
+    expect(page.locator("#return-chart .mark.bad")).to_have_count(1)
+
+    (worker,) = command.descendants("server.worker")
+    worker.suspend()
+    expect(notice).to_contain_text(f"worker (pid {worker.pid}) is stopped", timeout=SOON_MS)
+    expect(state).to_have_text("stalled")
+    expect(page.locator("#speed")).to_have_text("0")
+    expect(page.locator("#grid .tile").first).to_contain_text("No answer")
+    expect(page.locator("#processes .good")).to_have_count(0)
+    worker.resume()
+    expect(page.locator("#events li").first).to_contain_text("after a stall")
+    expect(state).to_have_text("running")
+    expect(page.locator("#grid")).not_to_contain_text("No answer")
+    expect(page.locator("#processes .good").first).to_be_visible()
+
+    viewer.kill()
+    expect(state).to_have_text("disconnected")
+    expect(page.locator("#processes .good")).to_have_count(0)
+    start_viewer(shell, *viewer_arguments)
+    expect(state).to_have_text("running")
+
+    command.send_signal(signal.SIGSTOP)
+    expect(state).to_have_text("silent", timeout=SOON_MS)
+    expect(page.locator("#processes .good")).to_have_count(0)
+    command.kill()
+    expect(state).to_have_text("killed", timeout=SOON_MS)
+    assert "1 failed" in cli.run("rollcast", "info", run.path, "--format=csv")
+    assert "layout.bind" not in page.evaluate("[...notices].join()")
+
+
+def test_the_page_tells_how_a_run_ended(shell, cli, page):
+    folder = shell.folder / "watched"
+    shutil.copytree(ROOT / "tests/compatibility/format-1/ppo-recurrent", folder)
+    page.goto(start_viewer(shell, folder).url)
+    notice = page.locator("#notice")
+    expect(notice).to_have_text("Reached the step limit.")
+    expect(page.locator("#title")).to_have_text("ppo on CartPole-v1")
+    # The figures are those in the run's train.log.
+    expect(page.locator("#speed")).to_have_text("550")
+    expect(page.locator("#bottleneck")).to_contain_text(re.compile(r"learning\s+More layout.ranks"))
+    charts = page.locator("#return-chart"), page.locator("#speed-chart")
+    for chart in charts:
+        expect(chart).to_contain_text("Environment steps")
+    first, second = (chart.locator(".x-tick").all_text_contents() for chart in charts)
+    assert first == second != []
+
+    summary = json.loads((folder / "summary.json").read_text())
+    (folder / "summary.json").write_text(json.dumps(summary | {"stop_reason": "target_return"}))
+    expect(notice).to_have_text("Reached the target return.")
+
+    table = "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean\n12345678900,400000,7\n"
+    (folder / "progress.csv").write_text(table)
+    expect(page.locator("#return")).to_have_text("7")
+    expect(page.locator("#return-chart circle")).to_be_visible()
+    assert_fits_a_phone(page)
+
+    shutil.rmtree(folder)
+    expect(page.locator("#state")).to_have_text("missing")
+
+    broken = shell.folder / "broken.py"
+    broken.write_text(ENVS.read_text().replace("the simulator fell over", HTML + "x" * 200))
+    always = f"environment.id={broken}:Fragile", "environment.kwargs.fault=raise"
+    run = cli.train(*FRAGILE[1:], *always, "environment.max_restarts=1", status=1)
+    run.path.rename(folder)
+    expect(page.locator("#state")).to_have_text("failed")
+    expect(notice).to_contain_text("has used its 1 restarts")
+    expect(notice).to_contain_text(f"ZeroDivisionError: {HTML}")
+    expect(page.locator("#events .fault").first).to_contain_text(HTML)
+    assert page.locator("img").count() == 0
+    assert_fits_a_phone(page)
 
 
 def test_recorded_grids_and_episodes_play_in_a_browser(shell, cli, page, caplog):

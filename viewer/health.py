@@ -1,0 +1,71 @@
+"""Puts a run's state into the words at the top of the page."""
+
+from typing import Any, NamedTuple
+
+from rollcast.runtime.run_files import STOP_MESSAGES, RunState, RunStatus
+
+_SILENT_AFTER_S = 5.0
+_ACTIVITIES = {
+    "learning": "An update",
+    "saving": "Saving a checkpoint",
+    "validating": "Waiting for a validation",
+}
+
+
+class Health(NamedTuple):
+    status: str
+    """A word or two, such as `stalled`."""
+    headline: str = ""
+    details: str = ""
+    """What may take several lines, such as a traceback."""
+
+
+MISSING = Health("missing", "The run's folder has been deleted or moved.")
+
+
+def running_health(run: RunStatus, events: list[dict[str, Any]]) -> Health:
+    if run.silent_s > _SILENT_AFTER_S:
+        return Health(
+            "silent",
+            f"The trainer has not reported for {run.silent_s:.0f} s. It is stopped, frozen or cut "
+            "off from its folder or, if it is on another machine, it may have been killed.",
+        )
+    if run.learner is None:
+        return Health("starting", "The run is making its environments and its agent.")
+    match run.activity:
+        case {"name": "stalled", "seconds": seconds, "cause": cause}:
+            return Health("stalled", f"Nothing has been learned for {seconds:.0f} s. {cause}")
+        case {"name": "starting", "seconds": seconds}:
+            return Health("starting", f"Collecting the first rollouts, for {seconds:.0f} s so far.")
+        case {"name": "finishing"}:
+            return Health("finishing", "Training has ended, and its results are being written.")
+        case {"name": name, "seconds": seconds, "overdue": True} if name in _ACTIVITIES:
+            return Health("busy", f"{_ACTIVITIES[name]} has taken {seconds:.0f} s so far.")
+    turns = [event for event in events if event["kind"] in ("start", "fault", "recovery")]
+    if turns and turns[-1]["kind"] == "fault":
+        return Health("recovering", turns[-1]["text"].partition("\n")[0])
+    return Health("running")
+
+
+def ended_health(state: RunState, summary: dict[str, Any]) -> Health:
+    """Describe a run that is not running and has not failed."""
+    if not summary:
+        return Health("queued", "The run has not started yet.")
+    if state == "stopped":
+        return Health("stopped", "Interrupted. `rollcast train --resume` continues it.")
+    return Health("done", f"{STOP_MESSAGES.get(summary['stop_reason'], 'Finished')}.")
+
+
+def failed_health(cause: str, left_live_file: bool) -> Health:
+    if cause:
+        headline, _, details = cause.partition("\n")
+        if headline.startswith("Traceback"):
+            return Health("failed", f"The run failed: {cause.splitlines()[-1]}", cause)
+        return Health("failed", f"The run failed: {headline}", details)
+    if left_live_file:  # a run removes it on any way out that it controls
+        return Health(
+            "killed",
+            "The trainer ended without saving. It was killed, as by SIGKILL, a lack of memory or "
+            "a scheduler, or its machine was lost.",
+        )
+    return Health("failed", "The run ended without recording why. See train.log in its folder.")
