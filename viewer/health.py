@@ -1,10 +1,12 @@
 """Puts a run's state into the words at the top of the page."""
 
+import re
 from typing import Any, NamedTuple
 
 from rollcast.runtime.run_files import STOP_MESSAGES, RunState, RunStatus
 
 _SILENT_AFTER_S = 5.0
+_BARE_TRACEBACK = re.compile(r"(?<!\n)Traceback \(most recent call last\):")
 _ACTIVITIES = {
     "learning": "An update",
     "saving": "Saving a checkpoint",
@@ -56,11 +58,15 @@ def ended_health(state: RunState, summary: dict[str, Any]) -> Health:
     return Health("done", f"{STOP_MESSAGES.get(summary['stop_reason'], 'Finished')}.")
 
 
+def with_exception_first(text: str) -> str:
+    """Put a traceback's last line before it, unless a line of explanation is there already."""
+    exception = text.rpartition("\n")[2]
+    return _BARE_TRACEBACK.sub(lambda opening: f"{exception}\n{opening[0]}", text, count=1)
+
+
 def failed_health(cause: str, left_live_file: bool) -> Health:
     if cause:
-        headline, _, details = cause.partition("\n")
-        if headline.startswith("Traceback"):
-            return Health("failed", f"The run failed: {cause.splitlines()[-1]}", cause)
+        headline, _, details = with_exception_first(cause).partition("\n")
         return Health("failed", f"The run failed: {headline}", details)
     if left_live_file:  # a run removes it on any way out that it controls
         return Health(

@@ -21,7 +21,14 @@ from rollcast.runtime.run_files import (
     StatusReader,
 )
 from rollcast.viewer.curve import Curve
-from rollcast.viewer.health import MISSING, Health, ended_health, failed_health, running_health
+from rollcast.viewer.health import (
+    MISSING,
+    Health,
+    ended_health,
+    failed_health,
+    running_health,
+    with_exception_first,
+)
 
 _MAX_EVENTS = 100
 _TAIL_BYTES = 1 << 18
@@ -124,5 +131,5 @@ def _read_events(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):  # the first line may be cut, and the last half written
             event = json.loads(line)
             check_format(path, event, EVENTS_FORMAT)
-            events.append(event)
+            events.append(event | {"text": with_exception_first(event["text"])})
     return events

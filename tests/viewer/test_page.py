@@ -225,7 +225,7 @@ def test_the_page_tells_how_a_run_ended(shell, cli, page):
     expect(page.locator("#state")).to_have_text("failed")
     expect(notice).to_contain_text("has used its 1 restarts")
     expect(notice).to_contain_text(f"ZeroDivisionError: {HTML}")
-    expect(page.locator("#events .fault").first).to_contain_text(HTML)
+    expect(page.locator("#events .fault summary").first).to_contain_text(HTML)
     assert page.locator("img").count() == 0
     assert_fits_a_phone(page)
 

@@ -47,9 +47,10 @@ def test_a_run_with_any_info_keys_and_texts_resumes_and_prints_only_text(cli):
     resume = "--resume", run.path, "executor=debug", "training.steps=32"
     output = run.output + cli.run("rollcast", "train", *resume)
     output += cli.run("rollcast", "test", run.path, "testing.tasks=[b/test]")
+    output += (run.path / "train.log").read_text()
     assert r"\x1b[2Jwiped" in output
     assert r"one\ntwo\x1b]0;title\x07\udc80" in output
-    assert not CONTROL.search(output + (run.path / "train.log").read_text())
+    assert not CONTROL.search(output)
 
     columns = [f"info/{key}" for key in escape_surrogates(KEYS)]
     assert [float(run.progress[-1][column]) for column in columns] == list(range(len(KEYS)))
