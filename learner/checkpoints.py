@@ -20,6 +20,11 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
 
 FORMAT = 1
+_DOCUMENT = "checkpoint.json"
+_LEARNER = "learner.safetensors"
+_POLICY = "policy.safetensors"
+_CHECKSUMS = "checksums.json"
+_SIGNS_OF_DAMAGE = OSError, ValueError, KeyError, TypeError, SafetensorError
 
 
 def digest(*arrays: Any) -> str:
@@ -35,9 +40,14 @@ def list_checkpoints(folder: Path, kind: str = "step") -> list[Path]:
     return sorted(folder.glob(f"{kind}-" + "[0-9]" * 12))
 
 
-def _replay_file(checkpoint: Path, env: int) -> Path:
+def _replay_file(env: int) -> str:
     """Each environment has its own file, so that a run can resume on any number of ranks."""
-    return checkpoint / "replay" / f"env-{env}.safetensors"
+    return f"replay/env-{env}.safetensors"
+
+
+def _document_digest(document: dict[str, Any]) -> str:
+    """Hash what `checkpoint.json` says, and not its bytes, whose line ends a copy may change."""
+    return hashlib.sha256(json.dumps(document).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -64,41 +74,53 @@ class CheckpointSaver:
         if on_rank_zero(self.world, path.exists):  # no round has finished since the last save
             return
         try:
-            on_rank_zero(self.world, lambda: self._write_learner(partial, counters))
-            on_all_ranks(self.world, lambda: self._write_replay(partial))
-            on_rank_zero(self.world, lambda: self._commit(partial, path))
+            checksums = on_rank_zero(self.world, lambda: self._write_learner(partial, counters))
+            own_replay = on_all_ranks(self.world, lambda: self._write_replay(partial))
+            for replay in self.world.gather_objects(own_replay):
+                checksums |= replay
+            on_rank_zero(self.world, lambda: self._commit(partial, path, checksums))
         except CollectiveError:  # a partial checkpoint would keep a full disk full
             on_rank_zero(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
             raise
 
-    def _write_learner(self, partial: Path, counters: RunCounters) -> None:
+    def _write_learner(self, partial: Path, counters: RunCounters) -> dict[str, str]:
+        """Write all but the replay, and return each file's checksum."""
         state = self.learner.state()
         with _writing():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            _write(partial / "learner.safetensors", state)
-            _write(partial / "policy.safetensors", self.learner.weights())
             document = {
                 "format": FORMAT,
                 "weights_sha256": digest(state["parameters"]),
                 "environment": self.description.to_data(),
                 "dense_policy": self.dense_policy,
+                **counters.to_data(),
             }
-            write_json(partial / "checkpoint.json", document | counters.to_data())
+            write_json(partial / _DOCUMENT, document)
+            return {
+                _DOCUMENT: _document_digest(document),
+                _LEARNER: _write(partial / _LEARNER, state),
+                _POLICY: _write(partial / _POLICY, self.learner.weights()),
+            }
 
-    def _write_replay(self, partial: Path) -> None:
+    def _write_replay(self, partial: Path) -> dict[str, str]:
+        """Write this rank's replay, and return each file's checksum."""
+        checksums = {}
         with _writing():
             for column, env in enumerate(self.replay_envs):
                 if experience := self.learner.experience(column):
-                    _replay_file(partial, env).parent.mkdir(exist_ok=True)
-                    _write(_replay_file(partial, env), experience)
+                    name = _replay_file(env)
+                    (partial / name).parent.mkdir(exist_ok=True)
+                    checksums[name] = _write(partial / name, experience)
+        return checksums
 
-    def _commit(self, partial: Path, path: Path) -> None:
+    def _commit(self, partial: Path, path: Path, checksums: dict[str, str]) -> None:
         """Give the new checkpoint its name, then delete surplus checkpoints and older replay.
 
         Each folder is renamed before it is deleted, so that a half-deleted one is never found.
         """
         with _writing():
+            write_json(partial / _CHECKSUMS, {"format": FORMAT, "sha256": checksums})
             partial.rename(path)
             *older, _ = list_checkpoints(self.folder)
             surplus = older[: max(0, len(older) + 1 - self.keep)]
@@ -107,8 +129,11 @@ class CheckpointSaver:
                     shutil.rmtree(old.rename(partial))
 
 
-def _write(path: Path, arrays: NamedArrays) -> None:
-    write_atomically(path, safetensors.numpy.save(arrays))
+def _write(path: Path, arrays: NamedArrays) -> str:
+    """Write a safetensors file, and return its checksum."""
+    data = safetensors.numpy.save(arrays)
+    write_atomically(path, data)
+    return hashlib.sha256(data).hexdigest()
 
 
 @contextmanager
@@ -124,53 +149,118 @@ def _writing() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A saved checkpoint. It holds only data, so opening one imports and runs no code."""
+    """A saved checkpoint. It holds only data, so opening one imports and runs no code.
+
+    Each file is checked against `checksums.json` as it is read. A checkpoint from before there
+    was such a file is checked against `weights_sha256`, which covers the parameters alone.
+    """
 
     path: Path
     counters: RunCounters
     description: Description
+    weights_sha256: str
+    checksums: dict[str, str] | None
 
     @classmethod
     def open(cls, path: Path) -> Self:
         with _reading(path):
-            document = json.loads((path / "checkpoint.json").read_bytes())
-            check_format(path / "checkpoint.json", document, FORMAT)
-            return cls(
-                path,
-                RunCounters.from_data(document),
-                Description.from_data(document["environment"]),
-            )
+            return cls._open(path)
 
     @property
     def weights(self) -> NamedArrays:
         """What a policy needs in order to act."""
-        return self._read(self.path / "policy.safetensors")
+        with _reading(self.path):
+            return self._load(_POLICY)
 
     @property
     def state(self) -> NamedArrays:
         """What a learner needs in order to resume, apart from replay."""
-        return self._read(self.path / "learner.safetensors")
+        with _reading(self.path):
+            return self._load_state()
 
     @property
     def replay_envs(self) -> int:
         """The number of environments whose replay was saved."""
-        return len(list(self.path.glob("replay/env-*.safetensors")))
+        return len(self._replay_files())
 
     def experience(self, env: int) -> NamedArrays:
         """Return one environment's replay."""
-        return self._read(_replay_file(self.path, env))
-
-    def _read(self, file: Path) -> NamedArrays:
         with _reading(self.path):
-            return safetensors.numpy.load_file(file)
+            return self._load(_replay_file(env))
+
+    def check_policy(self, is_built_in: bool) -> None:
+        """Raise if the policy's file is damaged.
+
+        Without checksums, a built-in agent's can still be compared with the learner's file, since
+        its parameters are the first of the learner's.
+        """
+        with _reading(self.path):
+            policy = self._load(_POLICY)
+            if is_built_in and self.checksums is None and (self.path / _LEARNER).exists():
+                acting = policy["parameters"]
+                if digest(acting) != digest(self._load_state()["parameters"][: acting.size]):
+                    raise ValueError(f"{_POLICY} does not match {_LEARNER}")
+
+    @classmethod
+    def _open(cls, path: Path) -> Self:
+        document = json.loads((path / _DOCUMENT).read_bytes())
+        check_format(path / _DOCUMENT, document, FORMAT)
+        checksums = None
+        if (path / _CHECKSUMS).exists():
+            listing = json.loads((path / _CHECKSUMS).read_bytes())
+            check_format(path / _CHECKSUMS, listing, FORMAT)
+            checksums = dict(listing["sha256"])
+            _check_digest(_DOCUMENT, _document_digest(document), checksums[_DOCUMENT])
+        description = Description.from_data(document["environment"])
+        counters = RunCounters.from_data(document)
+        return cls(path, counters, description, document["weights_sha256"], checksums)
+
+    def _load(self, name: str) -> NamedArrays:
+        if self.checksums is not None:
+            with (self.path / name).open("rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+            _check_digest(name, found, self.checksums[name])
+        return safetensors.numpy.load_file(self.path / name)
+
+    def _load_state(self) -> NamedArrays:
+        state = self._load(_LEARNER)
+        _check_digest(_LEARNER, digest(state["parameters"]), self.weights_sha256)
+        return state
+
+    def _replay_files(self) -> list[str]:
+        return [f"replay/{file.name}" for file in self.path.glob("replay/env-*.safetensors")]
+
+
+def _check_digest(name: str, found: str, expected: str) -> None:
+    if found != expected:
+        raise ValueError(f"{name} does not match its checksum")
+
+
+def _is_good(path: Path) -> bool:
+    try:
+        checkpoint = Checkpoint._open(path)
+        checkpoint._load_state()
+        for name in [_POLICY, *checkpoint._replay_files()]:
+            checkpoint._load(name)
+    except (*_SIGNS_OF_DAMAGE, RollcastError):
+        return False
+    return True
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn any sign of damage into an error that names the run's last good checkpoint."""
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise RollcastError(
-            f"The checkpoint {path} is damaged ({type(error).__name__}: {error}). Copy it again, "
-            "or move it away to use the one before."
-        ) from None
+    except _SIGNS_OF_DAMAGE as error:
+        cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        newest_first = reversed(list_checkpoints(path.parent))
+        fix = "The run has no good checkpoint, so copy this one again."
+        if good := next(
+            (other for other in newest_first if other != path and _is_good(other)), None
+        ):
+            fix = (
+                f"The last good checkpoint is {good}. Copy the damaged one again or, to use the "
+                "good one, move the damaged ones away."
+            )
+        raise RollcastError(f"The checkpoint {path} is damaged: {cause}. {fix}") from None

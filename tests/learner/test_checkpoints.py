@@ -1,9 +1,13 @@
 """Saving checkpoints, and reading damaged ones."""
 
+import shutil
+
 import numpy as np
 import pytest
+from processes import ROOT
 from rollouts import agent_for, alone, recipe
 
+from rollcast.experiments import load_policy
 from rollcast.learner import checkpoints
 from rollcast.learner.collective import SingleRank
 from rollcast.learner.counters import RunCounters
@@ -41,6 +45,7 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, sav
     [
         ("checkpoint.json", '{"format": 2}', "format 2.*Upgrade"),
         ("checkpoint.json", '{"format": 1', "damaged"),
+        ("checksums.json", '{"format": 1', "damaged"),
         ("policy.safetensors", "short", "damaged"),
     ],
 )
@@ -50,3 +55,64 @@ def test_a_checkpoint_that_cannot_be_read_says_why(tmp_path, save, name, content
     (path / name).write_text(contents)
     with pytest.raises(RollcastError, match=cause):
         _ = checkpoints.Checkpoint.open(path).weights
+
+
+def damage(file):
+    """Change a file's contents, and leave it well formed."""
+    data = file.read_bytes()
+    if file.suffix == ".json":
+        file.write_bytes(data.replace(b'"episodes": ', b'"episodes": 1'))
+    else:
+        start = 8 + int.from_bytes(data[:8], "little")
+        kept = start + (len(data) - start) // 4
+        file.write_bytes(data[:kept].ljust(len(data), b"\0"))
+    assert file.read_bytes() != data
+
+
+def resume(cli, run, steps, status=0):
+    words = "--resume", run, f"training.steps={steps}", "executor=debug"
+    return cli.run("rollcast", "train", *words, status=status)
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """A DQN run with one checkpoint, at 128 steps, from before there were checksums."""
+    return shutil.copytree(ROOT / "tests/compatibility/format-1/dqn-replay", tmp_path / "run")
+
+
+def test_a_change_to_any_file_stops_a_resume_and_the_last_good_checkpoint_is_named(cli, old_run):
+    resume(cli, old_run, 160)
+    resume(cli, old_run, 192)
+    oldest, older, newest = checkpoints.list_checkpoints(old_run / "checkpoints")
+    files = ["checkpoint.json", "policy.safetensors", "replay/env-1.safetensors"]
+    for file in (newest / name for name in [*files, "learner.safetensors"]):
+        whole = file.read_bytes()
+        damage(file)
+        error = resume(cli, old_run, 224, status=1)
+        assert f"{newest} is damaged: {file.relative_to(newest)} does not match" in error
+        assert f"The last good checkpoint is {older}" in error
+        file.write_bytes(whole)
+
+    damage(newest / "policy.safetensors")
+    damage(older / "learner.safetensors")
+    with pytest.raises(RollcastError, match=f"The last good checkpoint is {oldest}"):
+        load_policy(old_run)
+    for bad in (older, newest):
+        bad.rename(cli.folder / bad.name)
+    assert "resumed      at 128 steps" in resume(cli, old_run, 160)
+
+
+def test_a_checkpoint_without_checksums_is_checked_against_the_hash_of_its_weights(cli, old_run):
+    (checkpoint,) = checkpoints.list_checkpoints(old_run / "checkpoints")
+    damage(checkpoint / "learner.safetensors")
+    error = resume(cli, old_run, 160, status=1)
+    assert "learner.safetensors does not match" in error
+    assert "The run has no good checkpoint" in error
+    assert "is damaged" in cli.train("agent=dqn", f"init_from={old_run}", status=1).output
+
+
+def test_a_policy_without_checksums_is_checked_against_the_learners_weights(old_run):
+    (checkpoint,) = checkpoints.list_checkpoints(old_run / "checkpoints")
+    damage(checkpoint / "policy.safetensors")
+    with pytest.raises(RollcastError, match=r"policy\.safetensors does not match"):
+        load_policy(old_run)
