@@ -1,18 +1,22 @@
 """The base of every built-in agent: network settings, input features and heads."""
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeVar
 
 from gymnasium.spaces import Discrete, MultiBinary
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from rollcast.accel.backend import OptimizerKind
 from rollcast.accel.network import Dense, Head, Network
 from rollcast.agents.features import Features
 from rollcast.agents.interface import Agent, AgentConfig
+from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait
 
+MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
+"""Actors are sent the weights as one array of float32."""
 Schedule = Literal["constant", "linear"]
 _DEFAULT_HIDDEN = (64, 64)
 
@@ -32,6 +36,13 @@ class NeuralConfig(AgentConfig):
     network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST] = None
     """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
     network_kwargs: dict[str, Any] = {}
+
+    @field_validator("hidden")
+    @classmethod
+    def _within_limit(cls, hidden: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if sum(a * b for a, b in pairwise((1, *(hidden or ())))) > MAX_POLICY_PARAMETERS:
+            raise ValueError(f"a policy may have at most {MAX_POLICY_PARAMETERS:,} parameters")
+        return hidden
 
     def progress(self, steps: int) -> float:
         """Return how far schedules have run, from 0 to 1."""

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from rollcast.accel.devices import DeviceName
-from rollcast.agents.interface import Agent, AgentConfig
+from rollcast.agents.interface import AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
 from rollcast.runtime.config import FilePath, Section, Trait
@@ -17,8 +17,9 @@ from rollcast.runtime.errors import RollcastError
 DEFAULT_COUNT = 8
 _MAX_SCALAR_GROUP = 32
 """Stepping more environments than this one by one takes longer than messaging a second worker."""
-_MAX_THREADS = 16
-_USABLE_MEMORY = 0.9
+_MAX_DEFAULT_THREADS = 16
+_MAX_GROUPS_PER_RANK = 1 << 14
+_MAX_ROUND_STEPS = 1 << 28
 
 
 class LayoutConfig(Section):
@@ -32,7 +33,9 @@ class LayoutConfig(Section):
     """The actors that each rank starts."""
     workers: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
     """The workers of the env server that each rank starts, when no servers are given."""
-    threads: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = None
+    threads: Annotated[PositiveInt | None, Trait.AUTO_SIZED, Trait.MAY_CHANGE_ON_RESUME] = Field(
+        default=None, le=1024
+    )
     """The threads that each rank learns on."""
     lag: Literal[0, 1] = 1
     bind: str | None = None
@@ -131,7 +134,22 @@ def partition_envs(
         fixes.append(f"agent.minibatch={max(least, math.ceil(minibatch / ranks)) * ranks}")
     if causes or not found:
         raise RollcastError(f"{' '.join(causes)} This works: {' '.join(fixes)}")
-    return EnvPartition(count, found, ranks)
+    partition = EnvPartition(count, found, ranks)
+    _check_limits(partition, agent.unroll)
+    return partition
+
+
+def _check_limits(partition: EnvPartition, unroll: int) -> None:
+    if (groups := partition.groups // partition.ranks) > _MAX_GROUPS_PER_RANK:
+        raise RollcastError(
+            f"Each rank would have {groups:,} groups, and the limit is {_MAX_GROUPS_PER_RANK:,}. "
+            "Lower environment.count, or raise environment.group_size."
+        )
+    if (steps := partition.count * unroll) > _MAX_ROUND_STEPS:
+        raise RollcastError(
+            f"A round would have {steps:,} steps, and the limit is {_MAX_ROUND_STEPS:,}. Lower "
+            "agent.unroll or environment.count."
+        )
 
 
 def _ranks(ranks: int) -> str:
@@ -173,17 +191,4 @@ def choose_processes(layout: LayoutConfig, partition: EnvPartition, cores: int) 
 
 def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
     """Return the learner's threads. A small network gains less from a second than actors lose."""
-    return layout.threads or (min(cores, _MAX_THREADS) if heavy else 1)
-
-
-def check_memory(agent: Agent, share: float, available: int) -> None:
-    """Refuse a replay buffer whose `share` on this machine would not fit once it had filled."""
-    needed = agent.buffer_bytes() * share
-    if needed > _USABLE_MEMORY * available:
-        size = getattr(agent.config, "buffer_size", 0)
-        smaller = int(float(f"{0.9 * size * _USABLE_MEMORY * available / needed:.2g}"))
-        raise RollcastError(
-            f"The replay buffer needs {needed / 1e9:,.1f} GB on this machine, which has "
-            f"{available / 1e9:,.1f} GB available. Spread the ranks over more machines, or use "
-            f"agent.buffer_size={smaller}."
-        )
+    return layout.threads or (min(cores, _MAX_DEFAULT_THREADS) if heavy else 1)

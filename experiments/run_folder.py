@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import yaml
 
+from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.overrides import escaped
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
@@ -42,16 +43,24 @@ class RunFolder:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise unwritable_error(error) from None
-        if config.resume and cls(path).exists:
-            cls(path).read_config()  # raises if the config.yaml is another program's
-            return cls(path)
-        for name in (CONFIG, "checkpoints", PROGRESS, SUMMARY):
-            if (path / name).exists():
-                raise RollcastError(
-                    f"{path} already holds a run's {name}. Give a new run_dir, or continue that "
-                    "run with resume=auto."
-                )
+        cls.check_usable(config)
         return cls(path)
+
+    @classmethod
+    def check_usable(cls, config: Config) -> None:
+        """Raise if `run_dir` holds a run, other than the one to resume."""
+        if config.run_dir is None:
+            return
+        folder = cls(Path(config.run_dir).expanduser())
+        if config.resume and folder.exists:
+            folder.read_config()  # raises if the config.yaml is another program's
+            return
+        for name in (CONFIG, "checkpoints", PROGRESS, SUMMARY):
+            if (folder.path / name).exists():
+                raise RollcastError(
+                    f"{folder.path} already holds a run's {name}. Give a new run_dir, or continue "
+                    "that run with resume=auto."
+                )
 
     @classmethod
     def find(cls, text: str) -> list[Self]:
@@ -174,13 +183,14 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         path = self.path / CONFIG
         try:
-            with path.open("rb") as file:
-                document = yaml.safe_load(file)
+            data = path.read_bytes()
+            check_yaml(path, data)
+            document = yaml.safe_load(data)
         except OSError as error:
             raise RollcastError(
                 f"Cannot read {path}: {error.strerror}. Check the file and who may read it."
             ) from None
-        except yaml.YAMLError as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise RollcastError(f"{path} is not valid YAML. Put this right: {error}") from None
         check_format(path, document, FORMAT)
         del document["format"]

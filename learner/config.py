@@ -1,11 +1,14 @@
 """The `training`, `testing` and `checkpoint` sections of the configuration."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollcast.runtime.config import OneOrMore, Section
 
 _DEFAULT_VALIDATION_STEPS = 100_000
 
+_EpisodeCount = Annotated[PositiveInt, Field(le=10_000_000)]
 Tasks = OneOrMore[int | str]
 """Names or patterns of the environment's task sets. If it has no sets, the tasks themselves."""
 
@@ -13,10 +16,10 @@ Tasks = OneOrMore[int | str]
 class EpisodesConfig(Section):
     """Which episodes to play when a policy is tested or validated."""
 
-    episodes: PositiveInt = 100
+    episodes: _EpisodeCount = 100
     tasks: Tasks = []
     """If tasks are given, each is played `episodes_per_task` times and `episodes` is ignored."""
-    episodes_per_task: PositiveInt = 1
+    episodes_per_task: _EpisodeCount = 1
     max_tasks: PositiveInt | None = None
     """The most tasks to take from each task set."""
     stochastic: bool = False
@@ -27,7 +30,7 @@ class TestingConfig(EpisodesConfig):
 
 
 class ValidationConfig(EpisodesConfig):
-    episodes: PositiveInt = 10
+    episodes: _EpisodeCount = 10
     every_steps: PositiveInt | None = None
     """None turns validation off, unless `tasks` is set."""
     servers: OneOrMore[str] = []

@@ -57,12 +57,20 @@ def check_references(data: Any) -> None:
             start = path[: -len(dots)] if dots else ()
             yield *start, *re.findall(r"[\w-]+", key)
 
-    if (path := _first_too_large((), children)) is not None:
+    root: _Path = ()
+    if (path := _first_too_large(root, children)) is not None:
         raise RollcastError(
             f"{'.'.join(path) or 'The configuration'} refers to itself, or with each ${{key}} "
             f"written out has over {MAX_VALUES:,} values or is more than {MAX_DEPTH} deep. Use "
             "fewer references or levels."
         )
+
+
+def check_integers(data: Any) -> None:
+    """Raise if a setting is an integer too large to be sent to the run's other processes."""
+    for path, value in _walk(data, ()):
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            raise RollcastError(f"{'.'.join(path)} does not fit in 64 bits. Make it smaller.")
 
 
 def _first_too_large(root: _Node, children: Callable[[_Node], Iterable[_Node]]) -> _Node | None:

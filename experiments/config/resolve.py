@@ -42,7 +42,7 @@ def seed_and_replicas(settings: Settings) -> tuple[int, int]:
 
     A sweep needs them to list its jobs, and some of its jobs may well be invalid.
     """
-    own = {key: settings[key] for key in ("seed", "num_replicas") if key in settings}
+    own: Settings = {key: settings[key] for key in ("seed", "num_replicas") if key in settings}
     has_reference = "${" in str(own)  # which needs the other settings
     config = _new(settings if has_reference else own)
     return config.seed, config.num_replicas

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollcast.agents.registry import find_agent
+from rollcast.experiments.config.limits import check_integers
 from rollcast.experiments.config.schema import Config, section_of, walk_fields
 from rollcast.runtime.config import broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
@@ -22,9 +23,11 @@ def validate(data: dict[str, Any]) -> Config:
     except ValidationError as error:
         raise RollcastError(_explain(error, ("agent",), keys)) from None
     try:
-        return Config.model_validate(data | {"agent": agent})
+        config = Config.model_validate(data | {"agent": agent})
     except ValidationError as error:
         raise RollcastError(_explain(error, (), keys)) from None
+    check_integers(config.model_dump())
+    return config
 
 
 def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:

@@ -6,6 +6,7 @@ from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, check_job_count
 from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.config.schema import Config
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.sweep_folder import Job
 from rollcast.runtime.errors import RollcastError
 
@@ -41,7 +42,7 @@ def dry_run(jobs: list[Job]) -> int:
     status = 0
     for job in jobs:
         try:
-            resolve_and_check(job.settings)
+            RunFolder.check_usable(resolve_and_check(job.settings))
             print_status(job, "can start")
         except RollcastError as error:
             status = 1

@@ -4,7 +4,7 @@ from rollcast.accel.devices import load_backend
 from rollcast.agents.interface import Agent, Learner, Rank
 from rollcast.agents.neural import NeuralAgent
 from rollcast.agents.registry import make_agent
-from rollcast.deploy.layout import check_memory
+from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
 from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.algo_specs import check_dimensions, is_pearl_spec
@@ -39,7 +39,7 @@ def make_checked_agent(
     # From the settings, since a resumed run's saved `algo_spec` may name a file that has gone.
     if is_pearl_spec(spec := str(settings.get("algo_spec"))):
         check_dimensions(spec, description)
-    check_memory(agent, local_ranks / config.partition.ranks, available_memory())
+    check_memory(agent, config.partition, local_ranks, available_memory())
     if checkpoint := start.resumed or start.init_from:
         check_fits(checkpoint, description)
     return agent

@@ -7,7 +7,8 @@ import pytest
 from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
-from rollcast.deploy.layout import check_memory
+from rollcast.deploy.layout import EnvPartition
+from rollcast.deploy.memory import check_memory
 from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
 
@@ -31,7 +32,12 @@ def test_a_million_atari_steps_take_under_eight_gigabytes_as_the_check_expects()
 
 def test_a_buffer_that_cannot_fit_is_refused_with_a_size_that_can():
     def check(size):
-        check_memory(agent_for(recipe("Counter"), "dqn", buffer_size=size), 1, available=10**9)
+        check_memory(
+            agent_for(recipe("Counter"), "dqn", buffer_size=size),
+            EnvPartition(8, 8, 1),
+            1,
+            available=10**9,
+        )
 
     with pytest.raises(RollcastError, match=r"needs 30\.0 GB.*has 1\.0 GB") as error:
         check(10**9)

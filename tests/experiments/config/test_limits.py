@@ -49,3 +49,50 @@ def test_aliases_and_references_in_moderation_are_read(tmp_path):
 def test_an_override_of_a_thousand_brackets_is_refused(read, opening, closing):
     with pytest.raises(RollcastError, match=r"agent\.hidden has brackets more than 32 deep"):
         read([f"agent.hidden={opening * 1000}1{closing * 1000}"])
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "environment.count=1000000000",
+        "environment.count=1000000 environment.group_size=1",
+        "agent.hidden=[1000000,1000000]",
+        "agent.unroll=1000000000",
+        "layout.threads=1000000000",
+        "testing.episodes=1000000000",
+        "training.validation.episodes_per_task=1000000000",
+        f"training.steps={10**30}",
+        f"environment.kwargs.size={10**30}",
+    ],
+)
+@pytest.mark.parametrize("executor", ["debug", "noop"])
+def test_a_size_past_its_limit_is_refused_by_a_run_and_a_dry_run(cli, overrides, executor):
+    output = cli.run("rollcast", "train", *overrides.split(), f"executor={executor}", status=1)
+    assert overrides.partition("=")[0] in output
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "agent.hidden=[100000000]",
+        "agent.recurrent_size=1000000 agent.recurrent=gru",
+        "agent.unroll=30000000",
+        "agent.minibatch=1e12 agent=dqn",
+        "agent.n_step=1e12 agent=dqn",
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused_before_any_of_it_is_made(cli, overrides):
+    output = cli.run("rollcast", "train", *overrides.split(), "executor=debug", status=1)
+    assert output.startswith("error: ")
+    assert overrides.partition("=")[0] in output
+
+
+def test_too_many_ranks_are_refused_before_they_are_started(cli, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    assert "among 5000 ranks" in cli.run("rollcast", "train", "layout.ranks=5000", status=1)
+
+
+def test_a_runs_own_config_has_the_same_limits(tmp_path):
+    (tmp_path / "config.yaml").write_text(f"format: 1\n{VAST['aliases'][0]}")
+    with pytest.raises(RollcastError, match=r"config\.yaml, line"):
+        make_config({"run_dir": str(tmp_path), "resume": True})

@@ -1,0 +1,78 @@
+"""Refuses a run that cannot fit in a message or in this machine's memory, before it is made.
+
+Apart from the replay buffer's, the estimates are lower bounds, so no run that would fit is refused.
+"""
+
+import math
+from collections.abc import Iterator
+
+from rollcast.agents.interface import Agent
+from rollcast.agents.neural import MAX_POLICY_PARAMETERS, NeuralAgent
+from rollcast.agents.off_policy import OffPolicyConfig
+from rollcast.deploy.layout import EnvPartition
+from rollcast.proto.codec import MAX_ARRAY_BYTES
+from rollcast.runtime.errors import RollcastError
+
+_USABLE_MEMORY = 0.9
+_BYTES_PER_PARAMETER = 16
+"""A float32 each for the weight, its gradient, the optimiser's state and an actor's copy."""
+_SMALLER_NETWORK = "Lower agent.hidden, or agent.recurrent_size if it is recurrent."
+
+
+def check_memory(agent: Agent, partition: EnvPartition, local_ranks: int, available: int) -> None:
+    """Raise if the run is too large. `local_ranks` of its ranks share `available` bytes here."""
+    _check_messages(agent, partition)
+    for what, needed, fix in _needs(agent, partition, local_ranks, available):
+        if needed > _USABLE_MEMORY * available:
+            raise RollcastError(
+                f"{what} needs {needed / 1e9:,.1f} GB on this machine, which has "
+                f"{available / 1e9:,.1f} GB available. {fix}"
+            )
+
+
+def _check_messages(agent: Agent, partition: EnvPartition) -> None:
+    if (parameters := _policy_size(agent)) > MAX_POLICY_PARAMETERS:
+        raise RollcastError(
+            f"The policy would have {parameters:,} parameters, and the limit is "
+            f"{MAX_POLICY_PARAMETERS:,}. {_SMALLER_NETWORK}"
+        )
+    largest = partition.group_size * agent.config.unroll * max(_leaf_bytes(agent))
+    if largest > MAX_ARRAY_BYTES:
+        raise RollcastError(
+            f"A rollout's observations would take {largest:,} bytes, and the limit is "
+            f"{MAX_ARRAY_BYTES:,}. Lower agent.unroll or environment.group_size."
+        )
+
+
+def _needs(
+    agent: Agent, partition: EnvPartition, local_ranks: int, available: int
+) -> Iterator[tuple[str, float, str]]:
+    """Yield each large part of the run, its bytes on this machine, and how to shrink it."""
+    config = agent.config
+    share = local_ranks / partition.ranks
+    frame = sum(_leaf_bytes(agent))
+    yield "The network", local_ranks * _policy_size(agent) * _BYTES_PER_PARAMETER, _SMALLER_NETWORK
+    steps = share * partition.count * config.unroll
+    yield "A round", steps * frame, "Lower agent.unroll or environment.count."
+    if isinstance(config, OffPolicyConfig):
+        # Two observations, the hidden layers' outputs, and a reward and an index for each step.
+        row = 2 * frame + 4 * sum(config.hidden or ()) + 12 * config.n_step
+        yield (
+            "A minibatch",
+            share * config.minibatch * row,
+            "Lower agent.minibatch or agent.n_step.",
+        )
+    if needed := share * agent.buffer_bytes():
+        fits = 0.9 * getattr(config, "buffer_size", 0) * _USABLE_MEMORY * available / needed
+        rounded = int(float(f"{fits:.2g}"))
+        fix = f"Spread the ranks over more machines, or use agent.buffer_size={rounded}."
+        yield "The replay buffer", needed, fix
+
+
+def _policy_size(agent: Agent) -> int:
+    return agent.acting_network.size if isinstance(agent, NeuralAgent) else 0
+
+
+def _leaf_bytes(agent: Agent) -> list[int]:
+    leaves = agent.description.observation_leaves
+    return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves]
