@@ -36,7 +36,11 @@ def test_it_trains_when_installed_elsewhere(shell, source):
     (libraries / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = "import rollcast.cli.main as main; print(main.__file__)"
     assert shell.run(venv / "bin/python", "-c", where).startswith(str(libraries))
-    # Each process compiles the kernels anew here, so only the wheel starts the usual several.
-    executor = "executor=local" if source == "wheel" else "executor=debug"
+    # Compiling the kernels is most of a first run, so only the wheel's does, and in one process.
+    kernels = libraries / "rollcast/accel/cpu"
+    if source == "git":
+        shutil.copytree(ROOT / "accel/cpu/__pycache__", kernels / "__pycache__", dirs_exist_ok=True)
+        shutil.copystat(ROOT / "accel/cpu/kernels.py", kernels / "kernels.py")
+    executor = "executor=local" if source == "git" else "executor=debug"
     run = shell.train("training.steps=512", executor, launcher=(venv / "bin/rollcast", "train"))
     assert run.summary["steps"] == 512

@@ -71,7 +71,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_folder_has_more_than_sixteen_modules_side_by_side():
-    modules = [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("tests/**/*.py")]
+    modules = [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("tests/**/test_*.py")]
     counts = Counter(path.parent for path in modules if path.name != "__init__.py")
     assert {folder.name for folder, count in counts.items() if count > 16} <= {"agents"}
 

@@ -68,10 +68,18 @@ def test_a_run_resumes_to_the_same_weights(cli, run, expected):
         assert old.items() <= kept.items()
 
 
-@each_run
-def test_a_run_exports(cli, run, expected):
-    cli.run("rollcast", "export", run.path, "policy.onnx")
-    session = onnxruntime.InferenceSession(cli.folder / "policy.onnx")
+def test_each_run_exports(shell, subtests):
+    for name in RUNS:
+        shutil.copytree(STORED / name, shell.folder / name)
+    shell.export_each(RUNS)
+    for name in RUNS:
+        with subtests.test(name):
+            expected = json.loads((STORED / f"{name}.json").read_text())
+            assert_onnx_is_as_expected(shell.folder / f"{name}.onnx", expected)
+
+
+def assert_onnx_is_as_expected(file, expected):
+    session = onnxruntime.InferenceSession(file)
     assert expected["onnx_metadata"].items() <= session.get_modelmeta().custom_metadata_map.items()
     first = expected["steps"][0]
     observation = first["observation"]

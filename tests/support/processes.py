@@ -27,6 +27,17 @@ EXAMPLES = ROOT / "examples"
 ALONE = ("rollcast", "train")
 RANKS = ("mpirun", "-n", 2, "learner")
 _RUN_NUMBERS = itertools.count()
+_EXPORT_EACH = """
+import gc, sys
+from rollcast.cli.main import rollcast
+for run in sys.argv[1:]:
+    sys.argv[1:] = "export", run, f"{run}.onnx"
+    try:
+        rollcast()
+    except SystemExit as end:
+        assert end.code == 0, end.code
+    gc.unfreeze()  # or torch's objects are reported as leaked at exit
+"""
 
 
 def free_port():
@@ -185,6 +196,15 @@ class Shell(Terminal):
         command = self.start(*words, *endless)
         command.wait_for(r"(?m)^[\d,]+ steps")
         return command, Run(self.folder / run)
+
+    def export_each(self, runs):
+        """Run `rollcast export RUN RUN.onnx` for each, and return the "Wrote" lines.
+
+        They share one process, since loading torch's exporter takes longer than an export does.
+        """
+        lines = self.run(sys.executable, "-c", _EXPORT_EACH, *runs).splitlines()
+        assert all(line.startswith("Tracing") for line in lines[::2]), lines
+        return lines[1::2]
 
     def serve(self, *arguments):
         server = self.start("envserver", *arguments)

@@ -1,6 +1,7 @@
 """A policy outside its run: `load_policy`, and ONNX held equal to it."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -14,7 +15,6 @@ from rollouts import agent_for, play_and_learn, recipe
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy
-from rollcast.experiments.evaluation.onnx_export import export
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import SingleRank
@@ -50,20 +50,31 @@ def saved_run(path, made, settings):
     parameters = learner.state()["parameters"]
     parameters += np.random.default_rng(0).normal(0, 0.05, parameters.shape).astype(np.float32)
     config = make_config({"environment.id": made.id, "environment.wrappers": made.wrappers})
-    (run := RunFolder(path)).write_config(config.model_copy(update={"agent": agent.config}))
+    path.mkdir()
+    run = RunFolder(path)
+    run.write_config(config.model_copy(update={"agent": agent.config}))
     CheckpointSaver(run.checkpoints, 1, agent.description, learner, SingleRank(), [])(
         RunCounters(24)
     )
     return run
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
-    run = saved_run(tmp_path, *CASES[case])
+def test_onnx_runtime_acts_as_the_policy_does(shell, cli, subtests):
+    runs = {case: saved_run(shell.folder / case, *CASES[case]) for case in CASES}
+    moved_run(cli)
+    *lines, moved = shell.export_each([*runs, "moved"])
+    assert moved == "Wrote moved.onnx, from observation to action"
+    for (case, run), line in zip(runs.items(), lines, strict=True):
+        with subtests.test(case):
+            names = re.fullmatch(r"Wrote .*onnx, from (.*) to .*", line)[1].split(", ")
+            assert_acts_alike(case, run, names)
+
+
+def assert_acts_alike(case, run, names):
     rng = np.random.default_rng(0)
-    names = export(run, {}, None, file := tmp_path / "policy.onnx")["inputs"]
+    file = run.path.with_suffix(".onnx")
     session = onnxruntime.InferenceSession(file)
-    policy = load_policy(tmp_path)
+    policy = load_policy(run.path)
     actions = set()
     assert str(EXAMPLES.parent).encode() not in file.read_bytes().replace(
         str(CASES[case][0].id).encode(), b""
@@ -97,13 +108,18 @@ def test_onnx_runtime_acts_as_the_policy_does(tmp_path, case):
     assert len(actions) > 1
 
 
-def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell, cli):
-    (shell.folder / "mine.py").write_text(
+def moved_run(cli):
+    """Return a run that has been moved, and whose environment's file has been deleted."""
+    (cli.folder / "mine.py").write_text(
         "import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')"
     )
     run = cli.train("environment.id=mine.py:make", "training.steps=1")
-    (shell.folder / "mine.py").unlink()
-    policy = load_policy(shutil.move(run.path, shell.folder / "moved"))
+    (cli.folder / "mine.py").unlink()
+    return shutil.move(run.path, cli.folder / "moved")
+
+
+def test_a_moved_run_predicts_without_its_simulator_or_mpi(shell, cli):
+    policy = load_policy(moved_run(cli))
     action, state = policy.predict(np.zeros(4))
     assert action in policy.action_space and state is None
     assert len(set(policy.predict(np.zeros((50, 4)))[0])) == 2
@@ -113,5 +129,3 @@ def test_a_moved_run_predicts_and_exports_without_its_simulator_or_mpi(shell, cl
     code = "from rollcast.experiments import load_policy; load_policy('moved').predict([0] * 4)"
     loaded = shell.run(sys.executable, "-c", f"{code}; import sys; print(*sys.modules)").split()
     assert not {"mpi4py", "torch"} & set(loaded)
-    _, *said = shell.run("rollcast", "export", "moved", "a.onnx").splitlines()
-    assert said == ["Wrote a.onnx, from observation to action"]

@@ -5,6 +5,7 @@ import json
 
 import pytest
 from processes import ALONE, ENVS
+from small_runs import RankInProcess
 
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.run_folder import RunFolder
@@ -19,7 +20,7 @@ def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
         "training.validation.every_steps=256",
         "checkpoint.keep=1",
     )
-    run = shell.train(
+    run = RankInProcess(shell).train(
         f"environment.id={ENVS}:Chores", *tasks, *sizes, "testing.after_training=true"
     )
     assert {length for _, _, length, _ in run.episodes} == {1, 2}

@@ -45,7 +45,9 @@ def test_a_failed_job_stops_no_other_and_only_it_is_run_again(shell, cli):
         "num_replicas=2",
         "seed=5",
     )
-    output = shell.run(*ALONE, *jobs, "training.steps=1024", "layout.envs=inline", status=1)
+    output = shell.run(
+        *ALONE, *jobs, "agent.epochs=1", "training.steps=1024", "layout.envs=inline", status=1
+    )
     assert "2 failed" in output and "2 done" in output and "FileNotFoundError" in output
     (folder,) = shell.folder.glob("runs/default/*/*")
     done = Run(folder / "config-1/replica-1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollcast.experiments.monitoring.display import status
+from rollcast.experiments.monitoring.display import progress_line
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import Episode, RunCounters
 
@@ -22,4 +22,6 @@ def test_the_time_left_is_that_to_the_nearest_limit(limits, left):
     episodes = [Episode(0, 1.0, 1, 0)]
     counters.add_round(100, episodes, seconds=20)
     counters.add_round(100, episodes, seconds=30)
-    assert status(counters, TrainingConfig(**{"steps": None} | limits)).endswith(f" {left} left")
+    assert progress_line(counters, TrainingConfig(**{"steps": None} | limits)).endswith(
+        f" {left} left"
+    )

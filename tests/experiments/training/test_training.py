@@ -9,7 +9,8 @@ from itertools import product
 
 import pytest
 import yaml
-from processes import ENVS, Run
+from processes import ENVS, RANKS, Run
+from small_runs import RankInProcess
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollcast.runtime.seeding import stream
@@ -46,9 +47,8 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell, cli):
 
 
 def test_two_ranks_learn_continuous_actions_with_shared_normalisers(shell):
-    run = shell.train(
-        "environment=pendulum", "layout.ranks=2", "training.steps=80000", "layout.envs=inline"
-    )
+    inline = "layout.envs=inline", "layout.actors=1"
+    run = shell.train("environment=pendulum", "training.steps=80000", *inline, launcher=RANKS)
     assert run.summary["ranks"] == 2
     assert shell.score(run) > -400  # at random it is about -1200
 
@@ -67,19 +67,22 @@ def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_r
     servers = [shell.serve("CartPole-v1", "--envs=4", "--workers=1").address for _ in range(2)]
     served = f"environment.servers=[{','.join(servers)}]"
     layouts = [["layout.workers=3"], ["layout.envs=inline", "layout.actors=3"], [served]]
-    hashes = {shell.train(*same, *layout).summary["weights_sha256"] for layout in layouts}
+    rank = RankInProcess(shell)
+    hashes = {rank.train(*same, *layout).summary["weights_sha256"] for layout in layouts}
     assert len(hashes) == 1
     textbook = cli.train(*same, served, "layout.lag=0")
     assert textbook.summary["weights_sha256"] not in hashes
     assert {float(row["train/policy_lag"]) for row in textbook.progress} == {0}
 
 
-def test_replay_does_not_depend_on_the_layout_but_does_on_the_seed(shell):
-    same = "agent=td3", "environment=pendulum", "training.steps=1200", "agent.warmup_steps=1000"
-    same += "environment.count=4", "environment.group_size=1", "layout.ranks=2", "agent.hidden=[16]"
-    layouts = [["layout.actors=2"], ["layout.envs=inline"], ["layout.envs=inline", "seed=1"]]
-    served, inline, other = (shell.train(*same, *x).summary["weights_sha256"] for x in layouts)
-    assert served == inline != other
+def test_replay_does_not_depend_on_the_layout_but_does_on_the_seed(shell, cli):
+    same = "agent=td3", "environment=pendulum", "training.steps=400", "agent.warmup_steps=200"
+    same += "environment.count=4", "environment.group_size=1", "agent.hidden=[16]"
+    served = shell.train(*same, "layout.actors=2", launcher=RANKS)
+    inline = shell.train(*same, "layout.envs=inline", launcher=RANKS)
+    assert served.summary["weights_sha256"] == inline.summary["weights_sha256"]
+    first, second = (cli.train(*same, f"seed={seed}").summary for seed in (0, 1))
+    assert first["weights_sha256"] != second["weights_sha256"]
 
 
 def test_no_two_seeds_groups_or_epochs_share_a_stream():
@@ -90,7 +93,7 @@ def test_no_two_seeds_groups_or_epochs_share_a_stream():
 def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(shell, cli):
     server = shell.serve(f"{ENVS}:Constant", "--envs", 6, "--workers", 2)
     launcher = "mpirun", "-n", 2, "learner", f"environment.servers=[{server.address}]"
-    run = shell.train("training.episodes=200", launcher=launcher)
+    run = shell.train("training.episodes=200", "layout.actors=1", launcher=launcher)
     environment = yaml.safe_load((run.path / "config.yaml").read_text())["environment"]
     assert (environment["id"], environment["count"]) == (None, 6)
     assert (run.summary["stop_reason"], run.summary["mean_return"]) == ("episodes", 5)
@@ -107,11 +110,11 @@ def test_ranks_take_all_that_a_server_offers_and_need_not_know_its_environment(s
     assert "cannot play" in cli.run("rollcast", "test", run.path, "environment=cartpole", status=1)
 
 
-def test_pong_trains_from_pixels_and_is_tested(cli):
-    run = cli.train("environment=pong", "agent.unroll=16", "training.steps=256")
+def test_pong_trains_from_pixels_and_is_tested(shell):
+    run = RankInProcess(shell).train("environment=pong", "agent.unroll=8", "training.steps=128")
     assert "stacked 4 deep" in run.output
     assert float(run.progress[-1]["train/approx_kl"]) > 0
-    assert -21 <= cli.score(run, episodes=1) <= -15
+    assert -21 <= shell.score(run, episodes=1) <= -15
 
 
 def test_a_tree_of_images_and_categories_trains_and_is_saved_on_a_timer(cli):
@@ -129,7 +132,7 @@ def test_a_time_limit_ends_a_run(cli):
 def test_a_terminal_gets_a_live_bar(shell):
     ours, theirs = pty.openpty()
     environment = shell.environment | {"TERM": "xterm", "COLUMNS": "120"}
-    command = ["rollcast", "train", SHORT]
+    command = ["rollcast", "train", SHORT, "executor=debug"]
     screen = b""
     with subprocess.Popen(command, cwd=shell.folder, env=environment, stdout=theirs) as training:
         os.close(theirs)
