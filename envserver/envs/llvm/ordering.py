@@ -60,6 +60,7 @@ class PassOrdering(gym.Env):
         self._logarithmic = reward == "log"
         flags = clang_flags.split() if isinstance(clang_flags, str) else clang_flags
         self._programs = Programs(generated, folder, flags)
+        self._programs.check_folder()
         self.task_sets = self._programs.sets
         self._default_task = self.task_sets["folder/all" if folder else "csmith/test"][0]
         self._history = np.zeros(len(PASSES) if history else 0)

@@ -6,13 +6,16 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import write_atomically
+from rollcast.runtime.machine import usable_cores
 
 _HELD_OUT = 50
+_MOST_NAMED = 20
 _SUFFIXES = ".c", ".ll", ".bc"
 _UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"
 _INSTALL_HINT = "On Debian, `apt install clang llvm csmith libcsmith-dev`."
@@ -23,7 +26,8 @@ class Programs:
 
     def __init__(self, generated: int, folder: str | None, clang_flags: Sequence[str]) -> None:
         self._flags = list(map(str, clang_flags))
-        self._files = _files_in(Path(folder).expanduser().absolute()) if folder else {}
+        self._folder = Path(folder).expanduser().absolute() if folder else None
+        self._files = _files_in(self._folder) if self._folder else {}
         self.sets: dict[str, list[str]] = {}
         for generator in ("csmith", "llvm-stress"):
             seeds = range(2 * _HELD_OUT + generated)
@@ -32,6 +36,33 @@ class Programs:
             for name in sorted(self._files):
                 self.sets.setdefault(f"folder/{_split_of(name)}", []).append(name)
             self.sets["folder/all"] = sorted(self._files)
+
+    def check_folder(self) -> None:
+        """Raise unless every file in the folder compiles.
+
+        Every environment asks, so a success is cached until a program or a header there changes.
+        """
+        if not self._folder:
+            return
+        files = sorted(filter(Path.is_file, [*self._files.values(), *self._folder.glob("**/*.h")]))
+        stamps = [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]
+        has_c = any(file.suffix.lower() == ".c" for file in files)
+        versions = _version_of("opt"), has_c and _version_of("clang")
+        key = hashlib.sha256(repr((stamps, self._flags, versions)).encode()).hexdigest()
+        marker = _cache_folder() / f"{key}.checked"
+        if marker.exists():
+            return
+        tasks = sorted(self._files)
+        with ThreadPoolExecutor(len(usable_cores())) as pool:
+            errors = dict(zip(tasks, pool.map(self._compile_error, tasks), strict=True))
+        if broken := [task for task in tasks if errors[task]]:
+            names = ", ".join(task.removeprefix("folder/") for task in broken[:_MOST_NAMED])
+            raise RollcastError(
+                f"{len(broken)} of the {len(tasks)} programs in {self._folder} cannot be compiled: "
+                f"{names}{', ...' if len(broken) > _MOST_NAMED else ''}\n{errors[broken[0]]}"
+            )
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
     def prepare(self, task: str) -> tuple[Path, Path]:
         """Return the paths of a program's bitcode before and after `opt -Oz`.
@@ -51,9 +82,7 @@ class Programs:
                 "folder/FILE for a file in the environment's `folder`."
             )
         key = hashlib.sha256(content + _version_of("opt") + repr(self._flags).encode()).hexdigest()
-        cache_folder = Path(
-            os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm"
-        ).expanduser()
+        cache_folder = _cache_folder()
         start = cache_folder / f"{key}.bc"
         oz = cache_folder / f"{key}.oz.bc"
         if not (start.exists() and oz.exists()):
@@ -62,6 +91,13 @@ class Programs:
             write_atomically(start, bitcode)
             write_atomically(oz, _output_of("opt", "-Oz", stdin=bitcode))
         return start, oz
+
+    def _compile_error(self, task: str) -> str:
+        try:
+            self._compile(task)
+        except RollcastError as error:
+            return str(error)
+        return ""
 
     def _compile(self, task: str) -> bytes:
         source, _, seed = task.partition("/")
@@ -76,6 +112,10 @@ class Programs:
         if file.suffix.lower() == ".c":
             return _output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
         return _output_of("opt", str(file))
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rollcast", "llvm").expanduser()
 
 
 def _split_generated(generator: str, tasks: list[str]) -> dict[str, list[str]]:
@@ -122,7 +162,7 @@ def _output_of(*command: str, stdin: bytes = b"", folder: str | None = None) -> 
     done = subprocess.run(command, input=stdin, capture_output=True, cwd=folder)
     if done.returncode:
         raise RollcastError(
-            f"`{' '.join(command)}` failed. Mend the program, take it out, or give clang_flags."
-            f"\n{done.stderr.decode(errors='replace')[:2000]}"
+            f"`{' '.join(command)}` failed. Mend the program, take it out, or give "
+            f"environment.kwargs.clang_flags.\n{done.stderr.decode(errors='replace')[:2000]}"
         )
     return done.stdout

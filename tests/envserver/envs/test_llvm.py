@@ -175,3 +175,23 @@ def test_generating_a_program_leaves_nothing_in_the_working_folder(tmp_path, mon
     _version_of.cache_clear()
     assert all(file.exists() for file in Programs(0, None, ()).prepare("csmith/6"))
     assert not list(folder.iterdir())
+
+
+@needs_clang
+@pytest.mark.subprocess
+def test_programs_that_do_not_compile_are_named_once_before_training(cli):
+    folder = cli.folder / "programs"
+    folder.mkdir()
+    (folder / "a.ll").write_text(DIAMOND)
+    (folder / "b.c").write_text("int f(void) { return 0; }")
+    PassOrdering(folder=str(folder))  # its success must not be remembered once a file changes
+    (folder / "b.c").write_text("int f(void) { return oops; }")
+    (folder / "c.ll").write_text("define")
+    (folder / "d.bc").write_bytes(b"BC\xc0\xde")
+    settings = "environment=llvm", f"environment.kwargs.folder={folder}", "training=folder"
+    output = cli.train(*settings, "environment.count=1", "agent.minibatch=45", status=1).output
+    assert output.startswith(
+        f"error: 3 of the 4 programs in {folder} cannot be compiled: b.c, c.ll"
+    )
+    assert output.count("undeclared identifier 'oops'") == 1
+    assert "take it out, or give environment.kwargs.clang_flags" in output
