@@ -5,6 +5,7 @@ from argparse import Namespace
 from contextlib import suppress
 
 from rollcast.cli.console import log_to_console
+from rollcast.envserver.config import MAX_ENVS
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.control import serve
 from rollcast.envserver.server.cpprl import PORT, serve_cpprl
@@ -18,6 +19,7 @@ from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.signals import deferred_stop
 
 log = logging.getLogger(__name__)
+MAX_WORKERS = 1024
 
 
 def recipe_of(arguments: Namespace) -> Recipe:
@@ -34,6 +36,10 @@ def recipe_of(arguments: Namespace) -> Recipe:
 
 
 def run(arguments: Namespace) -> int:
+    limits = ("--envs", arguments.envs, MAX_ENVS), ("--workers", arguments.workers, MAX_WORKERS)
+    for flag, given, most in limits:
+        if given and given > most:
+            raise RollcastError(f"{flag} is {given:,}, and the limit is {most:,}. Give fewer.")
     is_cpprl = arguments.dialect == "cpprl"
     bind = Address.parse(arguments.bind or f"127.0.0.1:{PORT if is_cpprl else '*'}")
     ports = parse_ports(arguments.worker_ports) if arguments.worker_ports else range(0)

@@ -1,6 +1,8 @@
 """ZeroMQ sockets that carry messages. Every socket in Rollcast is made here."""
 
 import socket as os_socket
+import threading
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +16,7 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
+from rollcast.proto.refusals import HANDSHAKE_EVENTS, RefusalLog, log_failed_handshakes
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import allow_many_files, batch_scheduled_threads
 
@@ -101,12 +104,28 @@ class Request(NamedTuple):
 class Listener:
     """A bound socket that many peers send requests to. Beyond loopback, they need the key."""
 
-    def __init__(self, *addresses: Address, ports: Sequence[int] = ()) -> None:
-        """Bind to the addresses. With `ports`, a TCP address takes the first free one of those."""
+    def __init__(
+        self, *addresses: Address, ports: Sequence[int] = (), refusals: RefusalLog | None = None
+    ) -> None:
+        """Bind to the addresses. With `ports`, a TCP address takes the first free one of those.
+
+        `refusals` is told of failed handshakes, malformed requests and each call of `refuse`.
+        """
         self.socket = new_socket(zmq.ROUTER)
         self.socket.router_mandatory = True
         self.addresses: list[Address] = []
+        self._refusals = refusals
+        self._envelope: Any = None
+        """The frame that ZeroMQ put before the latest message. It knows that peer's host."""
+        self._handshake_logger: threading.Thread | None = None
         try:
+            if refusals and any(address.host for address in addresses):
+                keyed = any(map(key_to_listen, addresses))
+                arguments = self.socket.get_monitor_socket(HANDSHAKE_EVENTS), keyed, refusals
+                self._handshake_logger = threading.Thread(
+                    target=log_failed_handshakes, args=arguments, daemon=True
+                )
+                self._handshake_logger.start()
             for address in addresses:
                 self.addresses.append(bind(self.socket, address, () if address.path else ports))
         except BaseException:
@@ -116,12 +135,26 @@ class Listener:
 
     def receive(self) -> Request | None:
         """Return the next request, or None. A malformed one gets an error reply and is skipped."""
-        while (frames := receive_frames(self.socket)) is not None:
+        while True:
             try:
-                return Request(frames[0], decode(frames[1:]))
+                self._envelope = self.socket.recv(_NO_WAIT, copy=False)
+            except zmq.Again:
+                return None
+            peer = self._envelope.bytes
+            try:
+                return Request(peer, decode(receive_frames(self.socket) or []))
             except ProtocolError as error:
-                self.send(frames[0], error_reply(error))
-        return None
+                self.refuse(Request(peer, Message("", {"id": 0})), error)
+
+    def refuse(self, request: Request, error: RollcastError) -> None:
+        """Reply with an error, and log it, with the peer's host if this is the latest request."""
+        if self._refusals:
+            host = ""
+            with suppress(zmq.ZMQError):  # not every transport has one
+                if request.peer == self._envelope.bytes:
+                    host = self._envelope.get("Peer-Address")
+            self._refusals.add(host, str(error), time.monotonic())
+        self.reply(request, error_reply(error))
 
     def reply(self, request: Request, message: Message) -> None:
         self.send(request.peer, message, request.message.fields["id"])
@@ -130,6 +163,9 @@ class Listener:
         return send_frames(self.socket, [peer, *encode(message, request_id)])
 
     def close(self) -> None:
+        if self._handshake_logger and not self.socket.closed:
+            self.socket.disable_monitor()
+            self._handshake_logger.join()
         self.socket.close()
         for address in self.addresses:
             if address.path:

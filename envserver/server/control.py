@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.allocator import GroupAllocator
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.codec import Message, ProtocolError
-from rollcast.proto.sockets import Listener, Request, error_reply
+from rollcast.proto.refusals import RefusalLog
+from rollcast.proto.sockets import Listener, Request
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, inherited_scratch, run_child
@@ -36,7 +38,7 @@ def serve(
 ) -> None:
     """Serve until interrupted. Call `ready` with the bound addresses once the workers are up."""
     with ExitStack() as stack:
-        listener = stack.enter_context(closing(Listener(*binds)))
+        listener = stack.enter_context(closing(Listener(*binds, refusals=RefusalLog())))
         folder = stack.enter_context(ipc_folder(inherited_scratch()))
         pool = stack.enter_context(closing(_WorkerPool(recipe, folder, binds, worker_ports)))
         description = pool.start(workers)
@@ -138,13 +140,14 @@ class _ControlLoop:
                 poller.register(child.channel.fileno(), zmq.POLLIN)
             poller.poll(1000)
             self._pool.restart_exited()
-            requests = [*postponed, *iter(self._listener.receive, None)]
+            requests = chain(postponed, iter(self._listener.receive, None))
             postponed = []
             for request in requests:
                 try:
                     reply = self._answer(request.message)
                 except RollcastError as error:
-                    reply = error_reply(error)
+                    self._listener.refuse(request, error)
+                    continue
                 if reply is None:
                     postponed.append(request)
                 else:

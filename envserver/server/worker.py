@@ -11,6 +11,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.group_host import GroupHost
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.refusals import RefusalLog
 from rollcast.proto.sockets import Listener, error_reply
 from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
 
@@ -22,7 +23,8 @@ def main(spec: dict[str, Any], server: Channel) -> None:
     description = describe(recipe).to_data() if spec["describe"] else None
     host = GroupHost(recipe)
     binds = map(Address.parse, spec["binds"])
-    with closing(Listener(*binds, ports=range(*spec["ports"]))) as listener:
+    ports = range(*spec["ports"])
+    with closing(Listener(*binds, ports=ports, refusals=RefusalLog())) as listener:
         server.send({"addresses": list(map(str, listener.addresses)), "description": description})
         try:
             _serve(listener, host, server)

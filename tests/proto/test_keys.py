@@ -6,17 +6,20 @@ other name.
 
 import stat
 import time
+from contextlib import closing, suppress
 
 import pytest
 import zmq
 from env_servers import RUN, ask, connected, link_to
-from processes import free_port
+from processes import free_port, until
 
 from rollcast.envserver.client.servers import query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, encode
-from rollcast.proto.connection import wait_for
+from rollcast.proto.connection import Connection, wait_for
 from rollcast.proto.keys import BadKeyError, load_key, make_key
+from rollcast.proto.refusals import RefusalLog
+from rollcast.proto.sockets import Listener
 
 
 @pytest.fixture
@@ -89,6 +92,8 @@ def test_a_missing_or_wrong_key_is_named_at_once(cli, server, monkeypatch):
         assert "needs a key, and there is none" in cli.run("rollcast", *command, status=1)
         monkeypatch.setenv("ROLLCAST_KEY", "wrong")
         assert "refused the key in wrong" in cli.run("rollcast", *command, status=1)
+    server.wait_for("Refused a client: It has the wrong key")
+    assert server.output.count("wrong key") == 1
 
 
 def test_a_run_with_the_key_trains_on_the_server(module_shell, server):
@@ -127,6 +132,22 @@ def test_neither_a_server_nor_its_worker_answers_without_the_secret(shell, key):
         context.destroy()
     assert answered == [True, True]
     assert not wrongly_answered
+    command.wait_for("(?s)It has the wrong key.*It has the wrong key")  # the server and its worker
+
+
+def test_a_missing_key_is_logged_unless_the_client_then_presents_it(key, caplog):
+    make_key(key)
+    for lacks_key in (False, True):
+        with closing(Listener(Address("lo"), refusals=RefusalLog())) as listener:
+            if lacks_key:
+                key.unlink()
+            with closing(Connection(listener.address)) as client, suppress(BadKeyError):
+                until(lambda: client.check() or client._connected)
+                client.send(Message("hello"))
+                until(listener.receive)
+            if lacks_key:
+                until(lambda: caplog.messages)
+        assert ["It has no key" in line for line in caplog.messages] == [True] * lacks_key
 
 
 def test_a_request_made_after_the_handshake_has_failed_does_not_block(server):

@@ -172,3 +172,10 @@ def test_a_server_refuses_an_address_that_is_taken_or_open_to_others(cli, addres
     assert "already in use" in error_for("ipc://thesis")
     assert (cli.folder / "thesis").read_text() == "precious"
     assert "--insecure" in error_for("tcp://*:*")
+
+
+@pytest.mark.parametrize("flag", ["--envs", "--workers"])
+def test_an_absurd_size_is_refused(cli, flag):
+    # The address is refused too, so that no server starts if the size is let through.
+    words = "envserver", "cartpole", f"{flag}=1000000000", "--bind=nonsense"
+    assert f"{flag} is 1,000,000,000, and the limit" in cli.run("rollcast", *words, status=1)
