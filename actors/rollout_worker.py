@@ -45,12 +45,14 @@ class RolloutWorker:
         """`inline` is the environment to make in this process, or None to use the job's servers.
 
         `trusted` names the user's modules that this actor may import. If `supervised`, an inline
-        step that overruns its time-out ends the process, so that the rank can replace it.
+        step that overruns its time-out ends the process, so that the rank can replace it,
+        and the process's global generators are seeded for the environments.
         """
         settings = with_trusted_code(job.agent, trusted)
         self._job = job
         self._backend = backend
         self._inline = inline
+        self._supervised = supervised
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
         self._step_options = StepOptions(tasks=job.tasks)
         self.stopwatch = Stopwatch("wire", job.tracing)
@@ -129,6 +131,7 @@ class RolloutWorker:
                     self._step_options,
                     self._watchdog_s,
                     self.stopwatch,
+                    seeded=self._supervised,
                 )
             else:
                 link = ServedLink(

@@ -52,6 +52,12 @@ def _check_environment(recipe: Recipe) -> int:
         rows["episodes"] = f"{len(report.returns)}, mean return {fmean(report.returns):,.2f}"
     if report.differs_at is not None:
         rows["seed"] = f"DOES NOT repeat, from step {report.differs_at}. Draw from self.np_random."
+    if report.uses_global_generators:
+        rows["seed"] = (
+            "WARNING: repeats only while Rollcast seeds the global generators (random, np.random, "
+            "torch), so results will differ between layouts, as with environment.isolate or "
+            "executor=debug. Draw from self.np_random."
+        )
     if report.outside:
         rows["bounds"] = f"OUTSIDE: {report.outside}. Widen the space, or clip."
     print("\n".join(f"{name:<14}{text}" for name, text in rows.items() if text))

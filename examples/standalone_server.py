@@ -10,6 +10,7 @@ import argparse
 import importlib
 import json
 import os
+import random
 import re
 import runpy
 import shutil
@@ -22,6 +23,9 @@ import traceback
 import msgpack
 import numpy as np
 import zmq
+
+TRIAL_STEPS = 200
+"""A group that draws from no global generator in this many steps is taken never to draw."""
 
 
 class RefusalError(Exception):
@@ -73,6 +77,23 @@ def describe_bound(bound):
     return [None if np.isinf(x) else x for x in np.ravel(bound).tolist()]
 
 
+def seed_globals(*key):
+    random.seed(repr(key))
+    np.random.seed([random.getrandbits(32) for _ in range(4)])
+
+
+def global_states():
+    name, words, *rest = np.random.get_state()
+    return random.getstate(), (name, words.tolist(), *rest)
+
+
+def close(env):
+    try:
+        env.close()
+    except Exception as error:
+        print(f"Going on, though {type(env).__name__} failed to close: {error!r}", flush=True)
+
+
 class Group:
     """Environments that step together. `reset` and `step` return (kind, fields, arrays)."""
 
@@ -83,11 +104,31 @@ class Group:
         self.envs = []
         self.seq = -1
         self.reply = None
+        self.steps = 0
+        self.draws = False
+        self.states = global_states()
+
+    def answer(self, header, arrays):
+        """Reset or step with the group's own states of `random` and `np.random`, so runs repeat."""
+        act = getattr(self, header["kind"])
+        if not self.draws and self.seq > TRIAL_STEPS and header["kind"] == "step":
+            return act(header, arrays)  # swapping the states would cost more than some steps do
+        random.setstate(self.states[0])
+        np.random.set_state(self.states[1])
+        reply = act(header, arrays)
+        before = self.states
+        self.states = global_states()
+        self.draws = self.draws or self.states != before
+        return reply
 
     def reset(self, header, arrays):
         require(
             len(header["seeds"]) == self.size, "bad_request", "Give a seed for each environment."
         )
+        seeded = any(seed is not None for seed in header["seeds"])
+        if seeded or not self.envs:
+            seed_globals(header["seeds"] if seeded else os.urandom(16))
+            self.states = global_states()
         if not self.envs:
             self.envs = [self.server.make() for _ in range(self.size)]
             self.next_step = bool(header.get("next_step"))
@@ -98,7 +139,8 @@ class Group:
         self.returns = [0.0] * self.size
         self.lengths = [0] * self.size
         self.awaiting_reset = set()
-        first = self.to_batch([np.array(env.reset()) for env in self.envs])
+        self.steps = 0
+        first = self.to_batch({n: self.copy(n, env.reset()) for n, env in enumerate(self.envs)})
         return "started", {"next_step": self.next_step}, {"observation.0": first}
 
     def step(self, header, arrays):
@@ -109,13 +151,14 @@ class Group:
         require(
             fits and self.envs, "bad_request", "Reset first, and give actions of the action space."
         )
+        self.steps += 1
         rows = []
-        finals = []
+        finals = {}
         episodes = []
         for n, (env, action) in enumerate(zip(self.envs, actions)):
             if n in self.awaiting_reset:
                 self.awaiting_reset.remove(n)
-                rows.append((np.array(env.reset()), 0.0, False, False))
+                rows.append((self.copy(n, env.reset()), 0.0, False, False))
                 continue
             observation, reward, done, info = env.step(
                 action.item() if space["type"] == "Discrete" else action.copy()
@@ -131,10 +174,10 @@ class Group:
                 if self.next_step:
                     self.awaiting_reset.add(n)
                 else:
-                    finals.append(np.array(observation))
+                    finals[n] = self.copy(n, observation)
                     observation = env.reset()
             rows.append(
-                (np.array(observation), float(reward), bool(done) and not truncated, truncated)
+                (self.copy(n, observation), float(reward), bool(done) and not truncated, truncated)
             )
         observations, rewards, terminations, truncations = zip(*rows)
         reply = {
@@ -148,17 +191,52 @@ class Group:
         return (
             "stepped",
             {"episodes": episodes},
-            {"observation.0": self.to_batch(observations), **reply},
+            {"observation.0": self.to_batch(dict(enumerate(observations))), **reply},
         )
 
-    def to_batch(self, observations):
-        array = np.array(observations, self.server.observations["dtype"])
-        require(np.isfinite(array).all(), "failed", "An observation was not finite.")
+    def copy(self, n, observation):
+        """Return a copy of environment n's observation, if it is numbers of the right shape."""
+        try:
+            array = np.array(observation)
+            if array.dtype.kind == "O":
+                array = np.array(array.tolist())
+        except ValueError:  # it is ragged
+            array = np.array(None)
+        if array.dtype.kind not in "biuf":
+            self.refuse_observation(n, f"of {observation!r:.200}")
+        if list(array.shape) != self.server.observations["shape"]:
+            self.refuse_observation(n, f"of shape {array.shape}")
         return array
+
+    def to_batch(self, observations):
+        """Stack observations, given by environment, if their space's dtype can hold each value."""
+        space = self.server.observations
+        given = np.array(list(observations.values()))
+        batch = given
+        if given.dtype != space["dtype"]:
+            with np.errstate(all="ignore"):
+                batch = given.astype(space["dtype"])
+        fits = np.isfinite(batch) if batch.dtype.kind == "f" else batch == given
+        if space["type"] == "Discrete":
+            fits &= (batch >= space["start"]) & (batch < space["start"] + space["n"])
+        if np.count_nonzero(fits) != fits.size:
+            place = tuple(np.argwhere(~fits)[0])
+            self.refuse_observation(list(observations)[place[0]], f"with {given[place]} in it")
+        return batch
+
+    def refuse_observation(self, n, problem):
+        space = self.server.observations
+        name = self.server.description["name"]
+        raise RefusalError(
+            "failed",
+            f"At step {self.steps}, environment {n} of a group of {name} returned an "
+            f"observation {problem}. Return finite numbers that fit its {space['type']} "
+            f"of {np.dtype(space['dtype'])} and shape {tuple(space['shape'])}.",
+        )
 
     def close(self):
         while self.envs:
-            self.envs.pop().close()
+            close(self.envs.pop())
 
 
 class Server:
@@ -168,10 +246,11 @@ class Server:
         self.make = lambda: make(name, kwargs)
         self.max_episode_steps = max_episode_steps
         self.capacity = capacity
+        seed_globals("import")
         env = self.make()
         self.observations = describe(env.observation_space)
         self.actions = describe(env.action_space)
-        env.close()
+        close(env)
         # Customized, since Gymnasium's environment of the same name need not be this one.
         self.description = {
             "name": name,
@@ -182,6 +261,15 @@ class Server:
         self.run = None
         self.last_heard = 0.0
         self.groups = {}
+        self.next_log = {}
+
+    def log_refusal(self, code, message):
+        """Print a refusal on one line, at most once a minute for each code."""
+        if code in ("busy", "full", "bad_request") and time.monotonic() >= self.next_log.get(
+            code, 0
+        ):
+            self.next_log[code] = time.monotonic() + 60
+            print(f"Refused a client: {message!r:.300}", flush=True)
 
     def answer(self, header, arrays):
         """Return the reply to a request, as (kind, fields, arrays)."""
@@ -238,7 +326,7 @@ class Server:
             signal.setitimer(signal.ITIMER_REAL, header.get("timeout_s", 0))  # it ends the process
             began = time.perf_counter()
             try:
-                group.reply = getattr(group, header["kind"])(header, arrays)
+                group.reply = group.answer(header, arrays)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             group.seq = header["seq"]
@@ -271,6 +359,8 @@ def handle(server, frames):
         kind = "error"
         arrays = {}
         fields = {"code": code, "message": repr(error), "traceback": traceback.format_exc()}
+    if kind == "error":
+        server.log_refusal(fields["code"], fields["message"])
     listed = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
     header = msgpack.packb({"kind": kind, "id": request, **fields, "arrays": listed})
     return [b"\x01", header, *(array.tobytes() for array in arrays.values())]

@@ -19,8 +19,11 @@ MAX_ELEMENTS = 1 << 24
 MAX_LEAVES = 256
 
 MASK_KEY = "action_mask"
+_LEAF_TYPES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 Leaves = tuple[np.ndarray, ...]
+KeyPath = tuple[str | int, ...]
+"""The Dict keys and Tuple indices that lead to a part of a space."""
 
 
 def leaf_spaces(space: Space) -> list[Any]:
@@ -30,6 +33,25 @@ def leaf_spaces(space: Space) -> list[Any]:
     if isinstance(space, spaces.Tuple):
         return [leaf for part in space for leaf in leaf_spaces(part)]
     return [space]
+
+
+def parts_of(space: Space) -> dict[Any, Space]:
+    """Return a Dict's spaces by key, or a Tuple's by index. Any other space gives {}."""
+    if isinstance(space, spaces.Dict):
+        return space.spaces
+    return dict(enumerate(space)) if isinstance(space, spaces.Tuple) else {}
+
+
+def leaf_paths(space: Space) -> list[KeyPath]:
+    """Return the path to each of the `leaf_spaces`."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [()]
+    return [(key, *path) for key, part in parts_of(space).items() for path in leaf_paths(part)]
+
+
+def path_text(path: KeyPath) -> str:
+    """Return a path as Python's subscripts, such as `['arm'][0]`."""
+    return "".join(f"[{key!r}]" for key in path)
 
 
 def leaf_index_of(space: Space, key: str) -> int | None:
@@ -94,32 +116,39 @@ def first_of(batch: Any) -> Any:
 
 def space_to_data(space: Space) -> dict[str, Any]:
     """Describe a space in terms that both msgpack and strict JSON can hold."""
-    if isinstance(space, spaces.Dict) and space and all(type(key) is str for key in space):
+    if problem := describe_unsupported(space, ()):
+        raise RollcastError(
+            f"{problem} Use Box, Discrete, MultiDiscrete or MultiBinary, or a non-empty Dict (with "
+            "string keys) or Tuple of them; a wrapper in environment.wrappers or --wrapper can "
+            "convert it."
+        )
+    if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[k, space_to_data(part)] for k, part in space.items()]}
-    if isinstance(space, spaces.Tuple) and space:
+    if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [space_to_data(part) for part in space]}
-    if space.dtype is not None and space.dtype.str in DTYPES:
-        array = {"dtype": space.dtype.str, "shape": [int(size) for size in space.shape or ()]}
-        match space:
-            case spaces.Box():
-                return {
-                    "type": "Box",
-                    **array,
-                    "low": _pack_bound(space.low),
-                    "high": _pack_bound(space.high),
-                }
-            case spaces.Discrete():
-                return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
-            case spaces.MultiDiscrete():
-                bounds = {"n": _pack_bound(space.nvec), "start": _pack_bound(space.start)}
-                return {"type": "MultiDiscrete", **array, **bounds}
-            case spaces.MultiBinary():
-                return {"type": "MultiBinary", **array}
-    raise RollcastError(
-        f"The space {short_repr(space)} is not supported. Use Box, Discrete, MultiDiscrete or "
-        "MultiBinary, or a non-empty Dict (with string keys) or Tuple of them; a wrapper "
-        "in environment.wrappers or --wrapper can convert it."
-    )
+    array = {"dtype": np.dtype(space.dtype).str, "shape": [int(size) for size in space.shape or ()]}
+    match space:
+        case spaces.Box():
+            bounds = {"low": _pack_bound(space.low), "high": _pack_bound(space.high)}
+            return {"type": "Box", **array, **bounds}
+        case spaces.Discrete():
+            return {"type": "Discrete", **array, "n": int(space.n), "start": int(space.start)}
+        case spaces.MultiDiscrete():
+            bounds = {"n": _pack_bound(space.nvec), "start": _pack_bound(space.start)}
+            return {"type": "MultiDiscrete", **array, **bounds}
+    return {"type": "MultiBinary", **array}
+
+
+def describe_unsupported(space: Space, path: KeyPath) -> str:
+    """Return a sentence on the first part of a space that is not supported, or "" if all are."""
+    parts = parts_of(space)
+    if parts and (isinstance(space, spaces.Tuple) or all(type(key) is str for key in parts)):
+        problems = (describe_unsupported(part, (*path, key)) for key, part in parts.items())
+        return next(filter(None, problems), "")
+    if isinstance(space, _LEAF_TYPES) and space.dtype is not None and space.dtype.str in DTYPES:
+        return ""
+    where = f" at {path_text(path)}" if path else ""
+    return f"The space {short_repr(space)}{where} is not supported."
 
 
 def space_from_data(data: Any) -> Space:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollcast.envserver.local.factory import describe, make_group
+from rollcast.envserver.local.factory import AnyGroup, describe, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves, category_counts
 from rollcast.proto.steps import Step
+from rollcast.runtime.global_generators import preserved_global_generators
 
 _MAX_SECONDS = 2.0
 _MAX_STEPS = 2000
@@ -25,10 +26,13 @@ class RandomPlayReport(NamedTuple):
     returns: list[float]
     differs_at: int | None
     """The step at which a second play of the same seed and actions differed. The reset is 0."""
+    uses_global_generators: bool
+    """Whether the play repeats only when `random`, `np.random` and torch are seeded too."""
     outside: str
     """A description of the first observation that was outside its space, or ""."""
 
 
+@preserved_global_generators()
 def play_randomly(recipe: Recipe) -> RandomPlayReport:
     """Play one environment at random, then replay the same seed and actions to compare."""
     description = describe(recipe)
@@ -36,7 +40,7 @@ def play_randomly(recipe: Recipe) -> RandomPlayReport:
     actions = list[Leaves]()
     returns = list[float]()
     seconds = 0.0
-    with closing(make_group(recipe, 1)) as group:
+    with closing(make_group(recipe, 1, seeds=[0])) as group:
         observation = group.reset([0])
         outside = describe_out_of_bounds(description.observation_leaves, observation)
         fingerprints = [_fingerprint(observation)]
@@ -50,9 +54,14 @@ def play_randomly(recipe: Recipe) -> RandomPlayReport:
                 outside = outside or describe_out_of_bounds(description.observation_leaves, leaves)
             fingerprints.append(_step_fingerprint(step))
             returns += [total for _, total, _ in step.episodes]
-    differs_at = _first_difference(recipe, actions, fingerprints)
+    differs_at = _first_difference(make_group(recipe, 1), actions, fingerprints)
+    uses_globals = False
+    if differs_at is not None:
+        differs_at = _first_difference(make_group(recipe, 1, seeds=[0]), actions, fingerprints)
+        uses_globals = differs_at is None
+    speed = len(actions) / seconds
     return RandomPlayReport(
-        description, len(actions), len(actions) / seconds, returns, differs_at, outside
+        description, len(actions), speed, returns, differs_at, uses_globals, outside
     )
 
 
@@ -82,9 +91,11 @@ def describe_out_of_bounds(spaces: Sequence[Any], leaves: Leaves) -> str:
     return ""
 
 
-def _first_difference(recipe: Recipe, actions: list[Leaves], fingerprints: list[int]) -> int | None:
+def _first_difference(
+    group: AnyGroup, actions: list[Leaves], fingerprints: list[int]
+) -> int | None:
     """Replay the actions, and return the first step whose fingerprint differs, if any."""
-    with closing(make_group(recipe, 1)) as group:
+    with closing(group):
         if _fingerprint(group.reset([0])) != fingerprints[0]:
             return 0
         for number, action in enumerate(actions, start=1):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -51,7 +52,8 @@ class InlineLink:
     """A link to a group that is stepped in this process.
 
     A step that exceeds `step_timeout_s` ends the whole process, so only a supervised process should
-    set it.
+    set it. The environments are made at the first reset. If `seeded`, they are made and stepped
+    under seeded global generators, which replace the process's own.
     """
 
     def __init__(
@@ -61,13 +63,17 @@ class InlineLink:
         step_options: StepOptions = DEFAULT_STEP_OPTIONS,
         step_timeout_s: float = 0.0,
         stopwatch: Stopwatch | None = None,
+        seeded: bool = False,
     ) -> None:
-        self._group = make_group(recipe, size, step_options)
+        self._make_group = partial(make_group, recipe, size, step_options)
+        self._seeded = seeded
+        self._group: Any = None
         self._timeout_s = step_timeout_s
         self._stopwatch = stopwatch or Stopwatch()
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
+        self._group = self._group or self._make_group(seeds if self._seeded else None)
         return self._call_with_watchdog(self._group.reset, seeds)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
@@ -79,7 +85,8 @@ class InlineLink:
         return self._group.look([0], every_frame=True)[0].frames
 
     def close(self) -> None:
-        self._group.close()
+        if self._group:
+            self._group.close()
 
     def _call_with_watchdog(self, call: Callable[[Any], T], argument: Any) -> T:
         if self._timeout_s:

@@ -1,38 +1,47 @@
 """A group: B environments that are stepped together in this process."""
 
+import json
 import logging
-import math
+import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, make_native_batch
+from rollcast.envserver.local.observations import BadValueError, require_finite
 from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
-from rollcast.proto.spaces import Leaves, leaf_spaces
+from rollcast.proto.spaces import Leaves, describe_unsupported, leaf_spaces, parts_of
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
-_SMALL_ARRAY_SIZE = 64
 
 
 class Group:
     """Steps B environments, and records each episode's raw return before any reward clipping."""
 
     def __init__(
-        self, recipe: Recipe, size: int, step_options: StepOptions = DEFAULT_STEP_OPTIONS
+        self,
+        recipe: Recipe,
+        size: int,
+        step_options: StepOptions = DEFAULT_STEP_OPTIONS,
+        first_env: int = 0,
     ) -> None:
+        """`first_env` is the number that errors give to the first of these environments."""
         self._recipe = recipe
+        self._first_env = first_env
         self._constructors = resolve_recipe(recipe)
         self._next_step = step_options.next_step
         if step_options.raw or step_options.next_step:
@@ -55,6 +64,7 @@ class Group:
     def description(self) -> Description:
         """The environment's description. Its `masked` is right only after the first reset."""
         reader = self._batch.reader
+        _refuse_unsupported_keys(reader.observation_space, self._recipe)
         return Description(
             name=self._recipe.id,
             observation_space=reader.observation_space,
@@ -72,20 +82,30 @@ class Group:
         self._episode_start[:] = 0
         self._lives[:] = 0
         self._steps = 0
-        self._observation, self.infos = self._batch.reset(seeds, options)
-        _require_finite("an observation", self._observation)
+        try:
+            self._observation, self.infos = self._batch.reset(seeds, options)
+            self._batch.reader.check(self._observation)
+        except BadValueError as error:
+            raise self._with_source(error, "step 0, its reset") from None
         return self._observation
 
     def step(self, action: Leaves) -> Step:
-        step = self._batch.step(action)
-        _require_finite("an observation", step.observation + step.final_observation)
-        _require_finite("a reward", (step.reward,))
+        ended: list[int] = []
+        try:
+            step = self._batch.step(action)
+            if step.final_observation or self._next_step:
+                ended = (step.terminated | step.truncated).nonzero()[0].tolist()
+            if step.final_observation:
+                self._batch.reader.check(step.final_observation, ended)
+            self._batch.reader.check(step.observation)
+            require_finite("a reward", step.reward)
+        except BadValueError as error:
+            raise self._with_source(error, f"step {self._steps + 1}") from None
         self._observation = step.observation
         self._returns += step.reward
         self._steps += 1
         if step.final_observation or self._next_step:
-            envs = (step.terminated | step.truncated).nonzero()[0].tolist()
-            step = step._replace(episodes=list(map(self._end_episode, envs)))
+            step = step._replace(episodes=list(map(self._end_episode, ended)))
         if self._constructors.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._constructors.life_loss_terminates else step
@@ -104,6 +124,16 @@ class Group:
 
     def close(self) -> None:
         self._batch.close()
+
+    def _with_source(self, error: BadValueError, when: str) -> RollcastError:
+        """Return the error with the environment and the step that it came from."""
+        first = self._first_env
+        last = first + len(self._returns) - 1
+        if error.env is not None or first == last:
+            who = f"environment {first + (error.env or 0)}"
+        else:
+            who = f"environments {first} to {last}"
+        return RollcastError(f"At {when}, {who} of a group of {self._recipe.id} returned {error}")
 
     def _render(self, envs: Sequence[int], every_frame: bool) -> list[list[np.ndarray]]:
         try:
@@ -150,30 +180,36 @@ def _make_batch(
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs = []
     stack = constructors.stack
-    for _ in range(size):
-        env = constructors.scalar()
-        for wrapper in wrappers:
-            env = wrapper(env)
-        # Taking this wrapper off, and declaring its depth, sends each frame only once.
-        if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
-            stack = env.stack_size
-            env = env.env
-        envs.append(env)
-    if step_options.tasks:
-        tasks = list_tasks(envs[0], step_options.tasks)
-        turns = step_options.turns or [()] * size
-        envs = [TaskWrapper(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+    with ExitStack() as on_failure:
+        for _ in range(size):
+            env = constructors.scalar()
+            on_failure.callback(close_env, env)
+            for wrapper in wrappers:
+                env = wrapper(env)
+            # Taking this wrapper off, and declaring its depth, sends each frame only once.
+            if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
+                stack = env.stack_size
+                env = env.env
+            envs.append(env)
+        if step_options.tasks:
+            tasks = list_tasks(envs[0], step_options.tasks)
+            turns = step_options.turns or [()] * size
+            envs = [TaskWrapper(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+        on_failure.pop_all()
     return ScalarBatch(envs, step_options), stack
 
 
-def _require_finite(what: str, arrays: Leaves) -> None:
-    for array in arrays:
-        if array.dtype.kind != "f":
-            continue
-        # For a few numbers Python is quicker than NumPy, above all when caches are cold.
-        if array.size <= _SMALL_ARRAY_SIZE and math.isfinite(sum(array.ravel().tolist())):
-            continue
-        if np.count_nonzero(np.isfinite(array)) != array.size:
-            raise RollcastError(
-                f"The environment returned {what} with NaN or infinity in it. Keep it finite."
-            )
+def _refuse_unsupported_keys(observations: gym.Space, recipe: Recipe) -> None:
+    """If only some of a Dict's or Tuple's parts are supported, say how to leave the others out."""
+    parts = parts_of(observations)
+    problems = {key: describe_unsupported(part, (key,)) for key, part in parts.items()}
+    kept = [key for key, problem in problems.items() if not problem]
+    if 0 < len(kept) < len(parts):
+        wrapper = f"FilterObservation({json.dumps(kept, ensure_ascii=False, default=str)})"
+        wrappers = json.dumps([*recipe.wrappers, wrapper], ensure_ascii=False)
+        raise RollcastError(
+            f"{' '.join(filter(None, problems.values()))} Convert it with a wrapper, or observe "
+            f"only the rest of {recipe.id} with this override:\n"
+            f"  {shlex.quote(f'environment.wrappers={wrappers}')}\n"
+            f"For `envserver` and `rollcast check`, add --wrapper {shlex.quote(wrapper)}"
+        )

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envserver.local.group import Group
+from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, decode, encode, numbered, unprefixed
 from rollcast.proto.description import Description
@@ -37,13 +38,16 @@ from rollcast.runtime.lifeline import (
 class IsolatedGroup:
     """Has the methods of `Group`, and forwards each call to one child process per environment."""
 
-    def __init__(self, recipe: Recipe, size: int, step_options: StepOptions) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        size: int,
+        step_options: StepOptions,
+        seeds: Sequence[int | None] | None,
+    ) -> None:
         child_recipe = asdict(replace(recipe, isolate=False, vectorize="scalar"))
         self._next_step = step_options.next_step
         self.infos: list[dict] = []
-        child_options = [
-            step_options._replace(turns=step_options.turns[env : env + 1]) for env in range(size)
-        ]
         self._folders = [
             tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
             for _ in range(size)
@@ -52,10 +56,16 @@ class IsolatedGroup:
             Child(
                 "An environment's process",
                 "rollcast.envserver.local.isolation",
-                {"recipe": child_recipe, "folder": folder.name, "step_options": options_for_env},
+                {
+                    "recipe": child_recipe,
+                    "folder": folder.name,
+                    "step_options": step_options._replace(turns=step_options.turns[env : env + 1]),
+                    "env": env,
+                    "seeds": seeds and seeds[env : env + 1],
+                },
                 scratch=Path(folder.name),
             )
-            for folder, options_for_env in zip(self._folders, child_options, strict=True)
+            for env, folder in enumerate(self._folders)
         ]
         try:
             self._fetch_description()
@@ -116,17 +126,23 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
     sys.path.append(str(Path.cwd()))  # a module in the working folder must still be found
     os.chdir(spec["folder"])
     os.environ["TMPDIR"] = tempfile.tempdir = spec["folder"]
-    recipe = Recipe(**spec["recipe"])
-    step_options = StepOptions(*spec["step_options"])
     with ExitStack() as stack:
         group = None
         while True:
             request = parent.receive(None)
             set_watchdog(request["watchdog_s"])
-            group = group or stack.enter_context(closing(Group(recipe, 1, step_options)))
+            group = group or stack.enter_context(closing(_make_group(spec)))
             reply = _answer(group, _unpack(request))
             set_watchdog(0)
             parent.send(_pack(reply))
+
+
+def _make_group(spec: dict[str, Any]) -> Group:
+    recipe = Recipe(**spec["recipe"])
+    step_options = StepOptions(*spec["step_options"])
+    if spec["seeds"]:
+        return SeededGroup(recipe, spec["seeds"], step_options, spec["env"])
+    return Group(recipe, 1, step_options, spec["env"])
 
 
 def _answer(group: Group, request: Message) -> Message:

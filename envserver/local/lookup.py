@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from rollcast.envserver.local.installed import packages_that_may_register
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
 
@@ -36,7 +38,20 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
         return spec
     match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
     hint = f"Did you mean {match}? " if match else ""
+    if not module:
+        hint = _package_hint(name) + hint
     raise RollcastError(f"There is no environment {name!r}. {hint}{_HOW_TO_NAME}")
+
+
+def _package_hint(env_id: str) -> str:
+    """Return a sentence that puts an installed package before the id, or "" if none may have it."""
+    unversioned = re.sub(r"-v\d+$", "", env_id).lower()
+    if any(
+        get_env_id(x.namespace, x.name, None).lower() == unversioned for x in gym.registry.values()
+    ):
+        return ""
+    ids = " or ".join(f"{package}:{env_id}" for package in packages_that_may_register(env_id))
+    return ids and f"An id needs the package that registers it in front: try {ids}. "
 
 
 def _find_spec(env_id: str) -> EnvSpec | None:

@@ -4,7 +4,7 @@ A reset happens within the step that ends an episode. Gymnasium's default, a res
 step, would store a step that spans two episodes, so it happens only for a client that asks.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rollcast.envserver.local.observations import ObservationReader
+from rollcast.envserver.local.closing import close_env
+from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import Frames, render_vector
 from rollcast.proto.spaces import Leaves, batch_of_one, first_of, unflatten
 from rollcast.proto.step_options import StepOptions
@@ -36,7 +37,7 @@ def make_native_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch
         return NativeBatch(env, partial(_reset_cartpoles, env), step_options)
     if not step_options.next_step and (mode is AutoresetMode.DISABLED or takes_mask):
         return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}), step_options)
-    env.close()
+    close_env(env)
     return None
 
 
@@ -46,7 +47,7 @@ def _with_safe_final_observations(env: Any) -> VectorEnv:
     In same-step mode they lose the final observation if the reset reuses its array.
     """
     if type(env) in _GYMNASIUM_VECTORS and _autoreset_mode(env) is AutoresetMode.SAME_STEP:
-        env.close()
+        close_env(env)
         return type(env)(env.env_fns, autoreset_mode=AutoresetMode.DISABLED)
     return env
 
@@ -63,7 +64,7 @@ def _reset_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]:
     env.state[:, rows] = env.np_random.uniform(env.low, env.high, (4, len(rows)))
     env.steps[rows] = 0
     env.prev_done.fill(False)
-    return env.state.T, {}
+    return env.state.T.astype(np.float32), {}
 
 
 class NativeBatch:
@@ -122,8 +123,9 @@ class NativeBatch:
             raw_observation, info = self._reset_ended(ended)
             reset_infos = self._split_infos(info)
             starts = self.reader(raw_observation, info, ended.shape)
-            for leaf, start in zip(observation, starts, strict=True):
-                leaf[rows] = start.take(rows, axis=0)
+            taken = self.reader.cast([start.take(rows, axis=0) for start in starts], rows)
+            for leaf, start in zip(observation, taken, strict=True):
+                leaf[rows] = start
         reset_infos = reset_infos and [reset_infos[row] for row in rows]
         return Step(
             observation, reward, terminated, truncated, final, numbers, (), infos, reset_infos
@@ -133,7 +135,7 @@ class NativeBatch:
         return render_vector(self._env, envs)
 
     def close(self) -> None:
-        self._env.close()
+        close_env(self._env)
 
     def _split_infos(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         """Return each environment's own `info`, or [] if the client did not ask for them."""
@@ -156,16 +158,19 @@ class NativeBatch:
         )
 
     def _read_observation(self, batch: Any, info: dict[str, Any]) -> Leaves:
-        return self._copy_leaves(self.reader(batch, info, (self._env.num_envs,)))
-
-    def _copy_leaves(self, leaves: Iterable[Any]) -> Leaves:
-        pairs = zip(leaves, self.reader.leaves, strict=True)
-        return tuple([np.array(leaf, space.dtype, order="C") for leaf, space in pairs])
+        leaves = self.reader(batch, info, (self._env.num_envs,))
+        return self.reader.cast(leaves, copy=True)
 
     def _final_observation(self, info: dict[str, Any], rows: np.ndarray) -> Leaves:
         last = info.get("final_info", {})
-        finals = [self.reader(info["final_obs"][row], _info_of(row, last)) for row in rows]
-        return self._copy_leaves(zip(*finals, strict=True))
+        finals = []
+        for row in rows.tolist():
+            try:
+                finals.append(self.reader(info["final_obs"][row], _info_of(row, last)))
+            except BadValueError as error:
+                error.env = row
+                raise
+        return self.reader.cast(list(map(np.array, zip(*finals, strict=True))), rows)
 
     def _numeric_info(self, info: dict[str, Any]) -> dict[str, np.ndarray]:
         """Return the numbers in a vector's `info`, with NaN where an environment gave none."""
@@ -202,7 +207,7 @@ class SingleEnv(gym.Env):
         return next(iter(render_vector(self._vector, [0])[0]), None)
 
     def close(self) -> None:
-        self._vector.close()
+        close_env(self._vector)
 
 
 def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:

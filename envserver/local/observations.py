@@ -1,12 +1,45 @@
-"""Checks an environment's observations against its space, and turns them into leaves."""
+"""Checks an environment's observations against its space, and turns them into leaves.
 
+Shapes are checked as each observation arrives. Values are cast and checked once for a whole batch,
+which costs far less than doing so for each environment.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.proto.spaces import MASK_KEY, category_counts, flatten, leaf_spaces, mask_size
+from rollcast.proto.spaces import (
+    MASK_KEY,
+    Leaves,
+    category_counts,
+    leaf_paths,
+    leaf_spaces,
+    mask_size,
+    path_text,
+    short_repr,
+)
 from rollcast.runtime.errors import RollcastError
+
+_SMALL_ARRAY_SIZE = 64
+
+EnvNumbers = Sequence[int] | np.ndarray | None
+"""The environment that each row of a batch came from. None means that row n is environment n."""
+
+
+class BadValueError(RollcastError):
+    """A bad observation or reward. Its message is what follows "The environment returned".
+
+    `env` is the environment's number in its group, or None if a whole batch is at fault.
+    """
+
+    def __init__(self, message: str, env: int | None = None) -> None:
+        super().__init__(message)
+        self.env = env
 
 
 class ObservationReader:
@@ -20,7 +53,11 @@ class ObservationReader:
         self.plain_shape = (
             observation_space.shape if type(observation_space) is spaces.Box else None
         )
-        """The shape of an unmasked Box observation, which needs no other check. Otherwise None."""
+        """The shape of an unmasked Box observation, which is its own only leaf. Otherwise None."""
+        self._paths = leaf_paths(observation_space)
+        self._names = [f"an observation{path_text(path)}" for path in self._paths]
+        self._dtypes = [leaf.dtype for leaf in self.leaves]
+        self._floats = [n for n, dtype in enumerate(self._dtypes) if dtype and dtype.kind == "f"]
         self._ranges = [
             (index, leaf.start, leaf.start + counts.reshape(leaf.shape) - 1)
             for index, leaf in enumerate(self.leaves)
@@ -33,35 +70,92 @@ class ObservationReader:
             self.masked = True
             self.plain_shape = None
             self.leaves.append(spaces.MultiBinary(mask_size(self.action_space)))
+            self._names.append("an action mask")
+            self._dtypes.append(self.leaves[-1].dtype)
 
     def __call__(
         self, observation: Any, info: dict[str, Any], rows: tuple[int, ...] = ()
     ) -> list[np.ndarray]:
-        """Return the leaves of one observation, or of a batch of `rows`. They are not copies."""
+        """Return the leaves of one observation, or of a batch of `rows`.
+
+        They are arrays of numbers with the right shapes, but are neither cast nor copied.
+        """
         if (
             self.plain_shape
             and type(observation) is np.ndarray
             and observation.shape == rows + self.plain_shape
+            and observation.dtype.kind in "biuf"
         ):
             return [observation]
-        arrays = [np.asarray(leaf) for leaf in flatten(self.observation_space, observation)]
+        arrays = [self._leaf(index, observation, rows) for index in range(len(self._paths))]
         if self.masked:
             arrays.append(self._mask(info.get(MASK_KEY), rows))
-        for array, space in zip(arrays, self.leaves, strict=True):
-            if array.shape != rows + space.shape:
-                what = "an action mask" if self.masked and array is arrays[-1] else "an observation"
-                raise RollcastError(
-                    f"The environment returned {what} of shape {array.shape}, but its spaces say "
-                    f"{rows + space.shape}. Make the two agree."
-                )
-        # Once one-hot encoded, a category that is out of range would look like another value.
-        for index, lowest, highest in self._ranges:
-            if ((arrays[index] < lowest) | (arrays[index] > highest)).any():
-                raise RollcastError(
-                    f"The environment returned the observation {arrays[index]}, which is outside "
-                    f"{self.leaves[index]}. Make the two agree."
+        for index, array in enumerate(arrays):
+            if array.shape != rows + self.leaves[index].shape:
+                raise BadValueError(
+                    f"{self._names[index]} of shape {array.shape}, but its spaces say "
+                    f"{rows + self.leaves[index].shape}. Make the two agree."
                 )
         return arrays
+
+    def cast(self, batch: list[np.ndarray], envs: EnvNumbers = None, copy: bool = False) -> Leaves:
+        """Give each leaf in `batch` its space's dtype. Raise if that changes a value.
+
+        Rounding to a narrower float is not a change, but overflowing one is. With `copy`, no leaf
+        of the result shares memory with the one that was given.
+        """
+        for index, dtype in enumerate(self._dtypes):
+            given = batch[index]
+            if given.dtype == dtype:
+                batch[index] = given.copy() if copy else given
+                continue
+            batch[index], changed = _cast(given, dtype)
+            if changed is not None:
+                env, value = _first(changed, given, envs)
+                raise BadValueError(
+                    f"{self._names[index]} with {value} in it, which "
+                    f"{short_repr(self.leaves[index])} cannot hold as {dtype}. Convert the value, "
+                    "or declare another space.",
+                    env,
+                )
+        return tuple(batch)
+
+    def check(self, batch: Leaves, envs: EnvNumbers = None) -> None:
+        """Raise if a batch has a number that is not finite, or a category outside its space."""
+        for index in self._floats:
+            require_finite(self._names[index], batch[index], envs)
+        # Once one-hot encoded, a category that is out of range would look like another value.
+        for index, lowest, highest in self._ranges:
+            outside = (batch[index] < lowest) | (batch[index] > highest)
+            if np.count_nonzero(outside):
+                env, value = _first(outside, batch[index], envs)
+                raise BadValueError(
+                    f"{self._names[index]} with {value} in it, which is outside "
+                    f"{short_repr(self.leaves[index])}. Make the two agree.",
+                    env,
+                )
+
+    def _leaf(self, index: int, observation: Any, rows: tuple[int, ...]) -> np.ndarray:
+        leaf = observation
+        try:
+            for key in self._paths[index]:
+                leaf = leaf[key]
+        except (LookupError, TypeError):
+            found = f"the keys {list(leaf)}" if isinstance(leaf, dict) else repr(leaf)
+            raise BadValueError(
+                f"no observation{path_text(self._paths[index])}, but only {found:.200}. Return "
+                "every part that its space declares."
+            ) from None
+        if (array := _as_numbers(leaf)) is not None:
+            return array
+        env = None
+        if rows and np.iterable(leaf) and not isinstance(leaf, dict | set | str):
+            env = next((n for n, row in enumerate(leaf) if _as_numbers(row) is None), None)
+        raise BadValueError(
+            f"{self._names[index]} of {leaf if env is None else leaf[env]!r:.200}. Return numbers "
+            f"that fit {short_repr(self.leaves[index])}.",
+            env,
+        )
 
     def _mask(self, mask: Any, rows: tuple[int, ...]) -> np.ndarray:
         if mask is None:  # as on a last step, which no action follows
@@ -71,3 +165,47 @@ class ObservationReader:
         if isinstance(mask, tuple):  # Gymnasium gives a MultiDiscrete's mask part by part
             mask = np.hstack(mask)
         return np.asarray(mask) != 0
+
+
+def require_finite(what: str, batch: np.ndarray, envs: EnvNumbers = None) -> None:
+    # For a few numbers Python is quicker than NumPy, above all when caches are cold.
+    if batch.size <= _SMALL_ARRAY_SIZE and math.isfinite(sum(batch.ravel().tolist())):
+        return
+    finite = np.isfinite(batch)
+    if np.count_nonzero(finite) != batch.size:
+        env, value = _first(~finite, batch, envs)
+        shown = "NaN" if math.isnan(value) else value
+        raise BadValueError(f"{what} with {shown} in it. Keep it finite.", env)
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    """Return the value as an array of real numbers, or None if it is ragged or holds others."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    if array.dtype.kind in "biuf":
+        return array
+    if array.dtype.kind == "O" and all(isinstance(x, Real | np.bool_) for x in array.flat):
+        with suppress(OverflowError):
+            return array.astype(np.longdouble)
+    return None
+
+
+@np.errstate(all="ignore", over="raise")
+def _cast(given: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return `given` as `dtype`, and a mask of the values that changed, or None if none did."""
+    try:
+        result = given.astype(dtype, "C")
+    except FloatingPointError:
+        return given, abs(given) > np.finfo(dtype).max
+    if dtype.kind == "f" or given.dtype.kind == "b":
+        return result, None
+    changed = result != given
+    return result, changed if np.count_nonzero(changed) else None
+
+
+def _first(wrong: np.ndarray, batch: np.ndarray, envs: EnvNumbers) -> tuple[int, Any]:
+    """Return the environment and the value at the first place in `batch` that `wrong` marks."""
+    place = tuple(np.argwhere(wrong)[0])
+    return int(place[0] if envs is None else envs[place[0]]), batch[place]

@@ -5,18 +5,29 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from rollcast.envserver.envs.atari import atari_constructors, is_atari
 from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.local.constructors import EnvConstructors
-from rollcast.envserver.local.lookup import find_environment
+from rollcast.envserver.local.lookup import find_environment, find_wrapper
 from rollcast.envserver.local.native import SingleEnv
 from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
 
 gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
+
+
+def import_code(recipe: Recipe) -> None:
+    """Import the modules of a recipe's environment and wrappers, without making either."""
+    found = None if ROM_IDS.fullmatch(recipe.id) else find_environment(recipe.id)
+    if isinstance(found, EnvSpec):
+        entry_point = found.entry_point or found.vector_entry_point
+        if isinstance(entry_point, str):
+            load_env_creator(entry_point)
+    for text in recipe.wrappers:
+        find_wrapper(text)
 
 
 def resolve_recipe(recipe: Recipe) -> EnvConstructors:

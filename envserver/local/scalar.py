@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rollcast.envserver.local.observations import ObservationReader
+from rollcast.envserver.local.closing import close_env
+from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.local.tasks import task_sets_of
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
@@ -16,12 +17,15 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
 NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_LARGE_ARRAY_SIZE = 2048
+"""Above this size, copying a leaf twice costs more than casting it by itself."""
 
 
 class ScalarBatch:
     """A group's environments as a list of `gym.Env`.
 
-    Each observation is copied at once, since an environment may reuse its array.
+    Each observation is copied at once, since an environment may reuse its array. It is copied
+    into a dtype that holds it unchanged, and the whole batch is then cast to the space's.
     """
 
     def __init__(self, envs: Sequence[gym.Env], step_options: StepOptions) -> None:
@@ -37,9 +41,13 @@ class ScalarBatch:
             isinstance(x, gym.spaces.Discrete) for x in leaf_spaces(self.action_space)
         ]
         self._is_leaf = leaf_spaces(self.action_space)[0] is self.action_space
+        self._layout: list[tuple[tuple[int, ...], np.dtype]] = []
+        """The shape of each leaf's batch, and the dtype that its rows are copied into."""
+        self._dtypes_held: list[set[np.dtype]] = []
+        """For each leaf, the dtypes that the one in `_layout` is known to hold."""
 
     def reset(self, seeds: Sequence[int | None], options: dict | None) -> tuple[Leaves, list[dict]]:
-        observation: Leaves = ()
+        observation: list[np.ndarray] = []
         infos = []
         self._awaiting_reset = set()
         for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
@@ -47,15 +55,18 @@ class ScalarBatch:
             infos.append(dict(info))
             if index == 0:
                 self.reader.look_for_mask(info)
+                leaves = self.reader.leaves
+                self._layout = [((len(seeds), *leaf.shape), leaf.dtype) for leaf in leaves]
+                self._dtypes_held = [{leaf.dtype} for leaf in leaves]
                 observation = self._empty_batch()
             self._store(observation, index, raw_observation, info)
-        return observation, infos
+        return self.reader.cast(observation), infos
 
     def step(self, action: Leaves) -> Step:
         size = len(self._envs)
         observation = self._empty_batch()
-        ended = 0
-        final: Leaves = ()
+        ended: list[int] = []
+        final: list[np.ndarray] = []
         reward = np.empty(size)
         terminated = np.empty(size, bool)
         truncated = np.empty(size, bool)
@@ -95,32 +106,57 @@ class ScalarBatch:
                 self._awaiting_reset.add(index)
             elif env_terminated or env_truncated:
                 final = final or self._empty_batch()
-                self._store(final, ended, raw_observation, info)
-                ended += 1
+                self._store(final, index, raw_observation, info)
+                ended.append(index)
                 raw_observation, info = _reset(env)
                 reset_infos.append(info)
             self._store(observation, index, raw_observation, info)
-        final = tuple(leaf[:ended] for leaf in final)
-        return Step(
-            observation, reward, terminated, truncated, final, numbers, (), infos, reset_infos
-        )
+        last = self.reader.cast([leaf.take(ended, 0) for leaf in final], ended) if ended else ()
+        leaves = self.reader.cast(observation)
+        return Step(leaves, reward, terminated, truncated, last, numbers, (), infos, reset_infos)
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Frames]:
         return [render(self._envs[env], every_frame) for env in envs]
 
     def close(self) -> None:
         for env in self._envs:
-            env.close()
+            close_env(env)
 
-    def _empty_batch(self) -> Leaves:
-        return tuple(np.empty((len(self._envs), *s.shape), s.dtype) for s in self.reader.leaves)
+    def _empty_batch(self) -> list[np.ndarray]:
+        return [np.empty(shape, dtype) for shape, dtype in self._layout]
 
-    def _store(self, batch: Leaves, index: int, observation: Any, info: dict[str, Any]) -> None:
-        if type(observation) is np.ndarray and observation.shape == self.reader.plain_shape:
-            batch[0][index] = observation
+    def _store(self, batch: list[np.ndarray], env: int, observation: Any, info: dict) -> None:
+        if (
+            type(observation) is np.ndarray
+            and observation.shape == self.reader.plain_shape
+            and observation.dtype in self._dtypes_held[0]
+            and batch[0].dtype is self._layout[0][1]
+        ):
+            batch[0][env] = observation
             return
-        for rows, leaf in zip(batch, self.reader(observation, info), strict=True):
-            rows[index] = leaf
+        try:
+            leaves = self.reader(observation, info)
+        except BadValueError as error:
+            error.env = env
+            raise
+        for index, leaf in enumerate(leaves):
+            if leaf.dtype not in self._dtypes_held[index]:
+                if leaf.size > _LARGE_ARRAY_SIZE and _store_rounded(batch[index], env, leaf):
+                    continue
+                self._widen(index, leaf.dtype)
+            if batch[index].dtype is not (dtype := self._layout[index][1]):
+                with np.errstate(invalid="ignore"):  # the rows still to come hold anything
+                    batch[index] = batch[index].astype(dtype)
+            batch[index][env] = leaf
+
+    def _widen(self, index: int, given: np.dtype) -> None:
+        """Make later batches of a leaf hold values of the dtype `given` too."""
+        shape, dtype = self._layout[index]
+        wider = np.promote_types(dtype, given)
+        if {dtype.kind, given.kind} == {"i", "u"} and wider.kind == "f":
+            wider = np.dtype(np.longdouble)  # float64 would round large integers
+        self._layout[index] = shape, wider
+        self._dtypes_held[index].add(given)
 
     def _split_actions(self, action: Leaves) -> Sequence[Any]:
         """Return each environment's action, as a value that it may keep or change."""
@@ -131,6 +167,18 @@ class ScalarBatch:
         if self._is_leaf:
             return columns[0]
         return [unflatten(self.action_space, iter(row)) for row in zip(*columns, strict=True)]
+
+
+@np.errstate(all="ignore", over="raise")
+def _store_rounded(rows: np.ndarray, env: int, leaf: np.ndarray) -> bool:
+    """Store a leaf in rows of narrower floats. Return False for other rows, or on an overflow."""
+    if rows.dtype.kind != "f" or rows.itemsize >= leaf.itemsize:
+        return False
+    try:
+        rows[env] = leaf
+    except FloatingPointError:
+        return False
+    return True
 
 
 def _copy_info(info: dict) -> dict:

@@ -96,7 +96,7 @@ class Session:
             )
         if name != self._recipe.id:  # a trainer has its id compiled in, and it may be long retired
             log.warning("The client asked for %.80r. It is served %s.", name, self._recipe.id)
-        self._group = make_group(self._recipe, count)
+        self._group = make_group(self._recipe, count, seeds=list(range(count)))
         self._count = count
         return {"result": "OK"}
 

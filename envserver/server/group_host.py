@@ -98,7 +98,7 @@ class GroupHost:
             raise ProtocolError("A reset's `options` must be a map.")
         if hosted.group is None:
             hosted.step_options = StepOptions.from_message(request, hosted.size)
-            hosted.group = make_group(self._recipe, hosted.size, hosted.step_options)
+            hosted.group = make_group(self._recipe, hosted.size, hosted.step_options, seeds)
         observation = hosted.group.reset(seeds, options)
         fields: dict[str, Any] = {"next_step": True} if hosted.step_options.next_step else {}
         if hosted.step_options.infos:

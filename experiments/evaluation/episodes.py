@@ -24,6 +24,7 @@ from rollcast.proto.connection import Waiting, wait_for
 from rollcast.proto.description import Description
 from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.global_generators import preserved_global_generators
 from rollcast.runtime.lifeline import inherited_scratch
 from rollcast.runtime.seeding import env_seeds, stream
 
@@ -65,9 +66,8 @@ def open_evaluation_envs(
         foreign.wait(environment.step_timeout_s)
         addresses = foreign.addresses
     if not addresses:
-        return EvaluationEnvs(
-            describe(environment.recipe), most, partial(InlineLink, environment.recipe)
-        )
+        inline = partial(InlineLink, environment.recipe, seeded=True)
+        return EvaluationEnvs(describe(environment.recipe), most, inline)
     try:
         (server,) = query_servers(addresses, environment.patience_s)
     except UnreachableError as error:
@@ -116,7 +116,7 @@ def play(
     tasks = match_task_sets(wanted.tasks, sets)
     step_options = StepOptions(infos=True, tasks=tasks, turns=turns) if tasks else StepOptions()
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
-    with closing(envs.open(size, step_options)) as link:
+    with preserved_global_generators(), closing(envs.open(size, step_options)) as link:
         seeds = env_seeds(size, seed, purpose)
         stack = envs.description.stack
         quotas = list(map(len, turns))

@@ -18,6 +18,8 @@ class Old:
 def test_rollcasts_own_server_passes_every_check(shell, cli):
     server = shell.serve("Taxi-v4", "--workers=1")
     assert cli.run("rollcast", "check", server.address).count("ok ") == 10
+    for reason in ("Another run holds", "The peer speaks protocol version 127", "'unheard_of'"):
+        assert re.search(rf"Refused a client at 127.0.0.1: .*{reason}", server.output)
 
 
 def test_the_checks_that_a_faulty_server_fails_are_named(shell, cli):
@@ -33,3 +35,4 @@ def test_the_checks_that_a_faulty_server_fails_are_named(shell, cli):
         "It serves one run at",
         "A repeated seq gets ",
     ]
+    assert "Refused a client: 'Another run holds" in server.output

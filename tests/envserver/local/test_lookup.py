@@ -1,7 +1,12 @@
 """Finding the environments and wrappers that users name."""
 
+import shlex
+import sys
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from processes import ENVS
@@ -9,6 +14,7 @@ from processes import ENVS
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe
+from rollcast.experiments.config.overrides import parse
 from rollcast.runtime.errors import RollcastError
 
 
@@ -34,3 +40,56 @@ def test_environments_are_found_by_each_kind_of_name(name):
 def test_a_recipe_that_cannot_be_made_says_why(broken, message):
     with pytest.raises(RollcastError, match=message):
         describe(broken)
+
+
+MAZES = """
+import gymnasium as gym
+from gymnasium import spaces
+
+class Maze(gym.Env):
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        {"it's lit": spaces.Discrete(2), "mission": spaces.Text(5), "room": spaces.Discrete(4)}
+    )
+    def reset(self, *, seed=None, options=None):
+        return {"it's lit": 0, "mission": "go", "room": 1}, {}
+
+for size in (5, 9):
+    gym.register(f"TinyMaze-{size}-v0", Maze)
+"""
+
+
+@pytest.fixture
+def packages(tmp_path, monkeypatch):
+    """A folder on the path, whose modules and registered ids are forgotten afterwards."""
+    monkeypatch.syspath_prepend(tmp_path)
+    import_module("ale_py")  # it registers its games only once
+    with patch.dict(gym.registry):
+        yield tmp_path
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+def test_an_id_without_its_package_is_told_which_packages_may_have_it(packages):
+    (packages / "gym_tiny_maze.py").write_text("raise SystemExit")
+    for name, source in {"labyrinths": MAZES, "unrelated": "register = 1"}.items():
+        (packages / f"{name}.py").write_text(source)
+        metadata = packages / f"{name}-1.dist-info/METADATA"
+        metadata.parent.mkdir()
+        metadata.write_text(f"Name: {name}\nVersion: 1\nRequires-Dist: gymnasium>=1\n")
+    hint = r"try gym_tiny_maze:TinyMaze-5-v0 or labyrinths:TinyMaze-5-v0\. "
+    with pytest.raises(RollcastError, match=hint):
+        describe(Recipe("TinyMaze-5-v0"))
+    assert not {"labyrinths", "unrelated"} & set(sys.modules)
+
+
+def test_an_unsupported_key_comes_with_a_wrapper_that_works_when_pasted(packages):
+    (packages / "mazes.py").write_text(MAZES)
+    recipe = Recipe("mazes:TinyMaze-5-v0", wrappers=["TimeLimit(9)"])
+    with pytest.raises(RollcastError, match=r"at \['mission'\] is not supported") as refusal:
+        describe(recipe)
+    _, override, flag = str(refusal.value).splitlines()
+    wrappers = parse(shlex.split(override))["environment.wrappers"]
+    assert wrappers == ["TimeLimit(9)", *shlex.split(flag.partition("--wrapper")[2])]
+    space = describe(Recipe(recipe.id, wrappers=wrappers)).observation_space
+    assert list(space) == ["it's lit", "room"]

@@ -1,0 +1,42 @@
+"""A group that has the global random generators to itself, for environments that use them."""
+
+from collections.abc import Sequence
+
+from rollcast.envserver.local.group import Group
+from rollcast.envserver.local.resolve import import_code
+from rollcast.envserver.recipe import Recipe
+from rollcast.proto.spaces import Leaves
+from rollcast.proto.step_options import StepOptions
+from rollcast.proto.steps import Step
+from rollcast.runtime.global_generators import GlobalGenerators
+
+
+class SeededGroup(Group):
+    """Makes, resets and steps its environments under global generators keyed by their seeds.
+
+    It overwrites the process's own, so a caller's process needs `preserved_global_generators`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        seeds: Sequence[int | None],
+        step_options: StepOptions,
+        first_env: int = 0,
+    ) -> None:
+        # Only a process's first group imports anything, and which group that is depends on timing.
+        with GlobalGenerators("import"):
+            import_code(recipe)
+        self._generators = GlobalGenerators("make", seeds)
+        with self._generators:
+            super().__init__(recipe, len(seeds), step_options, first_env)
+
+    def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
+        if any(seed is not None for seed in seeds):
+            self._generators = GlobalGenerators("play", seeds)
+        with self._generators:
+            return super().reset(seeds, options)
+
+    def step(self, action: Leaves) -> Step:
+        with self._generators:
+            return super().step(action)
