@@ -155,9 +155,9 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
 
     (worker,) = command.descendants("server.worker")
     worker.kill()
-    expect(page.locator("#events .fault")).to_contain_text("worker died")
+    expect(page.locator("#events .fault").first).to_contain_text("worker died")
     expect(page.locator("#events .cause")).to_contain_text("Worker 0 was killed by signal 9")
-    expect(page.locator("#events .recovery")).to_contain_text("1 of 10 restarts")
+    expect(page.locator("#events .recovery", has_text="1 of 10 restarts")).to_be_visible()
     expect(page.locator("#return-chart .mark.bad")).to_have_count(1)
 
     (worker,) = command.descendants("server.worker")
