@@ -188,18 +188,20 @@ class Checkpoint:
         with _reading(self.path):
             return self._load(_replay_file(env))
 
-    def check_policy(self, is_built_in: bool) -> None:
-        """Raise if the policy's file is damaged.
-
-        Without checksums, a built-in agent's can still be compared with the learner's file, since
-        its parameters are the first of the learner's.
-        """
+    def verify(self) -> None:
+        """Raise now if the learner's file or the policy's is damaged. Replay waits to be read."""
         with _reading(self.path):
-            policy = self._load(_POLICY)
-            if is_built_in and self.checksums is None and (self.path / _LEARNER).exists():
-                acting = policy["parameters"]
-                if digest(acting) != digest(self._load_state()["parameters"][: acting.size]):
-                    raise ValueError(f"{_POLICY} does not match {_LEARNER}")
+            self._load_state()
+            self._load(_POLICY)
+
+    def verify_built_in_policy(self) -> None:
+        """Without checksums, compare a built-in agent's policy with the start of its learner."""
+        if self.checksums is not None or not (self.path / _LEARNER).exists():
+            return
+        with _reading(self.path):
+            acting = self._load(_POLICY)["parameters"]
+            if digest(acting) != digest(self._load_state()["parameters"][: acting.size]):
+                raise ValueError(f"{_POLICY} does not match {_LEARNER}")
 
     @classmethod
     def _open(cls, path: Path) -> Self:

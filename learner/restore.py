@@ -33,7 +33,6 @@ def resume_from(
     `count` is the number of environments in the whole run.
     """
     _restore(checkpoint, learner, checkpoint.state, checkpoint.counters.steps)
-    checkpoint.check_policy(is_built_in=False)  # unused here, but a damaged copy is suspect
     if not (replay_envs and checkpoint.replay_envs):
         return
     try:

@@ -42,8 +42,10 @@ def find_start_point(config: Config, folder: RunFolder, world: World) -> StartPo
 def _read_start_point(config: Config, folder: RunFolder) -> StartPoint:
     if list_checkpoints(folder.checkpoints):
         resumed = folder.last_checkpoint()
+        resumed.verify()
         return StartPoint(resumed.counters, resumed=resumed)
     if config.init_from:
-        source = RunFolder.find_one(config.init_from)
-        return StartPoint(RunCounters(), init_from=source.last_checkpoint())
+        source = RunFolder.find_one(config.init_from).last_checkpoint()
+        source.verify()
+        return StartPoint(RunCounters(), init_from=source)
     return StartPoint(RunCounters())

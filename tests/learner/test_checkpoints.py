@@ -84,14 +84,18 @@ def test_a_change_to_any_file_stops_a_resume_and_the_last_good_checkpoint_is_nam
     resume(cli, old_run, 160)
     resume(cli, old_run, 192)
     oldest, older, newest = checkpoints.list_checkpoints(old_run / "checkpoints")
-    files = ["checkpoint.json", "policy.safetensors", "replay/env-1.safetensors"]
-    for file in (newest / name for name in [*files, "learner.safetensors"]):
+    for name in ("checkpoint.json", "policy.safetensors", "learner.safetensors"):
+        file = newest / name
         whole = file.read_bytes()
         damage(file)
         error = resume(cli, old_run, 224, status=1)
-        assert f"{newest} is damaged: {file.relative_to(newest)} does not match" in error
+        assert f"{newest} is damaged: {name} does not match" in error
         assert f"The last good checkpoint is {older}" in error
         file.write_bytes(whole)
+
+    damage(newest / "replay/env-1.safetensors")
+    with pytest.raises(RollcastError, match=r"replay/env-1\.safetensors does not match"):
+        checkpoints.Checkpoint.open(newest).experience(1)
 
     damage(newest / "policy.safetensors")
     damage(older / "learner.safetensors")

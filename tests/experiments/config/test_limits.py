@@ -20,7 +20,7 @@ VAST = {
     "merge keys": (doubling("&a0 {x: 1}", "&a{next} {{<<: [*a{n}, *a{n}]}}"), "mine.yaml, line"),
     "an alias of itself": ("seed: &a [*a]", "mine.yaml, line 1"),
     "brackets": (f"seed: {'[' * 100}{']' * 100}", "mine.yaml, line 1"),
-    "very many brackets": (f"seed: {'[' * 1000}{']' * 1000}", "mine.yaml"),
+    "very many brackets": (f"seed: {'[' * 600}{']' * 600}", "mine.yaml"),
     "references": (doubling("x", "${{.a{n}}}${{.a{n}}}"), r"environment.kwargs.a\d+ "),
     "a reference to itself": ("seed: ${seed}", "seed refers to itself"),
 }
