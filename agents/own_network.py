@@ -47,7 +47,7 @@ def load_user_module(
 
     def build(seed: int) -> torch.nn.Module:
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also seeds GPUs
             # Always in evaluation mode: dropout or batch statistics would make the ranks differ.
             return _UnflattenObservation(
                 make(description.stacked_space, **kwargs), frame, shapes

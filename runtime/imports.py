@@ -33,9 +33,9 @@ def load_module(name: str) -> ModuleType:
     """Import an installed module, one in the working folder, or a `.py` file."""
     if name.endswith(".py"):
         path = Path(name).expanduser().absolute()
-        _import_also_from(str(path.parent))
+        import_also_from(str(path.parent))
         return _load_file(path)
-    _import_also_from(str(Path.cwd()))
+    import_also_from(str(Path.cwd()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -44,7 +44,9 @@ def load_module(name: str) -> ModuleType:
         ) from None
 
 
-def _import_also_from(folder: str) -> None:
+def import_also_from(folder: str) -> None:
+    """Add a folder to `sys.path`. In a library call, it is removed when that returns."""
+
     def remove() -> None:
         with suppress(ValueError):  # the user's code may have removed it
             sys.path.remove(folder)

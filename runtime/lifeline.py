@@ -19,6 +19,7 @@ from typing import Any
 import msgpack
 
 from rollcast.runtime.errors import explain
+from rollcast.runtime.ownership import claim_process
 
 GRACE_S = 3.0
 """How long a child may take to close its environments."""
@@ -75,6 +76,7 @@ def inherited_scratch() -> str | None:
 
 def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` in a `Child` process, and report any exception to the parent."""
+    claim_process()
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
     setup = parent.receive(None)

@@ -1,5 +1,6 @@
 """A trained policy for use in other programs. It needs neither MPI, a GPU nor the simulator."""
 
+import sys
 from os import PathLike, fspath
 from typing import Any
 
@@ -17,6 +18,7 @@ from rollcast.learner.checkpoints import Checkpoint
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.imports import import_also_from
 from rollcast.runtime.ownership import library_call
 from rollcast.runtime.seeding import stream
 
@@ -24,7 +26,11 @@ from rollcast.runtime.seeding import stream
 class TrainedPolicy:
     """A policy with the `predict` method of a Stable-Baselines3 model."""
 
-    def __init__(self, policy: Policy, description: Description, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, description: Description, seed: int, code_folders: list[str]
+    ) -> None:
+        """`code_folders` hold the run's own agent or network, which may import as it acts."""
+        self._code_folders = code_folders
         self._policy = policy
         self._description = description
         self._rng = stream(seed, "predict")
@@ -46,7 +52,10 @@ class TrainedPolicy:
         rng = None if deterministic else self._rng
         age = np.where(starts, 0, 1)
         context = Context(rng, age, np.ones(rows), dict(state or {}))
-        action, _ = self._policy.act(leaves, context)
+        with library_call():
+            for folder in self._code_folders:
+                import_also_from(folder)
+            action, _ = self._policy.act(leaves, context)
         parts = (leaf[0] if single else leaf for leaf in action)
         return unflatten(self.action_space, parts), context.memory or None
 
@@ -86,6 +95,8 @@ class TrainedPolicy:
 def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy]:
     """Return a run's agent, and its policy on the CPU with the checkpoint's weights."""
     agent = make_agent(config.agent.model_dump(), checkpoint.description)
+    if ":" not in config.agent.name:
+        checkpoint.verify_built_in_policy()
     try:
         return agent, agent.policy(load_backend(), checkpoint.weights)
     except (KeyError, ValueError) as error:
@@ -107,4 +118,7 @@ def load_policy(
     folder = RunFolder.find_one(fspath(run))
     config = for_test(folder, expand_files(parse(overrides)))
     chosen = folder.checkpoint(checkpoint)
-    return TrainedPolicy(trained_agent(config, chosen)[1], chosen.description, config.seed)
+    callers_folders = set(sys.path)
+    _, policy = trained_agent(config, chosen)
+    code_folders = [entry for entry in sys.path if entry not in callers_folders]
+    return TrainedPolicy(policy, chosen.description, config.seed, code_folders)

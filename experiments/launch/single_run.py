@@ -26,6 +26,7 @@ from rollcast.learner.collective import (
 )
 from rollcast.learner.loop import Outcome
 from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.ownership import claim_process
 
 
 def start(config: Config, settings: Settings) -> int:
@@ -86,6 +87,7 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
         if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
             requeue_this_job()
 
+    claim_process()
     run = RunFolder(Path(settings["run_dir"]))
     status = 1
     try:

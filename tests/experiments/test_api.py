@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 from env_servers import thread_server
+from processes import EXAMPLES
 
 from rollcast.envserver.recipe import Recipe
+from rollcast.experiments import load_policy, train
 
 SCRIPT = """
 import gymnasium as gym, numpy as np
@@ -40,3 +42,20 @@ def test_library_calls_leave_the_process_as_it_was_and_train_as_the_command_does
         output = shell.run(sys.executable, caller, address, *settings)
     summary = json.loads(output.splitlines()[-1])
     assert summary["weights_sha256"] == cli.train(*settings).summary["weights_sha256"]
+
+
+def test_an_agent_of_ones_own_may_import_a_neighbouring_file_as_it_acts(tmp_path):
+    example = (EXAMPLES / "own_agent.py").read_text()
+    act = "    def act(self, observation, context):\n"
+    lazy = "        if context.rng is None:\n            import only_when_testing\n"
+    (tmp_path / "lazy_agent.py").write_text(example.replace(act, act + lazy))
+    (tmp_path / "only_when_testing.py").touch()
+    run = train(
+        {"environment.id": "FrozenLake-v1", "training.steps": 1},
+        agent=f"{tmp_path}/lazy_agent.py:QTable",
+        executor="debug",
+        run_dir=tmp_path / "run",
+    )
+    load_policy(run).predict(0, deterministic=True)
+    assert sys.modules.pop("only_when_testing")
+    assert str(tmp_path) not in sys.path
