@@ -47,6 +47,18 @@ def allow_many_files() -> None:
 
 
 @contextmanager
+def room_for_files(count: int) -> Iterator[None]:
+    """Raise the soft limit on open files in this block, only if `count` more would not fit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        if 0 <= soft < psutil.Process().num_fds() + count:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+                stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        yield
+
+
+@contextmanager
 def batch_scheduled_threads() -> Iterator[None]:
     """Give the threads started in this block the SCHED_BATCH policy.
 

@@ -21,7 +21,10 @@ from rollcast.proto.spaces import Leaves, batch_of_one, first_of, flatten, unfla
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step, join_steps
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.machine import room_for_files
 
+_FILES_PER_GROUP = 12
+"""Open files for a worker's sockets, and for the server's while the group is being opened."""
 _NUMERIC_TYPES = {int}, {float}, {bool}
 _MODES = {
     name: mode
@@ -109,6 +112,7 @@ class RemoteVectorEnv(VectorEnv):
         ends = accumulate(size for _, size in groups)
         self._rows = [slice(end - size, end) for end, (_, size) in zip(ends, groups, strict=True)]
         stack = ExitStack()
+        stack.enter_context(room_for_files(_FILES_PER_GROUP * len(self._links)))
         used = list({link.server for link in self._links})
         stack.enter_context(closing(ServerHolds(used, run, connect_timeout_s)))
         for link in self._links:

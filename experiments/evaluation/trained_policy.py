@@ -115,10 +115,10 @@ def load_policy(
     `checkpoint` is `best`, `last` or a number of steps. If the file of the run's own agent or
     network has moved, override `agent.name` or `agent.network`.
     """
+    callers_folders = set(sys.path)
     folder = RunFolder.find_one(fspath(run))
     config = for_test(folder, expand_files(parse(overrides)))
     chosen = folder.checkpoint(checkpoint)
-    callers_folders = set(sys.path)
     _, policy = trained_agent(config, chosen)
     code_folders = [entry for entry in sys.path if entry not in callers_folders]
     return TrainedPolicy(policy, chosen.description, config.seed, code_folders)

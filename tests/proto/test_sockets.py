@@ -1,6 +1,7 @@
 """The limits and the threads of the ZeroMQ context."""
 
 import os
+import resource
 import sys
 from contextlib import ExitStack, closing
 
@@ -11,10 +12,15 @@ from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection
 from rollcast.proto.sockets import Listener
+from rollcast.runtime.machine import room_for_files
 
 
 def test_one_process_can_connect_to_hundreds_of_groups():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+        stack.enter_context(room_for_files(2000))
         listener = stack.enter_context(closing(Listener(Address("127.0.0.1"))))
         many = [stack.enter_context(closing(Connection(listener.address))) for _ in range(400)]
         many[-1].send(Message("hello"))

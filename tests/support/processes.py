@@ -20,6 +20,7 @@ import psutil
 
 from rollcast.cli import main
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.runtime import ownership
 
 ENVS = Path(__file__).with_name("envs.py")
 ROOT = Path(__file__).parents[2]
@@ -147,6 +148,7 @@ class InProcess(Terminal):
             # A command expects to own its process, so undo what it changes.
             stack.enter_context(patch.object(sys, "path", list(sys.path)))
             stack.enter_context(patch.dict(os.environ))
+            stack.enter_context(patch.object(ownership, "_is_owned", False))
             stack.callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
             stack.callback(gc.unfreeze)
             try:
