@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from rollcast.proto.previews import Numbers
 from rollcast.runtime.errors import RollcastError
 from rollcast.viewer.dashboard import GRID, Dashboard
 
@@ -42,12 +43,17 @@ def _new_frames(dashboard: Dashboard, since: int, focus: str) -> dict[str, Any]:
             "serial": serial,
             "jpeg": base64.b64encode(preview.frames[0].data).decode(),
             "rendered": preview.rendered,
+            "numbers": _numbers_as_text(preview.numbers) if preview.numbers else None,
             "step": preview.length,
             "return": preview.episode_return if math.isfinite(preview.episode_return) else None,
         }
         for tile_id, (serial, preview) in dashboard.tiles.copy().items()
         if serial > since and focus in (GRID, tile_id)
     }
+
+
+def _numbers_as_text(numbers: Numbers) -> dict[str, Any]:
+    return {"count": numbers.total, "values": numbers.as_text()}
 
 
 class WebServer(ThreadingHTTPServer):

@@ -112,14 +112,20 @@ class Group:
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         """Return a preview of each of `envs`, drawn from its observation if it cannot render."""
-        from rollcast.envserver.local.pictures import picture_of  # it loads OpenCV
+        from rollcast.envserver.local.pictures import draw_observation  # it loads OpenCV
 
-        spaces = self._batch.reader.leaves
+        reader = self._batch.reader
         previews = []
         for env, rendered in zip(envs, self._render(envs, every_frame), strict=True):
-            frames = rendered or [picture_of([leaf[env] for leaf in self._observation], spaces)]
+            frames = rendered
+            numbers = None
+            if not rendered:
+                leaves = [leaf[env] for leaf in self._observation]
+                picture, numbers = draw_observation(leaves, reader.leaves, reader.observation_space)
+                frames = [picture]
             length = max(0, self._steps - int(self._episode_start[env]))
-            previews.append(Preview(frames, bool(rendered), length, float(self._returns[env])))
+            episode_return = float(self._returns[env])
+            previews.append(Preview(frames, bool(rendered), length, episode_return, numbers))
         return previews
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, decode, encode, numbered, unprefixed
 from rollcast.proto.description import Description
 from rollcast.proto.plain import from_plain, to_plain
-from rollcast.proto.previews import Preview
+from rollcast.proto.previews import Preview, read_numbers
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step, join_steps, step_from_message, step_to_message
@@ -93,7 +93,11 @@ class IsolatedGroup:
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         replies = self._ask(dict.fromkeys(envs, Message("look", {"every_frame": every_frame})))
-        return [Preview(list(reply.arrays.values()), *reply.fields["details"]) for reply in replies]
+        previews = []
+        for reply in replies:
+            preview = Preview(list(reply.arrays.values()), *reply.fields["details"])
+            previews.append(preview._replace(numbers=read_numbers(reply.fields["numbers"])))
+        return previews
 
     def close(self) -> None:
         stop_children(self._children)
@@ -155,7 +159,8 @@ def _answer(group: Group, request: Message) -> Message:
         case "look":
             (preview,) = group.look([0], request.fields["every_frame"])
             details = preview.rendered, preview.length, preview.episode_return
-            return Message("", {"details": details}, numbered("frame", preview.frames))
+            fields = {"details": details, "numbers": preview.numbers}
+            return Message("", fields, numbered("frame", preview.frames))
     return Message("", {"description": group.description.to_data()})
 
 

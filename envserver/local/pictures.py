@@ -3,6 +3,8 @@
 A picture is a uint8 array of shape [H, W] or [H, W, 3].
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,28 +12,30 @@ import cv2
 import numpy as np
 
 from rollcast.proto.codec import ProtocolError
+from rollcast.proto.previews import MAX_NUMBERS, Numbers
+from rollcast.proto.spaces import MASK_KEY, leaf_paths
 
 _WIDTH = 320
 _HEIGHT = 240
-_MAX_BARS = 12
+_MAX_ROWS = 12
+_MAX_COLUMNS = 3
 _MIN_IMAGE_SIDE = 8
 _BACKGROUND = (20, 24, 33)
-_BAR = (86, 182, 255)
-_AXIS = (70, 78, 95)
+_LABEL = (86, 182, 255)
+_RULE = (70, 78, 95)
 _TEXT = (225, 230, 240)
 
 
-def picture_of(leaves: Sequence[np.ndarray], spaces: Sequence[Any]) -> np.ndarray:
-    """Draw one observation: its first image, or else its numbers."""
+def draw_observation(
+    leaves: Sequence[np.ndarray], spaces: Sequence[Any], whole_space: Any
+) -> tuple[np.ndarray, Numbers | None]:
+    """Draw an observation's first image or, if it has none, draw and return its numbers."""
     for leaf, space in zip(leaves, spaces, strict=True):
         if (image := _as_image(leaf)) is not None:
             whole_range = image.dtype == np.uint8 and np.max(getattr(space, "high", 1)) == 255
-            return image if whole_range else _stretch_contrast(image)
-    numbers = np.concatenate([np.ravel(leaf).astype(float) for leaf in leaves])
-    if len(numbers) <= _MAX_BARS:
-        return _bar_chart(numbers)
-    side = int(np.ceil(len(numbers) ** 0.5))
-    return _stretch_contrast(np.pad(numbers, (0, side * side - len(numbers))).reshape(side, side))
+            return image if whole_range else _stretch_contrast(image), None
+    numbers = _labelled_numbers(leaves, whole_space)
+    return _table(numbers), numbers
 
 
 def resize_to_fit(picture: np.ndarray, side: int) -> np.ndarray:
@@ -76,20 +80,42 @@ def _stretch_contrast(values: np.ndarray) -> np.ndarray:
     return (255 * above / (above.max() or 1)).astype(np.uint8)
 
 
-def _bar_chart(numbers: np.ndarray) -> np.ndarray:
+def _labelled_numbers(leaves: Sequence[np.ndarray], whole_space: Any) -> Numbers:
+    names = [".".join(map(str, path)) for path in leaf_paths(whole_space)]
+    names.append(MASK_KEY)  # the name of one more leaf, if there is one
+    values = (
+        (_label(name, index), float(value))
+        for name, leaf in zip(names, leaves, strict=False)
+        for index, value in np.ndenumerate(leaf)
+    )
+    return Numbers(sum(map(np.size, leaves)), list(itertools.islice(values, MAX_NUMBERS)))
+
+
+def _label(name: str, index: tuple[int, ...]) -> str:
+    position = ",".join(map(str, index))
+    return f"{name}[{position}]" if name and position else name or position
+
+
+def _table(numbers: Numbers) -> np.ndarray:
+    """Draw as many of the numbers as fit, in columns, each after its label."""
+    cells = numbers.as_text()[: _MAX_ROWS * _MAX_COLUMNS]
+    has_names = any(len(label) > 3 for label, _ in cells)
+    columns = min(math.ceil(len(cells) / _MAX_ROWS) or 1, 2 if has_names else _MAX_COLUMNS)
+    if numbers.total > (room := columns * _MAX_ROWS):
+        cells[room - 1 :] = [("", f"+{numbers.total - room + 1} more")]
+    rows = math.ceil(len(cells) / columns) or 1
+    width = _WIDTH // columns
+    row_height = min(32, (_HEIGHT - 8) // rows)
+    font = cv2.FONT_HERSHEY_SIMPLEX
+    scale = 0.4 if columns == _MAX_COLUMNS or has_names else 0.55
     picture = np.full((_HEIGHT, _WIDTH, 3), _BACKGROUND, np.uint8)
-    row_height = min(40, (_HEIGHT - 12) // max(1, len(numbers)))
-    axis_x = 205
-    max_length = 100
-    top = (_HEIGHT - row_height * len(numbers)) // 2
-    largest = np.abs(numbers).max(initial=1)
-    cv2.line(picture, (axis_x, top), (axis_x, _HEIGHT - top), _AXIS)
-    for index, number in enumerate(numbers):
-        middle = top + row_height * index + row_height // 2
-        end = axis_x + round(max_length * number / largest)
-        cv2.rectangle(
-            picture, (axis_x, middle - row_height // 3), (end, middle + row_height // 3), _BAR, -1
-        )
-        font = cv2.FONT_HERSHEY_SIMPLEX
-        cv2.putText(picture, f"{number:.3g}", (12, middle + 5), font, 0.5, _TEXT, 1, cv2.LINE_AA)
+    for index, (label, value) in enumerate(cells):
+        left = index // rows * width + 6
+        baseline = (_HEIGHT - rows * row_height) // 2 + (index % rows + 1) * row_height - 5
+        value_left = left + width - 14 - cv2.getTextSize(value, font, scale, 1)[0][0]
+        if index >= rows:
+            cv2.line(picture, (left - 6, 8), (left - 6, _HEIGHT - 8), _RULE)
+        label = ascii(label)[1:-1][-(22 // columns) :]  # the font has only ASCII
+        cv2.putText(picture, label, (left, baseline), font, scale, _LABEL, 1, cv2.LINE_AA)
+        cv2.putText(picture, value, (value_left, baseline), font, scale, _TEXT, 1, cv2.LINE_AA)
     return picture

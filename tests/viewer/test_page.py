@@ -151,6 +151,7 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
     expect(page.locator("#title")).to_contain_text("ppo on ")
     expect(page.locator("#stage")).to_have_text("environment")
     expect(page.locator("#grid .tile")).to_have_count(2)
+    expect(page.locator(".numbers").first.locator("b")).to_have_text([re.compile(r"^\d+$")] * 3)
     assert_fits_a_phone(page)
 
     (worker,) = command.descendants("server.worker")
