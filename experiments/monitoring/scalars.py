@@ -71,7 +71,8 @@ class EventFile:
     """Writes a TensorBoard event file. Each start or resume of a run has its own."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        path = folder / f"events.out.tfevents.{time.time():.0f}.rollcast"
+        # Finer than seconds, or a quick resume would write over the previous start's file.
+        path = folder / f"events.out.tfevents.{time.time():.6f}.rollcast"
         self._records = RecordWriter(path.open("wb"))
         self._records.write(
             Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
