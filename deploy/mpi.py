@@ -7,45 +7,73 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+from rollcast.deploy import shared_memory
+from rollcast.deploy.rank_watcher import RankWatcher
 from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import when_parent_goes
+from rollcast.runtime.machine import under_slurm
 from rollcast.runtime.signals import STOP_SIGNALS, handle_stop_signals
 
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
 """Set in the environment of ranks that `launch` started."""
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+_TASK_SIZES = (
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+)
+"""An allocation's own division into tasks, which srun would apply to any number of ranks."""
 
 
 def launched_ranks() -> int | None:
     """Return how many ranks a launcher says that it started, if one started this process."""
-    for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-        if name in os.environ:
-            return int(os.environ[name])
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return tasks if tasks > 1 else None  # a Slurm step with one task may be just a shell
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return int(os.environ["OMPI_COMM_WORLD_SIZE"])
+    has_pmi = "PMI_SIZE" in os.environ
+    size = int(os.environ.get("PMI_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    if has_pmi and "MPI_LOCALNRANKS" in os.environ:  # MPICH's mpirun sets this, and srun does not
+        return size
+    # srun may give PMI's variables to any program, and a shell passes them on to its commands.
+    is_task = not under_slurm() or os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    if size == 1:
+        return 1 if has_pmi and is_task and Path(sys.argv[0]).name == "learner" else None
+    return None if not is_task and _in_srun_terminal() else size
+
+
+def _in_srun_terminal() -> bool:
+    """Return whether this is under `srun --pty`. Tasks of a later srun get only its variables."""
+    with suppress(OSError), Path(os.ctermid()).open("rb"):
+        return "SLURM_PTY_PORT" in os.environ
+    return False
 
 
 def allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
 
 
-def join_world() -> MpiWorld | None:
-    """Return the ranks that this process is one of, or None if it was started alone."""
+def join_world(stack: ExitStack) -> MpiWorld | None:
+    """Return the ranks that this process is one of, or None if it was started alone.
+
+    If this process ends before `stack` is closed, that is reported as its death.
+    """
     launched = launched_ranks() or 1
     if launched == 1:
         return None
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
-    try:
-        world = MpiWorld()
-    except (ImportError, RuntimeError) as error:
-        raise RollcastError(
-            f"Cannot load the launcher's MPI library: {str(error).splitlines()[0]}. Load its "
-            f"module, name it in MPI4PY_LIBMPI, or use {mpiexec()}."
-        ) from None
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        _fit_shared_memory(launched)
+    watcher = RankWatcher(next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "?"))
+    stack.callback(watcher.close)
+    world = _start_mpi()
+    stack.callback(world.close)
+    # Every rank has mapped the files by now, and the memory lasts until the last one exits.
+    shared_memory.remove(shared_memory.mapped_files(os.getpid()))
+    watcher.joined()
     if world.size != launched:
         raise RollcastError(
             f"The launcher started {launched} ranks, but MPI sees {world.size}, so each would "
@@ -58,14 +86,49 @@ def join_world() -> MpiWorld | None:
     return world
 
 
+def _fit_shared_memory(launched: int) -> None:
+    on_this_machine = int(os.environ.get("MPI_LOCALNRANKS", launched))
+    os.environ.update(shared_memory.settings_to_fit(on_this_machine, count_used=False))
+    try:
+        shared_memory.check_room()
+    except RollcastError as error:
+        if "MPI_LOCALNRANKS" not in os.environ:
+            raise
+        # Before MPI has started, MPICH's mpirun ends the other ranks only if this one is killed.
+        sys.stderr.write(f"error: {error}\n")
+        signal.raise_signal(signal.SIGKILL)
+
+
+def _start_mpi() -> MpiWorld:
+    if library := os.environ.get("MPI4PY_LIBMPI"):
+        os.environ.pop("MPI4PY_MPIABI", None)  # given an ABI, mpi4py never opens the library
+    elif "OMPI_COMM_WORLD_SIZE" in os.environ:
+        os.environ.setdefault("MPI4PY_MPIABI", "openmpi")
+    elif int(os.environ.get("SLURM_STEP_NUM_NODES", 1)) > 1 and "MPI_LOCALNRANKS" not in os.environ:
+        # With UCX, MPICH 5 sends 4 kB for each node's address, in lines that can be too long for
+        # Slurm's pmi2. The ranks then hang as they start.
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
+    try:
+        return MpiWorld()
+    except (ImportError, RuntimeError) as error:
+        lines = str(error).splitlines()  # a summary, and then a line for each file that was tried
+        cause = f"MPI4PY_LIBMPI is {library} ({lines[-1]})" if library else lines[0]
+        raise RollcastError(
+            f"Cannot load the launcher's MPI library: {cause}. Load its module, name it in "
+            f"MPI4PY_LIBMPI, or use {mpiexec()}."
+        ) from None
+
+
 def launch(ranks: int, arguments: Sequence[str]) -> int:
     """Run `learner` on `ranks` ranks, and return their exit status."""
-    environment = os.environ | {_OUR_LAUNCH: "1"}
+    environment = launcher_environment() | {_OUR_LAUNCH: "1"}
+    environment |= shared_memory.settings_to_fit(ranks, count_used=True)
     if sys.stdout.isatty():  # the ranks' own output is a pipe
         columns = str(shutil.get_terminal_size().columns)
         environment |= {"TTY_COMPATIBLE": "1", "COLUMNS": columns}
-    by_srun = allocated_nodes() > 1
-    launcher = _srun(ranks) if by_srun else [mpiexec(), "-n", str(ranks)]
+    # Slurm signals every process of a step, and mpiexec's would die. A container may have no srun.
+    by_srun = allocated_nodes() > 1 or (under_slurm() and shutil.which("srun"))
+    launcher = _srun(ranks) if by_srun else mpiexec_command(ranks)
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
     # Each launcher dies of some signals, so those are swapped for one that it passes to its ranks.
     swapped: dict[int, int] = dict.fromkeys(STOP_SIGNALS, signal.SIGUSR2)
@@ -90,12 +153,30 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         return started.wait()
 
 
+def launcher_environment() -> dict[str, str]:
+    """Return the environment for a new launcher, without what an earlier one told this process."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _TASK_SIZES
+        and (not name.startswith(("PMI_", "PMIX_")) or name.startswith("PMIX_MCA_"))
+    }
+
+
 def _srun(ranks: int) -> list[str]:
     nodes = min(ranks, allocated_nodes())
     sizes = [f"--nodes={nodes}", f"--ntasks={ranks}", "--distribution=cyclic"]
-    if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # srun does not inherit it
-        sizes.append(f"--cpus-per-task={cpus}")
-    return ["srun", *srun_options(), "--overlap", "--unbuffered", *sizes]
+    # Each rank may use all that the job has on its node, and the ranks there divide the cores.
+    sharing = ["--overlap", "--overcommit", "--cpu-bind=none"]
+    # This gives each rank a terminal, so a log file would fill with progress bars.
+    unbuffered = ["--unbuffered"] if sys.stdout.isatty() else []
+    return ["srun", *srun_options(), *unbuffered, *sharing, *sizes]
+
+
+def mpiexec_command(ranks: int) -> list[str]:
+    """Return the words that start ranks on this machine. Under Slurm, mpiexec would use srun."""
+    here = ["-launcher", "fork", "-hosts", "localhost"] if under_slurm() else []
+    return [mpiexec(), *here, "-n", str(ranks)]
 
 
 def mpiexec() -> str:

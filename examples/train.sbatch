@@ -9,7 +9,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 # Three minutes before the limit, save and stop. `rollcast train --resume RUN` goes on from there.
-#SBATCH --signal=USR2@180
+# B: and `exec` below send the signal to Rollcast itself, which a run with one rank needs.
+#SBATCH --signal=B:USR2@180
 
 # A requeued job keeps its id, so it finds its own folder and continues.
-rollcast train "run_dir=runs/job-$SLURM_JOB_ID" resume=auto "$@"
+exec rollcast train "run_dir=runs/job-$SLURM_JOB_ID" resume=auto "$@"

@@ -1,6 +1,7 @@
 """Communication among a run's ranks, whether there is one process or an MPI world."""
 
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import msgpack
 import numpy as np
 
 from rollcast.agents.interface import Collective
+from rollcast.learner import silent_ranks
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -58,6 +60,10 @@ class MpiWorld:
         self._world = MPI.COMM_WORLD
         self.rank = self._world.rank
         self.size = self._world.size
+        self._calls = 0
+        self._silent = silent_ranks.SilentRanks(self._world)
+        name = f"Rank {self.rank} (process {os.getpid()} on {socket.gethostname()})"
+        self._silent.names = self.gather_objects(name)
 
     def average(self, flat: np.ndarray) -> None:
         self._wait(self._world.Iallreduce(self._mpi.IN_PLACE, flat))
@@ -80,6 +86,10 @@ class MpiWorld:
             msgpack.unpackb(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)
         ]
 
+    def close(self) -> None:
+        """Get ready for MPI to end, which it does when the process exits."""
+        self._silent.receive()
+
     def abort(self, status: int) -> NoReturn:
         """End every rank at once, whatever it is doing."""
         sys.stdout.flush()
@@ -89,6 +99,7 @@ class MpiWorld:
         os._exit(status)  # MPICH's Abort can return before its launcher has ended this process
 
     def _wait(self, request: Any, idle: Callable[[], None] | None = None) -> None:
+        self._calls += 1
         started = time.perf_counter()
         while not request.Test():
             waited = time.perf_counter() - started
@@ -97,7 +108,11 @@ class MpiWorld:
                 continue
             if idle:
                 idle()
+            if waited >= silent_ranks.NOTICE_AFTER_S:
+                self._silent.check(self._calls, waited)
             time.sleep(min(waited / 20, 0.005))
+        if self._silent.reported:
+            self._silent.report_end(time.perf_counter() - started)
 
 
 class TimedCollective:

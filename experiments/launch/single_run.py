@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -11,7 +12,7 @@ from typing import NoReturn
 from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
-from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.overrides import Settings, apply
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.launch.slurm_job import submit_run
@@ -35,7 +36,7 @@ def start(config: Config, settings: Settings) -> int:
     `config` is what `resolve` made of `settings`. Ranks in other processes get only `settings`.
     """
     if config.executor.type == "slurm":
-        return submit_run(config, settings, _run_slurm_job)
+        return submit_run(config, settings, __name__)
     if config.executor.type == "debug":
         return _exit_status(train_rank(config, settings, SingleRank()))
     if settings.get("layout.mapping") == "auto" and allocated_nodes() == 1:
@@ -50,29 +51,35 @@ def run_as_rank(
     read_settings: Callable[[], Settings], on_finish: Callable[[World, Outcome], None] | None = None
 ) -> int:
     """Train as one of the ranks that a launcher started, and return the exit status."""
-    ranks = join_world()
-    world = ranks or SingleRank()
-    try:
-        settings = on_all_ranks(world, read_settings)
-        if settings.get("layout.mapping") == "auto":
-            settings = on_rank_zero(world, partial(with_auto_mapping, settings, world.size))
-        config = on_all_ranks(world, lambda: resolve(settings, world.size))
-        outcome = train_rank(config, settings, world)
-        if on_finish:
-            on_finish(world, outcome)
-        return _exit_status(outcome)
-    except CollectiveError as error:
-        if world.rank == 0:
-            print(f"error: {error}", file=sys.stderr)
-        return 1
-    except BaseException as error:
-        if ranks is None:
-            raise
-        # The others know nothing of this, and would wait for this rank for ever.
-        if isinstance(error, KeyboardInterrupt):
-            ranks.abort(128 + signal.SIGINT)
-        print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
-        ranks.abort(1)
+    with ExitStack() as stack:
+        ranks = join_world(stack)
+        world = ranks or SingleRank()
+        try:
+            outcome = _train_in(world, read_settings)
+            if on_finish:
+                on_finish(world, outcome)
+            return _exit_status(outcome)
+        except CollectiveError as error:
+            if world.rank == 0:
+                print(f"error: {error}", file=sys.stderr)
+            return 1
+        except BaseException as error:
+            if ranks is None:
+                raise
+            stack.close()
+            # The others know nothing of this, and would wait for this rank for ever.
+            if isinstance(error, KeyboardInterrupt):
+                ranks.abort(128 + signal.SIGINT)
+            print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
+            ranks.abort(1)
+
+
+def _train_in(world: World, read_settings: Callable[[], Settings]) -> Outcome:
+    settings = on_all_ranks(world, read_settings)
+    if settings.get("layout.mapping") == "auto":
+        settings = on_rank_zero(world, partial(with_auto_mapping, settings, world.size))
+    config = on_all_ranks(world, lambda: resolve(settings, world.size))
+    return train_rank(config, settings, world)
 
 
 def _run_slurm_job(settings: Settings) -> NoReturn:
@@ -85,10 +92,11 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
     def requeue_if_warned(world: World, outcome: Outcome) -> None:
         # A job that cannot finish one round in its time would be requeued for ever.
         if outcome.signal == signal.SIGUSR2 and outcome.rounds and world.rank == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # which a requeue sends to this job
             requeue_this_job()
 
     claim_process()
-    run = RunFolder(Path(settings["run_dir"]))
+    run = RunFolder(Path(apply([{}], {"run_dir": settings["run_dir"]})["run_dir"]))  # unescaped
     status = 1
     try:
         status = run_as_rank(lambda: settings, requeue_if_warned)
@@ -102,3 +110,7 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
 
 def _exit_status(outcome: Outcome) -> int:
     return 128 + outcome.signal if outcome.signal else 0
+
+
+if __name__ == "__main__":
+    _run_slurm_job(json.loads(sys.argv[1]))

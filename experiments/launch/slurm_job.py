@@ -1,11 +1,11 @@
 """Makes a run's folder, and submits a Slurm job that starts or resumes the run there."""
 
-from collections.abc import Callable
-from functools import partial
+import json
+import sys
 
 from rollcast.deploy import slurm
 from rollcast.deploy.layout import partition_envs
-from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.summaries import watch_command
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
@@ -14,8 +14,8 @@ from rollcast.runtime.files import read_json
 from rollcast.runtime.run_files import CONFIG, SUMMARY
 
 
-def submit_run(config: Config, settings: Settings, train: Callable[[Settings], None]) -> int:
-    """Submit a job whose ranks each call `train(settings)`. Return the exit status."""
+def submit_run(config: Config, settings: Settings, module: str) -> int:
+    """Submit a job whose ranks each run `python -m module SETTINGS`. Return the exit status."""
     executor = config.executor
     environment = config.environment
     ranks = config.layout.ranks or executor.nodes
@@ -24,13 +24,14 @@ def submit_run(config: Config, settings: Settings, train: Callable[[Settings], N
         partition_envs(environment, config.agent, ranks)
     folder = RunFolder.create(config)
     resume = True if config.resume is True else "auto"
-    task = partial(train, settings | {"run_dir": str(folder.path.absolute()), "resume": resume})
+    settings = settings | {"run_dir": escaped(str(folder.path.absolute())), "resume": resume}
+    command = [sys.executable, "-P", "-u", "-m", module, json.dumps(settings, default=str)]
     folder.record_failure(None)
     is_new = not folder.exists
     if is_new:
         folder.write_config(config)
     try:
-        job = slurm.submit(executor, per_node, folder.path.absolute() / "slurm", task)
+        job = slurm.submit(executor, per_node, folder.path.absolute() / "slurm", command)
     except RollcastError:
         if is_new:  # the same command must work once it is put right
             (folder.path / CONFIG).unlink()

@@ -1,7 +1,9 @@
 """Runs that are interrupted or killed, and runs whose child processes are killed."""
 
+import re
 import signal
 from pathlib import Path
+from socket import gethostname
 
 import pytest
 from processes import ALONE, RANKS, free_port, until
@@ -15,6 +17,12 @@ from small_runs import (
 
 LAUNCHED_RANKS = (*ALONE, "layout.ranks=2")
 ON_A_TERMINAL = ("python", "-c", "import pty, sys; pty.spawn(sys.argv[1:])")
+
+
+def shared_memory_files(command):
+    """Return the files of MPICH's that the command's processes use, whether or not they exist."""
+    maps = [Path(f"/proc/{child.pid}/maps").read_text() for child in command.descendants("learner")]
+    return set(map(Path, re.findall(r"/dev/shm/mpich_\w+", "".join(maps))))
 
 
 # One rank gets Ctrl-C in the nohup test, and ranks under mpirun in tests/actors/test_guest.py.
@@ -39,8 +47,24 @@ def test_a_run_whose_terminal_closes_saves_a_checkpoint(shell, ranks):
 def test_a_killed_run_leaves_nothing_behind(shell, launcher):
     command, _ = shell.under_way(*launcher, *SMALL, PACED)
     assert command.descendants("rollcast.envserver.server.worker")
+    files = shared_memory_files(command)
     command.kill()
     shell.assert_nothing_left()
+    assert bool(files) == (launcher != ALONE)
+    assert not any(file.exists() for file in files)
+
+
+def test_a_killed_rank_is_named_and_leaves_nothing_behind(shell):
+    command, _ = shell.under_way(*LAUNCHED_RANKS, *SMALL, PACED, "layout.envs=inline")
+    files = shared_memory_files(command)
+    ranks = command.descendants("rollcast.cli.main")
+    (victim,) = [rank for rank in ranks if rank.environ().get("PMI_RANK") == "1"]
+    victim.kill()
+    assert command.wait(120) != 0
+    shell.assert_nothing_left()
+    (report,) = re.findall("error: Rank.*", command.output)
+    assert f"Rank 1 (process {victim.pid} on {gethostname()}) was killed" in report
+    assert not any(file.exists() for file in files)
 
 
 def test_a_run_under_nohup_outlives_a_hangup_and_replaces_each_child_with_one_restart(shell):

@@ -1,14 +1,24 @@
 """Runs on a real Slurm, whose two nodes are both this machine."""
 
 import getpass
+import os
 import re
 import socket
+from unittest.mock import patch
 
 import pytest
 from processes import ALONE, EXAMPLES, Run, free_port, until
-from small_runs import FEW_PROCESSES, PACED, SMALL, RankInProcess, wait_for_progress
+from small_runs import (
+    FEW_PROCESSES,
+    PACED,
+    SMALL,
+    RankInProcess,
+    assert_saved_when_interrupted,
+    wait_for_progress,
+)
 
-from rollcast.deploy.slurm import minutes_in
+from rollcast.deploy.slurm import minutes_in, requeue_this_job
+from rollcast.experiments import RollcastError, train
 
 SLURM_CONF = """
 ClusterName=test
@@ -30,7 +40,9 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 RealMemory=8000
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=other Nodes=ALL State=UP
 """
+AWKWARD = "a b\ntouch ran #'\"$(touch ran)`touch ran`%j%%t\\n\\\\é"
 
 
 @pytest.fixture
@@ -105,7 +117,14 @@ def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(she
     refused = submit(*ALONE, *blocking, "executor.partition=absent", "run_dir=run", status=1)
     assert "Slurm refused the job" in refused
     assert "partition" in refused
-    assert "has finished: steps" in submit(*ALONE, *blocking, "run_dir=run")
+    assert not (shell.folder / "run" / "config.yaml").exists()
+
+    awkward = RankInProcess(shell)
+    awkward.folder = shell.folder / f"{AWKWARD}${{seed}}"  # the working folder, above the run's
+    awkward.folder.mkdir()
+    assert "has finished: steps" in awkward.run(*ALONE, *blocking, "run_dir=run")
+    assert "run folder" in (awkward.folder / "run" / "slurm" / "job.out").read_text()
+    assert not list(shell.folder.glob("**/ran"))
 
     sweep = submit(*ALONE, "-m", *blocking, "agent=ppo,sac", "run_dir=sweep", status=1)
     assert "1 failed" in sweep
@@ -121,6 +140,56 @@ def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(she
 
     apart = slurm("srun", "--mpi=none", "-n", 2, "learner", status=1)
     assert "started 2 ranks, but MPI sees 1" in apart
+
+
+@needs_slurm
+def test_options_reach_slurm_as_they_were_meant(shell, slurm, capsys):
+    def submit(name, extra, variables, *overrides):
+        with patch.dict(os.environ, shell.environment | variables, clear=True):
+            settings = {"executor.extra": {"hold": True, **extra}, "run_dir": shell.folder / name}
+            run = Run(train("executor=slurm", settings, *overrides).path)
+        job = run.read("slurm-job.json")["id"]
+        return job, slurm("scontrol", "show", "job", job)
+
+    site = {"SBATCH_PARTITION": "other", "SBATCH_EXCLUSIVE": "", "SBATCH_REQUEUE": ""}
+    in_a_job = {"SLURM_JOB_ID": "999", "SLURM_NTASKS": "5"}
+    false_flags = dict.fromkeys(["requeue", "exclusive", "contiguous", "wait_all_nodes"], False)
+    job, shown = submit("inside", {"comment": AWKWARD, **false_flags}, site | in_a_job)
+    assert f"Comment={AWKWARD}" in shown
+    assert {"Partition=other", "NumTasks=1", "Requeue=0", "OverSubscribe=OK"} <= set(shown.split())
+    with patch.dict(os.environ, shell.environment | {"SLURM_JOB_ID": job}):
+        requeue_this_job()
+    assert "may not be requeued" in capsys.readouterr().out
+
+    _, shown = submit("outside", {"no-requeue": False}, site, "executor.partition=main")
+    assert {"Partition=main", "Requeue=1"} <= set(shown.split())
+
+
+@needs_slurm
+def test_ranks_that_a_shell_starts_on_one_node_save_at_the_warning(shell, slurm):
+    in_a_shell = ("srun", "--mpi=pmi2", "-c", 2, "bash", "-c", 'trap : USR2; "$@"; exit', "bash")
+    command, run = shell.under_way(*in_a_shell, *ALONE, "layout.ranks=2", *SMALL, PACED)
+    slurm("scancel", "--signal=USR2", slurm("squeue", "-h", "-o", "%i").strip())
+    command.wait(120)
+    assert_saved_when_interrupted(run)
+    assert run.summary["ranks"] == 2
+    assert "error: Rank" not in command.output
+    assert "\x1b" not in command.output  # a log has no progress bar
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *[(key, "x\ntouch ran") for key in ("partition", "account", "qos", "mem")],
+        ("extra", {"x\ntouch ran": True}),
+        ("extra", {"comment=x --uid": "0"}),
+        ("extra", {"comment": "\0"}),
+    ],
+)
+def test_text_that_slurm_cannot_take_is_refused_by_its_key(tmp_path, key, value):
+    with pytest.raises(RollcastError, match=f"^executor.{key} is "):
+        train({f"executor.{key}": value}, executor="noop", run_dir=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
