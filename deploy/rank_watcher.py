@@ -68,7 +68,7 @@ def _launcher_connection() -> list[int]:
 def describe_death(status: int | None, starting: bool) -> str:
     """Say how a rank ended. `status` is as `Popen.returncode`, or None if it is not known."""
     if starting and status in (None, -signal.SIGKILL):
-        return "was killed as MPI started. The launcher does this once another rank has died."
+        return "died as MPI started. The launcher may have killed it because another rank died."
     if status is None:
         return "was killed or has crashed."
     if status >= 0:

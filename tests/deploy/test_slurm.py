@@ -24,6 +24,8 @@ SLURM_CONF = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
+# MPICH names its shared memory by the job's id, so tests that run at once need different ids.
+FirstJobId={ports[0]}00
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 AuthInfo=socket={home}/munge.sock
