@@ -36,7 +36,7 @@ def launched_ranks() -> int | None:
     if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return int(os.environ["OMPI_COMM_WORLD_SIZE"])
     has_pmi = "PMI_SIZE" in os.environ
-    size = int(os.environ.get("PMI_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    size = int(os.environ.get("PMI_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
     if has_pmi and "MPI_LOCALNRANKS" in os.environ:  # MPICH's mpirun sets this, and srun does not
         return size
     # srun may give PMI's variables to any program, and a shell passes them on to its commands.
