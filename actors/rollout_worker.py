@@ -30,8 +30,8 @@ _LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: 
 class RolloutWorker:
     """Collects one rollout for each credit.
 
-    It caches policies by version, and env links by group and epoch. It keeps nothing else, so the
-    rank can give its groups to another actor.
+    It caches policies by version, and env links by group and epoch. Another actor can take over a
+    served group. Inline environments live here, and are reset if this actor is lost.
     """
 
     def __init__(

@@ -190,5 +190,5 @@ def choose_processes(layout: LayoutConfig, partition: EnvPartition, cores: int) 
 
 
 def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
-    """Return the learner's threads. A small network gains less from a second than actors lose."""
+    """Return the learner's thread count. A small network gets one, to leave cores for actors."""
     return layout.threads or (min(cores, _MAX_DEFAULT_THREADS) if heavy else 1)

@@ -41,7 +41,7 @@ class GroupHost:
         self._hosted: dict[tuple[str, int], _HostedGroup] = {}
 
     def admit(self, run: str, group: int, epoch: int, size: int) -> None:
-        """Accept requests for a group. A new epoch replaces environments that a fault may spoil."""
+        """Accept requests for a group. A new epoch discards its environments, which may be bad."""
         hosted = self._hosted.get((run, group))
         if hosted is None or hosted.epoch != epoch:
             self._drop((run, group))

@@ -1,4 +1,4 @@
-"""The one place that makes a `Config`. Every function here returns one that has been validated.
+"""Turns settings into a validated `Config`.
 
 `resolve` merges defaults, presets or a resumed run's settings, and the overrides. A rank then
 fills in what only it can know, in this order: `for_ranks`, `for_servers`, `with_sizes` and
@@ -70,7 +70,7 @@ def for_ranks(config: Config, settings: Settings, ranks: int) -> Config:
 def for_servers(config: Config, settings: Settings, ranks: int, served: Description) -> Config:
     """Apply the preset for the environment that the servers have reported."""
     tuned = resolve(settings, ranks, served.name)
-    # A test makes the environment that is recorded, so record one only if it is what is served.
+    # `rollcast test` makes the environment from the saved id, so save it only if that is enough.
     is_plain = served.name == tuned.environment.id and not served.customized
     environment = updated(
         tuned.environment, id=served.name if is_plain else None, kwargs={}, wrappers=[]
@@ -93,7 +93,7 @@ def with_sizes(config: Config, partition: EnvPartition, cores: int) -> Config:
 
 
 def with_threads(config: Config, cores: int, heavy: bool) -> Config:
-    """Fill in `layout.threads`. `heavy` is the agent's, so this follows `with_sizes`."""
+    """Fill in `layout.threads`. This waits for the agent, since `heavy` is `Agent.heavy`."""
     threads = choose_threads(config.layout, cores, heavy)
     return updated(config, layout=updated(config.layout, threads=threads))
 
@@ -118,7 +118,7 @@ def for_test(run: RunFolder, settings: Settings) -> Config:
 
 
 def for_validation(dumped: dict[str, Any]) -> Config:
-    """Return what validation runs with, from a run's dumped `Config`: the CPU and its servers."""
+    """Return a run's dumped `Config`, with CPU inference and `training.validation.servers`."""
     servers = dumped["training"]["validation"]["servers"]
     environment = dumped["environment"] | {"servers": servers}
     return validate(dumped | {"environment": environment, "layout": {"inference": "cpu"}})

@@ -166,7 +166,7 @@ def _recording_errors(config: Config, folder: RunFolder, world: World) -> Iterat
     try:
         yield
     except Exception as error:
-        # A refused resume leaves a finished run as it was, and an unused dated folder is removed.
+        # Write nothing to a finished run whose resume was refused, or to an unused dated folder.
         has_ended = (folder.path / SUMMARY).exists()
         is_kept = config.run_dir is not None or (folder.path / LOG).exists()
         is_rank_zeros_too = world.rank and isinstance(error, CollectiveError)

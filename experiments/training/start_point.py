@@ -12,7 +12,7 @@ from rollcast.learner.counters import RunCounters
 
 
 class StartPoint(NamedTuple):
-    """At most one of the two checkpoints is set."""
+    """The counters to start from, and a checkpoint to resume, one to take weights from, or none."""
 
     counters: RunCounters
     resumed: Checkpoint | None = None

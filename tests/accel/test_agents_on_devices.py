@@ -22,6 +22,7 @@ AGENTS = {
     "ppo": (PENDULUM, {"unroll": 8, "epochs": 2, "normalize_observations": True}),
     "a2c": (CARTPOLE, {}),
     "dqn": (CARTPOLE, REPLAY | {"dueling": True, "target_every": 3}),
+    "apex": (CARTPOLE, REPLAY),
     "td3": (PENDULUM, REPLAY),
     "sac": (PENDULUM, REPLAY | {"temperature": 0.5}),
 }

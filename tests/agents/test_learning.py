@@ -5,8 +5,8 @@ from processes import ENVS, EXAMPLES
 
 # The layout does not change the weights, so most runs take the cheapest: a single process.
 ONE_PROCESS = "executor=debug"
-TWO_RANKS = "layout.ranks=2 layout.envs=inline"
-PENDULUM = f"environment=pendulum agent.updates_per_step=0.5 agent.tau=0.02 {ONE_PROCESS}"
+TWO_RANKS = "layout.ranks=2 layout.envs=inline layout.actors=1"
+PENDULUM = "environment=pendulum agent.updates_per_step=0.5 agent.tau=0.02"
 RESIDUAL = f"{EXAMPLES}/own_network.py:Residual"
 RECALL = (
     f"environment.id={ENVS}:Recall",
@@ -20,9 +20,9 @@ RECALL = (
 # At random CartPole scores about 22, Pendulum -1200 and InvertedPendulum 5.
 RUNS = {
     "dqn": (f"agent=dqn training.steps=8000 agent.hidden=[64,64] {TWO_RANKS}", 120),
-    "ddpg": (f"agent=ddpg training.steps=8000 {PENDULUM}", -600),
-    "td3": (f"agent=td3 training.steps=10000 {PENDULUM}", -600),
-    "sac": (f"agent=sac training.steps=8000 {PENDULUM}", -600),
+    "ddpg": (f"agent=ddpg training.steps=8000 {PENDULUM} {TWO_RANKS}", -600),
+    "td3": (f"agent=td3 training.steps=10000 {PENDULUM} {ONE_PROCESS}", -600),
+    "sac": (f"agent=sac training.steps=8000 {PENDULUM} {ONE_PROCESS}", -600),
     "ppo": (f"agent=ppo environment=inverted-pendulum training.steps=14000 {ONE_PROCESS}", 200),
     "own network": (f"agent.network={RESIDUAL} training.steps=8000 {ONE_PROCESS}", 100),
 }

@@ -25,7 +25,7 @@ def count_renders(envs):
 
 
 def wait_until_rendering_stops(envs):
-    until(lambda: count_renders(envs) == count_renders(envs), timeout_s=20)
+    until(lambda: count_renders(envs) == count_renders(envs), timeout_s=8)
 
 
 def first_previews(target, count):

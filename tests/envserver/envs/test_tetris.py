@@ -51,7 +51,6 @@ def reference_drop(grid, piece, action):
     return np.vstack([np.zeros((20 - len(kept), 10), bool), kept]), 20 - len(kept)
 
 
-@settings(max_examples=30)
 @given(st.integers(0, 2**32), st.integers(0, 6))
 def test_each_placement_is_described_as_it_would_turn_out(seed, piece):
     rng = np.random.default_rng(seed)
@@ -125,31 +124,33 @@ def mirror(simulator, observation):
 def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
     """A careful player clears lines until the time limit. A random one soon loses."""
     rng = np.random.default_rng(seed)
-    simulator = TetrisSimulator(1, max_episode_steps=25 if careful else 45)
+    simulator = TetrisSimulator(1, max_episode_steps=45)
     with closing(TetrisPlacement()) as game:
-        observation, _ = game.reset(seed=int(rng.integers(1000)))
-        simulator.reset(seed=0)
-        if level:  # only a test writes RAM, here to skip the first few hundred lines
-            game._game.ram[[0x44, 0x64]] = level
-            game._game.ram[[0x50, 0x70]] = level % 10 << 4
-            game._game.ram[[0x51, 0x71]] = level // 10
-            game._info["number_of_lines"] = 10 * level
-            simulator.lines[0] = 10 * level
-            observation = game._observe()
-        terminated = False
-        truncated = False
-        while not (terminated or truncated):
-            np.testing.assert_equal(observation, mirror(simulator, observation))
-            cost = observation["action_features"][:, [0, 1, 2, 2, 8]].sum(axis=1)
-            cost = cost if careful else rng.random(40)
-            action = np.where(observation["action_mask"], cost, np.inf).argmin()
-            observation, reward, terminated, _, info = game.step(action)
-            _, lines, _, truncated, _ = simulator.step([action])
-            assert lines == reward
-        assert (
-            terminated == (not mirror(simulator, observation)["action_mask"].any()) == (not careful)
-        )
-        assert info["number_of_lines"] == simulator.lines[0] >= 6 * careful  # of 10
+        # The shortest game is played twice, to reset the emulator after a game over.
+        for _ in range(2 if level == 29 else 1):
+            observation, _ = game.reset(seed=int(rng.integers(1000)))
+            simulator.reset(seed=0)
+            if level:  # only a test writes RAM, here to skip the first few hundred lines
+                game._game.ram[[0x44, 0x64]] = level
+                game._game.ram[[0x50, 0x70]] = level % 10 << 4
+                game._game.ram[[0x51, 0x71]] = level // 10
+                game._info["number_of_lines"] = 10 * level
+                simulator.lines[0] = 10 * level
+                observation = game._observe()
+            terminated = False
+            truncated = False
+            while not (terminated or truncated):
+                np.testing.assert_equal(observation, mirror(simulator, observation))
+                cost = observation["action_features"][:, [0, 1, 2, 2, 8]].sum(axis=1)
+                cost = cost if careful else rng.random(40)
+                action = np.where(observation["action_mask"], cost, np.inf).argmin()
+                observation, reward, terminated, _, info = game.step(action)
+                _, lines, _, truncated, _ = simulator.step([action])
+                assert lines == reward
+            assert (
+                terminated == (not mirror(simulator, observation)["action_mask"].any()) == (not careful)
+            )
+            assert info["number_of_lines"] == simulator.lines[0] >= 10 * careful
 
 
 @needs_rom
