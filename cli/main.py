@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
+from rollcast.proto.text import printable_lines
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.ownership import claim_process
 from rollcast.runtime.startup import without_gc_of_imports
@@ -24,7 +25,7 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
             module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
         sys.exit(module.run(arguments))
     except RollcastError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable_lines(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`

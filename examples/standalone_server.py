@@ -362,8 +362,9 @@ def handle(server, frames):
     if kind == "error":
         server.log_refusal(fields["code"], fields["message"])
     listed = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
-    header = msgpack.packb({"kind": kind, "id": request, **fields, "arrays": listed})
-    return [b"\x01", header, *(array.tobytes() for array in arrays.values())]
+    header = {"kind": kind, "id": request, **fields, "arrays": listed}
+    packed = msgpack.packb(header, unicode_errors="backslashreplace")
+    return [b"\x01", packed, *(array.tobytes() for array in arrays.values())]
 
 
 def exit_with_parent(address):

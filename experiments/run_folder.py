@@ -136,7 +136,7 @@ class RunFolder:
             if cause is None:
                 (self.path / FAILURE).unlink()
             else:
-                (self.path / FAILURE).write_text(f"{cause}\n")
+                (self.path / FAILURE).write_text(f"{cause}\n", errors="backslashreplace")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

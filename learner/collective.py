@@ -79,11 +79,12 @@ class MpiWorld:
         return everyone
 
     def gather_objects(self, value: Any) -> list[Any]:
-        packed = np.frombuffer(msgpack.packb(value), np.uint8)  # mpi4py would pickle it
+        data = msgpack.packb(value, unicode_errors="surrogatepass")  # mpi4py would pickle it
+        packed = np.frombuffer(data, np.uint8)
         sizes = self.gather(np.array([packed.size]))[:, 0]
         rows = self.gather(np.pad(packed, (0, sizes.max() - packed.size)))
         return [
-            msgpack.unpackb(row[:size].tobytes()) for row, size in zip(rows, sizes, strict=True)
+            msgpack.unpackb(row[:size].tobytes(), unicode_errors="surrogatepass") for row, size in zip(rows, sizes, strict=True)
         ]
 
     def close(self) -> None:

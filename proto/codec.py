@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgpack
 import numpy as np
 
+from rollcast.proto.text import escape_surrogates
 from rollcast.runtime.errors import RollcastError
 
 VERSION = 1
@@ -77,7 +78,11 @@ def encode(message: Message, request_id: int = 0) -> list[Any]:
         small = array.nbytes <= _SMALL_BYTES
         buffers.append(array.tobytes() if small else np.ascontiguousarray(array))
     header = {"kind": message.kind, "id": request_id, **message.fields, "arrays": specs}
-    return [_VERSION_FRAME, msgpack.packb(header, buf_size=_SMALL_BYTES), *buffers]
+    try:
+        packed = msgpack.packb(header, buf_size=_SMALL_BYTES)
+    except UnicodeEncodeError:  # searching every header for surrogates would slow each step
+        packed = msgpack.packb(escape_surrogates(header))
+    return [_VERSION_FRAME, packed, *buffers]
 
 
 def decode(frames: Sequence[bytes]) -> Message:

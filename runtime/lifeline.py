@@ -40,12 +40,13 @@ class Channel:
     def send(self, document: dict[str, Any]) -> None:
         # A dead peer is noticed by whoever reads next.
         with suppress(ConnectionError):
-            self._connection.send_bytes(msgpack.packb(document))
+            self._connection.send_bytes(msgpack.packb(document, unicode_errors="surrogatepass"))
 
     def receive(self, timeout_s: float | None = 0.0) -> Any:
         """Return the next document, or None after `timeout_s`. Raise EOFError once closed."""
         if self._connection.poll(timeout_s):
-            return msgpack.unpackb(self._connection.recv_bytes(), strict_map_key=False)
+            packed = self._connection.recv_bytes()
+            return msgpack.unpackb(packed, strict_map_key=False, unicode_errors="surrogatepass")
         return None
 
 

@@ -26,6 +26,7 @@ from rollcast.learner.collective import (
     on_rank_zero,
 )
 from rollcast.learner.loop import Outcome
+from rollcast.proto.text import printable_lines
 from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.ownership import claim_process
 
@@ -61,7 +62,7 @@ def run_as_rank(
             return _exit_status(outcome)
         except CollectiveError as error:
             if world.rank == 0:
-                print(f"error: {error}", file=sys.stderr)
+                print(printable_lines(f"error: {error}"), file=sys.stderr)
             return 1
         except BaseException as error:
             if ranks is None:
@@ -70,7 +71,7 @@ def run_as_rank(
             # The others know nothing of this, and would wait for this rank for ever.
             if isinstance(error, KeyboardInterrupt):
                 ranks.abort(128 + signal.SIGINT)
-            print(f"error: Rank {world.rank} failed.\n{explain(error)}", file=sys.stderr)
+            print(printable_lines(f"error: Rank {world.rank} failed.\n{explain(error)}"), file=sys.stderr)
             ranks.abort(1)
 
 
@@ -101,7 +102,7 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
     try:
         status = run_as_rank(lambda: settings, requeue_if_warned)
     except RollcastError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
     finally:
         if status == 1:
             run.record_failure(f"The job failed. See {run.path / 'slurm'}.")
