@@ -1,7 +1,5 @@
 """Training from a script or a notebook."""
 
-import importlib
-import os
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -60,8 +58,6 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
             "train() makes one run. Call it for each seed, or use `rollcast train`."
         )
     allow_many_files()  # an earlier call may have opened the first socket, and undone this since
-    if config.executor.type == "slurm":
-        _import_submitit()
     folder = RunFolder.create(config)
     run_dir = str(folder.path)
     try:
@@ -76,17 +72,6 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     if status:
         raise RollcastError(f"The run failed. See {folder.path / 'train.log'}.")
     return Run(folder.path.absolute())
-
-
-def _import_submitit() -> None:
-    """Import submitit without its logging set-up, which closes every handler of the caller's."""
-    variable = "SUBMITIT_LOG_LEVEL"
-    if variable not in os.environ:
-        os.environ[variable] = "NOCONFIG"
-        try:
-            importlib.import_module("submitit")
-        finally:
-            del os.environ[variable]  # the job keeps submitit's log
 
 
 def _plain(value: Any) -> Any:

@@ -84,7 +84,8 @@ class MpiWorld:
         sizes = self.gather(np.array([packed.size]))[:, 0]
         rows = self.gather(np.pad(packed, (0, sizes.max() - packed.size)))
         return [
-            msgpack.unpackb(row[:size].tobytes(), unicode_errors="surrogatepass") for row, size in zip(rows, sizes, strict=True)
+            msgpack.unpackb(row[:size].tobytes(), unicode_errors="surrogatepass")
+            for row, size in zip(rows, sizes, strict=True)
         ]
 
     def close(self) -> None:

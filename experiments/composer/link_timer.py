@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.deploy.mpi import mpiexec
+from rollcast.deploy.mpi import launcher_environment, mpiexec_command
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 
@@ -35,8 +35,14 @@ def time_bus(runtime: Any) -> dict[str, float]:
 
 def time_all_reduce(ranks: int, floats: int) -> float:
     """Return the seconds to average `floats` numbers, by running this module under MPI."""
-    command = mpiexec(), "-n", str(ranks), sys.executable, "-P", "-m", __name__, str(floats)
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    command = *mpiexec_command(ranks), sys.executable, "-P", "-m", __name__, str(floats)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        stdin=subprocess.DEVNULL,
+        env=launcher_environment(),
+    )
     if done.returncode:
         raise RollcastError(f"{ranks} ranks would not start: {done.stderr.strip()[-300:]}")
     return float(done.stdout.split()[-1])

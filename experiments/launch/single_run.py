@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from rollcast.deploy.layout import partition_envs
 from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
@@ -44,6 +45,8 @@ def start(config: Config, settings: Settings) -> int:
         settings = with_auto_mapping(settings)
         config = resolve(settings)
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
+        if not config.environment.servers:  # so that a mistake starts no process
+            partition_envs(config.environment, config.agent, ranks)
         return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
     return _exit_status(train_rank(config, settings, SingleRank()))
 
@@ -71,7 +74,10 @@ def run_as_rank(
             # The others know nothing of this, and would wait for this rank for ever.
             if isinstance(error, KeyboardInterrupt):
                 ranks.abort(128 + signal.SIGINT)
-            print(printable_lines(f"error: Rank {world.rank} failed.\n{explain(error)}"), file=sys.stderr)
+            print(
+                printable_lines(f"error: Rank {world.rank} failed.\n{explain(error)}"),
+                file=sys.stderr,
+            )
             ranks.abort(1)
 
 

@@ -78,7 +78,7 @@ def slurm(shell):
 needs_slurm = pytest.mark.needs("slurm-wlm", "munge", root=True)
 
 
-def log_path(run):
+def log_text(run):
     return (run.path / "train.log").read_text() if (run.path / "train.log").exists() else ""
 
 
@@ -91,7 +91,7 @@ def test_a_slurm_job_comes_back_from_its_time_limit_and_from_preemption(shell, s
     run = Run(shell.folder / folder)
     time_limit_warning = ("scancel", "--signal=USR2", job)
     preemption = ("scontrol", "requeue", job)
-    until(lambda: "run folder" in log_path(run))
+    until(lambda: "run folder" in log_text(run))
     for interruption in (time_limit_warning, preemption):
         wait_for_progress(run)
         slurm(*interruption)
@@ -100,7 +100,8 @@ def test_a_slurm_job_comes_back_from_its_time_limit_and_from_preemption(shell, s
         saved = run.summary["steps"]
         # A requeued job waits 2 minutes. A node refuses it within the second that it stopped it.
         slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")
-        until(lambda steps=saved: f"resumed      at {steps:,} steps" in log_path(run))
+        until(lambda steps=saved: f"resumed      at {steps:,} steps" in log_text(run))
+    until(lambda: len(re.findall(r"(?s)run folder.*?\d steps", log_text(run))) == 3)
     port = run.read("live.json")["servers"][1]["addresses"][-1].rpartition(":")[2]
     watch = ("viewer", f"127.0.0.1:{port}", "--record", "node.mp4", "--seconds", 0.2)
     assert "Recorded" in shell.run(*watch)

@@ -129,6 +129,7 @@ def test_a_run_is_shown_and_recorded_while_it_lasts_and_its_curves_stay(shell, p
     command.terminate()
     command.finish(143)
     assert "Recorded" in recorder.finish()
+    assert frames_of(shell.folder / "run.mp4")[-1].std() > 10
     expect(page.locator("#state")).to_have_text("stopped")
     assert not re.search("layout.bind|socket|gone", page.evaluate("[...notices].join()"))
 

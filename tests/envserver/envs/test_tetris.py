@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from rollcast.envserver.envs.tetris import rom, rules
@@ -148,7 +148,9 @@ def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
                 _, lines, _, truncated, _ = simulator.step([action])
                 assert lines == reward
             assert (
-                terminated == (not mirror(simulator, observation)["action_mask"].any()) == (not careful)
+                terminated
+                == (not mirror(simulator, observation)["action_mask"].any())
+                == (not careful)
             )
             assert info["number_of_lines"] == simulator.lines[0] >= 10 * careful
 
