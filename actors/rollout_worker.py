@@ -21,6 +21,7 @@ from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import explain
+from rollcast.runtime.ownership import owns_process
 from rollcast.runtime.seeding import env_seeds, stream
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -45,14 +46,12 @@ class RolloutWorker:
         """`inline` is the environment to make in this process, or None to use the job's servers.
 
         `trusted` names the user's modules that this actor may import. If `supervised`, an inline
-        step that overruns its time-out ends the process, so that the rank can replace it,
-        and the process's global generators are seeded for the environments.
+        step that overruns its time-out ends the process, so that the rank can replace it.
         """
         settings = with_trusted_code(job.agent, trusted)
         self._job = job
         self._backend = backend
         self._inline = inline
-        self._supervised = supervised
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
         self._step_options = StepOptions(tasks=job.tasks)
         self.stopwatch = Stopwatch("wire", job.tracing)
@@ -131,7 +130,7 @@ class RolloutWorker:
                     self._step_options,
                     self._watchdog_s,
                     self.stopwatch,
-                    seeded=self._supervised,
+                    seeded=owns_process(),
                 )
             else:
                 link = ServedLink(

@@ -19,17 +19,22 @@ from rollcast.runtime.seeding import stream
 # bytes takes a small fraction of the time of `getstate` and `setstate`.
 _PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 _PYTHON_STATE_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
-_PYTHON_MEMORY = (ctypes.c_char * _PYTHON_STATE_BYTES).from_address(
-    id(_PYTHON) + object.__basicsize__
-)
 _NUMPY_STATE_BYTES = 4 * (624 + 1)  # the Mersenne Twister's words, and its position among them
+
+
+def _memory_of(generator: random.Random) -> Any:
+    """Return a view of a CPython generator's Mersenne Twister, which follows the object's header."""
+    return (ctypes.c_char * _PYTHON_STATE_BYTES).from_address(id(generator) + object.__basicsize__)
+
+
+_PYTHON_MEMORY = _memory_of(_PYTHON)
 
 
 class GlobalGenerators:
     """One set of the global generators' states, which each `with` block continues from.
 
-    A block does not put the earlier states back: `preserved_global_generators` does. Torch's CPU
-    generator is included from the first block that finds torch imported.
+    A block puts the process's own states back, since an agent may draw from them between steps.
+    Torch's CPU generator is included from the first block that finds torch imported.
     """
 
     def __init__(self, purpose: str, seeds: Sequence[int | None] = (0,)) -> None:
@@ -37,8 +42,8 @@ class GlobalGenerators:
         key = [seed for seed in seeds if seed is not None]
         rng = stream(key[0], purpose, *key[1:]) if key else np.random.default_rng()
         python_seed, numpy_seed, self._torch_seed = rng.integers(2**63, size=3).tolist()
-        random.seed(python_seed)
-        self._python_state = _PYTHON_MEMORY.raw
+        seeded = random.Random(python_seed)
+        self._python_state = _memory_of(seeded).raw
         self._python_normal = None
         self._bit_generator = np.random.MT19937(numpy_seed)
         address = self._bit_generator.ctypes.state_address
@@ -49,16 +54,21 @@ class GlobalGenerators:
         self._torch_state: Any = None
 
     def __enter__(self) -> None:
+        self._outer_python = _PYTHON_MEMORY.raw, _PYTHON.gauss_next
+        self._outer_numpy = np.random.get_bit_generator()
         _PYTHON_MEMORY.raw = self._python_state
         _PYTHON.gauss_next = self._python_normal
-        self._numpy_memory.raw = self._numpy_state
         np.random.set_bit_generator(self._bit_generator)  # this drops any normal draw that it held
         if self._numpy_with_normal:
             np.random.set_state(self._numpy_with_normal)
-        if self._torch_state is not None:
-            sys.modules["torch"].default_generator.set_state(self._torch_state)
-        elif torch := sys.modules.get("torch"):
-            self._torch_state = torch.default_generator.manual_seed(self._torch_seed).get_state()
+        # Another thread may be half way through importing torch.
+        self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
+        if self._torch:
+            self._outer_torch = self._torch.get_state()
+            if self._torch_state is None:
+                self._torch.manual_seed(self._torch_seed)
+            else:
+                self._torch.set_state(self._torch_state)
 
     def __exit__(self, *_: object) -> None:
         self._python_state = _PYTHON_MEMORY.raw
@@ -68,13 +78,16 @@ class GlobalGenerators:
             self._numpy_state = numpy_state
             whole: Any = np.random.get_state(legacy=False)
             self._numpy_with_normal = whole if whole["has_gauss"] else None
-        if self._torch_state is not None:
-            self._torch_state = sys.modules["torch"].default_generator.get_state()
+        _PYTHON_MEMORY.raw, _PYTHON.gauss_next = self._outer_python
+        np.random.set_bit_generator(self._outer_numpy)
+        if self._torch:
+            self._torch_state = self._torch.get_state()
+            self._torch.set_state(self._outer_torch)
 
 
 @contextmanager
 def preserved_global_generators() -> Iterator[None]:
-    """Put the global generators back as they were, when this block ends."""
+    """Put the global generators back exactly, with any normal draw that NumPy was holding."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))

@@ -53,7 +53,7 @@ class InlineLink:
 
     A step that exceeds `step_timeout_s` ends the whole process, so only a supervised process should
     set it. The environments are made at the first reset. If `seeded`, they are made and stepped
-    under seeded global generators, which replace the process's own.
+    under seeded global generators.
     """
 
     def __init__(

@@ -12,10 +12,7 @@ from rollcast.runtime.global_generators import GlobalGenerators
 
 
 class SeededGroup(Group):
-    """Makes, resets and steps its environments under global generators keyed by their seeds.
-
-    It overwrites the process's own, so a caller's process needs `preserved_global_generators`.
-    """
+    """Makes, resets and steps its environments under global generators keyed by their seeds."""
 
     def __init__(
         self,

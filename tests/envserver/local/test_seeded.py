@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from processes import ENVS
 from small_runs import SMALL, RankInProcess
 
@@ -11,6 +12,7 @@ from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.group_host import GroupHost
 from rollcast.proto.codec import Message
+from rollcast.runtime.global_generators import GlobalGenerators, preserved_global_generators
 
 DRAWS = f"{ENVS.with_name('odd_envs.py')}:Draws"
 ACTION = np.zeros(1, np.int64)
@@ -43,7 +45,6 @@ def test_a_groups_draws_are_its_own_however_the_groups_interleave(quiet):
 
 
 def test_torchs_generator_is_seeded_once_torch_is_imported():
-    pytest.importorskip("torch")
     recipe = Recipe(DRAWS, {"torch": True})
     first = play_in_order(recipe, [0, 0, 1, 1])[..., -1]
     np.testing.assert_array_equal(first, play_in_order(recipe, [1, 0, 1, 0])[..., -1])
@@ -76,6 +77,11 @@ def test_a_run_with_more_groups_than_processes_repeats(shell, envs):
     np.testing.assert_array_equal(*(run.checkpoint.state["parameters"] for run in runs))
 
 
+def test_the_command_seeds_its_own_process_too(cli):
+    settings = f"environment.id={DRAWS}", "agent.unroll=4", "training.steps=64"
+    assert len({cli.train(*settings).summary["weights_sha256"] for _ in range(2)}) == 1
+
+
 def test_check_warns_of_it(cli, monkeypatch):
     monkeypatch.setattr("rollcast.envserver.check.random_play._MAX_STEPS", 10)
     assert "will differ between layouts" in cli.run("rollcast", "check", DRAWS)
@@ -101,3 +107,16 @@ def test_a_test_repeats_and_the_callers_generators_are_left_alone(cli):
     assert next_draws_after(score) == next_draws_after(train) == next_draws_after(lambda: None)
     score()
     assert scores[0] == scores[1] > 0
+
+
+def test_draws_between_steps_go_on_as_if_the_environments_were_not_there():
+    def draws():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    with preserved_global_generators():
+        expected = [draws() for _ in range(3)]
+    generators = GlobalGenerators("play")
+    for outside in expected:
+        with generators:
+            assert draws() != outside
+        assert draws() == outside
