@@ -30,9 +30,12 @@ def run(arguments: Namespace) -> int:
         for words in variants
     ]
     settings = points[0][1]
+    is_sweep = arguments.multirun or not _is_one_run(settings)
     if is_dry_run(settings):
+        if is_sweep and settings.get("run_dir") and not settings.get("resume"):
+            Sweep.check_unused(Path(str(settings["run_dir"])).expanduser())
         return dry_run(list_jobs(points))
-    if not arguments.multirun and _is_one_run(settings):
+    if not is_sweep:
         return start(resolve(settings), settings)
     if arguments.resume:
         raise RollcastError(

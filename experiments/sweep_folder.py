@@ -37,10 +37,7 @@ class Sweep:
         """Make the folder, where the `run_dir` or `outputs` of any job's `config` says."""
         try:
             path = Path(config.run_dir).expanduser() if config.run_dir else dated_folder(config)
-            if (path / SWEEP).exists() or RunFolder(path).exists or any(path.glob("config-*")):
-                raise RollcastError(
-                    f"{path} already holds runs. Give a new run_dir, or use --resume."
-                )
+            cls.check_unused(path)
             path.mkdir(parents=True, exist_ok=True)
             sweep = cls(path, [job.as_stored() for job in jobs], str(Path.cwd()))
             listed = [job._asdict() for job in sweep.jobs]
@@ -51,6 +48,11 @@ class Sweep:
         except OSError as error:
             raise unwritable_error(error) from None
         return sweep
+
+    @staticmethod
+    def check_unused(path: Path) -> None:
+        if (path / SWEEP).exists() or RunFolder(path).exists or any(path.glob("config-*")):
+            raise RollcastError(f"{path} already holds runs. Give a new run_dir, or use --resume.")
 
     @classmethod
     def open(cls, path: Path) -> Self:

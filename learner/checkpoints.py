@@ -230,6 +230,9 @@ class Checkpoint:
         return state
 
     def _replay_files(self) -> list[str]:
+        """Return those that should be there. Older checkpoints have their replay removed whole."""
+        if self.checksums is not None and (self.path / "replay").exists():
+            return [name for name in self.checksums if name.startswith("replay/")]
         return [f"replay/{file.name}" for file in self.path.glob("replay/env-*.safetensors")]
 
 

@@ -13,7 +13,7 @@ from rollcast.runtime.errors import RollcastError
 MAX_DEPTH = 32
 """How deeply lists, mappings and `${key}` references may be nested."""
 MAX_VALUES = 70_000
-"""How many values aliases and references may expand to. No 64 KB file has more without them."""
+"""How many values aliases and references may add to those that are written out."""
 
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
 """An unescaped `${key}`. Leading dots make the key relative."""
@@ -86,7 +86,7 @@ def _first_too_large(root: _Node, children: Callable[[_Node], Iterable[_Node]]) 
                 return culprit
             size += sizes[child]
         sizes[node] = size
-        return node if size > MAX_VALUES else None
+        return node if size > len(sizes) + MAX_VALUES else None
 
     return visit(root, 0)
 

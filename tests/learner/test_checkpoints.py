@@ -96,6 +96,10 @@ def test_a_change_to_any_file_stops_a_resume_and_the_last_good_checkpoint_is_nam
     damage(newest / "replay/env-1.safetensors")
     with pytest.raises(RollcastError, match=r"replay/env-1\.safetensors does not match"):
         checkpoints.Checkpoint.open(newest).experience(1)
+    (newest / "replay/env-1.safetensors").unlink()
+    assert checkpoints.Checkpoint.open(newest).replay_envs == 2
+    with pytest.raises(RollcastError, match=f"env-1.*The last good checkpoint is {older}"):
+        checkpoints.Checkpoint.open(newest).experience(1)
 
     damage(newest / "policy.safetensors")
     damage(older / "learner.safetensors")

@@ -4,6 +4,7 @@ import pytest
 from configs import make_config
 
 from rollcast.experiments.config.overrides import parse, sweep_points
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
 pytestmark = pytest.mark.timeout(30)
@@ -32,6 +33,13 @@ def test_a_small_file_that_expands_without_end_is_refused(tmp_path, case):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(RollcastError, match=message):
         make_config({"config_path": str(tmp_path / "mine.yaml")})
+
+
+def test_values_that_are_written_out_do_not_count(monkeypatch, tmp_path):
+    monkeypatch.setattr("rollcast.experiments.config.limits.MAX_VALUES", 10)
+    RunFolder(tmp_path).write_config(make_config({"environment.kwargs.grid": [[0] * 20] * 20}))
+    resumed = make_config({"run_dir": str(tmp_path), "resume": True})
+    assert len(resumed.environment.kwargs["grid"]) == 20
 
 
 def test_aliases_and_references_in_moderation_are_read(tmp_path):

@@ -104,10 +104,12 @@ def test_a_dry_run_and_a_sweep_read_the_seed_as_a_run_does(cli, seed):
         "environment.python=python3 layout.envs=inline",
         "environment.count=7 environment.group_size=2",
         "run_dir=taken",
+        "run_dir=swept num_replicas=2",
     ],
 )
 def test_a_dry_run_refuses_what_a_run_refuses_in_the_same_words(cli, overrides):
     (cli.folder / "taken/checkpoints").mkdir(parents=True)
+    (cli.folder / "swept/config-0").mkdir(parents=True)
     error = cli.run(*ALONE, *overrides.split(), status=1)
     assert error.startswith("error: ")
     assert cli.run(*ALONE, *overrides.split(), "executor=noop", status=1).endswith(error)
