@@ -60,7 +60,7 @@ class RunReader:
             health = running_health(status, events)
         elif not self._folder.exists():
             health = MISSING
-        elif status.state == "failed":
+        elif status.state == "failed" or (status.state == "stopped" and _ends_in_error(events)):
             health = self._failure(events)
         else:
             health = ended_health(status.state, summary)
@@ -82,13 +82,18 @@ class RunReader:
 
     def _failure(self, events: list[dict[str, Any]]) -> Health:
         """Find why the run failed, in the most telling file that says."""
-        if events and events[-1]["kind"] == "error":
+        if _ends_in_error(events):
             cause = events[-1]["text"]
         else:
             cause = read_tail(self._folder / FAILURE, _TAIL_BYTES)
         if not cause and (self._folder / SUMMARY).exists():  # from before there were events
             cause = "".join(_LOGGED_ERROR.findall(read_tail(self._folder / LOG, _TAIL_BYTES))[-1:])
         return failed_health(cause.strip(), left_live_file=(self._folder / LIVE).exists())
+
+
+def _ends_in_error(events: list[dict[str, Any]]) -> bool:
+    """A resume that fails as it sets up leaves the earlier summary, and only adds this event."""
+    return bool(events) and events[-1]["kind"] == "error"
 
 
 class _CachedFile:

@@ -43,16 +43,24 @@ class StallDetector:
             lambda: deque(maxlen=_RECENT_TURNS)
         )
         self._updates = 0
+        self._waited_s = 0.0
+        """How long the wait for this round had lasted, when a checkpoint interrupted it."""
         self._stall: tuple[float, int] | None = None
         """When the present stall began, and how many updates had begun by then."""
         self._ranks: tuple[list[dict[str, Any]], float] = [], now
 
     def begin(self, activity: Activity, now: float) -> None:
         previous, since = self._current
-        if activity != previous:
+        if activity == previous:
+            return
+        if (previous, activity) == ("waiting", "saving"):
+            self._waited_s = now - since  # or frequent checkpoints would hide any long wait
+        else:
             self._recent[previous].append(now - since)
-            self._current = activity, now
-            self._updates += activity == "learning"
+        if activity == "learning":
+            self._updates += 1
+            self._waited_s = 0.0
+        self._current = activity, now - (self._waited_s if activity == "waiting" else 0.0)
 
     def ranks_reported(self, ranks: list[dict[str, Any]], now: float) -> None:
         self._ranks = ranks, now

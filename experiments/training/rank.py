@@ -39,6 +39,7 @@ from rollcast.learner.events import FaultDeduplicator
 from rollcast.learner.loop import Loop, Outcome
 from rollcast.proto.addresses import ipc_folder
 from rollcast.runtime.errors import explain
+from rollcast.runtime.files import read_json
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.run_files import LOG, SUMMARY
 from rollcast.runtime.signals import deferred_stop
@@ -167,10 +168,11 @@ def _recording_errors(config: Config, folder: RunFolder, world: World) -> Iterat
         yield
     except Exception as error:
         # Write nothing to a finished run whose resume was refused, or to an unused dated folder.
-        has_ended = (folder.path / SUMMARY).exists()
+        stop_reason = (read_json(folder.path / SUMMARY) or {}).get("stop_reason")
+        has_finished = stop_reason not in (None, "interrupted", "error")
         is_kept = config.run_dir is not None or (folder.path / LOG).exists()
         is_rank_zeros_too = world.rank and isinstance(error, CollectiveError)
-        if is_kept and not has_ended and not is_rank_zeros_too:
+        if is_kept and not has_finished and not is_rank_zeros_too:
             prefix = f"Rank {world.rank} failed.\n" if world.rank else ""
             append_event(folder.path, "error", prefix + explain(error), steps=None)
         raise

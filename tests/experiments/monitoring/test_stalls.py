@@ -45,3 +45,11 @@ def test_a_long_update_or_first_round_is_not_a_stall():
     assert detector.check(now + 600)["name"] == "learning"
     assert not events
     assert StallDetector(None, list, now=0).check(600)["name"] == "starting"
+
+
+def test_frequent_checkpoints_do_not_hide_a_stall():
+    detector, _, now = after_rounds(wait_s=0.1)
+    for second in range(1, 8):
+        detector.begin("saving", now + second)
+        detector.begin("waiting", now + second + 0.1)
+    assert detector.check(now + 7.5)["name"] == "stalled"
