@@ -1,6 +1,7 @@
 """A trained policy for use in other programs. It needs neither MPI, a GPU nor the simulator."""
 
 import sys
+from contextlib import nullcontext
 from os import PathLike, fspath
 from typing import Any
 
@@ -52,7 +53,7 @@ class TrainedPolicy:
         rng = None if deterministic else self._rng
         age = np.where(starts, 0, 1)
         context = Context(rng, age, np.ones(rows), dict(state or {}))
-        with library_call():
+        with library_call() if self._code_folders else nullcontext():
             for folder in self._code_folders:
                 import_also_from(folder)
             action, _ = self._policy.act(leaves, context)
