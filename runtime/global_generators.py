@@ -23,7 +23,7 @@ _NUMPY_STATE_BYTES = 4 * (624 + 1)  # the Mersenne Twister's words, and its posi
 
 
 def _memory_of(generator: random.Random) -> Any:
-    """Return a view of a CPython generator's Mersenne Twister, which follows the object's header."""
+    """Return a view of a generator's state, which in CPython follows the object's header."""
     return (ctypes.c_char * _PYTHON_STATE_BYTES).from_address(id(generator) + object.__basicsize__)
 
 
