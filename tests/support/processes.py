@@ -137,6 +137,9 @@ class InProcess(Terminal):
     Warnings that the command logs go to `caplog`, and not to its output.
     """
 
+    draws_returns = False
+    """Whether a run draws returns.png, which takes longer than a short run does."""
+
     def run(self, program, *words, status=0):
         assert program == "rollcast"
         output = io.StringIO()
@@ -145,6 +148,8 @@ class InProcess(Terminal):
             stack.enter_context(redirect_stdout(output))
             stack.enter_context(redirect_stderr(output))
             stack.enter_context(patch.object(sys, "argv", [program, *map(str, words)]))
+            if not self.draws_returns:
+                stack.enter_context(patch("rollcast.experiments.monitoring.logger.plot_returns"))
             # A command expects to own its process, so undo what it changes.
             stack.enter_context(patch.object(sys, "path", list(sys.path)))
             stack.enter_context(patch.dict(os.environ))

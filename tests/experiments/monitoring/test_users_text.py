@@ -44,6 +44,7 @@ def test_a_table_with_any_name_in_its_header_resumes(tmp_path, key):
 
 
 def test_a_run_with_any_info_keys_and_texts_resumes_and_prints_only_text(cli):
+    cli.draws_returns = True
     (cli.folder / "wordy.py").write_text(ENV.format(keys=INFO_KEYS))
     small = "agent.unroll=4", "environment.count=2", "training.steps=16"
     run = cli.train("environment.id=wordy.py:Wordy", *small)
