@@ -43,8 +43,8 @@ def seed_and_replicas(settings: Settings) -> tuple[int, int]:
     A sweep needs them to list its jobs, and some of its jobs may well be invalid.
     """
     own: Settings = {key: settings[key] for key in ("seed", "num_replicas") if key in settings}
-    has_reference = "${" in str(own)  # which needs the other settings
-    config = _new(settings if has_reference else own)
+    has_reference = "${" in str(own)  # which needs the other settings, and the presets
+    config = _new(settings) if has_reference else validate({"agent": {"name": DEFAULT_AGENT}} | own)
     return config.seed, config.num_replicas
 
 
