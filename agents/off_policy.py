@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,6 +14,7 @@ from rollcast.agents.priorities import Priorities
 from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
 from rollcast.agents.rollout import Rollout
 from rollcast.agents.synced_optimizer import mean_metrics, restore_arrays
+from rollcast.proto.spaces import leaf_bytes
 from rollcast.runtime.config import Fraction
 from rollcast.runtime.seeding import stream
 
@@ -52,7 +53,8 @@ C = TypeVar("C", bound=OffPolicyConfig)
 
 class OffPolicyAgent(NeuralAgent[C]):
     def buffer_bytes(self) -> int:
-        slot = _bytes_in(self.description.observation_leaves + self.description.action_leaves)
+        leaves = self.description.observation_leaves + self.description.action_leaves
+        slot = sum(leaf_bytes(leaves))
         slot += SLOT_OVERHEAD_BYTES + _TREE_BYTES * self.config.prioritized
         return self.config.buffer_size * slot
 
@@ -153,12 +155,8 @@ class ReplayLearner(Learner):
         """Yield uniform batches. Small ones are read together, to spread NumPy's cost per call."""
         config = self.agent.config
         description = self.agent.description
-        batch_bytes = size * description.stack * _bytes_in(description.observation_leaves)
+        batch_bytes = size * description.stack * sum(leaf_bytes(description.observation_leaves))
         batches_per_read = max(1, _READ_BYTES // batch_bytes)
         for first in range(0, count, batches_per_read):
             slots = self._replay.sample(size * min(batches_per_read, count - first), rng)
             yield from self._replay.read(slots, config.n_step, config.gamma).split(size)
-
-
-def _bytes_in(leaves: Sequence[Any]) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)

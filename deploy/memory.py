@@ -3,7 +3,6 @@
 Apart from the replay buffer's, the estimates are lower bounds, so no run that would fit is refused.
 """
 
-import math
 from collections.abc import Iterator
 
 from rollcast.agents.interface import Agent
@@ -11,6 +10,7 @@ from rollcast.agents.neural import MAX_POLICY_PARAMETERS, NeuralAgent
 from rollcast.agents.off_policy import OffPolicyConfig
 from rollcast.deploy.layout import EnvPartition
 from rollcast.proto.codec import MAX_ARRAY_BYTES
+from rollcast.proto.spaces import leaf_bytes
 from rollcast.runtime.errors import RollcastError
 
 _USABLE_MEMORY = 0.9
@@ -36,7 +36,8 @@ def _check_messages(agent: Agent, partition: EnvPartition) -> None:
             f"The policy would have {parameters:,} parameters, and the limit is "
             f"{MAX_POLICY_PARAMETERS:,}. {_SMALLER_NETWORK}"
         )
-    largest = partition.group_size * agent.config.unroll * max(_leaf_bytes(agent))
+    largest_leaf = max(leaf_bytes(agent.description.observation_leaves))
+    largest = partition.group_size * agent.config.unroll * largest_leaf
     if largest > MAX_ARRAY_BYTES:
         raise RollcastError(
             f"A rollout's observations would take {largest:,} bytes, and the limit is "
@@ -50,7 +51,7 @@ def _needs(
     """Yield each large part of the run, its bytes on this machine, and how to shrink it."""
     config = agent.config
     share = local_ranks / partition.ranks
-    frame = sum(_leaf_bytes(agent))
+    frame = sum(leaf_bytes(agent.description.observation_leaves))
     yield "The network", local_ranks * _policy_size(agent) * _BYTES_PER_PARAMETER, _SMALLER_NETWORK
     steps = share * partition.count * config.unroll
     yield "A round", steps * frame, "Lower agent.unroll or environment.count."
@@ -71,8 +72,3 @@ def _needs(
 
 def _policy_size(agent: Agent) -> int:
     return agent.acting_network.size if isinstance(agent, NeuralAgent) else 0
-
-
-def _leaf_bytes(agent: Agent) -> list[int]:
-    leaves = agent.description.observation_leaves
-    return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves]

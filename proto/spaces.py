@@ -5,7 +5,7 @@ leaves, depth first in the space's own order.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,11 @@ def leaf_index_of(space: Space, key: str) -> int | None:
 def short_repr(space: Space) -> str:
     """Return the space's `repr` on one short line, for a message."""
     return " ".join(repr(space).split())[:300]
+
+
+def leaf_bytes(leaves: Sequence[Any]) -> list[int]:
+    """Return the bytes that one value takes, for each of these leaf spaces."""
+    return [math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves]
 
 
 def category_counts(space: Space) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Finds settings that are each valid, but cannot be used together."""
 
+from rollcast.deploy.layout import partition_envs
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.schema import Config, has_trait
 from rollcast.runtime.config import Trait
@@ -25,3 +26,12 @@ def check_conflicts(config: Config, settings: Settings) -> None:
                 f"{key} cannot reach environment.servers, which make their own environments. "
                 "Give it to `envserver` instead."
             )
+
+
+def check_divides(config: Config, ranks: int) -> None:
+    """Raise if the sizes cannot be divided among the ranks, before any is started or queued.
+
+    With `environment.servers`, the sizes wait for what the servers offer.
+    """
+    if not config.environment.servers:
+        partition_envs(config.environment, config.agent, ranks)

@@ -1,8 +1,7 @@
 """Lists a sweep's jobs, and checks jobs without starting them."""
 
-from rollcast.deploy.layout import partition_envs
 from rollcast.envserver.local.resolve import resolve_recipe
-from rollcast.experiments.config.conflicts import check_conflicts
+from rollcast.experiments.config.conflicts import check_conflicts, check_divides
 from rollcast.experiments.config.overrides import Settings, check_job_count
 from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.config.schema import Config
@@ -28,12 +27,10 @@ def resolve_and_check(settings: Settings) -> Config:
     """Resolve a job, and raise for any mistake that shows without an environment or a server."""
     config = resolve(settings)
     check_conflicts(config, settings)
-    environment = config.environment
-    if not environment.servers:
-        nodes = config.executor.nodes if config.executor.type == "slurm" else 1
-        partition_envs(environment, config.agent, config.layout.ranks or nodes)
-        if not environment.python:
-            resolve_recipe(environment.recipe)
+    nodes = config.executor.nodes if config.executor.type == "slurm" else 1
+    check_divides(config, config.layout.ranks or nodes)
+    if not (config.environment.servers or config.environment.python):
+        resolve_recipe(config.environment.recipe)
     return config
 
 

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from rollcast.deploy.layout import partition_envs
 from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
+from rollcast.experiments.config.conflicts import check_divides
 from rollcast.experiments.config.overrides import Settings, apply
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
@@ -45,8 +45,7 @@ def start(config: Config, settings: Settings) -> int:
         settings = with_auto_mapping(settings)
         config = resolve(settings)
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
-        if not config.environment.servers:  # so that a mistake starts no process
-            partition_envs(config.environment, config.agent, ranks)
+        check_divides(config, ranks)
         return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
     return _exit_status(train_rank(config, settings, SingleRank()))
 

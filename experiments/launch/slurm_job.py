@@ -4,7 +4,7 @@ import json
 import sys
 
 from rollcast.deploy import slurm
-from rollcast.deploy.layout import partition_envs
+from rollcast.experiments.config.conflicts import check_divides
 from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.monitoring.summaries import watch_command
@@ -17,11 +17,9 @@ from rollcast.runtime.run_files import CONFIG, SUMMARY
 def submit_run(config: Config, settings: Settings, module: str) -> int:
     """Submit a job whose ranks each run `python -m module SETTINGS`. Return the exit status."""
     executor = config.executor
-    environment = config.environment
     ranks = config.layout.ranks or executor.nodes
     per_node = slurm.ranks_per_node(executor, ranks)
-    if not environment.servers:  # so that a mistake does not wait in the queue
-        partition_envs(environment, config.agent, ranks)
+    check_divides(config, ranks)
     folder = RunFolder.create(config)
     resume = True if config.resume is True else "auto"
     settings = settings | {"run_dir": escaped(str(folder.path.absolute())), "resume": resume}

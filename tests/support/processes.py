@@ -107,11 +107,6 @@ class Run:
         lines = (self.path / "episodes.csv").read_text().split("\n")[1:-1]
         return [list(map(float, line.split(","))) for line in lines]
 
-    def goes_on(self):
-        """Wait for more steps than any round that is already in flight could give."""
-        rows = len(self.progress)
-        until(lambda: len(self.progress) >= rows + 3)
-
 
 class Terminal:
     """What `Shell` and `InProcess` share. Each has a `folder`, and its own `run`."""
