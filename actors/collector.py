@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollcast.actors.messages import Carry, RolloutStats
-from rollcast.agents.interface import Context, NamedArrays, Policy
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import Context, NamedArrays, Policy
+from rollcast.agents.common.rollout import Rollout
 from rollcast.envserver.client.links import Link
 from rollcast.proto.connection import Waiting
 from rollcast.proto.frame_stack import stack_frames

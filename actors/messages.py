@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.agents.interface import NamedArrays
-from rollcast.agents.rollout import STEP_ARRAYS, Rollout
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
 from rollcast.proto.codec import Message, numbered, prefixed, unprefixed
 from rollcast.proto.spaces import Leaves
 

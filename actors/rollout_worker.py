@@ -10,9 +10,11 @@ from rollcast.accel.backend import Backend, DeviceError
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, RolloutResult
-from rollcast.agents.interface import Policy
-from rollcast.agents.registry import make_agent, with_trusted_code
-from rollcast.envserver.client.links import InlineLink, Link, ServedLink
+from rollcast.agents.common.interface import Policy
+from rollcast.agents.common.registry import make_agent, with_trusted_code
+from rollcast.envserver.client.inline_link import InlineLink
+from rollcast.envserver.client.links import Link
+from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import UnreachableError
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address

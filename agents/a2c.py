@@ -14,9 +14,9 @@ from rollcast.agents.actor_critic import (
     Loss,
     with_value_and_entropy,
 )
-from rollcast.agents.interface import Learner, Rank
-from rollcast.agents.returns import gae, importance_weight
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import Learner, Rank
+from rollcast.agents.common.returns import gae, importance_weight
+from rollcast.agents.common.rollout import Rollout
 from rollcast.runtime.config import Fraction
 
 

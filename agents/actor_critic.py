@@ -10,13 +10,13 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from rollcast.accel.backend import Arrays
 from rollcast.accel.network import Core, Head
-from rollcast.agents.distributions import masked
-from rollcast.agents.interface import NamedArrays, Rank
-from rollcast.agents.normalizers import Moments, RewardScaler
-from rollcast.agents.returns import explained_variance
-from rollcast.agents.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
+from rollcast.agents.common.interface import NamedArrays, Rank
+from rollcast.agents.common.returns import explained_variance
+from rollcast.agents.common.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
+from rollcast.agents.fused.distributions import masked
+from rollcast.agents.learning.metrics import mean_metrics
+from rollcast.agents.learning.normalizers import Moments, RewardScaler
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
-from rollcast.agents.synced_optimizer import mean_metrics
 from rollcast.runtime.seeding import stream
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.interface import Context, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.returns import n_step_returns
+from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
-from rollcast.agents.returns import n_step_returns
-from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction
 
 

@@ -12,11 +12,15 @@ from pydantic import PositiveFloat
 
 from rollcast.accel.backend import Arrays, Backend
 from rollcast.accel.network import Encoder, Network
-from rollcast.agents.interface import Context, NamedArrays, Policy, Rank
-from rollcast.agents.noise import NoiseConfig, exploration_noise
+from rollcast.agents.acting.noise import NoiseConfig, exploration_noise
+from rollcast.agents.common.interface import Context, NamedArrays, Policy, Rank
+from rollcast.agents.fused.synced_optimizer import (
+    SyncedOptimizer,
+    pull_arrays,
+    synced_initial_parameters,
+)
+from rollcast.agents.learning.replay import Batch
 from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
-from rollcast.agents.replay import Batch
-from rollcast.agents.synced_optimizer import SyncedOptimizer, pull_arrays, synced_initial_parameters
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves

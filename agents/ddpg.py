@@ -3,8 +3,8 @@
 import numpy as np
 
 from rollcast.accel.backend import Arrays
+from rollcast.agents.common.interface import Learner, Rank
 from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
-from rollcast.agents.interface import Learner, Rank
 
 
 def ddpg_actor_loss(value: np.ndarray) -> tuple[float, np.ndarray]:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.interface import Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.interface import Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
-from rollcast.agents.rollout import Rollout
 from rollcast.runtime.config import Fraction
 
 

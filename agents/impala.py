@@ -8,9 +8,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from rollcast.agents.a2c import a2c_loss
 from rollcast.agents.actor_critic import ActorCritic, ActorCriticConfig, ActorCriticLearner
-from rollcast.agents.interface import Learner, Rank
-from rollcast.agents.returns import discounted_sums
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import Learner, Rank
+from rollcast.agents.common.returns import discounted_sums
+from rollcast.agents.common.rollout import Rollout
 
 
 class ImpalaConfig(ActorCriticConfig):

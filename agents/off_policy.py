@@ -8,12 +8,13 @@ from typing import Literal, TypeVar
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rollcast.agents.interface import Learner, NamedArrays, Rank
-from rollcast.agents.neural import NeuralAgent, NeuralConfig
-from rollcast.agents.priorities import Priorities
-from rollcast.agents.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
-from rollcast.agents.rollout import Rollout
-from rollcast.agents.synced_optimizer import mean_metrics, restore_arrays
+from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.neural import NeuralAgent, NeuralConfig
+from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.fused.synced_optimizer import restore_arrays
+from rollcast.agents.learning.metrics import mean_metrics
+from rollcast.agents.learning.priorities import Priorities
+from rollcast.agents.learning.replay import SLOT_OVERHEAD_BYTES, Batch, Replay
 from rollcast.proto.spaces import leaf_bytes
 from rollcast.runtime.config import Fraction
 from rollcast.runtime.seeding import stream

@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from rollcast.agents.distributions import masked
-from rollcast.agents.interface import Learner, NamedArrays, Rank
-from rollcast.agents.monte_carlo import ReturnAccumulator
-from rollcast.agents.returns import importance_weight
-from rollcast.agents.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
+from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.returns import importance_weight
+from rollcast.agents.common.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
+from rollcast.agents.fused.distributions import masked
+from rollcast.agents.learning.monte_carlo import ReturnAccumulator
 from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
 from rollcast.proto.codec import numbered, unprefixed
 

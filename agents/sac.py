@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from rollcast.accel.backend import Arrays
+from rollcast.agents.common.interface import Learner, Rank
 from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
-from rollcast.agents.distributions import LOG_SQRT_2PI
-from rollcast.agents.interface import Learner, Rank
-from rollcast.agents.synced_optimizer import SyncedOptimizer
+from rollcast.agents.fused.distributions import LOG_SQRT_2PI
+from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
 
 _LOG_STD_RANGE = -20.0, 2.0
 

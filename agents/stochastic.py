@@ -10,16 +10,16 @@ from pydantic import NonNegativeFloat
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Core, Head, Network
-from rollcast.agents.distributions import Distribution, distribution_for, masked
-from rollcast.agents.interface import Context, Learner, NamedArrays, Policy, Rank
-from rollcast.agents.neural import NeuralAgent, NeuralConfig
-from rollcast.agents.normalizers import ImageCenterer, Moments, Standardizer
-from rollcast.agents.synced_optimizer import (
+from rollcast.agents.common.interface import Context, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.neural import NeuralAgent, NeuralConfig
+from rollcast.agents.fused.distributions import Distribution, distribution_for, masked
+from rollcast.agents.fused.synced_optimizer import (
     SyncedOptimizer,
     pull_arrays,
     restore_arrays,
     synced_initial_parameters,
 )
+from rollcast.agents.learning.normalizers import ImageCenterer, Moments, Standardizer
 from rollcast.proto.codec import prefixed
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves

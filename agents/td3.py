@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
 from rollcast.accel.backend import Arrays
+from rollcast.agents.common.interface import Learner, Rank
 from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig
 from rollcast.agents.ddpg import DDPGLearner
-from rollcast.agents.interface import Learner, Rank
 
 
 class TD3Config(ContinuousConfig):

@@ -12,7 +12,7 @@ from rollcast.accel.fpga.manifest import Layer, dense_heads, describe
 from rollcast.accel.fpga.specs import read_algo_spec, read_device_spec
 from rollcast.deploy.placement import network_of
 from rollcast.experiments.config.resolve import for_test
-from rollcast.experiments.evaluation.trained_policy import trained_agent
+from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from rollcast.accel.devices import DeviceName
-from rollcast.agents.interface import AgentConfig
+from rollcast.agents.common.interface import AgentConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
 from rollcast.runtime.config import FilePath, Section, Trait

@@ -5,8 +5,8 @@ Apart from the replay buffer's, the estimates are lower bounds, so no run that w
 
 from collections.abc import Iterator
 
-from rollcast.agents.interface import Agent
-from rollcast.agents.neural import MAX_POLICY_PARAMETERS, NeuralAgent
+from rollcast.agents.common.interface import Agent
+from rollcast.agents.common.neural import MAX_POLICY_PARAMETERS, NeuralAgent
 from rollcast.agents.off_policy import OffPolicyConfig
 from rollcast.deploy.layout import EnvPartition
 from rollcast.proto.codec import MAX_ARRAY_BYTES

@@ -7,8 +7,8 @@ from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device
 from rollcast.accel.fpga.manifest import read_manifest
 from rollcast.accel.network import Network
-from rollcast.agents.interface import Agent
-from rollcast.agents.neural import NeuralAgent
+from rollcast.agents.common.interface import Agent
+from rollcast.agents.common.neural import NeuralAgent
 from rollcast.deploy.layout import LayoutConfig
 
 

@@ -6,12 +6,12 @@ from rollcast.runtime.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from rollcast.experiments.api import train
-    from rollcast.experiments.evaluation.trained_policy import load_policy
+    from rollcast.experiments.evaluation.loading import load_policy
     from rollcast.runtime.errors import RollcastError
 
 __all__ = ["RollcastError", "load_policy", "train"]
 __getattr__ = lazy_attributes(
     train="rollcast.experiments.api",
-    load_policy="rollcast.experiments.evaluation.trained_policy",
+    load_policy="rollcast.experiments.evaluation.loading",
     RollcastError="rollcast.runtime.errors",
 )

@@ -12,7 +12,7 @@ from typing import Any, Self
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from rollcast.agents.interface import Learner, NamedArrays
+from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.counters import RunCounters
 from rollcast.proto.description import Description

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import msgpack
 import numpy as np
 
-from rollcast.agents.interface import Collective
+from rollcast.agents.common.interface import Collective
 from rollcast.learner import silent_ranks
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.interface import NamedArrays
+from rollcast.agents.common.interface import NamedArrays
 from rollcast.learner.actor_state import ActorState, assign_groups
 from rollcast.learner.credits import Ledger
 from rollcast.learner.events import Event

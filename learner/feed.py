@@ -3,7 +3,7 @@
 import time
 from typing import Protocol
 
-from rollcast.agents.interface import NamedArrays
+from rollcast.agents.common.interface import NamedArrays
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.proto.sockets import Listener
 from rollcast.runtime.stopwatch import Stopwatch

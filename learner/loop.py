@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.interface import Learner
-from rollcast.agents.synced_optimizer import DivergedError, mean_metrics
+from rollcast.agents.common.interface import DivergedError, Learner
+from rollcast.agents.learning.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import Episode, RunCounters

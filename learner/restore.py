@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollcast.agents.interface import Learner, NamedArrays
+from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError

@@ -47,6 +47,8 @@ class Trait(Enum):
     """It changes what the agent sees or is paid, so test results and exports record it."""
     MAY_CHANGE_ON_RESUME = auto()
     """It says how a job runs and not what it learns, so a resumed sweep may override it."""
+    FIXED_IN_RUN = auto()
+    """An agent's key that is read once, to size a network or a buffer. A callback cannot set it."""
     MAY_CHANGE_IN_TEST = auto()
     """`rollcast test`, `rollcast export` and `load_policy` may override it."""
     NOT_COMPARED = auto()

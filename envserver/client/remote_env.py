@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rollcast.envserver.client.links import ServedLink
+from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import wait_for_all

@@ -14,10 +14,12 @@ import psutil
 from rollcast.accel.backend import Backend
 from rollcast.accel.devices import load_backend
 from rollcast.actors.collector import Collector, reset_group
-from rollcast.agents.interface import Agent, Policy, Rank
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import Agent, Policy, Rank
+from rollcast.agents.common.rollout import Rollout
 from rollcast.deploy.layout import EnvPartition
-from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
+from rollcast.envserver.client.inline_link import InlineLink
+from rollcast.envserver.client.links import Link
+from rollcast.envserver.client.served_link import hold_for_one_group
 from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.composer.forecast import Cost, StepCost
 from rollcast.experiments.config.schema import Config

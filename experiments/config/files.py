@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rollcast.agents.registry import built_in_agents
+from rollcast.agents.common.registry import built_in_agents
 from rollcast.experiments.config.algo_specs import from_fgym, from_pearl, is_pearl_spec
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.mappings import read_mapping

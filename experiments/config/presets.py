@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from rollcast.agents.common.registry import built_in_parent, find_agent
 from rollcast.runtime.errors import RollcastError, suggest
 
 DEFAULT_AGENT = "ppo"
@@ -47,4 +48,22 @@ def preset_layers(name: str | None, agent: str) -> Iterator[dict[str, Any]]:
     preset = presets()[name]
     yield from preset_layers(preset.get("extends"), agent)
     yield preset["common"]
-    yield preset.get("agents", {}).get(agent, {})
+    yield _tuning_for(agent, preset.get("agents", {}))
+
+
+def _tuning_for(name: str, by_agent: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Return an agent's tuning. A subclass gets its parent's, except for defaults that it sets."""
+    if ":" not in name:
+        return by_agent.get(name, {})
+    agent = find_agent(name)
+    if not (found := built_in_parent(agent)):
+        return {}
+    parent_name, parent = found
+    tuning = by_agent.get(parent_name, {})
+    own_fields = agent.Config.model_fields
+    inherited = {
+        key: value
+        for key, value in tuning.get("agent", {}).items()
+        if key in own_fields and own_fields[key].default == parent.Config.model_fields[key].default
+    }
+    return tuning | {"agent": inherited}

@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from rollcast.agents.interface import Context, NamedArrays, Policy
+from rollcast.agents.common.interface import Context, NamedArrays, Policy
 from rollcast.proto.spaces import Leaves
 
 _TOLERANCE = 1e-3

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.actors.collector import Collector, reset_group
-from rollcast.agents.interface import Policy
+from rollcast.agents.common.interface import Policy
 from rollcast.deploy.standalone_servers import StandaloneServers
-from rollcast.envserver.client.links import InlineLink, Link, hold_for_one_group
+from rollcast.envserver.client.inline_link import InlineLink
+from rollcast.envserver.client.links import Link
+from rollcast.envserver.client.served_link import hold_for_one_group
 from rollcast.envserver.client.servers import UnreachableError, query_servers
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import describe

@@ -8,7 +8,7 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from rollcast.accel.devices import choose_device, load_backend
-from rollcast.agents.interface import Policy
+from rollcast.agents.common.interface import Policy
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.config.schema import Config, keys_with
@@ -20,7 +20,7 @@ from rollcast.experiments.evaluation.episodes import (
     open_evaluation_envs,
     play,
 )
-from rollcast.experiments.evaluation.trained_policy import trained_agent
+from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig

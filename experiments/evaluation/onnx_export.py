@@ -13,14 +13,14 @@ import torch
 from gymnasium import spaces
 
 from rollcast.accel.torch_network import TorchNetwork
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.continuous import ContinuousAgent
-from rollcast.agents.interface import NamedArrays
-from rollcast.agents.neural import NeuralAgent
-from rollcast.agents.normalizers import CLIP, ImageCenterer
+from rollcast.agents.learning.normalizers import CLIP, ImageCenterer
 from rollcast.agents.stochastic import StochasticAgent
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
-from rollcast.experiments.evaluation.trained_policy import trained_agent
+from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import category_counts, space_to_data
 from rollcast.runtime.errors import RollcastError

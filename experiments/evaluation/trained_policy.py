@@ -1,22 +1,12 @@
 """A trained policy for use in other programs. It needs neither MPI, a GPU nor the simulator."""
 
-import sys
+from collections.abc import Callable
 from contextlib import nullcontext
-from os import PathLike, fspath
 from typing import Any
 
 import numpy as np
 
-from rollcast.accel.devices import load_backend
-from rollcast.agents.interface import Agent, Context, NamedArrays, Policy
-from rollcast.agents.registry import make_agent
-from rollcast.experiments.config.files import expand_files
-from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.config.resolve import for_test
-from rollcast.experiments.config.schema import Config
-from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import Checkpoint
-from rollcast.proto.description import Description
+from rollcast.agents.common.interface import Agent, Context, NamedArrays, Policy
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import import_also_from
@@ -28,9 +18,20 @@ class TrainedPolicy:
     """A policy with the `predict` method of a Stable-Baselines3 model."""
 
     def __init__(
-        self, policy: Policy, description: Description, seed: int, code_folders: list[str]
+        self,
+        agent: Agent,
+        policy: Policy,
+        read_state: Callable[[], NamedArrays],
+        seed: int,
+        code_folders: list[str],
     ) -> None:
-        """`code_folders` hold the run's own agent or network, which may import as it acts."""
+        """`read_state` returns the learner's state, and is called only if that is needed.
+
+        `code_folders` hold the run's own agent or network, which may import as it acts.
+        """
+        description = agent.description
+        self._agent = agent
+        self._read_state = read_state
         self._code_folders = code_folders
         self._policy = policy
         self._description = description
@@ -91,35 +92,3 @@ class TrainedPolicy:
             f"The policy takes {self.observation_space}, or a batch, and was given {found}. "
             "Give the environment the wrappers that it had in training."
         )
-
-
-def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy]:
-    """Return a run's agent, and its policy on the CPU with the checkpoint's weights."""
-    agent = make_agent(config.agent.model_dump(), checkpoint.description)
-    if ":" not in config.agent.name:
-        checkpoint.verify_built_in_policy()
-    try:
-        return agent, agent.policy(load_backend(), checkpoint.weights)
-    except (KeyError, ValueError) as error:
-        raise RollcastError(
-            f"{checkpoint.path} does not fit the run's agent: {error}. Restore the `agent` "
-            "section of config.yaml, and any code that it names, to what they were in training."
-        ) from None
-
-
-@library_call()
-def load_policy(
-    run: str | PathLike[str], *overrides: str, checkpoint: str | int | None = None
-) -> TrainedPolicy:
-    """Load a run's policy on the CPU.
-
-    `checkpoint` is `best`, `last` or a number of steps. If the file of the run's own agent or
-    network has moved, override `agent.name` or `agent.network`.
-    """
-    callers_folders = set(sys.path)
-    folder = RunFolder.find_one(fspath(run))
-    config = for_test(folder, expand_files(parse(overrides)))
-    chosen = folder.checkpoint(checkpoint)
-    _, policy = trained_agent(config, chosen)
-    code_folders = [entry for entry in sys.path if entry not in callers_folders]
-    return TrainedPolicy(policy, chosen.description, config.seed, code_folders)

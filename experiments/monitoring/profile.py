@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from rollcast.agents.interface import Agent
+from rollcast.agents.common.interface import Agent
 from rollcast.deploy.placement import Placement
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.loop import Round

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rollcast.actors.job import Job
-from rollcast.agents.registry import user_modules
+from rollcast.agents.common.registry import user_modules
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
 from rollcast.deploy.placement import Placement
 from rollcast.deploy.thread_supervisor import ThreadSupervisor

@@ -1,9 +1,9 @@
 """Builds a rank's agent and learner, and checks early that they suit the run."""
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.interface import Agent, Learner, Rank
-from rollcast.agents.neural import NeuralAgent
-from rollcast.agents.registry import make_agent
+from rollcast.agents.common.interface import Agent, Learner, Rank
+from rollcast.agents.common.neural import NeuralAgent
+from rollcast.agents.common.registry import make_agent
 from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
 from rollcast.envserver.local.tasks import match_task_sets

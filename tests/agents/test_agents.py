@@ -14,7 +14,7 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Context
-from rollcast.agents.registry import make_agent
+from rollcast.agents.common.registry import make_agent
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError

@@ -4,7 +4,7 @@ import numpy as np
 from envs import SPACES
 from gymnasium import spaces
 
-from rollcast.agents.distributions import Bernoulli, Categorical, Gaussian
+from rollcast.agents.fused.distributions import Bernoulli, Categorical, Gaussian
 
 
 def test_samples_follow_their_distribution_and_land_in_the_space():

@@ -8,7 +8,7 @@ from torch import distributions
 
 from rollcast.agents.a2c import a2c_loss
 from rollcast.agents.continuous import critic_loss
-from rollcast.agents.distributions import distribution_for, masked
+from rollcast.agents.fused.distributions import distribution_for, masked
 from rollcast.agents.ppo import PPOConfig, ppo_loss
 from rollcast.agents.q_learning import action_values, action_values_backward, dqn_loss
 from rollcast.agents.sac import sac_actor_loss, squashed_gaussian

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rollcast.agents import Context
-from rollcast.agents.noise import NoiseConfig, exploration_noise
+from rollcast.agents.acting.noise import NoiseConfig, exploration_noise
 
 
 @pytest.mark.parametrize(("noise", "correlation"), [("gaussian", 0), ("ou", 0.8)])

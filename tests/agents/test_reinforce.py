@@ -5,7 +5,7 @@ from configs import make_config
 from rollouts import agent_for, alone, collect, play_and_learn
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.registry import make_agent
+from rollcast.agents.common.registry import make_agent
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 

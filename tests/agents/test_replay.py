@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_episodes import RandomEpisodes
 
-from rollcast.agents.replay import Replay
+from rollcast.agents.learning.replay import Replay
 
 seeds = st.integers(0, 2**32)
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollcast.agents.common.returns import gae, n_step_returns
 from rollcast.agents.impala import vtrace
-from rollcast.agents.returns import gae, n_step_returns
 
 seeds = st.integers(0, 2**32)
 fractions = st.floats(0, 1)

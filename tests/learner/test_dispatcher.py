@@ -8,7 +8,7 @@ import pytest
 
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Carry, Credit, RolloutResult, RolloutStats
-from rollcast.agents.rollout import STEP_ARRAYS, Rollout
+from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.learner.join_handler import JoinHandler

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from rollcast.envserver.client.links import ServedLink
+from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import query_servers
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.server.group_host import GroupHost

@@ -10,7 +10,7 @@ from rollouts import agent_for, collect
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Rank
-from rollcast.agents.replay import Batch
+from rollcast.agents.learning.replay import Batch
 from rollcast.envserver.recipe import Recipe
 from rollcast.learner.collective import MpiWorld, SingleRank
 

@@ -7,8 +7,8 @@ from envs import Counter
 from rollouts import agent_for, alone, collect, recipe
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.returns import gae
-from rollcast.agents.rollout import concatenate_rollouts
+from rollcast.agents.common.returns import gae
+from rollcast.agents.common.rollout import concatenate_rollouts
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rollcast.agents.interface import Agent
+from rollcast.agents.common.interface import Agent
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import short_repr
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.imports import load_object
 
-_MODULES = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-_MODULES.remove("own_network")  # it has no agent, and loads torch
+_FOLDER = str(Path(__file__).parents[1])
+_MODULES = [module.name for module in pkgutil.iter_modules([_FOLDER]) if not module.ispkg]
 
 
 def built_in_agents() -> dict[str, type[Agent]]:
@@ -35,6 +35,15 @@ def find_agent(name: str) -> type[Agent]:
         f"There is no agent {name!r}. {suggest(name, built_in_agents())} "
         "For your own, write agent=module:Class."
     )
+
+
+def built_in_parent(agent: type[Agent]) -> tuple[str, type[Agent]] | None:
+    """Return the name and class of the built-in agent that `agent` is or extends, if any."""
+    for parent in agent.__mro__:
+        package, _, name = parent.__module__.rpartition(".")
+        if package == "rollcast.agents" and name in _MODULES and _is_agent(parent):
+            return name, parent
+    return None
 
 
 def make_agent(settings: dict[str, Any], description: Description) -> Agent:

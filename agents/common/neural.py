@@ -9,8 +9,8 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from rollcast.accel.backend import OptimizerKind
 from rollcast.accel.network import Dense, Head, Network
-from rollcast.agents.features import Features
-from rollcast.agents.interface import Agent, AgentConfig
+from rollcast.agents.common.features import Features
+from rollcast.agents.common.interface import Agent, AgentConfig
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait

@@ -10,10 +10,11 @@ from gymnasium import Space
 from pydantic import PositiveInt
 
 from rollcast.accel.backend import Backend
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.rollout import Rollout
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
 from rollcast.runtime.config import CodeName, Section, Trait
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch
 
 NamedArrays = dict[str, np.ndarray]
@@ -100,6 +101,10 @@ class Rank:
         """Return the indexes of a rollout's environments among this rank's."""
         size = rollout.reward.shape[1]
         return rollout.group // self.collective.size * size + np.arange(size)
+
+
+class DivergedError(RollcastError):
+    """A gradient was not finite. Every rank raises this at once, before the weights change."""
 
 
 class Learner(ABC):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.agents.interface import Collective, Rank
-from rollcast.agents.returns import running_returns
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import Collective, Rank
+from rollcast.agents.common.returns import running_returns
+from rollcast.agents.common.rollout import Rollout
 
 CLIP = 10.0
 _EPSILON = 1e-8

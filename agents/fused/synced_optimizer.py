@@ -1,20 +1,14 @@
 """Gradient steps that all ranks take together."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network, initial_parameters
-from rollcast.agents.interface import NamedArrays, Rank
-from rollcast.agents.neural import NeuralConfig
-from rollcast.runtime.errors import RollcastError
+from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
+from rollcast.agents.common.neural import NeuralConfig
 from rollcast.runtime.seeding import stream
-
-
-class DivergedError(RollcastError):
-    """A gradient was not finite. Every rank raises this at once, before the weights change."""
 
 
 def synced_initial_parameters(
@@ -77,12 +71,3 @@ class SyncedOptimizer:
         scale = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         self._optimizer.step(gradient, lr, scale)
         return True
-
-
-def mean_metrics(history: Sequence[dict[str, float]]) -> dict[str, float]:
-    """Return each metric's mean over the entries that have it."""
-    columns: dict[str, list[float]] = {}
-    for metrics in history:
-        for name, value in metrics.items():
-            columns.setdefault(name, []).append(value)
-    return {name: sum(values) / len(values) for name, values in columns.items()}

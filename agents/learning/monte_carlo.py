@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rollcast.agents.interface import NamedArrays
-from rollcast.agents.returns import discounted_sums
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.returns import discounted_sums
+from rollcast.agents.common.rollout import Rollout
 
 _NEGLIGIBLE = 1e-6
 """A return is complete once later rewards would count for less than this."""

@@ -54,7 +54,7 @@ class Features:
         self.choices = category_counts(description.action_space)
         module = None
         if network:
-            from rollcast.agents.own_network import load_user_module  # it loads torch
+            from rollcast.agents.common.own_network import load_user_module  # it loads torch
 
             module = load_user_module(
                 network, kwargs, description, [v.shape for _, v in self.vectors]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollcast.accel.backend import SumTree
-from rollcast.agents.interface import NamedArrays
+from rollcast.agents.common.interface import NamedArrays
 
 _MIN_ERROR = 1e-3
 """Added to every error, so that no step is left with no chance of being drawn."""

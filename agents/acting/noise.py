@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from rollcast.agents.interface import Context
+from rollcast.agents.common.interface import Context
 from rollcast.runtime.config import Fraction, Section
 
 

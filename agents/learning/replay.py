@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollcast.agents.interface import NamedArrays
-from rollcast.agents.rollout import Rollout
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.rollout import Rollout
 from rollcast.proto.codec import numbered, unprefixed
 from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves

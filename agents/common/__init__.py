@@ -1,0 +1,1 @@
+"""What the algorithms share, and what a new one is written with."""

@@ -1,0 +1,1 @@
+"""The built-in agents' updates without torch, on the CPU's kernels or on OpenCL."""

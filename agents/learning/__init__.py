@@ -1,0 +1,1 @@
+"""The host's side of learning: rounds, episodes, replay and normalisers."""
