@@ -47,6 +47,10 @@ class Credit:
     version: int
     carry: Carry | None
     """None at the start of an epoch, when the group is reset."""
+    reset_options: dict[str, Any] | None = None
+    """What a callback last gave for `env.reset(options=...)`."""
+    agent_settings: dict[str, Any] = field(default_factory=dict)
+    """Every key of the `agent` section that a callback has set so far, without `agent.`."""
 
     def to_message(self, weights: NamedArrays, oldest_version: int) -> Message:
         """Return the credit as a message.
@@ -55,6 +59,10 @@ class Credit:
         before `oldest_version`.
         """
         fields = {name: getattr(self, name) for name in ("group", "epoch", "index", "version")}
+        if self.reset_options is not None:
+            fields["reset_options"] = self.reset_options
+        if self.agent_settings:
+            fields["agent_settings"] = self.agent_settings
         arrays = prefixed("weights", weights) | (self.carry.to_arrays() if self.carry else {})
         return Message("credit", fields | {"oldest_version": oldest_version}, arrays)
 
@@ -66,6 +74,8 @@ class Credit:
             index=message.field("index", int),
             version=message.field("version", int),
             carry=Carry.from_message(message),
+            reset_options=message.fields.get("reset_options"),
+            agent_settings=message.fields.get("agent_settings", {}),
         )
 
 
