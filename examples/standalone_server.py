@@ -106,11 +106,13 @@ class Group:
         self.reply = None
         self.steps = 0
         self.draws = False
+        self.reset_options = None
         self.states = global_states()
 
     def answer(self, header, arrays):
         """Reset or step with the group's own states of `random` and `np.random`, so runs repeat."""
         act = getattr(self, header["kind"])
+        self.reset_options = header.get("reset_options", self.reset_options)
         if not self.draws and self.seq > TRIAL_STEPS and header["kind"] == "step":
             return act(header, arrays)  # swapping the states would cost more than some steps do
         random.setstate(self.states[0])
@@ -140,7 +142,9 @@ class Group:
         self.lengths = [0] * self.size
         self.awaiting_reset = set()
         self.steps = 0
-        first = self.to_batch({n: self.copy(n, env.reset()) for n, env in enumerate(self.envs)})
+        first = self.to_batch(
+            {n: self.copy(n, self.restart(env)) for n, env in enumerate(self.envs)}
+        )
         return "started", {"next_step": self.next_step}, {"observation.0": first}
 
     def step(self, header, arrays):
@@ -158,7 +162,7 @@ class Group:
         for n, (env, action) in enumerate(zip(self.envs, actions)):
             if n in self.awaiting_reset:
                 self.awaiting_reset.remove(n)
-                rows.append((self.copy(n, env.reset()), 0.0, False, False))
+                rows.append((self.copy(n, self.restart(env)), 0.0, False, False))
                 continue
             observation, reward, done, info = env.step(
                 action.item() if space["type"] == "Discrete" else action.copy()
@@ -175,7 +179,7 @@ class Group:
                     self.awaiting_reset.add(n)
                 else:
                     finals[n] = self.copy(n, observation)
-                    observation = env.reset()
+                    observation = self.restart(env)
             rows.append(
                 (self.copy(n, observation), float(reward), bool(done) and not truncated, truncated)
             )
@@ -193,6 +197,10 @@ class Group:
             {"episodes": episodes},
             {"observation.0": self.to_batch(dict(enumerate(observations))), **reply},
         )
+
+    def restart(self, env):
+        """Reset one environment. Only a client that sets options needs `reset` to take them."""
+        return env.reset() if self.reset_options is None else env.reset(options=self.reset_options)
 
     def copy(self, n, observation):
         """Return a copy of environment n's observation, if it is numbers of the right shape."""
@@ -331,8 +339,14 @@ class Server:
                 signal.setitimer(signal.ITIMER_REAL, 0)
             group.seq = header["seq"]
             self.last_heard = time.monotonic()
+            group.reply[1]["reset_options"] = group.reset_options is not None
             group.reply[1]["seconds"] = time.perf_counter() - began
         return group.reply
+
+
+def array_in_field(_code, data):
+    dtype, shape, raw = msgpack.unpackb(data)
+    return np.frombuffer(raw, dtype).reshape(shape).copy()
 
 
 def handle(server, frames):
@@ -341,7 +355,7 @@ def handle(server, frames):
     code = "bad_request"
     try:
         require(frames[0] == b"\x01", "bad_request", "This server speaks version 1.")
-        header = msgpack.unpackb(frames[1])
+        header = msgpack.unpackb(frames[1], ext_hook=array_in_field)
         request = header.get("id", 0)
         listed = header.get("arrays", [])
         require(len(listed) == len(frames) - 2, "bad_request", "List each array's frame.")

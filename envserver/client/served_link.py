@@ -46,6 +46,17 @@ class ServedLink:
     """Each environment's `info` from the latest reset, if `step_options.infos` is set."""
     _worker: Connection | None = None
     _trace_name: str = ""
+    _reset_options: Any = None
+    """As plain data."""
+    _known_seq: int | None = None
+    """The next `seq`, if the worker is known to have `_reset_options`."""
+
+    def set_reset_options(self, options: dict | None) -> None:
+        """Remember the options for every later reset. They travel with the next request."""
+        plain = to_plain(None if options is None else dict(options))
+        if plain != self._reset_options:
+            self._reset_options = plain
+            self._known_seq = None
 
     def reset(
         self, seeds: Sequence[int | None], options: dict | None = None, seq: int = 0
@@ -53,7 +64,7 @@ class ServedLink:
         fields = {"seeds": seeds, **self.step_options.to_fields()}
         if options is not None:
             fields["options"] = to_plain(options)
-        reply = yield from self._ask(Message("reset", fields), seq)
+        reply = yield from self._advance(Message("reset", fields), seq)
         if self.step_options.next_step and not reply.fields.get("next_step"):
             raise RollcastError(
                 f"{self.server} resets only within a step. Ask for AutoresetMode.SAME_STEP."
@@ -62,7 +73,7 @@ class ServedLink:
         return read_leaves(reply, "observation", self.description.observation_leaves, self.size)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
-        reply = yield from self._ask(Message("step", {}, numbered("action", action)), seq)
+        reply = yield from self._advance(Message("step", {}, numbered("action", action)), seq)
         leaves = self.description.observation_leaves
         return step_from_message(reply, leaves, self.size, self.step_options.next_step)
 
@@ -88,10 +99,26 @@ class ServedLink:
         self.close()
         self.epoch += 1
         self._worker = None
+        self._known_seq = None
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
+
+    def _advance(self, message: Message, seq: int) -> Waiting[Message]:
+        """Ask for a reset or a step, with the reset options if the worker may have others."""
+        is_known = seq == self._known_seq  # a gap means that another actor has had the group
+        if not is_known:
+            fields = {**message.fields, "reset_options": self._reset_options}
+            message = message._replace(fields=fields)
+        reply = yield from self._ask(message, seq)
+        if not is_known and self._reset_options and not reply.fields.get("reset_options"):
+            raise RollcastError(
+                f"The env server at {self.server} does not take reset options. Upgrade it, or do "
+                "not call set_reset_options."
+            )
+        self._known_seq = seq + 1
+        return reply
 
     def _ask(self, message: Message, seq: int) -> Waiting[Message]:
         if self._worker is None:

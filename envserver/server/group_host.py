@@ -29,6 +29,7 @@ class _HostedGroup:
     size: int
     group: AnyGroup | None = None
     step_options: StepOptions = DEFAULT_STEP_OPTIONS
+    reset_options: dict | None = None
     seq: int = -1
     reply: Message | None = None
 
@@ -82,6 +83,8 @@ class GroupHost:
         except Exception:
             self._drop(key)  # some of its environments may have stepped
             raise
+        if request.fields.get("reset_options") is not None:
+            reply = reply._replace(fields={**reply.fields, "reset_options": True})
         hosted.seq = seq
         hosted.reply = reply
         return reply
@@ -93,12 +96,11 @@ class GroupHost:
             raise ProtocolError(
                 f"A reset needs {hosted.size} seeds, each nil or an integer from 0."
             )
-        options = from_plain(request.fields.get("options"))
-        if not isinstance(options, dict | None):
-            raise ProtocolError("A reset's `options` must be a map.")
+        options = _read_options(request, "options")
         if hosted.group is None:
             hosted.step_options = StepOptions.from_message(request, hosted.size)
             hosted.group = make_group(self._recipe, hosted.size, hosted.step_options, seeds)
+        _update_reset_options(hosted, hosted.group, request)
         observation = hosted.group.reset(seeds, options)
         fields: dict[str, Any] = {"next_step": True} if hosted.step_options.next_step else {}
         if hosted.step_options.infos:
@@ -109,6 +111,7 @@ class GroupHost:
         if hosted.group is None:
             raise ProtocolError("A group must be reset before its first step.")
         action = read_leaves(request, "action", hosted.group.action_leaves, hosted.size)
+        _update_reset_options(hosted, hosted.group, request)
         return step_to_message(hosted.group.step(action))
 
     def _look(self, request: Message) -> Message:
@@ -149,3 +152,18 @@ class GroupHost:
                 hosted.group.close()
         except Exception:
             log.exception("Group %d failed to close", key[1])
+
+
+def _read_options(request: Message, name: str) -> dict | None:
+    options = from_plain(request.fields.get(name))
+    if not isinstance(options, dict | None):
+        raise ProtocolError(f"`{name}` must be a map or nil.")
+    return options
+
+
+def _update_reset_options(hosted: _HostedGroup, group: AnyGroup, request: Message) -> None:
+    if "reset_options" in request.fields:
+        options = _read_options(request, "reset_options")
+        if options is not None or hosted.reset_options is not None:
+            group.set_reset_options(options)
+            hosted.reset_options = options
