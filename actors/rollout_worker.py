@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from rollcast.accel.backend import Backend, DeviceError
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, RolloutResult
-from rollcast.agents.common.interface import Policy
+from rollcast.agents.common.interface import NamedArrays, Policy
 from rollcast.agents.common.registry import make_agent, with_trusted_code
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
@@ -22,12 +24,22 @@ from rollcast.proto.codec import Message, unprefixed
 from rollcast.proto.connection import NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.step_options import StepOptions
+from rollcast.runtime.config import updated
 from rollcast.runtime.errors import explain
 from rollcast.runtime.ownership import owns_process
 from rollcast.runtime.seeding import env_seeds, stream
 from rollcast.runtime.stopwatch import Stopwatch
 
 _LINK_FAULTS: dict[type, str] = {UnreachableError: "unreachable", NoReplyError: "lost"}
+
+
+@dataclass
+class _Version:
+    """One version of the weights, and the policy last made from them with `settings`."""
+
+    weights: NamedArrays
+    settings: dict[str, Any] | None = None
+    policy: Policy | None = None
 
 
 class RolloutWorker:
@@ -60,23 +72,33 @@ class RolloutWorker:
         self._device_s = dict(backend.times)
         self._description = Description.from_data(job.description)
         self._agent = make_agent(settings, self._description)
-        self._policies: dict[int, Policy] = {}
+        self._versions: dict[int, _Version] = {}
         self._links: dict[int, tuple[int, Link]] = {}
 
     def collect(self, message: Message) -> Waiting[Message]:
         """Start on a credit. The generator ends with a `rollout` or a `fault` message."""
         credit = Credit.from_message(message)
         oldest = message.field("oldest_version", int)
-        self._policies = {v: policy for v, policy in self._policies.items() if v >= oldest}
-        if credit.version not in self._policies:
-            weights = unprefixed("weights", message.arrays)
-            with self.stopwatch("weight delivery"):
-                self._policies[credit.version] = self._agent.policy(self._backend, weights)
-        return self._rollout_or_fault(credit, self._policies[credit.version])
+        self._versions = {n: version for n, version in self._versions.items() if n >= oldest}
+        if credit.version not in self._versions:
+            self._versions[credit.version] = _Version(unprefixed("weights", message.arrays))
+        return self._rollout_or_fault(credit, self._policy(credit))
 
     def close(self) -> None:
         for group in list(self._links):
             self._close_link(group)
+
+    def _policy(self, credit: Credit) -> Policy:
+        version = self._versions[credit.version]
+        if version.policy is None or version.settings != credit.agent_settings:
+            agent = self._agent
+            if credit.agent_settings:  # rollouts that are under way keep their own settings
+                agent = copy(agent)
+                agent.config = updated(agent.config, **credit.agent_settings)
+            with self.stopwatch("weight delivery"):
+                version.policy = agent.policy(self._backend, version.weights)
+            version.settings = credit.agent_settings
+        return version.policy
 
     def _rollout_or_fault(self, credit: Credit, policy: Policy) -> Waiting[Message]:
         try:
@@ -97,6 +119,7 @@ class RolloutWorker:
         epoch = credit.epoch
         unroll = self._agent.config.unroll
         link = self._link(group, epoch)
+        link.set_reset_options(credit.reset_options)
         carry = credit.carry
         if carry is None:
             seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)

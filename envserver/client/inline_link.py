@@ -40,10 +40,18 @@ class InlineLink:
         self._group: Any = None
         self._timeout_s = step_timeout_s
         self._stopwatch = stopwatch or Stopwatch()
+        self._reset_options: dict | None = None
+
+    def set_reset_options(self, options: dict | None) -> None:
+        if self._group and (options or self._reset_options):
+            self._call_with_watchdog(self._group.set_reset_options, options)
+        self._reset_options = options
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
-        self._group = self._group or self._make_group(seeds if self._seeded else None)
+        if not self._group:
+            self._group = self._make_group(seeds if self._seeded else None)
+            self.set_reset_options(self._reset_options)
         return self._call_with_watchdog(self._group.reset, seeds)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:

@@ -13,6 +13,9 @@ from rollcast.proto.steps import Step
 class Link(Protocol):
     """A handle on one group in one epoch. `seq` is 0 for the reset, and rises by one each step."""
 
+    def set_reset_options(self, options: dict | None) -> None:
+        """Remember the options for every later reset, automatic ones too."""
+
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]: ...
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...

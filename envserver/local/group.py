@@ -77,11 +77,17 @@ class Group:
             task_sets=self._batch.task_sets,
         )
 
+    def set_reset_options(self, options: dict | None) -> None:
+        """Give these options to every later reset, automatic ones too."""
+        self._batch.set_reset_options(options or None)
+
     def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
         self._returns[:] = 0
         self._episode_start[:] = 0
         self._lives[:] = 0
         self._steps = 0
+        if standing := self._batch.reset_options:
+            options = standing | (options or {})
         try:
             self._observation, self.infos = self._batch.reset(seeds, options)
             self._batch.reader.check(self._observation)

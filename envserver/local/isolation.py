@@ -74,6 +74,10 @@ class IsolatedGroup:
             raise
         self.action_leaves = self.description.action_leaves
 
+    def set_reset_options(self, options: dict | None) -> None:
+        request = Message("reset_options", {"options": to_plain(options)})
+        self._ask(dict.fromkeys(range(len(self._children)), request))
+
     def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
         resets = (Message("reset", {"seed": seed, "options": to_plain(options)}) for seed in seeds)
         replies = self._ask(dict(enumerate(resets)))
@@ -154,6 +158,9 @@ def _answer(group: Group, request: Message) -> Message:
         case "reset":
             first = group.reset([request.fields["seed"]], from_plain(request.fields["options"]))
             return Message("", {"infos": to_plain(group.infos)}, numbered("observation", first))
+        case "reset_options":
+            group.set_reset_options(from_plain(request.fields["options"]))
+            return Message("")
         case "step":
             return step_to_message(group.step(tuple(request.arrays.values())))
         case "look":

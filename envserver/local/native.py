@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.classic_control.utils import maybe_parse_reset_bounds
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rollcast.envserver.local.closing import close_env
@@ -19,11 +20,12 @@ from rollcast.envserver.local.render import Frames, render_vector
 from rollcast.proto.spaces import Leaves, batch_of_one, first_of, unflatten
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
+from rollcast.runtime.errors import RollcastError
 
 _GYMNASIUM_VECTORS = (SyncVectorEnv, AsyncVectorEnv)
 
-PartialReset = Callable[[np.ndarray], tuple[Any, dict[str, Any]]]
-"""Resets the environments in a mask, and returns what `reset` does. Only those rows are read."""
+PartialReset = Callable[[np.ndarray, dict | None], tuple[Any, dict[str, Any]]]
+"""Takes a mask and options, and returns what `reset` does. Only the mask's rows are read."""
 
 
 def make_native_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch | None":
@@ -36,7 +38,7 @@ def make_native_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch
     if type(env) is CartPoleVectorEnv:
         return NativeBatch(env, partial(_reset_cartpoles, env), step_options)
     if not step_options.next_step and (mode is AutoresetMode.DISABLED or takes_mask):
-        return NativeBatch(env, lambda mask: env.reset(options={"reset_mask": mask}), step_options)
+        return NativeBatch(env, partial(_reset_by_mask, env), step_options)
     close_env(env)
     return None
 
@@ -58,10 +60,17 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
-def _reset_cartpoles(env: Any, mask: np.ndarray) -> tuple[Any, dict[str, Any]]:
+def _reset_by_mask(env: VectorEnv, mask: np.ndarray, options: dict | None) -> tuple[Any, dict]:
+    return env.reset(options={**(options or {}), "reset_mask": mask})
+
+
+def _reset_cartpoles(
+    env: Any, mask: np.ndarray, options: dict | None
+) -> tuple[Any, dict[str, Any]]:
     """Reset some of a CartPoleVectorEnv's environments, which its own `reset` cannot do."""
     (rows,) = mask.nonzero()
-    env.state[:, rows] = env.np_random.uniform(env.low, env.high, (4, len(rows)))
+    low, high = maybe_parse_reset_bounds(options, -0.05, 0.05)
+    env.state[:, rows] = env.np_random.uniform(low, high, (4, len(rows)))
     env.steps[rows] = 0
     env.prev_done.fill(False)
     return env.state.T.astype(np.float32), {}
@@ -79,15 +88,25 @@ class NativeBatch:
         self._env = env
         self._reset_ended = reset_ended
         self._step_options = step_options
+        self.reset_options: dict | None = None
         self.task_sets: dict[str, int] = {}
         self.metadata = env.metadata
         self.reader = ObservationReader(env.single_observation_space, env.single_action_space)
+
+    def set_reset_options(self, options: dict | None) -> None:
+        if options and self._reset_ended is None:
+            raise RollcastError(
+                f"{type(self._env.unwrapped).__name__} resets its environments by itself, so reset "
+                "options cannot reach them. Use environment.vectorize=scalar (for `envserver`, "
+                "--vectorize scalar), or give it AutoresetMode.DISABLED."
+            )
+        self.reset_options = options
 
     def reset(self, seeds: Sequence[Any], options: dict | None) -> tuple[Leaves, list[dict]]:
         # Every vector environment takes one seed to count up from, but not all take a list.
         consecutive = None in seeds or list(seeds) == list(range(seeds[0], seeds[0] + len(seeds)))
         seed: Any = list(seeds) if self._step_options.raw and not consecutive else seeds[0]
-        keywords = {} if options is None else {"options": options}
+        keywords = {} if options is None else {"options": dict(options)}
         raw_observation, info = self._env.reset(seed=seed, **keywords)
         self.reader.look_for_mask(info)
         return self._read_observation(raw_observation, info), self._split_infos(info)
@@ -120,7 +139,7 @@ class NativeBatch:
             }
         else:
             final = tuple([leaf.take(rows, axis=0) for leaf in observation])
-            raw_observation, info = self._reset_ended(ended)
+            raw_observation, info = self._reset_ended(ended, self.reset_options)
             reset_infos = self._split_infos(info)
             starts = self.reader(raw_observation, info, ended.shape)
             taken = self.reader.cast([start.take(rows, axis=0) for start in starts], rows)

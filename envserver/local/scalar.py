@@ -31,6 +31,7 @@ class ScalarBatch:
     def __init__(self, envs: Sequence[gym.Env], step_options: StepOptions) -> None:
         self._envs = envs
         self._step_options = step_options
+        self.reset_options: dict | None = None
         self._awaiting_reset: set[int] = set()
         """With `next_step`, the environments that the next step will reset."""
         self.task_sets = {name: len(tasks) for name, tasks in task_sets_of(envs[0]).items()}
@@ -45,6 +46,9 @@ class ScalarBatch:
         """The shape of each leaf's batch, and the dtype that its rows are copied into."""
         self._dtypes_held: list[set[np.dtype]] = []
         """For each leaf, the dtypes that the one in `_layout` is known to hold."""
+
+    def set_reset_options(self, options: dict | None) -> None:
+        self.reset_options = options
 
     def reset(self, seeds: Sequence[int | None], options: dict | None) -> tuple[Leaves, list[dict]]:
         observation: list[np.ndarray] = []
@@ -78,7 +82,7 @@ class ScalarBatch:
         ):
             if index in self._awaiting_reset:
                 self._awaiting_reset.remove(index)
-                raw_observation, info = _reset(env)
+                raw_observation, info = _reset(env, None, self.reset_options)
                 reward[index] = 0
                 env_terminated = False
                 env_truncated = False
@@ -108,7 +112,7 @@ class ScalarBatch:
                 final = final or self._empty_batch()
                 self._store(final, index, raw_observation, info)
                 ended.append(index)
-                raw_observation, info = _reset(env)
+                raw_observation, info = _reset(env, None, self.reset_options)
                 reset_infos.append(info)
             self._store(observation, index, raw_observation, info)
         last = self.reader.cast([leaf.take(ended, 0) for leaf in final], ended) if ended else ()
@@ -190,7 +194,8 @@ def _copy_info(info: dict) -> dict:
 
 
 def _reset(env: gym.Env, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-    match env.reset(seed=seed) if options is None else env.reset(seed=seed, options=options):
+    keywords = {} if options is None else {"options": dict(options)}  # it may pop what it reads
+    match env.reset(seed=seed, **keywords):
         case (observation, dict(info)):
             return observation, info
     raise RollcastError("The environment's reset must return (observation, info), as Gymnasium's.")
