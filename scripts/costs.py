@@ -30,7 +30,7 @@ def seconds_for(*command: str) -> float:
 
 def solving() -> None:
     """Time solving CartPole, start-up included, against Stable-Baselines3."""
-    zoo = sys.executable, str(Path(__file__).parent / "support/zoo.py")
+    zoo = sys.executable, str(Path(__file__).parent / "peers/zoo.py")
     threads = min(["1", "2"], key=lambda count: seconds_for(*zoo, "0", count))
     sb3_seconds = []
     rollcast_seconds = []

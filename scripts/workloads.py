@@ -1,100 +1,168 @@
-"""The training workloads that Rollcast and Stable-Baselines3 are both timed on."""
+"""The training workloads that Rollcast and its peers are timed on.
 
+The peers import this from environments of their own, so it needs only the standard library.
+"""
+
+from pathlib import Path
 from typing import NamedTuple
+
+SUPPORT = Path(__file__).resolve().with_name("support")
+ENDLESS_STEPS = 10**9
+"""A timed run is stopped by the clock. Over this many steps, its schedules barely move."""
+EXPLORATION_FRACTION = 1e-6
+"""Of those steps. DQN then acts greedily, as it does for most of a real run."""
 
 
 class Workload(NamedTuple):
-    preset: str
     env_id: str
     envs: int
     unroll: int
     minibatch: int
-    passes: int
-    """PPO's epochs over a round, or DQN's updates after one."""
-    rounds: int
-    """The first round is not timed."""
+    updates: int
+    """Gradient updates in a round."""
+    observation: tuple[int, ...]
+    """The shape that the network reads. An image's channels come first."""
+    actions: int
+    peers: tuple[str, ...]
+    """The trainers that can do this work, with the usual winner first."""
     agent: str = "ppo"
+    hidden: tuple[int, ...] = (64, 64)
+    lr: float = 3e-4
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
     overrides: tuple[str, ...] = ()
+    seconds: float = 4
+    """How long a turn lasts."""
+    variant_of: str | None = None
+    """A workload that does the same work another way. The two share their turns and their peer."""
 
     @property
-    def steps(self) -> int:
-        return self.rounds * self.envs * self.unroll
+    def round_steps(self) -> int:
+        return self.envs * self.unroll
+
+    @property
+    def epochs(self) -> int:
+        return self.updates * self.minibatch // self.round_steps
 
     @property
     def has_pixels(self) -> bool:
-        return self.preset != "cartpole"
+        return len(self.observation) == 3
 
     @property
     def hyperparameters(self) -> list[str]:
         """Return the workload's overrides, without those that say when to stop."""
-        passes = f"agent.epochs={self.passes}"
-        if self.agent == "dqn":
-            passes = f"agent.updates_per_step={self.passes / (self.envs * self.unroll)}"
+        agent = {
+            "unroll": self.unroll,
+            "minibatch": self.minibatch,
+            "hidden": list(self.hidden),
+            "lr": self.lr,
+            "gamma": self.gamma,
+        }
+        if self.agent in ("dqn", "sac"):
+            agent |= {"updates_per_step": self.updates / self.round_steps, "warmup_steps": 0}
+        else:
+            agent |= {"epochs": self.epochs, "gae_lambda": self.gae_lambda}
         return [
             f"agent={self.agent}",
-            f"environment={self.preset}",
+            f"environment.id={self.env_id}",
             f"environment.count={self.envs}",
-            f"agent.unroll={self.unroll}",
-            f"agent.minibatch={self.minibatch}",
-            passes,
+            *(f"agent.{key}={value}" for key, value in agent.items()),
             *self.overrides,
         ]
 
     @property
     def settings(self) -> list[str]:
+        """Return the overrides of a run that lasts one turn."""
+        exploration = [f"agent.exploration_fraction={EXPLORATION_FRACTION}"]
         return [
             *self.hyperparameters,
-            f"training.steps={self.steps}",
+            *(exploration if self.agent == "dqn" else []),
+            f"training.steps={ENDLESS_STEPS}",
+            f"training.seconds={self.seconds}",
             "training.target_return=null",
         ]
 
+    def for_rounds(self, rounds: int) -> list[str]:
+        """Return the overrides of a run of a fixed length."""
+        steps = rounds * self.round_steps
+        return [*self.hyperparameters, f"training.steps={steps}", "training.target_return=null"]
 
-# Only 12 rounds of this size fit in the pass mark's budget of steps, so each must learn more.
-_LARGE_ROUND_TUNING = (
-    "agent.lr=0.01",
-    "agent.clip_schedule=constant",
-    "agent.gae_lambda=0.95",
-    "agent.normalize_rewards=true",
-)
-_CARTPOLE = Workload(
-    "cartpole",
+
+_CARTPOLE_SMALL = Workload(
     "CartPole-v1",
+    envs=8,
+    unroll=32,
+    minibatch=256,
+    updates=20,
+    observation=(4,),
+    actions=2,
+    peers=("Rejax", "SBX", "Stable-Baselines3"),
+    lr=1e-3,
+    gamma=0.98,
+    gae_lambda=0.8,
+)
+# Only 12 rounds of this size fit in the pass mark's budget of steps, so each must learn more.
+_CARTPOLE = _CARTPOLE_SMALL._replace(
     envs=64,
     unroll=128,
     minibatch=2048,
-    passes=4,
-    rounds=31,
-    overrides=_LARGE_ROUND_TUNING,
+    updates=16,
+    lr=0.01,
+    gae_lambda=0.95,
+    overrides=("agent.clip_schedule=constant", "agent.normalize_rewards=true"),
 )
-_PLAIN_DQN = (
-    "agent.warmup_steps=0",
-    "agent.hidden=[256,256]",
-    "agent.double=false",
-    "agent.dueling=false",
+_CHEETAH = Workload(
+    "HalfCheetah-v5",
+    envs=8,
+    unroll=256,
+    minibatch=64,
+    updates=320,
+    observation=(17,),
+    actions=6,
+    peers=("SBX", "Stable-Baselines3"),
+)
+_PONG = Workload(
+    "PongNoFrameskip-v4",
+    envs=8,
+    unroll=128,
+    minibatch=256,
+    updates=16,
+    observation=(4, 84, 84),
+    actions=6,
+    peers=("Stable-Baselines3",),
+    hidden=(),
+    gae_lambda=0.9,
+    seconds=10,
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
+    "cartpole-ppo-own-loss": _CARTPOLE._replace(
+        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss", variant_of="cartpole-ppo"
+    ),
+    # Rejax compiles its own CartPole, so it cannot step Gymnasium's.
     "cartpole-ppo-scalar": _CARTPOLE._replace(
-        overrides=(*_LARGE_ROUND_TUNING, "environment.vectorize=scalar")
+        peers=("SBX", "Stable-Baselines3"),
+        overrides=(*_CARTPOLE.overrides, "environment.vectorize=scalar"),
     ),
-    "cartpole-ppo-small": Workload(
-        "cartpole", "CartPole-v1", envs=8, unroll=32, minibatch=256, passes=20, rounds=101
-    ),
-    "cartpole-dqn": Workload(
-        "cartpole",
-        "CartPole-v1",
-        envs=8,
-        unroll=32,
-        minibatch=64,
-        passes=128,
-        rounds=41,
+    "cartpole-ppo-small": _CARTPOLE_SMALL,
+    # Rejax's DQN fixes its own layer sizes.
+    "cartpole-dqn": _CARTPOLE_SMALL._replace(
         agent="dqn",
-        overrides=_PLAIN_DQN,
+        minibatch=64,
+        updates=128,
+        hidden=(256, 256),
+        peers=("SBX", "Stable-Baselines3"),
+        lr=2.3e-3,
+        gamma=0.99,
+        overrides=("agent.double=false", "agent.dueling=false"),
     ),
-    "pong-ppo": Workload(
-        "pong", "PongNoFrameskip-v4", envs=8, unroll=128, minibatch=256, passes=4, rounds=9
+    "cheetah-sac": _CHEETAH._replace(
+        agent="sac", unroll=4, minibatch=256, updates=32, hidden=(256, 256)
     ),
-    "tetris-ppo": Workload(
-        "tetris", "TetrisA-v3", envs=8, unroll=128, minibatch=256, passes=4, rounds=7
+    "cheetah-ppo": _CHEETAH,
+    "pong-ppo": _PONG,
+    "tetris-ppo": _PONG._replace(env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=18),
+    "camera-ppo": _PONG._replace(
+        env_id=f"{SUPPORT / 'camera_env.py'}:Camera", observation=(3, 84, 84), gae_lambda=0.95
     ),
 }

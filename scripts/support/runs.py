@@ -7,13 +7,22 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-_SAMPLE_EVERY_S = 1.0
+SAMPLE_EVERY_S = 1.0
 WAITING_ENV = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
 ROLLCAST = sys.executable, "-m", "rollcast.cli.main"
+
+
+class Timing(NamedTuple):
+    """One turn of a trainer: how it did, and what work it did."""
+
+    speed: float
+    megabytes: float
+    updates_per_step: float
+    parameters: int
 
 
 def output_of(*command: str) -> str:
@@ -24,12 +33,15 @@ def output_of(*command: str) -> str:
 
 
 @contextmanager
-def training(overrides: Sequence[str]) -> Iterator[tuple[subprocess.Popen, Path]]:
+def training(
+    overrides: Sequence[str], python: str = sys.executable
+) -> Iterator[tuple[subprocess.Popen, Path]]:
     """Start a run in a temporary folder. That is in the working one, which cluster nodes share."""
     with (
         tempfile.TemporaryDirectory(prefix=".measuring-", dir=".") as folder,
         subprocess.Popen(
-            [*ROLLCAST, "train", *overrides, f"run_dir={folder}"], stdout=subprocess.DEVNULL
+            [python, *ROLLCAST[1:], "train", *overrides, f"run_dir={folder}"],
+            stdout=subprocess.DEVNULL,
         ) as process,
     ):
         try:
@@ -58,17 +70,22 @@ def process_tree(pid: int) -> list[psutil.Process]:
     return [root, *root.children(recursive=True)]
 
 
+def megabytes_of(pid: int) -> float:
+    """Return the memory of a process's tree, or 0 if it is changing. Shared pages count once."""
+    with suppress(psutil.Error):
+        return sum(member.memory_full_info().pss for member in process_tree(pid)) / 1e6
+    return 0.0
+
+
 def peak_megabytes(process: subprocess.Popen) -> float:
-    """Wait for a process to end, and return its tree's peak memory. Shared pages count once."""
-    peak = 0
+    """Wait for a process to end, and return its tree's peak memory."""
+    peak = 0.0
     while process.poll() is None:
-        with suppress(psutil.Error):
-            processes = process_tree(process.pid)
-            peak = max(peak, sum(member.memory_full_info().pss for member in processes))
+        peak = max(peak, megabytes_of(process.pid))
         with suppress(subprocess.TimeoutExpired):
-            process.wait(_SAMPLE_EVERY_S)
+            process.wait(SAMPLE_EVERY_S)
     finish(process)
-    return peak / 1e6
+    return peak
 
 
 def speed_of(overrides: Sequence[str]) -> float:

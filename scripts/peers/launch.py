@@ -1,0 +1,113 @@
+"""Installs the peers, and starts them. `turns.py` is the other side."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from peers.turns import REPORT_PREFIX
+from support.runs import SAMPLE_EVERY_S, Timing, megabytes_of, output_of
+from workloads import Workload
+
+_HERE = Path(__file__).resolve().parent
+_OWN_PYTHONS = {"SBX": sys.executable, "Rejax": "3.11"}
+"""The peers with an environment of their own. Stable-Baselines3 is in Rollcast's."""
+
+
+class Peer(NamedTuple):
+    name: str
+    threads: int
+    vector: str = "dummy"
+    """Stable-Baselines3's kind of vector environment."""
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'' if self.threads == 1 else 's'}"
+        return f"{self.name}, {threads}{', subprocesses' if self.vector == 'subprocess' else ''}"
+
+
+def candidates(work: Workload, names: tuple[str, ...], cores: int) -> list[Peer]:
+    """Return each peer in each setting that might be its best."""
+    threads = sorted({cores, *(2**power for power in range(cores.bit_length()))}, reverse=True)
+    if work.has_pixels and cores > 1:
+        threads.remove(1)  # convolutions always gain from a second thread
+    # A process for each environment pays only where a step is costly.
+    is_emulated = work.env_id.startswith(("Pong", "Tetris"))
+    vectors = ["subprocess", "dummy"] if is_emulated else ["dummy"]
+    return [Peer(name, count, vector) for name in names for count in threads for vector in vectors]
+
+
+def python_of(name: str, folder: Path) -> str:
+    """Return the Python that has a peer. Make its environment first, if its pins have changed."""
+    if name not in _OWN_PYTHONS:
+        return sys.executable
+    pins = _HERE / f"{name.lower()}.txt"
+    environment = folder / name.lower()
+    python = str(environment / "bin/python")
+    installed = environment / "installed.txt"
+    if not installed.exists() or installed.read_text() != pins.read_text():
+        print(f"Installing {name} into {environment}", file=sys.stderr)
+        uv = shutil.which("uv") or str(Path(sys.executable).with_name("uv"))
+        output_of(uv, "venv", "--allow-existing", "--python", _OWN_PYTHONS[name], str(environment))
+        output_of(uv, "pip", "sync", "--python", python, str(pins))
+        shutil.copyfile(pins, installed)
+    return python
+
+
+def _jax_settings(folder: Path) -> dict[str, str]:
+    """Keep JAX on the CPU, and keep what it compiles for later runs."""
+    return {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+
+class RunningPeer:
+    """A peer's process, which trains only during its turns."""
+
+    def __init__(self, peer: Peer, workload: str, folder: Path) -> None:
+        self.peer = peer
+        module, *options = {
+            "Rejax": ["peers.rejax_ppo"],
+            "SBX": ["peers.stable_baselines", "sbx", peer.vector],
+            "Stable-Baselines3": ["peers.stable_baselines", "stable_baselines3", peer.vector],
+        }[peer.name]
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python_of(peer.name, folder), "-m", module, workload, str(peer.threads), *options],
+            cwd=_HERE.parent,
+            env=os.environ | _jax_settings(folder),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            text=True,
+        )
+
+    def take_turn(self, seconds: float) -> Timing:
+        print(seconds, file=self._process.stdin, flush=True)
+        megabytes = 0.0
+        with ThreadPoolExecutor(1) as pool:
+            report = pool.submit(self._read_report)
+            while not report.done():
+                megabytes = max(megabytes, megabytes_of(self._process.pid))
+                try:
+                    report.result(SAMPLE_EVERY_S)
+                except TimeoutError:
+                    continue
+            return Timing(megabytes=megabytes, **report.result())
+
+    def close(self) -> None:
+        self._process.communicate()  # the end of its input ends it
+        self._errors.close()
+
+    def _read_report(self) -> dict[str, float]:
+        for line in self._process.stdout:
+            if line.startswith(REPORT_PREFIX):
+                return json.loads(line.removeprefix(REPORT_PREFIX))
+        self._errors.seek(0)
+        sys.exit(f"{self.peer} failed:\n{self._errors.read()}")

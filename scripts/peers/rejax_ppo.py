@@ -1,0 +1,52 @@
+"""Trains one workload with Rejax, which compiles gymnax's environment into its loop.
+
+usage: python -m peers.rejax_ppo WORKLOAD THREADS
+"""
+
+import sys
+
+from peers.turns import Turns, limit_cores
+from workloads import WORKLOADS
+
+_UPDATES_PER_CALL = 256
+_MIN_STEPS_PER_CALL = 32_768
+"""Enough that making the networks, which each call does, takes no time to speak of."""
+
+
+def main(name: str, threads: str) -> None:
+    limit_cores(int(threads))
+    import jax
+    from rejax import PPO
+
+    work = WORKLOADS[name]
+    steps_per_call = max(_MIN_STEPS_PER_CALL, _UPDATES_PER_CALL // work.updates * work.round_steps)
+    algorithm = PPO.create(
+        env=work.env_id,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": work.hidden},
+        num_envs=work.envs,
+        num_steps=work.unroll,
+        num_minibatches=work.round_steps // work.minibatch,
+        num_epochs=work.epochs,
+        learning_rate=work.lr,
+        gamma=work.gamma,
+        gae_lambda=work.gae_lambda,
+        ent_coef=0.0,
+        total_timesteps=steps_per_call,
+        eval_freq=steps_per_call,
+        skip_initial_evaluation=True,
+    ).replace(eval_callback=lambda *_: None)
+    key = jax.random.PRNGKey(0)
+    train = jax.jit(algorithm.train).lower(key).compile()
+    state, _ = jax.block_until_ready(train(key))
+    weights = jax.tree.leaves([state.actor_ts.params, state.critic_ts.params])
+    turns = Turns(sum(array.size for array in weights))
+    steps = 0
+    updates = 0
+    while turns.between_rounds(steps, updates):
+        state, _ = jax.block_until_ready(train(key))
+        steps += int(state.global_step)
+        updates += int(state.actor_ts.step)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
