@@ -1,0 +1,136 @@
+"""A program: the phases of one update, which it repeats for a burst of updates.
+
+A phase splits a batch into shards, and runs lists of calls on each. The shards depend only on the
+sizes, and their sums are added in a fixed order, so the number of threads changes no result.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from rollcast.accel.cpu.programs import scheduler
+from rollcast.accel.cpu.programs.kernel import Call, PerShard, PerThread
+
+LINE_FLOATS = 16
+"""The floats in a cache line, and in the widest vector."""
+_MAX_BLOCK_ROWS = 128
+_MAX_SHARDS = 8
+_WORK_FOR_THREADS = 2_000_000
+"""The multiplications in a burst that repay waking other threads."""
+_WORK_BETWEEN_SIGNALS = 2_000_000_000
+"""The multiplications after which Python gets a turn, to handle Ctrl-C."""
+
+
+class Split(NamedTuple):
+    """How each update's batch is cut into shards, and each shard into blocks that fit the cache."""
+
+    batch_rows: int
+    epoch_rows: int
+    """The rows that successive batches divide. The last batch of an epoch may be short."""
+    shards: int
+    shard_rows: int
+    block_rows: int
+
+
+def split_rows(batch_rows: int, least_shard_rows: int, epoch_rows: int = 0) -> Split:
+    """Return a split into equal shards, whose number is a power of two unless rows run out."""
+    shards = 1
+    while shards < _MAX_SHARDS and batch_rows >= 2 * shards * least_shard_rows:
+        shards *= 2
+    shard_rows = round_up(math.ceil(batch_rows / shards), LINE_FLOATS)
+    shards = math.ceil(batch_rows / shard_rows)
+    block_rows = min(shard_rows, _MAX_BLOCK_ROWS)
+    return Split(batch_rows, epoch_rows or batch_rows, shards, shard_rows, block_rows)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    """Return float32 zeros that start on a cache line."""
+    size = math.prod(shape)
+    padded = np.zeros(size + LINE_FLOATS, np.float32)
+    start = -padded.ctypes.data // 4 % LINE_FLOATS
+    return padded[start : start + size].reshape(shape)
+
+
+class Program:
+    """Build it with `add_phase` and `add_host_step`, and then `run` it any number of times."""
+
+    def __init__(self, pool: Executor, threads: int) -> None:
+        self._pool = pool
+        self._threads = threads
+        self._phases = np.zeros(0, scheduler.PHASE)
+        self._list_edges = np.zeros(1, np.int64)
+        self._table = np.zeros((0, 2), np.int64)
+        self._calls: list[Call] = []
+        self._host_steps: list[tuple[int, int, Callable[[int], None]]] = []
+        self._most_tasks = 1
+        self.halted = np.zeros(2, np.int64)
+        """A kernel that ends the burst writes its reason here, and then the update's number."""
+        self.work = 0
+        """About how many multiplications an update takes. Whatever adds calls adds to this."""
+
+    def scratch(self, rows: int, columns: int) -> PerThread:
+        """Return a matrix for each thread, padded so that whole vectors and squares can be read.
+
+        Its rows are an odd number of cache lines long, so that they spread over the cache's sets.
+        """
+        lines = math.ceil(columns / LINE_FLOATS) | 1
+        copies = aligned_zeros(self._threads, rows + LINE_FLOATS, lines * LINE_FLOATS)
+        return PerThread(copies[:, :rows])
+
+    def partial_sums(self, split: Split, size: int) -> PerShard:
+        """Return a vector for each shard."""
+        return PerShard(aligned_zeros(split.shards, round_up(size, LINE_FLOATS)))
+
+    def add_phase(self, split: Split, *lists: Sequence[Call], period: int = 1) -> None:
+        """Add independent lists of calls, for the updates whose count is a multiple of `period`."""
+        phase = (len(self._list_edges) - 1, len(lists), *split, period)
+        self._phases = np.append(self._phases, np.array(phase, scheduler.PHASE))
+        for calls in lists:
+            self._calls += calls
+            self._list_edges = np.append(self._list_edges, len(self._calls))
+        self._table = np.array([(x.address, x.words.ctypes.data) for x in self._calls], np.int64)
+        self._most_tasks = max(self._most_tasks, len(lists) * split.shards)
+
+    def add_host_step(self, step: Callable[[int], None], period: int = 1) -> None:
+        """Add a Python function of the update's number, which runs while the threads wait."""
+        self._host_steps.append((len(self._phases), period, step))
+
+    def run(self, updates: int, earlier_updates: int = 0) -> None:
+        """Run a burst, until a kernel halts it. Periods count from `earlier_updates`."""
+        self.halted[:] = 0
+        is_large = updates * self.work >= _WORK_FOR_THREADS
+        threads = min(self._threads, self._most_tasks) if is_large else 1
+        # Each burst has its own board, so a thread that wakes too late finds nothing left to take.
+        board = np.zeros((scheduler.TAKEN + self._most_tasks, scheduler.LINE), np.int64)
+        tables = board, self._phases, self._list_edges, self._table, self.halted
+        shared = *tables, earlier_updates, threads
+        phases = len(self._phases)
+        reached = 0
+
+        def advance(stop: int) -> bool:
+            nonlocal reached
+            scheduler.run_phases(*shared, 0, reached, stop)
+            reached = stop
+            return not self.halted[0]
+
+        stride = 1 if self._host_steps else max(1, _WORK_BETWEEN_SIGNALS // max(1, self.work))
+        try:
+            for thread in range(1, threads):
+                self._pool.submit(scheduler.run_phases, *shared, thread, 0, updates * phases)
+            for update in range(0, updates, stride):
+                for phase, period, step in self._host_steps:
+                    if (earlier_updates + update + 1) % period == 0:
+                        if not advance(update * phases + phase):
+                            return
+                        step(update)
+                if not advance(min(update + stride, updates) * phases):
+                    return
+        finally:
+            board[scheduler.ALLOWED, 0] = -1
