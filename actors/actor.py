@@ -11,6 +11,7 @@ from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
+from rollcast.actors.standby import stand_by
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
@@ -31,7 +32,8 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
         reply = wait_for(rank.ask(join, _JOIN_TIMEOUT_S))
         job = Job(**reply.field("job", dict))
         try:
-            with without_gc_of_imports() if parent else nullcontext():
+            may_freeze = parent and not spec["has_users_code"]
+            with without_gc_of_imports() if may_freeze else nullcontext():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
             worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
             with closing(worker):
@@ -89,4 +91,4 @@ def serve_rank(rank: Connection, worker: RolloutWorker, should_leave: Callable[[
 
 
 if __name__ == "__main__":
-    run_child(main)
+    run_child(lambda probe, parent: main(stand_by(probe, parent), parent))

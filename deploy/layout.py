@@ -40,7 +40,8 @@ class LayoutConfig(Section):
     lag: Literal[0, 1] = 1
     bind: str | None = None
     """Where the run also listens, for actors and viewers on other machines."""
-    envs: Annotated[Literal["server", "inline"], Trait.AFFECTS_SIZES] = "server"
+    envs: Annotated[Literal["auto", "server", "inline"], Trait.AFFECTS_SIZES] = "auto"
+    """Where environments are stepped. `auto` keeps cheap ones in the actors."""
     inference: Annotated[DeviceName, Trait.MAY_CHANGE_IN_TEST] = "auto"
     learning: DeviceName = "auto"
     replay: DeviceName = "auto"

@@ -1,6 +1,7 @@
 """The env server and actor processes that a rank starts on its own machine."""
 
 import secrets
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
+from rollcast.proto.description import Description
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import GRACE_S, START_UP_S
@@ -31,11 +33,7 @@ class LocalServer:
 
     def wait(self, timeout_s: float) -> None:
         """Wait until the server listens, and learn which ports it took."""
-        if (report := self._child.report(timeout_s + START_UP_S)) is None:
-            raise RollcastError(
-                f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
-                "environment.step_timeout_s."
-            )
+        report = _report_once_made(self._child, self._name, timeout_s)
         bound = [Address.parse(text) for text in report["addresses"]]
         # A restart takes the same port, with the host as typed, which decides if a key is needed.
         pairs = zip(self.addresses, bound, strict=True)
@@ -70,18 +68,56 @@ OwnServers = LocalServer | StandaloneServers
 
 
 class ProcessSupervisor:
-    """A `Supervisor` that runs each actor as a child process."""
+    """A `Supervisor` that runs each actor as a child process.
 
-    def __init__(
-        self, spec: dict[str, Any], logs: dict[int, Path], servers: OwnServers | None, scratch: Path
-    ) -> None:
-        """Start one actor for each entry of `logs`, which maps actor numbers to log files."""
-        self._spec = spec
-        self._logs = logs
-        self._servers = servers
+    Starting a process takes most of a second, so `prepare` and `probe` start actors that stand by
+    while the rank sets up. `start` then sets them to work.
+    """
+
+    def __init__(self, log_of: Callable[[int], Path], scratch: Path) -> None:
+        self._log_of = log_of
         self._scratch = scratch
+        self._spec: dict[str, Any] = {}
+        self._servers: OwnServers | None = None
+        self._actors: dict[int, Child] = {}
         self.tokens: dict[int, str] = {}
-        self._actors = {actor: self._spawn(actor) for actor in logs}
+
+    def prepare(self, actors: Iterable[int]) -> None:
+        """Start those of these actors that are not yet standing by."""
+        for actor in actors:
+            if actor not in self._actors:
+                self._spawn(actor, {})
+
+    def probe(self, actor: int, recipe: Recipe, timed_size: int | None, timeout_s: float) -> None:
+        """Start an actor that first makes the environment, and times a group of any size given."""
+        probe = {"recipe": asdict(recipe), "group_size": timed_size, "step_timeout_s": timeout_s}
+        self._spawn(actor, probe)
+
+    def description_from(self, actor: int, name: str, timeout_s: float) -> Description:
+        """Wait until the actor of `probe` has made the environment called `name`."""
+        report = _report_once_made(self._actors[actor], name, timeout_s)
+        return Description.from_data(report["description"])
+
+    def found_cheap(self, actor: int, timeout_s: float) -> bool:
+        """Wait for the timing of `probe`. An environment that crashes or hangs is not cheap."""
+        try:
+            report = self._actors[actor].report(timeout_s + START_UP_S)
+        except RollcastError:
+            return False
+        return bool(report and report["cheap"])
+
+    def dismiss(self, actor: int) -> None:
+        stop_children([self._actors.pop(actor)])
+
+    def start(
+        self, actors: Iterable[int], spec: dict[str, Any], servers: OwnServers | None
+    ) -> None:
+        """Have these actors join the rank, and from now on restart `servers` too."""
+        self._spec = spec
+        self._servers = servers
+        self.prepare(actors)
+        for actor in sorted(self._actors):
+            self._send_spec(actor)
 
     def exited_actors(self) -> dict[int, str]:
         causes = {}
@@ -94,18 +130,32 @@ class ProcessSupervisor:
 
     def replace(self, actor: int) -> None:
         stop_children([self._actors[actor]], grace_s=0)
-        self._actors[actor] = self._spawn(actor)
+        self._spawn(actor, {})
+        self._send_spec(actor)
 
     def restart_servers(self) -> dict[str, str]:
         return self._servers.restart_exited() if self._servers else {}
 
     def close(self) -> None:
         stop_children(self._actors.values())
+        self._actors = {}
 
-    def _spawn(self, actor: int) -> Child:
-        self.tokens[actor] = secrets.token_hex(8)
-        spec = {**self._spec, "token": self.tokens[actor]}
-        log = self._logs[actor]
-        return Child(
-            f"Actor {actor}", "rollcast.actors.actor", spec, scratch=self._scratch, log=log
+    def _spawn(self, actor: int, probe: dict[str, Any]) -> None:
+        log = self._log_of(actor)
+        self._actors[actor] = Child(
+            f"Actor {actor}", "rollcast.actors.actor", probe, scratch=self._scratch, log=log
         )
+
+    def _send_spec(self, actor: int) -> None:
+        self.tokens[actor] = secrets.token_hex(8)
+        self._actors[actor].channel.send(self._spec | {"token": self.tokens[actor]})
+
+
+def _report_once_made(child: Child, name: str, timeout_s: float) -> dict[str, Any]:
+    """Return the report that a child sends once it has made the environment called `name`."""
+    if (report := child.report(timeout_s + START_UP_S)) is None:
+        raise RollcastError(
+            f"Making {name} took over {timeout_s:g} s. If it is only slow, raise "
+            "environment.step_timeout_s."
+        )
+    return report

@@ -41,7 +41,7 @@ class JoinHandler:
             raise RefusalError(
                 "inline",
                 "This run steps its environments inside its own actors, so no other can take "
-                "them over. Start it without layout.envs=inline.",
+                "them over. Start it with layout.envs=server, and without executor=debug.",
             )
 
     def _next_rank(self) -> str | None:

@@ -56,7 +56,7 @@ class LayoutSearch:
         self._cores = len(usable_cores())
         self._capacities = [server.capacity for server in given_servers]
         self._rank_counts = [fixed_ranks] if fixed_ranks else _doublings(self._cores)
-        if "layout.envs" in settings:
+        if "layout.envs" in settings and config.layout.envs != "auto":
             self._env_modes = [config.layout.envs]
         elif given_servers or config.environment.python:
             self._env_modes = ["server"]

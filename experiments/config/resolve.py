@@ -1,14 +1,15 @@
 """Turns settings into a validated `Config`.
 
 `resolve` merges defaults, presets or a resumed run's settings, and the overrides. A rank then
-fills in what only it can know, in this order: `for_ranks`, `for_servers`, `with_sizes` and
-`with_threads`. `for_test` and `for_validation` adapt a trained run's configuration.
+fills in what only it can know, in this order: `for_ranks`, `for_servers`, `with_sizes`,
+`with_envs` and `with_threads`. `for_test` and `for_validation` adapt a trained run's
+configuration.
 """
 
 from pathlib import Path
 from typing import Any
 
-from rollcast.deploy.layout import EnvPartition, choose_processes, choose_threads
+from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
 from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, apply
 from rollcast.experiments.config.presets import (
@@ -90,6 +91,12 @@ def with_sizes(config: Config, partition: EnvPartition, cores: int) -> Config:
         ),
         layout=updated(config.layout, ranks=partition.ranks, actors=actors, workers=workers),
     )
+
+
+def with_envs(config: Config, asked: LayoutConfig, inline: bool, cores: int) -> Config:
+    """Settle where environments are stepped, and choose the sizes that `asked` leaves open."""
+    layout = updated(asked, envs="inline" if inline else "server")
+    return with_sizes(updated(config, layout=layout), config.partition, cores)
 
 
 def with_threads(config: Config, cores: int, heavy: bool) -> Config:

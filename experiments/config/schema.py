@@ -73,6 +73,11 @@ class Config(Section):
             raise RuntimeError("The run's sizes have not been chosen yet")
         return EnvPartition(count, group_size, self.layout.ranks)
 
+    def actors_of(self, rank: int) -> range:
+        """Return the numbers of the actors that a rank starts. They are unique in the run."""
+        ranks = self.partition.ranks
+        return range(rank, ranks * (self.layout.actors or 1), ranks)
+
     def environment_settings(self, mode: Literal["json", "python"]) -> dict[str, Any]:
         """Return the settings that define the environment, for test results and exports."""
         names = {key.removeprefix("environment.") for key in keys_with(Trait.DEFINES_ENVIRONMENT)}

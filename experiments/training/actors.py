@@ -3,7 +3,6 @@
 import itertools
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from pathlib import Path
 
 from rollcast.actors.job import Job
 from rollcast.agents.common.registry import user_modules
@@ -13,7 +12,6 @@ from rollcast.deploy.thread_supervisor import ThreadSupervisor
 from rollcast.envserver.config import MAX_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.schema import Config
-from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.addresses import RankEndpoint
 from rollcast.experiments.training.env_servers import EnvServers, Hold
 from rollcast.learner.credits import Ledger
@@ -34,8 +32,7 @@ def start_actors(
     address: Address,
     envs: EnvServers,
     placement: Placement,
-    folder: RunFolder,
-    scratch: Path,
+    processes: ProcessSupervisor,
     stack: ExitStack,
 ) -> Supervisor:
     """Start actors that join the rank at `address`, and that live until `stack` closes."""
@@ -48,10 +45,9 @@ def start_actors(
     }
     if config.executor.type == "debug":
         return stack.enter_context(closing(ThreadSupervisor(spec)))
-    ranks = config.partition.ranks
-    numbers = range(rank, ranks * (config.layout.actors or 1), ranks)
-    logs = {number: folder.log_path(f"actor-{number}") for number in numbers}
-    return stack.enter_context(closing(ProcessSupervisor(spec, logs, envs.own, scratch)))
+    processes.start(config.actors_of(rank), spec, envs.own)
+    stack.callback(processes.close)  # before their servers
+    return processes
 
 
 def make_feed(

@@ -11,7 +11,6 @@ from rollcast.deploy.layout import EnvPartition, assign_servers
 from rollcast.deploy.local import LocalServer, OwnServers
 from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
-from rollcast.envserver.local.factory import describe
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_ranks, for_servers
 from rollcast.experiments.config.schema import Config
@@ -62,27 +61,18 @@ def use_given_servers(infos: Sequence[ServerInfo], partition: EnvPartition) -> E
 def start_own_servers(
     config: Config, bind: Address | None, scratch: Path, log: Path, stack: ExitStack
 ) -> EnvServers:
-    """Start this rank's server, which lives until `stack` closes.
-
-    An inline run starts one only to learn the spaces, so that the rank never loads the simulator.
-    """
+    """Start this rank's server, which lives until `stack` closes."""
     environment = config.environment
     partition = config.partition
-    inline = config.layout.envs == "inline"
-    if inline and config.executor.type == "debug":
-        return EnvServers(describe(environment.recipe))
     if environment.python:
         return _start_standalone_servers(config, scratch, log, stack)
-    workers = 1 if inline else config.layout.workers or 1
-    host = bind.host if bind and not inline else ""
+    workers = config.layout.workers or 1
     capacity = partition.count // partition.ranks
+    host = bind.host if bind else ""
     server = LocalServer(environment.recipe, capacity, workers, host, scratch, log)
-    with ExitStack() as briefly:
-        (briefly if inline else stack).callback(server.close)
-        server.wait(environment.step_timeout_s)
-        (info,) = query_servers(server.addresses[:1], START_UP_S)
-    if inline:
-        return EnvServers(info.description)
+    stack.callback(server.close)
+    server.wait(environment.step_timeout_s)
+    (info,) = query_servers(server.addresses[:1], START_UP_S)
     servers = [str(info.address)] * partition.groups
     return EnvServers(info.description, servers, workers * partition.ranks, server)
 

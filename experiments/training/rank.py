@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from rollcast.accel.devices import load_backend
 from rollcast.deploy.layout import cores_per_rank, partition_envs
+from rollcast.deploy.local import ProcessSupervisor
 from rollcast.deploy.placement import choose_placement
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.config.resolve import with_sizes, with_threads
+from rollcast.experiments.config.resolve import with_envs, with_sizes, with_threads
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
@@ -26,11 +27,13 @@ from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.actors import make_feed, start_actors
 from rollcast.experiments.training.addresses import choose_bind_address, listen, published_addresses
 from rollcast.experiments.training.env_servers import (
+    EnvServers,
     hold_servers,
     query_given_servers,
     start_own_servers,
     use_given_servers,
 )
+from rollcast.experiments.training.inline_envs import as_saved, needs_servers, try_inline
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
 from rollcast.learner.checkpoints import digest
@@ -71,6 +74,8 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             world, lambda: partition_envs(config.environment, config.agent, world.size, capacities)
         )
         node = _find_node(world)
+        asked = config.layout
+        is_served = needs_servers(config, is_listening=bool(bind))
         config = with_sizes(config, partition, node.cores)
         folder = open_run_folder(config, world, stack)
         live = None if world.rank else stack.enter_context(closing(LiveStatusWriter(folder.path)))
@@ -79,10 +84,18 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         steps = start.counters.steps
 
         # The environments, and the agent for their spaces.
-        log = on_all_ranks(world, lambda: folder.log_path(f"envserver-{world.rank}"))
-        if given:
+        processes = ProcessSupervisor(lambda actor: folder.log_path(f"actor-{actor}"), scratch)
+        stack.callback(processes.close)
+        inline = None if is_served else try_inline(config, processes, world)
+        config = with_envs(config, asked, bool(inline), node.cores)
+        if config.executor.type != "debug":
+            on_all_ranks(world, lambda: processes.prepare(config.actors_of(world.rank)))
+        if inline:
+            envs = EnvServers(inline)
+        elif given:
             envs = use_given_servers(given, partition)
         else:
+            log = on_all_ranks(world, lambda: folder.log_path(f"envserver-{world.rank}"))
             envs = on_all_ranks(world, lambda: start_own_servers(config, bind, scratch, log, stack))
         hold = hold_servers(envs, config, world, stack)
         agent = on_all_ranks(
@@ -100,7 +113,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             on_rank_zero(world, lambda: load_backend() and None)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
         supervisor = start_actors(
-            config, world.rank, endpoint.listener.address, envs, placement, folder, scratch, stack
+            config, world.rank, endpoint.listener.address, envs, placement, processes, stack
         )
         feed = make_feed(config, world.rank, endpoint, envs, hold, supervisor, steps, stopwatch)
         stack.callback(feed.close)
@@ -111,9 +124,10 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         addresses = published_addresses(config, endpoint.listener, envs, world)
         profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
         name = envs.description.name
+        saved = as_saved(config, asked)
         logger = on_all_ranks(
             world,
-            lambda: live and RunLogger(folder, config, name, steps, profile, live, addresses),
+            lambda: live and RunLogger(folder, saved, name, steps, profile, live, addresses),
         )
         validator = None
         if logger:

@@ -78,7 +78,7 @@ def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli):
 def test_a_guest_or_a_viewer_that_cannot_join_says_why(shell, cli):
     without_a_run = shell.start("actor", f"127.0.0.1:{free_port()}", "--connect-timeout", 0.1)
     _, run = shell.under_way(*ALONE, "executor=debug", *SMALL, PACED)
-    assert "layout.envs=inline" in cli.run("rollcast", "actor", run.path, status=1)
+    assert "layout.envs=server" in cli.run("rollcast", "actor", run.path, status=1)
     (address,) = run.read("live.json")["learner"]["addresses"]
     assert "a learner's address" in cli.run("rollcast", "viewer", address, status=1)
     assert "No run answered within 0.1 s" in without_a_run.finish(1)

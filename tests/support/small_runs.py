@@ -11,7 +11,7 @@ from processes import ENVS, InProcess, Terminal, until
 
 PACED_WRAPPER = f"{Path(__file__).with_name('paced.py')}:Paced"
 PACED = f"environment.wrappers=[{PACED_WRAPPER}]"
-FEW_PROCESSES = ("layout.actors=1", "layout.workers=1")
+FEW_PROCESSES = ("layout.envs=server", "layout.actors=1", "layout.workers=1")
 SHORT_ROUNDS = ("agent.unroll=4", "agent.hidden=[8]")
 SMALL = (*FEW_PROCESSES, *SHORT_ROUNDS, "agent.epochs=1")
 """PPO with one actor and one worker for each rank. With 8 environments, a round is 32 steps."""

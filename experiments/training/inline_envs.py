@@ -1,0 +1,56 @@
+"""Decides whether a run's environments are stepped in its actors, as `layout.envs` asks."""
+
+from rollcast.accel.devices import load_backend
+from rollcast.deploy.layout import LayoutConfig
+from rollcast.deploy.local import ProcessSupervisor
+from rollcast.envserver.local.factory import describe
+from rollcast.experiments.config.schema import Config
+from rollcast.learner.collective import World, on_all_ranks, on_rank_zero
+from rollcast.proto.description import Description
+from rollcast.runtime.config import updated
+
+
+def needs_servers(config: Config, is_listening: bool) -> bool:
+    """Return whether environments are served, however cheap they are.
+
+    A run that `is_listening` for other machines serves them, so that guests can take groups.
+    """
+    if config.layout.envs != "auto":
+        return config.layout.envs == "server"
+    environment = config.environment
+    is_elsewhere = environment.servers or environment.python or environment.isolate
+    return bool(is_elsewhere or config.layout.workers or is_listening)
+
+
+def try_inline(config: Config, actors: ProcessSupervisor, world: World) -> Description | None:
+    """Return the environment's description if it is to be inline, or None if it is to be served.
+
+    The rank's first actor makes the environment, so that the rank never loads a simulator. Every
+    rank must call this, and all get the same answer.
+    """
+    environment = config.environment
+    recipe = on_all_ranks(world, lambda: environment.recipe)
+    if config.executor.type == "debug":
+        return on_all_ranks(world, lambda: describe(recipe))
+    first = config.actors_of(world.rank)[0]
+    timeout_s = environment.step_timeout_s
+    timed_size = config.partition.group_size if config.layout.envs == "auto" else None
+    on_all_ranks(world, lambda: actors.probe(first, recipe, timed_size, timeout_s))
+    on_all_ranks(world, lambda: actors.prepare(config.actors_of(world.rank)))
+    on_rank_zero(world, lambda: load_backend() and None)  # it is needed soon, and takes a while
+    description = on_all_ranks(world, lambda: actors.description_from(first, recipe.id, timeout_s))
+    if not timed_size or all(world.gather_objects(actors.found_cheap(first, timeout_s))):
+        return description
+    actors.dismiss(first)  # it has loaded the simulator, or died of it
+    return None
+
+
+def as_saved(config: Config, asked: LayoutConfig) -> Config:
+    """Return the configuration for `config.yaml`, where `layout.envs=auto` stays as it was asked.
+
+    The run can then be resumed on servers, or repeated with a slower environment.
+    """
+    if asked.envs != "auto":
+        return config
+    workers = None if config.layout.envs == "inline" else config.layout.workers
+    return updated(config, layout=updated(config.layout, envs="auto", workers=workers))
