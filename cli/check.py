@@ -39,7 +39,7 @@ def _check_environment(recipe: Recipe) -> int:
     description = report.description
     mask = "" if description.mask_leaf is None else " with a mask"
     rows = {
-        "environment": f"{description.name}, {'native' if description.native else 'scalar'}",
+        "environment": f"{description.name}, {description.stepping}",
         "observations": short_repr(description.stacked_space),
         "actions": short_repr(description.action_space) + mask,
         "task sets": ", ".join(f"{name} ({n})" for name, n in description.task_sets.items()),

@@ -6,6 +6,11 @@ from rollcast.runtime.imports import lazy_attributes
 
 if TYPE_CHECKING:
     from rollcast.envserver.client.remote_env import RemoteEnv, RemoteVectorEnv
+    from rollcast.envserver.compiled.env import CompiledEnv
 
-__all__ = ["RemoteEnv", "RemoteVectorEnv"]
-__getattr__ = lazy_attributes(**dict.fromkeys(__all__, "rollcast.envserver.client.remote_env"))
+__all__ = ["CompiledEnv", "RemoteEnv", "RemoteVectorEnv"]
+__getattr__ = lazy_attributes(
+    CompiledEnv="rollcast.envserver.compiled.env",
+    RemoteEnv="rollcast.envserver.client.remote_env",
+    RemoteVectorEnv="rollcast.envserver.client.remote_env",
+)

@@ -42,6 +42,13 @@ class Description:
     """The frame rate of a video of its rendered frames."""
     task_sets: dict[str, int] = field(default_factory=dict)
     """The number of tasks in each task set, by name."""
+    compiled: bool = False
+    """Whether Numba compiles the stepping of a whole group. Such a group is `native` too."""
+
+    @property
+    def stepping(self) -> str:
+        """How a group is stepped: `compiled`, `native` or `scalar`."""
+        return "compiled" if self.compiled else "native" if self.native else "scalar"
 
     @cached_property
     def observation_leaves(self) -> list[Any]:
@@ -92,6 +99,7 @@ class Description:
             "masked": self.masked,
             "fps": self.fps,
             "task_sets": self.task_sets,
+            **({"compiled": True} if self.compiled else {}),
         }
 
     @classmethod
@@ -113,4 +121,5 @@ class Description:
             masked=given.field("masked", bool),
             fps=float(fps) if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else cls.fps,
             task_sets=given.field("task_sets", dict),
+            compiled=data.get("compiled") is True,
         )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from rollcast.envserver.compiled.env import CompiledEnv
+
 
 @dataclass(frozen=True)
 class EnvConstructors:
@@ -22,3 +24,5 @@ class EnvConstructors:
 
     It is False if the vector may take only one seed, and real scalar environments exist.
     """
+    compiled: Callable[[], CompiledEnv] | None = None
+    """Makes the compiled environment that stands for a whole group, if there is one."""

@@ -1,20 +1,25 @@
 """Makes a recipe's groups, in this process or in processes of their own."""
 
 import traceback
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, nullcontext
 
+import gymnasium as gym
+
+from rollcast.envserver.compiled.env import CompiledEnv
+from rollcast.envserver.compiled.group import CompiledGroup, describe_compiled
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.local.isolation import IsolatedGroup
-from rollcast.envserver.local.seeded import SeededGroup
+from rollcast.envserver.local.resolve import CLASSIC_CONTROL, resolve_recipe
+from rollcast.envserver.local.seeded import SeededGroup, import_seeded
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import mask_size
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.global_generators import preserved_global_generators
+from rollcast.runtime.global_generators import GlobalGenerators, preserved_global_generators
 
-AnyGroup = Group | IsolatedGroup
+AnyGroup = Group | IsolatedGroup | CompiledGroup
 
 
 def make_group(
@@ -26,14 +31,44 @@ def make_group(
     """Make a group. Given the `seeds` of its first reset, it seeds the global generators too."""
     if recipe.isolate:
         return IsolatedGroup(recipe, size, step_options, seeds)
+    if seeds is not None:
+        import_seeded(recipe)
+    if make := _compiled_constructor(recipe, step_options):
+        with nullcontext() if seeds is None else GlobalGenerators("make", seeds):
+            env = make()
+        return CompiledGroup(env, recipe, size, step_options)
     if seeds is None:
         return Group(recipe, size, step_options)
     return SeededGroup(recipe, seeds, step_options)
 
 
+def _compiled_constructor(
+    recipe: Recipe, step_options: StepOptions = DEFAULT_STEP_OPTIONS
+) -> Callable[[], CompiledEnv] | None:
+    """Return the constructor of the compiled environment, unless something needs Python's."""
+    needs_python = recipe.vectorize == "scalar" or recipe.wrappers or recipe.isolate
+    if needs_python or step_options.tasks or step_options.raw or step_options.next_step:
+        return None
+    return resolve_recipe(recipe).compiled
+
+
+def describe_built_in(recipe: Recipe) -> Description | None:
+    """Describe a classic control task that will be stepped compiled. Return None for any other.
+
+    This loads no kernel and none of the user's code, so any process can afford it.
+    """
+    spec = gym.registry.get(recipe.id)
+    is_built_in = spec and str(spec.entry_point).startswith(CLASSIC_CONTROL)
+    if make := is_built_in and _compiled_constructor(recipe):
+        return describe_compiled(make(), recipe)
+    return None
+
+
 def describe(recipe: Recipe) -> Description:
     """Make one environment to learn its spaces, and check that the wire can carry them."""
     try:
+        if built_in := describe_built_in(recipe):
+            return built_in
         with preserved_global_generators(), closing(make_group(recipe, 1, seeds=[0])) as group:
             received = Description.from_data(group.description.to_data())
             if mask_size(received.action_space):

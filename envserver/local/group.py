@@ -1,7 +1,6 @@
 """A group: B environments that are stepped together in this process."""
 
 import json
-import logging
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ import numpy as np
 
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.constructors import EnvConstructors
+from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, make_native_batch
 from rollcast.envserver.local.observations import BadValueError, require_finite
@@ -26,8 +26,6 @@ from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
-log = logging.getLogger(__name__)
-
 
 class Group:
     """Steps B environments, and records each episode's raw return before any reward clipping."""
@@ -41,7 +39,7 @@ class Group:
     ) -> None:
         """`first_env` is the number that errors give to the first of these environments."""
         self._recipe = recipe
-        self._first_env = first_env
+        self._numbers = range(first_env, first_env + size)
         self._constructors = resolve_recipe(recipe)
         self._next_step = step_options.next_step
         if step_options.raw or step_options.next_step:
@@ -58,7 +56,7 @@ class Group:
         """The value of `_steps` when each environment's episode began."""
         self._lives = np.zeros(size)
         self._observation: Leaves = ()
-        self._can_render = recipe.renders
+        self._previewer = Previewer(recipe, self._batch.reader, self._batch.render)
 
     @property
     def description(self) -> Description:
@@ -92,7 +90,7 @@ class Group:
             self._observation, self.infos = self._batch.reset(seeds, options)
             self._batch.reader.check(self._observation)
         except BadValueError as error:
-            raise self._with_source(error, "step 0, its reset") from None
+            raise error.with_source(self._recipe.id, self._numbers, 0) from None
         return self._observation
 
     def step(self, action: Leaves) -> Step:
@@ -106,7 +104,7 @@ class Group:
             self._batch.reader.check(step.observation)
             require_finite("a reward", step.reward)
         except BadValueError as error:
-            raise self._with_source(error, f"step {self._steps + 1}") from None
+            raise error.with_source(self._recipe.id, self._numbers, self._steps + 1) from None
         self._observation = step.observation
         self._returns += step.reward
         self._steps += 1
@@ -118,43 +116,11 @@ class Group:
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         """Return a preview of each of `envs`, drawn from its observation if it cannot render."""
-        from rollcast.envserver.local.pictures import draw_observation  # it loads OpenCV
-
-        reader = self._batch.reader
-        previews = []
-        for env, rendered in zip(envs, self._render(envs, every_frame), strict=True):
-            frames = rendered
-            numbers = None
-            if not rendered:
-                leaves = [leaf[env] for leaf in self._observation]
-                picture, numbers = draw_observation(leaves, reader.leaves, reader.observation_space)
-                frames = [picture]
-            length = max(0, self._steps - int(self._episode_start[env]))
-            episode_return = float(self._returns[env])
-            previews.append(Preview(frames, bool(rendered), length, episode_return, numbers))
-        return previews
+        lengths = np.maximum(0, self._steps - self._episode_start)
+        return self._previewer.look(envs, every_frame, self._observation, lengths, self._returns)
 
     def close(self) -> None:
         self._batch.close()
-
-    def _with_source(self, error: BadValueError, when: str) -> RollcastError:
-        """Return the error with the environment and the step that it came from."""
-        first = self._first_env
-        last = first + len(self._returns) - 1
-        if error.env is not None or first == last:
-            who = f"environment {first + (error.env or 0)}"
-        else:
-            who = f"environments {first} to {last}"
-        return RollcastError(f"At {when}, {who} of a group of {self._recipe.id} returned {error}")
-
-    def _render(self, envs: Sequence[int], every_frame: bool) -> list[list[np.ndarray]]:
-        try:
-            if self._can_render:
-                return self._batch.render(envs, every_frame)
-        except Exception as error:
-            self._can_render = False
-            log.warning("Cannot render %s, so showing observations: %r", self._recipe.id, error)
-        return [[] for _ in envs]
 
     def _end_episode(self, env: int) -> tuple[int, float, int]:
         """Return an ended episode's (environment, return, length), and begin counting the next."""

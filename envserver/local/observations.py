@@ -41,6 +41,15 @@ class BadValueError(RollcastError):
         super().__init__(message)
         self.env = env
 
+    def with_source(self, name: str, group: range, step: int) -> RollcastError:
+        """Return the error with its step and environment. `group` has the environments' numbers."""
+        when = f"step {step}" if step else "step 0, its reset"
+        if self.env is not None or len(group) == 1:
+            who = f"environment {group[self.env or 0]}"
+        else:
+            who = f"environments {group[0]} to {group[-1]}"
+        return RollcastError(f"At {when}, {who} of a group of {name} returned {self}")
+
 
 class ObservationReader:
     """Turns observations into leaves. An action mask in `info` becomes one more leaf, the last."""

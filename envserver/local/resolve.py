@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from rollcast.envserver.compiled.env import CompiledEnv, can_step_compiled
 from rollcast.envserver.envs.atari import atari_constructors, is_atari
 from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.local.constructors import EnvConstructors
@@ -15,6 +17,8 @@ from rollcast.envserver.local.lookup import find_environment, find_wrapper
 from rollcast.envserver.local.native import SingleEnv
 from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
+
+CLASSIC_CONTROL = "gymnasium.envs.classic_control."
 
 gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
 
@@ -55,7 +59,38 @@ def resolve_recipe(recipe: Recipe) -> EnvConstructors:
         return gym.make(found.id, **{"disable_env_checker": True, **kwargs})
 
     has_vector = found.vector_entry_point is not None and not found.additional_wrappers
-    return EnvConstructors(scalar, vector if has_vector else None, vector_when_raw=False)
+    return EnvConstructors(
+        scalar,
+        vector if has_vector else None,
+        vector_when_raw=False,
+        compiled=_compiled_constructor(found, kwargs),
+    )
+
+
+def _compiled_constructor(spec: EnvSpec, given: dict[str, Any]) -> Callable[[], CompiledEnv] | None:
+    """Return the constructor of a registered id's compiled class, if one takes these arguments."""
+    if spec.additional_wrappers:
+        return None
+    kwargs = spec.kwargs | given
+    limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
+    maker: Any = spec.entry_point
+    maker = load_env_creator(maker) if isinstance(maker, str) else maker
+    if getattr(maker, "__module__", "").startswith(CLASSIC_CONTROL):
+        from rollcast.envserver.envs.classic_control import BY_ORIGINAL  # it loads Numba
+
+        maker = BY_ORIGINAL.get(maker)
+        if kwargs.get("render_mode") in (None, "rgb_array"):
+            kwargs.pop("render_mode", None)
+    if can_step_compiled(maker) and kwargs.keys() <= inspect.signature(maker).parameters.keys():
+        return partial(_make_compiled, maker, kwargs, limit)
+    return None
+
+
+def _make_compiled(maker: Any, kwargs: dict[str, Any], limit: int | None) -> CompiledEnv:
+    """Make a compiled environment, with the shorter of `limit` and its own time limit."""
+    env = maker(**kwargs)
+    env.max_episode_steps = min(filter(None, [limit, env.max_episode_steps]), default=None)
+    return env
 
 
 def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructors:
@@ -81,4 +116,7 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructor
             ) from None
         return recipe.with_time_limit(env)
 
+    if can_step_compiled(factory):
+        compiled = partial(_make_compiled, factory, recipe.kwargs, recipe.max_episode_steps)
+        return EnvConstructors(scalar, compiled=compiled)
     return EnvConstructors(scalar, vector if takes_count and not recipe.max_episode_steps else None)

@@ -11,6 +11,15 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.global_generators import GlobalGenerators
 
 
+def import_seeded(recipe: Recipe) -> None:
+    """Import a recipe's code under global generators that no group's seeds affect.
+
+    Only a process's first group imports anything, and which group that is depends on timing.
+    """
+    with GlobalGenerators("import"):
+        import_code(recipe)
+
+
 class SeededGroup(Group):
     """Makes, resets and steps its environments under global generators keyed by their seeds."""
 
@@ -21,9 +30,7 @@ class SeededGroup(Group):
         step_options: StepOptions,
         first_env: int = 0,
     ) -> None:
-        # Only a process's first group imports anything, and which group that is depends on timing.
-        with GlobalGenerators("import"):
-            import_code(recipe)
+        import_seeded(recipe)
         self._generators = GlobalGenerators("make", seeds)
         with self._generators:
             super().__init__(recipe, len(seeds), step_options, first_env)

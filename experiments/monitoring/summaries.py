@@ -46,7 +46,7 @@ def startup_summary(
     rows = {
         "environment": str(description),
         "environments": f"{partition.count} in {groups} of {partition.group_size}, "
-        f"{'native' if description.native else 'scalar'}, {where}",
+        f"{description.stepping}, {where}",
         "agent": f"{agent.name}, seed {config.seed}",
         "batch": f"{batch:,} steps a round ({partition.count} x {agent.unroll}), "
         f"minibatch {agent.minibatch or batch:,}",
