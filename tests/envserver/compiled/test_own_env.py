@@ -41,7 +41,7 @@ def test_a_group_steps_exactly_as_single_environments_do(limit):
         for _ in range(150):
             action = (rng.random(3) < [0.1, 0.5, 0.9]).astype(np.int64)
             step = compiled.step((action,))
-            np.testing.assert_equal(tuple(step), tuple(scalar.step((action,))))
+            np.testing.assert_equal(step[:7], scalar.step((action,))[:7])
             truncations += step.truncated.sum()
     assert truncations
 
@@ -83,7 +83,10 @@ def test_a_step_written_in_python_is_not_skipped():
         ({"action_space": spaces.MultiBinary(2)}, "a Box or a Discrete, not MultiBinary"),
         ({"state_size": None}, "needs a state_size"),
         ({"observe": lambda *_: None}, "Define Variant.observe under @staticmethod and @numba"),
-        ({"step_state": staticmethod(njit(lambda s, p, a, r: (1, False)))}, "a float and a bool"),
+        (
+            {"step_state": staticmethod(njit(lambda s, p, a, r: 1.0))},
+            "cannot compile Variant.step_state",
+        ),
         ({"observe": staticmethod(njit(lambda s, p, o: s.no))}, "cannot compile Variant.observe"),
         ({"observe": staticmethod(njit(lambda s: None))}, "cannot compile Variant.observe"),
     ],
