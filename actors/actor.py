@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any
 
-import zmq
-
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
@@ -16,12 +14,12 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting, wait_for
+from rollcast.proto.polling import Pollable, Poller
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.startup import without_gc_of_imports
 
 _HEARTBEAT_S = 1.0
 _JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if its rank dies
-_READABLE = int(zmq.POLLIN)
 
 
 def main(spec: dict[str, Any], parent: Channel | None) -> None:
@@ -49,19 +47,20 @@ def serve_rank(rank: Connection, worker: RolloutWorker, should_leave: Callable[[
 
     Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
     """
-    # Each rollout under way, with the socket that it waits on, or None if it can go on now.
-    awaited: dict[Waiting[Message], zmq.Socket | None] = {}
+    # Each rollout under way, with what it waits on, or None if it can go on now.
+    awaited: dict[Waiting[Message], Pollable | None] = {}
+    poller = Poller()
     next_tick = 0.0
     next_heartbeat = 0.0
     while True:
-        sockets = [(s, _READABLE) for s in (rank.socket, *awaited.values()) if s is not None]
+        sockets = [item for item in (rank.socket, *awaited.values()) if item is not None]
         all_are_waiting = len(sockets) == 1 + len(awaited)
         if all_are_waiting:
             stage = "waiting for environments" if awaited else "waiting for the learner"
             with worker.stopwatch(stage):
-                readable = dict(zmq.zmq_poll(sockets, int(TICK_S * 1000)))
+                readable = poller.wait(sockets, TICK_S, spin=int in map(type, sockets))
         else:
-            readable = dict(zmq.zmq_poll(sockets, 0))
+            readable = poller.wait(sockets, 0, spin=False)
         if rank.socket in readable:
             for message in iter(rank.receive, None):
                 if message.kind == "credit":

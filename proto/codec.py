@@ -96,11 +96,8 @@ def decode(frames: Sequence[bytes]) -> Message:
         )
     if len(frames[1]) > MAX_HEADER_BYTES:
         raise ProtocolError(f"The header is over the limit of {MAX_HEADER_BYTES:,} bytes.")
-    try:
-        header = msgpack.unpackb(frames[1])
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"The header is not valid msgpack: {error!r:.200}") from None
-    if type(header) is not dict or type(header.get("kind")) is not str:
+    header = unpack_map(frames[1])
+    if type(header.get("kind")) is not str:
         raise ProtocolError("The header must be a map with a `kind` string.")
     if type(header.setdefault("id", 0)) is not int:
         raise ProtocolError("The header's `id` must be an integer.")
@@ -110,7 +107,22 @@ def decode(frames: Sequence[bytes]) -> Message:
             f"`arrays` must list the {len(frames) - 2} frames after the header, "
             f"up to a limit of {MAX_ARRAYS}."
         )
-    return Message(header.pop("kind"), header, dict(map(array_from_frame, specs, frames[2:])))
+    arrays = {}
+    for spec, frame in zip(specs, frames[2:], strict=True):
+        name, array = array_from_frame(spec, frame)
+        arrays[name] = array
+    return Message(header.pop("kind"), header, arrays)
+
+
+def unpack_map(packed: bytes) -> dict[str, Any]:
+    """Return the msgpack map in `packed`. Raise ProtocolError if it holds anything else."""
+    try:
+        header = msgpack.unpackb(packed)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"The header is not valid msgpack: {error!r:.200}") from None
+    if type(header) is not dict:
+        raise ProtocolError("The header must be a map.")
+    return header
 
 
 def is_shape(shape: Any) -> bool:

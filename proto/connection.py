@@ -1,7 +1,7 @@
 """A client's requests, with ids and deadlines. Many can wait for replies at once on one thread.
 
-A `Waiting` is a coroutine, written as a generator: it yields the socket that it waits on, or None
-to give others a turn. Its driver resumes it when that socket is readable, and at least every
+A `Waiting` is a coroutine, written as a generator: it yields the socket or channel that it waits
+on, or None to give others a turn. Its driver resumes it when that is readable, and at least every
 `TICK_S`.
 """
 
@@ -10,13 +10,14 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from socket import create_connection
-from typing import TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import zmq
 
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
+from rollcast.proto.polling import Pollable, Poller
 from rollcast.proto.sockets import (
     RefusalError,
     configure_for_address,
@@ -27,11 +28,12 @@ from rollcast.proto.sockets import (
 from rollcast.runtime.errors import RollcastError
 
 TICK_S = 0.1
+_READABLE = int(zmq.POLLIN)
 _MAX_FAILED_HANDSHAKES = 3
 """This many failed handshakes in a row mean a wrong key. Fewer may be a dropped link."""
 
 T = TypeVar("T")
-Waiting: TypeAlias = Generator[zmq.Socket | None, None, T]
+Waiting: TypeAlias = Generator[Pollable | None, None, T]
 
 
 class NoReplyError(RollcastError):
@@ -85,7 +87,7 @@ class Connection:
 
     def check(self) -> None:
         """Raise NoReplyError if the peer has gone. After a failed handshake, replace `socket`."""
-        while self._events.poll(0):
+        while zmq.zmq_poll([(self._events, _READABLE)], 0):
             (event,) = struct.unpack_from("=H", self._events.recv_multipart()[0])
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._connected = True
@@ -167,30 +169,47 @@ def _security_mechanism_at(address: Address) -> bytes | None:
     return None
 
 
+class Concurrent(Generic[T]):
+    """Coroutines that run concurrently on this thread. Each starts at once."""
+
+    def __init__(self, coroutines: Sequence[Waiting[T]]) -> None:
+        self._coroutines = coroutines
+        self._awaited: dict[int, Any] = {}
+        self._results: list[Any] = [None] * len(coroutines)
+        for number in range(len(coroutines)):
+            self._resume(number)
+
+    def finish(self, poller: Poller) -> list[T]:
+        """Run them to their ends, and return their results in order."""
+        while self._awaited:
+            awaited = self._awaited.values()
+            readable = {}
+            if None not in awaited:  # otherwise one of them can run now
+                readable = poller.wait(awaited, TICK_S, spin=int in map(type, awaited))
+            for number, item in list(self._awaited.items()):
+                if not readable or item in readable:
+                    self._resume(number)
+        return self._results
+
+    def _resume(self, number: int) -> None:
+        try:
+            self._awaited[number] = next(self._coroutines[number])
+        except StopIteration as done:
+            self._awaited.pop(number, None)
+            self._results[number] = done.value
+
+
 def wait_for_all(coroutines: Sequence[Waiting[T]]) -> list[T]:
     """Run the coroutines concurrently on this thread, and return their results in order."""
-    awaited: dict[int, zmq.Socket | None] = dict.fromkeys(range(len(coroutines)))
-    results: dict[int, T] = {}
-    while awaited:
-        sockets = [(socket, int(zmq.POLLIN)) for socket in awaited.values() if socket]
-        readable = {}
-        if len(sockets) == len(awaited):  # otherwise one of them can run now
-            readable = dict(zmq.zmq_poll(sockets, int(TICK_S * 1000)))
-        for number, socket in list(awaited.items()):
-            if not readable or socket in readable:
-                try:
-                    awaited[number] = next(coroutines[number])
-                except StopIteration as done:
-                    del awaited[number]
-                    results[number] = done.value
-    return [results[number] for number in range(len(coroutines))]
+    return Concurrent(coroutines).finish(Poller())
 
 
 def wait_for(coroutine: Waiting[T]) -> T:
     """Run one coroutine to its end, and return its result."""
+    poller = Poller()
     try:
         while True:
-            if (socket := next(coroutine)) is not None:
-                socket.poll(int(TICK_S * 1000))
+            if (item := next(coroutine)) is not None:
+                poller.wait([item], TICK_S, spin=type(item) is int)
     except StopIteration as done:
         return done.value

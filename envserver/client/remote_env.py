@@ -23,8 +23,8 @@ from rollcast.proto.steps import Step, join_steps
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import room_for_files
 
-_FILES_PER_GROUP = 12
-"""Open files for a worker's sockets, and for the server's while the group is being opened."""
+_FILES_PER_GROUP = 16
+"""Open files for a worker's sockets and channel, and for the server's while the group opens."""
 _NUMERIC_TYPES = {int}, {float}, {bool}
 _MODES = {
     name: mode

@@ -1,4 +1,9 @@
-"""A link to a group of environments on an env server."""
+"""A link to a group of environments on an env server.
+
+With its first step it offers the worker a shared-memory channel, which later steps go through. Any
+step that the channel does not answer is asked for again over ZeroMQ, which is safe since a worker
+never carries out one `seq` twice.
+"""
 
 import math
 import secrets
@@ -18,6 +23,13 @@ from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.plain import to_plain
 from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_from_message
+from rollcast.proto.shared.channel import (
+    ChannelClosedError,
+    ClientChannel,
+    DeclinedError,
+    GroupShape,
+    Offer,
+)
 from rollcast.proto.sockets import RefusalError
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
@@ -46,6 +58,9 @@ class ServedLink:
     infos: list[dict] = field(default_factory=list)
     """Each environment's `info` from the latest reset, if `step_options.infos` is set."""
     _worker: Connection | None = None
+    _channel: ClientChannel | None = None
+    _may_share: bool = True
+    """False once the worker has turned down an offer of a channel."""
     _trace_name: str = ""
     _reset_options: Any = None
     """As plain data."""
@@ -74,9 +89,28 @@ class ServedLink:
         return read_leaves(reply, "observation", self.description.observation_leaves, self.size)
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
-        reply = yield from self._advance(Message("step", {}, numbered("action", action)), seq)
-        leaves = self.description.observation_leaves
-        return step_from_message(reply, leaves, self.size, self.step_options.next_step)
+        sent_at = time.monotonic()
+        channel = self._channel
+        if channel and self._worker and seq == self._known_seq:
+            try:
+                channel.send_action(action, seq, self.step_timeout_s)
+                yield channel.fileno
+                while (reply := channel.receive_step(seq)) is None:
+                    self._check_worker(self._worker, sent_at)
+                    yield channel.fileno
+            except DeclinedError:
+                pass
+            except ChannelClosedError:
+                self._close_channel()
+            except BaseException:  # a late reply must not be taken for the next step's
+                self._close_channel()
+                raise
+            else:
+                step, seconds, began = reply
+                self._known_seq = seq + 1
+                self._count_time(seconds, began)
+                return step
+        return (yield from self._step_by_message(action, seq, sent_at))
 
     def render_frames(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.local.pictures import from_jpeg  # it loads OpenCV
@@ -101,18 +135,50 @@ class ServedLink:
         self.epoch += 1
         self._worker = None
         self._known_seq = None
+        self._may_share = True
 
     def close(self) -> None:
+        self._close_channel()
         if self._worker:
             self._worker.close()
 
-    def _advance(self, message: Message, seq: int) -> Waiting[Message]:
+    def _step_by_message(self, action: Leaves, seq: int, sent_at: float) -> Waiting[Step]:
+        """Step over ZeroMQ, and offer a channel if there is none."""
+        request = Message("step", {}, numbered("action", action))
+        if self._channel or not self._may_share:
+            reply = yield from self._advance(request, seq, sent_at)
+        else:
+            with closing(Offer()) as offer:
+                request = request._replace(fields=offer.fields)
+                reply = yield from self._advance(request, seq, sent_at)
+                if offer.fields and reply.fields.get("shared"):
+                    shape = GroupShape(self.description, self.size, self.step_options)
+                    self._channel = offer.accept(shape)
+            self._may_share = self._channel is not None
+        leaves = self.description.observation_leaves
+        return step_from_message(reply, leaves, self.size, self.step_options.next_step)
+
+    def _check_worker(self, worker: Connection, sent_at: float) -> None:
+        """Raise NoReplyError if a step through the channel is overdue, or the worker has gone."""
+        try:
+            worker.check()
+        except NoReplyError:
+            raise self._no_reply("step", sent_at) from None
+        if time.monotonic() - sent_at > self.step_timeout_s + _WATCHDOG_HEAD_START_S:
+            raise self._no_reply("step", sent_at)
+
+    def _close_channel(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    def _advance(self, message: Message, seq: int, sent_at: float = 0.0) -> Waiting[Message]:
         """Ask for a reset or a step, with the reset options if the worker may have others."""
         is_known = seq == self._known_seq  # a gap means that another actor has had the group
         if not is_known:
             fields = {**message.fields, "reset_options": self._reset_options}
             message = message._replace(fields=fields)
-        reply = yield from self._ask(message, seq)
+        reply = yield from self._ask(message, seq, sent_at)
         if not is_known and self._reset_options and not reply.fields.get("reset_options"):
             raise RollcastError(
                 f"The env server at {self.server} does not take reset options. Upgrade it, or do "
@@ -121,8 +187,10 @@ class ServedLink:
         self._known_seq = seq + 1
         return reply
 
-    def _ask(self, message: Message, seq: int) -> Waiting[Message]:
+    def _ask(self, message: Message, seq: int, sent_at: float = 0.0) -> Waiting[Message]:
+        """Ask the worker. `sent_at` is when the request was first made, if that was earlier."""
         if self._worker is None:
+            sent_at = 0.0  # opening has a time-out of its own
             endpoint = yield from self._open()
             self._worker = Connection(endpoint)
             self._trace_name = f"Worker at {self._worker.address}"
@@ -137,21 +205,12 @@ class ServedLink:
         if self.stopwatch.tracing:
             fields["traced"] = True
         request = Message(message.kind, fields, message.arrays)
-        sent_at = time.monotonic()
+        sent_at = sent_at or time.monotonic()
+        left_s = sent_at + self.step_timeout_s - time.monotonic()
         try:
-            reply = yield from self._worker.ask(
-                request, self.step_timeout_s + _WATCHDOG_HEAD_START_S
-            )
+            reply = yield from self._worker.ask(request, max(0, left_s) + _WATCHDOG_HEAD_START_S)
         except NoReplyError:
-            if time.monotonic() - sent_at >= self.step_timeout_s:
-                raise NoReplyError(
-                    f"A {message.kind} took over {self.step_timeout_s:g} s. If the environment is "
-                    "only slow, raise environment.step_timeout_s."
-                ) from None
-            raise NoReplyError(
-                "The env server's worker died, or the link to it was cut. The server's output "
-                "says which."
-            ) from None
+            raise self._no_reply(message.kind, sent_at) from None
         except RefusalError as refusal:
             # A group that was idle while its worker was replaced is answered by the new one.
             if refusal.code == "not_open" and message.kind != "look":
@@ -160,10 +219,23 @@ class ServedLink:
                     "lapsed. The server's output says which."
                 ) from None
             raise
-        seconds = reply.fields.get("seconds")
-        if type(seconds) is float and 0 <= seconds < math.inf:
-            self.stopwatch.add("served", seconds, self._trace_name, reply.fields.get("began"))
+        self._count_time(reply.fields.get("seconds"), reply.fields.get("began"))
         return reply
+
+    def _count_time(self, seconds: Any, began: Any) -> None:
+        if type(seconds) is float and 0 <= seconds < math.inf:
+            self.stopwatch.add("served", seconds, self._trace_name, began)
+
+    def _no_reply(self, kind: str, sent_at: float) -> NoReplyError:
+        if time.monotonic() - sent_at >= self.step_timeout_s:
+            return NoReplyError(
+                f"A {kind} took over {self.step_timeout_s:g} s. If the environment is only slow, "
+                "raise environment.step_timeout_s."
+            )
+        return NoReplyError(
+            "The env server's worker died, or the link to it was cut. The server's output says "
+            "which."
+        )
 
     def _open(self) -> Waiting[Address]:
         """Open the group on the server, and return the address of its worker."""

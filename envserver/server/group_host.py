@@ -6,16 +6,18 @@ answered from the last reply.
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollcast.envserver.local.factory import AnyGroup, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_to_message
+from rollcast.proto.shared.channel import GroupShape
 from rollcast.proto.sockets import RefusalError
+from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
-from rollcast.proto.steps import read_leaves, step_to_message
+from rollcast.proto.steps import Step, read_leaves, step_to_message
 from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,16 @@ class _HostedGroup:
     step_options: StepOptions = DEFAULT_STEP_OPTIONS
     reset_options: dict | None = None
     seq: int = -1
-    reply: Message | None = None
+    reply: Message | Step | None = None
+    """A step that came through a channel becomes a message only if it is asked for again."""
+    failure: Exception | None = None
+    """What a step through a channel raised. It is the answer to the next request."""
+
+
+class GroupId(NamedTuple):
+    run: str
+    group: int
+    epoch: int
 
 
 class GroupHost:
@@ -67,8 +78,12 @@ class GroupHost:
             raise RefusalError("not_open", f"Group {key[1]} is not open at epoch {epoch}.")
         if epoch < hosted.epoch:
             raise RefusalError("old_epoch", f"Group {key[1]} has moved on to epoch {hosted.epoch}.")
+        if hosted.failure:
+            self._drop(key)
+            raise hosted.failure
         if seq == hosted.seq and hosted.reply:
-            return hosted.reply
+            last = hosted.reply
+            return last if isinstance(last, Message) else step_to_message(last)
         if seq != hosted.seq + 1:
             raise RefusalError(
                 "bad_seq", f"Group {key[1]} expects seq {hosted.seq + 1}, not {seq}."
@@ -88,6 +103,31 @@ class GroupHost:
         hosted.seq = seq
         hosted.reply = reply
         return reply
+
+    def is_open(self, group: GroupId) -> bool:
+        hosted = self._hosted.get(group[:2])
+        return hosted is not None and hosted.epoch == group.epoch
+
+    def shape_of(self, group: GroupId) -> GroupShape:
+        """Return what a channel needs to know of a group that has been reset."""
+        hosted: Any = self._hosted[group[:2]]
+        return GroupShape(hosted.group.description, hosted.size, hosted.step_options)
+
+    def step(self, group: GroupId, seq: int, action: Leaves) -> Step | None:
+        """Take a step that came through a channel. Return None if only `handle` can answer it."""
+        hosted = self._hosted.get(group[:2])
+        if hosted is None or hosted.group is None or hosted.failure:
+            return None
+        if group.epoch != hosted.epoch or seq != hosted.seq + 1:
+            return None
+        try:
+            step = hosted.group.step(action)
+        except Exception as error:
+            hosted.failure = error
+            return None
+        hosted.seq = seq
+        hosted.reply = step
+        return step
 
     def _reset(self, hosted: _HostedGroup, request: Message) -> Message:
         seeds = request.field("seeds", list)

@@ -1,20 +1,23 @@
 """A worker process: steps its groups for clients, which talk to it directly."""
 
+import logging
 import time
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-import zmq
-
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server.group_host import GroupHost
+from rollcast.envserver.server.group_host import GroupHost, GroupId
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.polling import Poller
 from rollcast.proto.refusals import RefusalLog
-from rollcast.proto.sockets import Listener, error_reply
+from rollcast.proto.shared.channel import ChannelClosedError, WorkerChannel
+from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
 
+log = logging.getLogger(__name__)
 MAX_TIMEOUT_S = 10**8
 
 
@@ -27,33 +30,95 @@ def main(spec: dict[str, Any], server: Channel) -> None:
     with closing(Listener(*binds, ports=ports, refusals=RefusalLog())) as listener:
         server.send({"addresses": list(map(str, listener.addresses)), "description": description})
         try:
-            _serve(listener, host, server)
+            _WorkerLoop(listener, host, server).run()
         finally:
             host.clear()
 
 
-def _serve(listener: Listener, host: GroupHost, server: Channel) -> None:
-    control_pipe: Any = server.fileno()
-    watched = [(listener.socket, int(zmq.POLLIN)), (control_pipe, int(zmq.POLLIN))]
-    has_rendered = False
-    while True:
-        # Commands come first: the server admits a group here before it sends the client here.
-        if control_pipe in dict(zmq.zmq_poll(watched)):
-            command = server.receive()
-            if "admit" in command:
-                host.admit(**command["admit"])
+class _WorkerLoop:
+    """Answers the server's commands, requests over ZeroMQ, and steps through channels."""
+
+    def __init__(self, listener: Listener, host: GroupHost, server: Channel) -> None:
+        self._listener = listener
+        self._host = host
+        self._server = server
+        self._channels: dict[int, tuple[WorkerChannel, GroupId]] = {}
+        """By file descriptor. A group has one at most."""
+        self._has_rendered = False
+
+    def run(self) -> None:
+        poller = Poller()
+        control_pipe = self._server.fileno()
+        socket = self._listener.socket
+        while True:
+            channels = self._channels
+            readable = poller.wait((control_pipe, socket, *channels), -1, spin=bool(channels))
+            # Commands come first: the server admits a group here before it sends the client here.
+            if control_pipe in readable:
+                self._obey(self._server.receive())
+                continue
+            for item in readable:
+                if item is not socket:
+                    self._step(*channels[item])
+            if socket in readable and (request := self._listener.receive()):
+                self._reply(request)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        if "admit" in command:
+            self._host.admit(**command["admit"])
+        else:
+            self._host.clear()
+        self._close_channels(lambda group: not self._host.is_open(group))
+
+    def _step(self, channel: WorkerChannel, group: GroupId) -> None:
+        try:
+            if (request := channel.receive_action()) is None:
+                return
+            action, seq, timeout_s = request
+            step = None
+            began = time.time()
+            started = time.perf_counter()
+            if timeout_s >= 0:
+                set_watchdog(min(timeout_s, MAX_TIMEOUT_S))
+                step = self._host.step(group, seq, action)
+            if step is None:
+                channel.decline()
             else:
-                host.clear()
-        elif request := listener.receive():
-            # If rendering kills this worker, the server then turns it off for the next one.
-            is_first_render = request.message.kind == "look" and not has_rendered
-            if is_first_render:
-                server.send({"rendering": True})
-            reply = _answer(host, request.message)
-            if is_first_render:
-                server.send({"rendering": False})
-                has_rendered = reply.kind == "looked"
-            listener.reply(request, reply)
+                channel.send_step(step, seq, time.perf_counter() - started, began)
+        except Exception as error:
+            if not isinstance(error, ChannelClosedError):
+                log.exception("Group %d's step could not be shared", group.group)
+            self._close_channels(group.__eq__)
+        finally:
+            set_watchdog(0)  # after the reply, so that the client need not wait for it
+
+    def _reply(self, request: Request) -> None:
+        # If rendering kills this worker, the server then turns it off for the next one.
+        is_first_render = request.message.kind == "look" and not self._has_rendered
+        if is_first_render:
+            self._server.send({"rendering": True})
+        reply = _answer(self._host, request.message)
+        if is_first_render:
+            self._server.send({"rendering": False})
+            self._has_rendered = reply.kind == "looked"
+        fields = request.message.fields
+        if reply.kind == "stepped" and fields.get("share") and self._open_channel(fields):
+            reply = reply._replace(fields={**reply.fields, "shared": True})
+        self._listener.reply(request, reply)
+
+    def _open_channel(self, fields: Mapping[str, Any]) -> bool:
+        """Take up the offer in a step that has been answered. It replaces the group's channel."""
+        group = GroupId(fields["run"], fields["group"], fields["epoch"])
+        if channel := WorkerChannel.connect(fields["share"], self._host.shape_of(group)):
+            self._close_channels(group.__eq__)
+            self._channels[channel.fileno] = channel, group
+        return channel is not None
+
+    def _close_channels(self, is_unwanted: Callable[[GroupId], bool]) -> None:
+        for channel, group in list(self._channels.values()):
+            if is_unwanted(group):
+                del self._channels[channel.fileno]
+                channel.close()
 
 
 def _answer(host: GroupHost, request: Message) -> Message:

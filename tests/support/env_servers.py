@@ -1,7 +1,7 @@
 """Talks to env servers, and serves an environment from a thread of the test's own process."""
 
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
@@ -39,11 +39,11 @@ def connected(address):
 
 
 @contextmanager
-def link_to(address, size=2):
-    """Link to group 0 of `RUN`."""
+def link_to(address, size=2, release=True):
+    """Link to group 0 of `RUN`. A server that will be killed cannot be released afterwards."""
     (info,) = query_servers([Address.parse(address)], TIMEOUT_S)
     link = ServedLink(info.address, info.description, RUN, 0, 0, size, TIMEOUT_S, TIMEOUT_S)
-    with connected(address), closing(link):
+    with connected(address) if release else nullcontext(), closing(link):
         yield link
 
 

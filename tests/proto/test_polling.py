@@ -1,0 +1,66 @@
+"""When a wait spins."""
+
+import os
+import threading
+
+import pytest
+
+from rollcast.proto import polling
+from rollcast.proto.polling import SPIN_S, Poller
+
+
+@pytest.fixture
+def spins(monkeypatch):
+    """Return a function that waits in vain on a given machine, and says whether it spun."""
+    read_end, write_end = os.pipe()
+    yields = []
+    monkeypatch.setattr(os, "sched_yield", lambda: yields.append(threading.get_ident()))
+    monkeypatch.setattr(polling, "SPIN_S", 100 * SPIN_S)  # long enough on a busy machine
+
+    def spins(poller, cores, runnable, timeout_s=SPIN_S, spin=True):
+        monkeypatch.setattr(polling, "_core_count", lambda: cores)
+        monkeypatch.setattr(polling, "_runnable_threads", lambda: runnable)
+        yields.clear()
+        assert not poller.wait([read_end], timeout_s, spin)
+        return threading.get_ident() in yields
+
+    yield spins
+    os.close(read_end)
+    os.close(write_end)
+
+
+@pytest.mark.parametrize(
+    ("cores", "runnable", "expected"),
+    [(2, 2, True), (8, 1, True), (2, 3, False), (1, 1, False), (1.5, 1, False), (8, 0, False)],
+)
+def test_a_wait_spins_only_with_a_core_for_every_runnable_thread(spins, cores, runnable, expected):
+    assert spins(Poller(), cores, runnable) == expected
+
+
+def test_a_wait_does_not_spin_after_a_long_one_or_unless_asked(spins):
+    poller = Poller()
+    assert not spins(poller, 2, 1, spin=False)
+    assert spins(poller, 2, 1)
+    assert not spins(poller, 2, 1)
+
+
+def test_the_machines_own_figures_are_read():
+    assert polling._runnable_threads() >= 1
+    assert 0 < polling._core_count() <= len(os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize(
+    ("files", "quota"),
+    [
+        ({"cpu.max": "150000 100000\n"}, 1.5),
+        ({"cpu.max": "max 100000\n"}, float("inf")),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, float("inf")),
+        ({}, float("inf")),
+    ],
+)
+def test_a_containers_quota_is_read_from_either_version_of_cgroups(tmp_path, files, quota):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert polling.cpu_quota(tmp_path) == quota
