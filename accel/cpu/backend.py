@@ -7,7 +7,7 @@ every layer, and stall there whenever an actor or an environment was using one o
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -18,6 +18,9 @@ from rollcast.accel.cpu.optimizers import Adam, RmsProp
 from rollcast.accel.network import Network
 from rollcast.runtime.machine import keep_freed_memory
 from rollcast.runtime.ownership import undo_on_return
+
+if TYPE_CHECKING:
+    from rollcast.accel.cpu.programs.program import Program
 
 
 class CpuBackend:
@@ -35,6 +38,12 @@ class CpuBackend:
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
         return Adam(parameters) if kind == "adam" else RmsProp(parameters)
+
+    def program(self) -> "Program":
+        """Return an empty program that runs on this backend's threads."""
+        from rollcast.accel.cpu.programs.program import Program  # actors need no scheduler
+
+        return Program(self._pool, self._threads)
 
     def sum_tree(self, size: int, fanout: int) -> SumTree:
         from rollcast.accel.cpu.sum_tree import CpuSumTree  # few agents need its kernels

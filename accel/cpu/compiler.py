@@ -14,7 +14,14 @@ OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"contract", "nsz", "reassoc"},
 }
-_SHARED_SOURCES = "compiler.py", "matmul.py", "kernels.py", "programs/kernel.py"
+_SHARED_SOURCES = (
+    "compiler.py",
+    "elementwise.py",
+    "kernels.py",
+    "matmul.py",
+    "vectors.py",
+    "programs/kernel.py",
+)
 _CHECKSUM = zlib.crc32(b"".join((Path(__file__).parent / x).read_bytes() for x in _SHARED_SOURCES))
 
 
@@ -28,5 +35,5 @@ def versioned(function: Any) -> Any:
 
 
 def compiled(signature: Any) -> Callable[[Any], Any]:
-    """Like `njit`, for a cached function that calls code in `kernels.py` or `matmul.py`."""
+    """Like `njit`, for a cached function that calls code in one of the shared sources."""
     return lambda function: njit(signature, **OPTIONS)(versioned(function))

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from rollcast.accel.cpu.vectors import INDEX, Strided, Vectors, matrices_in, tile_shape
 
 LINEAR = 0
 TANH = 1
@@ -25,155 +26,51 @@ SLOPES = {"linear": LINEAR, "tanh": TANH_SLOPE, "relu": RELU_SLOPE}
 SQUARE = 8
 """The side of the squares that `transpose_square` moves."""
 
-# tanh(x) is within 4e-7 of x * p(x^2) / q(x^2), for x clipped to the limit.
-TANH_LIMIT = 8.0
-TANH_P = (1.0, 1.344685324e-01, 3.574383231e-03, 2.194033632e-05, 1.529430997e-08)
-TANH_Q = (1.0, 4.678018256e-01, 2.617506672e-02, 3.415835327e-04, 8.548411789e-07)
-
 _TILE_HEIGHTS = (6, 5, 4, 2, 1)
-_INDEX = ir.IntType(64)
-_LANE = ir.IntType(32)
-_FLOAT = ir.FloatType()
-
-
-def tile_shape(triple: str, features: str) -> tuple[int, tuple[int, ...]]:
-    """Return the floats in a vector, and the tile widths, in vectors, that the registers hold."""
-    flags = features.split(",")
-    if "+avx512f" in flags:
-        return 16, (4, 2)
-    if "+avx" in flags:
-        return 8, (2,)
-    return 4, ((4, 2) if triple.startswith(("aarch64", "arm64")) else (2,))
-
-
-class _Matrix:
-    """A 2D array in the code being generated."""
-
-    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        array = context.make_array(kind)(context, builder, value)
-        self._builder = builder
-        self._data = array.data
-        self.shape = cgutils.unpack_tuple(builder, array.shape)
-        strides = cgutils.unpack_tuple(builder, array.strides)
-        self.strides = [builder.ashr(stride, _INDEX(2)) for stride in strides]
-
-    def at(self, row: Any, column: Any) -> Any:
-        builder = self._builder
-        offset = builder.add(
-            builder.mul(row, self.strides[0]), builder.mul(column, self.strides[1])
-        )
-        return builder.gep(self._data, [offset])
-
-
-class _Vectors:
-    """Emits operations on vectors of floats. A mask, if there is one, says which lanes exist."""
-
-    def __init__(self, builder: Any, lanes: int) -> None:
-        self.builder = builder
-        self.lanes = lanes
-        self.kind = ir.VectorType(_FLOAT, lanes)
-
-    def constant(self, value: float) -> Any:
-        return self.kind([value] * self.lanes)
-
-    def broadcast(self, scalar: Any) -> Any:
-        empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
-        return self.shuffle(
-            self.builder.insert_element(empty, scalar, _LANE(0)), empty, [0] * self.lanes
-        )
-
-    def shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(_LANE, self.lanes)(lanes))
-
-    def first_lanes(self, count: Any) -> Any:
-        numbers = ir.VectorType(_LANE, self.lanes)(list(range(self.lanes)))
-        return self.builder.icmp_signed(
-            "<", numbers, self.broadcast(self.builder.trunc(count, _LANE))
-        )
-
-    def load(self, pointer: Any, mask: Any = None) -> Any:
-        pointer = self.builder.bitcast(pointer, self.kind.as_pointer())
-        if mask is None:
-            return self.builder.load(pointer, align=4)
-        return self._call("masked.load", ".p0", pointer, _LANE(4), mask, self.constant(0))
-
-    def store(self, value: Any, pointer: Any, mask: Any = None) -> None:
-        pointer = self.builder.bitcast(pointer, self.kind.as_pointer())
-        if mask is None:
-            self.builder.store(value, pointer, align=4)
-        else:
-            self._call("masked.store", ".p0", value, pointer, _LANE(4), mask)
-
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self._call("fmuladd", "", a, b, c)
-
-    def replace(self, x: Any, comparison: str, bound: float) -> Any:
-        """Return `bound` where `x` compares so with it, and `x` elsewhere. NaN stays NaN."""
-        limit = self.constant(bound)
-        return self.builder.select(self.builder.fcmp_ordered(comparison, x, limit), limit, x)
-
-    def tanh(self, x: Any) -> Any:
-        x = self.replace(self.replace(x, ">", TANH_LIMIT), "<", -TANH_LIMIT)
-        square = self.builder.fmul(x, x)
-        numerator = self.builder.fmul(x, self._polynomial(TANH_P, square))
-        return self.builder.fdiv(numerator, self._polynomial(TANH_Q, square))
-
-    def _polynomial(self, coefficients: tuple[float, ...], x: Any) -> Any:
-        total = self.constant(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            total = self.multiply_add(total, x, self.constant(coefficient))
-        return total
-
-    def _call(self, name: str, suffix: str, *arguments: Any) -> Any:
-        result = ir.VoidType() if name == "masked.store" else self.kind
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        name = f"llvm.{name}.v{self.lanes}f32{suffix}"
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
 
 
 class _Product:
     """Emits the code of `multiply`."""
 
-    def __init__(self, vectors: _Vectors, matrices: list[_Matrix], add: Any, finish: Any) -> None:
+    def __init__(self, vectors: Vectors, matrices: list[Strided], add: Any, finish: Any) -> None:
         self._vectors = vectors
         self._builder = vectors.builder
         self._a, self._b, self._out, self._other = matrices
         self._add = add
         self._finish = finish
         for matrix in matrices[1:]:
-            matrix.strides[1] = _INDEX(1)
-        is_one_row = self._builder.icmp_signed("==", self._other.shape[0], _INDEX(1))
-        self._other.strides[0] = self._builder.select(is_one_row, _INDEX(0), self._other.strides[0])
+            matrix.strides[1] = INDEX(1)
+        is_one_row = self._builder.icmp_signed("==", self._other.shape[0], INDEX(1))
+        self._other.strides[0] = self._builder.select(is_one_row, INDEX(0), self._other.strides[0])
 
     def emit(self, widths: tuple[int, ...]) -> None:
         """Cover the columns with the widest tiles that fit, and the rest with masked vectors."""
         builder = self._builder
         lanes = self._vectors.lanes
         columns = self._out.shape[1]
-        cursor = cgutils.alloca_once_value(builder, _INDEX(0))
+        cursor = cgutils.alloca_once_value(builder, INDEX(0))
         for width in widths:
             with self._advancing(cursor, width * lanes, columns) as column:
                 self._emit_columns(column, width, None)
-        with self._advancing(cursor, lanes, builder.add(columns, _INDEX(lanes - 1))) as column:
+        with self._advancing(cursor, lanes, builder.add(columns, INDEX(lanes - 1))) as column:
             self._emit_columns(column, 1, self._vectors.first_lanes(builder.sub(columns, column)))
 
     @contextmanager
     def _advancing(self, cursor: Any, step: int, limit: Any) -> Iterator[Any]:
         """Emit a loop that moves `cursor` on, for as long as a whole step fits below `limit`."""
         builder = self._builder
-        stop = builder.sub(limit, _INDEX(step - 1))
-        with cgutils.for_range_slice(builder, builder.load(cursor), stop, _INDEX(step)) as (at, _):
+        stop = builder.sub(limit, INDEX(step - 1))
+        with cgutils.for_range_slice(builder, builder.load(cursor), stop, INDEX(step)) as (at, _):
             yield at
-            builder.store(builder.add(at, _INDEX(step)), cursor)
+            builder.store(builder.add(at, INDEX(step)), cursor)
 
     def _emit_columns(self, column: Any, width: int, mask: Any) -> None:
         builder = self._builder
-        columns = [builder.add(column, _INDEX(n * self._vectors.lanes)) for n in range(width)]
-        cursor = cgutils.alloca_once_value(builder, _INDEX(0))
+        columns = [builder.add(column, INDEX(n * self._vectors.lanes)) for n in range(width)]
+        cursor = cgutils.alloca_once_value(builder, INDEX(0))
         for height in _TILE_HEIGHTS:
             with self._advancing(cursor, height, self._out.shape[0]) as row:
-                rows = [builder.add(row, _INDEX(n)) for n in range(height)]
+                rows = [builder.add(row, INDEX(n)) for n in range(height)]
                 self._emit_tile(rows, columns, mask)
 
     def _emit_tile(self, rows: list[Any], columns: list[Any], mask: Any) -> None:
@@ -201,7 +98,7 @@ class _Product:
         switch = builder.switch(self._finish, end)
         for finish in (LINEAR, TANH, RELU, TANH_SLOPE, RELU_SLOPE):
             case = builder.append_basic_block()
-            switch.add_case(_INDEX(finish), case)
+            switch.add_case(INDEX(finish), case)
             builder.position_at_end(case)
             for total, row, column in cells:
                 value = self._finished(finish, builder.load(total), row, column, mask)
@@ -226,11 +123,6 @@ class _Product:
         return builder.select(builder.fcmp_ordered(">", y, zero), total, zero)
 
 
-def _matrices(context: Any, builder: Any, signature: Any, values: Any) -> list[_Matrix]:
-    pairs = zip(signature.args, values, strict=True)
-    return [_Matrix(context, builder, *pair) for pair in pairs if isinstance(pair[0], types.Array)]
-
-
 @intrinsic
 def multiply(_: Any, a: Any, b: Any, out: Any, other: Any, add: Any, finish: Any) -> Any:
     """Set `out` to `a @ b`, plus `other` if `add`, and then apply `finish`.
@@ -243,8 +135,8 @@ def multiply(_: Any, a: Any, b: Any, out: Any, other: Any, add: Any, finish: Any
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         triple, _, features = context.codegen().magic_tuple()
         lanes, widths = tile_shape(triple, features)
-        matrices = _matrices(context, builder, signature, values)
-        _Product(_Vectors(builder, lanes), matrices, *values[4:]).emit(widths)
+        matrices = matrices_in(context, builder, signature, values)
+        _Product(Vectors(builder, lanes), matrices, *values[4:]).emit(widths)
 
     return types.void(a, b, out, other, types.boolean, types.int64), generate
 
@@ -254,10 +146,10 @@ def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) ->
     """Copy the square of `source` that starts at (row, column) to its place in the transpose."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        source, target = _matrices(context, builder, signature, values)
+        source, target = matrices_in(context, builder, signature, values)
         row, column = values[2:]
-        vectors = _Vectors(builder, SQUARE)
-        offsets = [_INDEX(n) for n in range(SQUARE)]
+        vectors = Vectors(builder, SQUARE)
+        offsets = [INDEX(n) for n in range(SQUARE)]
         lines = [vectors.load(source.at(builder.add(row, n), column)) for n in offsets]
         for size in (1, 2, 4):  # swap the off-diagonal blocks of each size
             upper = [n + SQUARE - size if n & size else n for n in range(SQUARE)]

@@ -13,6 +13,10 @@ import numpy as np
 from gymnasium import spaces
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_STD_RANGE = -20.0, 2.0
+"""The bounds on a squashed Gaussian's log standard deviation."""
+FORBIDDEN = -1e30
+"""A forbidden action's score. With -inf, the entropy's 0 * log(0) would be NaN."""
 
 
 class LogProbAndEntropy(NamedTuple):
@@ -44,6 +48,7 @@ class Categorical:
     def __init__(self, space: Any) -> None:
         self._space = space
         self.units = int(space.n)
+        self.counts = [self.units]
         self._samples_are_actions = space.start == 0 and space.dtype == np.intp
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
@@ -121,6 +126,7 @@ class MultiCategorical:
         counts = space.nvec.ravel().tolist()
         spans = (slice(*span) for span in pairwise(accumulate(counts, initial=0)))
         self._parts = list(zip(map(Categorical, map(spaces.Discrete, counts)), spans, strict=True))
+        self.counts = counts
         self.units = sum(counts)
 
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
@@ -184,5 +190,5 @@ def distribution_for(space: spaces.Space) -> Any:
 
 
 def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-    """Set forbidden actions' scores to -1e30. With -inf, the entropy's 0 * log(0) would be NaN."""
-    return scores if allowed is None else np.where(allowed, scores, -1e30)
+    """Set forbidden actions' scores to `FORBIDDEN`."""
+    return scores if allowed is None else np.where(allowed, scores, FORBIDDEN)

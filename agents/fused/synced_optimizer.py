@@ -35,10 +35,18 @@ def restore_arrays(backend: Backend, live: NamedArrays, saved: NamedArrays) -> N
     backend.push(*live.values())
 
 
+def diverged() -> DivergedError:
+    return DivergedError(
+        "A gradient was not finite, so training stopped before applying it. Lower "
+        "agent.lr, or scale the environment's observations and rewards down."
+    )
+
+
 class SyncedOptimizer:
     """An optimiser for a slice of the flat buffer, which makes one all-reduce in each step."""
 
     def __init__(self, rank: Rank, config: NeuralConfig, parameters: np.ndarray) -> None:
+        self.parameters = parameters
         self._collective = rank.collective
         self._max_norm = config.max_grad_norm
         self._optimizer = rank.backend.optimizer(config.optimizer, parameters)
@@ -64,10 +72,7 @@ class SyncedOptimizer:
             return False
         norm = math.sqrt(np.vdot(gradient, gradient))
         if not math.isfinite(norm):  # one rank's NaN is in every rank's mean
-            raise DivergedError(
-                "A gradient was not finite, so training stopped before applying it. Lower "
-                "agent.lr, or scale the environment's observations and rewards down."
-            )
+            raise diverged()
         scale = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         self._optimizer.step(gradient, lr, scale)
         return True

@@ -5,9 +5,6 @@ is, and weights are read where they lie. A layer's input ends with a row of ones
 its weight in the flat buffer, so the two are one matrix, and one product serves both.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
 from rollcast.accel.cpu.matmul import (
@@ -82,12 +79,6 @@ def _sum_rows(block: Block, terms: Matrix, sums: Vector) -> None:
         for row in range(block.rows):
             total += terms[index, row]
         sums[index] = total
-
-
-def is_plain(network: Network) -> bool:
-    """Return whether a network is only dense heads on its inputs, so that a program can run it."""
-    has_encoder = any(x.convs or x.layers or x.module for x in network.encoders)
-    return not (has_encoder or network.core or any(x.action_features for x in network.heads))
 
 
 def layer_input(program: Program, split: Split, width: int) -> PerThread:

@@ -18,7 +18,7 @@ LINE_FLOATS = 16
 """The floats in a cache line, and in the widest vector."""
 _MAX_BLOCK_ROWS = 128
 _MAX_SHARDS = 8
-_WORK_FOR_THREADS = 2_000_000
+_WORK_FOR_THREADS = 4_000_000
 """The multiplications in a burst that repay waking other threads."""
 _WORK_BETWEEN_SIGNALS = 2_000_000_000
 """The multiplications after which Python gets a turn, to handle Ctrl-C."""
@@ -70,8 +70,10 @@ class Program:
         self._calls: list[Call] = []
         self._host_steps: list[tuple[int, int, Callable[[int], None]]] = []
         self._most_tasks = 1
-        self.halted = np.zeros(2, np.int64)
-        """A kernel that ends the burst writes its reason here, and then the update's number."""
+        self._numbers: dict[str, np.ndarray] = {}
+        self._totals: dict[tuple[str, ...], np.ndarray] = {}
+        self.halted = np.zeros(1, np.int64)
+        """A kernel that ends the burst writes its reason here."""
         self.work = 0
         """About how many multiplications an update takes. Whatever adds calls adds to this."""
 
@@ -87,6 +89,27 @@ class Program:
     def partial_sums(self, split: Split, size: int) -> PerShard:
         """Return a vector for each shard."""
         return PerShard(aligned_zeros(split.shards, round_up(size, LINE_FLOATS)))
+
+    def number(self, name: str) -> np.ndarray:
+        """Return an argument that takes its value from `set_numbers`."""
+        return self._numbers.setdefault(name, np.zeros(()))
+
+    def set_numbers(self, **values: float) -> None:
+        for name, number in self._numbers.items():
+            number[...] = values[name]
+
+    def totals(self, split: Split, *names: str) -> PerShard:
+        """Return a float64 vector for each shard, in which kernels add up these metrics."""
+        self._totals[names] = np.zeros((split.shards, round_up(len(names), LINE_FLOATS)))
+        return PerShard(self._totals[names])
+
+    def take_totals(self) -> dict[str, float]:
+        """Return each metric's sum since the last call."""
+        sums: dict[str, float] = {}
+        for names, totals in self._totals.items():
+            sums |= zip(names, totals.sum(axis=0).tolist(), strict=False)
+            totals[:] = 0
+        return sums
 
     def add_phase(self, split: Split, *lists: Sequence[Call], period: int = 1) -> None:
         """Add independent lists of calls, for the updates whose count is a multiple of `period`."""

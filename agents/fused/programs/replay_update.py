@@ -1,0 +1,51 @@
+"""What the programs of replay agents share: a burst of batches in, and their TD errors out."""
+
+from typing import Any
+
+import numpy as np
+
+from rollcast.accel.cpu.programs.kernel import Call, PerThread
+from rollcast.accel.cpu.programs.layers import scatter
+from rollcast.accel.cpu.programs.program import split_rows
+from rollcast.agents.common.interface import Rank
+from rollcast.agents.fused.programs.update import Update
+from rollcast.agents.learning.replay import Batch
+
+_LEAST_SHARD_ROWS = 32
+_EFFICIENT_SHARD_ROWS = 64
+_BURST_ROWS = 16_384
+_BURST_FEATURES = 1 << 20
+
+
+class ReplayUpdate(Update):
+    """A base class for a program that takes up to `capacity` updates at once."""
+
+    def __init__(self, agent: Any, rank: Rank, size: int) -> None:
+        least = _EFFICIENT_SHARD_ROWS if size >= 2 * _EFFICIENT_SHARD_ROWS else _LEAST_SHARD_ROWS
+        rows = min(_BURST_ROWS, _BURST_FEATURES // agent.features.vector_size)
+        self.capacity = max(1, rows // size)
+        super().__init__(rank, split_rows(size, least), self.capacity * size)
+        self._agent = agent
+        self._errors = np.zeros((size, 1), np.float32)
+        self._transition = self.scratch(3)
+        """The rewards, discounts and importance weights."""
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The TD errors of the latest update."""
+        return self._errors[:, 0]
+
+    def _keep_errors(self, errors: PerThread) -> Call:
+        return scatter(errors, self._errors)
+
+    def _fill_batches(self, batches: Batch, weight: np.ndarray, **others: np.ndarray | None) -> int:
+        """Load successive batches, given as one. Return how many there are."""
+        features = self._agent.features
+        self.fill(
+            inputs=features(batches.observation)[0],
+            next_inputs=features(batches.next_observation)[0],
+            action=batches.action,
+            transition=np.stack([batches.reward, batches.discount, weight], axis=1),
+            **others,
+        )
+        return len(weight) // self.split.batch_rows

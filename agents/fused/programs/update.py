@@ -1,0 +1,76 @@
+"""What the agents' programs share: input arrays, gradient steps, and running a burst."""
+
+import math
+from typing import cast
+
+import numpy as np
+
+from rollcast.accel.cpu.backend import CpuBackend
+from rollcast.accel.cpu.programs.kernel import Block, Call, Kernel, Matrix, PerShard, PerThread
+from rollcast.accel.cpu.programs.layers import gather
+from rollcast.accel.cpu.programs.program import Split
+from rollcast.accel.cpu.programs.steps import NOT_FINITE, add_gradient_step
+from rollcast.agents.common.interface import Rank
+from rollcast.agents.common.neural import NeuralConfig
+from rollcast.agents.fused.distributions import FORBIDDEN
+from rollcast.agents.fused.synced_optimizer import SyncedOptimizer, diverged
+
+
+@Kernel
+def forbid(block: Block, scores: Matrix, allowed: Matrix) -> None:
+    """Do what `masked` does, in place."""
+    for action in range(len(allowed)):
+        for row in range(block.rows):
+            scores[action, row] = scores[action, row] if allowed[action, row] else FORBIDDEN
+
+
+class Update:
+    """A base class for a program and the arrays that it reads, whose addresses never change.
+
+    Batches take the arrays' rows as `order` lists them.
+    """
+
+    def __init__(self, rank: Rank, split: Split, rows: int, passes: int = 1) -> None:
+        self.program = cast(CpuBackend, rank.backend).program()
+        self.split = split
+        self.order = np.tile(np.arange(rows), passes)
+        self._collective = rank.collective
+        self._rows = rows
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def scratch(self, features: int) -> PerThread:
+        return self.program.scratch(features, self.split.block_rows)
+
+    def gather(self, name: str, out: PerThread) -> Call:
+        """Return the call that reads a block of the named array, which has a column per feature."""
+        if name not in self._arrays:
+            self._arrays[name] = np.zeros((self._rows, out.copies.shape[1]), np.float32)
+        return gather(self._arrays[name], self.order, out)
+
+    def fill(self, **arrays: np.ndarray | None) -> None:
+        """Copy arrays to the first rows of those that the program reads."""
+        for name, buffer in self._arrays.items():
+            array = cast(np.ndarray, arrays[name]).reshape(-1, buffer.shape[1])
+            buffer[: len(array)] = array
+
+    def add_step(self, gradient: PerShard, optimizer: SyncedOptimizer, period: int = 1) -> None:
+        average = self._collective.average if self._collective.size > 1 else None
+        state = optimizer.state
+        add_gradient_step(self.program, gradient, optimizer.parameters, state, average, period)
+
+    def run(
+        self,
+        updates: int,
+        earlier_updates: int,
+        config: NeuralConfig,
+        max_kl: float = math.inf,
+        **numbers: float,
+    ) -> dict[str, float]:
+        """Run a burst, and return each metric's sum over its updates."""
+        max_norm = config.max_grad_norm or math.inf
+        self.program.set_numbers(max_norm=max_norm, max_kl=max_kl, **numbers)
+        self.program.run(updates, earlier_updates)
+        totals = self.program.take_totals()
+        if self.program.halted[0] == NOT_FINITE:
+            raise diverged()
+        return totals
