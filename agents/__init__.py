@@ -1,6 +1,61 @@
-"""The algorithms, one to a file, and what they share. Users' own agents import these names."""
+"""The algorithms, one to a file, and what they share. Users' own agents import these names.
 
-from rollcast.agents.common.interface import Agent, AgentConfig, Context, Learner, Policy, Rank
-from rollcast.agents.common.rollout import Rollout
+Each is imported on first use, so that a process loads only the agent that it runs.
+"""
 
-__all__ = ["Agent", "AgentConfig", "Context", "Learner", "Policy", "Rank", "Rollout"]
+from typing import TYPE_CHECKING
+
+from rollcast.runtime.imports import lazy_attributes
+
+if TYPE_CHECKING:
+    from rollcast.agents.a2c import A2C
+    from rollcast.agents.apex import Apex
+    from rollcast.agents.common.batch import Batch
+    from rollcast.agents.common.distributions import (
+        Bernoulli,
+        Categorical,
+        Gaussian,
+        MultiCategorical,
+        SquashedGaussian,
+    )
+    from rollcast.agents.common.interface import Agent, AgentConfig, Context, Learner, Policy, Rank
+    from rollcast.agents.common.off_policy import OffPolicy
+    from rollcast.agents.common.on_policy import OnPolicy
+    from rollcast.agents.common.returns import gae, n_step, vtrace
+    from rollcast.agents.common.rollout import Rollout
+    from rollcast.agents.common.schedules import Schedule
+    from rollcast.agents.ddpg import DDPG
+    from rollcast.agents.dqn import DQN
+    from rollcast.agents.impala import Impala
+    from rollcast.agents.ppo import PPO
+    from rollcast.agents.reinforce import Reinforce
+    from rollcast.agents.sac import SAC
+    from rollcast.agents.td3 import TD3
+
+# fmt: off
+__all__ = [
+    "A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "Agent", "AgentConfig", "Apex", "Batch", "Bernoulli",
+    "Categorical", "Context", "Gaussian", "Impala", "Learner", "MultiCategorical", "OffPolicy",
+    "OnPolicy", "Policy", "Rank", "Reinforce", "Rollout", "Schedule", "SquashedGaussian", "gae",
+    "n_step", "vtrace",
+]
+# fmt: on
+_NAMES_BY_MODULE = {
+    "common.batch": ["Batch"],
+    "common.distributions": [
+        "Bernoulli",
+        "Categorical",
+        "Gaussian",
+        "MultiCategorical",
+        "SquashedGaussian",
+    ],
+    "common.interface": ["Agent", "AgentConfig", "Context", "Learner", "Policy", "Rank"],
+    "common.off_policy": ["OffPolicy"],
+    "common.on_policy": ["OnPolicy"],
+    "common.returns": ["gae", "n_step", "vtrace"],
+    "common.rollout": ["Rollout"],
+    "common.schedules": ["Schedule"],
+}
+_MODULES = {name: name.lower() for name in __all__}  # each algorithm's file is named after it
+_MODULES |= {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__getattr__ = lazy_attributes(**{name: f"{__name__}.{x}" for name, x in _MODULES.items()})

@@ -1,66 +1,55 @@
 """Advantage actor-critic: the synchronous form of A3C (Mnih et al., 2016)."""
 
-from collections.abc import Sequence
-from functools import partial
-
-import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.accel.backend import OptimizerKind
-from rollcast.agents.actor_critic import (
-    ActorCritic,
-    ActorCriticConfig,
-    ActorCriticLearner,
-    Loss,
-    with_value_and_entropy,
-)
-from rollcast.agents.common.interface import Learner, Rank
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, torch
+from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import gae, importance_weight
-from rollcast.agents.common.rollout import Rollout
 from rollcast.runtime.config import Fraction
 
 
-class A2CConfig(ActorCriticConfig):
-    unroll: PositiveInt = 5
+class A2CConfig(OnPolicyConfig):
+    unroll: Fixed[PositiveInt] = 5
     lr: PositiveFloat = 7e-4
-    optimizer: OptimizerKind = "rmsprop"
+    optimizer: Fixed[OptimizerKind] = "rmsprop"
     gae_lambda: Fraction = 1.0
     """1 gives the paper's n-step returns."""
 
 
-def a2c_loss(
-    log_prob: np.ndarray,
-    entropy: np.ndarray,
-    value: np.ndarray,
-    *,
-    advantage: np.ndarray,
-    target: np.ndarray,
-    config: ActorCriticConfig,
-) -> Loss:
-    """Return the policy-gradient loss, with a learned baseline. Arrays are [N]."""
-    d_log_prob = -advantage / len(advantage)
-    policy_loss = float(d_log_prob @ log_prob)
-    return with_value_and_entropy(policy_loss, d_log_prob, entropy, value - target, config)
+def actor_critic_loss(agent: OnPolicy, nets: Networks, batch: Batch) -> Tensor:
+    """Return the policy-gradient loss, with the value's error and an entropy bonus."""
+    policy = nets["policy"](batch.observation)
+    value = nets["value"](batch.observation)
+    policy_loss = -(policy.log_prob(batch.action) * batch.advantage).mean()
+    value_loss = torch.nn.functional.mse_loss(value, batch.target)
+    entropy_loss = -policy.entropy().mean()
+
+    agent.log("train/policy_gradient_loss", policy_loss)
+    agent.log("train/value_loss", value_loss)
+    agent.log("train/entropy_loss", entropy_loss)
+    entropy_coef = agent.scheduled("entropy_coef")
+    return policy_loss + agent.config.value_coef * value_loss + entropy_coef * entropy_loss
 
 
-class A2C(ActorCritic[A2CConfig]):
+class A2C(OnPolicy[A2CConfig]):
     Config = A2CConfig
 
-    def learner(self, rank: Rank) -> Learner:
-        return _Learner(self, rank)
-
-
-class _Learner(ActorCriticLearner):
-    agent: A2C
-
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config = self.agent.config
-        evaluated = self.evaluate_round(rollouts)
-        advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
-        return self.fit(
-            evaluated,
-            steps,
-            partial(a2c_loss, config=config),
-            advantage=importance_weight(evaluated.log_ratio) * advantage,
-            target=evaluated.value + advantage,
+    def targets(self, nets: Networks, rollout: Batch) -> dict[str, Tensor]:
+        advantage = gae(
+            reward=rollout.reward,
+            value=rollout.value,
+            next_value=rollout.next_value,
+            terminated=rollout.terminated,
+            truncated=rollout.truncated,
+            gamma=self.config.gamma,
+            lam=self.config.gae_lambda,
         )
+        # The weight is 1 unless acting runs ahead of learning.
+        weight = importance_weight(rollout.log_prob - rollout.behavior_log_prob)
+        return {"advantage": weight * advantage, "target": rollout.value + advantage}
+
+    def loss(self, nets: Networks, batch: Batch) -> Tensor:
+        return actor_critic_loss(self, nets, batch)

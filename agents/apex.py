@@ -3,66 +3,60 @@
 Each environment explores with its own epsilon.
 """
 
+from typing import Any
+
 import numpy as np
+from gymnasium import Space, spaces
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from rollcast.accel.backend import Backend
-from rollcast.agents.common.interface import Context, Learner, NamedArrays, Policy, Rank
-from rollcast.agents.common.returns import n_step_returns
-from rollcast.agents.common.rollout import Rollout
-from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor
+from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.off_policy import OffPolicy, QLearningConfig
+from rollcast.agents.dqn import q_learning_loss
 from rollcast.runtime.config import Fraction
 
 
-class ApexConfig(QConfig):
-    unroll: PositiveInt = 16
+class ApexConfig(QLearningConfig):
+    unroll: Fixed[PositiveInt] = 16
     double: bool = True
-    dueling: bool = True
+    dueling: Fixed[bool] = True
     n_step: PositiveInt = 3
-    prioritized: bool = True
+    prioritized: Fixed[bool] = True
     epsilon: Fraction = 0.4
     epsilon_spread: NonNegativeFloat = 7.0
     """The first environment explores at `epsilon`, and the last at that to the power 1 + this."""
-    max_lag: NonNegativeInt = 4
+    max_lag: Fixed[NonNegativeInt] = 4
 
     @property
     def lag_bound(self) -> int:
         return self.max_lag
 
 
-class Apex(QAgent[ApexConfig]):
+class Apex(OffPolicy[ApexConfig]):
     Config = ApexConfig
+    acts_with = ("q",)
+    target_networks = ("q",)
+    actors_set_priorities = True
 
-    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
-        return _Policy(self, backend, weights)
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return isinstance(action_space, spaces.Discrete)
 
-    def learner(self, rank: Rank) -> Learner:
-        return QLearner(self, rank)
+    def networks(self) -> Networks:
+        return {"q": self.make_q_network(self.config.dueling)}
 
+    def act(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["q"](observation).argmax(1)
 
-class _Policy(EpsilonGreedy):
-    agent: Apex
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["q"](observation)
 
-    def epsilon(self, context: Context) -> np.ndarray:
-        config = self.agent.config
-        per_env = config.epsilon ** (1 + config.epsilon_spread * context.place)
-        return np.maximum(per_env, super().epsilon(context))
+    def epsilon_by_env(self, place: np.ndarray) -> np.ndarray:
+        return self.config.epsilon ** (1 + self.config.epsilon_spread * place)
 
-    def review(self, rollout: Rollout) -> NamedArrays:
-        """Record each step's n-step TD error under the actor's network, as its first priority."""
-        config = self.agent.config
-        truncated = rollout.truncated
-        values = self.values(rollout.observations()).reshape(*rollout.age.shape, -1)
-        next_value = values[1:].max(axis=2)
-        if truncated.any():
-            next_value[truncated] = self.values(rollout.final_observations(truncated)).max(axis=1)
-        target = n_step_returns(
-            reward=rollout.reward,
-            next_value=next_value,
-            terminated=rollout.terminated,
-            truncated=truncated,
-            gamma=config.gamma,
-            n=config.n_step,
-        )
-        taken = np.take_along_axis(values[:-1], rollout.recorded["action"][..., None], axis=2)
-        return {"error": taken[..., 0] - target}
+    def loss(self, nets: Networks, batch: Batch) -> Tensor:
+        return q_learning_loss(self, nets, batch)
+
+    def target_rate(self, update: int) -> float:
+        return 1.0 if update % self.config.target_every == 0 else 0.0

@@ -1,35 +1,40 @@
 """Deep deterministic policy gradients (Lillicrap et al., 2016)."""
 
-import numpy as np
+from typing import Any
 
-from rollcast.accel.backend import Arrays
-from rollcast.agents.common.interface import Learner, Rank
-from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
+from gymnasium import Space
 
-
-def ddpg_actor_loss(value: np.ndarray) -> tuple[float, np.ndarray]:
-    """Return minus the critic's mean value of the actor's actions, and the gradient of that."""
-    return -float(value.sum()) / len(value), np.full_like(value, -1 / len(value))
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, torch
+from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicy, is_bounded_box
 
 
-class DDPG(ContinuousAgent[ContinuousConfig]):
+class DDPG(OffPolicy[ContinuousConfig]):
     Config = ContinuousConfig
-    critic_count = 1
+    acts_with = ("actor",)
+    target_networks = ("actor", "critic")
 
-    def learner(self, rank: Rank) -> Learner:
-        return DDPGLearner(self, rank)
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return is_bounded_box(action_space)
 
+    def networks(self) -> Networks:
+        return {"actor": self.make_actor(), "critic": self.make_critics(1)}
 
-class DDPGLearner(ContinuousLearner):
-    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
-        return self.min_target_q(next_inputs, np.tanh(self.target_actor.infer(next_inputs)[0]))
+    def act(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["actor"](observation).tanh()
 
-    def update_actor(self, inputs: Arrays, lr: float, rng: np.random.Generator) -> dict[str, float]:
-        (outputs,), actor_tape = self.actor.forward(inputs)
-        action = np.tanh(outputs)
-        (value,), critic_tape = self.first_critic.forward([*inputs, action])
-        loss, d_value = ddpg_actor_loss(value)
-        d_action = self.first_critic.backward(critic_tape, [d_value], to_inputs=True)[1][-1]
-        gradient, _ = self.actor.backward(actor_tape, [d_action * (1 - action * action)])
-        self.optimizers["actor"].step(gradient, lr)
-        return {"train/actor_loss": loss}
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["critic"](observation, self.act(nets, observation))[0]
+
+    def critic_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            next_action = nets["target_actor"](batch.next_observation).tanh()
+            next_value = nets["target_critic"](batch.next_observation, next_action)[0]
+            target = batch.reward + batch.discount * next_value
+        error = nets["critic"](batch.observation, batch.action)[0] - target
+        self.set_priorities(error)
+        return (batch.weight * error.square()).mean()
+
+    def actor_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        return -self.values(nets, batch.observation).mean()

@@ -1,38 +1,61 @@
 """Deep Q-networks (Mnih et al., 2015), with double Q-learning (van Hasselt et al., 2016)."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from rollcast.accel.backend import Backend
-from rollcast.agents.common.interface import Learner, NamedArrays, Policy, Rank
-from rollcast.agents.common.rollout import Rollout
-from rollcast.agents.q_learning import EpsilonGreedy, QAgent, QConfig, QLearner
+from gymnasium import Space, spaces
+
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, torch
+from rollcast.agents.common.off_policy import OffPolicy, QLearningConfig
 from rollcast.runtime.config import Fraction
 
 
-class DQNConfig(QConfig):
+class DQNConfig(QLearningConfig):
     final_epsilon: Fraction = 0.05
     exploration_fraction: Fraction = 0.1
     """The part of the schedule over which epsilon falls from 1."""
 
 
-class DQN(QAgent[DQNConfig]):
+def q_learning_loss(agent: OffPolicy, nets: Networks, batch: Batch) -> Tensor:
+    """Return the Huber loss of the TD error, weighted for prioritised replay."""
+    config = agent.config
+    with torch.no_grad():
+        next_values = nets["target_q"](batch.next_observation)
+        chooser = nets["q"](batch.next_observation) if config.double else next_values
+        next_value = next_values.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
+        target = batch.reward + batch.discount * next_value
+    value = nets["q"](batch.observation).gather(1, batch.action[:, None])[:, 0]
+    agent.set_priorities(value - target)
+    huber = torch.nn.functional.huber_loss(value, target, "none", config.huber_delta)
+    return (batch.weight * huber).mean()
+
+
+class DQN(OffPolicy[DQNConfig]):
     Config = DQNConfig
+    acts_with = ("q",)
+    target_networks = ("q",)
 
-    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
-        return EpsilonGreedy(self, backend, weights)
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return isinstance(action_space, spaces.Discrete)
 
-    def learner(self, rank: Rank) -> Learner:
-        return _AnnealingLearner(self, rank)
+    def networks(self) -> Networks:
+        return {"q": self.make_q_network(self.config.dueling)}
 
+    def act(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["q"](observation).argmax(1)
 
-class _AnnealingLearner(QLearner):
-    """A Q-learner whose epsilon falls linearly from 1 to `final_epsilon`."""
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["q"](observation)
 
-    def epsilon(self) -> float:
-        config = self.agent.config
+    def epsilon(self, steps: int) -> float:
+        config = self.config
         fraction = config.exploration_fraction if config.schedule_steps else 0
-        remaining = max(0.0, 1 - config.progress(self.steps) / fraction) if fraction else 0.0
-        return max(super().epsilon(), config.final_epsilon + remaining * (1 - config.final_epsilon))
+        remaining = max(0.0, 1 - config.progress(steps) / fraction) if fraction else 0.0
+        return config.final_epsilon + remaining * (1 - config.final_epsilon)
 
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        return super().update(rollouts, steps) | {"rollout/exploration_rate": self.epsilon()}
+    def loss(self, nets: Networks, batch: Batch) -> Tensor:
+        return q_learning_loss(self, nets, batch)
+
+    def target_rate(self, update: int) -> float:
+        return 1.0 if update % self.config.target_every == 0 else 0.0

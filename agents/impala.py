@@ -1,72 +1,44 @@
 """IMPALA (Espeholt et al., 2018): actors run asynchronously, and V-trace corrects for their lag."""
 
-from collections.abc import Sequence
-from functools import partial
-
-import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from rollcast.agents.a2c import a2c_loss
-from rollcast.agents.actor_critic import ActorCritic, ActorCriticConfig, ActorCriticLearner
-from rollcast.agents.common.interface import Learner, Rank
-from rollcast.agents.common.returns import discounted_sums
-from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.a2c import actor_critic_loss
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor
+from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
+from rollcast.agents.common.returns import vtrace
 
 
-class ImpalaConfig(ActorCriticConfig):
-    unroll: PositiveInt = 20
+class ImpalaConfig(OnPolicyConfig):
+    unroll: Fixed[PositiveInt] = 20
     lr: PositiveFloat = 6e-4
     entropy_coef: NonNegativeFloat = 0.01
     max_rho: PositiveFloat = 1.0
     max_c: PositiveFloat = 1.0
-    max_lag: NonNegativeInt = 4
+    max_lag: Fixed[NonNegativeInt] = 4
 
     @property
     def lag_bound(self) -> int:
         return self.max_lag
 
 
-def vtrace(
-    *,
-    reward: np.ndarray,
-    value: np.ndarray,
-    next_value: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-    log_ratio: np.ndarray,
-    gamma: float,
-    max_rho: float,
-    max_c: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the value targets and the policy's advantages. Arrays are [T, B], as for `gae`."""
-    rho = np.exp(np.minimum(log_ratio, np.log(max_rho, dtype="f4")))
-    c = np.exp(np.minimum(log_ratio, np.log(max_c, dtype="f4")))
-    discount = gamma * (~(terminated | truncated)).astype(value.dtype)
-    td_error = reward + np.where(terminated, 0, gamma * next_value) - value
-    correction = discounted_sums(rho * td_error, discount * c)
-    next_correction = np.concatenate([correction[1:], np.zeros_like(correction[:1])])
-    return value + correction, rho * (td_error + discount * next_correction)
-
-
-class Impala(ActorCritic[ImpalaConfig]):
+class Impala(OnPolicy[ImpalaConfig]):
     Config = ImpalaConfig
 
-    def learner(self, rank: Rank) -> Learner:
-        return _Learner(self, rank)
-
-
-class _Learner(ActorCriticLearner):
-    agent: Impala
-
-    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
-        config = self.agent.config
-        evaluated = self.evaluate_round(rollouts)
+    def targets(self, nets: Networks, rollout: Batch) -> dict[str, Tensor]:
         target, advantage = vtrace(
-            **evaluated.transitions,
-            log_ratio=evaluated.log_ratio,
-            gamma=config.gamma,
-            max_rho=config.max_rho,
-            max_c=config.max_c,
+            reward=rollout.reward,
+            value=rollout.value,
+            next_value=rollout.next_value,
+            terminated=rollout.terminated,
+            truncated=rollout.truncated,
+            log_ratio=rollout.log_prob - rollout.behavior_log_prob,
+            gamma=self.config.gamma,
+            max_rho=self.config.max_rho,
+            max_c=self.config.max_c,
         )
-        loss = partial(a2c_loss, config=config)
-        return self.fit(evaluated, steps, loss, advantage=advantage, target=target)
+        return {"advantage": advantage, "target": target}
+
+    def loss(self, nets: Networks, batch: Batch) -> Tensor:
+        return actor_critic_loss(self, nets, batch)

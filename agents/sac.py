@@ -1,17 +1,15 @@
 """Soft actor-critic (Haarnoja et al., 2018), with its temperature learned."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from gymnasium import Space
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from rollcast.accel.backend import Arrays
-from rollcast.agents.common.interface import Learner, Rank
-from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig, ContinuousLearner
-from rollcast.agents.fused.distributions import LOG_SQRT_2PI
-from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, distributions, modules, torch
+from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicy, is_bounded_box
 
 _LOG_STD_RANGE = -20.0, 2.0
 
@@ -19,105 +17,63 @@ _LOG_STD_RANGE = -20.0, 2.0
 class SACConfig(ContinuousConfig):
     lr: PositiveFloat = 3e-4
     noise_std: NonNegativeFloat = 0.0
-    temperature: PositiveFloat = 1.0
+    temperature: Fixed[PositiveFloat] = 1.0
     """The initial weight of the entropy bonus."""
     learn_temperature: bool = True
     target_entropy: float | None = None
     """The entropy that the temperature aims for. None means minus the action's size."""
 
 
-class SquashedSample(NamedTuple):
-    action: np.ndarray
-    log_prob: np.ndarray
-    backward: Callable[[Any, float], np.ndarray]
-    """Takes a loss's gradients for `action` and each `log_prob`, and gives that for the outputs."""
-
-
-def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> SquashedSample:
-    """Draw tanh(mean + std * noise). `outputs` are means, then log standard deviations."""
-    mean = outputs[:, : outputs.shape[1] // 2]
-    raw_log_std = outputs[:, outputs.shape[1] // 2 :]
-    log_std = raw_log_std.clip(*_LOG_STD_RANGE)
-    noise = rng.standard_normal(mean.shape, np.float32)
-    offset = np.exp(log_std) * noise
-    action = np.tanh(mean + offset)
-    magnitude = np.abs(mean + offset)
-    log_slope = 2 * (
-        math.log(2) - magnitude - np.log1p(np.exp(-2 * magnitude))
-    )  # log(1 - tanh^2), safely
-    log_prob = (-0.5 * noise * noise - log_std - LOG_SQRT_2PI - log_slope).sum(axis=1)
-
-    def backward(d_action: np.ndarray, d_log_prob: float) -> np.ndarray:
-        d_mean = d_action * (1 - action * action) + 2 * d_log_prob * action
-        return np.concatenate(
-            [d_mean, (d_mean * offset - d_log_prob) * (log_std == raw_log_std)], axis=1
-        )
-
-    return SquashedSample(action, log_prob, backward)
-
-
-def sac_actor_loss(
-    values: Arrays, log_prob: np.ndarray, temperature: float
-) -> tuple[float, Arrays, float]:
-    """Return the loss, and its gradients for both critics' values and for each `log_prob`."""
-    n = len(log_prob)
-    first, second = values
-    loss = float(temperature * log_prob.sum() - np.minimum(first, second).sum()) / n
-    return loss, [(first <= second) / -n, (first > second) / -n], temperature / n
-
-
-class SAC(ContinuousAgent[SACConfig]):
+class SAC(OffPolicy[SACConfig]):
     Config = SACConfig
-    critic_count = 2
-    outputs_per_action = 2
+    acts_with = ("actor",)
+    target_networks = ("critic",)
 
-    def select_action(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        if rng:
-            return squashed_gaussian(outputs, rng).action
-        return np.tanh(outputs[:, : self.action_size])
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return is_bounded_box(action_space)
 
-    def learner(self, rank: Rank) -> Learner:
-        return _Learner(self, rank)
-
-
-class _Learner(ContinuousLearner):
-    agent: SAC
-    extra_parameters = 1  # the logarithm of the temperature
-
-    def __init__(self, agent: SAC, rank: Rank) -> None:
-        super().__init__(agent, rank)
-        self.parameters[-1] = math.log(agent.config.temperature)
-        rank.backend.push(self.parameters)
-        self.optimizers["temperature"] = SyncedOptimizer(rank, agent.config, self.parameters[-1:])
-
-    @property
-    def temperature(self) -> float:
-        self.rank.backend.pull(self.parameters[-1:])
-        return math.exp(self.parameters[-1])
-
-    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
-        sampled = squashed_gaussian(self.actor.infer(next_inputs)[0], rng)
-        return self.min_target_q(next_inputs, sampled.action) - self.temperature * sampled.log_prob
-
-    def update_actor(self, inputs: Arrays, lr: float, rng: np.random.Generator) -> dict[str, float]:
-        config = self.agent.config
-        temperature = self.temperature
-        (outputs,), actor_tape = self.actor.forward(inputs)
-        sampled = squashed_gaussian(outputs, rng)
-        values, critic_tape = self.critic.forward([*inputs, sampled.action])
-        loss, d_values, d_log_prob = sac_actor_loss(values, sampled.log_prob, temperature)
-        d_action = self.critic.backward(critic_tape, d_values, to_inputs=True)[1][-1]
-        gradient, _ = self.actor.backward(actor_tape, [sampled.backward(d_action, d_log_prob)])
-        self.optimizers["actor"].step(gradient, lr)
-
-        entropy = -float(sampled.log_prob.mean())
-        if config.learn_temperature:
-            target = config.target_entropy
-            if target is None:
-                target = -self.agent.action_size
-            self.optimizers["temperature"].step(np.array([entropy - target], np.float32), lr)
+    def networks(self) -> Networks:
         return {
-            "train/actor_loss": loss,
-            "train/ent_coef": temperature,
-            "train/entropy_loss": -entropy,
+            "actor": self.make_actor(outputs_per_action=2),
+            "critic": self.make_critics(2),
+            "temperature": modules.PositiveScalar(self.config.temperature),
         }
+
+    def act(self, nets: Networks, observation: Any) -> Any:
+        mean, log_std = nets["actor"](observation).chunk(2, dim=1)
+        return distributions.SquashedGaussian(mean, log_std.clamp(*_LOG_STD_RANGE))
+
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["critic"](observation, self.act(nets, observation).mode).amin(0)
+
+    def critic_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            next_action, log_prob = self.act(nets, batch.next_observation).rsample_with_log_prob()
+            next_value = nets["target_critic"](batch.next_observation, next_action).amin(0)
+            soft_value = next_value - nets["temperature"]() * log_prob
+            target = batch.reward + batch.discount * soft_value
+        errors = nets["critic"](batch.observation, batch.action) - target
+        self.set_priorities(errors[0])
+        return (batch.weight * errors.square()).mean(1).sum()
+
+    def actor_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        temperature = nets["temperature"]().detach()
+        action, log_prob = self.act(nets, batch.observation).rsample_with_log_prob()
+        value = nets["critic"](batch.observation, action).amin(0)
+        batch.entropy = -log_prob.detach().mean()
+        self.log("train/ent_coef", temperature)
+        self.log("train/entropy_loss", -batch.entropy)
+        return (temperature * log_prob - value).mean()
+
+    def temperature_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        if "entropy" not in batch:  # a subclass has its own `actor_loss`
+            _, log_prob = self.act(nets, batch.observation).rsample_with_log_prob()
+            batch.entropy = -log_prob.detach().mean()
+        target = self.config.target_entropy
+        if target is None:
+            target = -math.prod(batch.action.shape[1:])
+        return nets["temperature"]().log() * (batch.entropy - target)
+
+    def is_due(self, network: str, update: int) -> bool:
+        return network != "temperature" or self.config.learn_temperature

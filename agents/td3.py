@@ -1,12 +1,13 @@
 """TD3 (Fujimoto et al., 2018): DDPG with twin critics, smoothed targets and a delayed actor."""
 
-import numpy as np
+from typing import Any
+
+from gymnasium import Space
 from pydantic import NonNegativeFloat, PositiveInt
 
-from rollcast.accel.backend import Arrays
-from rollcast.agents.common.interface import Learner, Rank
-from rollcast.agents.continuous import ContinuousAgent, ContinuousConfig
-from rollcast.agents.ddpg import DDPGLearner
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, torch
+from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicy, is_bounded_box
 
 
 class TD3Config(ContinuousConfig):
@@ -15,23 +16,43 @@ class TD3Config(ContinuousConfig):
     target_noise_clip: NonNegativeFloat = 0.5
 
 
-class TD3(ContinuousAgent[TD3Config]):
+class TD3(OffPolicy[TD3Config]):
     Config = TD3Config
-    critic_count = 2
+    acts_with = ("actor",)
+    target_networks = ("actor", "critic")
 
-    def learner(self, rank: Rank) -> Learner:
-        return _Learner(self, rank)
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return is_bounded_box(action_space)
 
+    def networks(self) -> Networks:
+        return {"actor": self.make_actor(), "critic": self.make_critics(2)}
 
-class _Learner(DDPGLearner):
-    agent: TD3
+    def act(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["actor"](observation).tanh()
 
-    def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
-        config = self.agent.config
-        action = np.tanh(self.target_actor.infer(next_inputs)[0])
-        noise = config.target_noise * rng.standard_normal(action.shape, np.float32)
-        noise = noise.clip(-config.target_noise_clip, config.target_noise_clip)
-        return self.min_target_q(next_inputs, (action + noise).clip(-1, 1))
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        return nets["critic"](observation, self.act(nets, observation)).amin(0)
 
-    def actor_is_due(self) -> bool:
-        return self.optimizers["critic"].count % self.agent.config.policy_delay == 0
+    def critic_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        config = self.config
+        with torch.no_grad():
+            next_action = nets["target_actor"](batch.next_observation).tanh()
+            noise = config.target_noise * torch.randn_like(next_action)
+            noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
+            next_action = (next_action + noise).clamp(-1, 1)
+            next_value = nets["target_critic"](batch.next_observation, next_action).amin(0)
+            target = batch.reward + batch.discount * next_value
+        errors = nets["critic"](batch.observation, batch.action) - target
+        self.set_priorities(errors[0])
+        return (batch.weight * errors.square()).mean(1).sum()
+
+    def actor_loss(self, nets: Networks, batch: Batch) -> Tensor:
+        action = self.act(nets, batch.observation)
+        return -nets["critic"](batch.observation, action)[0].mean()
+
+    def is_due(self, network: str, update: int) -> bool:
+        return network != "actor" or update % self.config.policy_delay == 0
+
+    def target_rate(self, update: int) -> float:
+        return self.config.tau if self.is_due("actor", update) else 0.0

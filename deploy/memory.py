@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from rollcast.agents.common.interface import Agent
 from rollcast.agents.common.neural import MAX_POLICY_PARAMETERS, NeuralAgent
-from rollcast.agents.off_policy import OffPolicyConfig
+from rollcast.agents.common.off_policy import OffPolicyConfig
 from rollcast.deploy.layout import EnvPartition
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.spaces import leaf_bytes

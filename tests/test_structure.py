@@ -37,8 +37,16 @@ def nodes_of(path):
 
 
 def imports_of(path):
-    """Yield the dotted names that a file imports, inside its functions too."""
+    """Yield the dotted names that a file imports when it runs, inside its functions too."""
+    for_types = [
+        line
+        for node in nodes_of(path)
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for line in node.body
+    ]
     for node in nodes_of(path):
+        if node in for_types:
+            continue
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -73,7 +81,7 @@ def test_no_modules_import_each_other_in_a_circle():
 def test_no_folder_has_more_than_sixteen_modules_side_by_side():
     modules = [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("tests/**/test_*.py")]
     counts = Counter(path.parent for path in modules if path.name != "__init__.py")
-    assert {folder.name for folder, count in counts.items() if count > 16} <= {"agents"}
+    assert {folder.name for folder, count in counts.items() if count > 16} == set()
 
 
 def test_no_line_packs_several_assignments_into_a_tuple():

@@ -23,10 +23,10 @@ NamedArrays = dict[str, np.ndarray]
 class AgentConfig(Section):
     """The settings that the rest of Rollcast reads. Batch sizes are totals over all ranks."""
 
-    name: Annotated[CodeName, Trait.MAY_CHANGE_IN_TEST]
-    unroll: PositiveInt = 32
+    name: Annotated[CodeName, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN]
+    unroll: Annotated[PositiveInt, Trait.FIXED_IN_RUN] = 32
     """Steps that each environment takes in a round."""
-    minibatch: PositiveInt | None = None
+    minibatch: Annotated[PositiveInt | None, Trait.FIXED_IN_RUN] = None
     """Steps in one gradient update. None means a whole round."""
     schedule_steps: PositiveInt | None = None
     """The length of every schedule, in steps. None means `training.steps`."""
@@ -106,9 +106,18 @@ class Rank:
 class DivergedError(RollcastError):
     """A gradient was not finite. Every rank raises this at once, before the weights change."""
 
+    def __str__(self) -> str:
+        return (
+            "A gradient was not finite, so training stopped before applying it. Lower agent.lr, "
+            "or scale the environment's observations and rewards down."
+        )
+
 
 class Learner(ABC):
     """Updates the weights. Each rank has one."""
+
+    path = ""
+    """How a built-in learner computes its updates, for the run's first lines."""
 
     @abstractmethod
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:

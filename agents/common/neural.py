@@ -1,41 +1,51 @@
-"""The base of every built-in agent: network settings, input features and heads."""
+"""What `OnPolicy` and `OffPolicy` share: settings, networks, and the tools that a loss can use."""
 
-from dataclasses import replace
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from rollcast.accel.backend import OptimizerKind
-from rollcast.accel.network import Dense, Head, Network
-from rollcast.agents.common.features import Features
-from rollcast.agents.common.interface import Agent, AgentConfig
+from rollcast.accel.backend import Backend, OptimizerKind
+from rollcast.accel.network import Network
+from rollcast.agents.common import paths
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.interface import Agent, AgentConfig, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.lazy_torch import Tensor, modules, torch
+from rollcast.agents.common.schedules import Schedule, scheduled_value
+from rollcast.agents.networks import architectures
+from rollcast.agents.networks.features import Features
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait
 
 MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
 """Actors are sent the weights as one array of float32."""
-Schedule = Literal["constant", "linear"]
-_DEFAULT_HIDDEN = (64, 64)
+T = TypeVar("T")
+Fixed = Annotated[T, Trait.FIXED_IN_RUN]
 
 
 class NeuralConfig(AgentConfig):
     lr: PositiveFloat = 3e-4
     lr_schedule: Schedule = "constant"
-    optimizer: OptimizerKind = "adam"
+    optimizer: Fixed[OptimizerKind] = "adam"
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
-    hidden: tuple[PositiveInt, ...] | None = None
+    hidden: Fixed[tuple[PositiveInt, ...] | None] = None
     """The widths of each head's hidden layers. None means the agent's default."""
-    activation: Literal["tanh", "relu"] = "tanh"
-    bias: bool = True
-    rescale_observations: bool = False
+    activation: Fixed[Literal["tanh", "relu"]] = "tanh"
+    bias: Fixed[bool] = True
+    rescale_observations: Fixed[bool] = False
     """Whether to map each bounded Box of floats to [-1, 1]."""
-    network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST] = None
+    network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN] = None
     """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
-    network_kwargs: dict[str, Any] = {}
+    network_kwargs: Fixed[dict[str, Any]] = {}
+    fused: Fixed[bool] = True
+    """False learns in plain, eager torch: no fused kernels and no CUDA graphs."""
 
     @field_validator("hidden")
     @classmethod
@@ -48,23 +58,107 @@ class NeuralConfig(AgentConfig):
         """Return how far schedules have run, from 0 to 1."""
         return min(1.0, steps / self.schedule_steps) if self.schedule_steps else 0.0
 
-    def scheduled(self, value: float, schedule: Schedule, steps: int) -> float:
-        return value * (1 - self.progress(steps)) if schedule == "linear" else value
+    def scheduled(self, name: str, steps: int) -> float:
+        """Return a setting's value after `steps`, under its `NAME_schedule` if it has one."""
+        schedule: Any = getattr(self, f"{name}_schedule", "constant")
+        return scheduled_value(getattr(self, name), schedule, steps, self.progress(steps))
+
+
+class Training(Protocol):
+    """What the learner that is running an agent's methods does for them."""
+
+    steps: int
+
+    def log(self, name: str, value: Tensor | float) -> None: ...
+
+    def scheduled(self, name: str) -> Tensor: ...
+
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor: ...
+
+    def stop_if(self, condition: Tensor) -> None: ...
+
+    def set_priorities(self, errors: Tensor) -> None: ...
 
 
 C = TypeVar("C", bound=NeuralConfig)
 
 
 class NeuralAgent(Agent[C]):
-    acting_network: Network
-    """The part of the agent's networks that actors run."""
+    """An agent that is defined by its torch networks and its losses."""
+
+    acts_with: ClassVar[tuple[str, ...]]
+    """The names of the networks that `act` uses. Only these are sent to the actors."""
+    _training: Training
+    """Set by the learner."""
 
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
         self.features = Features(
-            description, config.rescale_observations, config.network, config.network_kwargs
+            description,
+            config.rescale_observations,
+            config.network,
+            config.network_kwargs,
+            getattr(config, "normalize_observations", False),
+            getattr(config, "center_images", False),
         )
         self.heavy = self.features.has_images
+
+    # What an algorithm defines, besides its losses.
+
+    @abstractmethod
+    def networks(self) -> Networks:
+        """Return new modules by name. Their parameters are trained, shared and saved."""
+
+    @abstractmethod
+    def act(self, nets: Networks, observation: Any) -> Any:
+        """Return actions, or a distribution over them whose `mode` is the greedy action."""
+
+    def rewards(self, nets: Networks, batch: Batch) -> Tensor:
+        """Return the [N] rewards to learn from. Each row of the batch is one step."""
+        return batch.reward
+
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        """Return what a loaded policy's `values` gives."""
+        raise NotImplementedError(f"{type(self).__name__} learns no values.")
+
+    # What its methods can use.
+
+    def make_network(self, outputs: int, gain: float = 1.0) -> torch.nn.Module:
+        """Return a new module from observations to [N, outputs], with the configured layers.
+
+        `gain` scales the initial weights of the last layer.
+        """
+        return modules.PlainNetwork(self.features, architectures.plain(self, outputs, gain))
+
+    @property
+    def steps(self) -> int:
+        """The environment steps before the round that is being learned from."""
+        return self._training.steps
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a metric. The logs get its mean over a round's updates, and over the ranks."""
+        self._training.log(name, value)
+
+    def scheduled(self, name: str) -> Tensor:
+        """Return a setting's value for this round, under the setting `NAME_schedule`."""
+        return self._training.scheduled(name)
+
+    def mean_over_ranks(self, tensor: Tensor) -> Tensor:
+        """Return the mean of every rank's tensor, with no gradient. Every rank must call it."""
+        return self._training.mean_over_ranks(tensor)
+
+    # What the rest of Rollcast uses.
+
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
+        return paths.make_policy(self, backend, weights)
+
+    def learner(self, rank: Rank) -> Learner:
+        return paths.make_learner(self, rank)
+
+    @cached_property
+    def acting_network(self) -> Network | None:
+        """The network that kernels can act with, or None if acting needs the agent's torch code."""
+        return paths.acting_network(self)
 
     def dense_policy(self) -> dict[str, Any] | None:
         """Describe the policy's layers, if they are dense and take one scaled vector.
@@ -74,26 +168,8 @@ class NeuralAgent(Agent[C]):
         network = self.acting_network
         scale = self.features.plain_scale
         is_discrete = isinstance(self.description.action_space, Discrete | MultiBinary)
-        if scale is None or network.core or not is_discrete:
+        if network is None or scale is None or network.core or not is_discrete:
             return None
         layers = network.heads[0].layers
         rows = [{"units": x.units, "activation": x.activation, "bias": x.bias} for x in layers]
         return {"inputs": network.width, "scale": scale, "layers": rows}
-
-    def head(self, outputs: int, gain: float, default: tuple[int, ...], constants: int = 0) -> Head:
-        """Return a head with the configured hidden layers, or `default` if there are none set."""
-        config = self.config
-        hidden = default if config.hidden is None else config.hidden
-        layers = (Dense(units, config.activation, bias=config.bias) for units in hidden)
-        return Head((*layers, Dense(outputs, gain=gain, bias=config.bias)), constants)
-
-    def action_head(self, outputs: int, gain: float, constants: int = 0) -> Head:
-        """Return the head that chooses actions. With action features, it scores each action."""
-        if width := self.features.features_per_action:
-            return replace(self.head(1, gain, _DEFAULT_HIDDEN), action_features=width)
-        return self.head(outputs, gain, self.default_hidden, constants)
-
-    @property
-    def default_hidden(self) -> tuple[int, ...]:
-        """A head's hidden layers by default. It needs none after a CNN or a user's network."""
-        return () if self.features.has_images or self.config.network else _DEFAULT_HIDDEN

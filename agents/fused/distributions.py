@@ -1,7 +1,6 @@
 """Action distributions, with their gradients written out so that dense agents need no autograd.
 
-`params` is a policy head's [N, size] output. Rollouts record the raw sample, and `to_action`
-converts it to an action in the environment's space.
+`params` is a policy head's [N, size] output. `sample` is what a rollout recorded.
 """
 
 import math
@@ -32,12 +31,7 @@ class Distribution(Protocol):
     constants: int
     """The number of parameters that do not, such as log standard deviations. They come last."""
 
-    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        """Draw a sample or, without `rng`, take the mode."""
-
     def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy: ...
-
-    def to_action(self, sample: np.ndarray) -> np.ndarray: ...
 
 
 class Categorical:
@@ -46,15 +40,8 @@ class Categorical:
     constants = 0
 
     def __init__(self, space: Any) -> None:
-        self._space = space
         self.units = int(space.n)
         self.counts = [self.units]
-        self._samples_are_actions = space.start == 0 and space.dtype == np.intp
-
-    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        if rng:  # the Gumbel-max trick
-            params = params + rng.gumbel(size=params.shape)
-        return params.argmax(axis=1)
 
     def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         # Transposed, because NumPy is slow to reduce along a short last axis.
@@ -70,28 +57,13 @@ class Categorical:
 
         return LogProbAndEntropy((log_p * chosen).sum(axis=0), entropy, backward)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
-        return (
-            sample
-            if self._samples_are_actions
-            else (sample + self._space.start).astype(self._space.dtype)
-        )
-
 
 class Gaussian:
     """A diagonal Gaussian: means, then log standard deviations. Actions are clipped to the Box."""
 
     def __init__(self, space: Any) -> None:
-        self._space = space
         self.units = math.prod(space.shape)
         self.constants = self.units
-
-    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        mean = params[:, : self.units]
-        if not rng:
-            return mean
-        log_std = params[:, self.units :]
-        return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
     def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         mean = params[:, : self.units]
@@ -110,11 +82,6 @@ class Gaussian:
         entropy = normalizer + self.units / 2
         return LogProbAndEntropy(log_prob, entropy, backward)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
-        space = self._space
-        action = sample.reshape(len(sample), *space.shape).astype(space.dtype)
-        return np.minimum(np.maximum(action, space.low), space.high)
-
 
 class MultiCategorical:
     """One independent choice for each entry of a MultiDiscrete."""
@@ -122,15 +89,11 @@ class MultiCategorical:
     constants = 0
 
     def __init__(self, space: Any) -> None:
-        self._space = space
         counts = space.nvec.ravel().tolist()
         spans = (slice(*span) for span in pairwise(accumulate(counts, initial=0)))
         self._parts = list(zip(map(Categorical, map(spaces.Discrete, counts)), spans, strict=True))
         self.counts = counts
         self.units = sum(counts)
-
-    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return np.stack([part.sample(params[:, span], rng) for part, span in self._parts], axis=1)
 
     def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         results = [
@@ -143,10 +106,6 @@ class MultiCategorical:
 
         return LogProbAndEntropy(np.sum(log_probs, axis=0), np.sum(entropies, axis=0), backward)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
-        space = self._space
-        return (sample.reshape(-1, *space.shape) + space.start).astype(space.dtype)
-
 
 class Bernoulli:
     """One logit for each bit of a MultiBinary."""
@@ -154,11 +113,7 @@ class Bernoulli:
     constants = 0
 
     def __init__(self, space: Any) -> None:
-        self._space = space
         self.units = math.prod(space.shape)
-
-    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return params > (rng.logistic(size=params.shape) if rng else 0)
 
     def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
         normalizer = np.logaddexp(0, params)
@@ -170,9 +125,6 @@ class Bernoulli:
         log_prob = sample * params - normalizer
         entropy = normalizer - p * params
         return LogProbAndEntropy(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
-
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
-        return sample.reshape(-1, *self._space.shape).astype(self._space.dtype)
 
 
 def distribution_for(space: spaces.Space) -> Any:
@@ -187,8 +139,3 @@ def distribution_for(space: spaces.Space) -> Any:
         case spaces.Box() if np.issubdtype(space.dtype, np.floating):
             return Gaussian
     return None
-
-
-def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-    """Set forbidden actions' scores to `FORBIDDEN`."""
-    return scores if allowed is None else np.where(allowed, scores, FORBIDDEN)

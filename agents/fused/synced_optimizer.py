@@ -1,14 +1,19 @@
 """Gradient steps that all ranks take together."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network, initial_parameters
 from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
-from rollcast.agents.common.neural import NeuralConfig
 from rollcast.runtime.seeding import stream
+
+if TYPE_CHECKING:
+    from rollcast.agents.common.neural import NeuralAgent
 
 
 def synced_initial_parameters(
@@ -45,11 +50,11 @@ def diverged() -> DivergedError:
 class SyncedOptimizer:
     """An optimiser for a slice of the flat buffer, which makes one all-reduce in each step."""
 
-    def __init__(self, rank: Rank, config: NeuralConfig, parameters: np.ndarray) -> None:
+    def __init__(self, rank: Rank, agent: NeuralAgent, parameters: np.ndarray) -> None:
         self.parameters = parameters
         self._collective = rank.collective
-        self._max_norm = config.max_grad_norm
-        self._optimizer = rank.backend.optimizer(config.optimizer, parameters)
+        self._agent = agent
+        self._optimizer = rank.backend.optimizer(agent.config.optimizer, parameters)
         self.state = self._optimizer.state
 
     @property
@@ -72,7 +77,8 @@ class SyncedOptimizer:
             return False
         norm = math.sqrt(np.vdot(gradient, gradient))
         if not math.isfinite(norm):  # one rank's NaN is in every rank's mean
-            raise diverged()
-        scale = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+            raise DivergedError
+        max_norm = self._agent.config.max_grad_norm
+        scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
         self._optimizer.step(gradient, lr, scale)
         return True

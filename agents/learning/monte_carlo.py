@@ -1,13 +1,22 @@
 """Keeps steps from one rollout to the next, until their returns are known."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.interface import Collective, NamedArrays
 from rollcast.agents.common.returns import discounted_sums
 from rollcast.agents.common.rollout import Rollout
+from rollcast.proto.codec import numbered
 
 _NEGLIGIBLE = 1e-6
 """A return is complete once later rewards would count for less than this."""
+_MAX_STEPS_BETWEEN_UPDATES = 250_000
+"""An update comes after this many steps over all ranks, even if no episode has ended."""
+CHUNK_STEPS = 2048
+"""Steps that go through the network at once, however many an update has."""
 
 
 class ReturnAccumulator:
@@ -16,15 +25,15 @@ class ReturnAccumulator:
     Each step has its `return` so far, and the `discount` on the rewards that are still to come.
     """
 
-    def __init__(self, gamma: float, reward_ends_return: bool) -> None:
-        self._gamma = gamma
-        self._reward_ends_return = reward_ends_return
+    def __init__(self) -> None:
         self._parts: list[NamedArrays] = []
 
-    def add(self, rollout: Rollout, steps: NamedArrays) -> None:
+    def add(
+        self, rollout: Rollout, steps: NamedArrays, gamma: float, reward_ends_return: bool
+    ) -> None:
         """Add the group's next rollout. `steps` are [T * B, ...] arrays to keep, time first."""
-        stops = rollout.ended | (self._reward_ends_return & (rollout.reward != 0))
-        decay = np.where(stops, 0, self._gamma)
+        stops = rollout.ended | (reward_ends_return & (rollout.reward != 0))
+        decay = np.where(stops, 0, gamma)
         returns = discounted_sums(rollout.reward.astype(np.float64), decay)
         discount = np.cumprod(decay[::-1], axis=0)[::-1]
         for part in self._parts:
@@ -44,3 +53,33 @@ class ReturnAccumulator:
         kept = ~steps["lost"]
         self._parts = [{name: array[kept & ~finished] for name, array in steps.items()}]
         return {name: array[kept & finished] for name, array in steps.items()}
+
+
+class EpisodeBuffer:
+    """Holds a rank's steps, and gives out the finished ones when all ranks are due an update."""
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+        self._accumulators: defaultdict[int, ReturnAccumulator] = defaultdict(ReturnAccumulator)
+        self._episodes = 0
+        self.updated_at = 0
+
+    def add(self, rollout: Rollout, steps: NamedArrays, config: Any) -> None:
+        """Keep a rollout's observations, as `observation.N`, and these [T * B, ...] arrays."""
+        leaves = [leaf[: rollout.reward.size] for leaf in rollout.observations()]
+        kept = steps | numbered("observation", leaves)
+        self._accumulators[rollout.group].add(
+            rollout, kept, config.gamma, config.reward_ends_return
+        )
+
+    def take(self, rollouts: Sequence[Rollout], steps: int, config: Any) -> NamedArrays | None:
+        """Count the episodes that ended in this round. If an update is due, return its steps."""
+        ended = sum(np.count_nonzero(rollout.ended) for rollout in rollouts)
+        self._episodes += int(self._collective.gather(np.array([ended])).sum())
+        overdue = steps - self.updated_at >= _MAX_STEPS_BETWEEN_UPDATES
+        if not overdue and self._episodes < config.episodes_per_update:
+            return None
+        self._episodes = 0
+        self.updated_at = steps
+        parts = [accumulator.take_finished() for accumulator in self._accumulators.values()]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollcast.agents.common.interface import Collective, Rank
+from rollcast.agents.common.interface import Collective, NamedArrays, Rank
 from rollcast.agents.common.returns import running_returns
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.networks.features import Features
 
 CLIP = 10.0
 _EPSILON = 1e-8
@@ -52,9 +53,6 @@ class Standardizer:
 class ImageCenterer:
     """Subtracts the mean image from images of bytes, and halves the result to fit in int8."""
 
-    GAIN = 8
-    """The network's extra scale for centred images, so that 64 grey levels come to about 1."""
-
     def __init__(self, table: np.ndarray) -> None:
         self.half = (table[1] // 2).astype(np.int8)
 
@@ -64,24 +62,31 @@ class ImageCenterer:
         return centred
 
 
+def normalizers_for(
+    features: Features, tables: NamedArrays
+) -> dict[int, ImageCenterer | Standardizer]:
+    """Return the normaliser for each normalised input's index, given their statistics."""
+    return {
+        index: (ImageCenterer if features.encoders[index].convs else Standardizer)(tables[name])
+        for name, index in features.normalized_inputs.items()
+    }
+
+
 class RewardScaler:
     """Divides rewards by the standard deviation of the discounted return."""
 
-    def __init__(self, gamma: float, rank: Rank) -> None:
+    def __init__(self, rank: Rank) -> None:
         self.moments = Moments(1)
-        self._gamma = gamma
         self._rank = rank
         self._returns = np.zeros(rank.envs)
 
-    def __call__(self, rollouts: Sequence[Rollout]) -> np.ndarray:
+    def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
         """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""
         returns = []
         for rollout in rollouts:
             columns = self._rank.columns(rollout)
             first = rollout.age[:-1] == 0
-            returns.append(
-                running_returns(rollout.reward, first, self._returns[columns], self._gamma)
-            )
+            returns.append(running_returns(rollout.reward, first, self._returns[columns], gamma))
             self._returns[columns] = returns[-1][-1]
         self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
         reward = np.hstack([rollout.reward for rollout in rollouts])

@@ -16,9 +16,6 @@ from rollcast.proto.codec import numbered, unprefixed
 from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
 
-SLOT_OVERHEAD_BYTES = 10
-"""The bytes in a slot besides its frame and action: the age, the reward and two flags."""
-
 
 class Batch(NamedTuple):
     """N transitions, each of up to n steps."""
@@ -127,7 +124,7 @@ class Replay:
         if not self._frames:
             return {}
         used = slice(self._newest[column] + 1)
-        rings = {name: np.ascontiguousarray(x[used, column]) for name, x in self._rings().items()}
+        rings = {name: np.ascontiguousarray(x[used, column]) for name, x in self.rings().items()}
         return rings | {"position": np.array([self._newest[column], self._rows])}
 
     def restore(self, column: int, saved: NamedArrays) -> None:
@@ -139,7 +136,7 @@ class Replay:
             leaves = (saved[f"frames.{leaf}"] for leaf in range(len(unprefixed("frames", saved))))
             self._frames = tuple(self._new_ring(leaf[None]) for leaf in leaves)
             self._action = self._new_ring(saved["action"][None])
-        for name, ring in self._rings().items():
+        for name, ring in self.rings().items():
             ring[: len(saved[name]), column] = saved[name]
         self._newest[column] = newest
 
@@ -147,7 +144,8 @@ class Replay:
         """Return an environment's slots that hold a step."""
         return self._slots(np.flatnonzero(self._has_action[:, column]), np.array(column))
 
-    def _rings(self) -> NamedArrays:
+    def rings(self) -> NamedArrays:
+        """Return the live [rows, envs, ...] arrays."""
         return numbered("frames", self._frames) | {
             "action": self._action,
             "age": self._age,

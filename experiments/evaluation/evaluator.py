@@ -30,6 +30,8 @@ from rollcast.runtime.files import read_json
 
 RESULTS = "test-results.json"
 _RATIO_SUFFIXES = "_reduction", "_ratio"
+_LEARNING_ONLY = "fused", "entropy_coef_schedule"
+"""Agent keys that a test ignores, and that the cache keys stored in format 1 leave out."""
 
 
 def evaluate(
@@ -99,6 +101,8 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
     weights = digest(*(array for _, array in sorted(checkpoint.weights.items())))
     tested = config.model_dump(include=sections) | {"weights": [checkpoint.counters.steps, weights]}
+    for key in _LEARNING_ONLY:
+        tested["agent"].pop(key, None)
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -15,9 +15,8 @@ from gymnasium import spaces
 from rollcast.accel.torch_network import TorchNetwork
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.neural import NeuralAgent
-from rollcast.agents.continuous import ContinuousAgent
-from rollcast.agents.learning.normalizers import CLIP, ImageCenterer
-from rollcast.agents.stochastic import StochasticAgent
+from rollcast.agents.common.off_policy import OffPolicy
+from rollcast.agents.learning.normalizers import CLIP, ImageCenterer, normalizers_for
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import trained_agent
@@ -42,7 +41,7 @@ class _Graph(torch.nn.Module):
         self._description = agent.description
         self._network = TorchNetwork(agent.acting_network, torch.device("cpu"))
         self._flat = _constant(weights["parameters"])
-        self._normalizers = agent.normalizers(weights) if isinstance(agent, StochasticAgent) else {}
+        self._normalizers = normalizers_for(agent.features, weights)
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         spaces_ = self._description.observation_leaves
@@ -89,7 +88,7 @@ class _Graph(torch.nn.Module):
         if isinstance(space, spaces.Box):
             low, high = (_constant(x.ravel(), np.float32) for x in (space.low, space.high))
             action = outputs[:, : low.numel()]
-            if isinstance(self._agent, ContinuousAgent):
+            if isinstance(self._agent, OffPolicy):
                 action = (high / 2 + low / 2) + (high / 2 - low / 2) * action.tanh()
             action = action.maximum(low).minimum(high)
         elif isinstance(space, spaces.MultiBinary):

@@ -4,7 +4,7 @@ import numpy as np
 from envs import SPACES
 from gymnasium import spaces
 
-from rollcast.agents.common.features import Features
+from rollcast.agents.networks.features import Features
 from rollcast.proto.description import Description
 
 

@@ -4,8 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollcast.agents.common.returns import gae, n_step_returns
-from rollcast.agents.impala import vtrace
+from rollcast.agents.common.returns import gae, n_step, vtrace
 
 seeds = st.integers(0, 2**32)
 fractions = st.floats(0, 1)
@@ -43,7 +42,7 @@ def test_n_step_returns_equal_their_defining_sum(seed, steps, gamma, n):
         if not terminated[t, env]:
             expected[start, env] += gamma ** (t + 1 - start) * next_value[t, env]
     ends = {"terminated": terminated, "truncated": truncated}
-    found = n_step_returns(reward=reward, next_value=next_value, **ends, gamma=gamma, n=n)
+    found = n_step(reward=reward, next_value=next_value, **ends, gamma=gamma, n=n)
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 

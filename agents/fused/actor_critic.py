@@ -1,80 +1,29 @@
-"""What PPO, A2C and IMPALA share: a value head, evaluating a round, and the minibatch loop."""
+"""The fused learners of PPO, A2C and IMPALA: evaluating a round, and the minibatch loop."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveInt
 
 from rollcast.accel.backend import Arrays
-from rollcast.accel.network import Core, Head
-from rollcast.agents.common.interface import NamedArrays, Rank
-from rollcast.agents.common.returns import explained_variance
+from rollcast.agents.common.returns import explained_variance, gae, importance_weight, vtrace
 from rollcast.agents.common.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
-from rollcast.agents.fused.distributions import masked
+from rollcast.agents.fused.losses import Loss, a2c_loss, ppo_loss
+from rollcast.agents.fused.stochastic import StochasticLearner
 from rollcast.agents.learning.metrics import mean_metrics
-from rollcast.agents.learning.normalizers import Moments, RewardScaler
-from rollcast.agents.stochastic import StochasticAgent, StochasticConfig, StochasticLearner
-from rollcast.runtime.seeding import stream
+from rollcast.agents.learning.minibatches import minibatch_rows, sequence_rows
+from rollcast.agents.learning.normalizers import Moments
+from rollcast.agents.networks.features import masked
 
-
-class ActorCriticConfig(StochasticConfig):
-    epochs: PositiveInt = 1
-    value_coef: NonNegativeFloat = 0.5
-    normalize_rewards: bool = False
-    recurrent: Literal["gru", "lstm"] | None = None
-    recurrent_size: PositiveInt = 64
-
-    @property
-    def smallest_share(self) -> int:
-        return self.unroll if self.recurrent else 1
-
-
-C = TypeVar("C", bound=ActorCriticConfig)
-
-
-class ActorCritic(StochasticAgent[C]):
-    """A stochastic policy with a value head and, optionally, a recurrent core."""
-
-    def other_heads(self) -> tuple[Head, ...]:
-        return (self.head(1, 1.0, self.default_hidden),)
-
-    def core(self) -> Core | None:
-        kind = self.config.recurrent
-        return Core(kind, self.config.recurrent_size) if kind else None
-
-
-class Loss(NamedTuple):
-    """A loss's terms, and its gradients for the log-probabilities, entropies and values."""
-
-    metrics: dict[str, float]
-    d_log_prob: np.ndarray
-    d_entropy: float
-    d_value: np.ndarray
-
-
-def with_value_and_entropy(
-    policy_loss: float,
-    d_log_prob: np.ndarray,
-    entropy: np.ndarray,
-    error: np.ndarray,
-    config: ActorCriticConfig,
-) -> Loss:
-    """Add the value loss (the mean squared `error`) and the entropy bonus to a policy loss."""
-    n = len(error)
-    value_coef = config.value_coef
-    entropy_coef = config.entropy_coef
-    value_loss = float(error @ error) / n
-    entropy_loss = -float(entropy.sum()) / n
-    metrics = {
-        "train/loss": policy_loss + value_coef * value_loss + entropy_coef * entropy_loss,
-        "train/policy_gradient_loss": policy_loss,
-        "train/value_loss": value_loss,
-        "train/entropy_loss": entropy_loss,
-    }
-    return Loss(metrics, d_log_prob, -entropy_coef / n, error * (2 * value_coef / n))
+if TYPE_CHECKING:
+    from rollcast.agents.a2c import A2C
+    from rollcast.agents.impala import Impala
+    from rollcast.agents.ppo import PPO
 
 
 @dataclass(frozen=True)
@@ -107,11 +56,14 @@ class EvaluatedRound:
 class ActorCriticLearner(StochasticLearner):
     """A subclass's `update` calls `evaluate_round`, computes advantages, and calls `fit`."""
 
-    def __init__(self, agent: ActorCritic, rank: Rank) -> None:
-        super().__init__(agent, rank)
-        self._recurrent = agent.network.core is not None
-        config = agent.config
-        self._scale_rewards = RewardScaler(config.gamma, rank) if config.normalize_rewards else None
+    @property
+    def _recurrent(self) -> bool:
+        return self.network.core is not None
+
+    def coefficients(self, steps: int) -> dict[str, float]:
+        config = self.agent.config
+        entropy_coef = config.scheduled("entropy_coef", steps)
+        return {"value_coef": config.value_coef, "entropy_coef": entropy_coef}
 
     def evaluate_round(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
         """Update the normalisers with a round, and then evaluate it under the current weights."""
@@ -119,11 +71,11 @@ class ActorCriticLearner(StochasticLearner):
         shape = rollout.reward.shape
         size = rollout.reward.size
         observation = rollout.observations()
-        self.update_normalizers(observation, shape, len(rollouts))
+        self.statistics.add_observations(rollout, len(rollouts))
         inputs = self.inputs(observation)
         mask = self.agent.features.mask(observation)
         if self._recurrent:
-            rows = _sequence_rows(np.arange(shape[1]), *rollout.age.shape)
+            rows = sequence_rows(np.arange(shape[1]), *rollout.age.shape)
             outputs = self.model.infer(self._select_rows(inputs, rollout, rows, len(rollout.age)))
             params, values, *states = (output[np.argsort(rows)] for output in outputs)
         else:
@@ -141,13 +93,13 @@ class ActorCriticLearner(StochasticLearner):
                 ]
             next_value[truncated] = self.model.infer(final_inputs)[1][:, 0]
 
-        evaluate = self.agent.distribution.evaluate
+        evaluate = self.distribution.evaluate
         sample = merge_time_and_envs(rollout.recorded["sample"])
         log_prob = evaluate(masked(params, mask)[:size], sample).log_prob.reshape(shape)
         behavior_log_prob = evaluate(
             merge_time_and_envs(rollout.recorded["params"]), sample
         ).log_prob.reshape(shape)
-        reward = self._scale_rewards(rollouts) if self._scale_rewards else rollout.reward
+        reward = self.statistics.rewards(rollouts)
         return EvaluatedRound(
             groups=len(rollouts),
             rollout=rollout,
@@ -182,16 +134,16 @@ class ActorCriticLearner(StochasticLearner):
         """
         step_arrays = {name: array.ravel() for name, array in step_arrays.items()}
         rollout = evaluated.rollout
-        lr = self.learning_rate(steps)
+        lr = self.agent.config.scheduled("lr", steps)
         history = []
         samples = 0
         sample = merge_time_and_envs(rollout.recorded["sample"])
         unroll = len(rollout.reward)
-        for rows in self._minibatches(unroll, rollout.reward.shape[1], steps):
+        for rows in minibatch_rows(self.agent.config, self.rank, *rollout.reward.shape, steps):
             inputs = self._select_rows(evaluated.inputs, rollout, rows, unroll)
             (params, value, *_), tape = self.model.forward(inputs)
             mask = None if evaluated.mask is None else evaluated.mask[rows]
-            policy = self.agent.distribution.evaluate(masked(params, mask), sample[rows])
+            policy = self.distribution.evaluate(masked(params, mask), sample[rows])
             arguments = {name: array[rows] for name, array in step_arrays.items()}
             loss = loss_function(policy.log_prob, policy.entropy, value[:, 0], **arguments)
             d_params = policy.backward(loss.d_log_prob, loss.d_entropy)
@@ -205,12 +157,6 @@ class ActorCriticLearner(StochasticLearner):
         metrics = mean_metrics(history) | self.common_metrics(steps, samples)
         return metrics | {"train/explained_variance": explained}
 
-    def state(self) -> NamedArrays:
-        state = super().state()
-        if self._scale_rewards:
-            state["return_moments"] = self._scale_rewards.moments.table
-        return state
-
     def _select_rows(
         self, inputs: Arrays, rollout: Rollout, rows: np.ndarray, length: int
     ) -> Arrays:
@@ -220,22 +166,56 @@ class ActorCriticLearner(StochasticLearner):
             taken += [rollout.recorded["state"][0, rows[::length]], rollout.age.take(rows) == 0]
         return taken
 
-    def _minibatches(self, unroll: int, envs: int, steps: int) -> Iterator[np.ndarray]:
-        """Yield each minibatch's row numbers. For a recurrent network they are whole sequences."""
+
+class PPOLearner(ActorCriticLearner):
+    agent: PPO
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
-        collective = self.rank.collective
-        size = config.minibatch // collective.size if config.minibatch else unroll * envs
-        rng = stream(self.rank.seed, "shuffle", collective.rank, steps)
-        if self._recurrent:
-            size = size // unroll * unroll
-        for _ in range(config.epochs):
-            if self._recurrent:
-                order = _sequence_rows(rng.permutation(envs), unroll, envs)
-            else:
-                order = rng.permutation(unroll * envs)
-            yield from (order[first : first + size] for first in range(0, len(order), size))
+        evaluated = self.evaluate_round(rollouts)
+        clip = config.scheduled("clip", steps)
+        advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
+        metrics = self.fit(
+            evaluated,
+            steps,
+            partial(ppo_loss, clip=clip, **self.coefficients(steps)),
+            max_kl=1.5 * (config.target_kl or math.inf),
+            old_log_prob=evaluated.log_prob,
+            advantage=importance_weight(evaluated.log_ratio)
+            * self.normalize_advantage(advantage, evaluated.groups),
+            target=evaluated.value + advantage,
+        )
+        return metrics | {"train/clip_range": clip}
 
 
-def _sequence_rows(chosen: np.ndarray, length: int, envs: int) -> np.ndarray:
-    """Return the row numbers of the chosen environments, one environment after another."""
-    return (chosen[:, None] + envs * np.arange(length)).ravel()
+class A2CLearner(ActorCriticLearner):
+    agent: A2C
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        config = self.agent.config
+        evaluated = self.evaluate_round(rollouts)
+        advantage = gae(**evaluated.transitions, gamma=config.gamma, lam=config.gae_lambda)
+        return self.fit(
+            evaluated,
+            steps,
+            partial(a2c_loss, **self.coefficients(steps)),
+            advantage=importance_weight(evaluated.log_ratio) * advantage,
+            target=evaluated.value + advantage,
+        )
+
+
+class ImpalaLearner(ActorCriticLearner):
+    agent: Impala
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        config = self.agent.config
+        evaluated = self.evaluate_round(rollouts)
+        target, advantage = vtrace(
+            **evaluated.transitions,
+            log_ratio=evaluated.log_ratio,
+            gamma=config.gamma,
+            max_rho=config.max_rho,
+            max_c=config.max_c,
+        )
+        loss = partial(a2c_loss, **self.coefficients(steps))
+        return self.fit(evaluated, steps, loss, advantage=advantage, target=target)

@@ -16,6 +16,10 @@ _NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
 _NATURE_LAYERS = (Dense(512, "relu"),)
 _UNBOUNDED = np.float32(1e30)
 _MIN_IMAGE_SIDE = 36  # the smallest that those convolutions accept
+_CENTERED_IMAGE_GAIN = 8
+"""The network's extra scale for centred images, so that 64 grey levels come to about 1."""
+FORBIDDEN = -1e30
+"""A forbidden action's score. With -inf, the entropy's 0 * log(0) would be NaN."""
 
 
 class Features:
@@ -31,7 +35,10 @@ class Features:
         rescale: bool = False,
         network: str | None = None,
         kwargs: Mapping[str, Any] = {},
+        normalize: bool = False,
+        center_images: bool = False,
     ) -> None:
+        self.description = description
         self._spaces = description.observation_leaves
         stack = description.stack
         shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
@@ -54,18 +61,19 @@ class Features:
         self.choices = category_counts(description.action_space)
         module = None
         if network:
-            from rollcast.agents.common.own_network import load_user_module  # it loads torch
+            from rollcast.agents.networks.own_network import load_user_module  # it loads torch
 
             module = load_user_module(
                 network, kwargs, description, [v.shape for _, v in self.vectors]
             )
         encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
-        self.byte_images: list[int] = []
-        """The indexes of the inputs that are images of bytes up to 255."""
+        self.normalized_inputs = {"observation_moments": 0} if normalize and encoders else {}
+        """The index of each normalised input, by the name of its statistics in the weights."""
         for index, (channels, height, width) in self.images.items():
             scale = _scale(self._spaces[index])
-            if scale == 1 / 255:
-                self.byte_images.append(len(encoders))
+            if center_images and scale == 1 / 255:
+                self.normalized_inputs[f"image_moments.{len(encoders)}"] = len(encoders)
+                scale *= _CENTERED_IMAGE_GAIN
             shape = (stack * channels, height, width)
             encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
         self.encoders = tuple(encoders)
@@ -102,6 +110,10 @@ class Features:
             allowed, np.cumsum(self.choices) - self.choices, axis=1
         )
         return allowed | ~np.repeat(any_allowed, self.choices, axis=1)
+
+
+def masked(scores: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+    return scores if allowed is None else np.where(allowed, scores, FORBIDDEN)
 
 
 class _LeafFlattener:

@@ -1,37 +1,26 @@
-"""What DQN and Ape-X share: the Q-network, the epsilon-greedy policy and the learner."""
+"""The fused learner of DQN and Ape-X."""
 
-from typing import TypeVar
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
-from gymnasium import Space, spaces
-from pydantic import PositiveFloat, PositiveInt
 
-from rollcast.accel.backend import Arrays, Backend
-from rollcast.accel.network import Network
-from rollcast.agents.common.interface import Context, NamedArrays, Policy, Rank
-from rollcast.agents.fused.distributions import Categorical, masked
+from rollcast.accel.backend import Arrays
+from rollcast.agents.common.interface import NamedArrays, Rank
+from rollcast.agents.fused.off_policy import FusedReplayLearner
 from rollcast.agents.fused.synced_optimizer import (
     SyncedOptimizer,
     pull_arrays,
     synced_initial_parameters,
 )
 from rollcast.agents.learning.replay import Batch
-from rollcast.agents.off_policy import OffPolicyAgent, OffPolicyConfig, ReplayLearner
+from rollcast.agents.networks import architectures
+from rollcast.agents.networks.features import masked
 from rollcast.proto.codec import prefixed
-from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves
 
-
-class QConfig(OffPolicyConfig):
-    lr: PositiveFloat = 1e-4
-    minibatch: PositiveInt = 32
-    updates_per_step: PositiveFloat = 0.25
-    target_every: PositiveInt = 250
-    """Updates between copies to the target network."""
-    huber_delta: PositiveFloat = 1.0
-    """The error beyond which the loss is linear."""
-    double: bool = False
-    dueling: bool = False
+if TYPE_CHECKING:
+    from rollcast.agents.common.off_policy import OffPolicy
 
 
 def action_values(outputs: Arrays) -> np.ndarray:
@@ -66,65 +55,19 @@ def dqn_loss(
     return float(weight @ (clipped_error * (error - clipped_error / 2))) / n, d_values, error
 
 
-C = TypeVar("C", bound=QConfig)
-
-
-class QAgent(OffPolicyAgent[C]):
-    def __init__(self, config: C, description: Description) -> None:
-        super().__init__(config, description)
-        self.choices = Categorical(description.action_space)
-        value = (self.head(1, 0.1, self.default_hidden),) if config.dueling else ()
-        heads = self.action_head(self.choices.units, 0.1), *value
-        self.network = Network(self.features.encoders, heads)
-        self.acting_network = self.network
-
-    @classmethod
-    def handles(cls, action_space: Space) -> bool:
-        return isinstance(action_space, spaces.Discrete)
-
-
-class EpsilonGreedy(Policy):
-    def __init__(self, agent: QAgent, backend: Backend, weights: NamedArrays) -> None:
-        self.agent = agent
-        self.weights = weights
-        self._model = backend.model(agent.network, weights["parameters"].copy())
-
-    def epsilon(self, context: Context) -> np.ndarray:
-        return self.weights["epsilon"]
-
-    def values(self, observation: Leaves) -> np.ndarray:
-        features = self.agent.features
-        values = action_values(self._model.infer(features(observation)))
-        return masked(values, features.mask(observation))
-
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        values = self.values(observation)
-        action = values.argmax(axis=1)
-        if rng := context.rng:
-            random_scores = masked(rng.random(values.shape), self.agent.features.mask(observation))
-            explore = rng.random(len(action)) < self.epsilon(context)
-            action = np.where(explore, random_scores.argmax(axis=1), action)
-        return (self.agent.choices.to_action(action),), {"action": action}
-
-
-class QLearner(ReplayLearner):
-    agent: QAgent
-
-    def __init__(self, agent: QAgent, rank: Rank) -> None:
+class QLearner(FusedReplayLearner):
+    def __init__(self, agent: OffPolicy, rank: Rank) -> None:
         super().__init__(agent, rank)
-        self._parameters = synced_initial_parameters(rank, agent.network)
+        network = architectures.q_network(agent, agent.config.dueling)
+        self._parameters = synced_initial_parameters(rank, network)
         self._target_parameters = self._parameters.copy()
-        self._online = rank.backend.model(agent.network, self._parameters)
-        self._target = rank.backend.model(agent.network, self._target_parameters)
-        self._optimizer = SyncedOptimizer(rank, agent.config, self._parameters)
+        self._online = rank.backend.model(network, self._parameters)
+        self._target = rank.backend.model(network, self._target_parameters)
+        self._optimizer = SyncedOptimizer(rank, agent, self._parameters)
 
     @property
     def updates(self) -> int:
         return self._optimizer.count
-
-    def epsilon(self) -> float:
-        """Return the lowest epsilon that any environment may use. It is 1 during the warm-up."""
-        return float(self.warming_up)
 
     def targets(self, batch: Batch) -> np.ndarray:
         """Return the [N] TD targets, which never bootstrap from a forbidden action."""
@@ -159,7 +102,7 @@ class QLearner(ReplayLearner):
 
     def weights(self) -> NamedArrays:
         self.rank.backend.pull(self._parameters)
-        return {"parameters": self._parameters.copy(), "epsilon": np.array([self.epsilon()])}
+        return {"parameters": self._parameters.copy()} | self.exploration()
 
     def state(self) -> NamedArrays:
         optimizer = prefixed("optimizer", self._optimizer.state)

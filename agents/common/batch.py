@@ -1,0 +1,47 @@
+"""The tensors that an agent's methods are given."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rollcast.agents.networks.observation import with_context_of
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Networks: TypeAlias = "dict[str, Module]"
+"""An agent's modules, by name."""
+
+
+class Batch:
+    """Named tensors, as attributes. Each is read from the stored steps when it is first used."""
+
+    def __init__(self, readers: dict[str, Callable[[], Any]], **tensors: Any) -> None:
+        self._readers = readers
+        vars(self).update(tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self._readers:
+            known = sorted(key for key in {*self._readers, *vars(self)} if key[0] != "_")
+            raise AttributeError(f"The batch has no {name!r}. It has {', '.join(known)}.")
+        value = self._readers[name]()
+        setattr(self, name, value)
+        return value
+
+    if TYPE_CHECKING:
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers or name in vars(self)
+
+    def replace(self, **tensors: Any) -> "Batch":
+        """Return a copy with these tensors changed or added.
+
+        A new observation keeps the old one's action mask, action features and recurrent state.
+        """
+        for name in tensors.keys() & {"observation", "next_observation"}:
+            tensors[name] = with_context_of(getattr(self, name), tensors[name])
+        kept = {name: value for name, value in vars(self).items() if name != "_readers"}
+        return Batch(self._readers, **kept | tensors)

@@ -1,0 +1,98 @@
+"""The base of agents that learn from each round's own steps, and then discard them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Literal, TypeVar
+
+import numpy as np
+from gymnasium import Space, spaces
+from pydantic import NonNegativeFloat, PositiveInt
+
+from rollcast.agents.common.batch import Batch, Networks
+from rollcast.agents.common.lazy_torch import Tensor, distributions, modules, torch
+from rollcast.agents.common.neural import Fixed, NeuralAgent, NeuralConfig
+from rollcast.agents.common.schedules import Schedule
+from rollcast.agents.networks import architectures
+
+
+class PolicyGradientConfig(NeuralConfig):
+    entropy_coef: NonNegativeFloat = 0.0
+    entropy_coef_schedule: Schedule = "constant"
+    normalize_observations: Fixed[bool] = False
+    center_images: Fixed[bool] = False
+    """Whether to subtract the mean image, so that a static background does not hide what moves."""
+
+
+class OnPolicyConfig(PolicyGradientConfig):
+    epochs: PositiveInt = 1
+    value_coef: NonNegativeFloat = 0.5
+    normalize_rewards: Fixed[bool] = False
+    recurrent: Fixed[Literal["gru", "lstm"] | None] = None
+    recurrent_size: Fixed[PositiveInt] = 64
+
+    @property
+    def smallest_share(self) -> int:
+        return self.unroll if self.recurrent else 1
+
+
+C = TypeVar("C", bound=PolicyGradientConfig)
+
+
+class OnPolicy(NeuralAgent[C]):
+    """An algorithm gives `targets` for a whole round, and then a `loss` for each minibatch."""
+
+    Config: ClassVar[type[Any]] = OnPolicyConfig
+    acts_with = ("policy",)
+    whole_episodes: ClassVar[bool] = False
+    """Whether steps are kept until their returns are known, in place of a value network."""
+
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        if isinstance(action_space, spaces.Box):
+            return np.issubdtype(action_space.dtype, np.floating)
+        return isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+
+    def networks(self) -> Networks:
+        """Return `policy`, which gives a distribution, and `value`, which gives [N] values.
+
+        They share any CNN, recurrent core or `agent.network`.
+        """
+        architecture = architectures.policy_and_value(self)
+        return modules.policy_and_value(self.features, architecture, self.distribution)
+
+    def distribution(self, outputs: Tensor, allowed: Tensor | None) -> Any:
+        """Turn the policy head's outputs, and any action mask, into a distribution."""
+        return distributions.for_space(self.description.action_space, outputs, allowed)
+
+    def act(self, nets: Networks, observation: Any) -> Any:
+        return nets["policy"](observation)
+
+    def values(self, nets: Networks, observation: Any) -> Tensor:
+        if "value" not in nets:
+            return super().values(nets, observation)
+        return nets["value"](observation)
+
+    @abstractmethod
+    def targets(self, nets: Networks, rollout: Batch) -> dict[str, Tensor]:
+        """Return [T, B] tensors by name, such as advantages. `loss` gets their rows in a batch."""
+
+    @abstractmethod
+    def loss(self, nets: Networks, batch: Batch) -> Tensor:
+        """Return the scalar to minimise on one minibatch."""
+
+    def standardize(self, tensor: Tensor) -> Tensor:
+        """Return the tensor with mean 0 and deviation 1, over its elements on all the ranks."""
+        x = tensor.double()
+        sums = torch.stack([x.new_full((), x.numel()), x.sum(), x.square().sum()])
+        count, total, squares = self.mean_over_ranks(sums)
+        mean = total / count
+        std = (squares / count - mean.square()).clamp(min=0).sqrt()
+        return ((x - mean) / (std + 1e-8)).to(tensor.dtype)
+
+    def stop_if(self, condition: Tensor) -> None:
+        """If the condition holds, skip this update and the rest of the round's.
+
+        It must be the same on every rank, as a comparison of `mean_over_ranks` is.
+        """
+        self._training.stop_if(condition)

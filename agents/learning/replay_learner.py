@@ -1,0 +1,121 @@
+"""What replay learners share: storing each round, and counting the updates that are due."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from gymnasium import spaces
+
+from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.learning.priorities import Priorities
+from rollcast.agents.learning.replay import Replay
+from rollcast.runtime.seeding import stream
+
+if TYPE_CHECKING:
+    from rollcast.agents.common.off_policy import OffPolicy, OffPolicyConfig
+
+
+def updates_due(steps: int, config: OffPolicyConfig) -> int:
+    """Return the total number of updates that `steps` steps call for.
+
+    It depends on nothing else, and actors wait for the resulting weights, so the ratio is exact.
+    """
+    return math.floor(max(0, steps - config.warmup_steps) * config.updates_per_step)
+
+
+class ReplayLearner(Learner):
+    """A learner that stores its rank's steps, and samples its share of each batch from them."""
+
+    def __init__(self, agent: OffPolicy, rank: Rank) -> None:
+        self.agent = agent
+        self.rank = rank
+        self.steps = 0
+        self._empty_at = 0
+        """The steps at which the buffer was empty: 0, unless a run was resumed without it."""
+        config = agent.config
+        stack = agent.description.stack
+        rows = config.buffer_size // (rank.envs * rank.collective.size)
+        rows = max(rows, Replay.min_rows(config.unroll, stack))
+        self.replay = Replay(rows, rank.envs, stack)
+        self.priorities = self.make_priorities(rows * rank.envs) if config.prioritized else None
+
+    @property
+    @abstractmethod
+    def updates(self) -> int:
+        """The number of gradient updates so far."""
+
+    @abstractmethod
+    def run_updates(
+        self, count: int, size: int, steps: int, rng: np.random.Generator
+    ) -> dict[str, float]:
+        """Take `count` updates, each on `size` of this rank's steps. Return their mean metrics.
+
+        `steps` came before this round, and set the schedules.
+        """
+
+    def make_priorities(self, slots: int) -> Priorities:
+        config = self.agent.config
+        tree = (self.rank.replay_backend or self.rank.backend).sum_tree(slots, config.fanout)
+        return Priorities(tree, config.priority_alpha)
+
+    def priority_beta(self, steps: int) -> float:
+        config = self.agent.config
+        return config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
+
+    def exploration(self) -> NamedArrays:
+        """Return what a policy needs to know besides its parameters."""
+        warming_up = self.steps < self.agent.config.warmup_steps
+        if isinstance(self.agent.description.action_space, spaces.Discrete):
+            return {"epsilon": np.array([1.0 if warming_up else self.agent.epsilon(self.steps)])}
+        return {"warming_up": np.array([warming_up])}
+
+    def restore(self, state: NamedArrays, steps: int) -> None:
+        """Go on from `steps`. A subclass also loads `state`."""
+        self.steps = steps
+        self._empty_at = steps
+
+    def experience(self, column: int) -> NamedArrays:
+        saved = self.replay.export(column)
+        if not saved:
+            return {}
+        if self.priorities:
+            saved |= self.priorities.export(self.replay.filled_slots(column))
+        return saved | {"empty_at": np.array([self._empty_at])}
+
+    def restore_experience(self, column: int, experience: NamedArrays) -> None:
+        self.replay.restore(column, experience)
+        self._empty_at = int(experience["empty_at"][0])
+        if self.priorities:
+            self.priorities.restore(self.replay.filled_slots(column), experience)
+
+    def store(self, rollout: Rollout) -> None:
+        slots, emptied = self.replay.insert(rollout, self.rank.columns(rollout))
+        if self.priorities:
+            self.priorities.insert(slots, emptied, rollout.recorded.get("error"))
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        config = self.agent.config
+        collective = self.rank.collective
+        with self.rank.stopwatch("replay insert"):
+            for rollout in rollouts:
+                self.store(rollout)
+        self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
+
+        size = config.minibatch // collective.size
+        done = updates_due(steps - self._empty_at, config)
+        count = updates_due(self.steps - self._empty_at, config) - done
+        rng = stream(self.rank.seed, "replay", collective.rank, steps)
+        metrics = self.run_updates(count, size, steps, rng) if count else {}
+        epsilon = self.exploration().get("epsilon")
+        if epsilon is not None and not np.any(self.agent.epsilon_by_env(np.zeros(1))):
+            metrics["rollout/exploration_rate"] = float(epsilon[0])
+        return metrics | {
+            "train/learning_rate": config.scheduled("lr", steps),
+            "train/n_updates": self.updates,
+            "train/samples": size * count,
+        }

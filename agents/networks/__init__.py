@@ -1,0 +1,1 @@
+"""From an observation to an agent's outputs: features, architectures and their torch modules."""
