@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
 from typing import Any
 
 from rollcast.accel.backend import DeviceError
@@ -10,6 +11,7 @@ from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.actors.standby import stand_by
+from rollcast.actors.viewer_endpoint import ViewerEndpoint
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
@@ -34,33 +36,51 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
             with without_gc_of_imports() if may_freeze else nullcontext():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
             worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
-            with closing(worker):
-                serve_rank(rank, worker, should_leave=lambda: False)
+            with closing(worker), _viewer_endpoint(spec, worker) as viewers:
+                serve_rank(rank, worker, lambda: False, viewers)
         except DeviceError as error:  # another actor would only fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
             if parent:
                 parent.receive(None)  # wait to be stopped, since an exit would count as a fault
 
 
-def serve_rank(rank: Connection, worker: RolloutWorker, should_leave: Callable[[], bool]) -> bool:
+def _viewer_endpoint(
+    spec: dict[str, Any], worker: RolloutWorker
+) -> AbstractContextManager[ViewerEndpoint | None]:
+    if not (recipe := spec["recipe"]):
+        return nullcontext()
+    binds = list(map(Address.parse, spec["viewer_binds"][spec["number"]]))
+    marker = Path(spec["render_marker"]) if recipe["renders"] else None
+    return closing(ViewerEndpoint(binds, recipe["id"], worker.inline_links, marker))
+
+
+def serve_rank(
+    rank: Connection,
+    worker: RolloutWorker,
+    should_leave: Callable[[], bool],
+    viewers: ViewerEndpoint | None = None,
+) -> bool:
     """Collect a rollout for each credit that the rank sends.
 
     Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
     """
     # Each rollout under way, with what it waits on, or None if it can go on now.
     awaited: dict[Waiting[Message], Pollable | None] = {}
+    listened = [rank.socket, viewers.socket] if viewers else [rank.socket]
     poller = Poller()
     next_tick = 0.0
     next_heartbeat = 0.0
     while True:
-        sockets = [item for item in (rank.socket, *awaited.values()) if item is not None]
-        all_are_waiting = len(sockets) == 1 + len(awaited)
+        sockets = [item for item in (*listened, *awaited.values()) if item is not None]
+        all_are_waiting = len(sockets) == len(listened) + len(awaited)
         if all_are_waiting:
             stage = "waiting for environments" if awaited else "waiting for the learner"
             with worker.stopwatch(stage):
                 readable = poller.wait(sockets, TICK_S, spin=int in map(type, sockets))
         else:
             readable = poller.wait(sockets, 0, spin=False)
+        if viewers and viewers.socket in readable:
+            viewers.answer()
         if rank.socket in readable:
             for message in iter(rank.receive, None):
                 if message.kind == "credit":

@@ -84,6 +84,14 @@ class RolloutWorker:
             self._versions[credit.version] = _Version(unprefixed("weights", message.arrays))
         return self._rollout_or_fault(credit, self._policy(credit))
 
+    def inline_links(self) -> dict[int, tuple[int, InlineLink]]:
+        """Return the epoch and the link of each group that has been reset in this process."""
+        return {
+            group: (epoch, link)
+            for group, (epoch, link) in self._links.items()
+            if isinstance(link, InlineLink) and link.seq >= 0
+        }
+
     def close(self) -> None:
         for group in list(self._links):
             self._close_link(group)

@@ -128,8 +128,14 @@ class ProcessSupervisor:
                 causes[actor] = str(error)
         return causes
 
+    def is_rendering(self, actor: int) -> bool:
+        return self._render_marker(actor).exists()
+
     def replace(self, actor: int) -> None:
         stop_children([self._actors[actor]], grace_s=0)
+        if self.is_rendering(actor):
+            self._render_marker(actor).unlink()
+            self._spec = self._spec | {"recipe": self._spec["recipe"] | {"renders": False}}
         self._spawn(actor, {})
         self._send_spec(actor)
 
@@ -148,7 +154,12 @@ class ProcessSupervisor:
 
     def _send_spec(self, actor: int) -> None:
         self.tokens[actor] = secrets.token_hex(8)
-        self._actors[actor].channel.send(self._spec | {"token": self.tokens[actor]})
+        marker = str(self._render_marker(actor))
+        own = {"number": actor, "token": self.tokens[actor], "render_marker": marker}
+        self._actors[actor].channel.send(self._spec | own)
+
+    def _render_marker(self, actor: int) -> Path:
+        return self._scratch / f"actor-{actor}.rendering"
 
 
 def _report_once_made(child: Child, name: str, timeout_s: float) -> dict[str, Any]:

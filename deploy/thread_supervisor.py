@@ -13,12 +13,17 @@ class ThreadSupervisor:
     """The `Supervisor` for `executor=debug`. It has one actor, number 0, and no env server."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        self._spec = spec
+        # A render that crashed would take the rank with it, so a viewer is shown observations.
+        recipe = spec["recipe"] and spec["recipe"] | {"renders": False}
+        self._spec = spec | {"number": 0, "recipe": recipe}
         self.tokens: dict[int, str] = {}
         self.replace(0)
 
     def exited_actors(self) -> dict[int, str]:
         return {} if self._thread.is_alive() else {0: self._exit_cause}
+
+    def is_rendering(self, actor: int) -> bool:
+        return False
 
     def replace(self, actor: int) -> None:
         self.tokens[actor] = secrets.token_hex(8)

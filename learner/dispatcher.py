@@ -4,7 +4,7 @@ There is no I/O here. Messages, facts and the time come in, and messages to send
 and events come out. `Feed` connects this to a socket, a clock and the processes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollcast.actors.messages import RolloutResult
@@ -170,15 +170,18 @@ class Dispatcher:
         by_number[number] = ActorState(number, token, last_heard=now)
         self._set_actors(list(by_number.values()))
 
-    def check_actors(self, exited: Mapping[int, str], now: float) -> CheckResult:
+    def check_actors(
+        self, exited: Mapping[int, str], now: float, rendering: Container[int] = ()
+    ) -> CheckResult:
         """Drop actors that have exited or gone silent, and ping or release the guests.
 
-        `exited` has the cause for each of the rank's own actors that has ended.
+        `exited` has the cause for each of the rank's own actors that has ended. `rendering` has
+        those of them that ended while rendering for a viewer.
         """
         result = CheckResult([], [])
         for actor in self._actors:
             if cause := self._failure_of(actor, exited, now):
-                self._drop(actor, cause)
+                self._drop(actor, cause, while_rendering=actor.number in rendering)
                 if not actor.is_guest:
                     result.to_replace.append(actor.number)
             elif actor.is_guest and actor.peer:
@@ -221,7 +224,7 @@ class Dispatcher:
             return f"{actor.name} was silent for {silence_s:.0f} s."
         return None
 
-    def _drop(self, actor: ActorState, cause: str) -> None:
+    def _drop(self, actor: ActorState, cause: str, while_rendering: bool = False) -> None:
         """Count a lost actor as a fault, and reset the groups whose state went with it.
 
         A served group that was between rollouts loses nothing. An inline group lived in the actor.
@@ -230,7 +233,9 @@ class Dispatcher:
         for group in self.ledger.groups:
             if group in actor.collecting or (inline and self._assigned[group] is actor):
                 self._restart(group)
-        self.events.append(Event(cause, "fault"))
+        if while_rendering:
+            cause += " It was rendering for a viewer, which will be shown observations instead."
+        self.events.append(Event(cause, "fault", is_excused=while_rendering))
         if actor.is_guest:
             self._remove(actor)
         else:

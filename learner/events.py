@@ -18,6 +18,8 @@ class Event(NamedTuple):
     """The env server, if the fault is its death or a lost connection to it."""
     symptom: str = ""
     """How the server's fault was noticed, and by which group, such as `lost 3`."""
+    is_excused: bool = False
+    """Whether a viewer caused the fault, so that it does not count against the restart budget."""
 
 
 @dataclass

@@ -22,6 +22,9 @@ class Supervisor(Protocol):
     def exited_actors(self) -> dict[int, str]:
         """Return the cause for each actor that has ended, by actor number."""
 
+    def is_rendering(self, actor: int) -> bool:
+        """Return whether an actor is, or was when it ended, rendering a picture for a viewer."""
+
     def replace(self, actor: int) -> None:
         """Stop an actor if it is still running, and start another with the same number."""
 
@@ -75,7 +78,9 @@ class Feed:
             self._listener.socket.linger = _GOODBYE_LINGER_MS
 
     def _check_processes(self, now: float) -> None:
-        result = self.dispatcher.check_actors(self._supervisor.exited_actors(), now)
+        exited = self._supervisor.exited_actors()
+        rendering = list(filter(self._supervisor.is_rendering, exited))
+        result = self.dispatcher.check_actors(exited, now, rendering)
         for number in result.to_replace:
             self._supervisor.replace(number)
             self.dispatcher.actor_started(number, self._supervisor.tokens[number], time.monotonic())

@@ -227,7 +227,8 @@ class Loop:
                 else:
                     self.reporter.log_message(event.text, aloud=False)
                 continue
-            self._faults.append(event.text)
+            if not event.is_excused:
+                self._faults.append(event.text)
             self._failed_at = self._failed_at or time.monotonic()
             self.reporter.record_event("fault", event.text)
             if len(self._faults) > self.max_restarts:

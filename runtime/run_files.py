@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import psutil
 
@@ -43,6 +43,8 @@ class Location(TypedDict):
 
     host: str
     addresses: list[str]
+    inline: NotRequired[bool]
+    """Among the servers, true for an actor that gives pictures of its inline environments."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class _Server(NamedTuple):
     host: str
     address: Address | None
     """None if the server cannot be reached from this machine."""
+    inline: bool = False
+    """Whether it is an actor, which answers for its inline environments as a server would."""
 
 
 class _Group(NamedTuple):
@@ -110,7 +112,7 @@ class Dashboard:
         servers = self._find_servers()
         self._server_pollers = {
             address: self._server_pollers.get(address) or ServerPoller(address)
-            for _, address in servers
+            for _, address, _ in servers
             if address
         }
         if isinstance(self._target, Address):
@@ -131,7 +133,10 @@ class Dashboard:
         late = {group.server_index for group in unanswered}
         self.state = {
             "run": self._run,
-            "servers": [self._describe(x, index in late) for index, x in enumerate(servers)],
+            "servers": [
+                self._describe(x, index in late) | {"inline": x.inline}
+                for index, x in enumerate(servers)
+            ],
             "tiles": tiles,
             "fps": self.fps,
         }
@@ -140,13 +145,16 @@ class Dashboard:
         if isinstance(self._target, Address):
             return [_Server(self._target.host, self._target)]
         self._run = self._target.read()
-        return [_Server(found["host"], reachable_address(found)) for found in self._run["servers"]]
+        return [
+            _Server(found["host"], reachable_address(found), found.get("inline", False))
+            for found in self._run["servers"]
+        ]
 
     def _find_groups(self, servers: list[_Server]) -> list[_Group]:
         """Return the open groups. A run's are kept while a fault has closed them for a moment."""
         earlier = self._groups if self._run else {}
         self._groups = {key: x for key, x in earlier.items() if key[0] in self._server_pollers}
-        for index, (_, address) in enumerate(servers):
+        for index, (_, address, _) in enumerate(servers):
             if address:
                 for served in self._server_pollers[address].groups:
                     self._groups[address, served.group] = _Group(index, served)
@@ -197,7 +205,7 @@ class Dashboard:
         self.tiles[group.tile_id(env)] = Tile(next(self._serials), preview)
 
     def _describe(self, server: _Server, is_late: bool) -> dict[str, Any]:
-        host, address = server
+        host, address, _ = server
         if address is None:
             problem = "It listens only on its own machine. Start the run with 'layout.bind=*:*'."
             if host == socket.gethostname():

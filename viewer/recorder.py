@@ -120,7 +120,7 @@ def _why_no_pictures(dashboard: Dashboard, overdue: bool) -> str | None:
     if run and run["state"] not in ("queued", "running"):
         return "The run has ended. `rollcast test RUN --video FILE.mp4` films its policy."
     if run and run["health"]["status"] == "running" and not servers:
-        return "The run has no server that gives pictures, as with layout.envs=inline."
+        return "Its env servers give no pictures."
     if overdue and servers and all(server["problem"] for server in servers):
         return f"{servers[0]['problem']} Check that the server is up, and its address."
     return None

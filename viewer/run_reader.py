@@ -124,7 +124,6 @@ def _read_config(path: Path) -> dict[str, Any] | None:
             "agent": config["agent"]["name"],
             "environment": config["environment"]["id"],
             "seed": config["seed"],
-            "inline": config["layout"]["envs"] == "inline",
             "target_return": config["training"]["target_return"],
         }
     return None

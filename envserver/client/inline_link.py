@@ -1,5 +1,6 @@
 """A link to a group of environments in this process."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.connection import Waiting
+from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step
@@ -16,6 +18,8 @@ from rollcast.runtime.lifeline import set_watchdog
 from rollcast.runtime.stopwatch import Stopwatch
 
 T = TypeVar("T")
+_TURN_S = 0.005
+"""How long steps go on without yielding. An actor reads its sockets when they do."""
 
 
 class InlineLink:
@@ -35,38 +39,51 @@ class InlineLink:
         stopwatch: Stopwatch | None = None,
         seeded: bool = False,
     ) -> None:
+        self.size = size
+        self.group: Any = None
+        self.seq = -1
+        """The number of the latest step. The reset is 0."""
         self._make_group = partial(make_group, recipe, size, step_options)
         self._seeded = seeded
-        self._group: Any = None
         self._timeout_s = step_timeout_s
         self._stopwatch = stopwatch or Stopwatch()
         self._reset_options: dict | None = None
+        self._turn_ends = 0.0
 
     def set_reset_options(self, options: dict | None) -> None:
-        if self._group and (options or self._reset_options):
-            self._call_with_watchdog(self._group.set_reset_options, options)
+        if self.group and (options or self._reset_options):
+            self.call_with_watchdog(self.group.set_reset_options, options)
         self._reset_options = options
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
-        if not self._group:
-            self._group = self._make_group(seeds if self._seeded else None)
+        if not self.group:
+            self.group = self._make_group(seeds if self._seeded else None)
             self.set_reset_options(self._reset_options)
-        return self._call_with_watchdog(self._group.reset, seeds)
+        observation = self.call_with_watchdog(self.group.reset, seeds)
+        self.seq = 0
+        return observation
 
     def step(self, action: Leaves, seq: int) -> Waiting[Step]:
-        yield None
-        return self._call_with_watchdog(self._group.step, action)
+        if time.perf_counter() > self._turn_ends:
+            yield None
+            self._turn_ends = time.perf_counter() + _TURN_S
+        self.seq = seq
+        return self.call_with_watchdog(self.group.step, action)
 
     def render_frames(self) -> Waiting[list[np.ndarray]]:
         yield None
-        return self._group.look([0], every_frame=True)[0].frames
+        return self.group.look([0], every_frame=True)[0].frames
+
+    def look(self, envs: Sequence[int]) -> list[Preview]:
+        return self.group.look(envs)
 
     def close(self) -> None:
-        if self._group:
-            self._group.close()
+        if self.group:
+            self.group.close()
 
-    def _call_with_watchdog(self, call: Callable[[Any], T], argument: Any) -> T:
+    def call_with_watchdog(self, call: Callable[[Any], T], argument: Any) -> T:
+        """Make a call that runs the environments' code, under the time-out and the stopwatch."""
         if self._timeout_s:
             set_watchdog(self._timeout_s)
         try:

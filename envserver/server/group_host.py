@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rollcast.envserver.local.factory import AnyGroup, make_group
+from rollcast.envserver.local.looking import answer_look
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
-from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_to_message
 from rollcast.proto.shared.channel import GroupShape
 from rollcast.proto.sockets import RefusalError
 from rollcast.proto.spaces import Leaves
@@ -156,34 +156,17 @@ class GroupHost:
 
     def _look(self, request: Message) -> Message:
         """Reply with pictures of some environments, unless the viewer has seen this step."""
-        from rollcast.envserver.local.pictures import to_jpeg  # it loads OpenCV
-
         number = request.field("group", int)
-        envs = request.field("envs", list)
-        side = request.field("side", int)
         hosted = next((hosted for key, hosted in self._hosted.items() if key[1] == number), None)
         if hosted is None or hosted.group is None or hosted.seq < 0:
             raise RefusalError("not_open", f"Group {number} has not been reset yet.")
-        if not all(type(env) is int and 0 <= env < hosted.size for env in envs):
-            raise ProtocolError(f"`envs` must be numbers from 0 to {hosted.size - 1}.")
-        if len(envs) > MAX_PREVIEWS or len(set(envs)) < len(envs) or not 0 < side <= MAX_SIDE:
-            raise ProtocolError(
-                f"A look takes up to {MAX_PREVIEWS} different `envs`, and a `side` up to "
-                f"{MAX_SIDE}."
-            )
-        at = [hosted.epoch, hosted.seq]
         try:
-            previews = [] if request.fields.get("seen") == at else hosted.group.look(envs)
+            return answer_look(request, hosted.group.look, hosted.size, [hosted.epoch, hosted.seq])
+        except ProtocolError:
+            raise
         except RollcastError:  # an isolated environment's process has died
             self._recipe = replace(self._recipe, renders=False)
             raise
-        if request.fields.get("exact"):
-            pictures = numbered("picture", [preview.frames[-1] for preview in previews])
-            return Message("looked", {"at": at}, pictures)
-        jpegs = [
-            preview._replace(frames=[to_jpeg(preview.frames[-1], side)]) for preview in previews
-        ]
-        return previews_to_message(jpegs, at=at)
 
     def _drop(self, key: tuple[str, int]) -> None:
         hosted = self._hosted.pop(key, None)

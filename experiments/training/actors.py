@@ -33,6 +33,7 @@ def start_actors(
     envs: EnvServers,
     placement: Placement,
     processes: ProcessSupervisor,
+    viewer_binds: dict[int, list[Address]],
     stack: ExitStack,
 ) -> Supervisor:
     """Start actors that join the rank at `address`, and that live until `stack` closes."""
@@ -42,6 +43,7 @@ def start_actors(
         "trusted": list(user_modules(config.agent.model_dump()).values()),
         "device": placement.inference,
         "bitstream": placement.bitstream,
+        "viewer_binds": {actor: list(map(str, binds)) for actor, binds in viewer_binds.items()},
     }
     if config.executor.type == "debug":
         return stack.enter_context(closing(ThreadSupervisor(spec)))

@@ -25,7 +25,12 @@ from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.actors import make_feed, start_actors
-from rollcast.experiments.training.addresses import choose_bind_address, listen, published_addresses
+from rollcast.experiments.training.addresses import (
+    choose_bind_address,
+    choose_viewer_binds,
+    listen,
+    published_addresses,
+)
 from rollcast.experiments.training.env_servers import (
     EnvServers,
     hold_servers,
@@ -112,8 +117,10 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
             on_rank_zero(world, lambda: load_backend() and None)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
+        viewer_binds = choose_viewer_binds(config, envs, bind, world.rank, scratch)
+        address = endpoint.listener.address
         supervisor = start_actors(
-            config, world.rank, endpoint.listener.address, envs, placement, processes, stack
+            config, world.rank, address, envs, placement, processes, viewer_binds, stack
         )
         feed = make_feed(config, world.rank, endpoint, envs, hold, supervisor, steps, stopwatch)
         stack.callback(feed.close)
@@ -121,7 +128,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         stop.at_once = False  # from here on there is something to save
 
         # Rank 0's logs and validation.
-        addresses = published_addresses(config, endpoint.listener, envs, world)
+        addresses = published_addresses(config, endpoint.listener, envs, viewer_binds, world)
         profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
         name = envs.description.name
         saved = as_saved(config, asked)

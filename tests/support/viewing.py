@@ -5,8 +5,10 @@ import urllib.request
 from contextlib import closing, contextmanager
 
 import av
+from processes import until
 
 from rollcast.envserver import RemoteVectorEnv
+from rollcast.viewer.dashboard import Dashboard
 
 _WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -24,6 +26,19 @@ def client_of(server):
         envs.reset(seed=0)
         envs.step(envs.action_space.sample())
         yield envs
+
+
+def first_previews(target, count):
+    """Watch from this process until `count` environments have a picture."""
+    with closing(Dashboard(target, max_envs=count, fps=30)) as dashboard:
+
+        def has_all():
+            dashboard.request_pictures()
+            dashboard.update()
+            return len(dashboard.tiles) == count
+
+        until(has_all)
+        return [tile.preview for tile in dashboard.tiles.values()]
 
 
 def get_json(url, **headers):

@@ -3,14 +3,12 @@
 import signal
 import time
 import urllib.error
-from contextlib import closing
 
 import pytest
 from processes import ALONE, ENVS, until
-from viewing import client_of, get_json, start_viewer
+from viewing import client_of, first_previews, get_json, start_viewer
 
 from rollcast.proto.addresses import Address
-from rollcast.viewer.dashboard import Dashboard
 from rollcast.viewer.run_reader import RunReader
 
 PAINTERS = f"{ENVS}:Painter", "--envs=8", "--workers=1"
@@ -26,19 +24,6 @@ def count_renders(envs):
 
 def wait_until_rendering_stops(envs):
     until(lambda: count_renders(envs) == count_renders(envs), timeout_s=8)
-
-
-def first_previews(target, count):
-    """Watch from this process until `count` environments have a picture."""
-    with closing(Dashboard(target, max_envs=count, fps=30)) as dashboard:
-
-        def has_all():
-            dashboard.request_pictures()
-            dashboard.update()
-            return len(dashboard.tiles) == count
-
-        until(has_all)
-        return [tile.preview for tile in dashboard.tiles.values()]
 
 
 def test_a_server_renders_only_while_frames_are_being_read(shell):

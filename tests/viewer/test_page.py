@@ -122,7 +122,7 @@ def test_a_run_is_shown_and_recorded_while_it_lasts_and_its_curves_stay(shell, p
     page.evaluate(KEEP_NOTICES)
     expect(page.locator("#state")).to_have_text("running")
     expect(page.locator("#grid .tile")).to_have_count(8)
-    expect(page.locator("#processes .row")).to_have_count(6)  # servers, actors and ranks
+    expect(page.locator("#processes .row")).to_have_count(4)  # actors and ranks
     expect(page.locator("#speed-chart polyline")).to_be_attached()
     recorder.wait_for("Recording 8")
 

@@ -19,7 +19,7 @@ function shownState(processState, status) {
 function showProcesses({ run, servers }, status) {
   const ranks = run?.ranks ?? [];
   const lists = {
-    "Env servers": servers.map((server) => [server.address, counted(server.envs, "env"), server.state]),
+    "Env servers": servers.filter((server) => !server.inline).map((server) => [server.address, counted(server.envs, "env"), server.state]),
     Actors: ranks.flatMap((rank) => rank.actors).map((actor) => [actor.name, counted(actor.groups, "group"), actor.state]),
     Ranks: ranks.map(({ host, learning }, number) => [
       `Rank ${number} on ${host}`, `${Math.round(100 * learning)}% busy`, learning >= 0.5 ? "learning" : "waiting",
@@ -39,14 +39,16 @@ function serverNotice({ address, state, problem }) {
 }
 
 function currentHealth({ run, servers }) {
-  const lines = servers.map(serverNotice);
+  // An actor that is starting or being replaced already shows in the run's own state.
+  const isNews = ({ inline, state }) => !inline || (state !== "gone" && run.health.status === "running");
+  const lines = servers.filter(isNews).map(serverNotice);
   if (!run) {
     if (servers[0].state === "idle") lines.push("No run is using this server. Pictures will appear when one does.");
     if (servers[0].state === "not answering") lines.push("A worker does not answer. It is in a long step, or stopped.");
     return { status: servers[0].state, headline: lines.filter(Boolean).join("\n") };
   }
   if (run.health.status === "running" && !servers.length) {
-    lines.push(run.config?.inline ? "Its environments are inline, so there are no pictures." : "Its env servers give no pictures.");
+    lines.push("Its env servers give no pictures.");
   }
   return { ...run.health, headline: [run.health.headline, ...lines].filter(Boolean).join("\n") };
 }
