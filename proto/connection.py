@@ -8,7 +8,7 @@ on, or None to give others a turn. Its driver resumes it when that is readable, 
 import struct
 import time
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from socket import create_connection
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -179,6 +179,11 @@ class Concurrent(Generic[T]):
         for number in range(len(coroutines)):
             self._resume(number)
 
+    def close(self) -> None:
+        """Abandon those that have not ended."""
+        for number in self._awaited:
+            self._coroutines[number].close()
+
     def finish(self, poller: Poller) -> list[T]:
         """Run them to their ends, and return their results in order."""
         while self._awaited:
@@ -201,7 +206,8 @@ class Concurrent(Generic[T]):
 
 def wait_for_all(coroutines: Sequence[Waiting[T]]) -> list[T]:
     """Run the coroutines concurrently on this thread, and return their results in order."""
-    return Concurrent(coroutines).finish(Poller())
+    with closing(Concurrent(coroutines)) as running:
+        return running.finish(Poller())
 
 
 def wait_for(coroutine: Waiting[T]) -> T:

@@ -1,5 +1,7 @@
 """Frame stacks. Frames travel and are stored once; this is the one place that stacks them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
@@ -18,3 +20,31 @@ def stack_frames(
 def push_frame(stacks: np.ndarray, frame: np.ndarray) -> np.ndarray:
     """Return the [N, depth, ...] stacks with their oldest frame dropped and `frame` appended."""
     return np.concatenate([stacks[:, 1:], frame[:, None]], axis=1)
+
+
+class FrameRing:
+    """The latest `depth` frames of B environments. A stack of depth 1 has no axis for it."""
+
+    def __init__(self, first: np.ndarray, depth: int) -> None:
+        self._frames = np.repeat(first[:, None], depth, axis=1)
+        self._newest = 0
+        self._orders = [np.roll(np.arange(depth), -1 - n).squeeze() for n in range(depth)]
+        """For each place of the newest frame, the places from the oldest to it."""
+
+    def push(self, frame: np.ndarray, was_reset: Sequence[int]) -> None:
+        """Add a [B, ...] frame. It fills the stack of each environment in `was_reset`."""
+        self._newest = (self._newest + 1) % len(self._orders)
+        self._frames[:, self._newest] = frame
+        for env in was_reset:
+            self._frames[env] = frame[env]
+
+    def stacks(self) -> np.ndarray:
+        """Return a new [B, depth, ...] array, oldest first."""
+        return self._frames.take(self._orders[self._newest], axis=1)
+
+    def stacks_after(self, frame: np.ndarray, envs: Sequence[int]) -> np.ndarray:
+        """Return the stacks that `envs` would have after a frame for each of them."""
+        place = (self._newest + 1) % len(self._orders)
+        frames = self._frames.take(envs, axis=0)
+        frames[:, place] = frame
+        return frames.take(self._orders[place], axis=1)

@@ -19,6 +19,8 @@ class StepOptions(NamedTuple):
     """Names of task sets, or the tasks themselves if there are no sets. An episode plays one."""
     turns: Sequence[Sequence[int]] = ()
     """For each environment, the indices of the tasks to play in order. If empty, they are drawn."""
+    info_columns: bool = False
+    """With `raw` and `infos`, a step may have `info_columns` in place of `infos` and `info`."""
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -41,6 +43,7 @@ class StepOptions(NamedTuple):
             infos=given.field("infos", bool),
             tasks=tasks,
             turns=turns,
+            info_columns=given.field("info_columns", bool),
         )
 
 

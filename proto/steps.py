@@ -1,6 +1,6 @@
 """The result of one step of a group of environments, and its `stepped` message."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from rollcast.proto.spaces import Leaves
 
 _BOOL = DTYPES["|b1"]
 _FLOAT = DTYPES["<f8"]
+_NUMBER_TYPES = {int, float, bool}
 
 
 class Step(NamedTuple):
@@ -31,25 +32,26 @@ class Step(NamedTuple):
     """If asked for, each environment's whole `info`, from before any reset."""
     reset_infos: Sequence[dict[str, Any]] = ()
     """If `infos` were asked for, the `info` of each reset within the step."""
+    info_columns: Mapping[str, list] = {}
+    """If asked for, infos that hold only numbers under the same keys, as B numbers for each key."""
+
+
+def join_leaves(parts: Sequence[Leaves]) -> Leaves:
+    """Concatenate several groups' arrays, leaf by leaf. Empty parts are skipped."""
+    return tuple(map(np.concatenate, zip(*filter(None, parts), strict=True)))
 
 
 def join_steps(steps: Sequence[Step]) -> Step:
-    """Concatenate the steps of several groups. `episodes` is right only for groups of one."""
-
-    def joined(parts: Sequence[Leaves]) -> Leaves:
-        return tuple(map(np.concatenate, zip(*filter(None, parts), strict=True)))
-
-    reward, terminated, truncated = joined(
-        [(step.reward, step.terminated, step.truncated) for step in steps]
-    )
+    """Concatenate the steps of groups of one."""
+    reward, terminated, truncated = join_leaves([step[1:4] for step in steps])
     keys = {key: None for step in steps for key in step.info}
     absent = np.full(1, np.nan)
     return Step(
-        joined([step.observation for step in steps]),
+        join_leaves([step.observation for step in steps]),
         reward,
         terminated,
         truncated,
-        joined([step.final_observation for step in steps]),
+        join_leaves([step.final_observation for step in steps]),
         {key: np.concatenate([step.info.get(key, absent) for step in steps]) for key in keys},
         [(env, *episode[1:]) for env, step in enumerate(steps) for episode in step.episodes],
         [info for step in steps for info in step.infos],
@@ -74,6 +76,21 @@ def read_infos(message: Message, name: str, rows: int) -> list[dict[str, Any]]:
     return from_plain(infos) if any(infos) else infos
 
 
+def read_info_columns(fields: Mapping[str, Any], rows: int) -> Mapping[str, list]:
+    """Return the field `info_columns`, or {} if there is none."""
+    if "info_columns" not in fields:
+        return {}
+    columns = fields["info_columns"]
+    if type(columns) is dict:
+        for column in columns.values():
+            is_column = type(column) is list and len(column) == rows
+            if not (is_column and _NUMBER_TYPES.issuperset(map(type, column))):
+                break
+        else:
+            return columns
+    raise ProtocolError(f"`info_columns` must map each name to {rows} numbers.")
+
+
 def step_to_message(step: Step) -> Message:
     arrays = numbered("observation", step.observation)
     arrays["reward"] = step.reward
@@ -87,6 +104,8 @@ def step_to_message(step: Step) -> Message:
     if step.infos:
         infos = to_plain(step.infos) if any(step.infos) else step.infos
         fields |= {"infos": infos, "reset_infos": to_plain(step.reset_infos)}
+    if step.info_columns:
+        fields["info_columns"] = step.info_columns
     return Message("stepped", fields, arrays)
 
 
@@ -119,4 +138,5 @@ def step_from_message(
         episodes,
         read_infos(message, "infos", size) if has_infos else (),
         read_infos(message, "reset_infos", ended) if has_infos else (),
+        read_info_columns(message.fields, size),
     )

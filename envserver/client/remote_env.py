@@ -1,10 +1,10 @@
-"""Gymnasium's `VectorEnv` and `Env` interfaces to environments that run on env servers."""
+"""Gymnasium's `VectorEnv` interface to environments that run on env servers."""
 
 import secrets
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from itertools import accumulate, compress
+from itertools import accumulate
 from typing import Any
 
 import gymnasium as gym
@@ -14,18 +14,24 @@ from gymnasium.vector.utils import batch_space
 
 from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
+from rollcast.envserver.client.vector_infos import (
+    batch_columns,
+    batch_infos,
+    infos_of,
+    joined_columns,
+)
 from rollcast.proto.addresses import Address
-from rollcast.proto.connection import wait_for_all
-from rollcast.proto.frame_stack import push_frame, stack_frames
-from rollcast.proto.spaces import Leaves, batch_of_one, first_of, flatten, unflatten
+from rollcast.proto.connection import Concurrent, wait_for_all
+from rollcast.proto.frame_stack import FrameRing
+from rollcast.proto.polling import Poller
+from rollcast.proto.spaces import Leaves, flatten, unflatten
 from rollcast.proto.step_options import StepOptions
-from rollcast.proto.steps import Step, join_steps
+from rollcast.proto.steps import Step, join_leaves
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import room_for_files
 
 _FILES_PER_GROUP = 16
 """Open files for a worker's sockets and channel, and for the server's while the group opens."""
-_NUMERIC_TYPES = {int}, {float}, {bool}
 _MODES = {
     name: mode
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
@@ -93,7 +99,7 @@ class RemoteVectorEnv(VectorEnv):
         groups = _plan_groups(servers, self.num_envs)
         run = secrets.token_hex(8)
         self._step_options = StepOptions(
-            next_step=mode is AutoresetMode.NEXT_STEP, raw=True, infos=True
+            next_step=mode is AutoresetMode.NEXT_STEP, raw=True, infos=True, info_columns=True
         )
         self._links = [
             ServedLink(
@@ -119,7 +125,14 @@ class RemoteVectorEnv(VectorEnv):
             stack.callback(link.close)
         self._release = weakref.finalize(self, stack.close)
         self._seq = -1
-        self._envs = np.arange(self.num_envs)
+        self._everyone = np.ones(self.num_envs, bool)
+        self._nobody = bytes(self.num_envs)
+        self._action_types = [
+            ((self.num_envs, *leaf.shape), leaf.dtype) for leaf in description.action_leaves
+        ]
+        self._poller = Poller()
+        self._sent: Concurrent[Step] | None = None
+        """The step that `send` began and `recv` has not yet returned."""
         self._in_sync = True
         """False after a failed request, which some groups may have carried out and others not."""
 
@@ -130,6 +143,7 @@ class RemoteVectorEnv(VectorEnv):
 
         Given a single seed, environment i is seeded with `seed + i`.
         """
+        self._require_idle("reset")
         if np.ndim(seed):
             seeds = list(seed)
         else:
@@ -144,55 +158,77 @@ class RemoteVectorEnv(VectorEnv):
             for link in self._links:
                 link.start_new_epoch()
         seeds = [None if n is None else int(n) for n in seeds]
-        parts = self._ask(
+        self._in_sync = False
+        parts = wait_for_all(
             [link.reset(seeds[rows], options, self._seq + 1) for link, rows in self._groups]
         )
-        frames = [np.concatenate(leaves) for leaves in zip(*parts, strict=True)]
-        self._frame_rings = [
-            np.repeat(leaf[None], self._description.stack, axis=0) for leaf in frames
-        ]
-        self._age = np.zeros(self.num_envs, int)
-        self._ended = np.zeros(self.num_envs, bool)
+        self._seq += 1
+        self._in_sync = True
+        self._rings = [FrameRing(leaf, self._description.stack) for leaf in join_leaves(parts)]
+        self._ended: list[int] = []
         infos = [info for link in self._links for info in link.infos or [{}] * link.size]
-        return self._to_observation(self._stacks()), self._batch_infos(infos)
+        return self._observation(), self._batch_infos(infos)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.send(actions)
+        return self.recv()
+
+    def send(self, actions: Any) -> None:
+        """Start a step and return at once, so that this process can work while it is taken."""
+        self._require_idle("step")
         if self._seq < 0 or not self._in_sync:
             raise gym.error.ResetNeeded("Call reset() first, and again after an error.")
         action = self._action_leaves(actions)
-        requests = [
-            link.step(tuple(x[rows] for x in action), self._seq + 1) for link, rows in self._groups
-        ]
-        steps = self._ask(requests)
-        step = steps[0] if len(steps) == 1 else join_steps(steps)
-        ended = step.terminated | step.truncated
-        infos = list(step.infos) or [{}] * self.num_envs
-        if step.final_observation:
-            infos = self._add_final_observations(step, ended, infos)
-        was_reset = self._ended if self._step_options.next_step else ended
-        self._age = np.where(was_reset, 0, self._age + 1)
+        seq = self._seq + 1
+        self._in_sync = False
+        if len(self._links) == 1:
+            self._sent = Concurrent([self._links[0].step(action, seq)])
+        else:
+            self._sent = Concurrent(
+                [link.step(tuple([x[rows] for x in action]), seq) for link, rows in self._groups]
+            )
+
+    def recv(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Wait for the step that `send` started, and return what `step` does."""
+        self._require_open()
+        if (sent := self._sent) is None:
+            raise gym.error.NoAsyncCallError("No step is under way. Call send() first.", "step")
+        self._sent = None
+        try:
+            steps = sent.finish(self._poller)
+        finally:
+            sent.close()
+        self._seq += 1
+        self._in_sync = True
+        if len(steps) == 1:
+            frames = steps[0].observation
+            reward, terminated, truncated = map(np.ndarray.copy, steps[0][1:4])
+        else:
+            frames = join_leaves([step.observation for step in steps])
+            reward, terminated, truncated = join_leaves([step[1:4] for step in steps])
+        ended = []
+        if not terminated.tobytes() == truncated.tobytes() == self._nobody:
+            ended = (terminated | truncated).nonzero()[0].tolist()
+        next_step = self._step_options.next_step
+        info = self._step_info(steps, [] if next_step else ended)
+        for ring, frame in zip(self._rings, frames, strict=True):
+            ring.push(frame, self._ended if next_step else ended)
         self._ended = ended
-        for ring, frame in zip(self._frame_rings, step.observation, strict=True):
-            ring[self._seq % len(ring)] = frame
-        return (
-            self._to_observation(self._stacks()),
-            step.reward.copy(),
-            step.terminated.copy(),
-            step.truncated.copy(),
-            self._batch_infos(infos),
-        )
+        return self._observation(), reward, terminated, truncated, info
 
     def render(self) -> tuple[Any, ...] | None:
         """Return a picture of each environment. One that cannot render shows its observation."""
         if self.render_mode is None:
             return None
-        self._require_open()
+        self._require_idle("render")
         if self._seq < 0:
             raise gym.error.ResetNeeded("Call reset() first.")
         parts = wait_for_all([link.pictures() for link in self._links])
         return tuple(picture for part in parts for picture in part)
 
     def close_extras(self, **kwargs: Any) -> None:
+        if self._sent:
+            self._sent.close()
         self._release()
 
     @property
@@ -203,120 +239,52 @@ class RemoteVectorEnv(VectorEnv):
         if self.closed:
             raise gym.error.ClosedEnvironmentError("This environment has been closed.")
 
-    def _ask(self, requests: list[Any]) -> list[Any]:
+    def _require_idle(self, call: str) -> None:
         self._require_open()
-        self._in_sync = False
-        replies = wait_for_all(requests)
-        self._seq += 1
-        self._in_sync = True
-        return replies
+        if self._sent:
+            raise gym.error.AlreadyPendingCallError(
+                f"Cannot {call} while a step is under way. Call recv() first.", "step"
+            )
 
     def _action_leaves(self, actions: Any) -> Leaves:
-        """Return a batch of actions as leaves, checked against the action space."""
+        """Return a copy of a batch of actions as leaves, checked against the action space."""
+        is_leaf = type(actions) is np.ndarray and self.single_action_space.shape is not None
+        if is_leaf and (actions.shape, actions.dtype) == self._action_types[0]:
+            return (actions.copy(),)
         spaces = self._description.action_leaves
         given = list(zip(flatten(self.single_action_space, actions), spaces, strict=True))
-        leaves = tuple(np.asarray(leaf, space.dtype) for leaf, space in given)
+        leaves = tuple(np.array(leaf, space.dtype) for leaf, space in given)
         for leaf, (typed, _) in zip(leaves, given, strict=True):
-            if leaf is not typed and leaf.dtype.kind != "f" and not np.array_equal(leaf, typed):
+            if leaf.dtype.kind != "f" and not np.array_equal(leaf, typed):
                 raise RollcastError(
                     f"{typed!r:.80} are not whole numbers of {self.action_space}. Round them."
                 )
-        if [leaf.shape for leaf in leaves] != [(self.num_envs, *space.shape) for space in spaces]:
+        if [leaf.shape for leaf in leaves] != [shape for shape, _ in self._action_types]:
             raise RollcastError(
                 f"The actions have the shapes {[leaf.shape for leaf in leaves]}. "
                 f"Give a value of {self.action_space}."
             )
         return leaves
 
-    def _stacks(self, seq: int | None = None) -> list[np.ndarray]:
-        """Return each leaf's [B, depth, ...] frame stacks at step `seq`, by default the latest."""
-        depth = self._description.stack
-        row = self._seq if seq is None else seq
-        return [stack_frames(ring, row, self._envs, self._age, depth) for ring in self._frame_rings]
+    def _observation(self) -> Any:
+        space = self._description.observation_space
+        return unflatten(space, map(FrameRing.stacks, self._rings))
 
-    def _to_observation(self, stacks: Sequence[np.ndarray], row: Any = slice(None)) -> Any:
-        """Return the stacks, or one row of them, as a value of the observation space."""
-        leaves = (leaf[row] if self._description.stack > 1 else leaf[row, 0] for leaf in stacks)
-        return unflatten(self._description.observation_space, leaves)
+    def _step_info(self, steps: Sequence[Step], were_reset: Sequence[int]) -> dict[str, Any]:
+        """Return a step's `info`, with `final_obs` and `final_info` as in same-step mode."""
+        if columns := joined_columns(steps):
+            return batch_columns(columns, self._everyone)
+        infos = [info for step in steps for info in infos_of(step)]
+        if were_reset:
+            frames = join_leaves([step.final_observation for step in steps])
+            pairs = zip(self._rings, frames, strict=True)
+            finals = [ring.stacks_after(frame, were_reset) for ring, frame in pairs]
+            firsts = [info for step in steps for info in step.reset_infos]
+            for n, env in enumerate(were_reset):
+                final = unflatten(self._description.observation_space, (x[n] for x in finals))
+                first = firsts[n] if firsts else {}
+                infos[env] = {"final_obs": final, "final_info": infos[env], **first}
+        return self._batch_infos(infos)
 
-    def _add_final_observations(
-        self, step: Step, ended: np.ndarray, infos: list[dict]
-    ) -> list[dict]:
-        """Add `final_obs` and `final_info` to the infos, as Gymnasium's same-step mode does."""
-        pairs = zip(self._stacks(self._seq - 1), step.final_observation, strict=True)
-        finals = [push_frame(stacks[ended], frame) for stacks, frame in pairs]
-        for n, env in enumerate(compress(self._envs, ended)):
-            first = step.reset_infos[n] if step.reset_infos else {}
-            infos[env] = {
-                "final_obs": self._to_observation(finals, n),
-                "final_info": infos[env],
-                **first,
-            }
-        return infos
-
-    def _batch_infos(self, infos: list[dict]) -> dict[str, Any]:
-        """Merge the environments' infos into Gymnasium's dict of arrays and `_key` masks."""
-        batch: dict[str, Any] = {}
-        if not any(infos):
-            return batch
-        if all(info.keys() == infos[0].keys() for info in infos):  # the usual case: a fast path
-            columns = {key: [info[key] for info in infos] for key in infos[0]}
-            if all({*map(type, values)} in _NUMERIC_TYPES for values in columns.values()):
-                for key, values in columns.items():
-                    batch[key] = np.array(values)
-                    batch[f"_{key}"] = np.ones(len(infos), bool)
-                return batch
-        for env, info in enumerate(infos):
-            if info:
-                self._add_info(batch, info, env)
-        return batch
-
-
-class RemoteEnv(gym.Env):
-    """One environment on an env server, which it holds until it is closed.
-
-    The options are `RemoteVectorEnv`'s `render_mode`, `connect_timeout_s` and `step_timeout_s`.
-    """
-
-    def __init__(self, address: str, **options: Any) -> None:
-        vector = _SingleInfoVectorEnv(address, 1, autoreset_mode=AutoresetMode.NEXT_STEP, **options)
-        self._vector = vector
-        self.observation_space = vector.single_observation_space
-        self.action_space = vector.single_action_space
-        self.metadata = {key: vector.metadata[key] for key in ("render_modes", "render_fps")}
-        self.render_mode = vector.render_mode
-        self._needs_reset = True
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        super().reset(seed=seed)
-        observation, info = self._vector.reset(seed=seed, options=options)
-        self._needs_reset = False
-        return first_of(observation), info
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        if self._needs_reset:
-            raise gym.error.ResetNeeded("Call reset() first, and again after each episode.")
-        observation, reward, terminated, truncated, info = self._vector.step(
-            batch_of_one(self.action_space, action)
-        )
-        self._needs_reset = terminated[0] or truncated[0]
-        return (
-            first_of(observation),
-            float(reward[0]),
-            bool(terminated[0]),
-            bool(truncated[0]),
-            info,
-        )
-
-    def render(self) -> Any:
-        return (self._vector.render() or [None])[0]
-
-    def close(self) -> None:
-        self._vector.close()
-
-
-class _SingleInfoVectorEnv(RemoteVectorEnv):
-    """A vector of one environment, which returns that environment's `info` unbatched."""
-
-    def _batch_infos(self, infos: list[dict]) -> dict[str, Any]:
-        return infos[0]
+    def _batch_infos(self, infos: Sequence[dict]) -> dict[str, Any]:
+        return batch_infos(infos, self._add_info)

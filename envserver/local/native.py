@@ -72,6 +72,7 @@ class NativeBatch:
         self._env = env
         self._reset_ended = reset_ended
         self._step_options = step_options
+        self._sends_columns = step_options.info_columns and step_options.raw and step_options.infos
         self.reset_options: dict | None = None
         self.task_sets: dict[str, int] = {}
         self.metadata = env.metadata
@@ -99,10 +100,13 @@ class NativeBatch:
         env_action = unflatten(self.reader.action_space, map(np.array, action))
         raw_observation, reward, terminated, truncated, info = self._env.step(env_action)
         observation = self._read_observation(raw_observation, info)
-        numbers = self._numeric_info(info)
         reward = np.array(reward, np.float64)
         terminated = np.array(terminated, bool)
         truncated = np.array(truncated, bool)
+        columns = self._columns(info) if self._sends_columns else {}
+        if columns and (self._step_options.next_step or not (terminated | truncated).any()):
+            return Step(observation, reward, terminated, truncated, (), {}, info_columns=columns)
+        numbers = self._numeric_info(info)
         ended = terminated | truncated
         (rows,) = ended.nonzero()  # quicker to index by than the mask
         final: Leaves = ()
@@ -145,10 +149,19 @@ class NativeBatch:
         if not self._step_options.infos:
             return []
         own = {key: x for key, x in info.items() if key not in ("final_obs", "final_info")}
-        if own and all(self._is_column(key, value) for key, value in own.items()):
-            rows = zip(*(column.tolist() for column in own.values()), strict=True)
-            return [dict(zip(own, row, strict=True)) for row in rows]
+        if columns := self._columns(own):
+            rows = zip(*columns.values(), strict=True)
+            return [dict(zip(columns, row, strict=True)) for row in rows]
         return [_info_of(env, own) for env in range(self._env.num_envs)]
+
+    def _columns(self, info: dict[str, Any]) -> dict[str, list]:
+        """Return a vector's `info` as lists of Python numbers, or {} if it holds anything else."""
+        columns = {}
+        for key, value in info.items():
+            if type(key) is not str or not self._is_column(key, value) or value.itemsize > 8:
+                return {}
+            columns[key] = value.tolist()
+        return columns
 
     def _is_column(self, key: Any, value: Any) -> bool:
         """Return whether an entry of a vector's `info` holds one number for each environment."""

@@ -5,7 +5,7 @@ The peer can write to the block at any time, so a reader copies each value out b
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -16,7 +16,7 @@ from rollcast.proto.description import Description
 from rollcast.proto.plain import to_plain
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
-from rollcast.proto.steps import Step, read_infos
+from rollcast.proto.steps import Step, read_info_columns, read_infos
 
 _ALIGNMENT = 64
 _EXTRA_BYTES = 64 << 10
@@ -95,7 +95,7 @@ class StepBlock:
     def write_step(self, step: Step) -> tuple[int, int] | None:
         """Store a step. Return its episodes' count and its extras' bytes, or None if too large."""
         extras = b""
-        if step.info or any(step.infos) or (step.infos and any(step.reset_infos)):
+        if step.info or step.info_columns or any(step.infos) or any(step.reset_infos):
             try:
                 extras = _pack_extras(step)
             except UnicodeEncodeError:  # a whole message can escape the text
@@ -124,17 +124,25 @@ class StepBlock:
         if not (self._next_step or terminated.tobytes() == truncated.tobytes() == self._no_flags):
             ended = len((terminated | truncated).nonzero()[0])
             final = tuple([view[:ended].copy() for view in self._final_observation])
-        step = Step(
+        if extra_bytes:
+            info, infos, reset_infos, columns = self._read_extras(extra_bytes, ended)
+        else:
+            info = {}
+            infos = [{} for _ in range(self._size)] if self._has_infos else []
+            reset_infos = [{} for _ in range(ended)] if self._has_infos else []
+            columns = {}
+        return Step(
             tuple([view.copy() for view in self._observation]),
             self._reward.copy(),
             terminated,
             truncated,
             final,
-            {},
+            info,
             self._read_episodes(episodes) if episodes else (),
-            [{} for _ in range(self._size)] if self._has_infos and not extra_bytes else (),
+            infos,
+            reset_infos,
+            columns,
         )
-        return self._with_extras(step, extra_bytes, ended) if extra_bytes else step
 
     def _read_episodes(self, count: int) -> list[tuple[int, float, int]]:
         if count > self._size:
@@ -145,22 +153,24 @@ class StepBlock:
                 raise ProtocolError(f"An episode is of environment {episode[0]}, of {self._size}.")
         return episodes
 
-    def _with_extras(self, step: Step, count: int, ended: int) -> Step:
+    def _read_extras(self, count: int, ended: int) -> tuple[dict, list, list, Mapping[str, list]]:
+        """Return a step's `info`, `infos`, `reset_infos` and `info_columns`."""
         if count > len(self._extras):
             raise ProtocolError(f"A step's extras take {len(self._extras):,} bytes at most.")
-        extras = Message("stepped", unpack_map(bytes(self._extras[:count])))
+        fields = unpack_map(bytes(self._extras[:count]))
+        if columns := read_info_columns(fields, self._size):
+            return {}, [], [], columns
+        extras = Message("stepped", fields)
         info: dict[str, np.ndarray] = {}
-        if "info" in extras.fields:
+        if "info" in fields:
             keys = extras.field("info", list)
             values = extras.field("info_values", bytes)
             if len(values) != len(keys) * self._size * _FLOAT.itemsize:
                 raise ProtocolError(f"`info_values` must hold {self._size} numbers for each name.")
             rows = np.ndarray((len(keys), self._size), _FLOAT, values)
             info = dict(zip(map(str, keys), rows, strict=True))
-        if "infos" not in extras.fields:
-            return Step(*step[:5], info, step.episodes)
         infos = read_infos(extras, "infos", self._size)
-        return Step(*step[:5], info, step.episodes, infos, read_infos(extras, "reset_infos", ended))
+        return info, infos, read_infos(extras, "reset_infos", ended), {}
 
 
 def _pack_extras(step: Step) -> bytes:
@@ -172,4 +182,6 @@ def _pack_extras(step: Step) -> bytes:
     if step.infos:
         extras["infos"] = to_plain(step.infos)
         extras["reset_infos"] = to_plain(step.reset_infos)
+    if step.info_columns:
+        extras["info_columns"] = step.info_columns
     return msgpack.packb(extras, buf_size=_EXTRA_BYTES_PER_ENV)

@@ -260,6 +260,8 @@ def test_the_names_for_served_environments(shell):
     assert isinstance(envs, VectorEnv)
     observations, _ = envs.reset(seed=0, options={})
     assert envs.step(envs.action_space.sample())[1].tolist() == [1, 1]
+    envs.send(actions=envs.action_space.sample())
+    assert envs.recv()[1].tolist() == [1, 1]
     assert envs.render() is None
     envs.close()
     with RemoteEnv(address=address, **options) as env:

@@ -25,7 +25,7 @@ from rollcast.proto.shared.channel import (
 )
 from rollcast.proto.shared.layout import StepBlock
 from rollcast.proto.step_options import StepOptions
-from rollcast.proto.steps import Step, step_from_message, step_to_message
+from rollcast.proto.steps import Step, read_info_columns, step_from_message, step_to_message
 
 SHAPE = GroupShape(Description("test", SPACES["box"], SPACES["discrete"]), 2, StepOptions())
 ACTION = (np.array([1, -1]),)
@@ -46,7 +46,7 @@ def random_step(shape, rng):
     def some_infos(rows):
         return [infos[n] for n in rng.integers(len(infos), size=rows)] if options.infos else ()
 
-    return Step(
+    step = Step(
         sample(description.observation_leaves, size, rng),
         rng.normal(size=size),
         terminated,
@@ -57,11 +57,15 @@ def random_step(shape, rng):
         some_infos(size),
         some_infos(resets),
     )
+    if options.infos and not resets and rng.random() < 0.3:
+        columns = {"n": list(range(size)), "x": [0.5] * size, "flag": [True] * size}
+        return step._replace(info={}, infos=(), info_columns=columns)
+    return step
 
 
 def as_lists(step):
     episodes = list(map(list, step.episodes))
-    return (*step[:6], episodes, list(step.infos), list(step.reset_infos))
+    return (*step[:6], episodes, list(step.infos), list(step.reset_infos), step.info_columns)
 
 
 @pytest.fixture
@@ -214,3 +218,9 @@ def test_the_switch_turns_off_both_ends(offer, stack, monkeypatch):
     monkeypatch.setenv("ROLLCAST_SHARED_MEMORY", "0")
     assert take_up(offer, stack) is None
     assert not Offer().fields
+
+
+@pytest.mark.parametrize("columns", [[1, 2], {"a": [1]}, {"a": [1, "2"]}, {"a": b"12"}, None])
+def test_malformed_info_columns_are_refused(columns):
+    with pytest.raises(ProtocolError, match="must map each name to 2 numbers"):
+        read_info_columns({"info_columns": columns}, 2)
