@@ -16,6 +16,7 @@ OPTIONS: dict[str, Any] = {
 }
 _SHARED_SOURCES = (
     "compiler.py",
+    "conv/sparse.py",
     "elementwise.py",
     "kernels.py",
     "matmul.py",

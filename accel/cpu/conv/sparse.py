@@ -1,0 +1,84 @@
+"""A matrix product that skips the zeros of its left operand.
+
+ReLU leaves about half of a new network's activations and gradients at zero, and more of a trained
+one's. Each nonzero costs little more here than each element does in a dense product.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from rollcast.accel.cpu.compiler import OPTIONS, compiled
+from rollcast.accel.cpu.vectors import INDEX, Vectors, matrices_in, tile_shape
+
+PANEL = 64
+"""The columns of the result that are summed in registers at a time."""
+_END = 0xFFFF
+"""Ends a list. Given a count, LLVM would unroll the loop, and two exits would be mispredicted."""
+_SUMS_IN_FLIGHT = 8
+"""The vector registers that must be summed into independently to keep a core busy."""
+
+
+@njit("u2[:, ::1](i8, i8)", **OPTIONS)
+def empty_lists(rows: int, columns: int) -> np.ndarray:
+    """Return room for `list_nonzeros` to describe a matrix of this shape."""
+    return np.empty((rows, columns + 1), np.uint16)
+
+
+@njit("void(f4[:, ::1], u2[:, ::1])", **OPTIONS)
+def list_nonzeros(a: np.ndarray, nonzeros: np.ndarray) -> None:
+    """Write the columns of each row's nonzeros, and then `_END`. NaN is nonzero."""
+    for row in range(len(a)):
+        end = np.uint64(0)
+        for column in range(a.shape[1]):
+            nonzeros[row, end] = column  # always written, since a branch would be mispredicted
+            end += np.uint64(a[row, column] != 0)
+        nonzeros[row, end] = _END
+
+
+@intrinsic
+def _add_panel(
+    _: Any, a: Any, nonzeros: Any, b: Any, out: Any, a_row: Any, out_row: Any, column: Any
+) -> Any:
+    """Add `a[a_row] @ b` to `out[out_row]`, in the panel that starts at `column`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        a, nonzeros, b, out = matrices = matrices_in(context, builder, signature, values)
+        for matrix in matrices:
+            matrix.strides = [matrix.shape[1], INDEX(1)]
+        a_row, out_row, column = values[4:]
+        triple, _, features = context.codegen().magic_tuple()
+        lanes, _ = tile_shape(triple, features)
+        vectors = Vectors(builder, PANEL)  # LLVM splits them among registers
+        starts = [vectors.load(out.at(out_row, column))]
+        starts += [vectors.constant(0)] * (_SUMS_IN_FLIGHT * lanes // PANEL - 1)
+        sums = [cgutils.alloca_once_value(builder, start) for start in starts]
+        done = builder.append_basic_block()
+        with cgutils.for_range(builder, INDEX(_END)) as loop:
+            inner = builder.zext(builder.load(nonzeros.at(a_row, loop.index)), INDEX)
+            with builder.if_then(builder.icmp_unsigned("==", inner, INDEX(_END))):
+                builder.branch(done)
+            left = vectors.broadcast(builder.load(a.at(a_row, inner)))
+            first, *others = map(builder.load, sums)
+            added = vectors.multiply_add(left, vectors.load(b.at(inner, column)), first)
+            for value, total in zip([*others, added], sums, strict=True):  # they take turns
+                builder.store(value, total)
+        builder.unreachable()
+        builder.position_at_end(done)
+        vectors.store(reduce(builder.fadd, map(builder.load, sums)), out.at(out_row, column))
+
+    return types.void(a, nonzeros, b, out, types.int64, types.int64, types.int64), generate
+
+
+@compiled("void(f4[:, ::1], u2[:, ::1], i4[:], f4[:, ::1], f4[:, ::1])")
+def add_sparse_product(
+    a: np.ndarray, nonzeros: np.ndarray, rows: np.ndarray, b: np.ndarray, out: np.ndarray
+) -> None:
+    """Add `a[rows] @ b` to the first rows of `out`, in as many whole panels as `out` has."""
+    for column in range(0, out.shape[1] - PANEL + 1, PANEL):
+        for index in range(len(rows)):
+            _add_panel(a, nonzeros, b, out, rows[index], index, column)
