@@ -176,6 +176,12 @@ class Network:
     def size(self) -> int:
         return self.tensors[-1].stop
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only dense heads on vectors."""
+        has_encoder = any(x.convs or x.layers or x.module for x in self.encoders)
+        return not (has_encoder or self.core or any(x.action_features for x in self.heads))
+
     def check(self, parameters: np.ndarray) -> None:
         if parameters.shape != (self.size,):  # no kernel checks its bounds
             raise ValueError(f"The network has {self.size} parameters, not {parameters.shape}")

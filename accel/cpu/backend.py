@@ -4,8 +4,9 @@ The threads then synchronise only twice in an update. Threads inside BLAS or tor
 every layer, and stall there whenever an actor or an environment was using one of their cores.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from rollcast.accel.backend import Arrays, Model, Optimizer, OptimizerKind, SumTree
+from rollcast.accel.cpu.dense import LARGE_STACK
 from rollcast.accel.cpu.model import CpuModel
 from rollcast.accel.cpu.optimizers import Adam, RmsProp
 from rollcast.accel.network import Network
@@ -20,7 +22,12 @@ from rollcast.runtime.machine import keep_freed_memory
 from rollcast.runtime.ownership import undo_on_return
 
 if TYPE_CHECKING:
+    from rollcast.accel.cpu.programs.model import TapedForward
     from rollcast.accel.cpu.programs.program import Program
+
+_ROWS_FOR_PROGRAM = 64
+_WORK_FOR_THREADED_INFERENCE = 20_000_000
+"""The multiplications that repay handing a batch to Python's threads."""
 
 
 class CpuBackend:
@@ -34,7 +41,10 @@ class CpuBackend:
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         model = CpuModel(network, parameters)
-        return model if self._threads == 1 else _ThreadedModel(model, self._pool, self._threads)
+        threaded = model if self._threads == 1 else _ThreadedModel(model, self._pool, self._threads)
+        if network.is_plain:
+            return _PlainModel(model, threaded, self.program, network, parameters)
+        return threaded
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
         return Adam(parameters) if kind == "adam" else RmsProp(parameters)
@@ -60,6 +70,45 @@ class CpuBackend:
         """Do nothing, because the CPU works on the host's arrays."""
 
     pull = push
+
+
+class _PlainModel:
+    """Uses threads only for a large batch, and in ways that give the same result on any number."""
+
+    def __init__(
+        self,
+        model: CpuModel,
+        threaded: Model,
+        new_program: Callable[[], "Program"],
+        network: Network,
+        parameters: np.ndarray,
+    ) -> None:
+        self._model = model
+        self._threaded = threaded if network.size < LARGE_STACK else model
+        self._parts = new_program, network, parameters
+        self._size = network.size
+
+    @cached_property
+    def _taped_forward(self) -> "TapedForward":
+        from rollcast.accel.cpu.programs.model import TapedForward
+
+        return TapedForward(*self._parts)
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        is_large = len(inputs[0]) * self._size >= _WORK_FOR_THREADED_INFERENCE
+        return (self._threaded if is_large else self._model).infer(inputs)
+
+    def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
+        if len(inputs[0]) >= _ROWS_FOR_PROGRAM:
+            return self._taped_forward(inputs)
+        return self._model.forward(inputs)
+
+    def backward(
+        self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
+    ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
+        if len(d_outputs[0]) >= _ROWS_FOR_PROGRAM:
+            return tape.backward(d_outputs, to_inputs)
+        return self._model.backward(tape, d_outputs, to_inputs=to_inputs)
 
 
 class _ThreadedModel:

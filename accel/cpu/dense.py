@@ -9,7 +9,7 @@ from rollcast.accel.cpu import kernels
 from rollcast.accel.cpu.matmul import ACTIVATIONS
 from rollcast.accel.network import Dense
 
-_LARGE_STACK = 400_000
+LARGE_STACK = 400_000
 """With this many parameters the weights overflow the cache, and BLAS's repacking pays off."""
 
 
@@ -37,7 +37,7 @@ class DenseStack:
         rows = len(x)
         x = _kernel_input(x)
         tape = np.empty(rows * self._tape_width, np.float32)
-        if self._parameters.size < _LARGE_STACK:
+        if self._parameters.size < LARGE_STACK:
             kernels.dense_forward(self._parameters, self._layers, x, tape)
         else:
             ys = self._outputs(tape, rows)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rollcast.accel.backend import Arrays
+from rollcast.agents.common.interface import NamedArrays, Rank
 from rollcast.agents.common.returns import explained_variance, gae, importance_weight, vtrace
 from rollcast.agents.common.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
 from rollcast.agents.fused.losses import Loss, a2c_loss, ppo_loss
 from rollcast.agents.fused.stochastic import StochasticLearner
+from rollcast.agents.fused.synced_optimizer import runs_as_program
 from rollcast.agents.learning.metrics import mean_metrics
 from rollcast.agents.learning.minibatches import minibatch_rows, sequence_rows
 from rollcast.agents.learning.normalizers import Moments
@@ -22,6 +24,7 @@ from rollcast.agents.networks.features import masked
 
 if TYPE_CHECKING:
     from rollcast.agents.a2c import A2C
+    from rollcast.agents.common.on_policy import OnPolicy
     from rollcast.agents.impala import Impala
     from rollcast.agents.ppo import PPO
 
@@ -56,14 +59,17 @@ class EvaluatedRound:
 class ActorCriticLearner(StochasticLearner):
     """A subclass's `update` calls `evaluate_round`, computes advantages, and calls `fit`."""
 
-    @property
-    def _recurrent(self) -> bool:
-        return self.network.core is not None
+    def __init__(self, agent: OnPolicy, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self._recurrent = self.network.core is not None
+        self._has_programs = runs_as_program(rank.backend, self.network)
+        if self._has_programs:
+            from rollcast.agents.fused.programs.actor_critic import Fit, RoundEvaluation
 
-    def coefficients(self, steps: int) -> dict[str, float]:
-        config = self.agent.config
-        entropy_coef = config.scheduled("entropy_coef", steps)
-        return {"value_coef": config.value_coef, "entropy_coef": entropy_coef}
+            # A program is built for its sizes, so a changed setting may call for a new one.
+            self._evaluation_for = lru_cache(1)(partial(RoundEvaluation, self))
+            self._fit_for = lru_cache(1)(partial(Fit, self))
+            self.path = "fused CPU kernels"
 
     def evaluate_round(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
         """Update the normalisers with a round, and then evaluate it under the current weights."""
@@ -74,12 +80,17 @@ class ActorCriticLearner(StochasticLearner):
         self.statistics.add_observations(rollout, len(rollouts))
         inputs = self.inputs(observation)
         mask = self.agent.features.mask(observation)
-        if self._recurrent:
-            rows = sequence_rows(np.arange(shape[1]), *rollout.age.shape)
-            outputs = self.model.infer(self._select_rows(inputs, rollout, rows, len(rollout.age)))
-            params, values, *states = (output[np.argsort(rows)] for output in outputs)
+        sample = merge_time_and_envs(rollout.recorded["sample"])
+        recorded_params = merge_time_and_envs(rollout.recorded["params"])
+        states: list[np.ndarray] = []
+        if self._has_programs:
+            values, log_prob, behavior_log_prob = self._evaluation_for(len(inputs[0]))(
+                inputs=inputs[0], mask=mask, sample=sample, params=recorded_params
+            )
         else:
-            params, values, *states = self.model.infer(inputs)
+            params, values, *states = self._infer_round(inputs, rollout)
+            log_prob = self.distribution.evaluate(masked(params, mask)[:size], sample).log_prob
+            behavior_log_prob = self.distribution.evaluate(recorded_params, sample).log_prob
 
         values = values.reshape(rollout.age.shape)
         truncated = rollout.truncated
@@ -93,23 +104,16 @@ class ActorCriticLearner(StochasticLearner):
                 ]
             next_value[truncated] = self.model.infer(final_inputs)[1][:, 0]
 
-        evaluate = self.distribution.evaluate
-        sample = merge_time_and_envs(rollout.recorded["sample"])
-        log_prob = evaluate(masked(params, mask)[:size], sample).log_prob.reshape(shape)
-        behavior_log_prob = evaluate(
-            merge_time_and_envs(rollout.recorded["params"]), sample
-        ).log_prob.reshape(shape)
-        reward = self.statistics.rewards(rollouts)
         return EvaluatedRound(
             groups=len(rollouts),
             rollout=rollout,
             inputs=inputs,
             mask=mask,
-            reward=reward,
+            reward=self.statistics.rewards(rollouts),
             value=values[:-1],
             next_value=next_value,
-            log_prob=log_prob,
-            log_ratio=log_prob - behavior_log_prob,
+            log_prob=log_prob[:size].reshape(shape),
+            log_ratio=(log_prob - behavior_log_prob)[:size].reshape(shape),
         )
 
     def normalize_advantage(self, advantage: np.ndarray, groups: int) -> np.ndarray:
@@ -123,24 +127,68 @@ class ActorCriticLearner(StochasticLearner):
         self,
         evaluated: EvaluatedRound,
         steps: int,
-        loss_function: Callable[..., Loss],
+        clip: float | None = None,
         max_kl: float = math.inf,
         **step_arrays: np.ndarray,
     ) -> dict[str, float]:
         """Minimise the loss over `config.epochs` passes of minibatches, and return the metrics.
 
-        The loss is called as `loss_function(log_prob, entropy, value, **step_arrays)`, on a
-        minibatch's rows. `step_arrays` are [T, B], and must include `target`.
+        The loss is PPO's if there is a `clip`, and otherwise A2C's. `step_arrays` are its [T, B]
+        arguments.
         """
-        step_arrays = {name: array.ravel() for name, array in step_arrays.items()}
+        config = self.agent.config
         rollout = evaluated.rollout
-        lr = self.agent.config.scheduled("lr", steps)
+        step_arrays = {name: array.ravel() for name, array in step_arrays.items()}
+        minibatches = list(minibatch_rows(config, self.rank, *rollout.reward.shape, steps))
+        lr = config.scheduled("lr", steps)
+        settings = {
+            "value_coef": config.value_coef,
+            "entropy_coef": config.scheduled("entropy_coef", steps),
+            **({} if clip is None else {"clip": clip}),
+        }
+        if self._has_programs:
+            sizes = rollout.reward.size, len(minibatches[0]), config.epochs
+            metrics, samples = self._fit_for(*sizes, clip is not None)(
+                minibatches,
+                settings | {"lr": lr, "max_kl": max_kl},
+                inputs=evaluated.inputs[0][: rollout.reward.size],
+                mask=None if evaluated.mask is None else evaluated.mask[: rollout.reward.size],
+                sample=rollout.recorded["sample"],
+                **step_arrays,
+            )
+        else:
+            loss = partial(a2c_loss if clip is None else ppo_loss, **settings)
+            metrics, samples = self._fit_model(
+                evaluated, minibatches, loss, lr, max_kl, step_arrays
+            )
+        explained = explained_variance(evaluated.value.ravel(), step_arrays["target"])
+        metrics |= self.common_metrics(steps, samples)
+        return metrics | {"train/explained_variance": explained}
+
+    def _infer_round(self, inputs: Arrays, rollout: Rollout) -> Arrays:
+        """Return the model's outputs for all of a round's inputs, time first."""
+        if not self._recurrent:
+            return self.model.infer(inputs)
+        rows = sequence_rows(np.arange(rollout.age.shape[1]), *rollout.age.shape)
+        outputs = self.model.infer(self._select_rows(inputs, rollout, rows, len(rollout.age)))
+        return [output[np.argsort(rows)] for output in outputs]
+
+    def _fit_model(
+        self,
+        evaluated: EvaluatedRound,
+        minibatches: list[np.ndarray],
+        loss_function: Callable[..., Loss],
+        lr: float,
+        max_kl: float,
+        step_arrays: NamedArrays,
+    ) -> tuple[dict[str, float], int]:
+        """Take the steps through the model. Return the mean metrics, and the samples used."""
+        rollout = evaluated.rollout
         history = []
         samples = 0
         sample = merge_time_and_envs(rollout.recorded["sample"])
-        unroll = len(rollout.reward)
-        for rows in minibatch_rows(self.agent.config, self.rank, *rollout.reward.shape, steps):
-            inputs = self._select_rows(evaluated.inputs, rollout, rows, unroll)
+        for rows in minibatches:
+            inputs = self._select_rows(evaluated.inputs, rollout, rows, len(rollout.reward))
             (params, value, *_), tape = self.model.forward(inputs)
             mask = None if evaluated.mask is None else evaluated.mask[rows]
             policy = self.distribution.evaluate(masked(params, mask), sample[rows])
@@ -153,9 +201,7 @@ class ActorCriticLearner(StochasticLearner):
             if not self.optimizer.step(gradient, lr, kl, max_kl):
                 break
             samples += len(rows)
-        explained = explained_variance(evaluated.value.ravel(), step_arrays["target"])
-        metrics = mean_metrics(history) | self.common_metrics(steps, samples)
-        return metrics | {"train/explained_variance": explained}
+        return mean_metrics(history), samples
 
     def _select_rows(
         self, inputs: Arrays, rollout: Rollout, rows: np.ndarray, length: int
@@ -178,7 +224,7 @@ class PPOLearner(ActorCriticLearner):
         metrics = self.fit(
             evaluated,
             steps,
-            partial(ppo_loss, clip=clip, **self.coefficients(steps)),
+            clip,
             max_kl=1.5 * (config.target_kl or math.inf),
             old_log_prob=evaluated.log_prob,
             advantage=importance_weight(evaluated.log_ratio)
@@ -198,7 +244,6 @@ class A2CLearner(ActorCriticLearner):
         return self.fit(
             evaluated,
             steps,
-            partial(a2c_loss, **self.coefficients(steps)),
             advantage=importance_weight(evaluated.log_ratio) * advantage,
             target=evaluated.value + advantage,
         )
@@ -217,5 +262,4 @@ class ImpalaLearner(ActorCriticLearner):
             max_rho=config.max_rho,
             max_c=config.max_c,
         )
-        loss = partial(a2c_loss, **self.coefficients(steps))
-        return self.fit(evaluated, steps, loss, advantage=advantage, target=target)
+        return self.fit(evaluated, steps, advantage=advantage, target=target)

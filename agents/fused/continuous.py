@@ -13,6 +13,7 @@ from rollcast.agents.fused.off_policy import FusedReplayLearner
 from rollcast.agents.fused.synced_optimizer import (
     SyncedOptimizer,
     pull_arrays,
+    runs_as_program,
     synced_initial_parameters,
 )
 from rollcast.agents.learning.replay import Batch
@@ -46,9 +47,11 @@ class ContinuousLearner(FusedReplayLearner):
     """Updates the critics and the actor in turn, each with its own optimiser.
 
     The flat buffer holds the actor, then the critics, then `extra_parameters` numbers for a
-    subclass.
+    subclass. The targets' buffer has the same layout, whichever parts of it an agent uses.
     """
 
+    program_name: ClassVar[str]
+    """The class in `programs/continuous.py` that makes the same update."""
     critic_count: ClassVar[int]
     outputs_per_action: ClassVar[int] = 1
     extra_parameters: ClassVar[int] = 0
@@ -57,7 +60,8 @@ class ContinuousLearner(FusedReplayLearner):
         super().__init__(agent, rank)
         actor_network = architectures.actor(agent, self.outputs_per_action)
         critic_network = architectures.critics(agent, self.critic_count)
-        self._actor_size = actor_network.size
+        self._actor_network = actor_network
+        self._critic_network = critic_network
         self.parameters = synced_initial_parameters(
             rank, actor_network, critic_network, extra_parameters=self.extra_parameters
         )
@@ -67,14 +71,19 @@ class ContinuousLearner(FusedReplayLearner):
         model = rank.backend.model
         self.actor = model(actor_network, self.parameters[actor])
         self.critic = model(critic_network, self.parameters[critic])
-        self.target_actor = model(actor_network, self._target_parameters[actor])
         self.target_critic = model(critic_network, self._target_parameters[critic])
-        first = critic_network.first_head()
-        self.first_critic = model(first, self.parameters[critic][: first.size])
         self.optimizers = {
             "actor": SyncedOptimizer(rank, agent, self.parameters[actor]),
             "critic": SyncedOptimizer(rank, agent, self.parameters[critic]),
         }
+        self._averaged = critic
+        """The part of the targets that follows the parameters."""
+        if runs_as_program(rank.backend, critic_network):
+            from rollcast.agents.fused.programs import continuous
+
+            program = getattr(continuous, self.program_name)
+            parts = actor_network, critic_network, self.optimizers, self._target_parameters
+            self.use_program(lambda size: program(agent, rank, size, *parts))
 
     @property
     def updates(self) -> int:
@@ -107,13 +116,12 @@ class ContinuousLearner(FusedReplayLearner):
         metrics = {"train/critic_loss": loss}
         if self.actor_is_due():
             metrics |= self.update_actor(inputs, lr, rng)
-            self.rank.backend.soft_update(
-                self._target_parameters, self.parameters, self.agent.config.tau
-            )
+            averaged = self._target_parameters[self._averaged], self.parameters[self._averaged]
+            self.rank.backend.soft_update(*averaged, self.agent.config.tau)
         return metrics, error
 
     def weights(self) -> NamedArrays:
-        actor = self.parameters[: self._actor_size]
+        actor = self.parameters[: self._actor_network.size]
         self.rank.backend.pull(actor)
         return {"parameters": actor.copy()} | self.exploration()
 
@@ -125,7 +133,16 @@ class ContinuousLearner(FusedReplayLearner):
 
 
 class DDPGLearner(ContinuousLearner):
+    program_name = "DDPGUpdate"
     critic_count = 1
+
+    def __init__(self, agent: OffPolicy, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        actor = self._actor_network
+        first = self._critic_network.first_head()
+        self.target_actor = rank.backend.model(actor, self._target_parameters[: actor.size])
+        self.first_critic = rank.backend.model(first, self.parameters[actor.size :][: first.size])
+        self._averaged = slice(None)
 
     def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:
         return self.min_target_q(next_inputs, np.tanh(self.target_actor.infer(next_inputs)[0]))
@@ -143,6 +160,7 @@ class DDPGLearner(ContinuousLearner):
 
 class TD3Learner(DDPGLearner):
     agent: TD3
+    program_name = "TD3Update"
     critic_count = 2
 
     def next_value(self, next_inputs: Arrays, rng: np.random.Generator) -> np.ndarray:

@@ -14,8 +14,6 @@ from gymnasium import spaces
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = -20.0, 2.0
 """The bounds on a squashed Gaussian's log standard deviation."""
-FORBIDDEN = -1e30
-"""A forbidden action's score. With -inf, the entropy's 0 * log(0) would be NaN."""
 
 
 class LogProbAndEntropy(NamedTuple):

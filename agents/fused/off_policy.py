@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +16,19 @@ from rollcast.agents.learning.replay import Batch
 from rollcast.agents.learning.replay_learner import ReplayLearner
 from rollcast.proto.spaces import leaf_bytes
 
-_READ_BYTES = 1 << 16
+if TYPE_CHECKING:
+    from rollcast.agents.fused.programs.replay_update import ReplayUpdate
+
+_DRAW_BYTES = 1 << 16
+_LAYOUT_SETTINGS = "minibatch", "double", "target_every", "policy_delay", "learn_temperature"
+"""The settings that a program is built for. It reads the others anew for each burst."""
 
 
 class FusedReplayLearner(ReplayLearner):
+    _build_program: Callable[[int], ReplayUpdate] | None = None
+    _program: ReplayUpdate | None = None
+    _layout: tuple[object, ...] = ()
+
     @abstractmethod
     def learn(
         self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
@@ -32,33 +43,79 @@ class FusedReplayLearner(ReplayLearner):
         self, count: int, size: int, steps: int, rng: np.random.Generator
     ) -> dict[str, float]:
         config = self.agent.config
-        priorities = self.priorities
-        stopwatch = self.rank.stopwatch
-        history = []
         lr = config.scheduled("lr", steps)
         beta = self.priority_beta(steps)
-        weight = np.ones(size, np.float32)
-        uniform_batches = self._uniform_batches(count, size, rng)
+        if self._build_program:
+            layout = tuple(getattr(config, name, None) for name in _LAYOUT_SETTINGS)
+            if self._program is None or layout != self._layout:
+                self._program = self._build_program(size)
+                self._layout = layout
+            return self._run_program(self._program, count, size, lr, beta, rng)
+
+        history = []
+        samples = self._samples(count, size, beta, rng)
         for _ in range(count):
-            with stopwatch("replay sample"):
-                if priorities:
-                    slots, weight = priorities.sample(size, rng, beta)
-                    batch = self.replay.read(slots, config.n_step, config.gamma)
-                else:
-                    batch = next(uniform_batches)
+            with self.rank.stopwatch("replay sample"):
+                slots, weight = next(samples)
+                batch = self.replay.read(slots, config.n_step, config.gamma)
             metrics, errors = self.learn(batch, weight, lr, rng)
             history.append(metrics)
-            if priorities:
-                with stopwatch("replay update"):
-                    priorities.update(slots, errors)
+            self._update_priorities(slots, errors)
         return mean_metrics(history)
 
-    def _uniform_batches(self, count: int, size: int, rng: np.random.Generator) -> Iterator[Batch]:
-        """Yield uniform batches. Small ones are read together, to spread NumPy's cost per call."""
+    def use_program(self, build: Callable[[int], ReplayUpdate]) -> None:
+        """Learn with the program that `build` makes for a batch size, in place of `learn`."""
+        self._build_program = build
+        self.path = "fused CPU kernels"
+
+    def _run_program(
+        self,
+        program: ReplayUpdate,
+        count: int,
+        size: int,
+        lr: float,
+        beta: float,
+        rng: np.random.Generator,
+    ) -> dict[str, float]:
+        """Draw a burst's slots and noise in the order that `learn` would, and read it at once."""
         config = self.agent.config
+        samples = self._samples(count, size, beta, rng)
+        burst = 1 if self.priorities else program.capacity  # each draw needs the last one's errors
+        sums: defaultdict[str, float] = defaultdict(float)
+        counts: Counter[str] = Counter()
+        for first in range(0, count, burst):
+            updates = min(burst, count - first)
+            with self.rank.stopwatch("replay sample"):
+                slots = np.empty((updates, size), np.int64)
+                weights = np.empty((updates, size), np.float32)
+                noise = np.empty((updates, *program.noise_shape), np.float32)
+                for update in range(updates):
+                    slots[update], weights[update] = next(samples)
+                    if noise.size:
+                        rng.standard_normal(dtype=np.float32, out=noise[update])
+                batches = self.replay.read(slots.ravel(), config.n_step, config.gamma)
+            for name, (total, entries) in program(batches, weights.ravel(), noise, lr).items():
+                sums[name] += total
+                counts[name] += entries
+            self._update_priorities(slots[-1], program.errors)
+        return {name: total / counts[name] for name, total in sums.items() if counts[name]}
+
+    def _samples(
+        self, count: int, size: int, beta: float, rng: np.random.Generator
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each update's slots and importance weights. Small uniform batches share a draw."""
+        if self.priorities:
+            yield from (self.priorities.sample(size, rng, beta) for _ in range(count))
+            return
         description = self.agent.description
         batch_bytes = size * description.stack * sum(leaf_bytes(description.observation_leaves))
-        batches_per_read = max(1, _READ_BYTES // batch_bytes)
-        for first in range(0, count, batches_per_read):
-            slots = self.replay.sample(size * min(batches_per_read, count - first), rng)
-            yield from self.replay.read(slots, config.n_step, config.gamma).split(size)
+        batches_per_draw = max(1, _DRAW_BYTES // batch_bytes)
+        weight = np.ones(size, np.float32)
+        for first in range(0, count, batches_per_draw):
+            slots = self.replay.sample(size * min(batches_per_draw, count - first), rng)
+            yield from ((part, weight) for part in slots.reshape(-1, size))
+
+    def _update_priorities(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        if self.priorities:
+            with self.rank.stopwatch("replay update"):
+                self.priorities.update(slots, errors)

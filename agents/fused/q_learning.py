@@ -12,6 +12,7 @@ from rollcast.agents.fused.off_policy import FusedReplayLearner
 from rollcast.agents.fused.synced_optimizer import (
     SyncedOptimizer,
     pull_arrays,
+    runs_as_program,
     synced_initial_parameters,
 )
 from rollcast.agents.learning.replay import Batch
@@ -64,6 +65,11 @@ class QLearner(FusedReplayLearner):
         self._online = rank.backend.model(network, self._parameters)
         self._target = rank.backend.model(network, self._target_parameters)
         self._optimizer = SyncedOptimizer(rank, agent, self._parameters)
+        if runs_as_program(rank.backend, network):
+            from rollcast.agents.fused.programs.q_learning import QUpdate
+
+            parts = network, self._optimizer, self._target_parameters
+            self.use_program(lambda size: QUpdate(agent, rank, size, *parts))
 
     @property
     def updates(self) -> int:

@@ -11,13 +11,11 @@ import numpy as np
 from rollcast.accel.backend import Arrays
 from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.continuous import ContinuousLearner
-from rollcast.agents.fused.distributions import LOG_SQRT_2PI
+from rollcast.agents.fused.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
 from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
 
 if TYPE_CHECKING:
     from rollcast.agents.sac import SAC
-
-_LOG_STD_RANGE = -20.0, 2.0
 
 
 class SquashedSample(NamedTuple):
@@ -31,7 +29,7 @@ def squashed_gaussian(outputs: np.ndarray, rng: np.random.Generator) -> Squashed
     """Draw tanh(mean + std * noise). `outputs` are means, then log standard deviations."""
     mean = outputs[:, : outputs.shape[1] // 2]
     raw_log_std = outputs[:, outputs.shape[1] // 2 :]
-    log_std = raw_log_std.clip(*_LOG_STD_RANGE)
+    log_std = raw_log_std.clip(*LOG_STD_RANGE)
     noise = rng.standard_normal(mean.shape, np.float32)
     offset = np.exp(log_std) * noise
     action = np.tanh(mean + offset)
@@ -62,6 +60,7 @@ def sac_actor_loss(
 
 class SACLearner(ContinuousLearner):
     agent: SAC
+    program_name = "SACUpdate"
     critic_count = 2
     outputs_per_action = 2
     extra_parameters = 1  # the logarithm of the temperature

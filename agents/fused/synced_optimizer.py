@@ -27,6 +27,13 @@ def synced_initial_parameters(
     return parameters
 
 
+def runs_as_program(backend: Backend, network: Network) -> bool:
+    """Return whether this network's updates are those in `programs/`, and not NumPy's."""
+    from rollcast.accel.cpu.backend import CpuBackend  # another device needs none of its kernels
+
+    return isinstance(backend, CpuBackend) and network.is_plain
+
+
 def pull_arrays(backend: Backend, arrays: NamedArrays) -> NamedArrays:
     """Update a learner's arrays from its device, and return them."""
     backend.pull(*arrays.values())
@@ -38,13 +45,6 @@ def restore_arrays(backend: Backend, live: NamedArrays, saved: NamedArrays) -> N
     for name, array in live.items():
         array[...] = saved[name]
     backend.push(*live.values())
-
-
-def diverged() -> DivergedError:
-    return DivergedError(
-        "A gradient was not finite, so training stopped before applying it. Lower "
-        "agent.lr, or scale the environment's observations and rewards down."
-    )
 
 
 class SyncedOptimizer:

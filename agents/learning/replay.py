@@ -5,7 +5,6 @@ one more, with no action, for its last observation. The newest slot has no actio
 successors are the slots after it, up to the first with no action, so nothing spans two episodes.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,13 +26,6 @@ class Batch(NamedTuple):
     discount: np.ndarray
     """The factor on the value of `next_observation`. It is 0 if the episode terminated."""
     next_observation: Leaves
-
-    def split(self, size: int) -> Iterator["Batch"]:
-        for first in range(0, len(self.reward), size):
-            rows = slice(first, first + size)
-            before = tuple(leaf[rows] for leaf in self.observation)
-            after = tuple(leaf[rows] for leaf in self.next_observation)
-            yield Batch(before, self.action[rows], self.reward[rows], self.discount[rows], after)
 
 
 class Replay:

@@ -46,22 +46,15 @@ class Block(NamedTuple):
     """1 if the shard had an earlier block, whose sums this one adds to."""
 
 
-class PerThread(NamedTuple):
-    """An argument of which a kernel sees `copies[block.thread]`."""
+class Copies(NamedTuple):
+    """An argument of which each thread, or else each shard, has its own copy."""
 
     copies: np.ndarray
+    per_shard: bool = False
 
-    def part(self, index: Any) -> "PerThread":
-        return PerThread(self.copies[:, index])
-
-
-class PerShard(NamedTuple):
-    """An argument of which a kernel sees `copies[block.shard]`."""
-
-    copies: np.ndarray
-
-    def part(self, index: Any) -> "PerShard":
-        return PerShard(self.copies[:, index])
+    def part(self, index: int | slice) -> "Copies":
+        """Return the same part of every copy."""
+        return self._replace(copies=self.copies[:, index])
 
 
 class Call(NamedTuple):
@@ -99,8 +92,8 @@ class Kernel:
         for row, argument, kind in zip(words, arguments, self._kinds, strict=True):
             is_array = isinstance(kind, types.Array)
             dtype = as_dtype(kind.dtype if is_array else kind)
-            if isinstance(argument, PerThread | PerShard):
-                row[1 if isinstance(argument, PerThread) else 2] = argument.copies.strides[0]
+            if isinstance(argument, Copies):
+                row[2 if argument.per_shard else 1] = argument.copies.strides[0]
                 array = argument.copies[0]
             else:
                 array = argument if isinstance(argument, np.ndarray) else np.array(argument, dtype)

@@ -18,11 +18,10 @@ from rollcast.accel.cpu.matmul import (
 from rollcast.accel.cpu.programs.kernel import (
     Block,
     Call,
+    Copies,
     Integers,
     Kernel,
     Matrix,
-    PerShard,
-    PerThread,
     Vector,
 )
 from rollcast.accel.cpu.programs.program import LINE_FLOATS, Program, Split
@@ -81,18 +80,27 @@ def _sum_rows(block: Block, terms: Matrix, sums: Vector) -> None:
         sums[index] = total
 
 
-def layer_input(program: Program, split: Split, width: int) -> PerThread:
+def layer_input(program: Program, split: Split, width: int, per_shard: bool = False) -> Copies:
     """Return a scratch matrix with `width` rows, and then the row of ones."""
-    matrix = program.scratch(width + 1, split.block_rows)
+    matrix = program.scratch(width + 1, split.block_rows, split.shards if per_shard else 0)
     matrix.copies[:, width] = 1
     return matrix
 
 
 class DenseHead:
-    """One head of a plain network, with scratch space for a block's activations and gradients."""
+    """One head of a plain network, with scratch space for a block's activations and gradients.
+
+    With `keeps_tape`, each shard is one block, and its activations last until the next `forward`.
+    """
 
     def __init__(
-        self, program: Program, split: Split, network: Network, index: int, parameters: np.ndarray
+        self,
+        program: Program,
+        split: Split,
+        network: Network,
+        index: int,
+        parameters: np.ndarray,
+        keeps_tape: bool = False,
     ) -> None:
         network.check(parameters)
         head = network.heads[index]
@@ -113,11 +121,14 @@ class DenseHead:
         self.d_output = program.scratch(outputs, split.block_rows)
         """Where the loss must put its gradient, before the calls of `backward`."""
         hidden = self._units[:-1]
-        self._ys = [*(layer_input(program, split, units) for units in hidden), self.output]
+        self._ys = [
+            *(layer_input(program, split, units, keeps_tape) for units in hidden),
+            self.output,
+        ]
         self._d_ys = [*(program.scratch(x, split.block_rows) for x in hidden), self.d_output]
         self._by_row = program.scratch(split.block_rows, max(self._units))
 
-    def forward(self, x: PerThread, parameters: np.ndarray | None = None) -> list[Call]:
+    def forward(self, x: Copies, parameters: np.ndarray | None = None) -> list[Call]:
         """Return the calls that fill `output`. `parameters` may be a target network's."""
         parameters = self._parameters if parameters is None else parameters
         calls = []
@@ -130,7 +141,7 @@ class DenseHead:
             calls.append(_repeat(parameters[self._constants], rest))
         return calls
 
-    def backward(self, x: PerThread, gradient: PerShard) -> list[Call]:
+    def backward(self, x: Copies, gradient: Copies) -> list[Call]:
         """Return the calls that put the head's part of the parameters' gradient in `gradient`."""
         calls = []
         if self._constants:
@@ -141,16 +152,22 @@ class DenseHead:
             inputs = [x, *self._ys][index].part(slice(d_weight.shape[1]))
             d_y = self._d_ys[index].part(slice(self._units[index]))
             self._counted(d_weight[0])
-            calls.append(_weight_gradient(inputs, d_y, self._by_row, PerShard(d_weight)))
+            calls.append(
+                _weight_gradient(inputs, d_y, self._by_row, gradient._replace(copies=d_weight))
+            )
             if index:
                 calls.append(self._through(index))
         return calls
 
-    def backward_to_input(self, features: slice, d_x: PerThread) -> list[Call]:
+    def backward_to_input(self, features: slice, d_x: Copies) -> list[Call]:
         """Return the calls that put the gradient for some of the input's features in `d_x`."""
         calls = [self._through(index) for index in range(len(self._layers) - 1, 0, -1)]
+        return [*calls, self.input_gradient(features, d_x)]
+
+    def input_gradient(self, features: slice, d_x: Copies) -> Call:
+        """Return the last of those calls, which is all that is needed after `backward`."""
         weight = self._counted(self._weight(self._parameters, 0)[features])
-        return [*calls, _layer(weight, 0, self._d_ys[0], d_x, d_x, LINEAR)]
+        return _layer(weight, 0, self._d_ys[0], d_x, d_x, LINEAR)
 
     def _through(self, index: int) -> Call:
         """Return the call that takes a layer's gradient back through the activation before it."""

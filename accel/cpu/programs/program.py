@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollcast.accel.cpu.programs import scheduler
-from rollcast.accel.cpu.programs.kernel import Call, PerShard, PerThread
+from rollcast.accel.cpu.programs.kernel import Call, Copies
 
 LINE_FLOATS = 16
 """The floats in a cache line, and in the widest vector."""
@@ -77,18 +77,19 @@ class Program:
         self.work = 0
         """About how many multiplications an update takes. Whatever adds calls adds to this."""
 
-    def scratch(self, rows: int, columns: int) -> PerThread:
-        """Return a matrix for each thread, padded so that whole vectors and squares can be read.
+    def scratch(self, rows: int, columns: int, shards: int = 0) -> Copies:
+        """Return a matrix for each thread or, if their number is given, for each shard.
 
-        Its rows are an odd number of cache lines long, so that they spread over the cache's sets.
+        It is padded so that whole vectors and squares can be read. Its rows are an odd number of
+        cache lines long, so that they spread over the cache's sets.
         """
         lines = math.ceil(columns / LINE_FLOATS) | 1
-        copies = aligned_zeros(self._threads, rows + LINE_FLOATS, lines * LINE_FLOATS)
-        return PerThread(copies[:, :rows])
+        copies = aligned_zeros(shards or self._threads, rows + LINE_FLOATS, lines * LINE_FLOATS)
+        return Copies(copies[:, :rows], per_shard=shards > 0)
 
-    def partial_sums(self, split: Split, size: int) -> PerShard:
+    def partial_sums(self, split: Split, size: int) -> Copies:
         """Return a vector for each shard."""
-        return PerShard(aligned_zeros(split.shards, round_up(size, LINE_FLOATS)))
+        return Copies(aligned_zeros(split.shards, round_up(size, LINE_FLOATS)), per_shard=True)
 
     def number(self, name: str) -> np.ndarray:
         """Return an argument that takes its value from `set_numbers`."""
@@ -98,10 +99,10 @@ class Program:
         for name, number in self._numbers.items():
             number[...] = values[name]
 
-    def totals(self, split: Split, *names: str) -> PerShard:
+    def totals(self, split: Split, *names: str) -> Copies:
         """Return a float64 vector for each shard, in which kernels add up these metrics."""
         self._totals[names] = np.zeros((split.shards, round_up(len(names), LINE_FLOATS)))
-        return PerShard(self._totals[names])
+        return Copies(self._totals[names], per_shard=True)
 
     def take_totals(self) -> dict[str, float]:
         """Return each metric's sum since the last call."""

@@ -10,11 +10,11 @@ from rollcast.accel.cpu.elementwise import f32
 from rollcast.accel.cpu.kernels import adam_step, rmsprop_step
 from rollcast.accel.cpu.programs.kernel import (
     Block,
+    Copies,
     Doubles,
     Integers,
     Kernel,
     Matrix,
-    PerShard,
     Vector,
 )
 from rollcast.accel.cpu.programs.program import Program, Split, split_rows
@@ -59,6 +59,7 @@ def _apply(
     lr: float,
     max_norm: float,
     max_kl: float,
+    epsilon: float,
     halted: Integers,
 ) -> None:
     """Clip the gradient and step, or halt. Every shard decides alike. RMSprop has no `mean`."""
@@ -81,10 +82,10 @@ def _apply(
             next_steps[0],
             lr,
             scale,
-            EPSILON,
+            epsilon,
         )
     else:
-        rmsprop_step(parameters[part], gradient[part], square[part], lr, scale, EPSILON)
+        rmsprop_step(parameters[part], gradient[part], square[part], lr, scale, epsilon)
     if block.shard == 0:
         steps[0] = next_steps[0]
 
@@ -106,14 +107,14 @@ def _split_parameters(size: int) -> Split:
     return split._replace(block_rows=split.shard_rows)
 
 
-def new_gradient(program: Program, split: Split, parameters: np.ndarray) -> PerShard:
+def new_gradient(program: Program, split: Split, parameters: np.ndarray) -> Copies:
     """Return each shard's gradient. One more number follows it, for the loss's KL divergence."""
     return program.partial_sums(split, parameters.size + 1)
 
 
 def add_gradient_step(
     program: Program,
-    gradient: PerShard,
+    gradient: Copies,
     parameters: np.ndarray,
     state: dict[str, np.ndarray],
     average: Callable[[np.ndarray], None] | None,
@@ -136,7 +137,7 @@ def add_gradient_step(
     program.add_phase(split, [*before, _measure(total[:size], squares, *counts)], period=period)
     moments = state.get("mean", np.zeros(0, f32)), state["square"]
     numbers = map(program.number, ("lr", "max_norm", "max_kl"))
-    apply = _apply(parameters, total, *moments, squares, *counts, *numbers, program.halted)
+    apply = _apply(parameters, total, *moments, squares, *counts, *numbers, EPSILON, program.halted)
     program.add_phase(split, [apply], period=period)
 
 

@@ -1,20 +1,17 @@
 """The programs of PPO, A2C and IMPALA. The policy and the value are independent tasks."""
 
-import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from rollcast.accel.cpu.programs.kernel import Call, PerThread
+from rollcast.accel.cpu.programs.kernel import Call, Copies
 from rollcast.accel.cpu.programs.layers import DenseHead, layer_input, scatter
 from rollcast.accel.cpu.programs.program import Split, split_rows
 from rollcast.accel.cpu.programs.steps import KL_TOO_LARGE, new_gradient
-from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.distributions import Bernoulli, Gaussian
 from rollcast.agents.fused.programs import policy_kernels
-from rollcast.agents.fused.programs.update import Update, forbid
-from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
+from rollcast.agents.fused.programs.update import Update
+from rollcast.agents.fused.stochastic import StochasticLearner
 
 _LEAST_SHARD_ROWS = 128
 
@@ -22,32 +19,31 @@ _LEAST_SHARD_ROWS = 128
 class _Heads(Update):
     """Builds the calls that run both heads, and that score the recorded samples."""
 
-    def __init__(
-        self, agent: Any, rank: Rank, parameters: np.ndarray, split: Split, rows: int, passes: int
-    ) -> None:
-        super().__init__(rank, split, rows, passes)
-        network = agent.network
-        self._agent = agent
+    def __init__(self, learner: StochasticLearner, split: Split, rows: int, passes: int) -> None:
+        super().__init__(learner.rank, split, rows, passes)
+        network = learner.network
+        parameters = learner.parameters
+        self._agent: Any = learner.agent
+        self._distribution: Any = learner.distribution
         self._x = layer_input(self.program, split, network.width)
         self._policy = DenseHead(self.program, split, network, 0, parameters)
         self._value = DenseHead(self.program, split, network, 1, parameters)
         self._read_inputs = self.gather("inputs", self._x.part(slice(-1)))
-        self._params_size = agent.distribution.units + agent.distribution.constants
+        self._params_size = self._distribution.units + self._distribution.constants
         self._scores = self.scratch(2)
         self._derivatives = self.scratch(self._params_size), self.scratch(self._params_size)
 
     def _run_policy(self) -> list[Call]:
         calls = [self._read_inputs, *self._policy.forward(self._x)]
         if self._agent.features.mask_leaf is not None:
-            allowed = self.scratch(self._params_size)
-            calls += [self.gather("mask", allowed), forbid(self._policy.output, allowed)]
+            calls += self.mask(self._policy.output)
         return [*calls, *self._score(self._policy.output)]
 
     def _run_value(self) -> list[Call]:
         return [self._read_inputs, *self._value.forward(self._x)]
 
-    def _score(self, params: PerThread) -> list[Call]:
-        distribution = self._agent.distribution
+    def _score(self, params: Copies) -> list[Call]:
+        distribution = self._distribution
         results = self._scores, *self._derivatives
         if isinstance(distribution, Gaussian | Bernoulli):
             is_gaussian = isinstance(distribution, Gaussian)
@@ -63,8 +59,8 @@ class _Heads(Update):
 class RoundEvaluation(_Heads):
     """Computes values, and samples' log-probabilities under the current and the recorded policy."""
 
-    def __init__(self, agent: Any, rank: Rank, parameters: np.ndarray, rows: int) -> None:
-        super().__init__(agent, rank, parameters, split_rows(rows, _LEAST_SHARD_ROWS), rows, 1)
+    def __init__(self, learner: StochasticLearner, rows: int) -> None:
+        super().__init__(learner, split_rows(rows, _LEAST_SHARD_ROWS), rows, 1)
         self._results = np.zeros((3, rows, 1), np.float32)
         value, log_prob, behavior_log_prob = self._results
         recorded = self.scratch(self._params_size)
@@ -92,17 +88,11 @@ class Fit(_Heads):
     """Takes a gradient step on every minibatch of every epoch. `clipped` chooses PPO's loss."""
 
     def __init__(
-        self,
-        agent: Any,
-        rank: Rank,
-        optimizer: SyncedOptimizer,
-        rows: int,
-        minibatch: int,
-        epochs: int,
-        clipped: bool,
+        self, learner: StochasticLearner, rows: int, minibatch: int, epochs: int, clipped: bool
     ) -> None:
-        split = split_rows(min(minibatch, rows), _LEAST_SHARD_ROWS, rows)
-        super().__init__(agent, rank, optimizer.parameters, split, rows, epochs)
+        split = split_rows(minibatch, _LEAST_SHARD_ROWS, rows)
+        super().__init__(learner, split, rows, epochs)
+        optimizer = learner.optimizer
         self._optimizer = optimizer
         self._gradient = new_gradient(self.program, split, optimizer.parameters)
         self.program.add_phase(split, self._policy_calls(clipped), self._value_calls())
@@ -110,34 +100,28 @@ class Fit(_Heads):
 
     def __call__(
         self,
-        orders: Iterable[np.ndarray],
-        lr: float,
-        clip: float,
-        max_kl: float,
+        minibatches: list[np.ndarray],
+        numbers: dict[str, float],
         **arrays: np.ndarray | None,
     ) -> tuple[dict[str, float], int]:
-        """Return the mean metrics, and the samples learned from. Each epoch has its own order."""
-        config = self._agent.config
-        size = self.split.batch_rows
-        rows = self.split.epoch_rows
-        batches = math.ceil(rows / size)
-        for epoch, order in zip(self.order.reshape(-1, rows), orders, strict=True):
-            epoch[:] = order
+        """Return the mean metrics, and the samples learned from.
+
+        `numbers` are `lr`, `max_kl` and the loss's settings.
+        """
+        np.concatenate(minibatches, out=self.order)
         self.fill(**arrays)
         before = self._optimizer.count
-        coefficients = {"value_coef": config.value_coef, "entropy_coef": config.entropy_coef}
-        updates = len(self.order) // rows * batches
-        totals = self.run(updates, before, config, max_kl, lr=lr, clip=clip, **coefficients)
+        totals = self.run(len(minibatches), before, self._agent.config, **numbers)
 
         steps = self._optimizer.count - before
         evaluated = steps + int(self.program.halted[0] == KL_TOO_LARGE)
         metrics = {f"train/{name}": total / evaluated for name, total in totals.items()}
         loss = (
             metrics["train/policy_gradient_loss"]
-            + config.value_coef * metrics["train/value_loss"]
-            + config.entropy_coef * metrics["train/entropy_loss"]
+            + numbers["value_coef"] * metrics["train/value_loss"]
+            + numbers["entropy_coef"] * metrics["train/entropy_loss"]
         )
-        return {"train/loss": loss} | metrics, steps // batches * rows + steps % batches * size
+        return {"train/loss": loss} | metrics, sum(map(len, minibatches[:steps]))
 
     def _policy_calls(self, clipped: bool) -> list[Call]:
         program = self.program

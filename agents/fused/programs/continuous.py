@@ -8,21 +8,28 @@ import numpy as np
 from rollcast.accel.cpu.programs.kernel import Call
 from rollcast.accel.cpu.programs.layers import DenseHead, layer_input
 from rollcast.accel.cpu.programs.steps import add_target_average, new_gradient
+from rollcast.accel.network import Network
 from rollcast.agents.common.interface import Rank
+from rollcast.agents.fused.distributions import LOG_STD_RANGE
 from rollcast.agents.fused.programs import continuous_kernels as kernels
 from rollcast.agents.fused.programs.replay_update import ReplayUpdate
 from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
 from rollcast.agents.learning.replay import Batch
 
 
-class _ContinuousUpdate(ReplayUpdate, ABC):
+class ContinuousUpdate(ReplayUpdate, ABC):
     """`target` has the layout of the learner's flat buffer: the actor, and then the critics."""
+
+    noise_draws = 0
+    """How many arrays of standard normal noise, one for each action, an update takes."""
 
     def __init__(
         self,
         agent: Any,
         rank: Rank,
         size: int,
+        actor_network: Network,
+        critic_network: Network,
         optimizers: dict[str, SyncedOptimizer],
         target: np.ndarray,
     ) -> None:
@@ -36,16 +43,18 @@ class _ContinuousUpdate(ReplayUpdate, ABC):
             "actor": target[: actor.size],
             "critic": target[actor.size :][: critic.size],
         }
-        self._actor = DenseHead(program, split, agent.actor, 0, actor)
+        self._actor = DenseHead(program, split, actor_network, 0, actor)
         self._critics = [
-            DenseHead(program, split, agent.critic, index, critic)
-            for index in range(len(agent.critic.heads))
+            DenseHead(program, split, critic_network, index, critic)
+            for index in range(len(critic_network.heads))
         ]
-        self._actor_x = layer_input(program, split, agent.actor.width)
-        self._critic_x = layer_input(program, split, agent.critic.width)
-        self._action_features = slice(agent.actor.width, agent.critic.width)
+        self._actor_x = layer_input(program, split, actor_network.width)
+        self._critic_x = layer_input(program, split, critic_network.width)
+        self._action_features = slice(actor_network.width, critic_network.width)
+        self._action_size = critic_network.width - actor_network.width
         self._action = self._critic_x.part(self._action_features)
-        self._noise = self.scratch(agent.action_size)
+        self.noise_shape = (self.noise_draws, size, self._action_size)
+        self._noise = self.scratch(self._action_size)
         self._log_prob = self.scratch(1).part(0)
         temperature = optimizers.get("temperature")
         self._log_temperature = temperature.parameters if temperature else np.zeros(0, np.float32)
@@ -116,7 +125,7 @@ class _ContinuousUpdate(ReplayUpdate, ABC):
         add_target_average(self.program, self._targets[name], source, tau, period)
 
 
-class DDPGUpdate(_ContinuousUpdate):
+class DDPGUpdate(ContinuousUpdate):
     def _actor_period(self) -> int:
         return 1
 
@@ -130,7 +139,7 @@ class DDPGUpdate(_ContinuousUpdate):
         gradient = new_gradient(self.program, self.split, optimizer.parameters)
         totals = self.program.totals(self.split, "train/actor_loss")
         critic = self._critics[0]
-        d_action = self.scratch(self._agent.action_size)
+        d_action = self.scratch(self._action_size)
         calls = [
             *self._read("inputs"),
             *self._actor.forward(self._actor_x),
@@ -148,6 +157,8 @@ class DDPGUpdate(_ContinuousUpdate):
 
 
 class TD3Update(DDPGUpdate):
+    noise_draws = 1
+
     def _actor_period(self) -> int:
         return self._agent.config.policy_delay
 
@@ -165,10 +176,12 @@ class TD3Update(DDPGUpdate):
         ]
 
 
-class SACUpdate(_ContinuousUpdate):
+class SACUpdate(ContinuousUpdate):
+    noise_draws = 2
+
     def _numbers(self) -> dict[str, float]:
         wanted = self._agent.config.target_entropy
-        target_entropy = -self._agent.action_size if wanted is None else wanted
+        target_entropy = -self._action_size if wanted is None else wanted
         return super()._numbers() | {"target_entropy": target_entropy}
 
     def _next_action_calls(self) -> list[Call]:
@@ -176,7 +189,7 @@ class SACUpdate(_ContinuousUpdate):
 
     def _sample_calls(self, noise: str) -> list[Call]:
         sample = kernels.squashed_gaussian(
-            self._actor.output, self._noise, self._action, self._log_prob
+            self._actor.output, self._noise, self._action, self._log_prob, *LOG_STD_RANGE
         )
         return [*self._actor.forward(self._actor_x), self.gather(noise, self._noise), sample]
 
@@ -185,7 +198,7 @@ class SACUpdate(_ContinuousUpdate):
         optimizer = self._optimizers["actor"]
         gradient = new_gradient(program, self.split, optimizer.parameters)
         d_log_temperature = new_gradient(program, self.split, self._log_temperature)
-        d_actions = [self.scratch(self._agent.action_size) for _ in self._critics]
+        d_actions = [self.scratch(self._action_size) for _ in self._critics]
         calls = [*self._read("inputs"), *self._sample_calls("noise")]
         for critic in self._critics:
             calls += critic.forward(self._critic_x)
@@ -207,7 +220,7 @@ class SACUpdate(_ContinuousUpdate):
         sample = self._actor.output, self._noise, self._action
         calls.append(
             kernels.squashed_gaussian_backward(
-                *sample, *d_actions, self._log_temperature, self._actor.d_output
+                *sample, *d_actions, self._log_temperature, self._actor.d_output, *LOG_STD_RANGE
             )
         )
         calls += self._actor.backward(self._actor_x, gradient)

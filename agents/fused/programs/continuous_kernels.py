@@ -8,7 +8,7 @@ import math
 
 from rollcast.accel.cpu.elementwise import clip, exp, f32, softplus, tanh
 from rollcast.accel.cpu.programs.kernel import Block, Doubles, Kernel, Matrix, Vector
-from rollcast.agents.fused.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
+from rollcast.agents.fused.distributions import LOG_SQRT_2PI
 
 _LOG_2 = math.log(2)
 
@@ -39,15 +39,21 @@ def smooth(block: Block, action: Matrix, noise: Matrix, scale: float, limit: flo
 
 @Kernel
 def squashed_gaussian(
-    block: Block, outputs: Matrix, noise: Matrix, action: Matrix, log_prob: Vector
+    block: Block,
+    outputs: Matrix,
+    noise: Matrix,
+    action: Matrix,
+    log_prob: Vector,
+    low: float,
+    high: float,
 ) -> None:
-    """Draw tanh(mean + std * noise), and leave std * noise in `noise`."""
+    """Draw tanh(mean + std * noise), and leave std * noise in `noise`. The bounds are log std's."""
     units = len(action)
     for row in range(block.rows):
         log_prob[row] = -units * LOG_SQRT_2PI
     for unit in range(units):
         for row in range(block.rows):
-            log_std = clip(outputs[units + unit, row], LOG_STD_RANGE[0], LOG_STD_RANGE[1])
+            log_std = clip(outputs[units + unit, row], low, high)
             normal = noise[unit, row]
             offset = exp(log_std) * normal
             raw = outputs[unit, row] + offset
@@ -67,6 +73,8 @@ def squashed_gaussian_backward(
     d_second: Matrix,
     log_temperature: Vector,
     d_outputs: Matrix,
+    low: float,
+    high: float,
 ) -> None:
     """Join the two critics' gradients for the action, and that of the entropy bonus."""
     units = len(action)
@@ -77,7 +85,7 @@ def squashed_gaussian_backward(
             d_action = d_first[unit, row] + d_second[unit, row]
             d_mean = d_action * (f32(1) - squashed * squashed) + f32(2) * d_log_prob * squashed
             log_std = outputs[units + unit, row]
-            is_inside = clip(log_std, LOG_STD_RANGE[0], LOG_STD_RANGE[1]) == log_std
+            is_inside = clip(log_std, low, high) == log_std
             d_outputs[unit, row] = d_mean
             d_outputs[units + unit, row] = (d_mean * offset[unit, row] - d_log_prob) * is_inside
 

@@ -8,17 +8,17 @@ from rollcast.accel.cpu.elementwise import clip, f32
 from rollcast.accel.cpu.programs.kernel import (
     Block,
     Call,
+    Copies,
     Doubles,
     Kernel,
     Matrix,
-    PerThread,
     Vector,
 )
 from rollcast.accel.cpu.programs.layers import DenseHead, layer_input
 from rollcast.accel.cpu.programs.steps import add_target_average, new_gradient
+from rollcast.accel.network import Network
 from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.programs.replay_update import ReplayUpdate
-from rollcast.agents.fused.programs.update import forbid
 from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
 from rollcast.agents.learning.replay import Batch
 
@@ -78,11 +78,16 @@ def _huber_loss(
 
 class QUpdate(ReplayUpdate):
     def __init__(
-        self, agent: Any, rank: Rank, size: int, optimizer: SyncedOptimizer, target: np.ndarray
+        self,
+        agent: Any,
+        rank: Rank,
+        size: int,
+        network: Network,
+        optimizer: SyncedOptimizer,
+        target: np.ndarray,
     ) -> None:
         super().__init__(agent, rank, size)
         program = self.program
-        network = agent.network
         parameters = optimizer.parameters
         self._optimizer = optimizer
         self._x = layer_input(program, self.split, network.width)
@@ -127,12 +132,12 @@ class QUpdate(ReplayUpdate):
         totals = self.run(updates, count, config, lr=lr, huber_delta=config.huber_delta)
         return {name: (total, updates) for name, total in totals.items()}
 
-    def _value_calls(self, parameters: np.ndarray, out: PerThread) -> list[Call]:
+    def _value_calls(self, parameters: np.ndarray, out: Copies) -> list[Call]:
         calls = [call for head in self._heads for call in head.forward(self._x, parameters)]
         value = self._heads[-1].output.part(self._value_rows)
         return [*calls, _action_values(self._heads[0].output, value, out)]
 
-    def _target_calls(self, target_parameters: np.ndarray, out: PerThread) -> list[Call]:
+    def _target_calls(self, target_parameters: np.ndarray, out: Copies) -> list[Call]:
         values = self.scratch(self._actions)
         calls = [
             self.gather("transition", self._transition),
@@ -144,6 +149,5 @@ class QUpdate(ReplayUpdate):
             selection = self.scratch(self._actions)
             calls += self._value_calls(self._optimizer.parameters, selection)
         if self._agent.features.mask_leaf is not None:
-            allowed = self.scratch(self._actions)
-            calls += [self.gather("mask", allowed), forbid(selection, allowed)]
+            calls += self.mask(selection)
         return [*calls, _td_target(selection, values, self._transition, out)]

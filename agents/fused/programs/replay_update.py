@@ -1,10 +1,11 @@
 """What the programs of replay agents share: a burst of batches in, and their TD errors out."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
 
-from rollcast.accel.cpu.programs.kernel import Call, PerThread
+from rollcast.accel.cpu.programs.kernel import Call, Copies
 from rollcast.accel.cpu.programs.layers import scatter
 from rollcast.accel.cpu.programs.program import split_rows
 from rollcast.agents.common.interface import Rank
@@ -17,7 +18,7 @@ _BURST_ROWS = 16_384
 _BURST_FEATURES = 1 << 20
 
 
-class ReplayUpdate(Update):
+class ReplayUpdate(Update, ABC):
     """A base class for a program that takes up to `capacity` updates at once."""
 
     def __init__(self, agent: Any, rank: Rank, size: int) -> None:
@@ -25,17 +26,25 @@ class ReplayUpdate(Update):
         rows = min(_BURST_ROWS, _BURST_FEATURES // agent.features.vector_size)
         self.capacity = max(1, rows // size)
         super().__init__(rank, split_rows(size, least), self.capacity * size)
+        self.noise_shape: tuple[int, ...] = (0,)
+        """The shape of the standard normal noise that one update takes."""
         self._agent = agent
         self._errors = np.zeros((size, 1), np.float32)
         self._transition = self.scratch(3)
         """The rewards, discounts and importance weights."""
+
+    @abstractmethod
+    def __call__(
+        self, batches: Batch, weight: np.ndarray, noise: np.ndarray, lr: float
+    ) -> dict[str, tuple[float, int]]:
+        """Learn from successive batches. Return each metric's sum, and how many updates have it."""
 
     @property
     def errors(self) -> np.ndarray:
         """The TD errors of the latest update."""
         return self._errors[:, 0]
 
-    def _keep_errors(self, errors: PerThread) -> Call:
+    def _keep_errors(self, errors: Copies) -> Call:
         return scatter(errors, self._errors)
 
     def _fill_batches(self, batches: Batch, weight: np.ndarray, **others: np.ndarray | None) -> int:

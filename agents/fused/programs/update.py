@@ -6,22 +6,22 @@ from typing import cast
 import numpy as np
 
 from rollcast.accel.cpu.backend import CpuBackend
-from rollcast.accel.cpu.programs.kernel import Block, Call, Kernel, Matrix, PerShard, PerThread
+from rollcast.accel.cpu.elementwise import f32
+from rollcast.accel.cpu.programs.kernel import Block, Call, Copies, Kernel, Matrix
 from rollcast.accel.cpu.programs.layers import gather
 from rollcast.accel.cpu.programs.program import Split
 from rollcast.accel.cpu.programs.steps import NOT_FINITE, add_gradient_step
-from rollcast.agents.common.interface import Rank
+from rollcast.agents.common.interface import DivergedError, Rank
 from rollcast.agents.common.neural import NeuralConfig
-from rollcast.agents.fused.distributions import FORBIDDEN
-from rollcast.agents.fused.synced_optimizer import SyncedOptimizer, diverged
+from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
+from rollcast.agents.networks.features import FORBIDDEN
 
 
 @Kernel
-def forbid(block: Block, scores: Matrix, allowed: Matrix) -> None:
-    """Do what `masked` does, in place."""
+def _forbid(block: Block, scores: Matrix, allowed: Matrix, forbidden: float) -> None:
     for action in range(len(allowed)):
         for row in range(block.rows):
-            scores[action, row] = scores[action, row] if allowed[action, row] else FORBIDDEN
+            scores[action, row] = scores[action, row] if allowed[action, row] else f32(forbidden)
 
 
 class Update:
@@ -38,14 +38,19 @@ class Update:
         self._rows = rows
         self._arrays: dict[str, np.ndarray] = {}
 
-    def scratch(self, features: int) -> PerThread:
+    def scratch(self, features: int) -> Copies:
         return self.program.scratch(features, self.split.block_rows)
 
-    def gather(self, name: str, out: PerThread) -> Call:
+    def gather(self, name: str, out: Copies) -> Call:
         """Return the call that reads a block of the named array, which has a column per feature."""
         if name not in self._arrays:
             self._arrays[name] = np.zeros((self._rows, out.copies.shape[1]), np.float32)
         return gather(self._arrays[name], self.order, out)
+
+    def mask(self, scores: Copies) -> list[Call]:
+        """Return the calls that do what `masked` does, in place, with the array `mask`."""
+        allowed = self.scratch(scores.copies.shape[1])
+        return [self.gather("mask", allowed), _forbid(scores, allowed, FORBIDDEN)]
 
     def fill(self, **arrays: np.ndarray | None) -> None:
         """Copy arrays to the first rows of those that the program reads."""
@@ -53,7 +58,7 @@ class Update:
             array = cast(np.ndarray, arrays[name]).reshape(-1, buffer.shape[1])
             buffer[: len(array)] = array
 
-    def add_step(self, gradient: PerShard, optimizer: SyncedOptimizer, period: int = 1) -> None:
+    def add_step(self, gradient: Copies, optimizer: SyncedOptimizer, period: int = 1) -> None:
         average = self._collective.average if self._collective.size > 1 else None
         state = optimizer.state
         add_gradient_step(self.program, gradient, optimizer.parameters, state, average, period)
@@ -72,5 +77,5 @@ class Update:
         self.program.run(updates, earlier_updates)
         totals = self.program.take_totals()
         if self.program.halted[0] == NOT_FINITE:
-            raise diverged()
+            raise DivergedError
         return totals
