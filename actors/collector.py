@@ -1,6 +1,7 @@
 """Steps one group of environments with one policy, for both training and evaluation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,8 +23,15 @@ def reset_group(link: Link, seeds: Sequence[int], stack: int) -> Waiting[Carry]:
     return Carry(0, frames, np.zeros(len(seeds), np.int32), {})
 
 
+def first_context(
+    carry: Carry, rng: np.random.Generator | None, place: np.ndarray | None
+) -> Context:
+    place = np.zeros(len(carry.age)) if place is None else place
+    return Context(rng, carry.age, place, dict(carry.memory))
+
+
 class Collector:
-    """Collects one rollout of up to `unroll` steps, starting from a carry.
+    """Collects one rollout of up to `unroll` steps of any policy, starting from a carry.
 
     `rng` and `place` are passed to the policy: see `Context`.
     """
@@ -48,15 +56,24 @@ class Collector:
             np.concatenate([leaf, np.empty((unroll, *leaf.shape[1:]), leaf.dtype)])
             for leaf in carry.frames
         )
-        place = np.zeros(len(carry.age)) if place is None else place
-        self._context = Context(rng, carry.age, place, dict(carry.memory))
+        self._context = first_context(carry, rng, place)
+        self._unroll = unroll
+        self._taken = 0
+        self._finals: list[Leaves] = []
+        self._episodes: list[list[Any]] = []
+        self._steps_with_info: list[Step] = []
         self._ages = [carry.age]
         self._steps: list[Step] = []
         self._recorded: list[NamedArrays] = []
 
+    def collect(self) -> Waiting[None]:
+        """Take every step of the rollout."""
+        for _ in range(self._unroll):
+            yield from self.step()
+
     def step(self) -> Waiting[Step]:
         """Choose actions, step every environment once, and record the result."""
-        t = len(self._steps)
+        t = self._taken
         context = self._context
         with self._stopwatch("inference"):
             action, recorded = self._policy.act(self._observation(t), context)
@@ -69,34 +86,23 @@ class Collector:
         self._ages.append(context.age)
         self._steps.append(step)
         self._recorded.append(recorded)
+        self._count(step)
         return step
 
     def carry(self) -> Carry:
         """Return the state from which the group's next rollout continues."""
-        t = len(self._steps)
+        t = self._taken
         frames = tuple(leaf[t : t + self._stack] for leaf in self._frames)
-        return Carry(self._first_seq + t - 1, frames, self._context.age, self._context.memory)
+        return Carry(self._first_seq + t - 1, frames, *self._age_and_memory())
 
     def rollout(self, group: int, version: int) -> Rollout:
         """Return the recorded steps as one rollout."""
-        steps = self._steps
-        finals = [step.final_observation for step in steps if step.final_observation]
+        final_frames = tuple(
+            np.concatenate([frames[0, :0], *(final[index] for final in self._finals)])
+            for index, frames in enumerate(self._frames)
+        )
         rollout = Rollout(
-            group=group,
-            version=version,
-            frames=self._frames,
-            age=np.array(self._ages),
-            reward=np.array([step.reward for step in steps], np.float32),
-            terminated=np.array([step.terminated for step in steps]),
-            truncated=np.array([step.truncated for step in steps]),
-            final_frames=tuple(
-                np.concatenate([frames[0, :0], *(final[index] for final in finals)])
-                for index, frames in enumerate(self._frames)
-            ),
-            recorded={
-                name: np.array([recorded[name] for recorded in self._recorded])
-                for name in self._recorded[0]
-            },
+            group, version, self._frames, final_frames=final_frames, **self._stacked()
         )
         with self._stopwatch("inference"):
             rollout.recorded.update(self._policy.review(rollout))
@@ -104,10 +110,9 @@ class Collector:
 
     def stats(self) -> RolloutStats:
         """Return the finished episodes, and the sums of the numbers in `info`."""
-        stats = RolloutStats()
+        stats = RolloutStats(self._episodes)
         values: dict[str, list[np.ndarray]] = {}
-        for t, step in enumerate(self._steps):
-            stats.episodes += [[t, total, length] for _, total, length in step.episodes]
+        for step in self._steps_with_info:
             for key, numbers in step.info.items():
                 values.setdefault(f"info/{key}", []).append(numbers)
                 if step.episodes:
@@ -118,6 +123,33 @@ class Collector:
             if (finite := numbers[np.isfinite(numbers)]).size:
                 stats.sums[name] = [float(finite.sum()), finite.size]
         return stats
+
+    def _count(self, step: Step) -> None:
+        """Keep what only some steps have, and move on to the next."""
+        if step.final_observation:
+            self._finals.append(step.final_observation)
+        for _, total, length in step.episodes:
+            self._episodes.append([self._taken, total, length])
+        if step.info:
+            self._steps_with_info.append(step)
+        self._taken += 1
+
+    def _age_and_memory(self) -> tuple[np.ndarray, NamedArrays]:
+        return self._context.age, self._context.memory
+
+    def _stacked(self) -> dict[str, Any]:
+        """Return the fields of a `Rollout` that have a row for each step, other than frames."""
+        steps = self._steps
+        return {
+            "age": np.array(self._ages),
+            "reward": np.array([step.reward for step in steps], np.float32),
+            "terminated": np.array([step.terminated for step in steps]),
+            "truncated": np.array([step.truncated for step in steps]),
+            "recorded": {
+                name: np.array([recorded[name] for recorded in self._recorded])
+                for name in self._recorded[0]
+            },
+        }
 
     def _observation(self, t: int) -> Leaves:
         """Return the [B, stack, ...] observation that the policy sees at step `t`."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.accel.backend import Backend, DeviceError
-from rollcast.actors.collector import Collector, reset_group
+from rollcast.actors.collector import reset_group
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, RolloutResult
 from rollcast.agents.common.interface import NamedArrays, Policy
@@ -122,6 +122,8 @@ class RolloutWorker:
             return Message("fault", fault)
 
     def _collect(self, credit: Credit, policy: Policy) -> Waiting[RolloutResult]:
+        from rollcast.actors.dense_collector import make_collector  # it loads kernels
+
         job = self._job
         group = credit.group
         epoch = credit.epoch
@@ -134,9 +136,8 @@ class RolloutWorker:
             carry = yield from reset_group(link, seeds, self._description.stack)
         rng = stream(job.seed, "act", group, epoch, credit.index)
         place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
-        collector = Collector(link, policy, carry, unroll, rng, place, self.stopwatch)
-        for _ in range(unroll):
-            yield from collector.step()
+        collector = make_collector(link, policy, carry, unroll, rng, place, self.stopwatch)
+        yield from collector.collect()
         rollout = collector.rollout(group, credit.version)
         stats = collector.stats()
         stats.times = self._take_times()

@@ -19,15 +19,21 @@ def _kernel_input(array: np.ndarray) -> np.ndarray:
     return array if array.flags.writeable else array.copy()
 
 
+def layer_rows(width: int, layers: Sequence[Dense]) -> list[tuple[int, int, int, int]]:
+    """Return the rows of the kernels' `layers`, for a stack whose input has `width` numbers."""
+    widths = [width, *(layer.units for layer in layers)]
+    return [
+        (inputs, layer.units, ACTIVATIONS[layer.activation], layer.units * layer.bias)
+        for inputs, layer in zip(widths, layers, strict=False)
+    ]
+
+
 class DenseStack:
     """Its tape is good for any number of `backward` calls."""
 
     def __init__(self, width: int, layers: Sequence[Dense], parameters: np.ndarray) -> None:
         widths = [width, *(layer.units for layer in layers)]
-        self._rows = [
-            (inputs, layer.units, ACTIVATIONS[layer.activation], layer.units * layer.bias)
-            for inputs, layer in zip(widths, layers, strict=False)
-        ]
+        self._rows = layer_rows(width, layers)
         self._layers = np.array(self._rows, np.int64)
         self._parameters = parameters
         self._units = widths[-1]

@@ -8,31 +8,30 @@ import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network
-from rollcast.agents.acting import exploration
+from rollcast.agents.acting import dense, dense_kernels, exploration
+from rollcast.agents.acting.dense import BuiltInPolicy
 from rollcast.agents.acting.samplers import CategoricalSampler, sampler_for
-from rollcast.agents.common.interface import Context, NamedArrays, Policy
+from rollcast.agents.common.interface import Context, NamedArrays
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.fused.distributions import LOG_STD_RANGE
 from rollcast.agents.learning.normalizers import normalizers_for
 from rollcast.agents.networks.features import masked
 from rollcast.proto.spaces import Leaves
 
 if TYPE_CHECKING:
-    from rollcast.agents.common.off_policy import OffPolicy
     from rollcast.agents.common.on_policy import OnPolicy
 
-_LOG_STD_RANGE = -20.0, 2.0
 
-
-class StochasticPolicy(Policy):
+class StochasticPolicy(BuiltInPolicy):
     """Samples from the distribution that the policy head describes."""
 
     def __init__(
         self, agent: OnPolicy, network: Network, backend: Backend, weights: NamedArrays
     ) -> None:
+        super().__init__(agent, network, backend, weights)
         self._features = agent.features
         self._sampler = sampler_for(agent.description.action_space)
         self._core = network.core
-        self._model = backend.model(network, weights["parameters"].copy())
         self._normalizers = normalizers_for(agent.features, weights)
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
@@ -53,17 +52,15 @@ class StochasticPolicy(Policy):
         recorded["sample"] = sample
         return (self._sampler.to_action(sample),), recorded
 
-
-class _ReplayPolicy(Policy):
-    def __init__(
-        self, agent: OffPolicy, network: Network, backend: Backend, weights: NamedArrays
-    ) -> None:
-        self._agent = agent
-        self._weights = weights
-        self._model = backend.model(network, weights["parameters"].copy())
+    def _draw_noise(
+        self, shape: dense.Shape, rng: np.random.Generator, context: Context
+    ) -> tuple[int, np.ndarray]:
+        if isinstance(self._sampler, CategoricalSampler):
+            return dense_kernels.CATEGORICAL, rng.gumbel(size=shape)
+        return dense_kernels.GAUSSIAN, rng.standard_normal(shape, np.float32)
 
 
-class QPolicy(_ReplayPolicy):
+class QPolicy(BuiltInPolicy):
     """Acts epsilon-greedily on Q-values."""
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
@@ -76,6 +73,12 @@ class QPolicy(_ReplayPolicy):
     def review(self, rollout: Rollout) -> NamedArrays:
         return exploration.first_priorities(self._agent, self._values, rollout)
 
+    def _draw_noise(
+        self, shape: dense.Shape, rng: np.random.Generator, context: Context
+    ) -> tuple[int, np.ndarray]:
+        epsilon = np.maximum(self._agent.epsilon_by_env(context.place), self._weights["epsilon"])
+        return dense_kernels.EPSILON_GREEDY, dense.epsilon_greedy_noise(shape, rng, epsilon)
+
     def _values(self, observation: Leaves) -> np.ndarray:
         features = self._agent.features
         values, *dueling = self._model.infer(features(observation))
@@ -84,8 +87,10 @@ class QPolicy(_ReplayPolicy):
         return masked(values, features.mask(observation))
 
 
-class DeterministicPolicy(_ReplayPolicy):
+class DeterministicPolicy(BuiltInPolicy):
     """Squashes the actor's outputs, as DDPG and TD3 do."""
+
+    _kind = dense_kernels.DETERMINISTIC
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         agent = self._agent
@@ -97,13 +102,21 @@ class DeterministicPolicy(_ReplayPolicy):
     def _choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return np.tanh(outputs)
 
+    def _draw_noise(
+        self, shape: dense.Shape, rng: np.random.Generator, context: Context
+    ) -> tuple[int, np.ndarray]:
+        warming_up = bool(self._weights["warming_up"][0])
+        return dense.squashed_noise(shape, rng, self._agent.config, self._kind, warming_up)
+
 
 class SquashedGaussianPolicy(DeterministicPolicy):
     """Samples from a Gaussian and then squashes, as SAC does."""
+
+    _kind = dense_kernels.SQUASHED_GAUSSIAN
 
     def _choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         mean, log_std = np.split(outputs, 2, axis=1)
         if not rng:
             return np.tanh(mean)
-        std = np.exp(log_std.clip(*_LOG_STD_RANGE))
+        std = np.exp(log_std.clip(*LOG_STD_RANGE))
         return np.tanh(mean + std * rng.standard_normal(mean.shape, np.float32))

@@ -1,5 +1,6 @@
 """A link to a group of environments in this process."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -43,6 +44,8 @@ class InlineLink:
         self.group: Any = None
         self.seq = -1
         """The number of the latest step. The reset is 0."""
+        self.step_s = math.inf
+        """How long a step took in the latest call that played a compiled group."""
         self._make_group = partial(make_group, recipe, size, step_options)
         self._seeded = seeded
         self._timeout_s = step_timeout_s

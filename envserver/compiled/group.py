@@ -15,7 +15,7 @@ from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
-from rollcast.proto.spaces import Leaves, short_repr
+from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
@@ -67,7 +67,8 @@ class CompiledGroup:
         arrays = self.arrays
         one_stream = getattr(self._env, "_one_stream_for_a_group", False)
         limit = self._env.max_episode_steps or 0
-        self.envs = self._kernels.make_envs(*self._functions, arrays, limit, one_stream)
+        flags = one_stream, self._env.action_space.dtype == np.float32
+        self.envs = self._kernels.make_envs(*self._functions, arrays, limit, *flags)
         for env, seed in enumerate(seeds):
             if env and one_stream:
                 self._generators[env] = self._generators[0]
@@ -144,12 +145,12 @@ class CompiledGroup:
 
 def describe_compiled(env: CompiledEnv, recipe: Recipe) -> Description:
     """Return the description of a compiled environment. Raise if it lacks what a group needs."""
-    observations = getattr(env, "observation_space", None)
-    actions = getattr(env, "action_space", None)
-    if not (isinstance(observations, spaces.Box) and observations.dtype == np.float32):
-        problem = f"an observation_space that is a Box of float32, not {short_repr(observations)}"
-    elif not isinstance(actions, spaces.Box | spaces.Discrete):
-        problem = f"an action_space that is a Box or a Discrete, not {short_repr(actions)}"
+    observations: Any = getattr(env, "observation_space", None)
+    actions: Any = getattr(env, "action_space", None)
+    if not _is_box_of(observations, "f4"):
+        problem = f"an observation_space that is a Box of float32, not {observations!r:.200}"
+    elif not (isinstance(actions, spaces.Discrete) or _is_box_of(actions, "f4", "f8")):
+        problem = f"an action_space that is a Discrete or a Box of floats, not {actions!r:.200}"
     elif not isinstance(getattr(env, "state_size", None), int | np.integer):
         problem = "a state_size, the count of the numbers in its state"
     else:
@@ -163,6 +164,10 @@ def describe_compiled(env: CompiledEnv, recipe: Recipe) -> Description:
             compiled=True,
         )
     raise RollcastError(f"{recipe.id} is a CompiledEnv, so it needs {problem}.")
+
+
+def _is_box_of(space: Any, *dtypes: str) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype in dtypes
 
 
 def _compiled(env: CompiledEnv, name: str, signature: Any) -> Any:

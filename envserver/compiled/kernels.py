@@ -77,18 +77,20 @@ class Envs(structref.StructRefProxy):
 
 structref.define_boxing(_EnvsType, Envs)
 _ARRAYS = typeof(GroupArrays.zeros(1, np.zeros(1), 1, 1, 1, 1))
-_ENVS = _EnvsType(
+ENVS = _EnvsType(
     [
         *_FUNCTIONS.items(),
         ("arrays", _ARRAYS),
         ("generators", types.ListType(_RNG)),
         ("max_episode_steps", types.int64),
         ("one_stream", types.boolean),
+        ("takes_float32", types.boolean),
     ]
 )
+STEP_ENVS = types.Tuple((types.int64, types.boolean))(ENVS)
 
 
-@njit(_ENVS(*_FUNCTIONS.values(), _ARRAYS, types.int64, types.boolean), cache=True)
+@njit(ENVS(*_FUNCTIONS.values(), _ARRAYS, types.int64, types.boolean, types.boolean), cache=True)
 def make_envs(
     reset_state: Any,
     step_state: Any,
@@ -96,9 +98,10 @@ def make_envs(
     arrays: GroupArrays,
     max_episode_steps: int,
     one_stream: bool,
+    takes_float32: bool,
 ) -> Any:
     """Return a group that has no generators yet. A `max_episode_steps` of 0 is no limit."""
-    envs = structref.new(_ENVS)
+    envs = structref.new(ENVS)
     envs.reset_state = reset_state
     envs.step_state = step_state
     envs.observe = observe
@@ -106,6 +109,7 @@ def make_envs(
     envs.generators = List.empty_list(_RNG)
     envs.max_episode_steps = max_episode_steps
     envs.one_stream = one_stream
+    envs.takes_float32 = takes_float32
     return envs
 
 
@@ -135,7 +139,7 @@ def reset_envs(envs: Any, count: int) -> None:
         envs.observe(arrays.state[env], arrays.parameters, arrays.observation[env])
 
 
-@njit(**_OPTIONS)
+@njit(STEP_ENVS, **_OPTIONS)
 def step_envs(envs: Any) -> tuple[int, bool]:
     """Step with `action`, and reset where an episode ends.
 

@@ -80,7 +80,7 @@ def test_a_step_written_in_python_is_not_skipped():
     ("members", "message"),
     [
         ({"observation_space": spaces.Discrete(3)}, r"Box of float32, not Discrete\(3\)"),
-        ({"action_space": spaces.MultiBinary(2)}, "a Box or a Discrete, not MultiBinary"),
+        ({"action_space": spaces.MultiBinary(2)}, "a Box of floats, not MultiBinary"),
         ({"state_size": None}, "needs a state_size"),
         ({"observe": lambda *_: None}, "Define Variant.observe under @staticmethod and @numba"),
         (

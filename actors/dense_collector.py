@@ -1,0 +1,117 @@
+"""Collects a dense policy's rollout in compiled code: a call for each step, or one for them all."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from rollcast.actors.collector import Collector, first_context
+from rollcast.actors.messages import Carry
+from rollcast.actors.recording import StepArrays, begin, load_play, store_and_act
+from rollcast.agents.acting.dense import BuiltInPolicy, DenseRollout
+from rollcast.agents.acting.dense_kernels import act
+from rollcast.agents.common.interface import NamedArrays, Policy
+from rollcast.agents.common.rollout import STEP_ARRAYS
+from rollcast.envserver.client.inline_link import InlineLink
+from rollcast.envserver.client.links import Link
+from rollcast.envserver.compiled.group import CompiledGroup
+from rollcast.proto.connection import Waiting
+from rollcast.proto.steps import Step
+from rollcast.runtime.stopwatch import Stopwatch
+
+_LONGEST_CALL_S = 0.05
+"""A slower rollout takes several calls, so that the time-out and the actor's sockets are served."""
+
+
+def make_collector(
+    link: Link,
+    policy: Policy,
+    carry: Carry,
+    unroll: int,
+    rng: np.random.Generator | None,
+    place: np.ndarray | None = None,
+    stopwatch: Stopwatch | None = None,
+) -> Collector:
+    """Return the quickest collector for a policy. The choice never depends on the link."""
+    stopwatch = stopwatch or Stopwatch()
+    if isinstance(policy, BuiltInPolicy):
+        with stopwatch("inference"):
+            if dense := policy.dense_rollout(unroll, first_context(carry, rng, place)):
+                return DenseCollector(link, policy, carry, unroll, dense, stopwatch)
+    return Collector(link, policy, carry, unroll, rng, place, stopwatch)
+
+
+class DenseCollector(Collector):
+    """Chooses each step's actions as it stores the step before."""
+
+    def __init__(
+        self,
+        link: Link,
+        policy: Policy,
+        carry: Carry,
+        unroll: int,
+        dense: DenseRollout,
+        stopwatch: Stopwatch,
+    ) -> None:
+        super().__init__(link, policy, carry, unroll, None, None, stopwatch)
+        size = len(carry.age)
+        self._dense = dense
+        self._flat_frames = self._frames[0].reshape(unroll + 1, size, -1)
+        self._arrays = StepArrays.empty(unroll, size, dense.actor.sample.shape[2])
+        self._arrays.age[0] = carry.age
+        self._action = self._arrays.action.reshape(size, *dense.action_space.shape)
+        self._action_dtype = dense.action_space.dtype
+        first = self._flat_frames[0].astype(np.float32)
+        self._recording = begin(act, dense.actor, self._arrays, first)
+
+    def collect(self) -> Waiting[None]:
+        link = self._link
+        if not (isinstance(link, InlineLink) and isinstance(link.group, CompiledGroup)):
+            yield from super().collect()
+            return
+        self._play(link)
+        while self._taken < self._unroll:
+            yield None
+            self._play(link)
+
+    def step(self) -> Waiting[Step]:
+        t = self._taken
+        action = self._action.astype(self._action_dtype)
+        step = yield from self._link.step((action,), self._first_seq + t)
+        with self._stopwatch("inference"):
+            observation = step.observation[0].reshape(len(action), -1)
+            outcome = step.reward, step.terminated, step.truncated
+            store_and_act(self._recording, self._flat_frames, t, observation, *outcome)
+        self._count(step)
+        return step
+
+    def _play(self, link: InlineLink) -> None:
+        """Take the remaining steps in one call, or as many as the last call's pace allows."""
+        group: CompiledGroup = link.group
+        steps = min(self._unroll - self._taken, max(1, int(_LONGEST_CALL_S / link.step_s)))
+        _, size, width = self._flat_frames.shape
+        finals = np.empty((steps * size, width), np.float32)
+        episodes = np.empty((steps * size, 3))
+        arguments = group.envs, self._recording, self._flat_frames, finals, episodes
+        play = load_play()
+        started = time.perf_counter()
+        taken, ended, finite, acting_s = link.call_with_watchdog(
+            lambda start: play(*arguments, start, start + steps), self._taken
+        )
+        link.step_s = (time.perf_counter() - started) / taken
+        link.seq += taken
+        group.steps += taken
+        if not finite:
+            group.check(ended)
+        self._taken += taken
+        self._finals.append((finals[:ended].reshape(-1, *self._frames[0].shape[2:]),))
+        self._episodes += [[int(t), total, int(n)] for t, total, n in episodes[:ended].tolist()]
+        self._stopwatch.add("environment", -acting_s)
+        self._stopwatch.add("inference", acting_s)
+
+    def _age_and_memory(self) -> tuple[np.ndarray, NamedArrays]:
+        return self._arrays.age[self._taken], self._dense.memory()
+
+    def _stacked(self) -> dict[str, Any]:
+        arrays = {name: getattr(self._arrays, name) for name in STEP_ARRAYS}
+        return arrays | {"recorded": self._dense.recorded()}

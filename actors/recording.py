@@ -1,0 +1,157 @@
+"""The kernels that store a step of a dense policy's rollout, and choose the next actions.
+
+The policy's and the environments' kernels are called through pointers. So every layout runs the
+same machine code, and Numba's cache holds no copy of them that could go stale.
+"""
+
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import njit, typeof, types
+from numba.experimental import structref
+
+from rollcast.agents.acting.dense_kernels import ACT, ACTOR, DenseActor
+
+
+class StepArrays(NamedTuple):
+    """Those of a `Rollout`, and the [B, actions] that the next step takes."""
+
+    age: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    action: np.ndarray
+
+    @classmethod
+    def empty(cls, unroll: int, size: int, actions: int) -> "StepArrays":
+        return cls(
+            age=np.empty((unroll + 1, size), np.int32),
+            reward=np.empty((unroll, size), np.float32),
+            terminated=np.empty((unroll, size), bool),
+            truncated=np.empty((unroll, size), bool),
+            action=np.empty((size, actions)),
+        )
+
+
+@structref.register
+class _RecordingType(types.StructRef):
+    pass
+
+
+class Recording(structref.StructRefProxy):
+    """A policy and its rollout's arrays, as one argument that costs little to pass."""
+
+
+structref.define_boxing(_RecordingType, Recording)
+_FIELDS = {
+    "act": types.FunctionType(ACT),
+    "actor": ACTOR,
+    "arrays": typeof(StepArrays.empty(1, 1, 1)),
+}
+RECORDING = _RecordingType(list(_FIELDS.items()))
+
+
+@njit(RECORDING(*_FIELDS.values(), types.float32[:, ::1]), cache=True)
+def begin(act: Any, actor: DenseActor, arrays: StepArrays, observation: np.ndarray) -> Any:
+    """Choose the first actions, and return the recording. The first `age` must be filled in."""
+    recording = structref.new(RECORDING)
+    recording.act = act
+    recording.actor = actor
+    recording.arrays = arrays
+    for env in range(len(observation)):
+        for index in range(observation.shape[1]):
+            actor.inputs[env, index] = observation[env, index]
+    act(actor, 0, arrays.age[0], arrays.action)
+    return recording
+
+
+@njit(cache=True, nogil=True)
+def store_and_act(
+    recording: Any,
+    frames: np.ndarray,
+    t: int,
+    observation: np.ndarray,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    """Store the results of step `t`, and choose the actions of the next if there is one."""
+    arrays = recording.arrays
+    actor = recording.actor
+    for env in range(len(observation)):
+        for index in range(observation.shape[1]):
+            frames[t + 1, env, index] = observation[env, index]
+            actor.inputs[env, index] = observation[env, index]
+        arrays.age[t + 1, env] = 0 if terminated[env] or truncated[env] else arrays.age[t, env] + 1
+        arrays.reward[t, env] = reward[env]
+        arrays.terminated[t, env] = terminated[env]
+        arrays.truncated[t, env] = truncated[env]
+    if t + 1 < len(arrays.reward):
+        recording.act(actor, t + 1, arrays.age[t + 1], arrays.action)
+
+
+_CLOCK = time.CLOCK_MONOTONIC
+_clock_gettime = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.uintp))
+
+
+@njit(inline="always")
+def _now(timespec: np.ndarray) -> float:
+    _clock_gettime(_CLOCK, timespec.ctypes.data)
+    return timespec[0] + 1e-9 * timespec[1]
+
+
+def _play(
+    step_envs: Any,
+    envs: Any,
+    recording: Any,
+    frames: np.ndarray,
+    final_frames: np.ndarray,
+    episodes: np.ndarray,
+    start: int,
+    stop: int,
+) -> tuple[int, int, bool, float]:
+    """Play compiled environments from step `start` to `stop`, or until a result is not finite.
+
+    Each episode that ends fills a row of `final_frames`, and one of (step, return, length) in
+    `episodes`. Return the steps taken, those rows, whether all was finite, and the seconds that
+    the policy took.
+    """
+    group = envs.arrays
+    action = recording.arrays.action
+    timespec = np.zeros(2, np.int64)
+    ended = 0
+    acting_s = 0.0
+    for t in range(start, stop):
+        for env in range(len(action)):
+            for index in range(action.shape[1]):
+                chosen = action[env, index]
+                group.action[env, index] = np.float32(chosen) if envs.takes_float32 else chosen
+        count, finite = step_envs(envs)
+        if not finite:
+            return t + 1 - start, count, False, acting_s
+        for row in range(count):
+            for index in range(final_frames.shape[1]):
+                final_frames[ended, index] = group.final_observation[row, index]
+            episodes[ended, 0] = t
+            episodes[ended, 1] = group.final_return[row]
+            episodes[ended, 2] = group.final_length[row]
+            ended += 1
+        acting_s -= _now(timespec)
+        store_and_act(
+            recording, frames, t, group.observation, group.reward, group.terminated, group.truncated
+        )
+        acting_s += _now(timespec)
+    return stop - start, ended, True, acting_s
+
+
+@cache
+def load_play() -> Callable[..., tuple[int, int, bool, float]]:
+    """Return `_play`, compiled, less its first argument. Served groups never need to load it."""
+    from rollcast.envserver.compiled.kernels import ENVS, STEP_ENVS, step_envs
+
+    arrays = types.float32[:, :, ::1], types.float32[:, ::1], types.float64[:, ::1]
+    signature = types.FunctionType(STEP_ENVS), ENVS, RECORDING, *arrays, types.int64, types.int64
+    return partial(njit(signature, cache=True, nogil=True)(_play), step_envs)
