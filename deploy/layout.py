@@ -190,6 +190,6 @@ def choose_processes(layout: LayoutConfig, partition: EnvPartition, cores: int) 
     return min(actors, groups), min(layout.workers or cores, groups)
 
 
-def choose_threads(layout: LayoutConfig, cores: int, heavy: bool) -> int:
-    """Return the learner's thread count. A small network gets one, to leave cores for actors."""
-    return layout.threads or (min(cores, _MAX_DEFAULT_THREADS) if heavy else 1)
+def choose_threads(layout: LayoutConfig, cores: int, uses_threads: bool) -> int:
+    """Return the learner's thread count, given `Agent.uses_threads`."""
+    return layout.threads or (min(cores, _MAX_DEFAULT_THREADS) if uses_threads else 1)

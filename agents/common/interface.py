@@ -169,6 +169,11 @@ class Agent(ABC, Generic[C]):
         """Return whether the agent can act in this space."""
         return True
 
+    @property
+    def uses_threads(self) -> bool:
+        """Whether the learner gets a thread for each core by default."""
+        return self.heavy
+
     def buffer_bytes(self) -> int:
         """Return the memory that the full replay buffers take, over all ranks."""
         return 0

@@ -160,6 +160,11 @@ class NeuralAgent(Agent[C]):
         """The network that kernels can act with, or None if acting needs the agent's torch code."""
         return paths.acting_network(self)
 
+    @property
+    def uses_threads(self) -> bool:
+        """A plain network's kernels give the same weights on any number of threads."""
+        return self.heavy or bool(self.acting_network and self.acting_network.is_plain)
+
     def dense_policy(self) -> dict[str, Any] | None:
         """Describe the policy's layers, if they are dense and take one scaled vector.
 

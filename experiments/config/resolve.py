@@ -99,9 +99,9 @@ def with_envs(config: Config, asked: LayoutConfig, inline: bool, cores: int) -> 
     return with_sizes(updated(config, layout=layout), config.partition, cores)
 
 
-def with_threads(config: Config, cores: int, heavy: bool) -> Config:
-    """Fill in `layout.threads`. This waits for the agent, since `heavy` is `Agent.heavy`."""
-    threads = choose_threads(config.layout, cores, heavy)
+def with_threads(config: Config, cores: int, uses_threads: bool) -> Config:
+    """Fill in `layout.threads`. This waits for the agent, which says whether it uses threads."""
+    threads = choose_threads(config.layout, cores, uses_threads)
     return updated(config, layout=updated(config.layout, threads=threads))
 
 

@@ -107,7 +107,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
             world,
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),
         )
-        config = with_threads(config, node.cores, agent.heavy)
+        config = with_threads(config, node.cores, agent.uses_threads)
         placement = on_all_ranks(
             world, lambda: choose_placement(config.layout, agent, node.local_rank)
         )
