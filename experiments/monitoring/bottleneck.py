@@ -101,7 +101,8 @@ def _inference(layout: Layout) -> Advice:
 
 
 def _wire(layout: Layout) -> Advice:
-    if layout["envs"] == "server" and not layout["given_servers"]:
+    needs_servers = layout["given_servers"] or layout.get("needs_servers")  # older runs lack it
+    if layout["envs"] == "server" and not needs_servers:
         return ["layout.envs=inline"], "These environments cost less than their messages."
     settings = []
     if layout["groups"] > 1:

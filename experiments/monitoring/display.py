@@ -6,15 +6,13 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import RunCounters
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.files import append_whole
 
 _LINE_EVERY_S = 5.0
+_BAR_EVERY_S = 0.25
 
 
 def fraction_done(counters: RunCounters, limits: TrainingConfig) -> float | None:
@@ -66,6 +64,10 @@ class Display:
     """Prints a run's messages and progress, and copies them to its log file."""
 
     def __init__(self, log: Path, limits: TrainingConfig) -> None:
+        # Imported late, so that a run starts its actors first, and loads these while they start.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
         self._limits = limits
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._log = log
@@ -73,10 +75,11 @@ class Display:
             BarColumn(bar_width=20),
             TextColumn("{task.description}"),
             console=self._console,
-            refresh_per_second=4,
+            refresh_per_second=1 / _BAR_EVERY_S,
             transient=True,
         )
         self._task = self._bar.add_task("", total=None)
+        self._next_bar_s = 0.0
         self._next_line_s = 0.0
 
     def say(self, text: str) -> None:
@@ -91,6 +94,9 @@ class Display:
 
     def show(self, counters: RunCounters) -> None:
         """Update the bar, and every few seconds log the progress line."""
+        if counters.seconds < self._next_bar_s:
+            return
+        self._next_bar_s = counters.seconds + _BAR_EVERY_S
         done = fraction_done(counters, self._limits)
         has_bar = self._console.is_interactive
         line = progress_line(counters, self._limits)

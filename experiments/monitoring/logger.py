@@ -18,7 +18,7 @@ from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, dr
 from rollcast.experiments.monitoring.stalls import StallDetector, stopped_descendants
 from rollcast.experiments.monitoring.summaries import advice_after_ending
 from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
-from rollcast.experiments.reports.plots import plot_returns
+from rollcast.experiments.reports.returns_chart import plot_returns
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.events import LoggedKind

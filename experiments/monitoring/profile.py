@@ -31,6 +31,7 @@ def describe_layout(
         "groups": partition.groups // partition.ranks,
         "group_size": partition.group_size,
         "given_servers": bool(config.environment.servers),
+        "needs_servers": bool(config.environment.python or config.environment.isolate),
         "busy_workers": min(workers, partition.groups),
     }
 

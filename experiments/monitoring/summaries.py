@@ -26,12 +26,16 @@ def startup_summary(
     description: Description,
     workers: int,
     placement: Placement,
+    update_path: str,
     folder: Path,
     join_address: Address | None,
     resumed: Checkpoint | None,
     init_from: Checkpoint | None,
 ) -> str:
-    """Return the lines that a run prints first. `join_address` is where other actors can join."""
+    """Return the lines that a run prints first.
+
+    `update_path` is the learner's `path`, if any. `join_address` is where other actors can join.
+    """
     partition = config.partition
     layout = config.layout
     agent = config.agent
@@ -54,6 +58,7 @@ def startup_summary(
         f"{_counted(layout.threads, 'thread')} each",
         "lag": str(layout.lag) if agent.lag_bound is None else f"free, up to {agent.lag_bound}",
         "devices": str(placement),
+        "update": update_path,
         "run folder": str(folder),
         "watch": watch_command(folder),
     }
@@ -63,10 +68,10 @@ def startup_summary(
         rows["resumed"] = f"at {resumed.counters.steps:,} steps"
     elif init_from:
         rows["weights"] = f"from {init_from.path}"
-    lines = [f"{name:<13}{text}" for name, text in rows.items()]
+    lines = [f"{name:<13}{text}" for name, text in rows.items() if text]
     if partition.groups < workers:
         lines.append("Some workers will be idle. A smaller environment.group_size would use them.")
-    lr_decays = getattr(agent, "lr_schedule", None) == "linear"
+    lr_decays = getattr(agent, "lr_schedule", None) in ("linear", "cosine")
     if lr_decays and agent.schedule_steps and (config.training.steps or 0) > agent.schedule_steps:
         lines.append(
             f"The learning rate falls to 0 at {agent.schedule_steps:,} steps. To learn beyond "

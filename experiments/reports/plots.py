@@ -1,4 +1,4 @@
-"""Draws charts of a run's returns, its profile, and several configurations' learning curves."""
+"""Draws charts of a run's profile, and of several configurations' learning curves."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,51 +7,8 @@ from typing import Any
 import numpy as np
 
 from rollcast.experiments.reports.comparison import AXES, Study, ci95
-from rollcast.learner.counters import RECENT_EPISODES
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
-
-_MAX_POINTS = 2000
-_MAX_NAMED_ACTORS = 10
-
-
-def trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Return the mean of the last `window` values at each index, or of all so far if fewer."""
-    sums = np.concatenate([[0], np.cumsum(values)])
-    ends = np.arange(1, len(sums))
-    starts = np.maximum(0, ends - window)
-    return (sums[ends] - sums[starts]) / (ends - starts)
-
-
-def plot_returns(episodes: Path, title: str, out: Path) -> None:
-    """Plot the returns in `episodes.csv` against steps, overall and for each actor."""
-    lines = episodes.read_text().splitlines()[1:]
-    table = np.loadtxt(lines, delimiter=",", ndmin=2) if lines else np.empty((0, 4))
-    steps, returns, _, actors = table.T
-    figure = _figure(10, 4)
-    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.13, top=0.84, wspace=0.06)
-    figure.suptitle(printable(title), parse_math=False)
-    overall, by_actor = figure.subplots(1, 2, sharex=True, sharey=True)
-    shown = slice(None, None, max(1, len(steps) // _MAX_POINTS))
-    overall.plot(steps[shown], returns[shown], ".", markersize=2, alpha=0.3, label="episodes")
-    smooth = trailing_mean(returns, RECENT_EPISODES)
-    overall.plot(
-        steps[shown], smooth[shown], color="C0", label=f"mean of the last {RECENT_EPISODES}"
-    )
-    overall.set(title="Overall", ylabel="Return")
-    overall.legend(loc="lower right")
-
-    actor_ids = np.unique(actors)
-    for actor in actor_ids:
-        rows = actors == actor
-        smooth = trailing_mean(returns[rows], max(10, RECENT_EPISODES // len(actor_ids)))
-        by_actor.plot(steps[rows][shown], smooth[shown], linewidth=1, label=f"actor {actor:.0f}")
-    by_actor.set(title="By actor")
-    if 0 < len(actor_ids) <= _MAX_NAMED_ACTORS:
-        by_actor.legend(loc="lower right", ncols=2, fontsize="small")
-    for axes in (overall, by_actor):
-        _format_axes(axes, "steps")
-    figure.savefig(out)
 
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
@@ -100,7 +57,7 @@ def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> 
 
 
 def _figure(width: float, height: float, **options: Any) -> Any:
-    from matplotlib.figure import Figure  # slow to import, and a run needs it only at its end
+    from matplotlib.figure import Figure  # slow to import, and most reports are only text
 
     return Figure(figsize=(width, height), dpi=110, **options)
 

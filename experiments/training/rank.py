@@ -144,6 +144,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
                 description=envs.description,
                 workers=envs.workers,
                 placement=placement,
+                update_path=getattr(learner, "path", ""),
                 folder=folder.path,
                 join_address=endpoint.listener.addresses[-1].from_outside if bind else None,
                 resumed=start.resumed,

@@ -1,5 +1,6 @@
 """A run with one slow stage must name that stage, and advise on it."""
 
+import pytest
 from processes import ENVS
 
 from rollcast.experiments.monitoring.bottleneck import diagnose
@@ -35,3 +36,18 @@ def test_slow_inference_calls_for_more_actors(cli):
 def test_slow_learning_calls_for_lag(cli):
     run = cli.train(*FOUR_SMALL_ROUNDS, f"agent={SLOW}:SlowLearning", "layout.lag=0")
     assert_diagnosis(run, "learning", "layout.lag=1")
+
+
+@pytest.mark.parametrize(
+    ("layout", "advice"),
+    [
+        ({"envs": "server"}, "layout.envs=inline"),
+        ({"envs": "server", "needs_servers": True}, "environment.group_size=8"),
+        ({"envs": "server", "given_servers": True}, "environment.group_size=8"),
+        ({"envs": "inline"}, "environment.group_size=8"),
+    ],
+)
+def test_a_slow_wire_calls_for_inline_environments_only_where_they_are_possible(layout, advice):
+    seconds = {"ranks": {"waiting": 1}, "actors": {"wire": 1}}
+    layout = {"given_servers": False, "groups": 2, "group_size": 4} | layout
+    assert diagnose({"seconds": seconds, "layout": layout})[:2] == ("wire", [advice])

@@ -28,7 +28,7 @@ def assert_no_spans_overlap(events):
 
 def test_a_trace_and_a_profile_cover_every_process_and_stage(shell, cli):
     replay = "agent=dqn", "agent.prioritized=true", "agent.warmup_steps=0", "agent.hidden=[8]"
-    layout = "layout.ranks=2", "layout.inference=opencl"
+    layout = "layout.ranks=2", "layout.inference=opencl", "layout.envs=server"
     run = shell.train(*replay, *layout, "agent.unroll=8", "training.steps=192", "--trace")
 
     events = run.read("trace.json")
