@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollcast.deploy.mpi import launched_ranks
 from rollcast.experiments.config.files import expand_files
-from rollcast.experiments.config.overrides import Settings, is_dry_run, parse, sweep_points
+from rollcast.experiments.config.overrides import Settings, escaped, is_dry_run, parse, sweep_points
 from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.launch.jobs import dry_run, list_jobs, resolve_and_check
 from rollcast.experiments.launch.single_run import run_as_rank, start
@@ -60,7 +60,10 @@ def _run_settings(arguments: Namespace, overrides: list[str]) -> Settings:
         raise RollcastError(
             "--resume continues a run in its own folder. Leave run_dir and --config-path out."
         )
-    return settings | {"run_dir": str(RunFolder.find_one(arguments.resume).path), "resume": True}
+    return settings | {
+        "run_dir": escaped(str(RunFolder.find_one(arguments.resume).path)),
+        "resume": True,
+    }
 
 
 def _is_one_run(settings: Settings) -> bool:

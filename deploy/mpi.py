@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import IO
 
 from rollcast.deploy import shared_memory
 from rollcast.deploy.rank_watcher import RankWatcher
@@ -119,15 +121,25 @@ def _start_mpi() -> MpiWorld:
         ) from None
 
 
-def launch(ranks: int, arguments: Sequence[str]) -> int:
-    """Run `learner` on `ranks` ranks, and return their exit status."""
-    environment = launcher_environment() | {_OUR_LAUNCH: "1"}
+def launch(
+    ranks: int,
+    arguments: Sequence[str],
+    descriptors: Sequence[int] = (),
+    variables: dict[str, str] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> int:
+    """Run `learner` on `ranks` ranks, and return their exit status.
+
+    The ranks inherit `descriptors`, which keeps them on this machine, and `variables`.
+    """
+    environment = launcher_environment() | {_OUR_LAUNCH: "1"} | (variables or {})
     environment |= shared_memory.settings_to_fit(ranks, count_used=True)
     if sys.stdout.isatty():  # the ranks' own output is a pipe
         columns = str(shutil.get_terminal_size().columns)
         environment |= {"TTY_COMPATIBLE": "1", "COLUMNS": columns}
     # Slurm signals every process of a step, and mpiexec's would die. A container may have no srun.
-    by_srun = allocated_nodes() > 1 or (under_slurm() and shutil.which("srun"))
+    has_srun = allocated_nodes() > 1 or (under_slurm() and shutil.which("srun"))
+    by_srun = has_srun and not descriptors
     launcher = _srun(ranks) if by_srun else mpiexec_command(ranks)
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
     # Each launcher dies of some signals, so those are swapped for one that it passes to its ranks.
@@ -142,15 +154,28 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=environment,
+            pass_fds=descriptors,
             start_new_session=True,
         ) as started,
         handle_stop_signals(lambda number, _: started.send_signal(swapped.get(number, number))),
     ):
-        # Output is relayed, since a launcher kills its ranks if it writes to a closed terminal.
-        while started.stdout and (output := os.read(started.stdout.fileno(), 1 << 16)):
-            with suppress(OSError), open(1, "wb", closefd=False) as ours:
-                ours.write(output)
+        relay = threading.Thread(target=_relay, args=[started.stdout])
+        relay.start()
+        try:
+            meanwhile()
+        except BaseException:
+            started.terminate()
+            raise
+        finally:
+            relay.join()
         return started.wait()
+
+
+def _relay(output: IO[bytes]) -> None:
+    """Copy a launcher's output, since it kills its ranks if it writes to a closed terminal."""
+    while text := os.read(output.fileno(), 1 << 16):
+        with suppress(OSError), open(1, "wb", closefd=False) as ours:
+            ours.write(text)
 
 
 def launcher_environment() -> dict[str, str]:

@@ -1,26 +1,33 @@
-"""Training from a script or a notebook."""
+"""Training, testing and exporting from a script or a notebook."""
 
+import logging
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from rollcast.deploy.mpi import allocated_nodes
+from rollcast.experiments.callbacks.runner import CallbackRunner, callback_name
 from rollcast.experiments.config.files import expand_files
-from rollcast.experiments.config.overrides import Settings, flatten, parse
+from rollcast.experiments.config.overrides import Settings, escaped
+from rollcast.experiments.config.python_values import read_arguments, settings_for_test
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.evaluation import evaluator
 from rollcast.experiments.launch.jobs import resolve_and_check
 from rollcast.experiments.launch.single_run import start
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.collective import CollectiveError
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.imports import register_object
+from rollcast.runtime.imports import SCRIPT, UnpicklableError, pickle_object
 from rollcast.runtime.machine import allow_many_files
 from rollcast.runtime.ownership import library_call
 from rollcast.runtime.run_files import SUMMARY
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,29 +49,41 @@ class Run:
 def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     """Train one run, and return it. Overrides are `key=value` texts, mappings or keywords.
 
-    `environment` may be a class or a function. It is then stepped in this process.
+    `environment`, `agent` and `network` may be classes or functions, and `callbacks` a list of
+    `Callback` objects. An exception from a callback is raised again here.
     """
-    settings: Settings = {}
-    for given in (*overrides, keys):
-        settings |= parse([given]) if isinstance(given, str) else flatten(given)
-    settings = {key: _plain(value) for key, value in settings.items()}
-    for key in ("environment", "environment.id"):
-        if callable(settings.get(key)):
-            settings = _with_environment_object(settings.pop(key), settings)
+    settings = read_arguments(overrides, keys)
+    if (callbacks := settings.get("callbacks")) is not None:
+        settings["callbacks"] = list(map(callback_name, callbacks))
     settings = expand_files(settings)
     config = resolve_and_check(settings)
     if config.num_replicas > 1 or config.executor.type == "noop":
         raise RollcastError(
             "train() makes one run. Call it for each seed, or use `rollcast train`."
         )
+    runner = None
+    if _is_on_other_machines(config):
+        _refuse_objects(config)
+    else:
+        if not _pickle_objects(config, settings):
+            settings["executor"] = "debug"
+            config = resolve_and_check(settings)
+        if config.callbacks:
+            runner = CallbackRunner(callbacks or config.callbacks)
     allow_many_files()  # an earlier call may have opened the first socket, and undone this since
     folder = RunFolder.create(config)
     run_dir = str(folder.path)
+    settings["run_dir"] = escaped(run_dir)
     try:
-        status = start(updated(config, run_dir=run_dir), settings | {"run_dir": run_dir})
+        status = start(updated(config, run_dir=run_dir), settings, runner)
+    except CollectiveError:
+        if not (runner and runner.error):
+            raise
     finally:
         if config.run_dir is None:
             folder.discard_if_blank()
+    if runner and runner.error:
+        raise runner.error
     if status == 128 + signal.SIGINT:
         raise KeyboardInterrupt
     if status > 128:
@@ -74,25 +93,68 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
     return Run(folder.path.absolute())
 
 
-def _plain(value: Any) -> Any:
-    """Turn NumPy values, tuples and paths into what YAML can hold."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, dict):
-        return {key: _plain(part) for key, part in value.items()}
-    return fspath(value) if isinstance(value, PathLike) else value
+@library_call()
+def evaluate(
+    run: str | PathLike[str],
+    *overrides: str | Mapping[str, Any],
+    checkpoint: str | int | None = None,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Test a run as `rollcast test` does, and return what it writes to `test-results.json`."""
+    folder = RunFolder.find_one(fspath(run))
+    # Never from the cache, since an object's code can change under the same name.
+    return evaluator.evaluate(folder, settings_for_test(overrides, keys), checkpoint, again=True)[0]
 
 
-def _with_environment_object(factory: Callable[..., Any], settings: Settings) -> Settings:
-    if settings.get("layout.ranks", 1) != 1 or settings.keys() & {
-        "executor",
-        "executor.type",
-        "environment.isolate",
-    }:
+@library_call()
+def export(
+    run: str | PathLike[str],
+    file: str | PathLike[str],
+    *overrides: str | Mapping[str, Any],
+    checkpoint: str | int | None = None,
+    **keys: Any,
+) -> None:
+    """Write a run's policy as ONNX, as `rollcast export` does."""
+    from rollcast.experiments.evaluation import onnx_export  # it loads torch
+
+    folder = RunFolder.find_one(fspath(run))
+    which = None if checkpoint is None else str(checkpoint)
+    onnx_export.export(folder, settings_for_test(overrides, keys), which, Path(file).expanduser())
+
+
+def _is_on_other_machines(config: Config) -> bool:
+    if config.executor.type == "local":
+        return allocated_nodes() > 1 and config.layout.ranks != 1
+    return config.executor.type == "slurm"
+
+
+def _refuse_objects(config: Config) -> None:
+    """Raise for code that only this process has, since it is never sent over a network."""
+    for name in (*config.code_names, *config.callbacks):
+        if name.startswith((SCRIPT, "<")):
+            raise RollcastError(
+                f"{name.removeprefix(SCRIPT)} is an object of this process, and cannot go to "
+                "Slurm's nodes. Put it in a file that they can read, and give it as file.py:NAME."
+            )
+
+
+def _pickle_objects(config: Config, settings: Settings) -> bool:
+    """Get the run's objects ready for its children. Return False if it must do without those."""
+    environment = config.environment
+    if environment.python and str(environment.id).startswith(SCRIPT):
         raise RollcastError(
-            "An environment given as an object stays in this process. For ranks, an executor or "
-            "isolation, put it in a file and give environment.id=file.py:Name."
+            "An environment given as an object cannot go to another Python. Put it in a file, or "
+            "leave environment.python out."
         )
-    return settings | {"environment.id": register_object(factory), "executor": "debug"}
+    if config.executor.type == "debug" and not environment.isolate:
+        return True
+    wants_processes = settings.keys() & {"executor", "executor.type", "environment.isolate"}
+    for name in config.code_names:
+        try:
+            pickle_object(name)
+        except UnpicklableError as error:
+            if name != environment.id or wants_processes or (config.layout.ranks or 1) > 1:
+                raise
+            log.warning("Using executor=debug. %s", error)
+            return False
+    return True

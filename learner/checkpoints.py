@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.counters import RunCounters
+from rollcast.learner.steering import Changes
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
@@ -64,7 +65,7 @@ class CheckpointSaver:
     dense_policy: dict[str, Any] | None = None
     """What a program in another language needs in order to run the policy."""
 
-    def __call__(self, counters: RunCounters) -> None:
+    def __call__(self, counters: RunCounters, changes: Changes | None = None) -> None:
         """Save a checkpoint. Every rank must call this, and all raise the same error or none."""
         path = self.folder / f"step-{counters.steps:012d}"
         partial = self.folder / ".partial"
@@ -72,9 +73,11 @@ class CheckpointSaver:
         if len(set(digests)) > 1:
             raise RuntimeError("The ranks no longer hold the same weights and normalisers")
         if on_rank_zero(self.world, path.exists):  # no round has finished since the last save
+            on_rank_zero(self.world, lambda: _write_changes(path, changes))
             return
         try:
             checksums = on_rank_zero(self.world, lambda: self._write_learner(partial, counters))
+            on_rank_zero(self.world, lambda: _write_changes(partial, changes))
             own_replay = on_all_ranks(self.world, lambda: self._write_replay(partial))
             for replay in self.world.gather_objects(own_replay):
                 checksums |= replay
@@ -136,6 +139,12 @@ def _write(path: Path, arrays: NamedArrays) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+def _write_changes(checkpoint: Path, changes: Changes | None) -> None:
+    """These have a file of their own, since a callback may change more after a round is saved."""
+    with _writing():
+        (changes or Changes()).write(checkpoint)
+
+
 @contextmanager
 def _writing() -> Iterator[None]:
     try:
@@ -177,6 +186,12 @@ class Checkpoint:
         """What a learner needs in order to resume, apart from replay."""
         with _reading(self.path):
             return self._load_state()
+
+    @property
+    def changes(self) -> Changes:
+        """What callbacks had changed."""
+        with _reading(self.path):
+            return Changes.read(self.path)
 
     @property
     def replay_envs(self) -> int:

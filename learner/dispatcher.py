@@ -5,6 +5,7 @@ and events come out. `Feed` connects this to a socket, a clock and the processes
 """
 
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollcast.actors.messages import RolloutResult
@@ -14,6 +15,7 @@ from rollcast.learner.credits import Ledger
 from rollcast.learner.events import Event
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
+from rollcast.learner.steering import Changes
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request, error_reply
 from rollcast.runtime.errors import RollcastError
@@ -58,7 +60,7 @@ class Dispatcher:
         self._actors: list[ActorState] = []
         self._assigned: dict[int, ActorState] = {}
         """The actor that gets each group's next credit."""
-        self._weights: dict[int, NamedArrays] = {}
+        self._published: dict[int, tuple[NamedArrays, Changes]] = {}
         self._last_outage_cause = ""
         self._restarting: set[int] = set()
         """The groups that have delivered no rollout since their last fault."""
@@ -71,12 +73,15 @@ class Dispatcher:
 
     # Weights and credits.
 
-    def publish(self, weights: NamedArrays) -> None:
-        """Make `weights` the next policy version, and forget versions that no credit can need."""
+    def publish(self, weights: NamedArrays, changes: Changes | None = None) -> None:
+        """Make `weights` the next policy version, and forget versions that no credit can need.
+
+        Callbacks' `changes` belong to the version, so timing never decides who gets them.
+        """
         self.version += 1
         oldest = self.ledger.oldest_version
-        self._weights = {v: kept for v, kept in self._weights.items() if v >= oldest}
-        self._weights[self.version] = weights
+        self._published = {v: kept for v, kept in self._published.items() if v >= oldest}
+        self._published[self.version] = weights, changes or Changes()
 
     def issue_credits(self, now: float) -> list[Outgoing]:
         """Return the credits that are due. An actor is sent each version's weights only once."""
@@ -86,7 +91,14 @@ class Dispatcher:
                 continue
             if credit := self.ledger.issue(group, self.version):
                 oldest = self.ledger.oldest_version
-                weights = {} if credit.version in actor.versions else self._weights[credit.version]
+                weights, changes = self._published[credit.version]
+                if credit.version in actor.versions:
+                    weights = {}
+                credit = replace(
+                    credit,
+                    reset_options=changes.reset_options,
+                    agent_settings=changes.agent_settings,
+                )
                 actor.versions = {v for v in actor.versions if v >= oldest} | {credit.version}
                 actor.last_heard = now  # the time that it spent idle is not silence
                 actor.collecting.add(group)

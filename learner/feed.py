@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.learner.dispatcher import Dispatcher
+from rollcast.learner.steering import Changes
 from rollcast.proto.sockets import Listener
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -50,9 +51,9 @@ class Feed:
         for number, token in supervisor.tokens.items():
             dispatcher.actor_started(number, token, time.monotonic())
 
-    def publish(self, weights: NamedArrays) -> None:
+    def publish(self, weights: NamedArrays, changes: Changes) -> None:
         """Make `weights` the next policy version, and send the credits that were waiting for it."""
-        self.dispatcher.publish(weights)
+        self.dispatcher.publish(weights, changes)
         self.serve()
 
     def serve(self, timeout_s: float = 0.0) -> None:

@@ -18,8 +18,10 @@ from rollcast.agents.learning.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import Episode, RunCounters
-from rollcast.learner.events import Event, FaultDeduplicator, LoggedKind
+from rollcast.learner.events import Event
 from rollcast.learner.feed import Feed
+from rollcast.learner.restarts import EventLog, RestartBudget, announce
+from rollcast.learner.steering import Answer, Changes, Steering
 from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -43,23 +45,28 @@ class Round(NamedTuple):
     """Each process's name, with the times that its stopwatch has counted."""
 
 
-class Reporter(Protocol):
+class Reporter(EventLog, Protocol):
     """Where the loop sends its logs."""
 
     def round(self, counters: RunCounters, latest: Round) -> None:
         """Record a finished round."""
 
-    def log_message(self, text: str, aloud: bool = True) -> None:
-        """Write a line to the log and, if `aloud`, to the terminal."""
-
-    def record_event(self, kind: LoggedKind, text: str) -> None:
-        """Add to the run's list of events, which the viewer shows."""
+    def log_values(self, values: dict[str, float]) -> None:
+        """Add a callback's numbers to the next row of metrics."""
 
     def report_status(self, ranks: list[dict[str, Any]]) -> None:
         """Record the present state of every rank and its actors."""
 
     def report_activity(self, activity: Activity) -> None:
         """Record what this rank does from now on."""
+
+
+class Validator(Protocol):
+    def __call__(self, counters: RunCounters) -> None:
+        """Start to score the checkpoint that was just saved."""
+
+    def take_result(self) -> dict[str, Any] | None:
+        """Wait for that score, and return it if there is a new one."""
 
 
 class Outcome(NamedTuple):
@@ -91,41 +98,38 @@ class Loop:
     feed: Feed
     world: World
     reporter: Reporter
-    save: Callable[[RunCounters], None]
+    save: Callable[[RunCounters, Changes], None]
     stop: StopRequest
     limits: TrainingConfig
     save_every_s: float | None
-    max_restarts: int
-    """The faults to survive. The count begins again when a run is resumed."""
-    fault_deduplicator: FaultDeduplicator
+    restarts: RestartBudget
+    steering: Steering
     counters: RunCounters
     stopwatch: Stopwatch
-    validate: Callable[[RunCounters], None] | None = None
-    """Set on rank 0 only. It is called after each checkpoint that is to be validated."""
+    validate: Validator | None = None
+    """Set on rank 0 only."""
 
     def run(self) -> Outcome:
-        """Train until a limit, a signal or an error, and then save a checkpoint."""
+        """Train until a limit, a callback, a signal or an error, and then save a checkpoint."""
         now = time.monotonic()
         self._last_status = now
         self._last_save = now
         self._started = now - self.counters.seconds
         self._learning_s = 0.0
-        self._faults: list[str] = []
-        self._failed_at: float | None = None
-        """When the first fault came from which the run has yet to recover."""
         first_round = self.counters.rounds
-        reason = self.counters.reached(self.limits)
-        outcome = Outcome(reason) if reason else None
+        outcome = self._obey(self.steering.start(self.counters)) or self._limit_reached()
         if outcome is None:
-            self.feed.publish(self.learner.weights())
+            self.feed.publish(self.learner.weights(), self.steering.changes)
         while outcome is None:
             outcome = self._iterate()
         self.counters.seconds = time.monotonic() - self._started
-        if problem := self._save():
-            outcome = Outcome("error", "\n".join(filter(None, [outcome.error, problem])))
-        elif self.validate and not outcome.error and self.counters.rounds > first_round:
-            self.reporter.report_activity("validating")
-            self.validate(self.counters)
+        problems = [outcome.error, self._save()]
+        if self.limits.validation.interval and self.counters.rounds > first_round:
+            problems.append(None if any(problems) else self._validate().error)
+        answer = self.steering.report("end", self.counters)
+        self.reporter.log_values(answer.logged)
+        if error := "\n".join(filter(None, [*problems, answer.error])):
+            outcome = Outcome("error", error)
         return outcome._replace(rounds=self.counters.rounds - first_round)
 
     def _iterate(self) -> Outcome | None:
@@ -144,27 +148,43 @@ class Loop:
         if vote.save:
             asked = self.stop.save
             self.stop.save = False
-            if problem := self._save():
-                self._announce("warning", problem)
-            else:
-                news = f"Saved a checkpoint at {self.counters.steps:,} steps."
-                self.reporter.log_message(news, aloud=asked)
+            self._save_and_go_on(aloud=asked)
         if vote.waiting:
             return None
         before = self.counters.steps
         every = self.limits.validation.interval
         try:
-            self._learn(self.feed.dispatcher.ledger.take())
+            outcome = self._learn(self.feed.dispatcher.ledger.take())
         except DivergedError as error:
             return Outcome("error", str(error))
-        if every and self.counters.steps // every > before // every:
+        if not outcome and every and self.counters.steps // every > before // every:
             if problem := self._save():
-                self._announce("warning", problem)
-            elif self.validate:
-                self.reporter.report_activity("validating")
-                self.validate(self.counters)
+                announce(self.reporter, "warning", problem)
+            else:
+                outcome = _outcome_of(self._validate())
+        return outcome or self._limit_reached()
+
+    def _limit_reached(self) -> Outcome | None:
         reason = self.counters.reached(self.limits)
         return Outcome(reason) if reason else None
+
+    def _obey(self, answer: Answer) -> Outcome | None:
+        self.reporter.log_values(answer.logged)
+        if answer.save:
+            self._save_and_go_on(aloud=False)
+        return _outcome_of(answer)
+
+    def _validate(self) -> Answer:
+        """Start to score the new checkpoint. Wait if callbacks want the score, so runs repeat."""
+        if self.validate:
+            self.reporter.report_activity("validating")
+            self.validate(self.counters)
+        if not self.steering.wants_validations:
+            return Answer()
+        result = self.validate.take_result() if self.validate else None
+        answer = self.steering.report("validation", self.counters, result=result)
+        self._obey(answer._replace(save=bool(answer.changes)))  # the rest is already saved
+        return answer
 
     def _vote(self) -> _Vote:
         """Serve the actors until there is something to do, then agree on it with every rank."""
@@ -191,12 +211,19 @@ class Loop:
         """Save a checkpoint, and return any error's text: a full disk need not end the run."""
         self.reporter.report_activity("saving")
         try:
-            self.save(self.counters)
+            self.save(self.counters, self.steering.changes)
         except CollectiveError as error:
             return str(error)
         finally:
             self._last_save = time.monotonic()
         return None
+
+    def _save_and_go_on(self, aloud: bool) -> None:
+        if problem := self._save():
+            announce(self.reporter, "warning", problem)
+        else:
+            news = f"Saved a checkpoint at {self.counters.steps:,} steps."
+            self.reporter.log_message(news, aloud=aloud)
 
     def _report_status(self) -> None:
         now = time.monotonic()
@@ -214,53 +241,11 @@ class Loop:
     def _report_events(self) -> str | None:
         """Report every rank's events and count restarts. Return an error if the run must end."""
         by_rank = self.world.gather_objects(self.feed.dispatcher.take_events())
-        for event in (Event(*fields) for events in by_rank for fields in events):
-            if event.kind == "fatal":
-                return self._with_first_fault(event.text)
-            if event.kind == "news":
-                self._announce("news", event.text)
-                continue
-            if not self.fault_deduplicator.is_new(event, self.counters.rounds):
-                # How a server ended says more than the lost connection, which may have come first.
-                if event.symptom == "ended":
-                    self._announce("cause", event.text)
-                else:
-                    self.reporter.log_message(event.text, aloud=False)
-                continue
-            if not event.is_excused:
-                self._faults.append(event.text)
-            self._failed_at = self._failed_at or time.monotonic()
-            self.reporter.record_event("fault", event.text)
-            if len(self._faults) > self.max_restarts:
-                self.reporter.log_message(event.text, aloud=False)
-                return self._with_first_fault(
-                    f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
-                    "raise environment.max_restarts."
-                )
-            self.counters.restarts += 1
-            self.reporter.log_message(f"Restarting. {event.text}")
-        return None
+        events = (Event(*fields) for events in by_rank for fields in events)
+        return self.restarts.report(events, self.counters, time.monotonic())
 
-    def _announce(self, kind: LoggedKind, text: str) -> None:
-        self.reporter.log_message(text)
-        self.reporter.record_event(kind, text)
-
-    def _report_recovery(self, reports: list[dict[str, Any]]) -> None:
-        """After a fault, report the first round by which every group and actor is back."""
-        if self._failed_at and not any(report["recovering"] for report in reports):
-            seconds = time.monotonic() - self._failed_at
-            self._failed_at = None
-            self.reporter.record_event(
-                "recovery",
-                f"Recovered in {seconds:.1f} s, with {len(self._faults)} of {self.max_restarts} "
-                "restarts used.",
-            )
-
-    def _with_first_fault(self, text: str) -> str:
-        return "\nThe first fault was this: ".join([text, *self._faults[:1]])
-
-    def _learn(self, results: Sequence[RolloutResult]) -> None:
-        """Update the weights from this rank's rollouts, publish them, and count the round."""
+    def _learn(self, results: Sequence[RolloutResult]) -> Outcome | None:
+        """Learn from this rank's rollouts, call the callbacks, and publish the new weights."""
         rollouts = [result.rollout for result in results]
         started = time.monotonic()
         lag = self.feed.dispatcher.version - min(rollout.version for rollout in rollouts)
@@ -269,18 +254,25 @@ class Loop:
             metrics = self.learner.update(rollouts, self.counters.steps)
         finished = time.monotonic()
         self._learning_s += finished - started
-        with self.stopwatch("weight delivery"):
-            self.feed.publish(self.learner.weights())
         metrics["train/policy_lag"] = lag
         samples = metrics.pop("train/samples", sum(rollout.reward.size for rollout in rollouts))
         metrics["train/samples_per_second"] = self.world.size * samples / (finished - started)
 
         reports = self.world.gather_objects(self._rank_report(results, metrics))
-        self._count_round(reports, len(rollouts[0].reward), finished - self._started)
-        self._report_recovery(reports)
+        latest = self._count_round(reports, len(rollouts[0].reward), finished - self._started)
+        answer = self.steering.report(
+            "round", self.counters, ended=latest.episodes, metrics=latest.metrics, info=latest.info
+        )
+        with self.stopwatch("weight delivery"):
+            self.feed.publish(self.learner.weights(), self.steering.changes)
+        self.reporter.log_values(answer.logged)
+        self.reporter.round(self.counters, latest)
+        if not any(report["recovering"] for report in reports):
+            self.restarts.all_are_back(time.monotonic())
+        return self._obey(answer._replace(logged={}))
 
-    def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> None:
-        """Add every rank's report to the counters and the logs."""
+    def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> Round:
+        """Add every rank's report to the counters, and return them merged."""
         steps = sum(report["steps"] for report in reports)
         # Sorted by step and then group, so that the order does not depend on the layout.
         ended = sorted(episode for report in reports for episode in report["episodes"])
@@ -292,7 +284,7 @@ class Loop:
         means = mean_metrics([report["metrics"] for report in reports])
         info = [sums for report in reports for sums in report["info"]]
         times = [(process, taken) for report in reports for process, taken in report["times"]]
-        self.reporter.round(self.counters, Round(means, episodes, info, times))
+        return Round(means, episodes, info, times)
 
     def _rank_report(
         self, results: Sequence[RolloutResult], metrics: dict[str, float]
@@ -313,3 +305,9 @@ class Loop:
             "info": [result.stats.sums for result in results],
             "recovering": self.feed.dispatcher.is_recovering,
         }
+
+
+def _outcome_of(answer: Answer) -> Outcome | None:
+    if answer.error:
+        return Outcome("error", answer.error)
+    return Outcome("callback") if answer.stop else None

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.imports import objects_for_child
 from rollcast.runtime.lifeline import GRACE_S, Channel
 
 # A child that inherited these variables and imported MPI would try to be its parent's rank.
@@ -58,7 +59,8 @@ class Child:
                 start_new_session=True,
             )
         self.channel = Channel(parent_end)
-        self.channel.send({"spec": spec, "scratch": str(scratch) if scratch else None})
+        objects = objects_for_child() if isinstance(module, str) else None
+        self.channel.send({"spec": spec, "scratch": scratch and str(scratch), "objects": objects})
 
     @property
     def pid(self) -> int:

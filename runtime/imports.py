@@ -1,32 +1,120 @@
-"""Imports the code that a user names. Never pass these functions a name received on a socket."""
+"""Finds the code that a user names, or gives to `train` as an object.
+
+Never pass these functions a name or an object that was received on a socket. An object has a name
+only during the call that it was given to, and goes only to children, through their private pipes.
+"""
 
 import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.ownership import undo_on_return
+from rollcast.runtime.ownership import owns_process, undo_on_return
 
-_registered_objects: dict[str, Any] = {}
+SCRIPT = "__main__:"
+"""Begins the name of an object that no other process can import."""
+
+_objects: dict[str, Any] = {}
+_pickles: dict[str, bytes] = {}
+"""Each is loaded on first use, so that an env worker never imports torch for a network."""
+_callers_path: list[str] = []
 
 
-def register_object(factory: Any) -> str:
-    """Return a `module:Name` under which this process can find a live class or function."""
-    has_name = getattr(factory, "__qualname__", "").isidentifier()
-    name = f"{factory.__module__}:{factory.__qualname__}" if has_name else "__main__:make_env"
-    _registered_objects[name] = factory
+class UnpicklableError(RollcastError):
+    """An object holds something that cannot leave its process, such as a lock or an open file."""
+
+
+def register_object(code: Any) -> str:
+    """Return a `module:Name` by which a class or a function is found until the call returns."""
+    module = str(getattr(code, "__module__", None))
+    short = getattr(code, "__name__", "")
+    if not short.isidentifier():
+        short = "lambda"  # a keyword, so that it is never taken for a variable of the script
+    has_address = getattr(sys.modules.get(module), short, None) is code and _is_importable(module)
+    name = f"{module}:{short}" if has_address else SCRIPT + short
+    while _objects.setdefault(name, code) is not code:
+        name += "_"
+    undo_on_return(_objects.pop, name, None)
     return name
 
 
 def registered_object(name: str) -> Any:
-    """Return the object that `register_object` gave this name, or None."""
-    return _registered_objects.get(name)
+    """Return the object of this name, or None if it is to be imported. Raise if it is missing."""
+    if name in _objects:
+        return _objects[name]
+    if name in _pickles:
+        return _objects.setdefault(name, _unpickle(name))
+    if not name.startswith(SCRIPT):
+        return None
+    short = name.removeprefix(SCRIPT)
+    if owns_process() or (code := getattr(sys.modules["__main__"], short, None)) is None:
+        raise RollcastError(
+            f"{short} was defined in a script or a notebook, and is missing here. From Python, "
+            "pass the same object again, as environment=, agent= or network=. Or put it in a "
+            "file, and give environment.id, agent.name or agent.network as file.py:NAME."
+        )
+    undo_on_return(_objects.pop, name, None)
+    return _objects.setdefault(name, code)
+
+
+def pickle_object(name: str) -> None:
+    """Have the object of this name, if there is one, sent to the children of this call."""
+    if (code := registered_object(name)) is None:
+        return
+    import cloudpickle
+
+    module = sys.modules.get(str(getattr(code, "__module__", None)))
+    with ExitStack() as stack:
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        if module and module.__name__ not in by_value and not _is_importable(module.__name__):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            _pickles[name] = cloudpickle.dumps(code)
+        except Exception as error:
+            raise UnpicklableError(
+                f"{name.rpartition(':')[2]} cannot be sent to the run's processes: {error}. Have "
+                "it make that itself, or keep the run in this process with executor=debug."
+            ) from None
+    undo_on_return(_pickles.pop, name, None)
+    _callers_path[:] = [str(Path(folder).absolute()) for folder in sys.path]
+
+
+def objects_for_child() -> dict[str, Any] | None:
+    """Return what a child gives to `adopt_objects`, or None if there are no objects."""
+    return {"pickles": dict(_pickles), "path": _callers_path} if _pickles else None
+
+
+def adopt_objects(sent: dict[str, Any] | None) -> None:
+    if sent:
+        _pickles.update(sent["pickles"])
+        _callers_path[:] = sent["path"]
+
+
+def _unpickle(name: str) -> Any:
+    import cloudpickle
+
+    for folder in _callers_path:  # the object may use modules that are beside its script
+        import_also_from(folder)
+    try:
+        return cloudpickle.loads(_pickles[name])
+    except Exception as error:
+        raise RollcastError(
+            f"{name.rpartition(':')[2]} cannot be rebuilt in another process: {error!r}. Make what "
+            "it uses importable, or keep the run in one process with executor=debug."
+        ) from None
+
+
+def _is_importable(module: str) -> bool:
+    """Return whether a new process with this `sys.path` could import the module."""
+    package = module.partition(".")[0]
+    return package != "__main__" and any(x.find_spec(package, None) for x in sys.meta_path)
 
 
 def load_module(name: str) -> ModuleType:
@@ -69,6 +157,8 @@ def _load_file(path: Path) -> ModuleType:
 
 def load_object(name: str) -> Any:
     """Import and return the object named by `module:Name` or `file.py:Name`."""
+    if (given := registered_object(name)) is not None:
+        return given
     module_name, _, attribute = name.rpartition(":")
     if not module_name:
         raise RollcastError(f"{name!r} names no module. Write module:{name} or file.py:{name}.")

@@ -19,6 +19,7 @@ from typing import Any
 import msgpack
 
 from rollcast.runtime.errors import explain
+from rollcast.runtime.imports import adopt_objects
 from rollcast.runtime.ownership import claim_process
 
 GRACE_S = 3.0
@@ -81,6 +82,7 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
     setup = parent.receive(None)
+    adopt_objects(setup["objects"])
     orphaned = threading.Event()
     lifeline_ended = threading.Event()
     if setup["scratch"]:

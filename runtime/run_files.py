@@ -27,6 +27,7 @@ STOP_MESSAGES = {
     "steps": "Reached the step limit",
     "episodes": "Reached the episode limit",
     "seconds": "Reached the time limit",
+    "callback": "Stopped by a callback",
     "interrupted": "Interrupted",
     "error": "Failed",
 }

@@ -22,11 +22,6 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     if factory := registered_object(name):
         return factory
     module_name, _, short = name.rpartition(":")
-    if module_name == "__main__":
-        raise RollcastError(
-            f"{short} was defined in a script or a notebook. Put it in a file, and give "
-            f"environment.id=file.py:{short}."
-        )
     if name.endswith(".py"):
         raise RollcastError(f"Say which class or function in the file makes it: {name}:NAME.")
     module = load_module(module_name) if module_name else None
@@ -72,9 +67,10 @@ def find_wrapper(text: str) -> Callable[[gym.Env], gym.Env]:
     """
     name, bracket, arguments = text.strip().partition("(")
     module_name, _, short = name.strip().rpartition(":" if ":" in name else ".")
-    module = load_module(module_name) if module_name else gym.wrappers
+    given = registered_object(name.strip())
+    module = load_module(module_name) if module_name and not given else gym.wrappers
     try:
-        wrapper: Any = reduce(getattr, short.split("."), module)
+        wrapper: Any = given or reduce(getattr, short.split("."), module)
     except AttributeError:
         public = (known for known in dir(module) if not known.startswith("_"))
         raise RollcastError(f"There is no wrapper {name!r}. {suggest(short, public)}") from None

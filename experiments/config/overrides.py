@@ -115,6 +115,11 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def unescaped(text: str) -> str:
+    """Undo `escaped`."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", text)
+
+
 def apply(base: Sequence[dict[str, Any]], settings: Settings) -> dict[str, Any]:
     """Merge the layers of `base` in turn, put `settings` on top, and resolve each `${key}`."""
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
 from rollcast.experiments.config.conflicts import check_conflicts
-from rollcast.experiments.config.overrides import Settings, apply
+from rollcast.experiments.config.overrides import Settings, apply, unescaped
 from rollcast.experiments.config.presets import (
     DEFAULT_AGENT,
     DEFAULT_ENVIRONMENT,
@@ -160,7 +160,7 @@ def _run_to_resume(settings: Settings) -> RunFolder | None:
         raise RollcastError(
             "resume needs to know the run. Give run_dir=FOLDER, or use --resume RUN."
         )
-    run = RunFolder(Path(str(settings["run_dir"])).expanduser())
+    run = RunFolder(Path(unescaped(str(settings["run_dir"]))).expanduser())
     if resume is True and not run.exists:
         raise RollcastError(f"There is no run in {run.path}. resume=auto would start one.")
     return run if resume is True or list_checkpoints(run.checkpoints) else None
@@ -168,7 +168,7 @@ def _run_to_resume(settings: Settings) -> RunFolder | None:
 
 def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
     """Put the overrides on top of the run's saved configuration."""
-    saved = validate(run.read_config())
+    saved = validate(_with_moved_agent(run.read_config(), settings))
     typed = _without_presets(run, settings, saved)
     if typed.get("executor.type") == "debug":
         ranks = ranks or 1
@@ -185,6 +185,16 @@ def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
     if _extends_past_its_target(run, saved, config) and "training.target_return" not in typed:
         return updated(config, training=updated(config.training, target_return=None))
     return config
+
+
+def _with_moved_agent(saved: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Take a user's agent from where `settings` say, since its saved place may be out of reach."""
+    typed = str(settings.get("agent") or settings.get("agent.name"))
+    _, separator, short = typed.rpartition(":")
+    agent = saved.get("agent")
+    if separator and isinstance(agent, dict) and str(agent.get("name")).endswith(f":{short}"):
+        return saved | {"agent": agent | {"name": typed}}
+    return saved
 
 
 def _without_presets(run: RunFolder, settings: Settings, saved: Config) -> Settings:

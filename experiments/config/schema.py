@@ -20,7 +20,7 @@ from rollcast.deploy.layout import EnvPartition, LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.learner.config import CheckpointConfig, TestingConfig, TrainingConfig
-from rollcast.runtime.config import Section, Trait
+from rollcast.runtime.config import CodeName, OneOrMore, Section, Trait
 
 
 class Config(Section):
@@ -34,6 +34,8 @@ class Config(Section):
     algo_spec: Annotated[str | None, Trait.NOT_REPEATED] = None
     """An FGYM `algo.in` or a PEARL JSON file of sizes. Overrides take precedence."""
     trace: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
+    callbacks: OneOrMore[CodeName] = []
+    """Each is `file.py:Class`, `module:Class`, or a note of an object that `train` was given."""
     environment: Annotated[EnvironmentConfig, Trait.HAS_PRESETS, Trait.MAY_CHANGE_IN_TEST] = (
         EnvironmentConfig()
     )
@@ -77,6 +79,13 @@ class Config(Section):
         """Return the numbers of the actors that a rank starts. They are unique in the run."""
         ranks = self.partition.ranks
         return range(rank, ranks * (self.layout.actors or 1), ranks)
+
+    @property
+    def code_names(self) -> list[str]:
+        """The names of the environment, its wrappers, the agent and its network."""
+        wrappers = [text.partition("(")[0].strip() for text in self.environment.wrappers]
+        network = getattr(self.agent, "network", None)
+        return list(filter(None, [self.environment.id, *wrappers, self.agent.name, network]))
 
     def environment_settings(self, mode: Literal["json", "python"]) -> dict[str, Any]:
         """Return the settings that define the environment, for test results and exports."""

@@ -37,7 +37,7 @@ _LEARNING_ONLY = "fused", "entropy_coef_schedule"
 def evaluate(
     run: RunFolder,
     settings: Settings,
-    which: str | None = None,
+    which: str | int | None = None,
     again: bool = False,
     progress: Progress | None = None,
 ) -> tuple[dict[str, Any], bool]:

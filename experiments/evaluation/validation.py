@@ -47,6 +47,7 @@ class Validator:
             self._table.write_text("steps,seconds,mean_return\n")
         self._thread: threading.Thread | None = None
         self._latest = -1
+        self._result: dict[str, Any] | None = None
         self._closing = False
 
     def __call__(self, counters: RunCounters) -> None:
@@ -71,6 +72,13 @@ class Validator:
         while self._thread and self._thread.is_alive() and not self._stop.signal:
             self._thread.join(_POLL_S)
 
+    def take_result(self) -> dict[str, Any] | None:
+        """Wait for the validation under way. Return its result, unless that was taken before."""
+        self.wait()
+        result = self._result
+        self._result = None
+        return result
+
     def close(self) -> None:
         self._closing = True
         if self._thread:
@@ -84,6 +92,7 @@ class Validator:
                 append_whole(self._table, f"{steps},{seconds},{mean}\n")
                 verdict = ", the best yet" if self._keep_if_best(steps, results) else ""
                 self._log(f"Validation at {steps:,} steps: return {mean:,.3f}{verdict}")
+                self._result = results
         except Exception as error:
             self._warn(f"Validation at {steps:,} steps failed: {explain(error)}")
 

@@ -13,9 +13,10 @@ from rollcast.deploy.mpi import allocated_nodes, join_world, launch
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
 from rollcast.experiments.config.conflicts import check_divides
-from rollcast.experiments.config.overrides import Settings, apply
+from rollcast.experiments.config.overrides import Settings, unescaped
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
+from rollcast.experiments.launch.caller_pipes import join_caller, launch_with_pipes
 from rollcast.experiments.launch.slurm_job import submit_run
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.rank import train_rank
@@ -27,27 +28,33 @@ from rollcast.learner.collective import (
     on_rank_zero,
 )
 from rollcast.learner.loop import Outcome
+from rollcast.learner.steering import Notify
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.imports import objects_for_child
 from rollcast.runtime.ownership import claim_process
 
 
-def start(config: Config, settings: Settings) -> int:
+def start(config: Config, settings: Settings, notify: Notify | None = None) -> int:
     """Train or submit the run, and return the exit status.
 
     `config` is what `resolve` made of `settings`. Ranks in other processes get only `settings`.
+    `notify` reaches callbacks in this process. Without it, rank 0 makes those that `config` names.
     """
     if config.executor.type == "slurm":
         return submit_run(config, settings, __name__)
     if config.executor.type == "debug":
-        return _exit_status(train_rank(config, settings, SingleRank()))
+        return _exit_status(train_rank(config, settings, SingleRank(), notify))
     if settings.get("layout.mapping") == "auto" and allocated_nodes() == 1:
         settings = with_auto_mapping(settings)
         config = resolve(settings)
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
         check_divides(config, ranks)
-        return launch(ranks, [f"--settings={json.dumps(settings, default=str)}"])
-    return _exit_status(train_rank(config, settings, SingleRank()))
+        arguments = [f"--settings={json.dumps(settings, default=str)}"]
+        if notify or objects_for_child():
+            return launch_with_pipes(ranks, arguments, notify)
+        return launch(ranks, arguments)
+    return _exit_status(train_rank(config, settings, SingleRank(), notify))
 
 
 def run_as_rank(
@@ -58,7 +65,7 @@ def run_as_rank(
         ranks = join_world(stack)
         world = ranks or SingleRank()
         try:
-            outcome = _train_in(world, read_settings)
+            outcome = _train_in(world, read_settings, join_caller(world.rank, stack))
             if on_finish:
                 on_finish(world, outcome)
             return _exit_status(outcome)
@@ -80,12 +87,14 @@ def run_as_rank(
             ranks.abort(1)
 
 
-def _train_in(world: World, read_settings: Callable[[], Settings]) -> Outcome:
+def _train_in(
+    world: World, read_settings: Callable[[], Settings], notify: Notify | None
+) -> Outcome:
     settings = on_all_ranks(world, read_settings)
     if settings.get("layout.mapping") == "auto":
         settings = on_rank_zero(world, partial(with_auto_mapping, settings, world.size))
     config = on_all_ranks(world, lambda: resolve(settings, world.size))
-    return train_rank(config, settings, world)
+    return train_rank(config, settings, world, notify)
 
 
 def _run_slurm_job(settings: Settings) -> NoReturn:
@@ -102,7 +111,7 @@ def _run_slurm_job(settings: Settings) -> NoReturn:
             requeue_this_job()
 
     claim_process()
-    run = RunFolder(Path(apply([{}], {"run_dir": settings["run_dir"]})["run_dir"]))  # unescaped
+    run = RunFolder(Path(unescaped(settings["run_dir"])))
     status = 1
     try:
         status = run_as_rank(lambda: settings, requeue_if_warned)

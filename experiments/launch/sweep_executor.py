@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollcast.deploy import slurm
-from rollcast.experiments.config.overrides import Settings, is_dry_run
+from rollcast.experiments.config.overrides import Settings, escaped, is_dry_run
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import has_trait, keys_with
 from rollcast.experiments.launch.jobs import dry_run, print_status, resolve_and_check
@@ -61,7 +61,7 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
         if run.state in ("done", "running") or _slurm_job(run):
             continue
         run.path.mkdir(parents=True, exist_ok=True)
-        settings = job.settings | overrides | {"run_dir": str(run.path), "resume": "auto"}
+        settings = job.settings | overrides | {"run_dir": escaped(str(run.path)), "resume": "auto"}
         try:
             config = resolve_and_check(settings)
         except RollcastError as error:

@@ -42,6 +42,9 @@ class NullLogger:
     def round(self, counters: RunCounters, latest: Round) -> None:
         pass
 
+    def log_values(self, values: dict[str, float]) -> None:
+        pass
+
     def log_message(self, text: str, aloud: bool = True) -> None:
         pass
 
@@ -100,6 +103,7 @@ class RunLogger:
         self._profile_gap_s = _FIRST_PROFILE_GAP_S
         self._trace = Trace(path / "trace.json") if config.trace else None
         self._metrics: dict[str, float] = {}
+        self._logged: dict[str, float] = {}
         # The [total, count] of each number in `info`, since the last row.
         self._info_sums: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._next_row_steps = 0
@@ -141,6 +145,10 @@ class RunLogger:
         if details:
             self.display.record(details)
 
+    def log_values(self, values: dict[str, float]) -> None:
+        """Add a callback's numbers to the next row of metrics."""
+        self._logged |= values
+
     def warn(self, text: str) -> None:
         """Log a problem that the run survives, and add it to the run's events."""
         self.log_message(text)
@@ -172,7 +180,7 @@ class RunLogger:
         """Write the summary, the profile and the chart, and print how the run ended."""
         reason = STOP_MESSAGES[outcome.reason]
         self.record_event("error" if outcome.error else "end", outcome.error or f"{reason}.")
-        if self._metrics:
+        if self._metrics or self._logged:
             self._write_row(counters)
         summary = {
             "steps": counters.steps,
@@ -247,6 +255,7 @@ class RunLogger:
             "rollout/success_rate": info.get("final_info/is_success"),
             **self._metrics,
             **info,
+            **self._logged,
         }
         row = {name: x for name, x in values.items() if x is not None and not math.isnan(x)}
         if has_surrogates("".join(row)):
@@ -255,6 +264,7 @@ class RunLogger:
             self._progress.write(row)
             self._tensorboard.write(row, counters.steps)
         self._metrics = {}
+        self._logged = {}
         self._info_sums.clear()
         self._next_row_steps = counters.steps + _ROW_EVERY_STEPS
         self._next_row_s = counters.seconds + _ROW_EVERY_S

@@ -82,7 +82,7 @@ def startup_summary(
 
 def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
     """Return what the user may want to do next, if the run's ending calls for anything."""
-    if outcome.error:
+    if outcome.error or outcome.reason == "callback":
         return None
     if outcome.signal:
         return f"Saved a checkpoint. To go on: rollcast train --resume {shlex.quote(str(run))}"

@@ -3,7 +3,7 @@
 from rollcast.accel.devices import load_backend
 from rollcast.deploy.layout import LayoutConfig
 from rollcast.deploy.local import ProcessSupervisor
-from rollcast.envserver.local.factory import describe
+from rollcast.envserver.local.factory import describe, describe_built_in
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.collective import World, on_all_ranks, on_rank_zero
 from rollcast.proto.description import Description
@@ -32,6 +32,8 @@ def try_inline(config: Config, actors: ProcessSupervisor, world: World) -> Descr
     recipe = on_all_ranks(world, lambda: environment.recipe)
     if config.executor.type == "debug":
         return on_all_ranks(world, lambda: describe(recipe))
+    if compiled := on_all_ranks(world, lambda: describe_built_in(recipe)):
+        return compiled
     first = config.actors_of(world.rank)[0]
     timeout_s = environment.step_timeout_s
     timed_size = config.partition.group_size if config.layout.envs == "auto" else None

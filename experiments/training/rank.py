@@ -31,6 +31,7 @@ from rollcast.experiments.training.addresses import (
     listen,
     published_addresses,
 )
+from rollcast.experiments.training.callbacks import make_steering, named_callbacks
 from rollcast.experiments.training.env_servers import (
     EnvServers,
     hold_servers,
@@ -45,6 +46,8 @@ from rollcast.learner.checkpoints import digest
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.events import FaultDeduplicator
 from rollcast.learner.loop import Loop, Outcome
+from rollcast.learner.restarts import RestartBudget
+from rollcast.learner.steering import Notify
 from rollcast.proto.addresses import ipc_folder
 from rollcast.runtime.errors import explain
 from rollcast.runtime.files import read_json
@@ -62,12 +65,19 @@ class _Node(NamedTuple):
     local_ranks: int
 
 
-def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
-    """Train until a limit or a signal. `config` is what `resolve` made of `settings`."""
+def train_rank(
+    config: Config, settings: Settings, world: World, notify: Notify | None = None
+) -> Outcome:
+    """Train until a limit or a signal. `config` is what `resolve` made of `settings`.
+
+    `notify` reaches the callbacks. Without it, rank 0 makes those that `config` names.
+    """
     with ExitStack() as stack:
         # Entered first and left last, so that one Ctrl-C never cuts the clean-up short.
         stop = stack.enter_context(deferred_stop(at_once=True))
         scratch = stack.enter_context(ipc_folder())
+
+        notify = on_all_ranks(world, lambda: notify or named_callbacks(config, world))
 
         # The sizes and the run folder.
         config, given = on_all_ranks(
@@ -125,6 +135,7 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
         feed = make_feed(config, world.rank, endpoint, envs, hold, supervisor, steps, stopwatch)
         stack.callback(feed.close)
         learner = make_learner(config, agent, placement, start, world, stopwatch)
+        steering = make_steering(config, notify, start, folder, agent, learner, world)
         stop.at_once = False  # from here on there is something to save
 
         # Rank 0's logs and validation.
@@ -155,17 +166,19 @@ def train_rank(config: Config, settings: Settings, world: World) -> Outcome:
                 validator = Validator(config, folder, steps, stop, logger.log_message, logger.warn)
                 stack.callback(validator.close)
 
+        reporter = logger or NullLogger()
+        deduplicator = FaultDeduplicator(window=config.layout.lag_for(config.agent) + 2)
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
-            reporter=logger or NullLogger(),
+            reporter=reporter,
             save=make_saver(config, agent, learner, folder, world),
             stop=stop,
             limits=config.training,
             save_every_s=config.checkpoint.every_s,
-            max_restarts=config.environment.max_restarts,
-            fault_deduplicator=FaultDeduplicator(window=config.layout.lag_for(config.agent) + 2),
+            restarts=RestartBudget(config.environment.max_restarts, deduplicator, reporter),
+            steering=steering,
             counters=start.counters,
             stopwatch=stopwatch,
             validate=validator,

@@ -24,7 +24,7 @@ MANUAL = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob(
 EPISODES = "episodes=3 tasks=[a] episodes_per_task=2 max_tasks=2 stochastic=true"
 KEYS = {
     "": "seed=3 num_replicas=2 trace=true outputs=out experiment=mine run_dir=here resume=auto "
-    "init_from=there algo_spec=null",
+    "init_from=there algo_spec=null callbacks=[mine:Harder]",
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
     "vectorize=scalar isolate=true python=python3 servers=[tcp://127.0.0.1:5555] count=6 "
     "group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1",

@@ -54,7 +54,12 @@ def test_two_ranks_learn_continuous_actions_with_shared_normalisers(shell):
 
 
 def test_eight_ranks_start_their_own_servers_and_actors(shell):
-    run = shell.train(SHORT, "agent.target_kl=0.002", launcher=("mpirun", "-n", 8, "learner"))
+    run = shell.train(
+        SHORT,
+        "agent.target_kl=0.002",
+        "layout.envs=server",
+        launcher=("mpirun", "-n", 8, "learner"),
+    )
     assert (run.summary["ranks"], run.summary["steps"]) == (8, 2048)
     assert 0 < float(run.progress[-1]["train/n_updates"]) < 8 * 20  # they stopped early, together
     episodes = (run.path / "episodes.csv").read_text().splitlines()[1:]
@@ -78,7 +83,7 @@ def test_the_weights_do_not_depend_on_the_layout_and_a_server_serves_run_after_r
 def test_replay_does_not_depend_on_the_layout_but_does_on_the_seed(shell, cli):
     same = "agent=td3", "environment=pendulum", "training.steps=400", "agent.warmup_steps=200"
     same += "environment.count=4", "environment.group_size=1", "agent.hidden=[16]"
-    served = shell.train(*same, "layout.actors=2", launcher=RANKS)
+    served = shell.train(*same, "layout.envs=server", "layout.actors=2", launcher=RANKS)
     inline = shell.train(*same, "layout.envs=inline", launcher=RANKS)
     assert served.summary["weights_sha256"] == inline.summary["weights_sha256"]
     first, second = (cli.train(*same, f"seed={seed}").summary for seed in (0, 1))

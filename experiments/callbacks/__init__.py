@@ -1,0 +1,1 @@
+"""Callbacks: a user's code that follows a run, and changes it between rounds."""

@@ -1,0 +1,25 @@
+"""The class that users' callbacks extend."""
+
+from typing import Any
+
+from rollcast.experiments.callbacks.live_run import LiveRun
+from rollcast.learner.counters import Episode
+
+
+class Callback:
+    """Code that a run calls as it trains. Override any of these methods."""
+
+    def on_start(self, run: LiveRun) -> None:
+        """Called before the first rollout, of a resumed run too."""
+
+    def on_episode(self, run: LiveRun, episode: Episode) -> None:
+        """Called for each episode that ended in a round, in order, before `on_round`."""
+
+    def on_round(self, run: LiveRun) -> None:
+        """Called after each round's update."""
+
+    def on_validation(self, run: LiveRun, result: dict[str, Any]) -> None:
+        """Called with each validation's result. Training waits for it."""
+
+    def on_end(self, run: LiveRun) -> None:
+        """Called after the last checkpoint is saved, unless a callback has raised."""
