@@ -58,19 +58,22 @@ def torch_step(network: Network, device: str, job: str) -> Step:
     channels = encoder.shape[0]
     width = encoder.flat_size
     for conv in encoder.convs:
-        layers += [nn.Conv2d(channels, conv.channels, conv.kernel, conv.stride), nn.ReLU()]
+        layers += [nn.Conv2d(channels, conv.channels, conv.kernel, conv.stride), nn.ReLU(True)]
         channels = conv.channels
     layers.append(nn.Flatten())
     for layer in (*encoder.layers, *head.layers):
         layers.append(nn.Linear(width, layer.units, layer.bias))
         width = layer.units
         layers += {"tanh": [nn.Tanh()], "relu": [nn.ReLU()], "linear": []}[layer.activation]
-    model = nn.Sequential(*layers).to(device)
-    adam = torch.optim.Adam(model.parameters(), 1e-5, eps=1e-5)
+    # Torch's convolutions are quickest on images that are stored channels last.
+    model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+    adam = torch.optim.Adam(model.parameters(), 1e-5, eps=1e-5, fused=True)
 
     def forward(x: np.ndarray) -> torch.Tensor:
         inputs = torch.from_numpy(x).to(device)
-        return model(inputs / 255 if encoder.convs else inputs)
+        if encoder.convs:
+            inputs = inputs.to(torch.float32, memory_format=torch.channels_last).div_(255)
+        return model(inputs)
 
     def train(x: np.ndarray) -> float:
         adam.zero_grad()

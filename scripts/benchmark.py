@@ -4,192 +4,170 @@ import argparse
 import json
 import math
 import os
-import platform
 import sys
+import time
 from collections import defaultdict
-from operator import truediv
+from contextlib import closing
 from pathlib import Path
-from statistics import median
 
-from peers.launch import Peer, RunningPeer, candidates
+from peers.launch import Peers
 from safetensors.numpy import load_file
-from support.limits import environment_rate, flop_per_step, product_rate
-from support.runs import Timing, peak_megabytes, summary_of, table_row, training
+from support.limits import environment_limit, product_limit, product_rate
+from support.runs import Timing, finish, peak_megabytes, seconds_for, summary_of, training
+from support.speed_tables import START_UP, Row, print_tables
 from workloads import WORKLOADS, Workload
 
-from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.progress import STEPS, ProgressReader
 from rollcast.runtime.run_files import PROGRESS
 
-CORES = len(usable_cores())
-_PEER_SHARE_OF_TURN = 0.75
+ROOT = Path(__file__).resolve().parents[1]
+_PEER_TURN_S = 2.5
 """A peer's turn runs on to the end of a round, and none of it goes on starting up."""
 
 
-def time_rollcast(
-    work: Workload, *overrides: str, python: str = sys.executable
-) -> tuple[Timing, str]:
+def time_rollcast(work: Workload, python: str, *overrides: str) -> tuple[Timing, str]:
     """Return one turn's timing, and the `layout.envs` that it ran with."""
-    settings = [*work.settings, "checkpoint.replay=false", *overrides]
-    with training(settings, python) as (process, run):
-        megabytes = peak_megabytes(process)
-        last_row = ProgressReader(run / PROGRESS).new_rows()[-1].by_column()
-        updates_per_step = float(last_row["train/n_updates"]) / float(last_row[STEPS])
-        saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))
-        speed = summary_of(run)["steps_per_second"]
-        if speed is None:
-            sys.exit("The run ended in its first round. Raise --scale.")
-        envs = json.loads((run / "profile.json").read_text())["layout"]["envs"]
-        return Timing(speed, megabytes, updates_per_step, saved["parameters"].size), envs
+    for _ in range(3):
+        with training([*work.settings, *overrides], python) as (process, run):
+            megabytes = peak_megabytes(process)
+            summary = summary_of(run)
+            speed = summary["steps_per_second"]
+            # The first round is not timed, and it takes most of the turn if kernels compile in it.
+            if not speed or (summary["steps"] - work.round_steps) / speed < work.seconds / 3:
+                continue
+            last_row = ProgressReader(run / PROGRESS).new_rows()[-1].by_column()
+            updates_per_step = float(last_row["train/n_updates"]) / float(last_row[STEPS])
+            saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))
+            envs = json.loads((run / "profile.json").read_text())["layout"]["envs"]
+            return Timing(speed, megabytes, updates_per_step, saved["parameters"].size), envs
+    sys.exit("The first round takes most of a turn on this machine. Raise --scale.")
 
 
-def check_same_work(name: str, ours: Timing, theirs: Timing) -> None:
+def check_same_work(work: Workload, ours: Timing, theirs: Timing) -> None:
     """Exit unless both sides trained networks of one size, with as many updates for each step."""
     # Rollcast keeps SAC's temperature among its parameters.
-    same_size = ours.parameters - theirs.parameters == (WORKLOADS[name].agent == "sac")
+    same_size = ours.parameters - theirs.parameters == (work.agent == "sac")
     if not same_size or not math.isclose(ours.updates_per_step, theirs.updates_per_step):
-        sys.exit(f"The two sides of {name} did different work:\n{ours}\n{theirs}")
+        sys.exit(f"The two sides did different work on {work.env_id}:\n{ours}\n{theirs}")
 
 
-def start_best_peer(name: str, arguments: argparse.Namespace) -> tuple[RunningPeer, Timing]:
-    """Give each candidate a turn. Return the fastest, still running, and its turn.
-
-    The winner is remembered for this kind of machine, so that later runs skip the others.
-    """
-    work = WORKLOADS[name]
-    file = arguments.peers / "winners.json"
-    winners = json.loads(file.read_text()) if file.exists() else {}
-    key = f"{name} on {CORES} cores of {platform.node()}"
-    choices = candidates(work, work.peers if arguments.all_peers else work.peers[:1], CORES)
-    if key in winners and not arguments.all_peers:
-        choices = [Peer(*winners[key])]
-    best = None
-    for peer in choices:
-        running = RunningPeer(peer, name, arguments.peers)
-        timing = running.take_turn(_PEER_SHARE_OF_TURN * arguments.scale * work.seconds)
-        print(f"{name}: {peer}: {timing.speed:,.0f}", file=sys.stderr)
-        if best and best[1].speed >= timing.speed:
-            running.close()
-            continue
-        if best:
-            best[0].close()
-        best = running, timing
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(winners | {key: best[0].peer}, indent=1))
-    return best
-
-
-def time_layouts(name: str, arguments: argparse.Namespace) -> dict[str, Timing]:
-    """Give Rollcast one turn in each of the table's columns."""
-    work = WORKLOADS[name]
-    work = work._replace(seconds=arguments.scale * work.seconds)
-    timings = {}
-    timings["Default"], envs = time_rollcast(work)
-    if envs == "server":  # the default is the served layout
-        timings["Served"] = timings["Default"]
-    else:
-        timings["Served"], _ = time_rollcast(work, "layout.envs=server")
-    if arguments.before and not work.variant_of:
-        timings["Before"], _ = time_rollcast(work, python=arguments.before)
-    speeds = ", ".join(f"{title} {timing.speed:,.0f}" for title, timing in timings.items())
-    print(f"{name}: {speeds} (default: {envs})", file=sys.stderr)
-    return timings
+def compare(name: str, variants: list[str], peers: Peers, options: argparse.Namespace) -> dict:
+    """Time a workload in turn with its peer and its variants. Return a row for each."""
+    work = WORKLOADS[name].scaled(options.scale)
+    peer_turn_s = options.scale * _PEER_TURN_S
+    turns = defaultdict(list)
+    with closing(peers.start_best(name, work.peers, peer_turn_s)) as peer:
+        for _ in range(options.pairs):
+            pair = {"Peer": peer.take_turn(peer_turn_s)}
+            pair["Default"], envs = time_rollcast(work, sys.executable)
+            for variant in variants:
+                varied = WORKLOADS[variant].scaled(options.scale)
+                pair[variant], _ = time_rollcast(varied, sys.executable)
+            if envs == "server":
+                pair["Served"] = pair["Default"]
+            else:
+                pair["Served"], _ = time_rollcast(work, sys.executable, "layout.envs=server")
+            if options.before:
+                pair["Before"], _ = time_rollcast(work, options.before)
+            speeds = ", ".join(f"{side} {timing.speed:,.0f}" for side, timing in pair.items())
+            print(f"{name}: {speeds}", file=sys.stderr)
+            for side, timing in pair.items():
+                if side != "Peer":
+                    check_same_work(work, timing, pair["Peer"])
+                turns[side].append(timing._asdict())
+    # A variant is compared with the plain workload.
+    rows = {
+        variant: {"peer": name, "turns": {"Peer": turns["Default"], "Default": turns.pop(variant)}}
+        for variant in variants
+    }
+    rate = product_rate()
+    rows[name] = {
+        "peer": f"{peer.peer}{', channels last' if work.is_camera else ''}",
+        "turns": turns,
+        "envs": envs,
+        "product_rate": rate,
+        "product_limit": product_limit(work, rate),
+        "environment_limit": environment_limit(work),
+    }
+    return rows
 
 
-def ratio_cell(ours: list[Timing], theirs: list[Timing]) -> str:
-    """Return the median speed, then the median, least and greatest ratio within a pair."""
-    if not ours:
-        return ""
-    speeds = [timing.speed for timing in ours]
-    ratios = list(map(truediv, speeds, (timing.speed for timing in theirs)))
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"{median(speeds):,.0f}, **{median(ratios):.2f}x** ({spread})"
+def seconds_to_solve(seed: int, python: str) -> float:
+    """Return how long `rollcast train` takes to exit, or infinity if it misses its target."""
+    started = time.perf_counter()
+    with training([f"seed={seed}"], python) as (process, run):
+        finish(process)
+        seconds = time.perf_counter() - started
+        return seconds if summary_of(run)["stop_reason"] == "target_return" else math.inf
 
 
-def limit_cells(work: Workload, speed: float, flop_rate: float) -> list[str]:
-    """Return the speed's shares of the matrix-product rate, and of the environments' own rate."""
-    # Emulated frames repeat themselves, so Rollcast skips most of their products.
-    is_emulated = work.env_id.startswith(("Pong", "Tetris"))
-    products = "" if is_emulated else f"{speed * flop_per_step(work) / flop_rate:.0%}"
-    is_compiled = work.env_id == "CartPole-v1" and "Rejax" in work.peers
-    stepping = "" if is_compiled else f"{speed / (CORES * environment_rate(work)):.0%}"
-    return [products, stepping]
+def compare_start_up(peers: Peers, options: argparse.Namespace) -> Row:
+    """Time whole commands that solve CartPole, with a new seed for each pair."""
+    # That workload has the sizes of the Zoo's recipe.
+    peer = peers.best("cartpole-ppo-small", ("Stable-Baselines3",), options.scale * _PEER_TURN_S)
+    zoo = sys.executable, str(ROOT / "scripts/peers/zoo.py")
+    pythons = {"Rollcast": sys.executable} | ({"Before": options.before} if options.before else {})
+    seconds_to_solve(0, sys.executable)  # its kernels compile once, on the first run
+    seconds = defaultdict(list)
+    for seed in range(options.pairs):
+        seconds["Peer"].append(seconds_for(*zoo, str(seed), str(peer.threads)))
+        for side, python in pythons.items():
+            seconds[side].append(seconds_to_solve(seed, python))
+        latest = ", ".join(f"{side} {times[-1]:.2f} s" for side, times in seconds.items())
+        print(f"{START_UP}: {latest}", file=sys.stderr)
+    return {"peer": str(peer), "seconds": seconds}
 
 
-def compare(names: list[str], arguments: argparse.Namespace, flop_rate: float) -> None:
-    """Time a workload and its variants in turn with their peer, and print their rows."""
-    ours: dict[str, dict[str, list[Timing]]] = {name: defaultdict(list) for name in names}
-    theirs = []
-    running = None
-    for _ in range(arguments.pairs):
-        # Rollcast goes first, so that its memory is once measured with no peer to share pages.
-        for name in names:
-            for title, timing in time_layouts(name, arguments).items():
-                ours[name][title].append(timing)
-        if running:
-            seconds = _PEER_SHARE_OF_TURN * arguments.scale * WORKLOADS[names[0]].seconds
-            timing = running.take_turn(seconds)
-            print(f"{names[0]}: {running.peer}: {timing.speed:,.0f}", file=sys.stderr)
-        else:
-            running, timing = start_best_peer(names[0], arguments)
-        theirs.append(timing)
-        for name in names:
-            for timings in ours[name].values():
-                check_same_work(name, timings[-1], timing)
-    running.close()
-
-    for name in names:
-        work = WORKLOADS[name]
-        default = ours[name]["Default"]
-        cells = [ratio_cell(ours[name][title], theirs) for title in columns(arguments)]
-        if work.variant_of:
-            pairs = zip(default, ours[work.variant_of]["Default"], strict=True)
-            share = median(variant.speed / plain.speed for variant, plain in pairs)
-            cells[0] += f", {share:.0%} of `{work.variant_of}`"
-        peer = f"{running.peer}: {median(timing.speed for timing in theirs):,.0f}"
-        limits = limit_cells(work, median(timing.speed for timing in default), flop_rate)
-        peaks = (max(timing.megabytes for timing in side) for side in (theirs, default))
-        table_row(f"`{name}`", peer, *cells, *limits, " / ".join(f"{mb:,.0f}" for mb in peaks))
-
-
-def columns(arguments: argparse.Namespace) -> list[str]:
-    return ["Default", "Served", *(["Before"] if arguments.before else [])]
+def read_options() -> argparse.Namespace:
+    names = [*WORKLOADS, START_UP]
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", nargs="*", help=f"all of {', '.join(names)} by default")
+    add("--pairs", type=int, default=3, help="turns that each side takes (3)")
+    add("--scale", type=float, default=1, help="multiplies each turn's length")
+    add("--before", metavar="PYTHON", help="also time the Rollcast that this Python has")
+    add("--all-peers", action="store_true", help="try the slower peers too, and choose afresh")
+    add("--report", action="store_true", help="time nothing, and print the stored results")
+    add(
+        "--results",
+        type=Path,
+        default=ROOT / "runs/benchmark.json",
+        help="gets each row as it ends, and keeps those not timed again (runs/benchmark.json)",
+    )
+    add(
+        "--peers",
+        type=lambda text: Path(text).resolve(),
+        default=os.environ.get("ROLLCAST_PEERS", str(ROOT / ".tools/peers")),
+        help="the folder for the peers' environments ($ROLLCAST_PEERS, or .tools/peers)",
+    )
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(names):
+        parser.error(f"no row {', '.join(unknown)}; choose from {', '.join(names)}")
+    if options.pairs < 1 or options.scale <= 0:
+        parser.error("--pairs and --scale must be above 0")
+    options.rows = [] if options.report else options.rows or names
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"all of {', '.join(WORKLOADS)} by default")
-    parser.add_argument("--pairs", type=int, default=3, help="turns that each side takes (3)")
-    parser.add_argument("--scale", type=float, default=1, help="multiplies each turn's length")
-    parser.add_argument("--before", metavar="PYTHON", help="also time the Rollcast of this Python")
-    parser.add_argument(
-        "--all-peers", action="store_true", help="try the slower peers too, and choose afresh"
-    )
-    parser.add_argument(
-        "--peers",
-        type=lambda text: Path(text).resolve(),
-        default=os.environ.get("ROLLCAST_PEERS", str(Path(__file__).parents[1] / ".tools/peers")),
-        help="the folder for the peers' environments ($ROLLCAST_PEERS, or .tools/peers)",
-    )
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
-    if arguments.pairs < 1 or arguments.scale <= 0:
-        parser.error("--pairs and --scale must be above 0")
-    families: dict[str, list[str]] = {}
-    for name in arguments.workloads or WORKLOADS:
-        plain = WORKLOADS[name].variant_of or name
-        family = families.setdefault(plain, [plain])
-        if name not in family:
-            family.append(name)
-
-    flop_rate = product_rate()
-    print(f"Matrix products reach {flop_rate / 1e9:.0f} GFLOP/s on {CORES} cores.\n")
-    limits = "Of the product rate", "Of the environments' rate"
-    table_row("Workload", "Best peer", *columns(arguments), *limits, "Peak MB, peer / Rollcast")
-    table_row("---", *["--:"] * (4 + len(columns(arguments))))
-    for names in families.values():
-        compare(names, arguments, flop_rate)
+    options = read_options()
+    # Either would slow one side or both, and neither is set on a usual machine.
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    peers = Peers(options.peers, options.all_peers)
+    variants_of = defaultdict(list)
+    for name in options.rows:
+        plain = WORKLOADS[name].variant_of if name in WORKLOADS else None
+        variants_of[plain or name] += [name] if plain else []
+    rows = json.loads(options.results.read_text()) if options.results.exists() else {}
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    for name, variants in variants_of.items():
+        if name == START_UP:
+            rows[name] = compare_start_up(peers, options)
+        else:
+            rows |= compare(name, variants, peers, options)
+        options.results.write_text(json.dumps(rows, indent=1))
+    print_tables(rows)
 
 
 if __name__ == "__main__":

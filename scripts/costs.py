@@ -1,4 +1,4 @@
-"""Measures start-up time, and how time and memory grow with a run. Use an idle machine."""
+"""Measures `--help`, and how time and memory grow with a run. Use an idle machine."""
 
 import argparse
 import sys
@@ -11,39 +11,17 @@ from statistics import median
 import psutil
 from support.runs import (
     finish,
-    output_of,
     process_tree,
+    seconds_for,
     speed_of,
     summary_of,
     table_row,
-    trained,
     training,
 )
 from workloads import WORKLOADS
 
 
-def seconds_for(*command: str) -> float:
-    started = time.perf_counter()
-    output_of(*command)
-    return time.perf_counter() - started
-
-
-def solving() -> None:
-    """Time solving CartPole, start-up included, against Stable-Baselines3."""
-    zoo = sys.executable, str(Path(__file__).parent / "peers/zoo.py")
-    threads = min(["1", "2"], key=lambda count: seconds_for(*zoo, "0", count))
-    sb3_seconds = []
-    rollcast_seconds = []
-    for seed in range(5):
-        sb3_seconds.append(seconds_for(*zoo, str(seed), threads))
-        started = time.perf_counter()
-        with trained([f"seed={seed}"]) as run:
-            solved = summary_of(run)["stop_reason"] == "target_return"
-            rollcast_seconds.append(time.perf_counter() - started if solved else float("inf"))
-    ours = median(rollcast_seconds)
-    theirs = median(sb3_seconds)
-    both = f"{ours:.1f} against {theirs:.1f} ({ours / theirs:.2f})"
-    table_row("Seconds to 475 on CartPole, against Stable-Baselines3", both)
+def help_command() -> None:
     command = str(Path(sys.executable).with_name("rollcast")), "--help"
     table_row("Seconds for `--help`", f"{median(seconds_for(*command) for _ in range(9)):.2f}")
 
@@ -68,29 +46,31 @@ def _measure_run(settings: Sequence[str]) -> tuple[float, float, float]:
 
 
 def growth() -> None:
-    """Measure time and memory with ten times the environments, and ten times the steps."""
-    work = WORKLOADS["cartpole-ppo"]._replace(rounds=100)
-    for title, sized in {
-        "`cartpole-ppo`": work,
-        "Ten times the environments": work._replace(envs=640, rounds=20),
-        "Ten times the steps": work._replace(rounds=1000),
+    """Measure time and memory served, with ten times the environments and ten times the steps."""
+    work = WORKLOADS["cartpole-ppo"]
+    wide = work._replace(envs=10 * work.envs, updates=10 * work.updates)
+    for title, settings in {
+        "`cartpole-ppo`, 100 rounds": work.for_rounds(100),
+        "Ten times the environments": wide.for_rounds(20),
+        "Ten times the steps": work.for_rounds(1000),
     }.items():
         figures = "{:.1f} µs a step, {:.0f} MB in all, {:.0f} MB in a worker"
-        table_row(title, figures.format(*_measure_run(sized.settings)))
+        table_row(title, figures.format(*_measure_run([*settings, "layout.envs=server"])))
 
 
 def pixels() -> None:
     """Measure Tetris against its number of environments, and Pong against its ranks."""
     for envs in (1, 2, 4, 6, 8):
-        work = WORKLOADS["tetris-ppo"]._replace(envs=envs, minibatch=32 * envs, rounds=4)
-        table_row(f"Tetris steps a second, {envs} environments", f"{speed_of(work.settings):,.0f}")
+        work = WORKLOADS["tetris-ppo"]._replace(envs=envs, minibatch=32 * envs)
+        speed = speed_of(work.for_rounds(4))
+        table_row(f"Tetris steps a second, {envs} environments", f"{speed:,.0f}")
     for ranks in (1, 2):
-        speed = speed_of([*WORKLOADS["pong-ppo"].settings, f"layout.ranks={ranks}"])
+        speed = speed_of([*WORKLOADS["pong-ppo"].for_rounds(9), f"layout.ranks={ranks}"])
         table_row(f"Pong steps a second, {ranks} ranks", f"{speed:,.0f}")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (solving, growth, pixels)}
+    parts = {part.__name__: part for part in (help_command, growth, pixels)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5, help="turns that each takes (5)")
     turns = parser.parse_args().turns
     speeds = {viewer: [] for viewer in VIEWERS}
-    with training([*WORKLOADS["pong-ppo"].settings, "training.steps=null"]) as (process, run):
+    with training([*WORKLOADS["pong-ppo"].settings, "training.seconds=null"]) as (process, run):
         for viewer in VIEWERS * turns:
             with nullcontext() if viewer == "none" else watched(run, viewer == "stopped"):
                 speeds[viewer].append(speed(run, process, rows=2))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SUPPORT = Path(__file__).resolve().with_name("support")
+SCALAR = "environment.vectorize=scalar"
 ENDLESS_STEPS = 10**9
 """A timed run is stopped by the clock. Over this many steps, its schedules barely move."""
 EXPLORATION_FRACTION = 1e-6
@@ -25,16 +26,18 @@ class Workload(NamedTuple):
     actions: int
     peers: tuple[str, ...]
     """The trainers that can do this work, with the usual winner first."""
+    targets: tuple[float, ...]
+    """The ratios to reach: with the default layout, and then served."""
     agent: str = "ppo"
     hidden: tuple[int, ...] = (64, 64)
     lr: float = 3e-4
     gamma: float = 0.99
     gae_lambda: float = 0.95
     overrides: tuple[str, ...] = ()
-    seconds: float = 4
+    seconds: float = 3
     """How long a turn lasts."""
     variant_of: str | None = None
-    """A workload that does the same work another way. The two share their turns and their peer."""
+    """A workload that does the same work another way, and that this one is compared with."""
 
     @property
     def round_steps(self) -> int:
@@ -47,6 +50,17 @@ class Workload(NamedTuple):
     @property
     def has_pixels(self) -> bool:
         return len(self.observation) == 3
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.env_id.startswith(("Pong", "Tetris"))
+
+    @property
+    def is_camera(self) -> bool:
+        return self.has_pixels and not self.is_emulated
+
+    def scaled(self, factor: float) -> "Workload":
+        return self._replace(seconds=factor * self.seconds)
 
     @property
     def hyperparameters(self) -> list[str]:
@@ -80,6 +94,7 @@ class Workload(NamedTuple):
             f"training.steps={ENDLESS_STEPS}",
             f"training.seconds={self.seconds}",
             "training.target_return=null",
+            "checkpoint.replay=false",
         ]
 
     def for_rounds(self, rounds: int) -> list[str]:
@@ -97,6 +112,7 @@ _CARTPOLE_SMALL = Workload(
     observation=(4,),
     actions=2,
     peers=("Rejax", "SBX", "Stable-Baselines3"),
+    targets=(1.5, 0.8),
     lr=1e-3,
     gamma=0.98,
     gae_lambda=0.8,
@@ -107,6 +123,7 @@ _CARTPOLE = _CARTPOLE_SMALL._replace(
     unroll=128,
     minibatch=2048,
     updates=16,
+    targets=(3, 1.5),
     lr=0.01,
     gae_lambda=0.95,
     overrides=("agent.clip_schedule=constant", "agent.normalize_rewards=true"),
@@ -120,6 +137,7 @@ _CHEETAH = Workload(
     observation=(17,),
     actions=6,
     peers=("SBX", "Stable-Baselines3"),
+    targets=(7, 6),
 )
 _PONG = Workload(
     "PongNoFrameskip-v4",
@@ -130,19 +148,26 @@ _PONG = Workload(
     observation=(4, 84, 84),
     actions=6,
     peers=("Stable-Baselines3",),
+    targets=(3.5, 3.5),
     hidden=(),
     gae_lambda=0.9,
-    seconds=10,
+    seconds=7,
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
     "cartpole-ppo-own-loss": _CARTPOLE._replace(
-        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss", variant_of="cartpole-ppo"
+        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss", variant_of="cartpole-ppo", targets=(0.5,)
+    ),
+    "cartpole-ppo-callback": _CARTPOLE._replace(
+        overrides=(*_CARTPOLE.overrides, f"callbacks=['{SUPPORT / 'idle_callback.py'}:Idle']"),
+        variant_of="cartpole-ppo",
+        targets=(0.97,),
     ),
     # Rejax compiles its own CartPole, so it cannot step Gymnasium's.
     "cartpole-ppo-scalar": _CARTPOLE._replace(
         peers=("SBX", "Stable-Baselines3"),
-        overrides=(*_CARTPOLE.overrides, "environment.vectorize=scalar"),
+        overrides=(*_CARTPOLE.overrides, SCALAR),
+        targets=(3, 3),
     ),
     "cartpole-ppo-small": _CARTPOLE_SMALL,
     # Rejax's DQN fixes its own layer sizes.
@@ -152,17 +177,23 @@ WORKLOADS = {
         updates=128,
         hidden=(256, 256),
         peers=("SBX", "Stable-Baselines3"),
+        targets=(1.5, 1.5),
         lr=2.3e-3,
         gamma=0.99,
         overrides=("agent.double=false", "agent.dueling=false"),
     ),
     "cheetah-sac": _CHEETAH._replace(
-        agent="sac", unroll=4, minibatch=256, updates=32, hidden=(256, 256)
+        agent="sac", unroll=4, minibatch=256, updates=32, hidden=(256, 256), targets=(1.5, 1.5)
     ),
     "cheetah-ppo": _CHEETAH,
     "pong-ppo": _PONG,
-    "tetris-ppo": _PONG._replace(env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=18),
+    "tetris-ppo": _PONG._replace(
+        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=14, targets=(2.5, 2.5)
+    ),
     "camera-ppo": _PONG._replace(
-        env_id=f"{SUPPORT / 'camera_env.py'}:Camera", observation=(3, 84, 84), gae_lambda=0.95
+        env_id=f"{SUPPORT / 'camera_env.py'}:Camera",
+        observation=(3, 84, 84),
+        gae_lambda=0.95,
+        targets=(1, 1),
     ),
 }

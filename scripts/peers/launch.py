@@ -2,17 +2,21 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from peers.turns import REPORT_PREFIX
 from support.runs import SAMPLE_EVERY_S, Timing, megabytes_of, output_of
-from workloads import Workload
+from workloads import WORKLOADS, Workload
+
+from rollcast.runtime.machine import usable_cores
 
 _HERE = Path(__file__).resolve().parent
 _OWN_PYTHONS = {"SBX": sys.executable, "Rejax": "3.11"}
@@ -36,8 +40,7 @@ def candidates(work: Workload, names: tuple[str, ...], cores: int) -> list[Peer]
     if work.has_pixels and cores > 1:
         threads.remove(1)  # convolutions always gain from a second thread
     # A process for each environment pays only where a step is costly.
-    is_emulated = work.env_id.startswith(("Pong", "Tetris"))
-    vectors = ["subprocess", "dummy"] if is_emulated else ["dummy"]
+    vectors = ["subprocess", "dummy"] if work.is_emulated else ["dummy"]
     return [Peer(name, count, vector) for name in names for count in threads for vector in vectors]
 
 
@@ -111,3 +114,33 @@ class RunningPeer:
                 return json.loads(line.removeprefix(REPORT_PREFIX))
         self._errors.seek(0)
         sys.exit(f"{self.peer} failed:\n{self._errors.read()}")
+
+
+class Peers:
+    """Finds each workload's fastest peer, and remembers it for this machine."""
+
+    def __init__(self, folder: Path, tries_all: bool) -> None:
+        """Without `tries_all`, only the first-named peer is tried, in each of its settings."""
+        self._folder = folder
+        self._tries_all = tries_all
+        self._file = folder / "winners.json"
+
+    def best(self, workload: str, names: tuple[str, ...], seconds: float) -> Peer:
+        """Return the winner among `names`. If it is not known, give each candidate a turn."""
+        cores = len(usable_cores())
+        key = f"{workload} by {' or '.join(names)} on {cores} cores of {platform.node()}"
+        winners = json.loads(self._file.read_text()) if self._file.exists() else {}
+        if key in winners and not self._tries_all:
+            return Peer(*winners[key])
+        speeds = {}
+        for peer in candidates(WORKLOADS[workload], names if self._tries_all else names[:1], cores):
+            with closing(RunningPeer(peer, workload, self._folder)) as running:
+                speeds[peer] = running.take_turn(seconds).speed
+            print(f"{workload}: trying {peer}: {speeds[peer]:,.0f}", file=sys.stderr)
+        winners[key] = max(speeds, key=speeds.get)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._file.write_text(json.dumps(winners, indent=1))
+        return winners[key]
+
+    def start_best(self, workload: str, names: tuple[str, ...], seconds: float) -> RunningPeer:
+        return RunningPeer(self.best(workload, names, seconds), workload, self._folder)

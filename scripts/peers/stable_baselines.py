@@ -25,6 +25,8 @@ def make_envs(work: Workload, vector: str) -> VecEnv:
         work.envs,
         seed=0,
         vec_env_cls={"dummy": DummyVecEnv, "subprocess": SubprocVecEnv}[vector],
+        # Forked processes start at once, and share the pages of torch.
+        vec_env_kwargs={"start_method": "fork"} if vector == "subprocess" else {},
     )
     if work.env_id.startswith("Pong"):
         return VecFrameStack(make(wrapper_class=AtariWrapper), 4)
@@ -45,7 +47,10 @@ def make_model(library: str, work: Workload, env: VecEnv) -> BaseAlgorithm:
     algorithm = getattr(importlib.import_module(library), work.agent.upper())
     policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
     network = {"net_arch": list(work.hidden)}
-    return algorithm(policy, env, policy_kwargs=network, device="cpu", seed=0, **options)
+    model = algorithm(policy, env, policy_kwargs=network, device="cpu", seed=0, **options)
+    if work.is_camera:  # this row is against torch's convolutions at their best
+        model.policy.to(memory_format=torch.channels_last)
+    return model
 
 
 def parameters_and_updates(model: BaseAlgorithm) -> tuple[int, int]:

@@ -7,7 +7,9 @@ from itertools import pairwise
 import gymnasium as gym
 import numpy as np
 from support.plain_envs import FRAME_SKIP, plain_env
-from workloads import Workload
+from workloads import SCALAR, Workload
+
+from rollcast.runtime.machine import usable_cores
 
 _NATURE_CONVS = (32, 8, 4), (64, 4, 2), (64, 3, 1)
 """The channels, kernel and stride of each layer."""
@@ -45,7 +47,7 @@ def _training(layers: list[int]) -> int:
     return 3 * sum(layers) - layers[0]
 
 
-def flop_per_step(work: Workload) -> float:
+def _flop_per_step(work: Workload) -> float:
     """Return the operations in the matrix products that a step calls for, acting included."""
     samples = work.updates * work.minibatch / work.round_steps
     inputs = work.observation[0]
@@ -65,7 +67,24 @@ def flop_per_step(work: Workload) -> float:
     return 2 * sum(sum(layers) + samples * _training(layers) for layers in networks)
 
 
-def environment_rate(work: Workload, seconds: float = 1.0) -> float:
+def product_limit(work: Workload, rate: float) -> float | None:
+    """Return the steps a second if the matrix products ran at `rate`, and nothing else took time.
+
+    Emulated frames repeat themselves, so most of their products are skipped and this is no limit.
+    """
+    return None if work.is_emulated else rate / _flop_per_step(work)
+
+
+def environment_limit(work: Workload) -> float | None:
+    """Return the steps a second if every core did nothing but step Gymnasium's environments.
+
+    This is no limit where Rollcast compiles the environment.
+    """
+    is_compiled = work.env_id == "CartPole-v1" and SCALAR not in work.overrides
+    return None if is_compiled else len(usable_cores()) * _environment_rate(work)
+
+
+def _environment_rate(work: Workload, seconds: float = 1.0) -> float:
     """Return the steps a second of one Gymnasium environment on one core, with no agent."""
     steps_per_call = 1.0
     if work.env_id.startswith("Pong"):

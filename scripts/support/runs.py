@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,12 @@ def output_of(*command: str) -> str:
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+def seconds_for(*command: str) -> float:
+    started = time.perf_counter()
+    output_of(*command)
+    return time.perf_counter() - started
 
 
 @contextmanager
