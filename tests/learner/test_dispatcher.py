@@ -351,8 +351,8 @@ def test_a_servers_death_and_the_lost_connection_both_name_the_server():
     rank.hear(OWN, "fault", group=0, cause="Lost.", link="lost")
     rank.check_servers(restarted={"a": "It was killed."})
     assert rank.dispatcher.take_events() == [
-        ("Group 0 failed: Lost.", "fault", "a", "lost 0"),
-        ("It was killed.", "fault", "a", "ended"),
+        ("Group 0 failed: Lost.", "fault", "a", "lost 0", False),
+        ("It was killed.", "fault", "a", "ended", False),
     ]
     assert list(rank.issue()) == [0]
 
