@@ -27,15 +27,15 @@ _PEER_TURN_S = 2.5
 
 def time_rollcast(work: Workload, python: str, *overrides: str) -> tuple[Timing, str]:
     """Return one turn's timing, and the `layout.envs` that it ran with."""
-    for _ in range(3):
-        with training([*work.settings, *overrides], python) as (process, run):
+    for factor in 1, 2, 4:
+        with training([*work.scaled(factor).settings, *overrides], python) as (process, run):
             megabytes = peak_megabytes(process)
             summary = summary_of(run)
             speed = summary["steps_per_second"]
-            # The first round is not timed, and it takes most of the turn if kernels compile in it.
+            # The first round is not timed. If it took most of the turn, take a longer one.
             if not speed or (summary["steps"] - work.round_steps) / speed < work.seconds / 3:
                 continue
-            last_row = ProgressReader(run / PROGRESS).new_rows()[-1].by_column()
+            last_row = list(ProgressReader(run / PROGRESS).new_rows())[-1].by_column()
             updates_per_step = float(last_row["train/n_updates"]) / float(last_row[STEPS])
             saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))
             envs = json.loads((run / "profile.json").read_text())["layout"]["envs"]

@@ -68,7 +68,7 @@ class Workload(NamedTuple):
         agent = {
             "unroll": self.unroll,
             "minibatch": self.minibatch,
-            "hidden": list(self.hidden),
+            "hidden": str(list(self.hidden)).replace(" ", ""),
             "lr": self.lr,
             "gamma": self.gamma,
         }
