@@ -1,5 +1,6 @@
 """Steps one group of environments with one policy, for both training and evaluation."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,14 +112,14 @@ class Collector:
     def stats(self) -> RolloutStats:
         """Return the finished episodes, and the sums of the numbers in `info`."""
         stats = RolloutStats(self._episodes)
-        values: dict[str, list[np.ndarray]] = {}
+        every_step: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        values: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         for step in self._steps_with_info:
             for key, numbers in step.info.items():
-                values.setdefault(f"info/{key}", []).append(numbers)
+                every_step[key].append(numbers)
                 if step.episodes:
-                    last = numbers[[env for env, _, _ in step.episodes]]
-                    values.setdefault(f"final_info/{key}", []).append(last)
-        for name, parts in values.items():
+                    values[f"final_info/{key}"].append(numbers[[e[0] for e in step.episodes]])
+        for name, parts in ({f"info/{key}": x for key, x in every_step.items()} | values).items():
             numbers = np.concatenate(parts)
             if (finite := numbers[np.isfinite(numbers)]).size:
                 stats.sums[name] = [float(finite.sum()), finite.size]

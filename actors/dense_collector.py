@@ -9,7 +9,6 @@ from rollcast.actors.collector import Collector, first_context
 from rollcast.actors.messages import Carry
 from rollcast.actors.recording import StepArrays, begin, load_play, store_and_act
 from rollcast.agents.acting.dense import BuiltInPolicy, DenseRollout
-from rollcast.agents.acting.dense_kernels import act
 from rollcast.agents.common.interface import NamedArrays, Policy
 from rollcast.agents.common.rollout import STEP_ARRAYS
 from rollcast.envserver.client.inline_link import InlineLink
@@ -62,7 +61,7 @@ class DenseCollector(Collector):
         self._action = self._arrays.action.reshape(size, *dense.action_space.shape)
         self._action_dtype = dense.action_space.dtype
         first = self._flat_frames[0].astype(np.float32)
-        self._recording = begin(act, dense.actor, self._arrays, first)
+        self._recording = begin(dense.actor, self._arrays, first)
 
     def collect(self) -> Waiting[None]:
         link = self._link

@@ -13,7 +13,7 @@ import numpy as np
 from numba import njit, typeof, types
 from numba.experimental import structref
 
-from rollcast.agents.acting.dense_kernels import ACT, ACTOR, DenseActor
+from rollcast.agents.acting.dense_kernels import ACT, ACTOR, DenseActor, act
 
 
 class StepArrays(NamedTuple):
@@ -46,26 +46,50 @@ class Recording(structref.StructRefProxy):
 
 
 structref.define_boxing(_RecordingType, Recording)
-_FIELDS = {
-    "act": types.FunctionType(ACT),
-    "actor": ACTOR,
-    "arrays": typeof(StepArrays.empty(1, 1, 1)),
-}
-RECORDING = _RecordingType(list(_FIELDS.items()))
+_STEP_ARRAYS = typeof(StepArrays.empty(1, 1, 1))
+RECORDING = _RecordingType(
+    [("act", types.FunctionType(ACT)), ("actor", ACTOR), ("arrays", _STEP_ARRAYS)]
+)
 
 
-@njit(RECORDING(*_FIELDS.values(), types.float32[:, ::1]), cache=True)
-def begin(act: Any, actor: DenseActor, arrays: StepArrays, observation: np.ndarray) -> Any:
+@structref.register
+class _PointerType(types.StructRef):
+    pass
+
+
+class Pointer(structref.StructRefProxy):
+    """Holds a compiled function. Passing the function itself takes Numba tens of microseconds."""
+
+
+structref.define_proxy(Pointer, _PointerType, ["function"])
+
+
+def _point_to(function: Any) -> Any:
+    return Pointer(function)
+
+
+def _pointer(function: Any, signature: Any) -> Pointer:
+    return njit((types.FunctionType(signature),), cache=True)(_point_to)(function)
+
+
+_ACT = _pointer(act, ACT)
+
+
+@njit((typeof(_ACT), ACTOR, _STEP_ARRAYS, types.float32[:, ::1]), cache=True)
+def _begin(pointer: Any, actor: DenseActor, arrays: StepArrays, observation: np.ndarray) -> Any:
     """Choose the first actions, and return the recording. The first `age` must be filled in."""
     recording = structref.new(RECORDING)
-    recording.act = act
+    recording.act = pointer.function
     recording.actor = actor
     recording.arrays = arrays
     for env in range(len(observation)):
         for index in range(observation.shape[1]):
             actor.inputs[env, index] = observation[env, index]
-    act(actor, 0, arrays.age[0], arrays.action)
+    recording.act(actor, 0, arrays.age[0], arrays.action)
     return recording
+
+
+begin = partial(_begin, _ACT)
 
 
 @njit(cache=True, nogil=True)
@@ -129,7 +153,7 @@ def _play(
             for index in range(action.shape[1]):
                 chosen = action[env, index]
                 group.action[env, index] = np.float32(chosen) if envs.takes_float32 else chosen
-        count, finite = step_envs(envs)
+        count, finite = step_envs.function(envs)
         if not finite:
             return t + 1 - start, count, False, acting_s
         for row in range(count):
@@ -149,9 +173,10 @@ def _play(
 
 @cache
 def load_play() -> Callable[..., tuple[int, int, bool, float]]:
-    """Return `_play`, compiled, less its first argument. Served groups never need to load it."""
+    """Return `_play` less its first argument. Served groups never need to load its kernels."""
     from rollcast.envserver.compiled.kernels import ENVS, STEP_ENVS, step_envs
 
+    pointer = _pointer(step_envs, STEP_ENVS)
     arrays = types.float32[:, :, ::1], types.float32[:, ::1], types.float64[:, ::1]
-    signature = types.FunctionType(STEP_ENVS), ENVS, RECORDING, *arrays, types.int64, types.int64
-    return partial(njit(signature, cache=True, nogil=True)(_play), step_envs)
+    signature = typeof(pointer), ENVS, RECORDING, *arrays, types.int64, types.int64
+    return partial(njit(signature, cache=True, nogil=True)(_play), pointer)

@@ -1,5 +1,6 @@
 """What an actor does while its rank is still setting up: it loads, and may try the environment."""
 
+import importlib
 import time
 import traceback
 from contextlib import closing
@@ -31,6 +32,7 @@ def stand_by(probe: dict[str, Any], parent: Channel) -> dict[str, Any]:
     """
     with without_gc_of_imports():
         load_backend(learns=False)
+        importlib.import_module("rollcast.actors.dense_collector")
     if probe:
         recipe = Recipe(**probe["recipe"])
         description = describe(recipe)

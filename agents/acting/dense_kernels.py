@@ -109,7 +109,8 @@ def _choose_squashed(actor: DenseActor, t: int, env: int, index: int, begins: bo
     return _clip(value + f32(noise), f32(-1), f32(1))
 
 
-@njit(ACT, cache=True, nogil=True, error_model="numpy")
+# It allocates nothing, and counting references to the actor's arrays would slow each choice.
+@njit(ACT, cache=True, nogil=True, error_model="numpy", _nrt=False)
 @versioned
 def act(actor: DenseActor, t: int, age: np.ndarray, action: np.ndarray) -> None:
     """Fill `action`, and row `t` of the records, for the raw observations in `actor.inputs`."""

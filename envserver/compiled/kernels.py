@@ -113,12 +113,12 @@ def make_envs(
     return envs
 
 
-@njit(cache=True)
+@njit((ENVS, _RNG), cache=True)
 def add_generator(envs: Any, rng: np.random.Generator) -> None:
     envs.generators.append(rng)
 
 
-@njit(**_OPTIONS)
+@njit((ENVS, types.int64), **_OPTIONS)
 def reset_envs(envs: Any, count: int) -> None:
     """Begin an episode in each of the first `count` environments of `ended`."""
     arrays = envs.arrays

@@ -1,5 +1,6 @@
 """Steps ordinary Gymnasium environments one after another, as one batch."""
 
+import math
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -16,7 +17,7 @@ from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 
-NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 _LARGE_ARRAY_SIZE = 2048
 """Above this size, copying a leaf twice costs more than casting it by itself."""
 
@@ -67,57 +68,71 @@ class ScalarBatch:
         return self.reader.cast(observation), infos
 
     def step(self, action: Leaves) -> Step:
+        # The loop runs for every environment, so it makes as few calls as it can.
         size = len(self._envs)
         observation = self._empty_batch()
         ended: list[int] = []
         final: list[np.ndarray] = []
-        reward = np.empty(size)
-        terminated = np.empty(size, bool)
-        truncated = np.empty(size, bool)
-        numbers: dict[str, np.ndarray] = {}
+        rewards: list[float] = []
+        terminated = np.zeros(size, bool)
+        truncated = np.zeros(size, bool)
+        numbers: dict[Any, list[Any]] = {}
         infos: list[dict] = []
         reset_infos: list[dict] = []
-        for index, (env, env_action) in enumerate(
-            zip(self._envs, self._split_actions(action), strict=True)
-        ):
+        wants_infos = self._step_options.infos
+        plain_rows = observation[0]
+        plain_dtype = plain_rows.dtype
+        plain_shape = self.reader.plain_shape
+        for index, env_action in enumerate(self._split_actions(action)):
+            env = self._envs[index]
             if index in self._awaiting_reset:
                 self._awaiting_reset.remove(index)
                 raw_observation, info = _reset(env, None, self.reset_options)
-                reward[index] = 0
-                env_terminated = False
-                env_truncated = False
+                result: Any = raw_observation, 0, False, False, info
             else:
                 result = env.step(env_action)
-                try:
-                    raw_observation, env_reward, env_terminated, env_truncated, info = result
-                    reward[index] = float(env_reward)  # NumPy alone would take None for NaN
-                except (TypeError, ValueError):
-                    raise RollcastError(
-                        "The environment's step must return (observation, reward, terminated, "
-                        "truncated, info), as Gymnasium's, with one number for the reward. It "
-                        f"returned {result!r:.200}"
-                    ) from None
-            terminated[index] = env_terminated
-            truncated[index] = env_truncated
-            if self._step_options.infos:
+            try:
+                raw_observation, reward, env_terminated, env_truncated, info = result
+                rewards.append(float(reward))  # NumPy alone would take None for NaN
+            except (TypeError, ValueError):
+                raise RollcastError(
+                    "The environment's step must return (observation, reward, terminated, "
+                    "truncated, info), as Gymnasium's, with one number for the reward. It "
+                    f"returned {result!r:.200}"
+                ) from None
+            if wants_infos:
                 infos.append(_copy_info(info))
             for key, value in info.items():
                 if isinstance(value, NUMBERS):
-                    if str(key) not in numbers:
-                        numbers[str(key)] = np.full(size, np.nan)
-                    numbers[str(key)][index] = value
-            if (env_terminated or env_truncated) and self._step_options.next_step:
-                self._awaiting_reset.add(index)
-            elif env_terminated or env_truncated:
-                final = final or self._empty_batch()
-                self._store(final, index, raw_observation, info)
-                ended.append(index)
-                raw_observation, info = _reset(env, None, self.reset_options)
-                reset_infos.append(info)
-            self._store(observation, index, raw_observation, info)
+                    if key not in numbers:
+                        numbers[key] = [math.nan] * size
+                    numbers[key][index] = value
+            if env_terminated or env_truncated:
+                terminated[index] = env_terminated
+                truncated[index] = env_truncated
+                if self._step_options.next_step:
+                    self._awaiting_reset.add(index)
+                else:
+                    final = final or self._empty_batch()
+                    self._store(final, index, raw_observation, info)
+                    ended.append(index)
+                    raw_observation, info = _reset(env, None, self.reset_options)
+                    reset_infos.append(info)
+            if (
+                type(raw_observation) is np.ndarray
+                and raw_observation.dtype is plain_dtype
+                and raw_observation.shape == plain_shape
+                and observation[0] is plain_rows
+            ):
+                plain_rows[index] = raw_observation
+            else:
+                self._store(observation, index, raw_observation, info)
         last = self.reader.cast([leaf.take(ended, 0) for leaf in final], ended) if ended else ()
         leaves = self.reader.cast(observation)
-        return Step(leaves, reward, terminated, truncated, last, numbers, (), infos, reset_infos)
+        columns = {str(key): np.array(values, np.float64) for key, values in numbers.items()}
+        return Step(
+            leaves, np.array(rewards), terminated, truncated, last, columns, (), infos, reset_infos
+        )
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Frames]:
         return [render(self._envs[env], every_frame) for env in envs]
