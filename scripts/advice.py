@@ -73,7 +73,7 @@ def forecasts() -> None:
     table_row("---", "---", "--:", "--:", "--:", "---", "--:")
     counts = sorted({1, len(usable_cores())})
     for name in WORKLOAD_NAMES:
-        settings = WORKLOADS[name].settings
+        settings = WORKLOADS[name].scaled(2).settings
         result = composed(settings)
         mapping = result["mapping"]
         chosen = [f"layout.{key}={value}" for key, value in mapping.items() if key != "storage"]

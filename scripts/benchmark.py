@@ -18,7 +18,7 @@ from support.speed_tables import START_UP, Row, print_tables
 from workloads import WORKLOADS, Workload
 
 from rollcast.runtime.progress import STEPS, ProgressReader
-from rollcast.runtime.run_files import PROGRESS
+from rollcast.runtime.run_files import LOG, PROGRESS
 
 ROOT = Path(__file__).resolve().parents[1]
 _PEER_TURN_S = 2.5
@@ -35,6 +35,8 @@ def time_rollcast(work: Workload, python: str, *overrides: str) -> tuple[Timing,
             # The first round is not timed. If it took most of the turn, take a longer one.
             if not speed or (summary["steps"] - work.round_steps) / speed < work.seconds / 3:
                 continue
+            if work.update_path not in (run / LOG).read_text():
+                sys.exit(f"{work.agent} did not update by {work.update_path}.")
             last_row = list(ProgressReader(run / PROGRESS).new_rows())[-1].by_column()
             updates_per_step = float(last_row["train/n_updates"]) / float(last_row[STEPS])
             saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))

@@ -36,6 +36,8 @@ class Workload(NamedTuple):
     overrides: tuple[str, ...] = ()
     seconds: float = 3
     """How long a turn lasts."""
+    update_path: str = ""
+    """Text that the run's log must have, to show that it updated as this workload means it to."""
     variant_of: str | None = None
     """A workload that does the same work another way, and that this one is compared with."""
 
@@ -156,7 +158,10 @@ _PONG = Workload(
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
     "cartpole-ppo-own-loss": _CARTPOLE._replace(
-        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss", variant_of="cartpole-ppo", targets=(0.5,)
+        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss",
+        update_path="loss is overridden",
+        variant_of="cartpole-ppo",
+        targets=(0.5,),
     ),
     "cartpole-ppo-callback": _CARTPOLE._replace(
         overrides=(*_CARTPOLE.overrides, f"callbacks=['{SUPPORT / 'idle_callback.py'}:Idle']"),
