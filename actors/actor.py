@@ -15,8 +15,7 @@ from rollcast.actors.viewer_endpoint import ViewerEndpoint
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
-from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting, wait_for
-from rollcast.proto.polling import Pollable, Poller
+from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Scheduler, wait_for
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.startup import without_gc_of_imports
 
@@ -64,49 +63,41 @@ def serve_rank(
 
     Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
     """
-    # Each rollout under way, with what it waits on, or None if it can go on now.
-    awaited: dict[Waiting[Message], Pollable | None] = {}
-    listened = [rank.socket, viewers.socket] if viewers else [rank.socket]
-    poller = Poller()
-    next_tick = 0.0
+    rollouts = Scheduler(rank.socket, viewers.socket) if viewers else Scheduler(rank.socket)
+    next_check = 0.0
     next_heartbeat = 0.0
     while True:
-        sockets = [item for item in (*listened, *awaited.values()) if item is not None]
-        all_are_waiting = len(sockets) == len(listened) + len(awaited)
-        if all_are_waiting:
-            stage = "waiting for environments" if awaited else "waiting for the learner"
-            with worker.stopwatch(stage):
-                readable = poller.wait(sockets, TICK_S, spin=int in map(type, sockets))
+        if rollouts.runnable:
+            ready = rollouts.wait()
         else:
-            readable = poller.wait(sockets, 0, spin=False)
-        if viewers and viewers.socket in readable:
-            viewers.answer()
-        if rank.socket in readable:
-            for message in iter(rank.receive, None):
-                if message.kind == "credit":
-                    awaited[worker.collect(message)] = None
-                elif message.kind in ("bye", "rejoin"):
-                    return message.kind == "bye"
+            stage = "waiting for environments" if rollouts.awaited else "waiting for the learner"
+            with worker.stopwatch(stage):
+                ready = rollouts.wait()
+        for item in ready:
+            if item is rank.socket:
+                for message in iter(rank.receive, None):
+                    if message.kind == "credit":
+                        rollouts.add(worker.collect(message))
+                    elif message.kind in ("bye", "rejoin"):
+                        return message.kind == "bye"
+            elif viewers and item is viewers.socket:
+                viewers.answer()
+            else:
+                try:
+                    rollouts.resume(item)
+                except StopIteration as done:
+                    rank.send(done.value)
 
         now = time.monotonic()
-        ticked = now >= next_tick  # every rollout is resumed on a tick, to check its deadline
-        if ticked:
-            next_tick = now + TICK_S
+        if now >= next_check:
+            next_check = now + TICK_S
             try:
                 rank.check()
             except NoReplyError:
                 return any(message.kind == "bye" for message in iter(rank.receive, None))
-        if now >= next_heartbeat and (awaited or should_leave()):
+        if now >= next_heartbeat and (rollouts.awaited or should_leave()):
             next_heartbeat = now + _HEARTBEAT_S
             rank.send(Message("leave" if should_leave() else "alive"))
-
-        for rollout, socket in list(awaited.items()):
-            if ticked or socket is None or socket in readable:
-                try:
-                    awaited[rollout] = next(rollout)
-                except StopIteration as done:
-                    del awaited[rollout]
-                    rank.send(done.value)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ on, or None to give others a turn. Its driver resumes it when that is readable, 
 import struct
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from socket import create_connection
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -17,7 +17,7 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
-from rollcast.proto.polling import Pollable, Poller
+from rollcast.proto.polling import Pollable, Poller, core_count
 from rollcast.proto.sockets import (
     RefusalError,
     configure_for_address,
@@ -169,45 +169,110 @@ def _security_mechanism_at(address: Address) -> bytes | None:
     return None
 
 
-class Concurrent(Generic[T]):
-    """Coroutines that run concurrently on this thread. Each starts at once."""
+class Scheduler:
+    """Tracks what each coroutine waits on, at a cost that does not grow with their number."""
 
-    def __init__(self, coroutines: Sequence[Waiting[T]]) -> None:
-        self._coroutines = coroutines
-        self._awaited: dict[int, Any] = {}
-        self._results: list[Any] = [None] * len(coroutines)
-        for number in range(len(coroutines)):
-            self._resume(number)
+    def __init__(self, *listened: zmq.Socket) -> None:
+        """`listened` are sockets that the caller reads itself."""
+        self._poller = Poller()
+        self.awaited: dict[Waiting, Pollable | None] = {}
+        """Each coroutine that has not ended, with what it waits on."""
+        self.runnable: list[Waiting] = []
+        """Those that can go on without waiting."""
+        self._waiters: dict[Pollable, Any] = {socket: socket for socket in listened}
+        self._next_tick = 0.0
+        for socket in listened:
+            self._poller.watch(socket)
 
-    def close(self) -> None:
-        """Abandon those that have not ended."""
-        for number in self._awaited:
-            self._coroutines[number].close()
+    def add(self, coroutine: Waiting) -> None:
+        self.awaited[coroutine] = None
+        self.runnable.append(coroutine)
 
-    def finish(self, poller: Poller) -> list[T]:
-        """Run them to their ends, and return their results in order."""
-        while self._awaited:
-            awaited = self._awaited.values()
-            readable = {}
-            if None not in awaited:  # otherwise one of them can run now
-                readable = poller.wait(awaited, TICK_S, spin=int in map(type, awaited))
-            for number, item in list(self._awaited.items()):
-                if not readable or item in readable:
-                    self._resume(number)
-        return self._results
+    def wait(self) -> list[Any]:
+        """Wait up to a tick. Return the readable sockets, and then the coroutines to resume."""
+        # With more groups than cores, their workers need this one.
+        spin = len(self.awaited) <= core_count()
+        readable = self._poller.wait(0 if self.runnable else TICK_S, spin)
+        ready = [self._waiters[item] for item in readable] + self.runnable
+        self.runnable = []
+        if (now := time.monotonic()) >= self._next_tick:  # each then checks its deadline
+            self._next_tick = now + TICK_S
+            return [item for item in ready if item not in self.awaited] + list(self.awaited)
+        return ready
 
-    def _resume(self, number: int) -> None:
+    def resume(self, coroutine: Waiting) -> None:
+        """Run a coroutine until it waits. If it ends, raise StopIteration with its result."""
+        before = self.awaited.get(coroutine)
         try:
-            self._awaited[number] = next(self._coroutines[number])
-        except StopIteration as done:
-            self._awaited.pop(number, None)
-            self._results[number] = done.value
+            item = self.awaited[coroutine] = next(coroutine)
+        except BaseException:
+            self.awaited.pop(coroutine, None)
+            self._unwatch(before)
+            raise
+        if item is None:
+            self.runnable.append(coroutine)
+        if item != before:
+            self._unwatch(before)
+            if item is not None:
+                self._poller.watch(item)
+                self._waiters[item] = coroutine
+
+    def _unwatch(self, item: Pollable | None) -> None:
+        if item is not None:
+            self._poller.unwatch(item)
+            del self._waiters[item]
+
+
+class Concurrent(Generic[T]):
+    """Runs one batch of coroutines after another, each batch concurrently on this thread."""
+
+    def __init__(self) -> None:
+        self._scheduler = Scheduler()
+        self._results: dict[Waiting[T], Any] = {}
+
+    @property
+    def is_started(self) -> bool:
+        return bool(self._results)
+
+    def start(self, coroutines: Sequence[Waiting[T]]) -> None:
+        """Run each until it first waits."""
+        self._results = dict.fromkeys(coroutines)
+        self._run(coroutines, to_the_end=False)
+
+    def finish(self) -> list[T]:
+        """Run them to their ends, and return their results in order."""
+        self._run((), to_the_end=True)
+        results = list(self._results.values())
+        self._results = {}
+        return results
+
+    def abandon(self) -> None:
+        for coroutine in self._results:
+            coroutine.close()
+        self._scheduler = Scheduler()
+        self._results = {}
+
+    def _run(self, ready: Sequence[Waiting[T]], to_the_end: bool) -> None:
+        try:
+            while True:
+                for coroutine in ready:
+                    try:
+                        self._scheduler.resume(coroutine)
+                    except StopIteration as done:
+                        self._results[coroutine] = done.value
+                if not (to_the_end and self._scheduler.awaited):
+                    return
+                ready = self._scheduler.wait()
+        except BaseException:
+            self.abandon()
+            raise
 
 
 def wait_for_all(coroutines: Sequence[Waiting[T]]) -> list[T]:
     """Run the coroutines concurrently on this thread, and return their results in order."""
-    with closing(Concurrent(coroutines)) as running:
-        return running.finish(Poller())
+    running = Concurrent[T]()
+    running.start(coroutines)
+    return running.finish()
 
 
 def wait_for(coroutine: Waiting[T]) -> T:
@@ -216,6 +281,8 @@ def wait_for(coroutine: Waiting[T]) -> T:
     try:
         while True:
             if (item := next(coroutine)) is not None:
-                poller.wait([item], TICK_S, spin=type(item) is int)
+                poller.watch(item)
+                poller.wait(TICK_S, spin=True)
+                poller.unwatch(item)
     except StopIteration as done:
         return done.value

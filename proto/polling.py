@@ -6,8 +6,8 @@ a short wait for a channel spins, but only while every runnable thread on the ma
 
 import math
 import os
+import select
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,42 +19,77 @@ from rollcast.runtime.machine import usable_cores
 
 SPIN_S = 1e-3
 """The longest spin. A wait spins only if the one before it was shorter than this."""
-_POLLS_PER_CHECK = 8
+_POLLS_PER_CHECK = 16
 """A spin looks again at the machine's load after this many polls."""
 _READABLE = int(zmq.POLLIN)
 
 Pollable: TypeAlias = zmq.Socket | int
-"""A ZeroMQ socket, or a channel's file descriptor."""
+"""A ZeroMQ socket, or a file descriptor such as a channel's."""
 
 
 class Poller:
-    """Waits until something is readable. It remembers whether its last wait was short."""
+    """Waits until something that it watches is readable."""
 
     def __init__(self) -> None:
+        self._files = select.poll()
+        self._plain_files: set[int] = set()
+        self._sockets: dict[zmq.Socket, int] = {}
+        """Each one's file, which signals only changes since the socket was last polled or used."""
         self._was_short = True
 
-    def wait(self, awaited: Iterable[Pollable], timeout_s: float, spin: bool) -> dict[Any, int]:
-        """Return those that are readable, as keys. A negative time-out is none.
+    def watch(self, item: Pollable) -> None:
+        if isinstance(item, int):
+            self._plain_files.add(item)
+            self._files.register(item, select.POLLIN)
+        else:
+            self._sockets[item] = item.fileno()
+            self._files.register(self._sockets[item], select.POLLIN)
 
-        Set `spin` when waiting for a channel. A socket's message needs a core for ZeroMQ's thread.
+    def unwatch(self, item: Pollable) -> None:
+        """Stop watching it. It may have been closed."""
+        if isinstance(item, int):
+            self._plain_files.remove(item)
+            self._files.unregister(item)
+        else:
+            self._files.unregister(self._sockets.pop(item))
+
+    def wait(self, timeout_s: float, spin: bool = False) -> list[Pollable]:
+        """Return those that are readable, which may be none. A negative time-out is no limit.
+
+        `spin` has no effect with only sockets, whose messages need a core for ZeroMQ's thread.
         """
-        items: Any = [(item, _READABLE) for item in awaited]
-        if not (spin and timeout_s):
-            return dict(zmq.zmq_poll(items, int(timeout_s * 1000)))
+        timeout_ms = int(timeout_s * 1000)
+        if not self._plain_files:
+            return self._readable_sockets(timeout_ms)
+        readable = self._readable_sockets(0) if self._sockets else []
+        if readable or not timeout_ms:
+            events = self._files.poll(0)
+        else:
+            events = self._spin_or_sleep(timeout_ms) if spin else self._files.poll(timeout_ms)
+        files: list[Pollable] = [file for file, _ in events if file in self._plain_files]
+        if len(files) < len(events):
+            readable = self._readable_sockets(0)
+        return readable + files
+
+    def _readable_sockets(self, timeout_ms: int) -> list[Pollable]:
+        items: Any = [(socket, _READABLE) for socket in self._sockets]
+        return [socket for socket, _ in zmq.zmq_poll(items, timeout_ms)]
+
+    def _spin_or_sleep(self, timeout_ms: int) -> list[tuple[int, int]]:
         limit = time.perf_counter() + SPIN_S
         while self._was_short and time.perf_counter() < limit and cores_are_free():
             for _ in range(_POLLS_PER_CHECK):
-                if readable := zmq.zmq_poll(items, 0):
-                    return dict(readable)
+                if events := self._files.poll(0):
+                    return events
                 os.sched_yield()  # the peer may be queued on this core
-        readable = zmq.zmq_poll(items, int(timeout_s * 1000))
+        events = self._files.poll(timeout_ms)
         self._was_short = time.perf_counter() < limit
-        return dict(readable)
+        return events
 
 
 def cores_are_free() -> bool:
     """Return whether this process may use two or more cores, and one for each runnable thread."""
-    cores = _core_count()
+    cores = core_count()
     return cores >= 2 and 0 < _runnable_threads() <= cores
 
 
@@ -74,7 +109,7 @@ def _load_file() -> int:
 
 
 @cache
-def _core_count() -> float:
+def core_count() -> float:
     """Return the cores that this process may run on, or its container's quota if that is less."""
     return min(cpu_quota(Path("/sys/fs/cgroup")), len(usable_cores()))
 

@@ -34,7 +34,8 @@ class GlobalGenerators:
     """One set of the global generators' states, which each `with` block continues from.
 
     A block puts the process's own states back, since an agent may draw from them between steps.
-    Torch's CPU generator is included from the first block that finds torch imported.
+    A block inside another of the same set costs almost nothing. Torch's CPU generator is included
+    from the first block that finds torch imported.
     """
 
     def __init__(self, purpose: str, seeds: Sequence[int | None] = (0,)) -> None:
@@ -52,8 +53,22 @@ class GlobalGenerators:
         self._numpy_with_normal: Any = None
         """NumPy's whole state, if it holds the second of a pair of normal draws."""
         self._torch_state: Any = None
+        self._torch: Any = None
+        self._depth = 0
 
     def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._swap_in()
+        if not self._torch and "torch" in sys.modules:
+            self._swap_torch_in()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._swap_out()
+
+    def _swap_in(self) -> None:
         self._outer_python = _PYTHON_MEMORY.raw, _PYTHON.gauss_next
         self._outer_numpy = np.random.get_bit_generator()
         _PYTHON_MEMORY.raw = self._python_state
@@ -61,6 +76,8 @@ class GlobalGenerators:
         np.random.set_bit_generator(self._bit_generator)  # this drops any normal draw that it held
         if self._numpy_with_normal:
             np.random.set_state(self._numpy_with_normal)
+
+    def _swap_torch_in(self) -> None:
         # Another thread may be half way through importing torch.
         self._torch = getattr(sys.modules.get("torch"), "default_generator", None)
         if self._torch:
@@ -70,7 +87,7 @@ class GlobalGenerators:
             else:
                 self._torch.set_state(self._torch_state)
 
-    def __exit__(self, *_: object) -> None:
+    def _swap_out(self) -> None:
         self._python_state = _PYTHON_MEMORY.raw
         self._python_normal = _PYTHON.gauss_next
         numpy_state = self._numpy_memory.raw
@@ -83,6 +100,7 @@ class GlobalGenerators:
         if self._torch:
             self._torch_state = self._torch.get_state()
             self._torch.set_state(self._outer_torch)
+            self._torch = None
 
 
 @contextmanager

@@ -23,7 +23,6 @@ from rollcast.envserver.client.vector_infos import (
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Concurrent, wait_for_all
 from rollcast.proto.frame_stack import FrameRing
-from rollcast.proto.polling import Poller
 from rollcast.proto.spaces import Leaves, flatten, unflatten
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step, join_leaves
@@ -130,9 +129,7 @@ class RemoteVectorEnv(VectorEnv):
         self._action_types = [
             ((self.num_envs, *leaf.shape), leaf.dtype) for leaf in description.action_leaves
         ]
-        self._poller = Poller()
-        self._sent: Concurrent[Step] | None = None
-        """The step that `send` began and `recv` has not yet returned."""
+        self._steps: Concurrent[Step] = Concurrent()
         self._in_sync = True
         """False after a failed request, which some groups may have carried out and others not."""
 
@@ -182,22 +179,18 @@ class RemoteVectorEnv(VectorEnv):
         seq = self._seq + 1
         self._in_sync = False
         if len(self._links) == 1:
-            self._sent = Concurrent([self._links[0].step(action, seq)])
+            self._steps.start([self._links[0].step(action, seq)])
         else:
-            self._sent = Concurrent(
+            self._steps.start(
                 [link.step(tuple([x[rows] for x in action]), seq) for link, rows in self._groups]
             )
 
     def recv(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Wait for the step that `send` started, and return what `step` does."""
         self._require_open()
-        if (sent := self._sent) is None:
+        if not self._steps.is_started:
             raise gym.error.NoAsyncCallError("No step is under way. Call send() first.", "step")
-        self._sent = None
-        try:
-            steps = sent.finish(self._poller)
-        finally:
-            sent.close()
+        steps = self._steps.finish()
         self._seq += 1
         self._in_sync = True
         if len(steps) == 1:
@@ -227,8 +220,7 @@ class RemoteVectorEnv(VectorEnv):
         return tuple(picture for part in parts for picture in part)
 
     def close_extras(self, **kwargs: Any) -> None:
-        if self._sent:
-            self._sent.close()
+        self._steps.abandon()
         self._release()
 
     @property
@@ -241,7 +233,7 @@ class RemoteVectorEnv(VectorEnv):
 
     def _require_idle(self, call: str) -> None:
         self._require_open()
-        if self._sent:
+        if self._steps.is_started:
             raise gym.error.AlreadyPendingCallError(
                 f"Cannot {call} while a step is under way. Call recv() first.", "step"
             )

@@ -19,7 +19,7 @@ from rollcast.envserver.client.servers import ServerHolds, ask_server, endpoint_
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered, unprefixed
-from rollcast.proto.connection import Connection, NoReplyError, Waiting
+from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting
 from rollcast.proto.description import Description
 from rollcast.proto.plain import to_plain
 from rollcast.proto.previews import MAX_PREVIEWS, MAX_SIDE, previews_from_message
@@ -160,11 +160,13 @@ class ServedLink:
 
     def _check_worker(self, worker: Connection, sent_at: float) -> None:
         """Raise NoReplyError if a step through the channel is overdue, or the worker has gone."""
+        if (waited_s := time.monotonic() - sent_at) < TICK_S:
+            return
         try:
             worker.check()
         except NoReplyError:
             raise self._no_reply("step", sent_at) from None
-        if time.monotonic() - sent_at > self.step_timeout_s + _WATCHDOG_HEAD_START_S:
+        if waited_s > self.step_timeout_s + _WATCHDOG_HEAD_START_S:
             raise self._no_reply("step", sent_at)
 
     def _close_channel(self) -> None:

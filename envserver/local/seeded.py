@@ -31,16 +31,16 @@ class SeededGroup(Group):
         first_env: int = 0,
     ) -> None:
         import_seeded(recipe)
-        self._generators = GlobalGenerators("make", seeds)
-        with self._generators:
+        self.generators = GlobalGenerators("make", seeds)
+        with self.generators:
             super().__init__(recipe, len(seeds), step_options, first_env)
 
     def reset(self, seeds: Sequence[int | None], options: dict | None = None) -> Leaves:
         if any(seed is not None for seed in seeds):
-            self._generators = GlobalGenerators("play", seeds)
-        with self._generators:
+            self.generators = GlobalGenerators("play", seeds)
+        with self.generators:
             return super().reset(seeds, options)
 
     def step(self, action: Leaves) -> Step:
-        with self._generators:
+        with self.generators:
             return super().step(action)

@@ -5,11 +5,13 @@ answered from the last reply.
 """
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rollcast.envserver.local.factory import AnyGroup, make_group
 from rollcast.envserver.local.looking import answer_look
+from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
@@ -51,6 +53,9 @@ class GroupHost:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._hosted: dict[tuple[str, int], _HostedGroup] = {}
+        self._stepping: _HostedGroup | None = None
+        self._generators = ExitStack()
+        """Keeps the global generators of `_stepping` in place until anything else is done."""
 
     def admit(self, run: str, group: int, epoch: int, size: int) -> None:
         """Accept requests for a group. A new epoch discards its environments, which may be bad."""
@@ -64,6 +69,7 @@ class GroupHost:
             self._drop(key)
 
     def handle(self, request: Message) -> Message:
+        self._stop_stepping()
         if request.kind == "look":
             return self._look(request)
         if request.kind not in ("reset", "step"):
@@ -120,6 +126,11 @@ class GroupHost:
             return None
         if group.epoch != hosted.epoch or seq != hosted.seq + 1:
             return None
+        if hosted is not self._stepping:
+            self._stop_stepping()
+            self._stepping = hosted
+            if isinstance(hosted.group, SeededGroup):
+                self._generators.enter_context(hosted.group.generators)
         try:
             step = hosted.group.step(action)
         except Exception as error:
@@ -128,6 +139,11 @@ class GroupHost:
         hosted.seq = seq
         hosted.reply = step
         return step
+
+    def _stop_stepping(self) -> None:
+        if self._stepping:
+            self._stepping = None
+            self._generators.close()
 
     def _reset(self, hosted: _HostedGroup, request: Message) -> Message:
         seeds = request.field("seeds", list)
@@ -169,6 +185,7 @@ class GroupHost:
             raise
 
     def _drop(self, key: tuple[str, int]) -> None:
+        self._stop_stepping()
         hosted = self._hosted.pop(key, None)
         try:
             if hosted and hosted.group:

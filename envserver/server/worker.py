@@ -19,6 +19,8 @@ from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
 
 log = logging.getLogger(__name__)
 MAX_TIMEOUT_S = 10**8
+_SLOW_STEP_S = 4e-3
+"""After a step this slow, the time that spinning saves is not worth a core."""
 
 
 def main(spec: dict[str, Any], server: Channel) -> None:
@@ -45,23 +47,35 @@ class _WorkerLoop:
         self._channels: dict[int, tuple[WorkerChannel, GroupId]] = {}
         """By file descriptor. A group has one at most."""
         self._has_rendered = False
+        self._poller = Poller()
+        self._spins = False
 
     def run(self) -> None:
-        poller = Poller()
         control_pipe = self._server.fileno()
-        socket = self._listener.socket
+        # This file signals only changes, so after any use the socket is read until it is empty.
+        socket_file = self._listener.socket.fileno()
+        self._poller.watch(control_pipe)
+        self._poller.watch(socket_file)
+        may_have_request = True
+        request = None
         while True:
-            channels = self._channels
-            readable = poller.wait((control_pipe, socket, *channels), -1, spin=bool(channels))
+            if may_have_request and request is None:
+                request = self._listener.receive()
+                may_have_request = request is not None
+            readable: Any = self._poller.wait(0 if request else -1, self._spins)
             # Commands come first: the server admits a group here before it sends the client here.
             if control_pipe in readable:
                 self._obey(self._server.receive())
                 continue
-            for item in readable:
-                if item is not socket:
-                    self._step(*channels[item])
-            if socket in readable and (request := self._listener.receive()):
+            self._spins = False
+            for file in readable:
+                if file == socket_file:
+                    may_have_request = True
+                else:
+                    self._step(*self._channels[file])
+            if request:
                 self._reply(request)
+                request = None
 
     def _obey(self, command: dict[str, Any]) -> None:
         if "admit" in command:
@@ -84,7 +98,9 @@ class _WorkerLoop:
             if step is None:
                 channel.decline()
             else:
-                channel.send_step(step, seq, time.perf_counter() - started, began)
+                seconds = time.perf_counter() - started
+                channel.send_step(step, seq, seconds, began)
+                self._spins = seconds < _SLOW_STEP_S
         except Exception as error:
             if not isinstance(error, ChannelClosedError):
                 log.exception("Group %d's step could not be shared", group.group)
@@ -112,12 +128,14 @@ class _WorkerLoop:
         if channel := WorkerChannel.connect(fields["share"], self._host.shape_of(group)):
             self._close_channels(group.__eq__)
             self._channels[channel.fileno] = channel, group
+            self._poller.watch(channel.fileno)
         return channel is not None
 
     def _close_channels(self, is_unwanted: Callable[[GroupId], bool]) -> None:
         for channel, group in list(self._channels.values()):
             if is_unwanted(group):
                 del self._channels[channel.fileno]
+                self._poller.unwatch(channel.fileno)
                 channel.close()
 
 

@@ -18,10 +18,11 @@ def spins(monkeypatch):
     monkeypatch.setattr(polling, "SPIN_S", 100 * SPIN_S)  # long enough on a busy machine
 
     def spins(poller, cores, runnable, timeout_s=SPIN_S, spin=True):
-        monkeypatch.setattr(polling, "_core_count", lambda: cores)
+        monkeypatch.setattr(polling, "core_count", lambda: cores)
         monkeypatch.setattr(polling, "_runnable_threads", lambda: runnable)
         yields.clear()
-        assert not poller.wait([read_end], timeout_s, spin)
+        poller.watch(read_end)
+        assert not poller.wait(timeout_s, spin)
         return threading.get_ident() in yields
 
     yield spins
@@ -46,7 +47,7 @@ def test_a_wait_does_not_spin_after_a_long_one_or_unless_asked(spins):
 
 def test_the_machines_own_figures_are_read():
     assert polling._runnable_threads() >= 1
-    assert 0 < polling._core_count() <= len(os.sched_getaffinity(0))
+    assert 0 < polling.core_count() <= len(os.sched_getaffinity(0))
 
 
 @pytest.mark.parametrize(
