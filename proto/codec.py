@@ -6,6 +6,7 @@ checked, so a header cannot make its reader allocate memory. Nothing is pickled.
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -29,6 +30,8 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _VERSION_FRAME = bytes([VERSION])
 
 T = TypeVar("T")
+_Layout = tuple[str, tuple[int, ...], np.dtype, int]
+"""An array's name, shape, dtype and bytes."""
 
 
 class ProtocolError(RollcastError):
@@ -107,10 +110,16 @@ def decode(frames: Sequence[bytes]) -> Message:
             f"`arrays` must list the {len(frames) - 2} frames after the header, "
             f"up to a limit of {MAX_ARRAYS}."
         )
+    # Every step of a group lists the same few arrays, so a short list is checked only once.
+    is_short = len(frames[1]) <= _SMALL_BYTES
+    layouts = (
+        _known_layouts(msgpack.packb(specs, buf_size=256)) if is_short else map(_layout, specs)
+    )
     arrays = {}
-    for spec, frame in zip(specs, frames[2:], strict=True):
-        name, array = array_from_frame(spec, frame)
-        arrays[name] = array
+    for (name, shape, dtype, size), frame in zip(layouts, frames[2:], strict=True):
+        if size != len(frame):
+            raise _wrong_size(name, size, frame)
+        arrays[name] = np.ndarray(shape, dtype, frame)
     return Message(header.pop("kind"), header, arrays)
 
 
@@ -139,6 +148,22 @@ def is_shape(shape: Any) -> bool:
 
 def array_from_frame(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
     """Check a `[name, dtype, shape]` entry against its frame. Return the name and a view."""
+    name, shape, dtype, size = _layout(spec)
+    if size != len(frame):
+        raise _wrong_size(name, size, frame)
+    return name, np.ndarray(shape, dtype, frame)
+
+
+def _wrong_size(name: str, size: int, frame: bytes) -> ProtocolError:
+    return ProtocolError(f"The array {name!r:.40} needs {size:,} bytes, not {len(frame):,}.")
+
+
+@lru_cache(maxsize=256)
+def _known_layouts(packed_specs: bytes) -> list[_Layout]:
+    return list(map(_layout, msgpack.unpackb(packed_specs)))
+
+
+def _layout(spec: Any) -> _Layout:
     if type(spec) is not list or len(spec) != 3 or type(spec[0]) is not str:
         raise ProtocolError(f"An array is listed as [name, dtype, shape], not {spec!r:.100}.")
     name, dtype_name, shape = spec
@@ -147,10 +172,7 @@ def array_from_frame(spec: Any, frame: bytes) -> tuple[str, np.ndarray]:
         raise ProtocolError(f"The dtype {dtype_name!r:.40} is not one of {', '.join(DTYPES)}.")
     if not is_shape(shape):
         raise ProtocolError(f"The shape {shape!r:.100} of {name!r:.40} is invalid or too large.")
-    size = math.prod(shape) * dtype.itemsize
-    if size != len(frame):
-        raise ProtocolError(f"The array {name!r:.40} needs {size:,} bytes, not {len(frame):,}.")
-    return name, np.ndarray(shape, dtype, frame)
+    return name, tuple(shape), dtype, math.prod(shape) * dtype.itemsize
 
 
 def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

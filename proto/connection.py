@@ -278,11 +278,16 @@ def wait_for_all(coroutines: Sequence[Waiting[T]]) -> list[T]:
 def wait_for(coroutine: Waiting[T]) -> T:
     """Run one coroutine to its end, and return its result."""
     poller = Poller()
+    watched = None
     try:
         while True:
-            if (item := next(coroutine)) is not None:
+            if (item := next(coroutine)) is None:
+                continue
+            if item != watched:
+                if watched is not None:
+                    poller.unwatch(watched)
                 poller.watch(item)
-                poller.wait(TICK_S, spin=True)
-                poller.unwatch(item)
+                watched = item
+            poller.wait(TICK_S, spin=True)
     except StopIteration as done:
         return done.value

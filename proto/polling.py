@@ -22,6 +22,7 @@ SPIN_S = 1e-3
 _POLLS_PER_CHECK = 16
 """A spin looks again at the machine's load after this many polls."""
 _READABLE = int(zmq.POLLIN)
+_FILE = int(zmq.FD)
 
 Pollable: TypeAlias = zmq.Socket | int
 """A ZeroMQ socket, or a file descriptor such as a channel's."""
@@ -42,7 +43,7 @@ class Poller:
             self._plain_files.add(item)
             self._files.register(item, select.POLLIN)
         else:
-            self._sockets[item] = item.fileno()
+            self._sockets[item] = zmq.backend.Socket.get(item, _FILE)  # type: ignore[assignment]
             self._files.register(self._sockets[item], select.POLLIN)
 
     def unwatch(self, item: Pollable) -> None:

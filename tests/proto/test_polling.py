@@ -1,12 +1,19 @@
-"""When a wait spins."""
+"""When a wait spins, and which coroutines it wakes."""
 
 import os
+import socket
 import threading
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
+import zmq
+from processes import until
 
-from rollcast.proto import polling
+from rollcast.proto import connection, polling
+from rollcast.proto.connection import Scheduler
 from rollcast.proto.polling import SPIN_S, Poller
+from rollcast.proto.sockets import new_socket
 
 
 @pytest.fixture
@@ -65,3 +72,33 @@ def test_a_containers_quota_is_read_from_either_version_of_cgroups(tmp_path, fil
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert polling.cpu_quota(tmp_path) == quota
+
+
+def test_sockets_and_files_wake_only_the_coroutines_that_wait_on_them(monkeypatch):
+    monkeypatch.setattr(connection, "TICK_S", 30)
+    resumed = []
+
+    def waiter(name, item, read):
+        yield item
+        resumed.append(name)
+        return read()
+
+    with ExitStack() as stack:
+        ours, theirs = (stack.enter_context(new_socket(zmq.PAIR)) for _ in range(2))
+        ours.bind("inproc://polling")
+        theirs.connect("inproc://polling")
+        pairs = [list(map(stack.enter_context, socket.socketpair())) for _ in range(2)]
+        scheduler = Scheduler()
+        waiters = [waiter("socket", ours, ours.recv)]
+        waiters += [waiter(n, a.fileno(), partial(a.recv, 9)) for n, (a, _) in enumerate(pairs)]
+        for coroutine in waiters:
+            scheduler.add(coroutine)
+        for coroutine in scheduler.wait():
+            scheduler.resume(coroutine)
+        for index, sender in [(2, pairs[1][1]), (0, theirs), (1, pairs[0][1])]:
+            threading.Timer(0.02, sender.send, [b"news"]).start()
+            assert until(scheduler.wait) == [waiters[index]]
+            with pytest.raises(StopIteration, match="news"):
+                scheduler.resume(waiters[index])
+    assert resumed == [1, "socket", 0]
+    assert not scheduler.awaited

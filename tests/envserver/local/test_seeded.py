@@ -10,7 +10,7 @@ from small_runs import SMALL, RankInProcess
 
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.server.group_host import GroupHost
+from rollcast.envserver.server.group_host import GroupHost, GroupId
 from rollcast.proto.codec import Message
 from rollcast.runtime.global_generators import GlobalGenerators, preserved_global_generators
 
@@ -120,3 +120,25 @@ def test_draws_between_steps_go_on_as_if_the_environments_were_not_there():
         with generators:
             assert draws() != outside
         assert draws() == outside
+
+
+@pytest.mark.parametrize("quiet", [0, 3])
+def test_steps_through_channels_draw_what_steps_by_message_do(quiet):
+    recipe = Recipe(DRAWS, {"quiet": quiet})
+    host = GroupHost(recipe)
+    seen = [[], []]
+    for group in [0, 0, 0, 1, 1, 0, 1, 1, 1, 0, 0, 1]:
+        own = seen[group]
+        if own:
+            step = host.step(GroupId("run", group, 0), len(own), (ACTION,))
+            own.append(step.observation[0][0])
+        else:
+            host.admit("run", group, 0, 1)
+            fields = {"run": "run", "group": group, "epoch": 0, "seq": 0, "seeds": [group]}
+            own.append(host.handle(Message("reset", fields)).arrays["observation.0"][0])
+        if len(own) == 3:
+            host.handle(Message("look", {"group": group, "envs": [0], "side": 8}))
+            random.gauss()  # as rendering might
+            np.random.randn()
+    host.clear()
+    np.testing.assert_array_equal(seen, play_in_order(recipe, [0, 1] * 6))
