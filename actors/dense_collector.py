@@ -1,6 +1,7 @@
 """Collects a dense policy's rollout in compiled code: a call for each step, or one for them all."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
 from rollcast.envserver.compiled.group import CompiledGroup
 from rollcast.proto.connection import Waiting
+from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -60,29 +62,48 @@ class DenseCollector(Collector):
         self._arrays.age[0] = carry.age
         self._action = self._arrays.action.reshape(size, *dense.action_space.shape)
         self._action_dtype = dense.action_space.dtype
+        self._acting_s = 0.0
+        """The policy's part of an inline turn, which the link charges to the environment."""
         first = self._flat_frames[0].astype(np.float32)
         self._recording = begin(dense.actor, self._arrays, first)
 
     def collect(self) -> Waiting[None]:
         link = self._link
-        if not (isinstance(link, InlineLink) and isinstance(link.group, CompiledGroup)):
+        if not isinstance(link, InlineLink):
             yield from super().collect()
             return
-        self._play(link)
-        while self._taken < self._unroll:
+        while True:
+            self._acting_s = 0.0
+            if isinstance(link.group, CompiledGroup):
+                self._play(link)
+            else:
+                link.take_turn(self._advance)
+            self._stopwatch.add("environment", -self._acting_s)
+            self._stopwatch.add("inference", self._acting_s)
+            if self._taken == self._unroll:
+                return
             yield None
-            self._play(link)
 
     def step(self) -> Waiting[Step]:
-        t = self._taken
         action = self._action.astype(self._action_dtype)
-        step = yield from self._link.step((action,), self._first_seq + t)
+        step = yield from self._link.step((action,), self._first_seq + self._taken)
         with self._stopwatch("inference"):
-            observation = step.observation[0].reshape(len(action), -1)
-            outcome = step.reward, step.terminated, step.truncated
-            store_and_act(self._recording, self._flat_frames, t, observation, *outcome)
-        self._count(step)
+            self._store_and_act(step)
         return step
+
+    def _advance(self, step_group: Callable[[Leaves], Step]) -> bool:
+        """Take one step, and return whether any are left."""
+        step = step_group((self._action.astype(self._action_dtype),))
+        started = time.perf_counter()
+        self._store_and_act(step)
+        self._acting_s += time.perf_counter() - started
+        return self._taken < self._unroll
+
+    def _store_and_act(self, step: Step) -> None:
+        observation = step.observation[0].reshape(len(step.reward), -1)
+        outcome = step.reward, step.terminated, step.truncated
+        store_and_act(self._recording, self._flat_frames, self._taken, observation, *outcome)
+        self._count(step)
 
     def _play(self, link: InlineLink) -> None:
         """Take the remaining steps in one call, or as many as the last call's pace allows."""
@@ -94,9 +115,9 @@ class DenseCollector(Collector):
         arguments = group.envs, self._recording, self._flat_frames, finals, episodes
         play = load_play()
         started = time.perf_counter()
-        taken, ended, finite, acting_s = link.call_with_watchdog(
-            lambda start: play(*arguments, start, start + steps), self._taken
-        )
+        with link.watched():
+            result = play(*arguments, self._taken, self._taken + steps)
+        taken, ended, finite, self._acting_s = result
         link.step_s = (time.perf_counter() - started) / taken
         link.seq += taken
         group.steps += taken
@@ -105,8 +126,6 @@ class DenseCollector(Collector):
         self._taken += taken
         self._finals.append((finals[:ended].reshape(-1, *self._frames[0].shape[2:]),))
         self._episodes += [[int(t), total, int(n)] for t, total, n in episodes[:ended].tolist()]
-        self._stopwatch.add("environment", -acting_s)
-        self._stopwatch.add("inference", acting_s)
 
     def _age_and_memory(self) -> tuple[np.ndarray, NamedArrays]:
         return self._arrays.age[self._taken], self._dense.memory()

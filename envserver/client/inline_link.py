@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from rollcast.envserver.local.factory import make_group
+from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.connection import Waiting
 from rollcast.proto.previews import Preview
@@ -18,7 +20,6 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.lifeline import set_watchdog
 from rollcast.runtime.stopwatch import Stopwatch
 
-T = TypeVar("T")
 _TURN_S = 0.005
 """How long steps go on without yielding. An actor reads its sockets when they do."""
 
@@ -55,7 +56,8 @@ class InlineLink:
 
     def set_reset_options(self, options: dict | None) -> None:
         if self.group and (options or self._reset_options):
-            self.call_with_watchdog(self.group.set_reset_options, options)
+            with self.watched():
+                self.group.set_reset_options(options)
         self._reset_options = options
 
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
@@ -63,7 +65,8 @@ class InlineLink:
         if not self.group:
             self.group = self._make_group(seeds if self._seeded else None)
             self.set_reset_options(self._reset_options)
-        observation = self.call_with_watchdog(self.group.reset, seeds)
+        with self.watched():
+            observation = self.group.reset(seeds)
         self.seq = 0
         return observation
 
@@ -72,7 +75,21 @@ class InlineLink:
             yield None
             self._turn_ends = time.perf_counter() + _TURN_S
         self.seq = seq
-        return self.call_with_watchdog(self.group.step, action)
+        with self.watched():
+            return self.group.step(action)
+
+    def take_turn(self, advance: Callable[[Callable[[Leaves], Step]], bool]) -> None:
+        """Call `advance` with the group's `step` until it returns False, or the turn is over.
+
+        One time-out and one swap of the global generators serve the whole turn. So `advance` must
+        take one step, do little else, and draw nothing from those generators.
+        """
+        group = self.group
+        turn_ends = time.perf_counter() + _TURN_S
+        with self.watched(), group.generators if isinstance(group, SeededGroup) else nullcontext():
+            self.seq += 1
+            while advance(group.step) and time.perf_counter() < turn_ends:
+                self.seq += 1
 
     def render_frames(self) -> Waiting[list[np.ndarray]]:
         yield None
@@ -85,13 +102,14 @@ class InlineLink:
         if self.group:
             self.group.close()
 
-    def call_with_watchdog(self, call: Callable[[Any], T], argument: Any) -> T:
-        """Make a call that runs the environments' code, under the time-out and the stopwatch."""
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Run the environments' code under the time-out and the stopwatch."""
         if self._timeout_s:
             set_watchdog(self._timeout_s)
         try:
             with self._stopwatch("environment"):
-                return call(argument)
+                yield
         finally:
             if self._timeout_s:
                 set_watchdog(0)

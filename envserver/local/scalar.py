@@ -129,7 +129,10 @@ class ScalarBatch:
                 self._store(observation, index, raw_observation, info)
         last = self.reader.cast([leaf.take(ended, 0) for leaf in final], ended) if ended else ()
         leaves = self.reader.cast(observation)
-        columns = {str(key): np.array(values, np.float64) for key, values in numbers.items()}
+        columns: dict[str, np.ndarray] = {}
+        if numbers:
+            table = np.array(list(numbers.values()), np.float64)
+            columns = dict(zip(map(str, numbers), table, strict=True))
         return Step(
             leaves, np.array(rewards), terminated, truncated, last, columns, (), infos, reset_infos
         )

@@ -12,6 +12,7 @@ from rollcast.actors import dense_collector
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.dense_collector import DenseCollector, make_collector
 from rollcast.actors.messages import RolloutResult
+from rollcast.envserver.client import inline_link
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.connection import wait_for
@@ -94,8 +95,7 @@ def test_every_layout_collects_the_same_bits(env, name, settings, monkeypatch):
     with thread_server(env, capacity=3) as address, link_to(address, 3) as served:
         expected = play(served, policy)
     with monkeypatch.context() as patch:  # an inline compiled group is never stepped from Python
-        patch.delattr(DenseCollector, "step")
-        patch.delattr(Collector, "step")
+        patch.delattr(DenseCollector, "_store_and_act")
         np.testing.assert_equal(play(InlineLink(env, 3), policy), expected)
         patch.setattr(dense_collector, "_LONGEST_CALL_S", 0)
         np.testing.assert_equal(play(InlineLink(env, 3), policy), expected)
@@ -117,6 +117,16 @@ def test_served_and_inline_runs_end_with_the_same_weights(shell, words):
     served = shell.train(*common, "layout.envs=server", "layout.actors=1", "layout.workers=1")
     inline = shell.train(*common, "layout.envs=inline", "layout.actors=2")
     np.testing.assert_equal(inline.checkpoint.state, served.checkpoint.state)
+
+
+def test_a_python_environment_that_uses_the_global_generators_is_the_same_in_turns(monkeypatch):
+    env = Recipe("odd_envs:Draws")
+    policy = random_policy(env, "ppo", {})
+    with thread_server(env, capacity=3) as address, link_to(address, 3) as served:
+        expected = play(served, policy)
+    for turn_s in (0, 60):
+        monkeypatch.setattr(inline_link, "_TURN_S", turn_s)
+        np.testing.assert_equal(play(InlineLink(env, 3, seeded=True), policy), expected)
 
 
 def test_a_policy_that_may_act_differently_is_asked_at_each_step():
