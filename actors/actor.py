@@ -101,4 +101,4 @@ def serve_rank(
 
 
 if __name__ == "__main__":
-    run_child(lambda probe, parent: main(stand_by(probe, parent), parent))
+    run_child(lambda _, parent: main(stand_by(parent), parent))

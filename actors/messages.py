@@ -1,5 +1,6 @@
 """The messages between a rank and its actors. Both run the same release, so these are private."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
-from rollcast.proto.codec import Message, numbered, prefixed, unprefixed
+from rollcast.proto.codec import DTYPES, Message, numbered, prefixed, unprefixed
 from rollcast.proto.spaces import Leaves
+
+_MAX_PACKED_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -29,8 +32,8 @@ class Carry:
         return prefixed("carry", arrays | prefixed("memory", self.memory))
 
     @classmethod
-    def from_message(cls, message: Message) -> "Carry | None":
-        if not (arrays := unprefixed("carry", message.arrays)):
+    def from_arrays(cls, named: Mapping[str, np.ndarray]) -> "Carry | None":
+        if not (arrays := unprefixed("carry", named)):
             return None
         frames = tuple(unprefixed("frames", arrays).values())
         return cls(int(arrays["seq"][0]), frames, arrays["age"], unprefixed("memory", arrays))
@@ -63,8 +66,9 @@ class Credit:
             fields["reset_options"] = self.reset_options
         if self.agent_settings:
             fields["agent_settings"] = self.agent_settings
-        arrays = prefixed("weights", weights) | (self.carry.to_arrays() if self.carry else {})
-        return Message("credit", fields | {"oldest_version": oldest_version}, arrays)
+        fields["oldest_version"] = oldest_version
+        fields["packed"], large = _pack(self.carry.to_arrays() if self.carry else {})
+        return Message("credit", fields, prefixed("weights", weights) | large)
 
     @classmethod
     def from_message(cls, message: Message) -> "Credit":
@@ -73,7 +77,7 @@ class Credit:
             epoch=message.field("epoch", int),
             index=message.field("index", int),
             version=message.field("version", int),
-            carry=Carry.from_message(message),
+            carry=Carry.from_arrays(_unpack(message)),
             reset_options=message.fields.get("reset_options"),
             agent_settings=message.fields.get("agent_settings", {}),
         )
@@ -111,12 +115,13 @@ class RolloutResult:
             **prefixed("recorded", rollout.recorded),
             **self.carry.to_arrays(),
         }
-        return Message("rollout", fields | {"notes": vars(self.stats)}, arrays)
+        packed, large = _pack(arrays)
+        return Message("rollout", fields | {"notes": vars(self.stats), "packed": packed}, large)
 
     @classmethod
     def from_message(cls, message: Message) -> "RolloutResult":
-        arrays = message.arrays
-        carry = Carry.from_message(message)
+        arrays = _unpack(message)
+        carry = Carry.from_arrays(arrays)
         if carry is None:
             raise ValueError("A rollout must return its carry")
         rollout = Rollout(
@@ -129,3 +134,26 @@ class RolloutResult:
         )
         stats = RolloutStats(**message.field("notes", dict))
         return cls(message.field("group", int), message.field("epoch", int), rollout, carry, stats)
+
+
+def _pack(arrays: NamedArrays) -> tuple[list[Any], NamedArrays]:
+    """Return a list of the arrays for a message's header, and those that are too large for it.
+
+    A frame of its own costs a small array far more than copying it does.
+    """
+    packed: list[Any] = []
+    large = {}
+    for name, array in arrays.items():
+        if array.nbytes <= _MAX_PACKED_BYTES and array.dtype.str in DTYPES:
+            packed.append((name, array.dtype.str, array.shape, array.tobytes()))
+        else:
+            packed.append((name, "", (), None))  # leaves must keep their order
+            large[name] = array
+    return packed, large
+
+
+def _unpack(message: Message) -> NamedArrays:
+    return {
+        name: message.arrays[name] if data is None else np.ndarray(shape, DTYPES[dtype], data)
+        for name, dtype, shape, data in message.field("packed", list)
+    }

@@ -1,6 +1,5 @@
 """What an actor does while its rank is still setting up: it loads, and may try the environment."""
 
-import importlib
 import time
 import traceback
 from contextlib import closing
@@ -24,22 +23,23 @@ _TIMED_STEPS = 5
 _MAX_TIMING_S = 0.1
 
 
-def stand_by(probe: dict[str, Any], parent: Channel) -> dict[str, Any]:
+def stand_by(parent: Channel) -> dict[str, Any]:
     """Get ready, and return the spec that the rank sends once it knows it.
 
-    If `probe` has a `recipe`, first report the environment's description. If it also has a
-    `group_size`, then report whether such a group is cheap to step.
+    The rank may first send a `probe`. That is answered with the environment's description and, if
+    it has a `group_size`, with whether such a group is cheap to step.
     """
     with without_gc_of_imports():
         load_backend(learns=False)
-        importlib.import_module("rollcast.actors.dense_collector")
-    if probe:
+    message = parent.receive(None)
+    if probe := message.get("probe"):
         recipe = Recipe(**probe["recipe"])
         description = describe(recipe)
         parent.send({"description": description.to_data()})
         if size := probe["group_size"]:
             parent.send({"cheap": is_cheap(recipe, description, size, probe["step_timeout_s"])})
-    return parent.receive(None) | {"has_users_code": bool(probe)}
+        message = parent.receive(None)
+    return message | {"has_users_code": bool(probe)}
 
 
 def is_cheap(recipe: Recipe, description: Description, size: int, timeout_s: float) -> bool:

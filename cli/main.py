@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
 from rollcast.proto.text import printable_lines
+from rollcast.runtime.children import discard_spares, start_spare
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.ownership import claim_process
 from rollcast.runtime.startup import without_gc_of_imports
@@ -21,6 +22,8 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     try:
         if getattr(arguments, "insecure", False):
             importlib.import_module("rollcast.proto.keys").allow_insecure()
+        if command in ("train", "learner") and "numpy" not in sys.modules:
+            start_spare("rollcast.actors.actor")  # it has as much to import as this process
         with without_gc_of_imports():
             module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
         sys.exit(module.run(arguments))
@@ -31,6 +34,8 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    finally:
+        discard_spares()
 
 
 def rollcast() -> NoReturn:

@@ -70,8 +70,8 @@ OwnServers = LocalServer | StandaloneServers
 class ProcessSupervisor:
     """A `Supervisor` that runs each actor as a child process.
 
-    Starting a process takes most of a second, so `prepare` and `probe` start actors that stand by
-    while the rank sets up. `start` then sets them to work.
+    Starting a process takes most of a second, so `prepare` starts actors that stand by while the
+    rank sets up. `start` then sets them to work.
     """
 
     def __init__(self, log_of: Callable[[int], Path], scratch: Path) -> None:
@@ -86,12 +86,12 @@ class ProcessSupervisor:
         """Start those of these actors that are not yet standing by."""
         for actor in actors:
             if actor not in self._actors:
-                self._spawn(actor, {})
+                self._spawn(actor)
 
     def probe(self, actor: int, recipe: Recipe, timed_size: int | None, timeout_s: float) -> None:
-        """Start an actor that first makes the environment, and times a group of any size given."""
+        """Have a prepared actor make the environment, and time a group of any size given."""
         probe = {"recipe": asdict(recipe), "group_size": timed_size, "step_timeout_s": timeout_s}
-        self._spawn(actor, probe)
+        self._actors[actor].channel.send({"probe": probe})
 
     def description_from(self, actor: int, name: str, timeout_s: float) -> Description:
         """Wait until the actor of `probe` has made the environment called `name`."""
@@ -136,7 +136,7 @@ class ProcessSupervisor:
         if self.is_rendering(actor):
             self._render_marker(actor).unlink()
             self._spec = self._spec | {"recipe": self._spec["recipe"] | {"renders": False}}
-        self._spawn(actor, {})
+        self._spawn(actor)
         self._send_spec(actor)
 
     def restart_servers(self) -> dict[str, str]:
@@ -146,10 +146,10 @@ class ProcessSupervisor:
         stop_children(self._actors.values())
         self._actors = {}
 
-    def _spawn(self, actor: int, probe: dict[str, Any]) -> None:
+    def _spawn(self, actor: int) -> None:
         log = self._log_of(actor)
         self._actors[actor] = Child(
-            f"Actor {actor}", "rollcast.actors.actor", probe, scratch=self._scratch, log=log
+            f"Actor {actor}", "rollcast.actors.actor", {}, scratch=self._scratch, log=log
         )
 
     def _send_spec(self, actor: int) -> None:

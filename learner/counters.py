@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from rollcast.learner.config import TrainingConfig
@@ -10,6 +11,8 @@ from rollcast.learner.config import TrainingConfig
 RECENT_EPISODES = 100
 """The number of recent episodes that the mean return and length are taken over."""
 _COUNTERS = "steps", "rounds", "episodes", "restarts"
+_TOTAL = attrgetter("total")
+_LENGTH = attrgetter("length")
 
 
 class Episode(NamedTuple):
@@ -60,11 +63,11 @@ class RunCounters:
 
     @property
     def mean_return(self) -> float | None:
-        return sum(e.total for e in self.recent) / len(self.recent) if self.recent else None
+        return sum(map(_TOTAL, self.recent)) / len(self.recent) if self.recent else None
 
     @property
     def mean_length(self) -> float | None:
-        return sum(e.length for e in self.recent) / len(self.recent) if self.recent else None
+        return sum(map(_LENGTH, self.recent)) / len(self.recent) if self.recent else None
 
     @property
     def steps_per_second(self) -> float | None:
@@ -79,8 +82,8 @@ class RunCounters:
 
         The time limit is not checked here. The ranks' clocks differ, so they vote on it.
         """
-        mean = self.mean_return if len(self.recent) == RECENT_EPISODES else None
-        if mean is not None and limits.target_return is not None and mean >= limits.target_return:
+        target = limits.target_return if len(self.recent) == RECENT_EPISODES else None
+        if target is not None and (self.mean_return or 0.0) >= target:
             return "target_return"
         if limits.steps and self.steps >= limits.steps:
             return "steps"

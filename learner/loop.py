@@ -204,6 +204,8 @@ class Loop:
             save=self.stop.save or now - self._last_save >= (self.save_every_s or np.inf),
             status_due=now - self._last_status >= _STATUS_EVERY_S,
         )
+        if self.world.size == 1:
+            return mine
         votes = self.world.gather(np.array(mine), idle=self.feed.serve)
         return _Vote(*votes.max(axis=0).tolist())
 

@@ -23,6 +23,8 @@ from rollcast.runtime.lifeline import GRACE_S, Channel
 _MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
+_spares: dict[str, tuple[subprocess.Popen[bytes], Channel]] = {}
+
 
 class Child:
     """A supervised process that runs `python -m module`, whose `run_child` call receives `spec`.
@@ -42,25 +44,15 @@ class Child:
     ) -> None:
         self.name = name
         self._log = log
-        environment = dict.fromkeys(_THREAD_POOLS, "1") | {
-            key: value for key, value in os.environ.items() if not key.startswith(_MPI_PREFIXES)
+        spare = _spares.pop(module, None) if isinstance(module, str) else None
+        self._process, self.channel = spare or _start(module, log)
+        setup = {
+            "spec": spec,
+            "scratch": scratch and str(scratch),
+            "log": spare and log and str(log),
+            "objects": objects_for_child() if isinstance(module, str) else None,
         }
-        parent_end, child_end = Pipe()
-        with child_end, log.open("ab") if log else nullcontext() as output:
-            python = [sys.executable, "-P", "-u", "-m", str(module), str(child_end.fileno())]
-            self._process = subprocess.Popen(
-                python if isinstance(module, str) else module,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=environment,
-                pass_fds=[child_end.fileno()],
-                # Ctrl-C then reaches only the parent, which stops its children in order.
-                start_new_session=True,
-            )
-        self.channel = Channel(parent_end)
-        objects = objects_for_child() if isinstance(module, str) else None
-        self.channel.send({"spec": spec, "scratch": scratch and str(scratch), "objects": objects})
+        self.channel.send(setup)
 
     @property
     def pid(self) -> int:
@@ -108,6 +100,40 @@ class Child:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def start_spare(module: str) -> None:
+    """Start the next `Child` of `module` now, so that it imports while this process does."""
+    _spares[module] = _start(module, None)
+
+
+def discard_spares() -> None:
+    """End each process of `start_spare` that no `Child` has taken. It has done nothing yet."""
+    while _spares:
+        _, (process, channel) = _spares.popitem()
+        with process:
+            process.kill()
+        channel.close()
+
+
+def _start(module: str | list[str], log: Path | None) -> tuple[subprocess.Popen[bytes], Channel]:
+    environment = dict.fromkeys(_THREAD_POOLS, "1") | {
+        key: value for key, value in os.environ.items() if not key.startswith(_MPI_PREFIXES)
+    }
+    parent_end, child_end = Pipe()
+    with child_end, log.open("ab") if log else nullcontext() as output:
+        python = [sys.executable, "-P", "-u", "-m", str(module), str(child_end.fileno())]
+        process = subprocess.Popen(
+            python if isinstance(module, str) else module,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            pass_fds=[child_end.fileno()],
+            # Ctrl-C then reaches only the parent, which stops its children in order.
+            start_new_session=True,
+        )
+    return process, Channel(parent_end)
 
 
 def stop_children(children: Iterable[Child], grace_s: float = GRACE_S) -> None:

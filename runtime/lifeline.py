@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import msgpack
@@ -81,7 +82,14 @@ def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     claim_process()
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
-    setup = parent.receive(None)
+    try:
+        setup = parent.receive(None)
+    except EOFError:  # a spare, whose parent has died
+        return
+    if setup["log"]:
+        with Path(setup["log"]).open("ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
     adopt_objects(setup["objects"])
     orphaned = threading.Event()
     lifeline_ended = threading.Event()

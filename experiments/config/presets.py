@@ -23,7 +23,7 @@ def presets() -> dict[str, dict[str, Any]]:
     preset that it `extends`, and a `family` of id patterns that it also suits.
     """
     paths = sorted(Path(__file__).with_name("tuned").glob("*.yaml"))
-    return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths}
+    return {path.stem: yaml.load(path.read_bytes(), yaml.CSafeLoader) for path in paths}
 
 
 def preset_for(env_id: str) -> str | None:

@@ -30,6 +30,7 @@ from rollcast.learner.collective import (
 from rollcast.learner.loop import Outcome
 from rollcast.learner.steering import Notify
 from rollcast.proto.text import printable_lines
+from rollcast.runtime.children import discard_spares
 from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.imports import objects_for_child
 from rollcast.runtime.ownership import claim_process
@@ -41,6 +42,8 @@ def start(config: Config, settings: Settings, notify: Notify | None = None) -> i
     `config` is what `resolve` made of `settings`. Ranks in other processes get only `settings`.
     `notify` reaches callbacks in this process. Without it, rank 0 makes those that `config` names.
     """
+    if config.executor.type != "local":
+        discard_spares()
     if config.executor.type == "slurm":
         return submit_run(config, settings, __name__)
     if config.executor.type == "debug":
@@ -49,6 +52,7 @@ def start(config: Config, settings: Settings, notify: Notify | None = None) -> i
         settings = with_auto_mapping(settings)
         config = resolve(settings)
     if (ranks := config.layout.ranks or allocated_nodes()) > 1:
+        discard_spares()
         check_divides(config, ranks)
         arguments = [f"--settings={json.dumps(settings, default=str)}"]
         if notify or objects_for_child():

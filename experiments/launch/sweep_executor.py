@@ -14,6 +14,7 @@ from rollcast.experiments.launch.local_jobs import PendingJob, fail_job, run_sid
 from rollcast.experiments.launch.single_run import start
 from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
 from rollcast.experiments.sweep_folder import Sweep
+from rollcast.runtime.children import discard_spares
 from rollcast.runtime.config import Trait, updated
 from rollcast.runtime.errors import RollcastError, explain
 from rollcast.runtime.files import read_json
@@ -22,6 +23,7 @@ from rollcast.runtime.signals import StopRequest, deferred_stop
 
 def run_sweep(sweep: Sweep, overrides: Settings) -> int:
     """Run every job that is not done, running or queued on Slurm. Return the exit status."""
+    discard_spares()
     sweep = replace(sweep, path=sweep.path.absolute())
     folder = sweep.working_folder if Path(sweep.working_folder).is_dir() else "."
     _check_overrides(overrides)

@@ -14,6 +14,7 @@ from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.training.addresses import RankEndpoint
 from rollcast.experiments.training.env_servers import EnvServers, Hold
+from rollcast.learner.collective import World, on_all_ranks
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.learner.feed import Feed, Supervisor
@@ -24,6 +25,12 @@ from rollcast.runtime.stopwatch import Stopwatch
 
 _SERVER_WAIT_S = 5.0
 """How long a round waits for a server, before it goes on without that server's groups."""
+
+
+def prepare_actors(config: Config, processes: ProcessSupervisor, world: World) -> None:
+    """Start the actors' processes early, so that they load while the rank sets up."""
+    if config.executor.type != "debug":
+        on_all_ranks(world, lambda: processes.prepare(config.actors_of(world.rank)))
 
 
 def start_actors(

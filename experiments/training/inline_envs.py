@@ -1,11 +1,11 @@
 """Decides whether a run's environments are stepped in its actors, as `layout.envs` asks."""
 
-from rollcast.accel.devices import load_backend
 from rollcast.deploy.layout import LayoutConfig
 from rollcast.deploy.local import ProcessSupervisor
 from rollcast.envserver.local.factory import describe, describe_built_in
 from rollcast.experiments.config.schema import Config
-from rollcast.learner.collective import World, on_all_ranks, on_rank_zero
+from rollcast.experiments.training.kernels import load_kernels
+from rollcast.learner.collective import World, on_all_ranks
 from rollcast.proto.description import Description
 from rollcast.runtime.config import updated
 
@@ -25,8 +25,8 @@ def needs_servers(config: Config, is_listening: bool) -> bool:
 def try_inline(config: Config, actors: ProcessSupervisor, world: World) -> Description | None:
     """Return the environment's description if it is to be inline, or None if it is to be served.
 
-    The rank's first actor makes the environment, so that the rank never loads a simulator. Every
-    rank must call this, and all get the same answer.
+    The first of the prepared `actors` makes the environment, so that the rank never loads a
+    simulator. Every rank must call this, and all get the same answer.
     """
     environment = config.environment
     recipe = on_all_ranks(world, lambda: environment.recipe)
@@ -38,8 +38,7 @@ def try_inline(config: Config, actors: ProcessSupervisor, world: World) -> Descr
     timeout_s = environment.step_timeout_s
     timed_size = config.partition.group_size if config.layout.envs == "auto" else None
     on_all_ranks(world, lambda: actors.probe(first, recipe, timed_size, timeout_s))
-    on_all_ranks(world, lambda: actors.prepare(config.actors_of(world.rank)))
-    on_rank_zero(world, lambda: load_backend() and None)  # it is needed soon, and takes a while
+    load_kernels(config, world)  # rather than wait idly
     description = on_all_ranks(world, lambda: actors.description_from(first, recipe.id, timeout_s))
     if not timed_size or all(world.gather_objects(actors.found_cheap(first, timeout_s))):
         return description

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
-from rollcast.accel.devices import load_backend
 from rollcast.deploy.layout import cores_per_rank, partition_envs
 from rollcast.deploy.local import ProcessSupervisor
 from rollcast.deploy.placement import choose_placement
@@ -24,7 +23,7 @@ from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.experiments.training.actors import make_feed, start_actors
+from rollcast.experiments.training.actors import make_feed, prepare_actors, start_actors
 from rollcast.experiments.training.addresses import (
     choose_bind_address,
     choose_viewer_binds,
@@ -40,6 +39,7 @@ from rollcast.experiments.training.env_servers import (
     use_given_servers,
 )
 from rollcast.experiments.training.inline_envs import as_saved, needs_servers, try_inline
+from rollcast.experiments.training.kernels import load_kernels
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
 from rollcast.learner.checkpoints import digest
@@ -101,10 +101,10 @@ def train_rank(
         # The environments, and the agent for their spaces.
         processes = ProcessSupervisor(lambda actor: folder.log_path(f"actor-{actor}"), scratch)
         stack.callback(processes.close)
+        prepare_actors(config, processes, world)
         inline = None if is_served else try_inline(config, processes, world)
         config = with_envs(config, asked, bool(inline), node.cores)
-        if config.executor.type != "debug":
-            on_all_ranks(world, lambda: processes.prepare(config.actors_of(world.rank)))
+        prepare_actors(config, processes, world)  # an inline run may have more
         if inline:
             envs = EnvServers(inline)
         elif given:
@@ -124,8 +124,7 @@ def train_rank(
 
         # The actors, and the learner.
         endpoint = listen(bind, world, scratch, stack)
-        if world.size > 1:  # on a first run rank 0 compiles the kernels, and the rest find them
-            on_rank_zero(world, lambda: load_backend() and None)
+        load_kernels(config, world)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
         viewer_binds = choose_viewer_binds(config, envs, bind, world.rank, scratch)
         address = endpoint.listener.address
