@@ -26,6 +26,13 @@ SLOPES = {"linear": LINEAR, "tanh": TANH_SLOPE, "relu": RELU_SLOPE}
 SQUARE = 8
 """The side of the squares that `transpose_square` moves."""
 
+_PREFETCH_ROWS = 24
+_INTERLEAVINGS = {  # by the distance between two lines, the lanes that each takes from both
+    1: ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+    2: ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+    4: ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+}
+_INTERLEAVED_COLUMNS = (0, 2, 1, 3, 4, 6, 5, 7)
 _TILE_HEIGHTS = (6, 5, 4, 2, 1)
 
 
@@ -87,7 +94,15 @@ class _Product:
             for total, row, column in cells:
                 builder.store(vectors.load(self._other.at(row, column), mask), total)
 
+        # Tiles go down a column, and the CPU does not foresee such strides. What another core
+        # wrote last, such as a weight or a gradient, would arrive a line at a time.
+        last_column = builder.add(columns[-1], INDEX(vectors.lanes - 1))
+        for row in rows:
+            below = builder.add(row, INDEX(len(rows)))
+            vectors.prefetch(self._out.at(below, last_column), for_writing=True)
+        ahead = builder.add(rows[0], INDEX(_PREFETCH_ROWS))
         with cgutils.for_range(builder, self._a.shape[1]) as loop:
+            vectors.prefetch(self._a.at(ahead, loop.index), for_writing=False)
             right = [vectors.load(self._b.at(loop.index, column), mask) for column in columns]
             for row, totals in zip(rows, sums, strict=True):
                 left = vectors.broadcast(builder.load(self._a.at(row, loop.index)))
@@ -151,14 +166,12 @@ def transpose_square(_: Any, source: Any, target: Any, row: Any, column: Any) ->
         vectors = Vectors(builder, SQUARE)
         offsets = [INDEX(n) for n in range(SQUARE)]
         lines = [vectors.load(source.at(builder.add(row, n), column)) for n in offsets]
-        for size in (1, 2, 4):  # swap the off-diagonal blocks of each size
-            upper = [n + SQUARE - size if n & size else n for n in range(SQUARE)]
-            lower = [n + SQUARE if n & size else n + size for n in range(SQUARE)]
+        for size, (upper, lower) in _INTERLEAVINGS.items():
             lines = [
                 vectors.shuffle(lines[n & ~size], lines[n | size], lower if n & size else upper)
                 for n in range(SQUARE)
             ]
-        for n, line in zip(offsets, lines, strict=True):
-            vectors.store(line, target.at(builder.add(column, n), row))
+        for n, line in zip(_INTERLEAVED_COLUMNS, lines, strict=True):
+            vectors.store(line, target.at(builder.add(column, INDEX(n)), row))
 
     return types.void(source, target, types.int64, types.int64), generate

@@ -84,6 +84,13 @@ class Vectors:
         else:
             self._call("masked.store", ".p0", value, pointer, _LANE(4), mask)
 
+    def prefetch(self, pointer: Any, for_writing: bool) -> None:
+        """Ask for a cache line ahead of its use. The address need not be valid."""
+        arguments = [pointer, _LANE(int(for_writing)), _LANE(3), _LANE(1)]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
+        self.builder.call(function, arguments)
+
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call("fmuladd", "", a, b, c)
 

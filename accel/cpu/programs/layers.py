@@ -27,21 +27,23 @@ from rollcast.accel.cpu.programs.kernel import (
 from rollcast.accel.cpu.programs.program import LINE_FLOATS, Program, Split
 from rollcast.accel.network import Network
 
+_NARROW_UNITS = 4
+
 
 @Kernel
 def gather(block: Block, source: Matrix, order: Integers, out: Matrix) -> None:
     """Copy the block's rows of `source`, as `order` lists them, into the columns of `out`."""
-    for row in range(block.rows):
-        index = np.uint64(order[np.uint64(block.position + row)])
-        for feature in range(source.shape[1]):
-            out[feature, row] = source[index, feature]
+    indexes = order[block.position : block.position + block.rows]
+    for feature in range(source.shape[1]):
+        for row in range(len(indexes)):
+            out[feature, row] = source[np.uint64(indexes[row]), feature]
 
 
 @Kernel
 def scatter(block: Block, source: Matrix, out: Matrix) -> None:
     """Copy the columns of `source` into the block's rows of `out`."""
-    for row in range(block.rows):
-        for feature in range(len(source)):
+    for feature in range(len(source)):
+        for row in range(block.rows):
             out[np.uint64(block.first + row), feature] = source[feature, row]
 
 
@@ -62,6 +64,17 @@ def _weight_gradient(
         for row in range(0, block.rows, SQUARE):
             transpose_square(d_y, by_row, unit, row)
     multiply(x[:, : block.rows], by_row, d_weight, d_weight, block.continues > 0, LINEAR)
+
+
+@Kernel
+def _narrow_weight_gradient(block: Block, x: Matrix, d_y: Matrix, d_weight: Matrix) -> None:
+    """Take a dot product for each weight, since so few units would not fill a vector."""
+    for feature in range(len(x)):
+        for unit in range(len(d_y)):
+            total = d_weight[feature, unit] if block.continues else np.float32(0)
+            for row in range(block.rows):
+                total += x[feature, row] * d_y[unit, row]
+            d_weight[feature, unit] = total
 
 
 @Kernel
@@ -152,9 +165,11 @@ class DenseHead:
             inputs = [x, *self._ys][index].part(slice(d_weight.shape[1]))
             d_y = self._d_ys[index].part(slice(self._units[index]))
             self._counted(d_weight[0])
-            calls.append(
-                _weight_gradient(inputs, d_y, self._by_row, gradient._replace(copies=d_weight))
-            )
+            out = gradient._replace(copies=d_weight)
+            if self._units[index] <= _NARROW_UNITS:
+                calls.append(_narrow_weight_gradient(inputs, d_y, out))
+            else:
+                calls.append(_weight_gradient(inputs, d_y, self._by_row, out))
             if index:
                 calls.append(self._through(index))
         return calls

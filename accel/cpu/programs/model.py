@@ -28,7 +28,7 @@ class _Passes:
     ) -> None:
         split = split_rows(rows, _LEAST_SHARD_ROWS)
         self.rows = rows
-        self._split = split._replace(block_rows=split.shard_rows)
+        self._split = split.without_blocks()
         self._new_program = new_program
         self._network = network
         self._order = np.arange(rows)

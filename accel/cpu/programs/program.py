@@ -34,6 +34,10 @@ class Split(NamedTuple):
     shard_rows: int
     block_rows: int
 
+    def without_blocks(self) -> "Split":
+        """Return the split with each shard as one block."""
+        return self._replace(block_rows=self.shard_rows)
+
 
 def split_rows(batch_rows: int, least_shard_rows: int, epoch_rows: int = 0) -> Split:
     """Return a split into equal shards, whose number is a power of two unless rows run out."""
@@ -71,7 +75,7 @@ class Program:
         self._host_steps: list[tuple[int, int, Callable[[int], None]]] = []
         self._most_tasks = 1
         self._numbers: dict[str, np.ndarray] = {}
-        self._totals: dict[tuple[str, ...], np.ndarray] = {}
+        self._totals: list[tuple[tuple[str, ...], np.ndarray]] = []
         self.halted = np.zeros(1, np.int64)
         """A kernel that ends the burst writes its reason here."""
         self.work = 0
@@ -101,14 +105,16 @@ class Program:
 
     def totals(self, split: Split, *names: str) -> Copies:
         """Return a float64 vector for each shard, in which kernels add up these metrics."""
-        self._totals[names] = np.zeros((split.shards, round_up(len(names), LINE_FLOATS)))
-        return Copies(self._totals[names], per_shard=True)
+        totals = np.zeros((split.shards, round_up(len(names), LINE_FLOATS)))
+        self._totals.append((names, totals))
+        return Copies(totals, per_shard=True)
 
     def take_totals(self) -> dict[str, float]:
         """Return each metric's sum since the last call."""
         sums: dict[str, float] = {}
-        for names, totals in self._totals.items():
-            sums |= zip(names, totals.sum(axis=0).tolist(), strict=False)
+        for names, totals in self._totals:
+            for name, total in zip(names, totals.sum(axis=0).tolist(), strict=False):
+                sums[name] = sums.get(name, 0.0) + total
             totals[:] = 0
         return sums
 

@@ -103,8 +103,7 @@ def _average_into(block: Block, target: Vector, source: Vector, tau: float) -> N
 
 
 def _split_parameters(size: int) -> Split:
-    split = split_rows(size, _LEAST_SHARD_PARAMETERS)
-    return split._replace(block_rows=split.shard_rows)
+    return split_rows(size, _LEAST_SHARD_PARAMETERS).without_blocks()
 
 
 def new_gradient(program: Program, split: Split, parameters: np.ndarray) -> Copies:

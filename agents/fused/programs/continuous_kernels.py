@@ -21,11 +21,16 @@ def squash(block: Block, outputs: Matrix, action: Matrix) -> None:
 
 
 @Kernel
-def squash_backward(block: Block, action: Matrix, d_action: Matrix, d_outputs: Matrix) -> None:
-    for unit in range(len(action)):
+def copy(block: Block, source: Matrix, out: Matrix) -> None:
+    for feature in range(len(out)):
         for row in range(block.rows):
-            slope = f32(1) - action[unit, row] * action[unit, row]
-            d_outputs[unit, row] = d_action[unit, row] * slope
+            out[feature, row] = source[feature, row]
+
+
+@Kernel
+def set_to_one(block: Block, out: Vector) -> None:
+    for row in range(block.rows):
+        out[row] = 1
 
 
 @Kernel
@@ -42,12 +47,16 @@ def squashed_gaussian(
     block: Block,
     outputs: Matrix,
     noise: Matrix,
-    action: Matrix,
-    log_prob: Vector,
     low: float,
     high: float,
+    action: Matrix,
+    log_prob: Vector,
+    d_log_std: Matrix,
 ) -> None:
-    """Draw tanh(mean + std * noise), and leave std * noise in `noise`. The bounds are log std's."""
+    """Draw tanh(mean + std * noise), and leave std * noise in `noise`.
+
+    The log standard deviation is clipped to the bounds, and `d_log_std` is that clip's slope.
+    """
     units = len(action)
     for row in range(block.rows):
         log_prob[row] = -units * LOG_SQRT_2PI
@@ -61,33 +70,35 @@ def squashed_gaussian(
             log_prob[row] -= f32(0.5) * normal * normal + log_std + log_slope
             action[unit, row] = tanh(raw)
             noise[unit, row] = offset
+            d_log_std[unit, row] = log_std == outputs[units + unit, row]
 
 
 @Kernel
-def squashed_gaussian_backward(
+def sac_actor_gradient(
     block: Block,
-    outputs: Matrix,
     offset: Matrix,
+    d_log_std: Matrix,
     action: Matrix,
-    d_first: Matrix,
-    d_second: Matrix,
+    first: Vector,
+    second: Vector,
+    first_slope: Matrix,
+    second_slope: Matrix,
     log_temperature: Vector,
     d_outputs: Matrix,
-    low: float,
-    high: float,
 ) -> None:
-    """Join the two critics' gradients for the action, and that of the entropy bonus."""
+    """Follow the entropy bonus, and the lower critic's slope for the action."""
     units = len(action)
-    d_log_prob = f32(math.exp(log_temperature[0]) / block.batch_rows)
+    share = f32(1 / block.batch_rows)
+    d_log_prob = share * f32(math.exp(log_temperature[0]))
     for unit in range(units):
         for row in range(block.rows):
             squashed = action[unit, row]
-            d_action = d_first[unit, row] + d_second[unit, row]
+            is_first = first[row] <= second[row]
+            d_action = -share * (first_slope[unit, row] if is_first else second_slope[unit, row])
             d_mean = d_action * (f32(1) - squashed * squashed) + f32(2) * d_log_prob * squashed
-            log_std = outputs[units + unit, row]
-            is_inside = clip(log_std, low, high) == log_std
             d_outputs[unit, row] = d_mean
-            d_outputs[units + unit, row] = (d_mean * offset[unit, row] - d_log_prob) * is_inside
+            d_spread = d_mean * offset[unit, row] - d_log_prob
+            d_outputs[units + unit, row] = d_spread * d_log_std[unit, row]
 
 
 @Kernel
@@ -128,10 +139,17 @@ def critic_loss(
 
 
 @Kernel
-def ddpg_actor_loss(block: Block, value: Vector, d_value: Vector, totals: Doubles) -> None:
+def ddpg_actor_loss(
+    block: Block, action: Matrix, value: Vector, slope: Matrix, d_outputs: Matrix, totals: Doubles
+) -> None:
+    """`slope` is the derivative of the critic's `value` for the action."""
+    share = f32(1 / block.batch_rows)
+    for unit in range(len(action)):
+        for row in range(block.rows):
+            squashed = action[unit, row]
+            d_outputs[unit, row] = -share * slope[unit, row] * (f32(1) - squashed * squashed)
     total = f32(0)
     for row in range(block.rows):
-        d_value[row] = -1 / block.batch_rows
         total += value[row]
     totals[0] -= total / block.batch_rows
 
@@ -144,24 +162,18 @@ def sac_actor_loss(
     log_prob: Vector,
     log_temperature: Vector,
     target_entropy: float,
-    d_first: Vector,
-    d_second: Vector,
     d_log_temperature: Vector,
     totals: Doubles,
 ) -> None:
-    """The totals are the loss, the temperature and minus the entropy."""
+    """The totals are the loss, the temperature and minus the entropy. A shard is one block."""
     share = 1 / block.batch_rows
     total_value = f32(0)
     total_log_prob = f32(0)
     for row in range(block.rows):
-        is_first = first[row] <= second[row]
-        d_first[row] = f32(-share) * f32(is_first)
-        d_second[row] = f32(-share) * f32(first[row] > second[row])
-        total_value += first[row] if is_first else second[row]
+        total_value += first[row] if first[row] <= second[row] else second[row]
         total_log_prob += log_prob[row]
     temperature = math.exp(log_temperature[0])
     totals[0] += share * (temperature * total_log_prob - total_value)
     totals[1] += share * temperature * block.rows
     totals[2] += share * total_log_prob
-    earlier = d_log_temperature[0] if block.continues else f32(0)
-    d_log_temperature[0] = earlier - share * (total_log_prob + target_entropy * block.rows)
+    d_log_temperature[0] = -share * (total_log_prob + target_entropy * block.rows)

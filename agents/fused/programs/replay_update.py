@@ -25,7 +25,7 @@ class ReplayUpdate(Update, ABC):
         least = _EFFICIENT_SHARD_ROWS if size >= 2 * _EFFICIENT_SHARD_ROWS else _LEAST_SHARD_ROWS
         rows = min(_BURST_ROWS, _BURST_FEATURES // agent.features.vector_size)
         self.capacity = max(1, rows // size)
-        super().__init__(rank, split_rows(size, least), self.capacity * size)
+        super().__init__(rank, split_rows(size, least).without_blocks(), self.capacity * size)
         self.noise_shape: tuple[int, ...] = (0,)
         """The shape of the standard normal noise that one update takes."""
         self._agent = agent
