@@ -16,6 +16,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Scheduler, wait_for
+from rollcast.runtime.imports import UnpicklableError
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.startup import without_gc_of_imports
 
@@ -37,7 +38,7 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
             worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
             with closing(worker), _viewer_endpoint(spec, worker) as viewers:
                 serve_rank(rank, worker, lambda: False, viewers)
-        except DeviceError as error:  # another actor would only fail in the same way
+        except (DeviceError, UnpicklableError) as error:  # another actor would fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
             if parent:
                 parent.receive(None)  # wait to be stopped, since an exit would count as a fault

@@ -14,12 +14,14 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from rollcast.deploy import shared_memory
 from rollcast.runtime.signals import SAVE_SIGNAL, STOP_SIGNALS
 
 _JOINED = b"j"
-_DISMISSED = b"d"
+_DISMISSED = b"\0"
+"""No path holds this byte, so it can follow that of `failure.txt`."""
 _POLL_S = 0.005
 _SLOW_START_S = 30.0
 _EXIT_CODE_FIELD = 49
@@ -32,6 +34,9 @@ _ADVICE = {
 
 class RankWatcher:
     """The rank's side. Make it before MPI starts, and close it before the rank ends on purpose."""
+
+    current: "ClassVar[RankWatcher | None]" = None
+    """This process's watcher, once MPI has started."""
 
     def __init__(self, rank: str) -> None:
         # The watcher inherits this mask, so it outlives the signals that Slurm sends to a job.
@@ -49,12 +54,21 @@ class RankWatcher:
 
     def joined(self) -> None:
         """Tell the watcher that MPI has started, and that its files are already removed."""
-        if self._process.stdin:
-            with suppress(BrokenPipeError):
-                self._process.stdin.write(_JOINED)
+        self._send(_JOINED)
+        RankWatcher.current = self
+
+    def also_report_in(self, file: Path) -> None:
+        """Have the report written to this file too. Call this once at most."""
+        self._send(os.fsencode(file.absolute()))
 
     def close(self) -> None:
+        RankWatcher.current = None
         self._process.communicate(_DISMISSED)
+
+    def _send(self, message: bytes) -> None:
+        if self._process.stdin:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(message)
 
 
 def _launcher_connection() -> list[int]:
@@ -110,9 +124,14 @@ def main(rank: str, pid: int, process_group: int) -> None:
     else:
         with suppress(PermissionError):  # the group has gone if the rank is already dead
             os.setpgid(0, process_group)
-        message = os.read(0, 1)
-    if message != _DISMISSED:
-        sys.stderr.write(f"error: {name} {describe_death(_exit_status(pid), starting)}\n")
+        message = sys.stdin.buffer.read()
+    if message.endswith(_DISMISSED):
+        return
+    report = f"{name} {describe_death(_exit_status(pid), starting)}\n"
+    if message:
+        with suppress(OSError):
+            Path(os.fsdecode(message)).write_text(report)
+    sys.stderr.write(f"error: {report}")
 
 
 if __name__ == "__main__":

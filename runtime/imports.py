@@ -27,7 +27,7 @@ _callers_path: list[str] = []
 
 
 class UnpicklableError(RollcastError):
-    """An object holds something that cannot leave its process, such as a lock or an open file."""
+    """An object cannot go to another process, as when it holds a lock or an open file."""
 
 
 def register_object(code: Any) -> str:
@@ -105,7 +105,7 @@ def _unpickle(name: str) -> Any:
     try:
         return cloudpickle.loads(_pickles[name])
     except Exception as error:
-        raise RollcastError(
+        raise UnpicklableError(
             f"{name.rpartition(':')[2]} cannot be rebuilt in another process: {error!r}. Make what "
             "it uses importable, or keep the run in one process with executor=debug."
         ) from None

@@ -4,11 +4,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from rollcast.deploy.rank_watcher import RankWatcher
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.counters import RunCounters
+from rollcast.runtime.run_files import FAILURE
 
 
 class StartPoint(NamedTuple):
@@ -26,6 +28,8 @@ def open_run_folder(config: Config, world: World, stack: ExitStack) -> RunFolder
         stack.callback(folder.discard_if_blank)
     on_rank_zero(world, lambda: stack.enter_context(folder.locked()))
     on_rank_zero(world, lambda: folder.record_failure(None))
+    if watcher := RankWatcher.current:
+        watcher.also_report_in(folder.path / FAILURE)
     return folder
 
 

@@ -55,7 +55,7 @@ def test_a_killed_run_leaves_nothing_behind(shell, launcher):
 
 
 def test_a_killed_rank_is_named_and_leaves_nothing_behind(shell):
-    command, _ = shell.under_way(*LAUNCHED_RANKS, *SMALL, PACED, "layout.envs=inline")
+    command, run = shell.under_way(*LAUNCHED_RANKS, *SMALL, PACED, "layout.envs=inline")
     files = shared_memory_files(command)
     ranks = command.descendants("rollcast.cli.main")
     (victim,) = [rank for rank in ranks if rank.environ().get("PMI_RANK") == "1"]
@@ -64,6 +64,7 @@ def test_a_killed_rank_is_named_and_leaves_nothing_behind(shell):
     shell.assert_nothing_left()
     (report,) = re.findall("error: Rank.*", command.output)
     assert f"Rank 1 (process {victim.pid} on {gethostname()}) was killed" in report
+    assert f"error: {(run.path / 'failure.txt').read_text()}" == f"{report}\n"
     assert not any(file.exists() for file in files)
 
 

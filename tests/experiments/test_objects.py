@@ -67,6 +67,17 @@ assert evaluate("run", "testing.episodes=2", **OBJECTS)["mean_return"] == 3
 more = "training.steps=64", "layout.ranks=1", "training.validation.every_steps=16"
 train(*more, "layout.envs=server", **OBJECTS, callbacks=[], run_dir="run", resume=True)
 """
+USES_A_LOST_MODULE = """
+import os, beside
+from rollcast.agents import PPO
+from rollcast.experiments import train
+
+class Mine(PPO):
+    helper = beside
+
+os.remove(beside.__file__)
+train(agent=Mine, run_dir="run")
+"""
 BY_NAME = """
 double = lambda env: gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 environment = {"id": "__main__:Pays", "kwargs": {"pay": 4}, "wrappers": [double]}
@@ -99,6 +110,12 @@ def test_a_scripts_objects_get_ranks_and_a_notebook_can_load_test_and_resume_the
     assert (run.path / "validation.csv").read_text().endswith(",3.0\n")
     files = [file for file in run.path.rglob("*") if file.is_file()]
     assert not [file for file in files if b"_make_function" in file.read_bytes()]  # cloudpickle's
+
+
+def test_an_agent_that_an_actor_cannot_rebuild_ends_the_run_without_restarts(shell):
+    script = write_script(shell, USES_A_LOST_MODULE)
+    assert "Mine cannot be rebuilt" in shell.run(sys.executable, script, status=1)
+    assert Run(shell.folder / "run").summary["restarts"] == 0
 
 
 def test_a_script_may_name_its_own_classes(shell):
