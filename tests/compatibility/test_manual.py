@@ -227,6 +227,7 @@ class MajorityLearner(Learner):
         self.count = state["parameters"] + 0 * steps
 
 
+@pytest.mark.subprocess
 def test_the_names_for_training_and_for_ones_own_agent(tmp_path):
     overrides = f"agent={__file__}:Majority", {"agent": {"unroll": 8, "bonus": 0.5}}
     sizes = "environment.count=2", "environment.max_episode_steps=5", "agent.schedule_steps=32"

@@ -14,7 +14,7 @@ import os, pathlib, sys, traceback
 import gymnasium as gym, torch
 from beside import PAY
 from rollcast.agents import PPO
-from rollcast.experiments import Callback, RollcastError, evaluate, load_policy, train
+from rollcast.experiments import Callback, RollcastError, evaluate, export, load_policy, train
 
 class Pays(gym.Env):
     observation_space = gym.spaces.Box(0, 1, (1,))
@@ -84,6 +84,7 @@ environment = {"id": "__main__:Pays", "kwargs": {"pay": 4}, "wrappers": [double]
 run = train(TINY, "agent.network=__main__:Net", environment=environment)
 assert (run.summary["mean_return"], run.summary["restarts"]) == (8, 0)
 load_policy(run)
+export(run, "policy.onnx", network=Net)
 """
 
 
@@ -120,6 +121,7 @@ def test_an_agent_that_an_actor_cannot_rebuild_ends_the_run_without_restarts(she
 
 def test_a_script_may_name_its_own_classes(shell):
     shell.run(sys.executable, write_script(shell, DEFINITIONS + BY_NAME))
+    assert (shell.folder / "policy.onnx").exists()
 
 
 @pytest.mark.parametrize("key", ["environment.id", "agent", "agent.network"])
