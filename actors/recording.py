@@ -37,11 +37,11 @@ class StepArrays(NamedTuple):
 
 
 @structref.register
-class _RecordingType(types.StructRef):
+class _RecordingType(types.StructRef):  # type: ignore[misc]
     pass
 
 
-class Recording(structref.StructRefProxy):
+class Recording(structref.StructRefProxy):  # type: ignore[misc]
     """A policy and its rollout's arrays, as one argument that costs little to pass."""
 
 
@@ -53,11 +53,11 @@ RECORDING = _RecordingType(
 
 
 @structref.register
-class _PointerType(types.StructRef):
+class _PointerType(types.StructRef):  # type: ignore[misc]
     pass
 
 
-class Pointer(structref.StructRefProxy):
+class Pointer(structref.StructRefProxy):  # type: ignore[misc]
     """Holds a compiled function. Passing the function itself takes Numba tens of microseconds."""
 
 

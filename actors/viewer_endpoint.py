@@ -63,7 +63,7 @@ class ViewerEndpoint:
         epoch, link = links[group]
         started = time.perf_counter()
         reply = answer_look(request, partial(self._look, link), link.size, [epoch, link.seq])
-        return reply._replace(fields=reply.fields | {"seconds": time.perf_counter() - started})
+        return reply._replace(fields={**reply.fields, "seconds": time.perf_counter() - started})
 
     def _look(self, link: InlineLink, envs: Sequence[int]) -> list[Preview]:
         if not self._marker:

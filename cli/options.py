@@ -149,7 +149,7 @@ def _environment(parser: ArgumentParser, what: str) -> None:
     add("--kwarg", action="append", default=[], metavar="KEY=VALUE", help="an argument of ENV")
     add("--wrapper", action="append", default=[], help="Name, module:Class or Name(arguments)")
     add("--max-episode-steps", type=_count, metavar="N", help="truncate episodes here")
-    add("--vectorize", choices=["auto", "scalar"], help="scalar never uses a native vector")
+    add("--vectorize", choices=["auto", "scalar"], help="scalar: no compiled or native vector")
 
 
 def _actor(parser: ArgumentParser) -> None:

@@ -68,7 +68,7 @@ class BuiltInPolicy(Policy):
         if not isinstance(space, spaces.Box | spaces.Discrete):
             return None
         size = len(context.age)
-        shape = unroll, size, mask_size(space) or math.prod(space.shape)
+        shape = unroll, size, mask_size(space) or math.prod(space.shape or ())
         kind, noise = self._draw_noise(shape, context.rng, context)
         actor = self._dense_actor(kind, noise, context)
         name = "sample" if kind in (kinds.CATEGORICAL, kinds.GAUSSIAN) else "action"

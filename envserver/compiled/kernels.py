@@ -67,11 +67,11 @@ class GroupArrays(NamedTuple):
 
 
 @structref.register
-class _EnvsType(types.StructRef):
+class _EnvsType(types.StructRef):  # type: ignore[misc]
     pass
 
 
-class Envs(structref.StructRefProxy):
+class Envs(structref.StructRefProxy):  # type: ignore[misc]
     """A group's functions, arrays and generators, as one argument that costs little to pass."""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import count, cycle
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import psutil
 from rollcast.accel.backend import Backend
 from rollcast.accel.devices import load_backend
 from rollcast.actors.collector import Collector, reset_group
+from rollcast.actors.messages import Carry
 from rollcast.agents.common.interface import Agent, Policy, Rank
 from rollcast.agents.common.rollout import Rollout
 from rollcast.deploy.layout import EnvPartition
@@ -75,8 +76,12 @@ class StageTimer:
             link = self._open_link(server, stopwatch, stack)
             seeds = env_seeds(self._partition.group_size, self._config.seed, "timing")
             self._first_carry = wait_for(reset_group(link, seeds, self._agent.description.stack))
-            steps = self._collect_forever(link, stopwatch)
-            cost, stages = _time_repeatedly(partial(next, steps), stopwatch)
+            self._recorded_steps = []
+            steps = self._collect_forever(link, self._policy, stopwatch)
+            if server is None and self._agent.description.compiled:
+                cost, stages = self._time_whole_rollouts(link, steps, stopwatch)
+            else:
+                cost, stages = _time_repeatedly(partial(next, steps), stopwatch)
         env_s = stages.get("served", 0) + stages.get("environment", 0)
         wire_s = max(0, cost.seconds - env_s - stages["inference"])
         if server is None:
@@ -87,12 +92,8 @@ class StageTimer:
 
     def time_inference(self, backend: Backend) -> Cost:
         policy = self._agent.policy(backend, self._weights)
-        link = _RecordedLink(self._recorded_steps)
-
-        def act() -> None:
-            wait_for(self._collector(link, policy, unroll=1).step())
-
-        cost, _ = _time_repeatedly(act, Stopwatch())
+        steps = self._collect_forever(_RecordedLink(self._recorded_steps), policy, Stopwatch())
+        cost, _ = _time_repeatedly(partial(next, steps), Stopwatch())
         return cost
 
     def time_learning(self, backend: Backend, replay_backend: Backend | None) -> LearningTiming:
@@ -117,33 +118,49 @@ class StageTimer:
         cost, stages = _time_repeatedly(learn, stopwatch)
         return LearningTiming(cost, stages, world.calls / rounds, world.max_floats)
 
-    def _collect_forever(self, link: Link, stopwatch: Stopwatch) -> Iterator[None]:
-        """Take a step for each `next`, as an actor would, and record the first rollout's steps."""
+    def _collect_forever(self, link: Any, policy: Policy, stopwatch: Stopwatch) -> Iterator[None]:
+        """Take a step for each `next`, as an actor would. Record steps, up to a rollout of them."""
         unroll = self._agent.config.unroll
         carry = self._first_carry
-        collector = Collector(link, self._policy, carry, unroll, self._rng, None, stopwatch)
-        self._recorded_steps = []
-        for taken in count(1):
-            step = wait_for(collector.step())
-            if taken <= unroll:
-                self._recorded_steps.append(step)
-            if taken % unroll == 0:
-                # Finishing a rollout is part of the cost, though the results are not needed.
-                collector.rollout(0, 0)
-                collector.stats()
-                carry = collector.carry()
-                collector = Collector(link, self._policy, carry, unroll, self._rng, None, stopwatch)
-            yield
+        while True:
+            collector = self._collector(link, policy, carry, stopwatch)
+            for _ in range(unroll):
+                step = wait_for(collector.step())
+                if len(self._recorded_steps) < unroll and not isinstance(link, _RecordedLink):
+                    self._recorded_steps.append(step)
+                yield
+            carry = _finish(collector)
+
+    def _time_whole_rollouts(
+        self, link: Link, steps: Iterator[None], stopwatch: Stopwatch
+    ) -> tuple[Cost, dict[str, float]]:
+        """Return the cost and stages of one step, where an actor takes them all in one call."""
+        unroll = self._agent.config.unroll
+        for _ in range(unroll):  # to record them
+            next(steps)
+
+        def collect() -> None:
+            collector = self._collector(link, self._policy, self._first_carry, stopwatch)
+            wait_for(collector.collect())
+            _finish(collector)
+
+        cost, stages = _time_repeatedly(collect, stopwatch)
+        cost = Cost(cost.seconds / unroll, cost.cpu_seconds / unroll)
+        return cost, {stage: seconds / unroll for stage, seconds in stages.items()}
 
     def _recorded_rollout(self) -> Rollout:
-        unroll = self._agent.config.unroll
-        collector = self._collector(_RecordedLink(self._recorded_steps), self._policy, unroll)
-        for _ in range(unroll):
-            wait_for(collector.step())
+        link = _RecordedLink(self._recorded_steps)
+        collector = self._collector(link, self._policy, self._first_carry, Stopwatch())
+        wait_for(collector.collect())
         return collector.rollout(0, 0)
 
-    def _collector(self, link: Any, policy: Policy, unroll: int) -> Collector:
-        return Collector(link, policy, self._first_carry, unroll, self._rng)
+    def _collector(
+        self, link: Any, policy: Policy, carry: Carry, stopwatch: Stopwatch
+    ) -> Collector:
+        from rollcast.actors.dense_collector import make_collector  # it loads kernels
+
+        unroll = self._agent.config.unroll
+        return make_collector(link, policy, carry, unroll, self._rng, None, stopwatch)
 
     def _open_link(self, server: Address | None, stopwatch: Stopwatch, stack: ExitStack) -> Link:
         environment = self._config.environment
@@ -159,6 +176,13 @@ class StageTimer:
             connect = hold_for_one_group(server, description, environment, stack)
             link = connect(size, options, stopwatch)
         return stack.enter_context(closing(link))
+
+
+def _finish(collector: Collector) -> Carry:
+    """Finish a rollout, which is part of its cost though the results are not needed."""
+    collector.rollout(0, 0)
+    collector.stats()
+    return collector.carry()
 
 
 class _RecordedLink:
