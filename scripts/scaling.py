@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from support.runs import WAITING_ENV, speed_of, table_row
 
 STEPS_PER_WORKER = 64
-ROUNDS = 8
+ROUNDS = 6
 TITLES = {
     "workers": "Server workers, an environment each",
     "groups": "Server workers, four environments each",
@@ -23,6 +23,7 @@ def speed(ranks: int, workers: int, count: int, overrides: list[str]) -> float:
     size = count // ranks // workers
     unroll = max(1, STEPS_PER_WORKER // size)
     settings = [
+        "layout.envs=server",
         f"layout.ranks={ranks}",
         f"layout.workers={workers}",
         f"environment.count={count}",
@@ -54,21 +55,23 @@ def plot(results: dict[str, dict[int, float]], out: str) -> None:
     figure.savefig(out)
 
 
-def powers_of_two(limit: int) -> list[int]:
-    return [2**power for power in range(limit.bit_length())]
+def counts(text: str) -> list[int]:
+    """Parse a list such as `8,32`. It gains 1, which the others are compared with."""
+    return sorted({1, *map(int, text.split(","))})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as environment=pong")
-    parser.add_argument("--workers", type=int, default=32, help="the most to try (32)")
-    parser.add_argument("--ranks", type=int, default=4, help="the most to try (4)")
+    parser.add_argument("--workers", type=counts, default="2,4,8,16,32", help="(%(default)s)")
+    parser.add_argument("--ranks", type=counts, default="2,4", help="(%(default)s)")
+    parser.add_argument("--study", choices=TITLES, action="append", help="only these (all)")
     parser.add_argument("--workers-per-rank", type=int, default=1, help="when ranks vary (1)")
     parser.add_argument("--turns", type=int, default=1, help="runs to take the median of (1)")
     parser.add_argument("--plot", default="scaling.png")
     arguments = parser.parse_args()
-    workers = powers_of_two(arguments.workers)
-    ranks = powers_of_two(arguments.ranks)
+    workers = arguments.workers
+    ranks = arguments.ranks
     per_rank = arguments.workers_per_rank
     # Each layout is (ranks, workers per rank, environments).
     layouts = {
@@ -80,9 +83,9 @@ def main() -> None:
     table_row("Varied", "Number", "Steps per second", "Of ideal")
     table_row("---", "--:", "--:", "--:")
     results: dict[str, dict[int, float]] = {}
-    for study, sizes in layouts.items():
+    for study in arguments.study or layouts:
         speeds: dict[int, float] = {}
-        for n, layout in sizes.items():
+        for n, layout in layouts[study].items():
             speeds[n] = median(speed(*layout, arguments.overrides) for _ in range(arguments.turns))
             table_row(TITLES[study], n, f"{speeds[n]:,.0f}", f"{speeds[n] / (n * speeds[1]):.0%}")
         results[study] = speeds

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from operator import truediv
-from statistics import median
+from statistics import median, quantiles
 
 import gymnasium as gym
 import numpy as np
@@ -19,8 +19,8 @@ from support.runs import ROLLCAST, table_row
 from rollcast.envserver import RemoteVectorEnv
 from rollcast.runtime.machine import usable_cores
 
-TURNS = 7
-TURN_S = 2.0
+TURNS = 21
+TURN_S = 0.4
 CHECKED_ENVS = ["Taxi-v4", "CartPole-v1", "Pendulum-v1", "Blackjack-v1"]
 
 
@@ -58,9 +58,9 @@ def compare(title: str, make_local: Callable[[], VectorEnv], *words: str) -> Non
         for _ in range(TURNS):
             local_speeds.append(speed(local))
             remote_speeds.append(speed(remote))
-    ratio = median(map(truediv, remote_speeds, local_speeds))
+    low, ratio, high = quantiles(map(truediv, remote_speeds, local_speeds))
     medians = f"{median(local_speeds):,.0f}", f"{median(remote_speeds):,.0f}"
-    table_row(title, *medians, f"{ratio:.2f}x")
+    table_row(title, *medians, f"{ratio:.2f}x", f"{low:.2f} to {high:.2f}")
 
 
 def matches_local(env_id: str) -> bool:
@@ -78,8 +78,8 @@ def matches_local(env_id: str) -> bool:
 
 
 def main() -> None:
-    table_row("Environments, and the peer", "Peer", "Served", "Ratio")
-    table_row("---", "--:", "--:", "--:")
+    table_row("Environments, and the peer", "Peer", "Served", "Ratio", "Middle half of the turns")
+    table_row("---", "--:", "--:", "--:", "--:")
     make_cartpoles = partial(gym.make_vec, "CartPole-v1", 64, "async")
     scalar = "CartPole-v1", "--envs=64", "--vectorize=scalar"
     compare("64 scalar CartPoles, `AsyncVectorEnv`", make_cartpoles, *scalar)
