@@ -1,12 +1,15 @@
 """The interfaces that every backend implements. Tests compare their arithmetic with torch's."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from rollcast.accel.network import Network
 from rollcast.runtime.errors import RollcastError
+
+if TYPE_CHECKING:
+    from rollcast.accel.pytorch.device import TorchDevice
 
 Arrays = Sequence[np.ndarray]
 OptimizerKind = Literal["adam", "rmsprop"]
@@ -103,6 +106,11 @@ class Backend(Protocol):
 
     times: dict[str, float]
     """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
+    learns_in_torch: bool
+    """Whether even a built-in agent is faster here as its torch definition than on the kernels."""
+
+    def torch_device(self) -> "TorchDevice":
+        """Return this device for torch to compute on. Raise DeviceError if torch cannot."""
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         """Bind a network to `parameters`. Slices of one array share one copy on the device."""

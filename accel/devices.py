@@ -49,7 +49,7 @@ def choose_device(wanted: str, heavy: bool, local_rank: int = 0, binary: bool = 
         except NoDeviceError:
             return "cpu"
         except DeviceError as error:
-            _warn_once(f"Using the CPU. {error}", local_rank)
+            warn_once(f"Using the CPU. {error}", local_rank)
             return "cpu"
     family, _, number = ("opencl" if wanted == "auto" else wanted).partition(":")
     if binary and family != "opencl":
@@ -79,11 +79,11 @@ def _usable(devices: list[Device], local_rank: int) -> list[Device]:
     if not usable:
         raise DeviceError(refusals)
     if refusals:
-        _warn_once(refusals, local_rank)
+        warn_once(refusals, local_rank)
     return usable
 
 
-def _warn_once(text: str, local_rank: int) -> None:
+def warn_once(text: str, local_rank: int) -> None:
     """Warn once on each machine, though each of its ranks chooses several devices."""
     if local_rank == 0 and text not in _warned:
         _warned.add(text)

@@ -71,4 +71,5 @@ def _needs(
 
 
 def _policy_size(agent: Agent) -> int:
-    return agent.acting_network.size if isinstance(agent, NeuralAgent) else 0
+    network = agent.acting_network if isinstance(agent, NeuralAgent) else None
+    return network.size if network else 0

@@ -9,6 +9,7 @@ from rollcast.accel.fpga.manifest import read_manifest
 from rollcast.accel.network import Network
 from rollcast.agents.common.interface import Agent
 from rollcast.agents.common.neural import NeuralAgent
+from rollcast.deploy.device_check import choose_checked_device
 from rollcast.deploy.layout import LayoutConfig
 
 
@@ -38,8 +39,12 @@ def choose_placement(layout: LayoutConfig, agent: Agent, local_rank: int) -> Pla
             f"layout.replay={layout.replay} places the sum tree of prioritised replay, and this "
             "agent has none. Set agent.prioritized=true on a replay agent, or leave that out."
         )
-    inference = choose_device(layout.inference, agent.heavy, local_rank, bool(layout.bitstream))
-    learning = choose_device(layout.learning, agent.heavy, local_rank)
+    inference = choose_checked_device(
+        layout.inference, agent, False, local_rank, bool(layout.bitstream)
+    )
+    learning = choose_checked_device(layout.learning, agent, True, local_rank)
+    if layout.replay == "auto" and learning.startswith("cuda"):
+        replay = learning
     return Placement(inference, learning, replay if prioritized else None, layout.bitstream)
 
 
@@ -55,8 +60,9 @@ def _check_bitstream(binary: Path, agent: Agent) -> None:
 
 def network_of(agent: Agent) -> Network:
     """Return the network that the agent acts with, for an FPGA kernel to run."""
-    if not isinstance(agent, NeuralAgent):
+    if not isinstance(agent, NeuralAgent) or not agent.acting_network:
         raise DeviceError(
-            f"{agent.config.name} has no network that a kernel could run. Use a built-in agent."
+            f"{agent.config.name} has no network that a kernel could run. Use a built-in agent's "
+            "own networks."
         )
     return agent.acting_network

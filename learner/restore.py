@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
@@ -50,7 +51,10 @@ def resume_from(
 
 def _restore(checkpoint: Checkpoint, learner: Learner, state: NamedArrays, steps: int) -> None:
     """Load `state`, checking that its shapes fit and that the learner really took it."""
-    ours = {name: array.shape for name, array in learner.state().items()}
+    built = learner.state()
+    if not unprefixed("buffers", state):  # the first release saved none, and never changed them
+        state = prefixed("buffers", unprefixed("buffers", built)) | state
+    ours = {name: array.shape for name, array in built.items()}
     theirs = {name: array.shape for name, array in state.items()}
     if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         raise RollcastError(

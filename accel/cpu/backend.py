@@ -24,6 +24,7 @@ from rollcast.runtime.ownership import undo_on_return
 if TYPE_CHECKING:
     from rollcast.accel.cpu.programs.model import TapedForward
     from rollcast.accel.cpu.programs.program import Program
+    from rollcast.accel.pytorch.device import TorchDevice
 
 _ROWS_FOR_PROGRAM = 64
 _WORK_FOR_THREADED_INFERENCE = 20_000_000
@@ -31,6 +32,8 @@ _WORK_FOR_THREADED_INFERENCE = 20_000_000
 
 
 class CpuBackend:
+    learns_in_torch = False
+
     def __init__(self, threads: int) -> None:
         undo_on_return(threadpool_limits(1, "blas").restore_original_limits)
         keep_freed_memory()
@@ -45,6 +48,11 @@ class CpuBackend:
         if network.is_plain:
             return _PlainModel(model, threaded, self.program, network, parameters)
         return threaded
+
+    def torch_device(self) -> "TorchDevice":
+        from rollcast.accel.pytorch.device import TorchDevice  # it loads torch
+
+        return TorchDevice(kernels=self, threads=self._threads)
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
         return Adam(parameters) if kind == "adam" else RmsProp(parameters)

@@ -175,14 +175,6 @@ def _build_encoder(network: Network, index: int, parameters: np.ndarray) -> _Cha
 
         prefix = f"encoder.{index}.conv."
         chain.add(ConvStack(encoder, network.tensors_in(prefix), parameters), network.span(prefix))
-    if encoder.module:
-        from rollcast.accel.cpu.module import ModuleStage
-
-        prefix = f"encoder.{index}.module."
-        chain.add(
-            ModuleStage(encoder.module, network.tensors_in(prefix), parameters),
-            network.span(prefix),
-        )
     if encoder.layers:
         span = network.span(f"encoder.{index}.dense.")
         chain.add(DenseStack(encoder.flat_size, encoder.layers, parameters[span]), span)

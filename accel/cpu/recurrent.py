@@ -8,7 +8,7 @@ import torch
 
 from rollcast.accel.cpu.torch_bridge import as_tensor, differentiate, views
 from rollcast.accel.network import Core, Tensor
-from rollcast.accel.torch_recurrent import unroll
+from rollcast.accel.pytorch.recurrent import unroll
 
 
 class RecurrentCore:

@@ -1,4 +1,4 @@
-"""The CUDA backend, which runs dense networks on the portable kernels and the others in torch."""
+"""The CUDA backend. Agents learn in torch. Dense policies act on the portable kernels."""
 
 from contextlib import suppress
 
@@ -6,45 +6,23 @@ import numpy as np
 import torch
 
 from rollcast.accel.backend import Model
-from rollcast.accel.cuda.graphs import Capture, GraphedModel, Graphs, capture_graph
-from rollcast.accel.cuda.memory import TorchMemory
+from rollcast.accel.cuda.device import CudaDevice
 from rollcast.accel.cuda.runtime import CudaRuntime
-from rollcast.accel.cuda.torch_model import TorchModel
 from rollcast.accel.network import Network
 from rollcast.accel.portable.backend import PortableBackend
 from rollcast.accel.portable.model import unsupported_feature
-from rollcast.accel.torch_network import TorchNetwork
+from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.accel.pytorch.inference import InferenceModel, SharedNetwork
 from rollcast.runtime.ownership import undo_on_return
 
 
-class TorchModels:
-    """Makes torch models. All policy versions of a network share its function and its graphs."""
-
-    def __init__(self, memory: TorchMemory, capture: Capture | None) -> None:
-        self._memory = memory
-        self._capture = capture
-        self._functions: dict[Network, TorchNetwork] = {}
-        self._graphs: dict[Network, Graphs] = {}
-
-    def model(self, network: Network, parameters: np.ndarray) -> Model:
-        if network not in self._functions:
-            self._functions[network] = TorchNetwork(network, self._memory.device)
-        function = self._functions[network]
-        # A user's module may branch on its input, which a graph would freeze.
-        if not self._capture or any(encoder.module for encoder in network.encoders):
-            return TorchModel(self._memory, function, parameters)
-        if network not in self._graphs:
-            self._graphs[network] = Graphs(self._memory, function, self._capture)
-        model = GraphedModel(self._memory, function, parameters)
-        model.graphs = self._graphs[network]
-        return model
-
-
 class CudaBackend(PortableBackend):
+    learns_in_torch = True
+
     def __init__(self, number: int, learns: bool) -> None:
-        runtime = CudaRuntime(number)
-        super().__init__(runtime, learns)
-        self._torch = TorchModels(runtime, None if learns else capture_graph)
+        super().__init__(CudaRuntime(number), learns)
+        self._number = number
+        self._networks: dict[Network, SharedNetwork] = {}
         # The same seed must give the same weights, and outputs must match the other backends'.
         cudnn = torch.backends.cudnn
         for flag, value in {"deterministic": True, "allow_tf32": False}.items():
@@ -52,7 +30,12 @@ class CudaBackend(PortableBackend):
                 undo_on_return(setattr, cudnn, flag, getattr(cudnn, flag))
             setattr(cudnn, flag, value)
 
+    def torch_device(self) -> TorchDevice:
+        return CudaDevice(self._number)
+
     def model(self, network: Network, parameters: np.ndarray) -> Model:
-        if unsupported_feature(network, learns=True):
-            return self._torch.model(network, parameters)
-        return super().model(network, parameters)
+        if not unsupported_feature(network, learns=True):
+            return super().model(network, parameters)
+        if network not in self._networks:
+            self._networks[network] = SharedNetwork(network, self.torch_device())
+        return InferenceModel(self._networks[network], parameters)

@@ -76,6 +76,8 @@ class BitstreamBackend:
     def _refuse_learning(self, *_: Any, **__: Any) -> NoReturn:
         raise DeviceError("A bitstream only acts. Learn on another backend.")
 
+    learns_in_torch = False
+    torch_device = _refuse_learning
     optimizer = _refuse_learning
     sum_tree = _refuse_learning
     soft_update = _refuse_learning

@@ -1,5 +1,7 @@
 """The backend that runs the portable kernels, on an OpenCL or a CUDA runtime."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from rollcast.accel.backend import (
@@ -15,8 +17,13 @@ from rollcast.accel.portable.model import PortableModel, unsupported_feature
 from rollcast.accel.portable.runtime import Runtime
 from rollcast.accel.portable.sum_tree import PortableSumTree
 
+if TYPE_CHECKING:
+    from rollcast.accel.pytorch.device import TorchDevice
+
 
 class PortableBackend:
+    learns_in_torch = False
+
     def __init__(self, runtime: Runtime, learns: bool) -> None:
         self.runtime = runtime
         self._learns = learns
@@ -30,6 +37,13 @@ class PortableBackend:
                 f"layout.{role}=cpu or cuda."
             )
         return PortableModel(self.runtime, network, parameters)
+
+    def torch_device(self) -> "TorchDevice":
+        role = "learning" if self._learns else "inference"
+        raise DeviceError(
+            f"{self.runtime.name} runs only the built-in agents and networks, and not their torch "
+            f"code or yours. Use layout.{role}=cpu or cuda."
+        )
 
     def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
         return _Optimizer(self.runtime, kind, parameters)

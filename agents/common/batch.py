@@ -1,9 +1,10 @@
 """The tensors that an agent's methods are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rollcast.agents.networks.observation import with_context_of
+from rollcast.agents.networks.observation import context_of, with_context_of
+from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -45,3 +46,20 @@ class Batch:
             tensors[name] = with_context_of(getattr(self, name), tensors[name])
         kept = {name: value for name, value in vars(self).items() if name != "_readers"}
         return Batch(self._readers, **kept | tensors)
+
+    def forget_encodings(self) -> None:
+        """Drop the encoders' outputs that the observations hold, since the weights will change."""
+        for name in ("observation", "next_observation"):
+            if context := context_of(vars(self).get(name)):
+                context.encoded.clear()
+
+
+def check_shape(agent: Any, what: str, tensor: Any, shape: Sequence[int]) -> None:
+    """Raise unless a result of the agent's own code has this shape. A wrong one would broadcast."""
+    found = getattr(tensor, "shape", None)
+    if found is None or not hasattr(tensor, "detach") or tuple(found) != tuple(shape):
+        given = f"a {type(tensor).__name__}" + ("" if found is None else f" of shape {list(found)}")
+        raise RollcastError(
+            f"{type(agent).__name__}'s {what} gave {given}. It must be a tensor of "
+            f"shape {list(shape)}."
+        )

@@ -22,6 +22,7 @@ from rollcast.agents.networks.features import Features
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait
+from rollcast.runtime.errors import RollcastError
 
 MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
 """Actors are sent the weights as one array of float32."""
@@ -102,6 +103,7 @@ class NeuralAgent(Agent[C]):
             getattr(config, "center_images", False),
         )
         self.heavy = self.features.has_images
+        self._acting_modules: dict[Backend, Any] = {}
 
     # What an algorithm defines, besides its losses.
 
@@ -119,7 +121,9 @@ class NeuralAgent(Agent[C]):
 
     def values(self, nets: Networks, observation: Any) -> Tensor:
         """Return what a loaded policy's `values` gives."""
-        raise NotImplementedError(f"{type(self).__name__} learns no values.")
+        raise RollcastError(
+            f"{type(self).__name__} has no values. Define its values(nets, observation)."
+        )
 
     # What its methods can use.
 

@@ -5,7 +5,7 @@ import numpy as np
 from rollcast.accel.backend import SumTree
 from rollcast.agents.common.interface import NamedArrays
 
-_MIN_ERROR = 1e-3
+MIN_ERROR = 1e-3
 """Added to every error, so that no step is left with no chance of being drawn."""
 
 
@@ -27,7 +27,7 @@ class Priorities:
 
     def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
         # An error that is not finite stops the run when it reaches a gradient, not here.
-        priorities = (np.nan_to_num(np.abs(errors)).astype(np.float64) + _MIN_ERROR) ** self._alpha
+        priorities = (np.nan_to_num(np.abs(errors)).astype(np.float64) + MIN_ERROR) ** self._alpha
         self._max_priority = max(self._max_priority, float(priorities.max()))
         self._tree.set(slots, priorities)
 

@@ -13,7 +13,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import load_object
 
 
-class _UnflattenObservation(torch.nn.Module):
+class UnflattenObservation(torch.nn.Module):
     """Splits a flat vector into the observation's tree of tensors, and calls a module on that."""
 
     def __init__(self, module: Any, space: Any, shapes: Sequence[tuple[int, ...]]) -> None:
@@ -44,18 +44,19 @@ def load_user_module(
     frame = description.observation_space
     stack = description.stack
     shapes = [shape if stack == 1 else (stack, *shape) for shape in shapes]
+    example = torch.zeros(2, sum(map(math.prod, shapes)))
 
     def build(seed: int) -> torch.nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also seeds GPUs
-            # Always in evaluation mode: dropout or batch statistics would make the ranks differ.
-            return _UnflattenObservation(
-                make(description.stacked_space, **kwargs), frame, shapes
-            ).eval()
+            module = UnflattenObservation(make(description.stacked_space, **kwargs), frame, shapes)
+            if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+                module.eval()(example)
+        return module.eval()
 
     try:
         module = build(0)
-        y = module(torch.zeros(2, sum(map(math.prod, shapes))))
+        y = module(example)
         if not isinstance(module.module, torch.nn.Module) or y.ndim != 2 or len(y) != 2:
             raise TypeError(f"a {type(module.module).__name__} gave {tuple(y.shape)} for 2 rows")
     except Exception as error:

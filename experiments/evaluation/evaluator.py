@@ -7,8 +7,9 @@ from contextlib import ExitStack, closing
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from rollcast.accel.devices import choose_device, load_backend
+from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Policy
+from rollcast.deploy.device_check import choose_checked_device
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.config.schema import Config, keys_with
@@ -124,7 +125,7 @@ def _policy_on_device(config: Config, checkpoint: Checkpoint) -> Policy:
     """On any device but the CPU, the policy is also timed and compared with the CPU's."""
     layout = config.layout
     agent, on_cpu = trained_agent(config, checkpoint)
-    device = choose_device(layout.inference, agent.heavy, binary=bool(layout.bitstream))
+    device = choose_checked_device(layout.inference, agent, False, binary=bool(layout.bitstream))
     if device == "cpu":
         return on_cpu
     backend = load_backend(device, learns=False, bitstream=layout.bitstream)

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollcast.accel.torch_network import TorchNetwork
+from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.agents.autograd.loaded import PolicyModule, next_state, state_size
+from rollcast.agents.autograd.networks import build_networks
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.common.off_policy import OffPolicy
-from rollcast.agents.learning.normalizers import CLIP, ImageCenterer, normalizers_for
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.proto.spaces import category_counts, space_to_data
+from rollcast.proto.spaces import space_to_data
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import write_atomically
 
@@ -33,78 +34,35 @@ def _constant(array: Any, dtype: Any = None) -> torch.Tensor:
 
 
 class _Graph(torch.nn.Module):
-    """A torch version of `Features` and the agent's policy. A test checks that they agree."""
+    """The agent's greedy `act`, with the conversion of its result to the environment's space."""
 
     def __init__(self, agent: NeuralAgent, weights: NamedArrays) -> None:
         super().__init__()
-        self._agent = agent
-        self._description = agent.description
-        self._network = TorchNetwork(agent.acting_network, torch.device("cpu"))
-        self._flat = _constant(weights["parameters"])
-        self._normalizers = normalizers_for(agent.features, weights)
+        device = TorchDevice()
+        self.policy = PolicyModule(agent, build_networks(agent, device), device)
+        self.policy.load(weights, device)
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        spaces_ = self._description.observation_leaves
-        stacked = self._description.stack > 1
-        leaves = [x if stacked else x.unsqueeze(1) for x in given[: len(spaces_)]]
-        inputs = self._inputs(leaves)
-        for index, normalizer in self._normalizers.items():
-            if isinstance(normalizer, ImageCenterer):
-                half = _constant(normalizer.half, np.float32).view(inputs[index].shape[1:])
-                inputs[index] = (inputs[index] / 2).floor() - half
-            else:
-                centred = inputs[index] - _constant(normalizer.mean)
-                inputs[index] = (centred * _constant(normalizer.scale)).clamp(-CLIP, CLIP)
-        outputs = self._network(self._flat, [*inputs, *given[len(spaces_) :]])
-        action = self._action(outputs[0], leaves)
-        return (action, outputs[-1]) if self._agent.acting_network.core else (action,)
+        policy = self.policy
+        description = policy.agent.description
+        count = len(description.observation_leaves)
+        leaves = [x if description.stack > 1 else x.unsqueeze(1) for x in given[:count]]
+        observation = policy.observe(leaves, *given[count:])
+        chosen = policy.agent.act(policy.nets, observation)
+        action = self._to_action(chosen if isinstance(chosen, torch.Tensor) else chosen.mode)
+        state = next_state(observation)
+        return (action,) if state is None else (action, state)
 
-    def _inputs(self, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        features = self._agent.features
-        parts = []
-        for index, vector in features.vectors:
-            x = leaves[index]
-            if vector.offsets is not None:
-                columns = x.long().unsqueeze(-1).flatten(2) + _constant(vector.offsets)
-                x = (columns.unsqueeze(-1) == torch.arange(vector.size)).float().sum(2)
-            elif vector.affine:
-                x = (x.float() - _constant(vector.affine[0])) * _constant(vector.affine[1])
-            parts.append(x.float().flatten(1))
-        inputs = [torch.cat(parts, 1)] if parts else []
-        for index, shape in features.images.items():
-            x = leaves[index].float()
-            if x.ndim == 5 and tuple(x.shape[2:]) != shape:
-                x = x.permute(0, 1, 4, 2, 3)
-            inputs.append(x.flatten(1, -3))
-        return inputs + (
-            []
-            if features.action_features_leaf is None
-            else [leaves[features.action_features_leaf][:, -1].float()]
-        )
-
-    def _action(self, outputs: torch.Tensor, leaves: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Return the greedy action. A dueling network's value cannot change it, so is left out."""
-        space: Any = self._description.action_space
+    def _to_action(self, action: torch.Tensor) -> torch.Tensor:
+        agent = self.policy.agent
+        space: Any = agent.description.action_space
         if isinstance(space, spaces.Box):
             low, high = (_constant(x.ravel(), np.float32) for x in (space.low, space.high))
-            action = outputs[:, : low.numel()]
-            if isinstance(self._agent, OffPolicy):
-                action = (high / 2 + low / 2) + (high / 2 - low / 2) * action.tanh()
+            if isinstance(agent, OffPolicy):
+                action = (high / 2 + low / 2) + (high / 2 - low / 2) * action
             action = action.maximum(low).minimum(high)
-        elif isinstance(space, spaces.MultiBinary):
-            action = outputs > 0
-        else:
-            counts = category_counts(space).tolist()
-            mask = self._agent.features.mask_leaf
-            scores = list(outputs.split(counts, 1))
-            for n, flags in enumerate(
-                () if mask is None else leaves[mask][:, -1].flatten(1).float().split(counts, 1)
-            ):
-                forbidden = (flags == 0) & (flags.abs().sum(1, keepdim=True) > 0)
-                scores[n] = scores[n].masked_fill(forbidden, -1e30)
-            action = torch.stack([x.argmax(1) for x in scores], 1) + _constant(
-                np.ravel(space.start), np.int64
-            )
+        elif not isinstance(space, spaces.MultiBinary):
+            action = action + _constant(np.ravel(space.start), np.int64)
         return action.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
 
 
@@ -127,8 +85,8 @@ def export(
     lead = (2, description.stack) if description.stack > 1 else (2,)
     example = [_constant(np.zeros(lead + x.shape, x.dtype)) for x in description.observation_leaves]
     outputs = ["action"]
-    if core := agent.acting_network.core:
-        example += [torch.zeros(2, core.state_size), torch.zeros(2, dtype=torch.bool)]
+    if size := state_size(agent):
+        example += [torch.zeros(2, size), torch.zeros(2, dtype=torch.bool)]
         names = [*names, "state", "episode_start"]
         outputs = [*outputs, "next_state"]
     model = _trace(_Graph(agent, checkpoint.weights), example, names, outputs)

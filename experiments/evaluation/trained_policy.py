@@ -1,17 +1,24 @@
 """A trained policy for use in other programs. It needs neither MPI, a GPU nor the simulator."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollcast.agents.common.interface import Agent, Context, NamedArrays, Policy
+from rollcast.agents.common.neural import NeuralAgent
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import import_also_from
 from rollcast.runtime.ownership import library_call
 from rollcast.runtime.seeding import stream
+
+if TYPE_CHECKING:
+    import torch
+
+    from rollcast.agents.common.batch import Networks
 
 
 class TrainedPolicy:
@@ -54,12 +61,67 @@ class TrainedPolicy:
         rng = None if deterministic else self._rng
         age = np.where(starts, 0, 1)
         context = Context(rng, age, np.ones(rows), dict(state or {}))
-        with library_call() if self._code_folders else nullcontext():
-            for folder in self._code_folders:
-                import_also_from(folder)
+        with self._own_code():
             action, _ = self._policy.act(leaves, context)
         parts = (leaf[0] if single else leaf for leaf in action)
         return unflatten(self.action_space, parts), context.memory or None
+
+    @cached_property
+    def module(self) -> "torch.nn.Module":
+        """A module from a batch of raw observations to actions, or to a distribution over them."""
+        from rollcast.agents.autograd.loaded import trained_policy_module  # it loads torch
+
+        with self._own_code():
+            return trained_policy_module(self._neural_agent(), self.networks, self._read_state())
+
+    @cached_property
+    def networks(self) -> "Networks":
+        """All the agent's modules by name, in evaluation mode. `module` shares them."""
+        from rollcast.agents.autograd.loaded import trained_networks
+
+        with self._own_code():
+            return trained_networks(self._neural_agent(), self._read_state())
+
+    def values(
+        self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
+    ) -> np.ndarray:
+        """Return the value of one observation or of a batch. DQN and Ape-X give each action's."""
+        agent = self._neural_agent()
+        return self._compute(partial(agent.values, self.networks), observation, state, action_masks)
+
+    def action_probabilities(
+        self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
+    ) -> np.ndarray:
+        """Return the probability of each choice or bit, for one observation or a batch."""
+        from rollcast.agents.autograd.loaded import action_probabilities
+
+        compute = partial(action_probabilities, self._neural_agent(), self.networks)
+        return self._compute(compute, observation, state, action_masks)
+
+    def _compute(
+        self, function: Callable[[Any], Any], observation: Any, state: Any, masks: Any
+    ) -> np.ndarray:
+        from rollcast.agents.autograd.loaded import call_on_leaves
+
+        leaves, single = self._leaves(observation, masks)
+        with self._own_code():
+            result = call_on_leaves(self.module, function, leaves, (state or {}).get("state"))
+        return result[0] if single else result
+
+    def _neural_agent(self) -> NeuralAgent:
+        if not isinstance(self._agent, NeuralAgent):
+            raise RollcastError(
+                f"{type(self._agent).__name__} is not defined in torch, so its policy has only "
+                "`predict`."
+            )
+        return self._agent
+
+    @contextmanager
+    def _own_code(self) -> Iterator[None]:
+        with library_call() if self._code_folders else nullcontext():
+            for folder in self._code_folders:
+                import_also_from(folder)
+            yield
 
     def _leaves(self, observation: Any, masks: Any) -> tuple[tuple[np.ndarray, ...], bool]:
         """Return the observation's leaves as [N, stack, ...], and whether it was unbatched."""

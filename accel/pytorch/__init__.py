@@ -1,0 +1,1 @@
+"""Networks as torch modules, and the devices that run them. Everything here loads torch."""

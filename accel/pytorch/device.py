@@ -1,0 +1,102 @@
+"""A device that torch computes on. All that passes between it and the host goes through here."""
+
+import threading
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.accel.backend import Backend
+from rollcast.accel.pytorch.graphs import Capturer, Graphs
+from rollcast.runtime.ownership import may_change_process, undo_on_return
+
+_generators_lock = threading.RLock()
+"""torch's generators belong to the process, and an actor may be a thread beside the learner."""
+
+
+class TorchDevice:
+    """The CPU. A subclass is another device."""
+
+    is_host = True
+    """Whether reading a tensor's value is free."""
+
+    def __init__(
+        self,
+        name: str = "cpu",
+        kernels: Backend | None = None,
+        threads: int = 1,
+        capturer: Capturer | None = None,
+    ) -> None:
+        """`kernels` can run layers faster than torch does."""
+        self.device = torch.device(name)
+        self.kernels = kernels
+        self.threads = threads
+        self.graphs = Graphs(self.device, capturer)
+        self._kept: dict[Hashable, Tensor] = {}
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Return the array on the device. On the CPU they share their memory."""
+        return as_tensor(array).to(self.device)
+
+    def download(self, tensor: Tensor) -> np.ndarray:
+        """Wait for the device, and return the tensor's values."""
+        return tensor.detach().cpu().numpy()
+
+    def keep(self, name: Hashable, tensor: Tensor) -> Tensor:
+        """Return the tensor's values at an address that is fixed for `name`, as a graph needs."""
+        if not self.graphs.enabled:
+            return tensor
+        kept = self._kept.get(name)
+        if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
+            if kept is not None:
+                self.graphs.clear()
+            kept = tensor.new_empty(tensor.shape)
+            self._kept[name] = kept
+        return kept.copy_(tensor)
+
+    def free_memory(self) -> int:
+        """Return the bytes that a copy of the replay buffer could take. The CPU needs no copy."""
+        return 0
+
+    def identity(self) -> str:
+        """Return a name that no other GPU has, or "" if this is no GPU that NCCL can use."""
+        return ""
+
+    def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        """Join ranks whose devices all have an `identity`, to all-reduce between the devices."""
+        raise NotImplementedError
+
+    def generators(self) -> list[torch.Generator]:
+        return [torch.default_generator]
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed torch's random numbers for this block, and leave the caller's as they were."""
+        with _generators_lock:
+            states = [(generator, generator.get_state()) for generator in self.generators()]
+            for generator, _ in states:
+                generator.manual_seed(seed)
+            try:
+                yield
+            finally:
+                for generator, state in states:
+                    generator.set_state(state)
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """Return a view of the array. Wide unsigned integers appear signed, which torch can index."""
+    array = np.require(array, None, ["C", "W"])
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.view(f"i{array.itemsize}")
+    return torch.from_numpy(array)
+
+
+def use_threads(count: int) -> None:
+    """Set how many threads torch uses for this thread's work, if Rollcast may change that."""
+    if may_change_process() and (before := torch.get_num_threads()) != count:
+        undo_on_return(torch.set_num_threads, before)
+        torch.set_num_threads(count)

@@ -1,0 +1,53 @@
+"""Sums the metrics that an agent logs on the device, so that they come back once a round."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+
+class Metrics:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pending: list[tuple[str, Tensor]] = []
+        self._one = torch.ones((), device=device)
+        self._sums: dict[tuple[str, ...], Tensor] = {}
+        """For each set of names that is logged together: their sums, then the sum of weights."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        if not isinstance(value, Tensor):
+            value = self._one * float(value)
+        value = value.detach().to(self._device, torch.float32)
+        self._pending.append((name, value.mean() if value.ndim else value))
+
+    def add_pending(self, weight: float = 1.0, skipped: Tensor | None = None) -> None:
+        """Add what has been logged since the last call to the sums, unless it is `skipped`."""
+        if not self._pending:
+            return
+        names, values = zip(*self._pending, strict=True)
+        self._pending.clear()
+        row = torch.stack([*values, self._one])
+        if names not in self._sums:
+            self._sums[names] = torch.zeros_like(row)
+        if skipped is not None:
+            row = row.masked_fill(skipped, 0)
+        self._sums[names].add_(row, alpha=weight)
+
+    def take(self) -> Tensor:
+        """Return all the sums as one tensor for `means`, and zero them."""
+        taken = torch.cat([self._one.new_empty(0), *self._sums.values()])
+        for sums in self._sums.values():
+            sums.zero_()
+        return taken
+
+    def means(self, taken: list[float]) -> dict[str, float]:
+        numbers = iter(taken)
+        totals: dict[str, float] = defaultdict(float)
+        weights: dict[str, float] = defaultdict(float)
+        for names in self._sums:
+            sums = [next(numbers) for _ in names]
+            weight = next(numbers)
+            for name, total in zip(names, sums, strict=True):
+                totals[name] += total
+                weights[name] += weight
+        return {name: total / weights[name] for name, total in totals.items() if weights[name]}

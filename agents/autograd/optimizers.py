@@ -1,0 +1,45 @@
+"""Adam and RMSprop on a flat buffer, with torch's formulas and default decay rates.
+
+A step is given a flag on the device that says whether to take it. So a KL limit, or a gradient that
+is not finite, stops the updates without the host having to look.
+"""
+
+import torch
+from torch import Tensor
+
+from rollcast.accel.backend import EPSILON, OptimizerKind
+
+_ADAM_DECAYS = 0.9, 0.999
+_RMSPROP_DECAY = 0.99
+
+
+class FlatOptimizer:
+    def __init__(self, kind: OptimizerKind, parameters: Tensor) -> None:
+        self._parameters = parameters
+        names = ("mean", "square") if kind == "adam" else ("square",)
+        self.state = {name: torch.zeros_like(parameters) for name in names}
+        self.state["steps"] = parameters.new_zeros(1, dtype=torch.int64)
+
+    def step(self, gradient: Tensor, lr: Tensor, max_norm: float | None, halted: Tensor) -> Tensor:
+        """Clip and apply the gradient, unless `halted`. Return whether it was finite."""
+        norm = torch.linalg.vector_norm(gradient)
+        is_finite = norm < torch.inf
+        is_taken = is_finite & ~halted
+        if max_norm:
+            gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1)
+        gradient = gradient.where(is_taken, 0)
+        taken = is_taken.float()
+        square = self.state["square"]
+        steps = self.state["steps"].add_(is_taken)
+        if (mean := self.state.get("mean")) is None:
+            square.lerp_(gradient.square(), taken * (1 - _RMSPROP_DECAY))
+            self._parameters.addcdiv_(gradient * lr, square.sqrt().add_(EPSILON), value=-1)
+            return is_finite
+        mean_decay, square_decay = _ADAM_DECAYS
+        mean.lerp_(gradient, taken * (1 - mean_decay))
+        square.lerp_(gradient.square(), taken * (1 - square_decay))
+        count = steps.clamp(min=1).double()
+        denominator = (square / (1 - square_decay**count).float()).sqrt_().add_(EPSILON)
+        step_size = taken * lr / (1 - mean_decay**count).float()
+        self._parameters.addcdiv_(mean * step_size, denominator, value=-1)
+        return is_finite
