@@ -41,7 +41,7 @@ def make_learner(agent: NeuralAgent, rank: Rank) -> Learner:
     needs_torch = bool(reason or rank.backend.learns_in_torch or name not in _FUSED)
     if not rank.collective.gather(np.array([needs_torch])).any():
         learner = _find(f"fused.{_FUSED[name][0]}")(agent, rank)
-        learner.path = "fused kernels"
+        learner.path = learner.path or "kernels, with NumPy between them"
         return learner
     _ = agent.acting_network  # it may call `networks`, whose last call should be the learner's
     if _is_on_policy(agent):

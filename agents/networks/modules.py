@@ -55,7 +55,7 @@ class ObservationEncoder(nn.Module):
             )
         leaves = flatten(features.description.observation_space, observation)
         leaves.append(context.info_mask)
-        vectors = [leaves[index].flatten(1) for index, _ in features.vectors]
+        vectors = [_as_rows(leaves[index]) for index, _ in features.vectors]
         inputs = [torch.cat(vectors, 1)] if len(vectors) > 1 else vectors
         inputs += [_image_input(leaves[index], shape) for index, shape in features.images.items()]
         encoded, context.states = self.trunk([*inputs, *others], context.state, context.first)
@@ -171,6 +171,10 @@ def _build(architecture: Network) -> TorchNetwork:
         parameters = torch.from_numpy(initial_parameters(architecture, rng))
         flat.bind(flat.trainable([network]), parameters)
     return network
+
+
+def _as_rows(leaf: Tensor) -> Tensor:
+    return leaf.unsqueeze(1) if leaf.ndim == 1 else leaf.flatten(1)
 
 
 def _image_input(leaf: Tensor, frame_shape: tuple[int, ...]) -> Tensor:

@@ -1,73 +1,79 @@
 """Agents that act and learn on OpenCL and CUDA, against the same agents on the CPU."""
 
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from backends import backend_named, on
+import torch
+from backends import backend_named, needs_gpu, on
 from bandit import BANDIT_OVERRIDES
-from processes import EXAMPLES
-from rollouts import agent_for, alone, collect
+from whole_updates import (
+    CASES,
+    agent_of,
+    assert_same_learning,
+    each_case,
+    learn,
+    learner_of,
+    numpy_noise,
+    rollouts_of,
+)
 
-from rollcast.accel.devices import load_backend
-from rollcast.accel.network import initial_parameters
-from rollcast.agents import Rank
-from rollcast.envserver.recipe import Recipe
-from rollcast.learner.collective import SingleRank
+from rollcast.accel.backend import DeviceError
+from rollcast.deploy.device_check import check_inference, check_learning
 
-CARTPOLE = Recipe("CartPole-v1")
-PENDULUM = Recipe("Pendulum-v1")
-REPLAY = {"warmup_steps": 8, "minibatch": 16, "hidden": [16], "buffer_size": 300}
-AGENTS = {
-    "ppo": (PENDULUM, {"unroll": 8, "epochs": 2, "normalize_observations": True}),
-    "a2c": (CARTPOLE, {}),
-    "dqn": (CARTPOLE, REPLAY | {"dueling": True, "target_every": 3}),
-    "apex": (CARTPOLE, REPLAY),
-    "td3": (PENDULUM, REPLAY),
-    "sac": (PENDULUM, REPLAY | {"temperature": 0.5}),
-}
+DENSE = [case for case in CASES if not re.search("images|tree|lstm|gru", case)]
+
+
+@on("opencl")
+@pytest.mark.parametrize("case", DENSE)
+def test_opencl_learns_what_the_torch_definition_does(backend, case):
+    learner = learner_of(agent_of(case), backend_named(backend))
+    with numpy_noise():
+        reference = learner_of(agent_of(case, fused=False))
+        assert_same_learning(learner, reference, rollouts_of(case, rounds=3))
 
 
 @on("opencl", "cuda")
-@pytest.mark.parametrize("name", AGENTS)
-def test_an_agent_learns_on_a_device_what_it_does_on_the_cpu_and_resumes_there(backend, name):
-    recipe, settings = AGENTS[name]
-    agent = agent_for(recipe, name, **settings)
-    rank = Rank(backend_named(backend), SingleRank(), 0, 3)
-    on_cpu = agent.learner(alone())
-    on_device = agent.learner(rank)
-    steps = 0
-    start = on_cpu.state()["parameters"].copy()
-    policy = agent.policy(load_backend(), on_cpu.weights())
-    for rollout in collect(recipe, 3, agent.config.unroll, 3, 1, policy):
-        expected = on_cpu.update([rollout], steps)
-        metrics = on_device.update([rollout], steps)
-        steps += rollout.reward.size
-        assert metrics == pytest.approx(expected, rel=1e-2, abs=1e-4)
-    resumed = agent.learner(rank)
-    resumed.restore(on_device.state(), steps)
-    assert abs(on_cpu.state()["parameters"] - start).max() > 2e-4
-    for learner in (on_device, resumed):
-        for part in ("weights", "state"):
-            for key, array in getattr(learner, part)().items():
-                np.testing.assert_allclose(
-                    array, getattr(on_cpu, part)()[key], 1e-2, 3e-5, err_msg=key
-                )
+@pytest.mark.parametrize("case", ["ppo box normalized", "apex", "sac"])
+def test_a_checkpoint_of_the_cpu_loads_on_a_device(backend, case):
+    on_cpu = learner_of(agent_of(case))
+    learn(on_cpu, rollouts_of(case, rounds=2))
+    on_device = learner_of(agent_of(case), backend_named(backend))
+    on_device.restore(on_cpu.state(), getattr(on_cpu, "steps", 0))
+    np.testing.assert_equal(on_device.weights(), on_cpu.weights())
+    np.testing.assert_equal(on_device.state(), on_cpu.state())
 
 
-@on("torch", "cuda")
-def test_a_users_module_runs_through_torch_as_on_the_cpu(backend):
-    network = agent_for(CARTPOLE, network=f"{EXAMPLES}/own_network.py:Residual").network
-    rng = np.random.default_rng(0)
-    parameters = initial_parameters(network, rng)
-    x = rng.random((5, 4), np.float32)
-    results = []
-    for name in ("cpu", backend):
-        model = backend_named(name).model(network, parameters)
-        outputs, tape = model.forward([x])
-        results.append([*outputs, model.backward(tape, [np.ones_like(y) for y in outputs])[0]])
-    for ours, theirs in zip(*results, strict=True):
-        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+@needs_gpu
+@each_case
+def test_cuda_graphs_learn_what_the_cpu_does(case, caplog):
+    """Each device has its own random numbers, so both are given the same constant as noise."""
+    learner = learner_of(agent_of(case), backend_named("cuda"))
+    with patch("torch.randn_like", lambda x: torch.full_like(x, 0.3)):
+        reference = learner_of(agent_of(case, fused=False))
+        assert_same_learning(learner, reference, rollouts_of(case, rounds=5), 0.05)
+    assert "runs eagerly" not in caplog.text
+
+
+@needs_gpu
+def test_a_users_module_acts_and_learns_on_cuda():
+    agent = agent_of("ppo", network="own_networks:Regularized")
+    assert check_learning(agent, backend_named("cuda")) is None
+    assert check_inference(agent, backend_named("cuda", learns=False)) is None
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two CUDA devices")
+def test_ranks_with_a_cuda_device_each_learn_through_nccl(shell):
+    run = shell.train("layout.ranks=2", "layout.learning=cuda", "training.steps=20000")
+    assert "reduced by NCCL" in run.output
+    assert shell.score(run) > 100
+
+
+@on("opencl")
+def test_opencl_refuses_an_agents_own_torch_code(backend):
+    with pytest.raises(DeviceError, match=r"only the built-in agents .* layout\.learning=cpu"):
+        learner_of(agent_of("ppo", fused=False), backend_named(backend))
 
 
 @on("opencl", "cuda")

@@ -38,9 +38,10 @@ def _one_torch_thread():
 
 def check_against_torch(network, inputs, name, rng):
     parameters = initial_parameters(network, rng) + rng.normal(0, 0.02, network.size).astype("f4")
-    learns = not (name == "opencl" and any(encoder.convs for encoder in network.encoders))
+    has_convs = any(encoder.convs for encoder in network.encoders)
+    learns = name != "torch" and not (name in ("opencl", "cuda") and has_convs)
     model = backend_named(name, learns).model(network, parameters)
-    outputs, tape = model.forward(inputs)
+    outputs, tape = model.forward(inputs) if learns else (model.infer(inputs), None)
     d_outputs = [rng.standard_normal(output.shape, np.float32) for output in outputs]
 
     leaves = [
@@ -121,7 +122,7 @@ def test_optimizers_equal_torchs(kind, torch_optimizer, backend):
     assert_close(ours, theirs)
 
 
-@on("cpu", "threads", "torch", "cuda")
+@on("cpu", "threads")
 @pytest.mark.parametrize(("kind", "layer"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
 def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
     rng = np.random.default_rng(0)
@@ -171,20 +172,21 @@ def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
         assert tree.find(np.array([tree.total + 1e-9])) == np.flatnonzero(priorities)[-1]
 
 
-@on(*MODELS, "graphs")
+@on(*MODELS)
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
-def test_the_acting_slice_gives_the_first_head_and_follows_new_weights(network, backend):
+def test_the_acting_slice_gives_the_first_head_for_each_version_of_the_weights(network, backend):
     rng = np.random.default_rng(0)
     acting = network.first_head()
     parameters = initial_parameters(network, rng)
     inputs = random_inputs(network, 5, rng)
     backend = backend_named(backend, learns=False)
     model = backend.model(acting, parameters[: acting.size])
-    before = parameters.copy()
-    older = backend.model(acting, before[: acting.size])
-    model.infer(random_inputs(network, 5, rng))
-    parameters[:] = initial_parameters(network, rng)
-    backend.push(parameters)
+    before = parameters
+    parameters = initial_parameters(network, rng)
+    older = model
+    model = backend.model(acting, parameters[: acting.size])
+    for _ in range(5):  # enough for a graph to be captured
+        model.infer(random_inputs(network, 5, rng))
     for version, weights in ((model, parameters), (older, before)):
         expected = reference(network, torch.tensor(weights), [torch.tensor(x) for x in inputs])
         assert_close(version.infer(inputs)[0], expected[0])

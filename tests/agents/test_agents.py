@@ -14,6 +14,7 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Context
+from rollcast.agents.acting.exploration import scale_to_bounds
 from rollcast.agents.common.registry import make_agent
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
@@ -114,7 +115,7 @@ def test_a_q_target_never_bootstraps_from_a_forbidden_action():
 def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     agent = agent_for(recipe("Counter"), recurrent=recurrent)
     learner = agent.learner(alone())
-    learner.parameters += np.random.default_rng(0).normal(0, 0.2, agent.network.size)
+    learner.parameters += np.random.default_rng(0).normal(0, 0.2, len(learner.parameters))
     policy = agent.policy(load_backend(), learner.weights())
     rollout = collect(recipe("Counter"), policy=policy, rounds=2)[1]
     assert rollout.age[0].any()  # so its state was carried in
@@ -134,18 +135,17 @@ def test_apex_gives_each_environment_an_epsilon_and_its_actors_errors_equal_the_
     agent = agent_for(recipe("Counter"), "apex", warmup_steps=0, updates_per_step=1e-9)
     learner = agent.learner(alone())
     policy = agent.policy(load_backend(), learner.weights())
-    epsilons = policy.epsilon(Context(None, None, np.array([0, 0.5, 1])))
+    epsilons = agent.epsilon_by_env(np.array([0, 0.5, 1]))
     np.testing.assert_allclose(epsilons, [0.4, 0.4**4.5, 0.4**8])
     (rollout,) = collect(recipe("Counter"), policy=policy)
-    slots, _ = learner._replay.insert(rollout, np.arange(3))
-    batch = learner._replay.read(slots.ravel(), 3, agent.config.gamma)
+    slots, _ = learner.replay.insert(rollout, np.arange(3))
+    batch = learner.replay.read(slots.ravel(), 3, agent.config.gamma)
     _, errors = learner.learn(batch, np.ones(slots.size, "f4"), 0.0, None)
     np.testing.assert_allclose(rollout.recorded["error"].ravel(), errors, atol=1e-4)
 
 
 def test_continuous_actions_are_scaled_to_the_box():
-    agent = agent_for(recipe("Echo", observes="box"), "ddpg")
-    corners = agent.scale_to_bounds(np.array([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
+    corners = scale_to_bounds(SPACES["box"], np.array([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
     assert corners.reshape(3, 4).tolist() == [[-2] * 4, [-0.5, 0, 0.5, 1], [1, 2, 3, 4]]
 
 
@@ -176,7 +176,12 @@ def test_one_network_scores_every_described_action(name, settings):
     tetris = Recipe("TetrisSim-v0")
     agent = agent_for(tetris, name, unroll=40, hidden=[5], **settings)
     learner, _ = play_and_learn(agent, tetris, steps=2000, rounds=2)
-    assert [t.shape for t in agent.network.tensors_in("head.0")] == [(12, 5), (5,), (5, 1), (1,)]
+    assert [t.shape for t in agent.acting_network.tensors_in("head.0")] == [
+        (12, 5),
+        (5,),
+        (5, 1),
+        (1,),
+    ]
     assert learner.state()["optimizer.mean"][:60].any()
 
 
@@ -200,6 +205,7 @@ def test_a_users_network_is_given_the_observations_tree():
     )
     policy = agent.policy(load_backend(), {"parameters": parameters})
     _, recorded = policy.act(observation, Context(None, np.zeros(1), None))
-    assert recorded["params"].tolist() == [[0, 0, 1, 0, 1, 1]]
+    assert recorded["sample"].tolist() == [2]  # the logits are 0, 0, 1, 0, 1, 1
+    assert recorded["log_prob"] == pytest.approx(1 - np.log(3 + 3 * np.e))
     with pytest.raises(RollcastError, match=r"network=.*Inspector failed: .*torch\.nn\.Module"):
         agent_for(recipe("Counter"), network=f"{__name__}:Inspector")

@@ -16,11 +16,13 @@ def test_kept_returns_are_whole_and_skip_episodes_that_a_fault_cut(
     seed, unroll, reward_ends_return
 ):
     source = RandomEpisodes(seed, 2, 1)
-    accumulator = ReturnAccumulator(0.9, reward_ends_return)
+    accumulator = ReturnAccumulator()
     found = {}
     for turn in range(15):
         rollout = source.rollout(unroll)
-        accumulator.add(rollout, {"action": rollout.recorded["action"].ravel()})
+        accumulator.add(
+            rollout, {"action": rollout.recorded["action"].ravel()}, 0.9, reward_ends_return
+        )
         if turn % 2 == 0:
             batch = accumulator.take_finished()
             assert not found.keys() & set(batch["action"])

@@ -24,8 +24,8 @@ def test_merged_moments_equal_those_of_all_the_samples(seed, groups):
 
 
 def test_rewards_are_scaled_by_the_spread_of_returns_that_stop_at_episode_starts():
-    scale = RewardScaler(0.5, alone(envs=1))
+    scale = RewardScaler(alone(envs=1))
     ones = np.ones((2, 1))
     for ages in ([0, 1, 2], [2, 0, 1]):
-        scaled = scale([SimpleNamespace(group=0, reward=ones, age=np.array(ages)[:, None])])
+        scaled = scale([SimpleNamespace(group=0, reward=ones, age=np.array(ages)[:, None])], 0.5)
     np.testing.assert_allclose(scaled, ones / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)

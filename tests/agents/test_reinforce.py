@@ -21,7 +21,7 @@ def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():
     config = make_config({"agent": "reinforce", "environment": "pong"})
     pong = config.environment.recipe
     agent = make_agent(config.agent.model_dump() | {"episodes_per_update": 1}, describe(pong))
-    assert [tensor.shape for tensor in agent.network.tensors] == [(6400, 200), (200, 1)]
+    assert [tensor.shape for tensor in agent.acting_network.tensors] == [(6400, 200), (200, 1)]
     learner = agent.learner(alone(envs=1))
     before = learner.parameters.copy()
     policy = agent.policy(load_backend(), learner.weights())

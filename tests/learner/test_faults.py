@@ -80,8 +80,8 @@ def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
 BUGGY_RANK = """
 from rollcast.agents import ppo
 from rollcast.cli.main import learner
-def gae(**arguments): raise OverflowError('only on this rank')
-ppo.gae = gae
+def loss(*arguments): raise OverflowError('only on this rank')
+ppo.PPO.loss = loss
 learner()
 """
 

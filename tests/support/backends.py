@@ -1,12 +1,11 @@
-"""The backends that tests run on. `torch` and `graphs` are the CUDA backend's logic, on the CPU."""
+"""The backends that tests run on. `torch` is the CUDA backend's torch side, on the CPU."""
 
 from functools import cache
 
 import pytest
 import torch
+from torch_devices import DeviceBackend
 
-from rollcast.accel.cuda.backend import TorchModels
-from rollcast.accel.cuda.memory import TorchMemory
 from rollcast.accel.devices import choose_device, load_backend
 
 KERNELS = "cpu", "opencl", "cuda"
@@ -22,24 +21,10 @@ def on(*names):
     return pytest.mark.parametrize("backend", marked)
 
 
-def fake_capture(run):
-    """Stand in for `capture_graph`: each replay writes the same tensors."""
-    outputs = run()
-
-    def replay():
-        for output, fresh in zip(outputs, run(), strict=True):
-            output.copy_(fresh)
-
-    return replay, outputs
-
-
 @cache
 def backend_named(name, learns=True):
-    if name in ("torch", "graphs"):
-        memory = TorchMemory("cpu")
-        models = TorchModels(memory, fake_capture if name == "graphs" else None)
-        models.push = memory.push
-        return models
+    if name == "torch":
+        return DeviceBackend()
     if name == "threads":
         return load_backend(threads=3)
     return load_backend(choose_device(name, heavy=False), learns=learns)

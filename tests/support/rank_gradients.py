@@ -1,103 +1,83 @@
 """Run under `mpirun -n 2`. Saves the gradients of two ranks, and of one rank on the same data.
 
-For each agent, `gradients.npz` gets `NAME.two_ranks` and `NAME.one_rank`.
+For each agent and path, `gradients.npz` gets `NAME.two_ranks` and `NAME.one_rank`. A gradient is
+read from Adam's mean, which after one step is a tenth of it.
 """
 
 from dataclasses import replace
 
 import numpy as np
 from rollouts import agent_for, collect
+from torch_devices import DeviceBackend
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Rank
-from rollcast.agents.learning.replay import Batch
 from rollcast.envserver.recipe import Recipe
 from rollcast.learner.collective import MpiWorld, SingleRank
 
 GROUPS = 4
 GROUP_SIZE = 3
 UNROLL = 32
-MINIBATCH = 64
+ENVS = GROUPS * GROUP_SIZE
 CARTPOLE = Recipe("CartPole-v1")
 PENDULUM = Recipe("Pendulum-v1")
+REPLAY = {"warmup_steps": ENVS * UNROLL - 1, "updates_per_step": 1, "minibatch": 4 * ENVS}
+REPLAY |= {"buffer_size": 2000, "hidden": [16]}
+NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+AGENTS = {
+    "ppo": (PENDULUM, {"epochs": 1, "minibatch": None, **NORMALIZED}),
+    "reinforce": (CARTPOLE, {"episodes_per_update": 1}),
+    "dqn": (CARTPOLE, REPLAY),
+    "ddpg": (PENDULUM, REPLAY),
+}
 
 
-def recording_learner(agent, collective):
-    """Return a learner whose optimisers only append each gradient to a list, and that list."""
-    backend = load_backend()
-    make_optimizer = backend.optimizer
-    gradients = []
-
-    def recording_optimizer(kind, parameters):
-        optimizer = make_optimizer(kind, parameters)
-        optimizer.step = lambda gradient, lr, scale: gradients.append(gradient.copy())
-        return optimizer
-
-    backend.optimizer = recording_optimizer
-    envs = GROUPS * GROUP_SIZE // collective.size
-    return agent.learner(Rank(backend, collective, 0, envs)), gradients
-
-
-def play_round(agent, recipe, learner):
-    """Return every group's rollout. They are seeded, so both ranks get the same list."""
+def learn_once(agent, recipe, collective, backend):
+    """Return a learner after one update on its share of a round that is always the same."""
+    learner = agent.learner(Rank(backend, collective, 0, ENVS // collective.size))
+    if hasattr(learner, "replay"):  # the first four steps of each environment
+        learner.replay.sample = lambda size, rng: np.arange(size)
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = []
-    for group in range(GROUPS):
+    for group in range(collective.rank, GROUPS, collective.size):
         (rollout,) = collect(recipe, GROUP_SIZE, UNROLL, policy=policy, seed=group * GROUP_SIZE)
         rollouts.append(replace(rollout, group=group))
-    return rollouts
+    learner.update(rollouts, 0)
+    return learner
 
 
-def on_policy_gradients(world, recipe, name, **settings):
-    """Two ranks learn from half of a round each, and one rank from all of it."""
-    agent = agent_for(recipe, name, unroll=UNROLL, minibatch=None, **settings)
-    shared, two_ranks = recording_learner(agent, world)
-    single, one_rank = recording_learner(agent, SingleRank())
-    rollouts = play_round(agent, recipe, single)
-    shared.update(rollouts[world.rank :: world.size], 0)
-    single.update(rollouts, 0)
-    return two_ranks, one_rank
-
-
-def replay_gradients(world, recipe, name):
-    """Two ranks each draw half of a batch from their own replay, and one rank gets both halves."""
-    one_update = {"warmup_steps": GROUPS * GROUP_SIZE * UNROLL - 1, "updates_per_step": 1}
-    sizes = {"unroll": UNROLL, "minibatch": MINIBATCH, "buffer_size": 2000, "hidden": [16]}
-    agent = agent_for(recipe, name, **one_update, **sizes)
-    shared, two_ranks = recording_learner(agent, world)
-    single, one_rank = recording_learner(agent, SingleRank())
-    learn_from_half = shared.learn
-
-    def joined(half):
-        if isinstance(half, tuple):
-            return tuple(map(joined, half))
-        return np.concatenate(world.gather(half))
-
-    def learn_both_ways(batch, weight, lr, rng):
-        whole = Batch(*joined(batch))
-        assert len(whole.reward) == MINIBATCH
-        single.learn(whole, joined(weight), lr, rng)
-        return learn_from_half(batch, weight, lr, rng)
-
-    shared.learn = learn_both_ways
-    shared.update(play_round(agent, recipe, single)[world.rank :: world.size], 0)
-    return two_ranks, one_rank
+def gradient(learner):
+    state = learner.state()
+    return np.concatenate([10 * state[key] for key in sorted(state) if key.endswith(".mean")])
 
 
 def main():
     world = MpiWorld()
     assert world.size == 2
-    normalized = {"normalize_observations": True, "normalize_rewards": True}
-    gradients = {
-        "ppo": on_policy_gradients(world, PENDULUM, "ppo", epochs=1, **normalized),
-        "reinforce": on_policy_gradients(world, CARTPOLE, "reinforce", episodes_per_update=1),
-        "dqn": replay_gradients(world, CARTPOLE, "dqn"),
-        "ddpg": replay_gradients(world, PENDULUM, "ddpg"),
+    backends = {
+        "fused": load_backend,
+        "torch": load_backend,
+        "group": DeviceBackend,
+        "mixed": DeviceBackend if world.rank else load_backend,
     }
-    arrays = {}
-    for name, (two_ranks, one_rank) in gradients.items():
-        arrays[f"{name}.two_ranks"] = np.concatenate(two_ranks)
-        arrays[f"{name}.one_rank"] = np.concatenate(one_rank)
+    arrays = {"paths": []}
+    for name, (recipe, settings) in AGENTS.items():
+        settings = settings | {"unroll": UNROLL, "max_grad_norm": None}
+        single = learn_once(
+            agent_for(recipe, name, **settings), recipe, SingleRank(), load_backend()
+        )
+        for path, backend in backends.items():
+            agent = agent_for(recipe, name, fused=path != "torch", **settings)
+            shared = learn_once(agent, recipe, world, backend())
+            arrays[f"{name}.{path}.two_ranks"] = gradient(shared)
+            arrays[f"{name}.{path}.one_rank"] = gradient(single)
+            if name == "ppo":
+                arrays["paths"].append(shared.path)
+    for path in ("torch", "group"):
+        agent = agent_for(CARTPOLE, unroll=UNROLL, network="own_networks:Regularized", epochs=5)
+        state = learn_once(agent, CARTPOLE, world, backends[path]()).state()
+        (mean,) = (array for key, array in state.items() if key.endswith("running_mean"))
+        arrays[f"running_mean.{path}"] = world.gather(mean)
     if world.rank == 0:
         np.savez("gradients.npz", **arrays)
 

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rollcast.accel.cpu.sum_tree import CpuSumTree
 from rollcast.accel.pytorch.device import TorchDevice, as_tensor
 from rollcast.accel.pytorch.inference import InferenceModel, SharedNetwork
 
@@ -115,6 +116,4 @@ class DeviceBackend:
         return InferenceModel(self._networks[network], parameters)
 
     def sum_tree(self, size, fanout):
-        from rollcast.accel.cpu.sum_tree import CpuSumTree
-
         return CpuSumTree(size, fanout)

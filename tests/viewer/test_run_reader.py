@@ -72,6 +72,6 @@ def test_a_run_that_raised_or_could_not_set_up_shows_why(cli):
     assert "NoSuchEnv" in headline(cli.train("environment.id=NoSuchEnv-v0", status=1))
 
     bug = OverflowError("in the loss")
-    with patch("rollcast.agents.ppo.gae", side_effect=bug), pytest.raises(OverflowError):
+    with patch("rollcast.agents.ppo.PPO.loss", side_effect=bug), pytest.raises(OverflowError):
         cli.run("rollcast", "train", "executor=debug", "agent.unroll=4", "run_dir=bug")
     assert headline(Run(cli.folder / "bug")) == "The run failed: OverflowError: in the loss"

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock, create_autospec
 import pytest
 import torch
 
-from rollcast.accel.cuda.graphs import capture_graph
+from rollcast.accel.cuda.device import CudaCapturer
 from rollcast.accel.cuda.runtime import architecture_for, compile_kernels, pack_arguments
 
 
@@ -37,5 +37,5 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 def test_a_capture_lets_other_threads_use_the_gpu(monkeypatch):
     cuda = MagicMock(graph=create_autospec(torch.cuda.graph))
     monkeypatch.setattr(torch, "cuda", cuda)
-    capture_graph(list)
-    assert cuda.graph.call_args.kwargs == {"capture_error_mode": "thread_local"}
+    CudaCapturer(torch.device("cuda:0")).capture(list)
+    assert cuda.graph.call_args.kwargs["capture_error_mode"] == "thread_local"

@@ -33,7 +33,7 @@ def test_the_checksums_are_those_of_the_definitions():
 def test_a_fused_update_is_the_torch_one(case):
     fused = learner_of(agent_of(case))
     definition = learner_of(agent_of(case, fused=False))
-    assert fused.path == "fused kernels"
+    assert "kernels" in fused.path
     assert definition.path == "torch on cpu, since agent.fused is false"
     with numpy_noise():
         assert_same_learning(definition, fused, rollouts_of(case))

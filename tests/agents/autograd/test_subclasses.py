@@ -1,0 +1,224 @@
+"""What a subclass can change, which path it then takes, and what it is told when it errs."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from whole_updates import (
+    agent_of,
+    assert_same_learning,
+    fingerprint,
+    learn,
+    learner_of,
+    rollouts_of,
+)
+
+from rollcast.agents import DQN, PPO, SAC, Reinforce, Schedule
+from rollcast.agents.common import definitions
+from rollcast.runtime.errors import RollcastError
+
+REGULARIZED = "own_networks:Regularized"
+
+
+class WithPredictor(PPO):
+    class Config(PPO.Config):
+        bonus: float = 0.1
+        bonus_schedule: Schedule = "linear"
+
+    def networks(self):
+        return super().networks() | {"predictor": nn.Linear(4, 1)}
+
+    def loss(self, nets, batch):
+        error = (nets["predictor"](batch.observation) - 1).square().mean()
+        self.log("train/predictor_error", error)
+        self.log("train/bonus", self.scheduled("bonus"))
+        return super().loss(nets, batch) + self.scheduled("bonus") * error
+
+
+def test_an_added_network_is_trained_and_saved_and_actors_stay_on_the_kernels():
+    agent = agent_of("ppo", WithPredictor, lr=0.03)
+    learner = learner_of(agent)
+    plain = learner_of(agent_of("ppo"))
+    assert len(learner.state()["parameters"]) == len(plain.state()["parameters"]) + 5
+    np.testing.assert_array_equal(learner.weights()["parameters"], plain.weights()["parameters"])
+    assert agent.acting_network == plain.agent.acting_network
+    history = learn(learner, rollouts_of("ppo"))
+    assert history[-1]["train/predictor_error"] < history[0]["train/predictor_error"] / 4
+    assert history[1]["train/bonus"] == pytest.approx(0.1 * (1 - 24 / 200))
+
+
+def test_a_network_with_a_loss_of_its_own_has_its_own_optimiser():
+    class Separate(PPO):
+        networks = lambda self: PPO.networks(self) | {"predictor": nn.Linear(4, 1)}  # noqa: E731
+
+        def predictor_loss(self, nets, batch):
+            return 1000 * nets["predictor"](batch.observation).square().mean()
+
+    learner = learner_of(agent_of("ppo", Separate))
+    plain = learner_of(agent_of("ppo"))
+    for each in (learner, plain):
+        learn(each, rollouts_of("ppo"))
+    state = learner.state()
+    assert state["optimizer.predictor.mean"].shape == (5,)
+    np.testing.assert_allclose(state["parameters"][:-5], plain.state()["parameters"], atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["ppo", "ppo lstm", "reinforce", "dqn masks", "td3"])
+def test_rewards_replace_each_steps_own(case):
+    """The agent shapes its rewards, and its parent is given rollouts that were shaped alike."""
+    parent = type(agent_of(case))
+
+    def rewards(self, nets, batch):
+        return 2 * batch.reward - 3 * batch.terminated + 0.5
+
+    learner = learner_of(agent_of(case, type("Shaped", (parent,), {"rewards": rewards})))
+    reference = learner_of(agent_of(case, fused=False))
+    update = reference.update
+
+    def update_shaped(rollouts, steps):
+        (rollout,) = rollouts
+        shaped = (2 * rollout.reward - 3 * rollout.terminated + 0.5).astype("f4")
+        return update([type(rollout)(**vars(rollout) | {"reward": shaped})], steps)
+
+    reference.update = update_shaped
+    assert_same_learning(learner, reference, rollouts_of(case))
+
+
+def test_the_next_observation_is_what_a_step_led_to_before_any_reset():
+    seen = []
+
+    class Watching(PPO):
+        def targets(self, nets, rollout):
+            seen.append(rollout.next_observation.unflatten(0, rollout.reward.shape))
+            return super().targets(nets, rollout)
+
+    rollout = rollouts_of("ppo")[1]
+    learner_of(agent_of("ppo", Watching)).update([rollout], 0)
+    expected = rollout.frames[0][1:].copy()
+    assert rollout.ended.any()
+    expected[rollout.ended] = rollout.final_frames[0]
+    np.testing.assert_array_equal(seen[0], expected)
+
+
+def test_a_changed_acting_network_is_the_one_that_acts():
+    class Normed(DQN):
+        def networks(self):
+            nets = super().networks()
+            nets["q"].heads[0].layers[1] = nn.LayerNorm(16)
+            return nets
+
+    agent = agent_of("dqn", Normed)
+    assert agent.acting_network is None
+    eager = learner_of(agent_of("dqn", Normed, fused=False))
+    assert_same_learning(learner_of(agent), eager, rollouts_of("dqn", agent=agent))
+
+
+@pytest.mark.parametrize("case", ["ppo", "ppo images"])
+def test_fused_layers_follow_a_changed_observation_and_a_gradient_of_a_gradient(case):
+    class Smooth(PPO):
+        def loss(self, nets, batch):
+            observation = (0.5 * batch.observation).requires_grad_()
+            value = nets["value"](observation)
+            (slope,) = torch.autograd.grad(value.sum(), observation, create_graph=True)
+            batch.observation.mul_(0.9)
+            return super().loss(nets, batch) + 10 * slope.square().sum()
+
+    eager = learner_of(agent_of(case, Smooth, fused=False))
+    assert_same_learning(learner_of(agent_of(case, Smooth)), eager, rollouts_of(case, rounds=2))
+
+
+def test_a_replaced_observation_keeps_its_mask():
+    class Augmented(DQN):
+        def loss(self, nets, batch):
+            copied = {key: x.clone() for key, x in batch.observation.items()}
+            with pytest.raises(RollcastError, match=r"batch\.replace\(observation="):
+                nets["q"](copied)
+            return super().loss(nets, batch.replace(observation=copied))
+
+    learner = learner_of(agent_of("dqn masks", Augmented))
+    assert_same_learning(learner, learner_of(agent_of("dqn masks")), rollouts_of("dqn masks"))
+
+
+def test_sacs_temperature_learns_under_another_actor_loss():
+    class Greedy(SAC):
+        def actor_loss(self, nets, batch):
+            return -self.values(nets, batch.observation).mean()
+
+    learner = learner_of(agent_of("sac", Greedy))
+    learn(learner, rollouts_of("sac"))
+    assert learner.state()["parameters"][-1] < np.log(0.5) - 0.01
+
+
+@pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
+def test_batch_norm_and_dropout_train_are_saved_and_repeat(case):
+    agent = agent_of(case, network=REGULARIZED)
+    learners = [learner_of(agent_of(case, network=REGULARIZED)) for _ in range(3)]
+    learners[2].trainer.noise_seed = 1
+    rollouts = rollouts_of(case, agent=agent)
+    for learner in learners:
+        learn(learner, rollouts)
+    assert fingerprint(learners[0]) == fingerprint(learners[1])
+    assert fingerprint(learners[0]) != fingerprint(learners[2])  # so dropout is on
+    state = learners[0].state()
+    means = {key: array for key, array in state.items() if key.endswith("running_mean")}
+    assert len(means) == {"ppo": 1, "dqn": 2, "sac": 3}[case]
+    assert all(array.any() for array in means.values())
+    weights = learners[0].weights()
+    (acting,) = (key for key in weights if key.endswith("running_mean"))
+    np.testing.assert_array_equal(weights[acting], means[acting])
+    restored = learner_of(agent)
+    restored.restore(state, 0)
+    assert fingerprint(restored) == fingerprint(learners[0])
+
+
+def test_only_a_change_to_what_the_kernels_repeat_leaves_them(tmp_path):
+    class Tuned(PPO):
+        class Config(PPO.Config):
+            clip: float = 0.1
+
+        def helper(self):
+            pass
+
+    assert learner_of(agent_of("ppo", Tuned)).path == "fused CPU kernels"
+    with patch.object(PPO, "loss", lambda *given: None):
+        assert learner_of(agent_of("ppo")).path.endswith("since PPO.loss is patched")
+    for case, file in [("ppo", "agents/ppo.py"), ("apex", "agents/dqn.py")]:
+        with patch.dict(definitions.CHECKSUMS, {file: 0}):
+            definitions._is_edited.cache_clear()
+            path = learner_of(agent_of(case)).path
+        definitions._is_edited.cache_clear()
+        assert path.endswith(f"since {file} is edited")
+
+
+@pytest.mark.parametrize(
+    ("parent", "methods", "message"),
+    [
+        (PPO, {"loss": lambda self, nets, batch: None}, "loss must return a tensor .* gave None"),
+        (PPO, {"loss": lambda s, nets, b: nets["value"](b.observation)}, r"the shape \(10,\)"),
+        (PPO, {"loss": lambda self, nets, batch: batch.reward.mean()}, "does not depend on any"),
+        (PPO, {"rewards": lambda s, n, batch: batch.reward[:, None]}, r"\[24, 1\].*shape \[24\]"),
+        (Reinforce, {"rewards": lambda self, nets, batch: 1.0}, "rewards gave a float"),
+        (PPO, {"targets": lambda s, n, x: {"a": x.reward.flatten()}}, r"shape \[8, 3\]"),
+        (PPO, {"networks": lambda self: [nn.Linear(1, 1)]}, "must return a dict"),
+        (PPO, {"networks": lambda self: {"mine": nn.Linear(1, 1)}}, "names from its networks"),
+        (PPO, {"networks": lambda s: PPO.networks(s) | {"x": nn.LazyLinear(1)}}, "'x' .* lazy"),
+        (PPO, {"actor_loss": lambda *given: None}, "trains the network named 'actor'"),
+        (SAC, {"loss": lambda *given: None}, "either `loss` or `critic_loss`"),
+        (DQN, {"set_priorities": lambda self, errors: None}, r"Call self\.set_priorities"),
+    ],
+)
+def test_a_mistake_in_a_subclass_is_explained(parent, methods, message):
+    case = parent.__name__.lower()
+    settings = {"prioritized": True} if parent is DQN else {}
+    rollouts = rollouts_of(case)
+    with pytest.raises(RollcastError, match=message):
+        agent = agent_of(case, type("Mine", (parent,), methods), **settings)
+        learn(learner_of(agent), rollouts)
+
+
+def test_a_batch_lists_what_it_has():
+    mine = type("Mine", (PPO,), {"loss": lambda self, nets, batch: batch.advantages})
+    with pytest.raises(AttributeError, match=r"no 'advantages'\. It has action, advantage, "):
+        learn(learner_of(agent_of("ppo", mine)), rollouts_of("ppo"))

@@ -1,0 +1,29 @@
+"""What real MPI ranks agree on, against one rank with the whole batch."""
+
+import numpy as np
+from processes import ENVS
+
+
+def test_two_ranks_mean_gradient_equals_one_ranks_on_the_whole_batch(shell):
+    """Gradients are compared, and not weights, because Adam would hide a wrong scale."""
+    shell.run("mpirun", "-n", 2, "python", ENVS.with_name("rank_gradients.py"))
+    with np.load(shell.folder / "gradients.npz") as saved:
+        names = [key.removesuffix(".one_rank") for key in saved if key.endswith(".one_rank")]
+        assert len(names) == 16
+        for name in names:
+            expected = saved[f"{name}.one_rank"]
+            largest = abs(expected).max()
+            assert largest > 0.001, name
+            np.testing.assert_allclose(
+                saved[f"{name}.two_ranks"], expected, rtol=1e-3, atol=1e-4 * largest, err_msg=name
+            )
+        assert saved["paths"].tolist() == [
+            "fused CPU kernels",
+            "torch on cpu, since agent.fused is false",
+            "torch on cpu as CUDA graphs reduced by NCCL",
+            "torch on cpu with fused layers",
+        ]
+        for path in ("torch", "group"):
+            first, second = saved[f"running_mean.{path}"]
+            assert first.any()
+            np.testing.assert_array_equal(first, second)

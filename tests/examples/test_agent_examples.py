@@ -1,0 +1,61 @@
+"""The examples that change an agent or add one, and what a subclass gets from its parent."""
+
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+from configs import make_config
+from processes import EXAMPLES, Run
+
+from rollcast.experiments import load_policy
+from rollcast.viewer.run_reader import RunReader
+
+MAZE = f"environment.id={EXAMPLES}/curiosity.py:Maze", "training.steps=60000"
+PREDICTIVE = (
+    f"agent={EXAMPLES}/auxiliary_loss.py:Predictive",
+    f"agent.network={EXAMPLES}/auxiliary_loss.py:Encoder",
+)
+
+
+def test_curiosity_solves_the_maze_and_plain_ppo_does_not(cli):
+    curious = cli.train(f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE)
+    assert curious.summary["mean_return"] > 0.9
+    same_settings = "agent.entropy_coef=0.01", "agent.lr=1e-3", "agent.epochs=4"
+    assert cli.train("agent=ppo", *same_settings, *MAZE).summary["mean_return"] < 0.05
+
+
+def test_a_new_algorithm_learns(cli):
+    agent = f"agent={EXAMPLES}/quantile_dqn.py:QuantileDQN"
+    run = cli.train(agent, "training.steps=20000", "training.target_return=100")
+    assert run.summary["stop_reason"] == "target_return"
+    assert load_policy(run.path).values(np.zeros(4)).min() > 10
+
+
+def test_a_subclass_has_its_parents_preset():
+    own = make_config({"agent": PREDICTIVE[0].partition("=")[2]}).agent.model_dump()
+    parents = make_config({"agent": "ppo"}).agent.model_dump()
+    assert parents["gamma"] != 0.99
+    assert own == parents | {"name": own["name"], "prediction_coef": 10}
+
+
+def test_an_auxiliary_loss_learns_on_two_ranks_and_resumes_tests_and_exports(shell, cli):
+    sizes = "layout.ranks=2", "layout.actors=1", "agent.epochs=8", "agent.schedule_steps=100000"
+    run = shell.train(*PREDICTIVE, *sizes, "training.steps=5000")
+    assert "torch on cpu with fused layers, since Predictive defines loss" in run.output
+    resumed = Run(shutil.copytree(run.path, cli.folder / "resumed"))
+    one_rank = "layout.ranks=1", "executor=debug"
+    cli.run("rollcast", "train", "--resume", resumed.path, "training.steps=10000", *one_rank)
+    errors = [float(row["train/prediction_error"]) for row in resumed.progress]
+    assert errors[-1] < errors[0] / 5
+    cli.run("rollcast", "test", resumed.path, "--episodes", 10)
+    assert resumed.read("test-results.json")["mean_return"] > 100
+    assert RunReader(resumed.path).read()["health"]["headline"].startswith("Finished")
+
+    shell.run("rollcast", "export", resumed.path, "policy.onnx")
+    observation = np.random.default_rng(0).normal(0, 0.1, (50, 4)).astype("f4")
+    session = onnxruntime.InferenceSession(shell.folder / "policy.onnx")
+    (actions,) = session.run(None, {"observation": observation})
+    expected, _ = load_policy(resumed.path).predict(observation, deterministic=True)
+    assert actions.tolist() == expected.tolist()
+    assert np.mean(actions) == pytest.approx(0.5, abs=0.4)
