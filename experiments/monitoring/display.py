@@ -6,6 +6,9 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import RunCounters
 from rollcast.proto.text import printable_lines
@@ -64,10 +67,6 @@ class Display:
     """Prints a run's messages and progress, and copies them to its log file."""
 
     def __init__(self, log: Path, limits: TrainingConfig) -> None:
-        # Imported late, so that a run starts its actors first, and loads these while they start.
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
-
         self._limits = limits
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._log = log

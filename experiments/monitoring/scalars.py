@@ -5,6 +5,9 @@ import io
 import time
 from pathlib import Path
 
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import append_whole, write_atomically
 from rollcast.runtime.progress import ProgressReader, read_columns
@@ -68,11 +71,6 @@ class EventFile:
     """Writes a TensorBoard event file. Each start or resume of a run has its own."""
 
     def __init__(self, folder: Path, steps: int) -> None:
-        # Imported late, so that a run starts its actors first, and loads these while they start.
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        self._new_event = Event
         # Finer than seconds, or a quick resume would write over the previous start's file.
         path = folder / f"events.out.tfevents.{time.time():.6f}.rollcast"
         self._records = RecordWriter(path.open("wb"))
@@ -86,7 +84,7 @@ class EventFile:
         )
 
     def write(self, row: dict[str, float], steps: int) -> None:
-        event = self._new_event(wall_time=time.time(), step=steps)
+        event = Event(wall_time=time.time(), step=steps)
         for name, value in row.items():
             event.summary.value.add(tag=name, simple_value=value)
         self._records.write(event.SerializeToString())
