@@ -144,10 +144,14 @@ def import_also_from(folder: str) -> None:
         undo_on_return(remove)
 
 
+def module_name_of_file(path: Path) -> str:
+    """The prefix keeps a file such as `random.py` from replacing the module of that name."""
+    return f"_rollcast_file_{path.stem}"
+
+
 @cache
 def _load_file(path: Path) -> ModuleType:
-    # The prefix keeps a file such as `random.py` from replacing the module of that name.
-    spec = importlib.util.spec_from_file_location(f"_rollcast_file_{path.stem}", path)
+    spec = importlib.util.spec_from_file_location(module_name_of_file(path), path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -15,6 +15,7 @@ import zmq
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Waiting
 from rollcast.proto.keys import BadKeyError
+from rollcast.proto.polling import Pollable
 from rollcast.proto.previews import Preview
 from rollcast.proto.reachability import reachable_address
 from rollcast.runtime.errors import RollcastError
@@ -74,7 +75,7 @@ class Dashboard:
         self._groups: dict[tuple[Address, int], _Group] = {}
         self._shown_envs: dict[_Group, list[int]] = {}
         self._tasks: dict[Address | _Group, Waiting[None]] = {}
-        self._awaited_sockets: list[zmq.Socket | None] = []
+        self._awaited_sockets: list[Pollable | None] = []
         self._requested_at: dict[str, float] = {}
         # Serials start from the clock, since an open page may outlive one viewer and meet the next.
         self._serials = itertools.count(time.time_ns() // 1000)

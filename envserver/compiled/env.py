@@ -1,12 +1,15 @@
 """The interface of an environment whose dynamics Numba compiles."""
 
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.imports import module_name_of_file
 
 
 class CompiledEnv(gym.Env):
@@ -32,6 +35,14 @@ class CompiledEnv(gym.Env):
 
     state: np.ndarray
     """The current state, for `render` to draw."""
+
+    def __init_subclass__(cls) -> None:
+        # Numba imports the module that its cache names, which an earlier run may have loaded as
+        # `file.py:Class`.
+        super().__init_subclass__()
+        module = sys.modules.get(cls.__module__)
+        if module and (file := getattr(module, "__file__", None)):
+            sys.modules.setdefault(module_name_of_file(Path(file)), module)
 
     def read_options(self, options: dict | None) -> np.ndarray:
         """Return the values of the reset options. Keys that it does not read are ignored."""

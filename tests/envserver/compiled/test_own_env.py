@@ -1,5 +1,6 @@
 """A user's own compiled environment."""
 
+import shutil
 from dataclasses import replace
 
 import gymnasium as gym
@@ -110,6 +111,13 @@ def test_nan_and_exceptions_are_faults():
         group.step(RIGHT)
     with pytest.raises(ValueError, match="Walked into the wall"):
         group.step((np.zeros(3, np.int64),))
+
+
+def test_code_that_was_cached_from_a_file_loads_as_a_module(shell):
+    shutil.copy(EXAMPLE.rpartition(":")[0], shell.folder / "windy.py")
+    for name in ("windy.py", "windy"):
+        assert "compiled" in shell.run("rollcast", "check", f"{name}:WindyCorridor")
+        assert list(shell.folder.glob("__pycache__/windy.*.nbc"))
 
 
 def test_the_example_is_learned(cli):
