@@ -159,7 +159,7 @@ WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
     "cartpole-ppo-own-loss": _CARTPOLE._replace(
         agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss",
-        update_path="overridden",
+        update_path="torch on",
         variant_of="cartpole-ppo",
         targets=(0.5,),
     ),

@@ -1,6 +1,6 @@
 """Adds up the time that a run's processes spend in each stage, for `profile.json`."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 from rollcast.agents.common.interface import Agent
@@ -49,8 +49,8 @@ class Profile:
         self._clear()
 
     def _clear(self) -> None:
-        self._rank_seconds: Any = Counter()
-        self._actor_seconds: Any = Counter()
+        self._rank_seconds: defaultdict[str, float] = defaultdict(float)
+        self._actor_seconds: defaultdict[str, float] = defaultdict(float)
         self._total_lag = 0.0
         self._max_lag = 0.0
 
@@ -60,7 +60,8 @@ class Profile:
             self._clear()
         for process, times in latest.times:
             totals = self._rank_seconds if process.startswith("Rank") else self._actor_seconds
-            totals.update(times["seconds"])
+            for stage, seconds in times["seconds"].items():
+                totals[stage] += seconds
         lag = latest.metrics["train/policy_lag"]
         self._total_lag += lag
         self._max_lag = max(self._max_lag, lag)
