@@ -112,8 +112,8 @@ class Dashboard:
         """Find the current servers and groups, choose the tiles, and publish a new `state`."""
         servers = self._find_servers()
         self._server_pollers = {
-            address: self._server_pollers.get(address) or ServerPoller(address)
-            for _, address, _ in servers
+            address: self._server_pollers.get(address) or ServerPoller(address, patient=inline)
+            for _, address, inline in servers
             if address
         }
         if isinstance(self._target, Address):

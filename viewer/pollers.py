@@ -39,6 +39,8 @@ class ServerPoller:
     """Tracks one env server's state and open groups, and reconnects whenever it is lost."""
 
     address: Address
+    patient: bool = False
+    """Whether to wait for as long as it stays connected. An actor answers only between steps."""
     name: str = ""
     """The environment's name. It is empty until the server has answered once."""
     state: Literal["connecting", "idle", "serving", "gone", "refused"] = "connecting"
@@ -50,7 +52,9 @@ class ServerPoller:
             try:
                 with closing(Connection(self.address)) as server:
                     while True:
-                        reply = yield from server.ask(Message("watch"), _REPLY_TIMEOUT_S)
+                        reply = yield from server.ask(
+                            Message("watch"), _REPLY_TIMEOUT_S, patient=self.patient
+                        )
                         self._update(reply)
                         yield from _sleep_until(time.monotonic() + _POLL_EVERY_S)
             except RollcastError as error:
