@@ -121,6 +121,7 @@ def _why_no_pictures(dashboard: Dashboard, overdue: bool) -> str | None:
         return "The run has ended. `rollcast test RUN --video FILE.mp4` films its policy."
     if run and run["health"]["status"] == "running" and not servers:
         return "Its env servers give no pictures."
-    if overdue and servers and all(server["problem"] for server in servers):
+    is_replacing_actor = any(server["inline"] and server["state"] == "gone" for server in servers)
+    if overdue and servers and all(x["problem"] for x in servers) and not is_replacing_actor:
         return f"{servers[0]['problem']} Check that the server is up, and its address."
     return None
