@@ -106,7 +106,9 @@ def seconds_to_solve(seed: int, python: str) -> float:
 def compare_start_up(peers: Peers, options: argparse.Namespace) -> Row:
     """Time whole commands that solve CartPole, with a new seed for each pair."""
     # That workload has the sizes of the Zoo's recipe.
-    peer = peers.best("cartpole-ppo-small", ("Stable-Baselines3",), options.scale * _PEER_TURN_S)
+    trial = peers.start_best("cartpole-ppo-small", ("Stable-Baselines3",), _PEER_TURN_S)
+    trial.close()
+    peer = trial.peer
     zoo = sys.executable, str(ROOT / "scripts/peers/zoo.py")
     pythons = {"Rollcast": sys.executable} | ({"Before": options.before} if options.before else {})
     seconds_to_solve(0, sys.executable)  # its kernels compile once, on the first run

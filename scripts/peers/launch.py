@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -125,22 +124,23 @@ class Peers:
         self._tries_all = tries_all
         self._file = folder / "winners.json"
 
-    def best(self, workload: str, names: tuple[str, ...], seconds: float) -> Peer:
-        """Return the winner among `names`. If it is not known, give each candidate a turn."""
+    def start_best(self, workload: str, names: tuple[str, ...], seconds: float) -> RunningPeer:
+        """Start the winner among `names`. If it is not known, give each candidate a turn."""
         cores = len(usable_cores())
         key = f"{workload} by {' or '.join(names)} on {cores} cores of {platform.node()}"
         winners = json.loads(self._file.read_text()) if self._file.exists() else {}
         if key in winners and not self._tries_all:
-            return Peer(*winners[key])
-        speeds = {}
+            return RunningPeer(Peer(*winners[key]), workload, self._folder)
+        speeds: dict[RunningPeer, float] = {}
         for peer in candidates(WORKLOADS[workload], names if self._tries_all else names[:1], cores):
-            with closing(RunningPeer(peer, workload, self._folder)) as running:
-                speeds[peer] = running.take_turn(seconds).speed
-            print(f"{workload}: trying {peer}: {speeds[peer]:,.0f}", file=sys.stderr)
-        winners[key] = max(speeds, key=speeds.get)
+            running = RunningPeer(peer, workload, self._folder)
+            speeds[running] = running.take_turn(seconds).speed
+            print(f"{workload}: trying {peer}: {speeds[running]:,.0f}", file=sys.stderr)
+            if len(speeds) > 1:
+                loser = min(speeds, key=speeds.get)
+                loser.close()
+                del speeds[loser]
+        (winner,) = speeds
         self._folder.mkdir(parents=True, exist_ok=True)
-        self._file.write_text(json.dumps(winners, indent=1))
-        return winners[key]
-
-    def start_best(self, workload: str, names: tuple[str, ...], seconds: float) -> RunningPeer:
-        return RunningPeer(self.best(workload, names, seconds), workload, self._folder)
+        self._file.write_text(json.dumps(winners | {key: winner.peer}, indent=1))
+        return winner
