@@ -2,6 +2,7 @@
 
 The threads then synchronise only twice in an update. Threads inside BLAS or torch would do so at
 every layer, and stall there whenever an actor or an environment was using one of their cores.
+A small dense network's shards are too short for Python to hand out, so it runs as `programs/`.
 """
 
 from collections.abc import Callable, Sequence
@@ -45,7 +46,7 @@ class CpuBackend:
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         model = CpuModel(network, parameters)
         threaded = model if self._threads == 1 else _ThreadedModel(model, self._pool, self._threads)
-        if network.is_plain:
+        if network.is_plain and network.size < LARGE_STACK:
             return _PlainModel(model, threaded, self.program, network, parameters)
         return threaded
 
@@ -92,7 +93,7 @@ class _PlainModel:
         parameters: np.ndarray,
     ) -> None:
         self._model = model
-        self._threaded = threaded if network.size < LARGE_STACK else model
+        self._threaded = threaded
         self._parts = new_program, network, parameters
         self._size = network.size
 

@@ -39,6 +39,8 @@ class Rollout:
 
         The last B follow the last step, so no action was taken on them.
         """
+        if len(self.frames[0]) == len(self.age):  # no stacking
+            return tuple(leaf.reshape(-1, 1, *leaf.shape[2:]).copy() for leaf in self.frames)
         step, env = np.indices(self.age.shape).reshape(2, -1)
         return self._stacks(step, env)
 
