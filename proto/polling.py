@@ -21,6 +21,8 @@ SPIN_S = 1e-3
 """The longest spin. A wait spins only if the one before it was shorter than this."""
 _POLLS_PER_CHECK = 16
 """A spin looks again at the machine's load after this many polls."""
+_BUSY_S = 2e-3
+"""A busy machine is taken to stay so for this long, since looking costs CPU time too."""
 _READABLE = int(zmq.POLLIN)
 _FILE = int(zmq.FD)
 
@@ -37,6 +39,7 @@ class Poller:
         self._sockets: dict[zmq.Socket, int] = {}
         """Each one's file, which signals only changes since the socket was last polled or used."""
         self._was_short = True
+        self._busy_until = 0.0
 
     def watch(self, item: Pollable) -> None:
         if isinstance(item, int):
@@ -77,8 +80,12 @@ class Poller:
         return [socket for socket, _ in zmq.zmq_poll(items, timeout_ms)]
 
     def _spin_or_sleep(self, timeout_ms: int) -> list[tuple[int, int]]:
-        limit = time.perf_counter() + SPIN_S
-        while self._was_short and time.perf_counter() < limit and cores_are_free():
+        started = time.perf_counter()
+        limit = started + SPIN_S
+        while self._was_short and self._busy_until < started and time.perf_counter() < limit:
+            if not cores_are_free():
+                self._busy_until = started + _BUSY_S
+                break
             for _ in range(_POLLS_PER_CHECK):
                 if events := self._files.poll(0):
                     return events
