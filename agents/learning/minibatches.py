@@ -23,11 +23,9 @@ def minibatch_rows(
     rng = stream(rank.seed, "shuffle", collective.rank, steps)
     if config.recurrent:
         size = size // unroll * unroll
-    for _ in range(config.epochs):
-        if config.recurrent:
-            order = sequence_rows(rng.permutation(envs), unroll, envs)
-        else:
-            order = rng.permutation(unroll * envs)
+    orders = np.tile(np.arange(envs if config.recurrent else unroll * envs), (config.epochs, 1))
+    for shuffled in rng.permuted(orders, axis=1, out=orders):
+        order = sequence_rows(shuffled, unroll, envs) if config.recurrent else shuffled
         yield from (order[first : first + size] for first in range(0, len(order), size))
 
 
