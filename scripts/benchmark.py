@@ -12,7 +12,7 @@ from pathlib import Path
 
 from peers.launch import Peers
 from safetensors.numpy import load_file
-from support.limits import environment_limit, product_limit, product_rate
+from support.limits import environment_limit, flop_per_step, product_rate
 from support.runs import Timing, finish, peak_megabytes, seconds_for, summary_of, training
 from support.speed_tables import START_UP, Row, print_tables
 from workloads import WORKLOADS, Workload
@@ -82,13 +82,13 @@ def compare(name: str, variants: list[str], peers: Peers, options: argparse.Name
         variant: {"peer": name, "turns": {"Peer": turns["Default"], "Default": turns.pop(variant)}}
         for variant in variants
     }
-    rate = product_rate()
     rows[name] = {
         "peer": f"{peer.peer}{', channels last' if work.is_camera else ''}",
         "turns": turns,
         "envs": envs,
-        "product_rate": rate,
-        "product_limit": product_limit(work, rate),
+        "product_rate": product_rate(),
+        # Emulated frames repeat themselves, so most of their products are skipped.
+        "flop_per_step": None if work.is_emulated else flop_per_step(work),
         "environment_limit": environment_limit(work),
     }
     return rows

@@ -47,7 +47,7 @@ def _training(layers: list[int]) -> int:
     return 3 * sum(layers) - layers[0]
 
 
-def _flop_per_step(work: Workload) -> float:
+def flop_per_step(work: Workload) -> float:
     """Return the operations in the matrix products that a step calls for, acting included."""
     samples = work.updates * work.minibatch / work.round_steps
     inputs = work.observation[0]
@@ -65,14 +65,6 @@ def _flop_per_step(work: Workload) -> float:
     else:
         networks = [_dense(inputs, *work.hidden, outputs) for outputs in (work.actions, 1)]
     return 2 * sum(sum(layers) + samples * _training(layers) for layers in networks)
-
-
-def product_limit(work: Workload, rate: float) -> float | None:
-    """Return the steps a second if the matrix products ran at `rate`, and nothing else took time.
-
-    Emulated frames repeat themselves, so most of their products are skipped and this is no limit.
-    """
-    return None if work.is_emulated else rate / _flop_per_step(work)
 
 
 def environment_limit(work: Workload) -> float | None:

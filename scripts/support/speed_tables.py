@@ -51,6 +51,7 @@ def _print_speeds(rows: dict[str, Row]) -> None:
 
 
 def _print_limits(rows: dict[str, Row]) -> None:
+    rate = max(row.get("product_rate", 0) for row in rows.values())
     shares = "Of the product rate", "Of the environments' rate"
     table_row("Workload", "`auto` chose", *shares, "Peak MB, peer / default / served")
     table_row("---", "---", *["--:"] * 3)
@@ -58,12 +59,11 @@ def _print_limits(rows: dict[str, Row]) -> None:
         if WORKLOADS[name].variant_of:
             continue
         speed = median(_values(row, "Default"))
-        limits = row["product_limit"], row["environment_limit"]
+        limits = row["flop_per_step"] and rate / row["flop_per_step"], row["environment_limit"]
         cells = [f"{speed / limit:.0%}" if limit else "" for limit in limits]
         peaks = (max(_values(row, side, "megabytes")) for side in ("Peer", "Default", "Served"))
         table_row(f"`{name}`", row["envs"], *cells, " / ".join(f"{mb:,.0f}" for mb in peaks))
-    rates = [row["product_rate"] / 1e9 for row in rows.values() if "product_rate" in row]
-    print(f"\nA large matrix product reaches {median(rates):.0f} GFLOP/s on all cores.\n")
+    print(f"\nA large matrix product reaches {rate / 1e9:.0f} GFLOP/s on all cores.\n")
 
 
 def _print_start_up(row: Row) -> None:
