@@ -104,6 +104,7 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     tested = config.model_dump(include=sections) | {"weights": [checkpoint.counters.steps, weights]}
     for key in _LEARNING_ONLY:
         tested["agent"].pop(key, None)
+    tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 
 
