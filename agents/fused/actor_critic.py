@@ -139,7 +139,8 @@ class ActorCriticLearner(StochasticLearner):
         config = self.agent.config
         rollout = evaluated.rollout
         step_arrays = {name: array.ravel() for name, array in step_arrays.items()}
-        minibatches = list(minibatch_rows(config, self.rank, *rollout.reward.shape, steps))
+        unroll, envs = rollout.reward.shape
+        minibatches = list(minibatch_rows(config, self.rank, unroll, envs, steps))
         lr = config.scheduled("lr", steps)
         settings = {
             "value_coef": config.value_coef,

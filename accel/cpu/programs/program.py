@@ -7,7 +7,7 @@ sizes, and their sums are added in a fixed order, so the number of threads chang
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -140,7 +140,7 @@ class Program:
         # Each burst has its own board, so a thread that wakes too late finds nothing left to take.
         board = np.zeros((scheduler.TAKEN + self._most_tasks, scheduler.LINE), np.int64)
         tables = board, self._phases, self._list_edges, self._table, self.halted
-        shared = *tables, earlier_updates, threads
+        shared: tuple[Any, ...] = *tables, earlier_updates, threads
         phases = len(self._phases)
         reached = 0
 
