@@ -5,7 +5,7 @@ from pydantic import PositiveFloat, PositiveInt
 from rollcast.accel.backend import OptimizerKind
 from rollcast.agents.common.batch import Batch, Networks
 from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.neural import Fixed, may_run_fused
 from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import gae, importance_weight
 from rollcast.runtime.config import Fraction
@@ -19,6 +19,7 @@ class A2CConfig(OnPolicyConfig):
     """1 gives the paper's n-step returns."""
 
 
+@may_run_fused
 def actor_critic_loss(agent: OnPolicy, nets: Networks, batch: Batch) -> Tensor:
     """Return the policy-gradient loss, with the value's error and an entropy bonus."""
     policy = nets["policy"](batch.observation)

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollcast.agents.common.batch import Batch, Networks
 from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.neural import Fixed
+from rollcast.agents.common.neural import Fixed, may_run_fused
 from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import gae, importance_weight
 from rollcast.agents.common.schedules import Schedule
@@ -48,6 +48,7 @@ class PPO(OnPolicy[PPOConfig]):
             "target": rollout.value + advantage,
         }
 
+    @may_run_fused
     def loss(self, nets: Networks, batch: Batch) -> Tensor:
         config = self.config
         policy = nets["policy"](batch.observation)

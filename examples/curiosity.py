@@ -1,21 +1,20 @@
 """PPO with a random network distillation bonus (Burda et al., 2019), in a maze with one reward.
 
 rollcast train agent=examples/curiosity.py:Curious environment.id=examples/curiosity.py:Maze \
-    training.steps=100000
+    training.steps=80000
 
 With `agent=ppo` in its place, the exit is never found.
 """
 
 import gymnasium as gym
-import torch
 from torch import nn
 
 from rollcast.agents import PPO
 
 ROWS = [
-    "S.......#",
-    "#######.#",
-    "........#",
+    "S........",
+    "########.",
+    ".........",
     ".########",
     ".........",
     "########.",
@@ -25,7 +24,7 @@ MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
 
 
 class Maze(gym.Env):
-    """Pays 1 at the exit, 36 steps from the start. An episode lasts at most 80."""
+    """Pays 10 at the exit, 38 steps from the start. An episode lasts at most 55."""
 
     observation_space = gym.spaces.Discrete(len(ROWS) * len(ROWS[0]))
     action_space = gym.spaces.Discrete(len(MOVES))
@@ -44,14 +43,15 @@ class Maze(gym.Env):
         self.steps += 1
         row, column = self.place
         is_out = ROWS[row][column] == "E"
-        return row * len(ROWS[0]) + column, float(is_out), is_out, self.steps == 80, {}
+        return row * len(ROWS[0]) + column, 10.0 * is_out, is_out, self.steps == 55, {}
 
 
 class Curious(PPO):
     """Is paid for reaching what it has seldom seen: where it cannot predict a random network."""
 
     class Config(PPO.Config):
-        bonus: float = 0.05
+        bonus: float = 0.1
+        gamma: float = 0.95
         entropy_coef: float = 0.01
         lr: float = 1e-3
         epochs: int = 4
@@ -68,9 +68,8 @@ class Curious(PPO):
         return (nets["predictor"](x) - nets["random"](x)).square().mean(1)
 
     def rewards(self, nets, batch):
-        bonus = self.config.bonus * self.novelty(nets, batch.next_observation)
-        self.log("train/bonus", bonus)
-        return batch.reward + torch.clamp(bonus, max=1)
+        novelty = self.novelty(nets, batch.next_observation)
+        return batch.reward + self.config.bonus * novelty / self.mean_over_ranks(novelty.mean())
 
     def predictor_loss(self, nets, batch):
         """A loss named after a network trains that network, with an optimiser of its own."""

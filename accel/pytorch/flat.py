@@ -1,6 +1,6 @@
 """Lays modules' trainable parameters out in one flat float32 buffer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,6 +42,13 @@ def views(entries: Sequence[Entry], flat: Tensor) -> Iterator[Tensor]:
     for (parameter, axes), part in zip(entries, parts, strict=True):
         stored = part.view([parameter.shape[axis] for axis in axes])
         yield stored.permute([axes.index(axis) for axis in range(len(axes))])
+
+
+def splitter(entries: Sequence[Entry]) -> Callable[[Tensor], list[Tensor]]:
+    """Return a quicker `views`, for buffers that begin at the start of their storage."""
+    parts = views(entries, torch.empty(size_of(entries), device="meta"))
+    places = [(part.shape, part.stride(), part.storage_offset()) for part in parts]
+    return lambda flat: [flat.as_strided(*place) for place in places]
 
 
 def bind(entries: Sequence[Entry], flat: Tensor) -> None:

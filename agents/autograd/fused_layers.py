@@ -15,7 +15,7 @@ def fuse_layers(nets: Iterable[nn.Module], backend: Backend) -> None:
     """Hand each stack of layers that is as it was built to the kernels. It must be bound first."""
     for layers in {inner for net in nets for inner in net.modules() if isinstance(inner, Layers)}:
         parameters = list(layers.parameters())
-        if layers.network and (buffer := _buffer_of(parameters, layers.network.size)) is not None:
+        if layers.network and (buffer := buffer_of(parameters, layers.network.size)) is not None:
             model = backend.model(layers.network, buffer.numpy())
             layers.kernels = _Kernels(layers, parameters, model)
 
@@ -32,14 +32,15 @@ class _Kernels:
             for part in layers
             for name, parameter in part.named_parameters()
         ]
-        self._entries = flat.trainable([layers])
+        self.split = flat.splitter(entries) if (entries := flat.trainable([layers])) else None
+        """Divides a gradient among the parameters. A target network's have none."""
 
     def __call__(self, x: Tensor) -> Tensor | None:
         if self._has_convs:
             given = getattr(x, "rollcast_pixels", None)
         else:
             given = x if x.ndim == 2 and x.dtype == torch.float32 else None
-        if given is None or not len(given) or self._was_changed():
+        if given is None or not len(given) or self.was_changed():
             return None
         if torch.is_grad_enabled() and (x.requires_grad or self.parameters[0].requires_grad):
             return _FusedFunction.apply(self, given, x, *self.parameters)
@@ -48,18 +49,13 @@ class _Kernels:
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the layers has parameters of its own, so it runs in torch."""
 
-    def gradients(self, d_parameters: Tensor) -> Iterable[Tensor | None]:
-        if len(self._entries) != len(self.parameters):  # a target network
-            return [None] * len(self.parameters)
-        return flat.views(self._entries, d_parameters)
-
-    def _was_changed(self) -> bool:
+    def was_changed(self) -> bool:
         """Return whether a layer or a parameter has been replaced, or has been given a hook."""
         parts = tuple(self.layers)
         return (
             parts != self.layers.built_with
             or any(owner.get(name) is not parameter for owner, name, parameter in self._slots)
-            or any(x._forward_hooks or x._forward_pre_hooks or x._backward_hooks for x in parts)
+            or has_hooks(parts)
         )
 
 
@@ -86,10 +82,16 @@ class _FusedFunction(torch.autograd.Function):
         to_input = ctx.needs_input_grad[2]
         d_parameters, d_inputs = kernels.model.backward(ctx.tape, [d_y.numpy()], to_inputs=to_input)
         d_x = torch.from_numpy(d_inputs[0]) if to_input else None
-        return None, None, d_x, *kernels.gradients(torch.from_numpy(d_parameters))
+        if not kernels.split:
+            return None, None, d_x, *[None] * len(kernels.parameters)
+        return None, None, d_x, *kernels.split(torch.from_numpy(d_parameters))
 
 
-def _buffer_of(parameters: list[nn.Parameter], size: int) -> Tensor | None:
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    return any(x._forward_hooks or x._forward_pre_hooks or x._backward_hooks for x in modules)
+
+
+def buffer_of(parameters: list[nn.Parameter], size: int) -> Tensor | None:
     """Return the span of a flat buffer that holds just these parameters in order, if one does."""
     if not parameters or len({parameter.requires_grad for parameter in parameters}) > 1:
         return None

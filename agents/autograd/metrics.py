@@ -1,24 +1,32 @@
 """Sums the metrics that an agent logs on the device, so that they come back once a round."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rollcast.accel.pytorch.device import TorchDevice
+
 
 class Metrics:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pending: list[tuple[str, Tensor]] = []
-        self._one = torch.ones((), device=device)
+    def __init__(self, device: TorchDevice) -> None:
+        self._device = device.device
+        self._is_host = device.is_host
+        self._pending: list[tuple[str, Any]] = []
+        self._one = torch.ones((), device=device.device)
         self._sums: dict[tuple[str, ...], Tensor] = {}
         """For each set of names that is logged together: their sums, then the sum of weights."""
 
     def log(self, name: str, value: Tensor | float) -> None:
-        if not isinstance(value, Tensor):
+        if isinstance(value, Tensor):
+            value = value.detach().to(self._device, torch.float32)
+            value = value.mean() if value.ndim else value
+        if self._is_host:  # where Python's numbers are quicker than tensors
+            value = float(value)
+        elif not isinstance(value, Tensor):
             value = self._one * float(value)
-        value = value.detach().to(self._device, torch.float32)
-        self._pending.append((name, value.mean() if value.ndim else value))
+        self._pending.append((name, value))
 
     def add_pending(self, weight: float = 1.0, skipped: Tensor | None = None) -> None:
         """Add what has been logged since the last call to the sums, unless it is `skipped`."""
@@ -26,7 +34,7 @@ class Metrics:
             return
         names, values = zip(*self._pending, strict=True)
         self._pending.clear()
-        row = torch.stack([*values, self._one])
+        row = torch.tensor([*values, 1.0]) if self._is_host else torch.stack([*values, self._one])
         if names not in self._sums:
             self._sums[names] = torch.zeros_like(row)
         if skipped is not None:

@@ -82,13 +82,18 @@ def load_statistics(preprocess: Preprocessor, tables: NamedArrays, device: Torch
         preprocess.get_buffer(name).copy_(device.upload(array))
 
 
-def acts_as_built_in(agent: NeuralAgent, base: Any) -> bool:
+def acts_as_built_in(agent: NeuralAgent, base: type) -> bool:
     """Return whether the agent's `networks` leaves the acting ones as the class `base` has them."""
-    device = TorchDevice()
-    ours = build_networks(agent, device)
-    with device.seeded(0):
+    return are_as_built_in(agent, base, build_networks(agent, TorchDevice()), agent.acts_with)
+
+
+def are_as_built_in(agent: NeuralAgent, base: Any, nets: Networks, names: Iterable[str]) -> bool:
+    with TorchDevice().seeded(0):
         theirs = base.networks(agent)
-    return all(_structure(ours[name]) == _structure(theirs[name]) for name in agent.acts_with)
+    return all(
+        name in nets and name in theirs and _structure(nets[name]) == _structure(theirs[name])
+        for name in names
+    )
 
 
 def _structure(net: nn.Module) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.agents.autograd.fused_loss import make_fused_loss
 from rollcast.agents.autograd.networks import load_statistics
 from rollcast.agents.autograd.stored_round import StoredRound
 from rollcast.agents.autograd.trainer import Trainer
@@ -78,6 +79,11 @@ class _OnPolicyLearner(Learner):
 
 class RoundLearner(_OnPolicyLearner):
     """Evaluates a round, asks the agent for its targets, and makes several passes over it."""
+
+    def __init__(self, agent: OnPolicy, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        if self.trainer.kernels:
+            self.trainer.fused_loss = make_fused_loss(agent, rank, self.trainer.nets)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         trainer = self.trainer

@@ -4,27 +4,40 @@ A step is given a flag on the device that says whether to take it. So a KL limit
 is not finite, stops the updates without the host having to look.
 """
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.accel.backend import EPSILON, OptimizerKind
+from rollcast.accel.backend import EPSILON, Backend, OptimizerKind
 
 _ADAM_DECAYS = 0.9, 0.999
 _RMSPROP_DECAY = 0.99
 
 
-class FlatOptimizer:
+def make_optimizer(
+    kind: OptimizerKind, parameters: Tensor, kernels: Backend | None
+) -> "TorchOptimizer | KernelOptimizer":
+    return (
+        KernelOptimizer(kind, parameters, kernels) if kernels else TorchOptimizer(kind, parameters)
+    )
+
+
+class TorchOptimizer:
     def __init__(self, kind: OptimizerKind, parameters: Tensor) -> None:
         self._parameters = parameters
         names = ("mean", "square") if kind == "adam" else ("square",)
         self.state = {name: torch.zeros_like(parameters) for name in names}
         self.state["steps"] = parameters.new_zeros(1, dtype=torch.int64)
 
-    def step(self, gradient: Tensor, lr: Tensor, max_norm: float | None, halted: Tensor) -> Tensor:
-        """Clip and apply the gradient, unless `halted`. Return whether it was finite."""
+    def step(
+        self, gradient: Tensor, lr: Tensor, max_norm: float | None, halted: Tensor, diverged: Tensor
+    ) -> None:
+        """Clip and apply the gradient, unless `halted`. If it is not finite, set both flags."""
         norm = torch.linalg.vector_norm(gradient)
-        is_finite = norm < torch.inf
-        is_taken = is_finite & ~halted
+        diverged.logical_or_(~((norm < torch.inf) | halted))
+        is_taken = ~halted.logical_or_(diverged)
         if max_norm:
             gradient = gradient * (max_norm / (norm + 1e-6)).clamp(max=1)
         gradient = gradient.where(is_taken, 0)
@@ -34,7 +47,7 @@ class FlatOptimizer:
         if (mean := self.state.get("mean")) is None:
             square.lerp_(gradient.square(), taken * (1 - _RMSPROP_DECAY))
             self._parameters.addcdiv_(gradient * lr, square.sqrt().add_(EPSILON), value=-1)
-            return is_finite
+            return
         mean_decay, square_decay = _ADAM_DECAYS
         mean.lerp_(gradient, taken * (1 - mean_decay))
         square.lerp_(gradient.square(), taken * (1 - square_decay))
@@ -42,4 +55,25 @@ class FlatOptimizer:
         denominator = (square / (1 - square_decay**count).float()).sqrt_().add_(EPSILON)
         step_size = taken * lr / (1 - mean_decay**count).float()
         self._parameters.addcdiv_(mean * step_size, denominator, value=-1)
-        return is_finite
+
+
+class KernelOptimizer:
+    """The same step in one of the CPU's kernels, in place of twenty small operations."""
+
+    def __init__(self, kind: OptimizerKind, parameters: Tensor, kernels: Backend) -> None:
+        self._optimizer = kernels.optimizer(kind, parameters.numpy())
+        self.state = {name: torch.from_numpy(x) for name, x in self._optimizer.state.items()}
+
+    def step(
+        self, gradient: Tensor, lr: Tensor, max_norm: float | None, halted: Tensor, diverged: Tensor
+    ) -> None:
+        if halted:
+            return
+        array = gradient.numpy()
+        norm = math.sqrt(np.vdot(array, array))
+        if math.isfinite(norm):
+            scale = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+            self._optimizer.step(array, float(lr), scale)
+        else:
+            halted.fill_(True)
+            diverged.fill_(True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollcast.accel.pytorch.device import as_tensor
-from rollcast.agents.autograd.stored_round import stack_frames
+from rollcast.agents.autograd.stored_round import stack_frames, take_rows
 from rollcast.agents.autograd.trainer import Trainer
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.rollout import merge_time_and_envs
@@ -99,7 +99,7 @@ class TensorReplay:
         return self._trainer.preprocess(list(map(self._to_device, stacks)))
 
     def _take(self, name: str, slots: Tensor) -> Tensor:
-        return self._to_device(self._rings[name].index_select(0, slots))
+        return self._to_device(take_rows(self._rings[name], slots))
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._trainer.device.device)

@@ -15,13 +15,18 @@ from rollcast.agents.common.rollout import Rollout, merge_time_and_envs
 from rollcast.proto.description import Description
 
 
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Return `tensor[rows]`, by whichever operation is quickest on a CPU."""
+    return tensor.gather(0, rows) if tensor.ndim == 1 else tensor.index_select(0, rows)
+
+
 def stack_frames(frames: Tensor, rows: Tensor, age: Tensor, envs: int, depth: int) -> Tensor:
     """Return the [N, depth, ...] stacks that end at these rows, as `proto.frame_stack` does.
 
     `frames` is [time * envs, ...], and may be a ring. `age` has an entry for each of its rows.
     """
     if depth == 1:
-        return frames.index_select(0, rows).unsqueeze(1)
+        return take_rows(frames, rows).unsqueeze(1)
     back = torch.arange(depth - 1, -1, -1, device=rows.device).minimum(age[rows].unsqueeze(1))
     return frames[(rows.unsqueeze(1) - back * envs) % len(frames)]
 
@@ -79,7 +84,7 @@ class StoredRound:
 
     def batch(self, rows: Tensor) -> Batch:
         readers: dict[str, Callable[[], Any]] = {
-            name: partial(tensor.index_select, 0, rows) for name, tensor in self.fields.items()
+            name: partial(take_rows, tensor, rows) for name, tensor in self.fields.items()
         }
         readers["observation"] = partial(self.observation, rows, self.unroll)
         readers["next_observation"] = partial(self.next_observation, rows)

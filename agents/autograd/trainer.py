@@ -14,7 +14,7 @@ from rollcast.accel.pytorch.device import use_threads
 from rollcast.agents.autograd.fused_layers import fuse_layers
 from rollcast.agents.autograd.metrics import Metrics
 from rollcast.agents.autograd.networks import buffers_of, build_networks
-from rollcast.agents.autograd.optimizers import FlatOptimizer
+from rollcast.agents.autograd.optimizers import make_optimizer
 from rollcast.agents.autograd.parameters import Parameters
 from rollcast.agents.autograd.reducer import Reducer
 from rollcast.agents.common.batch import Batch
@@ -44,6 +44,8 @@ class Trainer:
         self.device = rank.backend.torch_device()
         if not agent.config.fused:
             self.device.graphs.disable()
+        self.kernels = self.device.kernels if agent.config.fused else None
+        self.fused_loss: Callable[..., Tensor | None] | None = None
         self.reducer = Reducer(rank.collective, self.device)
         self.preprocess = Preprocessor(agent.features).to(self.device.device)
         self._parameters = self._make_parameters()
@@ -51,12 +53,14 @@ class Trainer:
         self.losses = list(self._parameters.groups)
         """The names of the agent's losses, in the order in which they are taken."""
         self._optimizers = {
-            loss: FlatOptimizer(agent.config.optimizer, self._parameters.flat[group.span])
+            loss: make_optimizer(
+                agent.config.optimizer, self._parameters.flat[group.span], self.kernels
+            )
             for loss, group in self._parameters.groups.items()
         }
         self.updates = 0
         """The steps of the first loss's optimiser, up to the end of the last round."""
-        self.metrics = Metrics(self.device.device)
+        self.metrics = Metrics(self.device)
         self.errors: Tensor | None = None
         """The TD errors that the agent last gave."""
         self._scheduled: dict[str, Tensor] = {}
@@ -89,7 +93,7 @@ class Trainer:
         """Say how the updates are computed."""
         device = self.device
         traits = {
-            "with fused layers": self.preprocess.keeps_pixels,
+            "with fused layers": self.kernels,
             "as CUDA graphs": device.graphs.enabled,
             "reduced by NCCL": self.reducer.uses_nccl,
         }
@@ -155,12 +159,8 @@ class Trainer:
     def apply(self, loss: str, gradient: Tensor) -> None:
         """Average the gradient across ranks, and apply it unless the round has been halted."""
         gradient = self.reducer.average(gradient)  # one rank's NaN is then in every rank's
-        max_norm = self._agent.config.max_grad_norm
-        is_finite = self._optimizers[loss].step(
-            gradient, self.scheduled("lr"), max_norm, self._halted
-        )
-        self._diverged.logical_or_(~(is_finite | self._halted))
-        self._halted.logical_or_(self._diverged)
+        settings = self.scheduled("lr"), self._agent.config.max_grad_norm
+        self._optimizers[loss].step(gradient, *settings, self._halted, self._diverged)
 
     def has_halted(self) -> bool:
         """Return whether the round's other steps can be left out, if that is free to find out."""
@@ -212,8 +212,8 @@ class Trainer:
         for tensor in (parameters.flat, *parameters.buffers().values()):
             self.reducer.copy_from_rank_zero(tensor)  # another machine may round differently
         parameters.add_targets(getattr(agent, "target_networks", ()))
-        if agent.config.fused and self.device.kernels:
-            fuse_layers(parameters.nets.values(), self.device.kernels)
+        if self.kernels:
+            fuse_layers(parameters.nets.values(), self.kernels)
             self.preprocess.keeps_pixels = True
         return parameters
 

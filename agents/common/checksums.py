@@ -5,10 +5,10 @@ Renew a checksum only once the kernels do what the file now says. A test prints 
 
 CHECKSUMS = {
     "accel/pytorch/network.py": 0xC5964207,
-    "agents/a2c.py": 0x132FA571,
+    "agents/a2c.py": 0xC4042A05,
     "agents/apex.py": 0xAC846F5D,
     "agents/common/distributions.py": 0x2D43D0A4,
-    "agents/common/neural.py": 0xAD617F97,
+    "agents/common/neural.py": 0xF8669303,
     "agents/common/off_policy.py": 0xDE7057FE,
     "agents/common/on_policy.py": 0xE88F79E0,
     "agents/common/returns.py": 0xCDF6BCD0,
@@ -16,7 +16,7 @@ CHECKSUMS = {
     "agents/dqn.py": 0x717F0883,
     "agents/impala.py": 0x1529DC99,
     "agents/networks/modules.py": 0x286CE9D2,
-    "agents/ppo.py": 0xC243CA66,
+    "agents/ppo.py": 0x632996B7,
     "agents/reinforce.py": 0x29FCD0A4,
     "agents/sac.py": 0x11DEFD9E,
     "agents/td3.py": 0x525BC7B2,

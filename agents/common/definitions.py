@@ -55,6 +55,11 @@ def is_original(agent: Any, name: str) -> bool:
     return _first_change(agent, [name], ()) is None
 
 
+def is_unedited_in(function: Any, file: str) -> bool:
+    """Return whether a function is from this file of Rollcast's, and the file is as it was."""
+    return _module_file(function.__globals__["__name__"]) == file and not _is_edited(file)
+
+
 def built_in_base(agent: Any) -> type:
     """Return the nearest class of the agent's that the kernels know."""
     return next(base for base in type(agent).__mro__ if _file_of(base) in CHECKSUMS)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, wraps
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar, cast
 
 from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt, field_validator
@@ -27,6 +28,7 @@ from rollcast.runtime.errors import RollcastError
 MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
 """Actors are sent the weights as one array of float32."""
 T = TypeVar("T")
+Loss = TypeVar("Loss", bound=Callable[..., Any])
 Fixed = Annotated[T, Trait.FIXED_IN_RUN]
 
 
@@ -69,6 +71,7 @@ class Training(Protocol):
     """What the learner that is running an agent's methods does for them."""
 
     steps: int
+    fused_loss: Callable[..., Tensor | None] | None
 
     def log(self, name: str, value: Tensor | float) -> None: ...
 
@@ -79,6 +82,21 @@ class Training(Protocol):
     def stop_if(self, condition: Tensor) -> None: ...
 
     def set_priorities(self, errors: Tensor) -> None: ...
+
+
+def may_run_fused(loss: Loss) -> Loss:
+    """Let the kernels compute a built-in loss that a subclass calls, if they give the same result.
+
+    An edit to the loss's file turns this off.
+    """
+
+    @wraps(loss)
+    def fused_or_not(agent: NeuralAgent, nets: Networks, batch: Batch) -> Tensor:
+        fused = agent._training.fused_loss
+        value = fused(loss, nets, batch) if fused else None
+        return loss(agent, nets, batch) if value is None else value
+
+    return cast(Loss, fused_or_not)
 
 
 C = TypeVar("C", bound=NeuralConfig)

@@ -3,7 +3,7 @@
 usage: python write_fixtures.py FOLDER
 
 Run it with the release's own Python. `format-1/` was written by commit 04dc276, and never changes.
-It uses only what the manual lists, so that it runs on any release.
+Put `tests/support` on PYTHONPATH. It uses only what the manual lists, so that it runs on any release.
 """
 
 import json
@@ -31,6 +31,7 @@ RUNS = {
     "dqn-replay": f"agent=dqn agent.prioritized=true {REPLAY}",
     "sac": f"agent=sac environment=pendulum {REPLAY}",
     "dict-observation": "agent=a2c environment.wrappers=['TimeAwareObservation(flatten=False)']",
+    "own-network": "agent.network=own_networks:Regularized agent.epochs=2",
 }
 RESUMED_STEPS = 160
 

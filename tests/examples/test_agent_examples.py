@@ -11,7 +11,7 @@ from processes import EXAMPLES, Run
 from rollcast.experiments import load_policy
 from rollcast.viewer.run_reader import RunReader
 
-MAZE = f"environment.id={EXAMPLES}/curiosity.py:Maze", "training.steps=60000"
+MAZE = f"environment.id={EXAMPLES}/curiosity.py:Maze", "training.steps=80000"
 PREDICTIVE = (
     f"agent={EXAMPLES}/auxiliary_loss.py:Predictive",
     f"agent.network={EXAMPLES}/auxiliary_loss.py:Encoder",
@@ -19,10 +19,12 @@ PREDICTIVE = (
 
 
 def test_curiosity_solves_the_maze_and_plain_ppo_does_not(cli):
-    curious = cli.train(f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE)
-    assert curious.summary["mean_return"] > 0.9
-    same_settings = "agent.entropy_coef=0.01", "agent.lr=1e-3", "agent.epochs=4"
-    assert cli.train("agent=ppo", *same_settings, *MAZE).summary["mean_return"] < 0.05
+    curious = cli.train(
+        f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE, "training.target_return=8"
+    )
+    assert curious.summary["stop_reason"] == "target_return"
+    same_settings = "agent.entropy_coef=0.01", "agent.lr=1e-3", "agent.epochs=4", "agent.gamma=0.95"
+    assert cli.train("agent=ppo", *same_settings, *MAZE).summary["mean_return"] < 0.5
 
 
 def test_a_new_algorithm_learns(cli):

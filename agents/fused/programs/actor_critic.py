@@ -1,6 +1,6 @@
 """The programs of PPO, A2C and IMPALA. The policy and the value are independent tasks."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from rollcast.accel.cpu.programs.kernel import Call, Copies
 from rollcast.accel.cpu.programs.layers import DenseHead, layer_input, scatter
 from rollcast.accel.cpu.programs.program import Split, split_rows
 from rollcast.accel.cpu.programs.steps import KL_TOO_LARGE, new_gradient
+from rollcast.accel.network import Network
+from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.distributions import Bernoulli, Gaussian
 from rollcast.agents.fused.programs import policy_kernels
 from rollcast.agents.fused.programs.update import Update
@@ -16,10 +18,20 @@ from rollcast.agents.fused.stochastic import StochasticLearner
 _LEAST_SHARD_ROWS = 128
 
 
+class PolicyAndValue(Protocol):
+    """What these programs read of a learner."""
+
+    rank: Rank
+    network: Network
+    parameters: np.ndarray
+    agent: Any
+    distribution: Any
+
+
 class _Heads(Update):
     """Builds the calls that run both heads, and that score the recorded samples."""
 
-    def __init__(self, learner: StochasticLearner, split: Split, rows: int, passes: int) -> None:
+    def __init__(self, learner: PolicyAndValue, split: Split, rows: int, passes: int) -> None:
         super().__init__(learner.rank, split, rows, passes)
         network = learner.network
         parameters = learner.parameters
@@ -84,44 +96,17 @@ class RoundEvaluation(_Heads):
         return self._results[..., 0].copy()
 
 
-class Fit(_Heads):
-    """Takes a gradient step on every minibatch of every epoch. `clipped` chooses PPO's loss."""
+class _Losses(_Heads):
+    """Finds each minibatch's gradient. `clipped` chooses PPO's loss."""
 
     def __init__(
-        self, learner: StochasticLearner, rows: int, minibatch: int, epochs: int, clipped: bool
+        self, learner: PolicyAndValue, rows: int, minibatch: int, epochs: int, clipped: bool
     ) -> None:
         split = split_rows(minibatch, _LEAST_SHARD_ROWS, rows)
         super().__init__(learner, split, rows, epochs)
-        optimizer = learner.optimizer
-        self._optimizer = optimizer
-        self._gradient = new_gradient(self.program, split, optimizer.parameters)
+        self._size = learner.parameters.size
+        self._gradient = new_gradient(self.program, split, learner.parameters)
         self.program.add_phase(split, self._policy_calls(clipped), self._value_calls())
-        self.add_step(self._gradient, optimizer)
-
-    def __call__(
-        self,
-        minibatches: list[np.ndarray],
-        numbers: dict[str, float],
-        **arrays: np.ndarray | None,
-    ) -> tuple[dict[str, float], int]:
-        """Return the mean metrics, and the samples learned from.
-
-        `numbers` are `lr`, `max_kl` and the loss's settings.
-        """
-        np.concatenate(minibatches, out=self.order)
-        self.fill(**arrays)
-        before = self._optimizer.count
-        totals = self.run(len(minibatches), before, self._agent.config, **numbers)
-
-        steps = self._optimizer.count - before
-        evaluated = steps + int(self.program.halted[0] == KL_TOO_LARGE)
-        metrics = {f"train/{name}": total / evaluated for name, total in totals.items()}
-        loss = (
-            metrics["train/policy_gradient_loss"]
-            + numbers["value_coef"] * metrics["train/value_loss"]
-            + numbers["entropy_coef"] * metrics["train/entropy_loss"]
-        )
-        return {"train/loss": loss} | metrics, sum(map(len, minibatches[:steps]))
 
     def _policy_calls(self, clipped: bool) -> list[Call]:
         program = self.program
@@ -135,7 +120,7 @@ class Fit(_Heads):
                 self.split, "policy_gradient_loss", "approx_kl", "clip_fraction"
             )
             old = self.scratch(1)
-            kl = self._gradient.part(slice(self._optimizer.parameters.size, None))
+            kl = self._gradient.part(slice(self._size, None))
             loss = policy_kernels.ppo_loss(
                 *arguments, totals, old.part(0), program.number("clip"), kl
             )
@@ -164,3 +149,60 @@ class Fit(_Heads):
         )
         backward = self._value.backward(self._x, self._gradient)
         return [*self._run_value(), self.gather("target", target), loss, *backward]
+
+
+class Fit(_Losses):
+    """Takes a gradient step on every minibatch of every epoch."""
+
+    def __init__(
+        self, learner: StochasticLearner, rows: int, minibatch: int, epochs: int, clipped: bool
+    ) -> None:
+        super().__init__(learner, rows, minibatch, epochs, clipped)
+        self._optimizer = learner.optimizer
+        self.add_step(self._gradient, learner.optimizer)
+
+    def __call__(
+        self,
+        minibatches: list[np.ndarray],
+        numbers: dict[str, float],
+        **arrays: np.ndarray | None,
+    ) -> tuple[dict[str, float], int]:
+        """Return the mean metrics, and the samples learned from.
+
+        `numbers` are `lr`, `max_kl` and the loss's settings.
+        """
+        np.concatenate(minibatches, out=self.order)
+        self.fill(**arrays)
+        before = self._optimizer.count
+        totals = self.run(len(minibatches), before, self._agent.config, **numbers)
+
+        steps = self._optimizer.count - before
+        evaluated = steps + int(self.program.halted[0] == KL_TOO_LARGE)
+        return _metrics(totals, evaluated, numbers), sum(map(len, minibatches[:steps]))
+
+
+class Gradient(_Losses):
+    """Finds the gradient on one batch and takes no step, for a loss that torch will add to."""
+
+    def __init__(self, learner: PolicyAndValue, rows: int, clipped: bool) -> None:
+        super().__init__(learner, rows, rows, 1, clipped)
+
+    def __call__(
+        self, numbers: dict[str, float], **arrays: np.ndarray
+    ) -> tuple[np.ndarray, dict[str, float]]:
+        self.fill(**arrays)
+        self.program.set_numbers(**numbers)
+        self.program.run(1)
+        with np.errstate(all="ignore"):  # the learner reports a gradient that is not finite
+            gradient = self._gradient.copies[:, : self._size].sum(axis=0)
+        return gradient, _metrics(self.program.take_totals(), 1, numbers)
+
+
+def _metrics(totals: dict[str, float], updates: int, numbers: dict[str, float]) -> dict[str, float]:
+    metrics = {f"train/{name}": total / updates for name, total in totals.items()}
+    loss = (
+        metrics["train/policy_gradient_loss"]
+        + numbers["value_coef"] * metrics["train/value_loss"]
+        + numbers["entropy_coef"] * metrics["train/entropy_loss"]
+    )
+    return {"train/loss": loss} | metrics

@@ -39,10 +39,10 @@ def test_a_fused_update_is_the_torch_one(case):
         assert_same_learning(definition, fused, rollouts_of(case))
 
 
-@pytest.mark.parametrize("case", ["ppo", "ppo lstm", "ppo images", "ppo scorer", "apex", "sac"])
-def test_fused_layers_under_an_overridden_loss_change_nothing(case):
+@each_case
+def test_an_overridden_loss_that_calls_its_parent_changes_nothing(case):
     parent = type(agent_of(case))
-    name = "critic_loss" if case == "sac" else "loss"
+    name = "loss" if hasattr(parent, "loss") else "critic_loss"
     child = type("Child", (parent,), {name: lambda *given: getattr(parent, name)(*given)})
     learner = learner_of(agent_of(case, child))
     assert learner.path == f"torch on cpu with fused layers, since Child defines {name}"

@@ -129,6 +129,41 @@ def test_fused_layers_follow_a_changed_observation_and_a_gradient_of_a_gradient(
     assert_same_learning(learner_of(agent_of(case, Smooth)), eager, rollouts_of(case, rounds=2))
 
 
+def scaled(self, nets, batch):
+    return PPO.loss(self, nets, batch).square() + nets["value"](batch.observation).mean()
+
+
+def reweighted(self, nets, batch):
+    return PPO.loss(self, nets, batch.replace(advantage=batch.advantage.clamp(min=0)))
+
+
+def through_the_target(self, nets, batch):
+    return PPO.loss(self, nets, batch.replace(target=0.5 * nets["value"](batch.observation) + 1))
+
+
+def penalized(self, nets, batch):
+    loss = PPO.loss(self, nets, batch)
+    slopes = torch.autograd.grad(loss, list(nets["value"].parameters()), create_graph=True)
+    return loss + sum(slope.square().sum() for slope in slopes)
+
+
+def hooked(self, nets, batch):
+    with nets["value"].register_forward_hook(lambda module, given, value: 3 * value):
+        return PPO.loss(self, nets, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_fused"),
+    [(scaled, 1), (reweighted, 1), (penalized, 1), (through_the_target, 0), (hooked, 0)],
+)
+def test_a_parents_loss_runs_fused_only_where_that_gives_the_same(loss, is_fused):
+    child = type("Child", (PPO,), {"loss": loss})
+    learner = learner_of(agent_of("ppo", child))
+    eager = learner_of(agent_of("ppo", child, fused=False))
+    assert_same_learning(learner, eager, rollouts_of("ppo", rounds=2))
+    assert bool(learner.trainer.fused_loss._program_for.cache_info().currsize) == is_fused
+
+
 def test_a_replaced_observation_keeps_its_mask():
     class Augmented(DQN):
         def loss(self, nets, batch):
