@@ -27,6 +27,8 @@ class Peer(NamedTuple):
     threads: int
     vector: str = "dummy"
     """Stable-Baselines3's kind of vector environment."""
+    device: str = "cpu"
+    """Stable-Baselines3's device."""
 
     def __str__(self) -> str:
         threads = f"{self.threads} thread{'' if self.threads == 1 else 's'}"
@@ -77,7 +79,7 @@ class RunningPeer:
         module, *options = {
             "Rejax": ["peers.rejax_ppo"],
             "SBX": ["peers.stable_baselines", "sbx", peer.vector],
-            "Stable-Baselines3": ["peers.stable_baselines", "stable_baselines3", peer.vector],
+            "Stable-Baselines3": ["peers.stable_baselines", "stable_baselines3", *peer[2:]],
         }[peer.name]
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

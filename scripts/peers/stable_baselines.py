@@ -1,6 +1,7 @@
 """Trains one workload with Stable-Baselines3, or with SBX, which has the same interface.
 
-usage: python -m peers.stable_baselines WORKLOAD THREADS stable_baselines3|sbx dummy|subprocess
+usage: python -m peers.stable_baselines WORKLOAD THREADS
+           stable_baselines3|sbx dummy|subprocess [DEVICE]
 """
 
 import importlib
@@ -36,7 +37,7 @@ def make_envs(work: Workload, vector: str) -> VecEnv:
     return make()
 
 
-def make_model(library: str, work: Workload, env: VecEnv) -> BaseAlgorithm:
+def make_model(library: str, work: Workload, env: VecEnv, device: str) -> BaseAlgorithm:
     options = {"batch_size": work.minibatch, "learning_rate": work.lr, "gamma": work.gamma}
     if work.agent == "ppo":
         options |= {"n_steps": work.unroll, "n_epochs": work.epochs, "gae_lambda": work.gae_lambda}
@@ -47,7 +48,7 @@ def make_model(library: str, work: Workload, env: VecEnv) -> BaseAlgorithm:
     algorithm = getattr(importlib.import_module(library), work.agent.upper())
     policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
     network = {"net_arch": list(work.hidden)}
-    model = algorithm(policy, env, policy_kwargs=network, device="cpu", seed=0, **options)
+    model = algorithm(policy, env, policy_kwargs=network, device=device, seed=0, **options)
     if work.is_camera:  # this row is against torch's convolutions at their best
         model.policy.to(memory_format=torch.channels_last)
     return model
@@ -87,7 +88,7 @@ class TakeTurns(BaseCallback):
         return self._goes_on
 
 
-def main(name: str, threads: str, library: str, vector: str) -> None:
+def main(name: str, threads: str, library: str, vector: str, device: str = "cpu") -> None:
     work = WORKLOADS[name]
     is_jax = library == "sbx"
     if is_jax:
@@ -96,7 +97,7 @@ def main(name: str, threads: str, library: str, vector: str) -> None:
     env = make_envs(work, vector)
     # By then JAX has compiled every branch, and DQN has stopped exploring.
     warm_up_rounds = 5 if is_jax else 1
-    make_model(library, work, env).learn(ENDLESS_STEPS, TakeTurns(warm_up_rounds))
+    make_model(library, work, env, device).learn(ENDLESS_STEPS, TakeTurns(warm_up_rounds))
     env.close()
 
 

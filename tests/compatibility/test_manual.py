@@ -41,9 +41,12 @@ KEYS = {
 EVERY_AGENT = (
     "unroll=3 minibatch=12 lr=0.5 lr_schedule=linear schedule_steps=9 optimizer=rmsprop "
     "max_grad_norm=3 gamma=0.5 hidden=[3] activation=relu bias=false rescale_observations=true "
-    "network=mine:Net network_kwargs={a:1}"
+    "network=mine:Net network_kwargs={a:1} fused=false"
 )
-STOCHASTIC = f"{EVERY_AGENT} entropy_coef=0.5 normalize_observations=true center_images=true"
+STOCHASTIC = (
+    f"{EVERY_AGENT} entropy_coef=0.5 entropy_coef_schedule=[[0,1],[9,0]] "
+    "normalize_observations=true center_images=true"
+)
 ACTOR_CRITIC = (
     f"{STOCHASTIC} epochs=3 value_coef=2 normalize_rewards=true recurrent=gru recurrent_size=3"
 )
