@@ -3,7 +3,7 @@ common:
   training: {target_return: 475}
 agents:
   ppo:
-    training: {steps: 100_000}
+    training: {steps: 150_000}
     agent:
       unroll: 32
       minibatch: 256
