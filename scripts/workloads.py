@@ -200,5 +200,6 @@ WORKLOADS = {
         observation=(3, 84, 84),
         gae_lambda=0.95,
         targets=(1, 1),
+        seconds=9,
     ),
 }

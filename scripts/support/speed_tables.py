@@ -1,5 +1,6 @@
 """Prints the benchmark's results as Markdown."""
 
+import math
 from operator import truediv
 from statistics import median
 from typing import Any
@@ -73,5 +74,9 @@ def _print_start_up(row: Row) -> None:
     for side, seconds in row["seconds"].items():
         if side == "Peer":
             table_row(row["peer"], f"{median(seconds):.1f}", "")
+        elif misses := seconds.count(math.inf):
+            table_row(
+                side, f"{median(seconds):.1f}", f"{misses} of {len(seconds)} fell short of 475"
+            )
         else:
             table_row(side, f"{median(seconds):.1f}", _ratios(seconds, theirs))
