@@ -153,7 +153,7 @@ _PONG = Workload(
     targets=(3.5, 3.5),
     hidden=(),
     gae_lambda=0.9,
-    seconds=7,
+    seconds=9,
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
@@ -193,13 +193,12 @@ WORKLOADS = {
     "cheetah-ppo": _CHEETAH,
     "pong-ppo": _PONG,
     "tetris-ppo": _PONG._replace(
-        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=14, targets=(2.5, 2.5)
+        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=20, targets=(2.5, 2.5)
     ),
     "camera-ppo": _PONG._replace(
         env_id=f"{SUPPORT / 'camera_env.py'}:Camera",
         observation=(3, 84, 84),
         gae_lambda=0.95,
         targets=(1, 1),
-        seconds=9,
     ),
 }
