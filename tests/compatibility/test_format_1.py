@@ -16,7 +16,10 @@ from rollcast.experiments import load_policy
 
 STORED = Path(__file__).with_name("format-1")
 RUNS = "ppo-normalized", "ppo-recurrent", "dqn-replay", "sac", "dict-observation"
+OWN_NETWORK = "own-network"
+"""It has a batch norm and dropout, which did nothing in that release, and now train."""
 each_run = pytest.mark.parametrize("name", RUNS)
+each_and_own = pytest.mark.parametrize("name", [*RUNS, OWN_NETWORK])
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def expected(name):
     return json.loads((STORED / f"{name}.json").read_text())
 
 
-@each_run
+@each_and_own
 def test_a_run_opens_and_acts_as_it_did(run, expected):
     assert run.read("origin.json")["starts"][0]["rollcast_git"]["commit"].startswith("04dc276")
     policy = load_policy(run.path)
@@ -41,7 +44,7 @@ def test_a_run_opens_and_acts_as_it_did(run, expected):
             np.testing.assert_allclose(state[key], memory, atol=1e-4)
 
 
-@each_run
+@each_and_own
 def test_a_run_tests_the_same(cli, run):
     stored = run.read("test-results.json")
     assert "were already in" in cli.run("rollcast", "test", run.path)
@@ -66,6 +69,17 @@ def test_a_run_resumes_to_the_same_weights(cli, run, expected):
     assert run.episodes[: len(episodes)] == episodes
     for old, kept in zip(progress, run.progress, strict=False):
         assert old.items() <= kept.items()
+
+
+@pytest.mark.parametrize("name", [OWN_NETWORK])
+def test_a_run_that_saved_no_buffers_resumes_with_them_as_built(cli, run):
+    before = run.checkpoint.state
+    cli.run("rollcast", "train", "--resume", run.path, "training.steps=160", "executor=debug")
+    after = run.checkpoint.state
+    assert after["optimizer.steps"] == before["optimizer.steps"] + 4
+    assert 5e-3 < abs(after["parameters"] - before["parameters"]).max() < 0.1
+    (batches,) = (after[key] for key in after if key.endswith("num_batches_tracked"))
+    assert batches == 4
 
 
 def test_each_run_exports(shell, subtests):

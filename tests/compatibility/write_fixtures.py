@@ -3,7 +3,8 @@
 usage: python write_fixtures.py FOLDER
 
 Run it with the release's own Python. `format-1/` was written by commit 04dc276, and never changes.
-Put `tests/support` on PYTHONPATH. It uses only what the manual lists, so that it runs on any release.
+It uses only what the manual lists, so that it runs on any release. It needs `tests/support` on
+PYTHONPATH.
 """
 
 import json

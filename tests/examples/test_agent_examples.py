@@ -19,9 +19,7 @@ PREDICTIVE = (
 
 
 def test_curiosity_solves_the_maze_and_plain_ppo_does_not(cli):
-    curious = cli.train(
-        f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE, "training.target_return=8"
-    )
+    curious = cli.train(f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE, "training.target_return=8")
     assert curious.summary["stop_reason"] == "target_return"
     same_settings = "agent.entropy_coef=0.01", "agent.lr=1e-3", "agent.epochs=4", "agent.gamma=0.95"
     assert cli.train("agent=ppo", *same_settings, *MAZE).summary["mean_return"] < 0.5
