@@ -47,4 +47,5 @@ def scheduled_value(value: float, schedule: _Shape | _Points, steps: int, progre
         return value * (1 - progress)
     if schedule == "cosine":
         return value * (1 + math.cos(math.pi * progress)) / 2
-    return float(np.interp(steps, *zip(*schedule, strict=True)))
+    points = np.array(schedule, np.float64)
+    return float(np.interp(steps, points[:, 0], points[:, 1]))
