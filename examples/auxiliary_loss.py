@@ -1,7 +1,9 @@
 """PPO whose encoder also learns to predict how the observation will change.
 
 rollcast train agent=examples/auxiliary_loss.py:Predictive \
-    agent.network=examples/auxiliary_loss.py:Encoder
+    agent.network=examples/auxiliary_loss.py:Encoder agent.normalize_rewards=true
+
+Rewards are normalised so that the value's error does not swamp the shared encoder.
 """
 
 import torch

@@ -116,7 +116,7 @@ class DivergedError(RollcastError):
 class Learner(ABC):
     """Updates the weights. Each rank has one."""
 
-    path = ""
+    update_path = ""
     """How a built-in learner computes its updates, for the run's first lines."""
 
     @abstractmethod

@@ -41,7 +41,7 @@ def make_learner(agent: NeuralAgent, rank: Rank) -> Learner:
     needs_torch = bool(reason or rank.backend.learns_in_torch or name not in _FUSED)
     if not rank.collective.gather(np.array([needs_torch])).any():
         learner = _find(f"fused.{_FUSED[name][0]}")(agent, rank)
-        learner.path = learner.path or "kernels, with NumPy between them"
+        learner.update_path = learner.update_path or "kernels, with NumPy between them"
         return learner
     _ = agent.acting_network  # it may call `networks`, whose last call should be the learner's
     if _is_on_policy(agent):
@@ -49,7 +49,7 @@ def make_learner(agent: NeuralAgent, rank: Rank) -> Learner:
         learner = _find(f"autograd.on_policy:{kind}")(agent, rank)
     else:
         learner = _find("autograd.off_policy:TorchReplayLearner")(agent, rank)
-    learner.path = learner.trainer.describe() + (f", since {reason}" if reason else "")
+    learner.update_path = learner.trainer.describe() + (f", since {reason}" if reason else "")
     return learner
 
 

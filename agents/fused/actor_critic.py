@@ -69,7 +69,7 @@ class ActorCriticLearner(StochasticLearner):
             # A program is built for its sizes, so a changed setting may call for a new one.
             self._evaluation_for = lru_cache(1)(partial(RoundEvaluation, self))
             self._fit_for = lru_cache(1)(partial(Fit, self))
-            self.path = "fused CPU kernels"
+            self.update_path = "fused CPU kernels"
 
     def evaluate_round(self, rollouts: Sequence[Rollout]) -> EvaluatedRound:
         """Update the normalisers with a round, and then evaluate it under the current weights."""

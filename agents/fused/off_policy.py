@@ -66,7 +66,7 @@ class FusedReplayLearner(ReplayLearner):
     def use_program(self, build: Callable[[int], ReplayUpdate]) -> None:
         """Learn with the program that `build` makes for a batch size, in place of `learn`."""
         self._build_program = build
-        self.path = "fused CPU kernels"
+        self.update_path = "fused CPU kernels"
 
     def _run_program(
         self,

@@ -34,7 +34,7 @@ def startup_summary(
 ) -> str:
     """Return the lines that a run prints first.
 
-    `update_path` is the learner's `path`, if any. `join_address` is where other actors can join.
+    `update_path` is the learner's, if it has one. `join_address` is where other actors can join.
     """
     partition = config.partition
     layout = config.layout

@@ -154,7 +154,7 @@ def train_rank(
                 description=envs.description,
                 workers=envs.workers,
                 placement=placement,
-                update_path=getattr(learner, "path", ""),
+                update_path=getattr(learner, "update_path", ""),
                 folder=folder.path,
                 join_address=endpoint.listener.addresses[-1].from_outside if bind else None,
                 resumed=start.resumed,

@@ -40,7 +40,12 @@ def test_a_subclass_has_its_parents_preset():
 
 
 def test_an_auxiliary_loss_learns_on_two_ranks_and_resumes_tests_and_exports(shell, cli):
-    sizes = "layout.ranks=2", "layout.actors=1", "agent.epochs=8", "agent.schedule_steps=100000"
+    sizes = (
+        "layout.ranks=2",
+        "layout.actors=1",
+        "agent.normalize_rewards=true",
+        "agent.schedule_steps=100000",
+    )
     run = shell.train(*PREDICTIVE, *sizes, "training.steps=5000")
     assert "torch on cpu with fused layers, since Predictive defines loss" in run.output
     resumed = Run(shutil.copytree(run.path, cli.folder / "resumed"))

@@ -72,7 +72,7 @@ def main():
             arrays[f"{name}.{path}.two_ranks"] = gradient(shared)
             arrays[f"{name}.{path}.one_rank"] = gradient(single)
             if name == "ppo":
-                arrays["paths"].append(shared.path)
+                arrays["paths"].append(shared.update_path)
     for path in ("torch", "group"):
         agent = agent_for(CARTPOLE, unroll=UNROLL, network="own_networks:Regularized", epochs=5)
         state = learn_once(agent, CARTPOLE, world, backends[path]()).state()

@@ -33,8 +33,8 @@ def test_the_checksums_are_those_of_the_definitions():
 def test_a_fused_update_is_the_torch_one(case):
     fused = learner_of(agent_of(case))
     definition = learner_of(agent_of(case, fused=False))
-    assert "kernels" in fused.path
-    assert definition.path == "torch on cpu, since agent.fused is false"
+    assert "kernels" in fused.update_path
+    assert definition.update_path == "torch on cpu, since agent.fused is false"
     with numpy_noise():
         assert_same_learning(definition, fused, rollouts_of(case))
 
@@ -45,7 +45,7 @@ def test_an_overridden_loss_that_calls_its_parent_changes_nothing(case):
     name = "loss" if hasattr(parent, "loss") else "critic_loss"
     child = type("Child", (parent,), {name: lambda *given: getattr(parent, name)(*given)})
     learner = learner_of(agent_of(case, child))
-    assert learner.path == f"torch on cpu with fused layers, since Child defines {name}"
+    assert learner.update_path == f"torch on cpu with fused layers, since Child defines {name}"
     with numpy_noise():
         assert_same_learning(learner, learner_of(agent_of(case)), rollouts_of(case))
 

@@ -216,13 +216,13 @@ def test_only_a_change_to_what_the_kernels_repeat_leaves_them(tmp_path):
         def helper(self):
             pass
 
-    assert learner_of(agent_of("ppo", Tuned)).path == "fused CPU kernels"
+    assert learner_of(agent_of("ppo", Tuned)).update_path == "fused CPU kernels"
     with patch.object(PPO, "loss", lambda *given: None):
-        assert learner_of(agent_of("ppo")).path.endswith("since PPO.loss is patched")
+        assert learner_of(agent_of("ppo")).update_path.endswith("since PPO.loss is patched")
     for case, file in [("ppo", "agents/ppo.py"), ("apex", "agents/dqn.py")]:
         with patch.dict(definitions.CHECKSUMS, {file: 0}):
             definitions._is_edited.cache_clear()
-            path = learner_of(agent_of(case)).path
+            path = learner_of(agent_of(case)).update_path
         definitions._is_edited.cache_clear()
         assert path.endswith(f"since {file} is edited")
 

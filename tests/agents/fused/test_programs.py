@@ -70,7 +70,7 @@ def test_a_program_learns_what_numpy_does(case):
     (fused, general), rollouts = learners_and_rounds(
         *CASES[case], load_backend(), WithoutPrograms()
     )
-    assert fused.path != general.path
+    assert fused.update_path != general.update_path
     start = general.state()["parameters"].copy()
     for number, rollout in enumerate(rollouts):
         metrics = assert_learn_alike(fused, general, rollout, number * rollout.reward.size)
