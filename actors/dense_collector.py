@@ -76,8 +76,10 @@ class DenseCollector(Collector):
             self._acting_s = 0.0
             if isinstance(link.group, CompiledGroup):
                 self._play(link)
-            else:
+            elif store_and_act.signatures:
                 link.take_turn(self._advance)
+            else:  # Numba has yet to compile it, which must not count against a turn's time-out
+                yield from self.step()
             self._stopwatch.add("environment", -self._acting_s)
             self._stopwatch.add("inference", self._acting_s)
             if self._taken == self._unroll:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 from gymnasium.vector import SyncVectorEnv
 
 Frames = list[np.ndarray]
@@ -23,6 +24,14 @@ def render(env: Any, every_frame: bool = False) -> Frames:
 def render_vector(vector: Any, envs: Sequence[int]) -> list[Frames]:
     if isinstance(vector.unwrapped, SyncVectorEnv):
         return [render(vector.unwrapped.envs[env]) for env in envs]
+    if type(vector) is CartPoleVectorEnv:  # its own `render` draws every one of them
+        scalar = CartPoleEnv()
+        rendered = []
+        states = np.asarray(vector.state)
+        for env in envs:
+            scalar.state = states[:, env]
+            rendered.append(render(scalar))
+        return rendered
     frames = _render_rgb(vector)
     return [[] if frames is None else _checked([frames[env]]) for env in envs]
 

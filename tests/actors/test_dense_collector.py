@@ -11,10 +11,11 @@ from rollcast.accel.devices import load_backend
 from rollcast.actors import dense_collector
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.dense_collector import DenseCollector, make_collector
-from rollcast.actors.messages import RolloutResult
+from rollcast.agents.common.rollout import STEP_ARRAYS
 from rollcast.envserver.client import inline_link
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.recipe import Recipe
+from rollcast.proto.codec import numbered
 from rollcast.proto.connection import wait_for
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import load_object, register_object
@@ -51,7 +52,7 @@ def random_policy(env, name, settings):
 
 
 def play(link, policy, make=make_collector, expected=DenseCollector):
-    """Return everything in the messages of two rollouts, and the random streams' next draws."""
+    """Return everything in two rollouts and their carries, and the random streams' next draws."""
     results = {}
     carry = wait_for(reset_group(link, [1, 2, 3], 1))
     for index in range(2):
@@ -61,7 +62,10 @@ def play(link, policy, make=make_collector, expected=DenseCollector):
         wait_for(collector.collect())
         carry = collector.carry()
         stats = collector.stats()
-        arrays = RolloutResult(0, 0, collector.rollout(0, 0), carry, stats).to_message().arrays
+        rollout = collector.rollout(0, 0)
+        arrays = {name: getattr(rollout, name) for name in STEP_ARRAYS} | rollout.recorded
+        arrays |= numbered("frames", rollout.frames) | numbered("final", rollout.final_frames)
+        arrays |= carry.to_arrays()
         arrays |= {"episodes": np.array(stats.episodes), "next draw": rng.random(1)}
         arrays |= {name: np.array(total) for name, total in stats.sums.items()}
         results |= {(index, name): array for name, array in arrays.items()}
@@ -127,6 +131,24 @@ def test_a_python_environment_that_uses_the_global_generators_is_the_same_in_tur
     for turn_s in (0, 60):
         monkeypatch.setattr(inline_link, "_TURN_S", turn_s)
         np.testing.assert_equal(play(InlineLink(env, 3, seeded=True), policy), expected)
+
+
+def test_numba_compiles_the_storing_of_a_step_outside_the_step_time_out(monkeypatch):
+    kernel = dense_collector.store_and_act
+    is_timed = []
+
+    def not_yet_compiled(*arguments):
+        is_timed.append(alarms[-1] > 0)
+        not_yet_compiled.signatures = kernel.signatures or [()]
+        kernel(*arguments)
+
+    alarms = [0]
+    not_yet_compiled.signatures = []
+    monkeypatch.setattr(inline_link, "set_watchdog", alarms.append)
+    monkeypatch.setattr(dense_collector, "store_and_act", not_yet_compiled)
+    env = Recipe("CartPole-v1", vectorize="scalar")
+    play(InlineLink(env, 3, step_timeout_s=1), random_policy(env, "ppo", {}))
+    assert is_timed == [False] + [True] * 39
 
 
 def test_a_policy_that_may_act_differently_is_asked_at_each_step():
