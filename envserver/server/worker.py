@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
-from rollcast.envserver.local.factory import describe
+from rollcast.envserver.local.factory import describe, describe_built_in, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.group_host import GroupHost, GroupId
 from rollcast.proto.addresses import Address
@@ -26,6 +26,8 @@ _SLOW_STEP_S = 4e-3
 def main(spec: dict[str, Any], server: Channel) -> None:
     recipe = Recipe(**spec["recipe"])
     description = describe(recipe).to_data() if spec["describe"] else None
+    if describe_built_in(recipe):  # Numba loads now, and not under the first reset's time-out
+        make_group(recipe, 1).close()
     host = GroupHost(recipe)
     binds = map(Address.parse, spec["binds"])
     ports = range(*spec["ports"])
