@@ -21,6 +21,8 @@ f32 = np.float32
 class _ClassicControl(CompiledEnv):
     original: ClassVar[Any]
     """Gymnasium's class."""
+    original_vector: ClassVar[Any] = None
+    """Gymnasium's vector class, if it has one."""
     drawn_size: ClassVar[int | None] = None
     """How much of the state Gymnasium's class has, if not all."""
 
@@ -62,6 +64,7 @@ class CartPole(_ClassicControl):
     """The state is the cart's position and velocity, then the pole's angle and its rate."""
 
     original = classic_control.CartPoleEnv
+    original_vector = classic_control.cartpole.CartPoleVectorEnv
     state_size = 4
     reset_defaults = {"low": -0.05, "high": 0.05}
     observe = staticmethod(_observe_state)

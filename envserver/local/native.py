@@ -10,6 +10,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.classic_control.utils import maybe_parse_reset_bounds
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rollcast.envserver.local.closing import close_env
@@ -33,6 +35,8 @@ def make_native_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch
     takes_mask = type(env) in _GYMNASIUM_VECTORS or getattr(env, "takes_reset_mask", False)
     if mode is (AutoresetMode.NEXT_STEP if step_options.next_step else AutoresetMode.SAME_STEP):
         return NativeBatch(env, None, step_options)
+    if type(env) is CartPoleVectorEnv:
+        return NativeBatch(env, partial(_reset_cartpoles, env), step_options)
     if not step_options.next_step and (mode is AutoresetMode.DISABLED or takes_mask):
         return NativeBatch(env, partial(_reset_by_mask, env), step_options)
     close_env(env)
@@ -58,6 +62,16 @@ def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 def _reset_by_mask(env: VectorEnv, mask: np.ndarray, options: dict | None) -> tuple[Any, dict]:
     return env.reset(options={**(options or {}), "reset_mask": mask})
+
+
+def _reset_cartpoles(env: Any, mask: np.ndarray, options: dict | None) -> tuple[Any, dict]:
+    """Reset some of a CartPoleVectorEnv's environments, which its own `reset` cannot do."""
+    (rows,) = mask.nonzero()
+    low, high = maybe_parse_reset_bounds(options, env.low, env.high)
+    env.state[:, rows] = env.np_random.uniform(low, high, (4, len(rows)))
+    env.steps[rows] = 0
+    env.prev_done.fill(False)
+    return env.state.T.astype(np.float32), {}
 
 
 class NativeBatch:

@@ -1,5 +1,6 @@
 """Resolves a recipe's id and arguments into the constructors of its environments."""
 
+import importlib.util
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -76,14 +77,24 @@ def _compiled_constructor(spec: EnvSpec, given: dict[str, Any]) -> Callable[[], 
     maker: Any = spec.entry_point
     maker = load_env_creator(maker) if isinstance(maker, str) else maker
     if getattr(maker, "__module__", "").startswith(CLASSIC_CONTROL):
-        from rollcast.envserver.envs.classic_control import BY_ORIGINAL  # it loads Numba
-
-        maker = BY_ORIGINAL.get(maker)
+        maker = _compiled_task(maker, spec.vector_entry_point)
         if kwargs.get("render_mode") in (None, "rgb_array"):
             kwargs.pop("render_mode", None)
     if can_step_compiled(maker) and kwargs.keys() <= inspect.signature(maker).parameters.keys():
         return partial(_make_compiled, maker, kwargs, limit)
     return None
+
+
+def _compiled_task(original: Any, vector_entry_point: Any) -> Any:
+    """Return the compiled class that steps as a group of this classic control task does, if any."""
+    if not importlib.util.find_spec("numba"):  # an env server may be installed without it
+        return None
+    from rollcast.envserver.envs.classic_control import BY_ORIGINAL  # it loads Numba
+
+    task = BY_ORIGINAL.get(original)
+    vector = vector_entry_point
+    vector = load_env_creator(vector) if isinstance(vector, str) else vector
+    return task if task and task.original_vector is vector else None
 
 
 def _make_compiled(maker: Any, kwargs: dict[str, Any], limit: int | None) -> CompiledEnv:

@@ -1,16 +1,20 @@
 """The compiled classic control tasks, against Gymnasium's."""
 
+import sys
 from contextlib import closing
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from rollcast.envserver.envs.classic_control import CartPole
 from rollcast.envserver.local.factory import describe, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.imports import register_object
 
 IDS = "CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"
 
@@ -134,3 +138,42 @@ def test_bad_options_and_actions_are_refused():
     group.reset([0, 1])
     with pytest.raises(RollcastError, match=r"\[0, 2\] are not all in Discrete\(2\)"):
         group.step((np.array([0, 2]),))
+
+
+def vector_of_cartpoles(num_envs, max_episode_steps=500):
+    return CartPoleVectorEnv(num_envs, max_episode_steps)
+
+
+def trajectory(group):
+    observations = [group.reset([5, 6, 7])[0]]
+    return observations + [group.step((np.ones(3, np.int64),)).observation[0] for _ in range(40)]
+
+
+def test_a_factory_of_gymnasiums_vector_cartpole_is_stepped_as_that_vector():
+    group = make_group(Recipe(register_object(vector_of_cartpoles)), 3)
+    assert group.description.stepping == "native"
+    expected = trajectory(make_group(Recipe("CartPole-v1"), 3))
+    np.testing.assert_allclose(trajectory(group), expected, atol=1e-5)
+    assert [preview.rendered for preview in group.look([2])] == [True]
+
+    group.set_reset_options({"low": 0.01, "high": 0.01})
+    while not (step := group.step((np.ones(3, np.int64),))).terminated.any():
+        pass
+    assert (step.observation[0][step.terminated] == np.float32(0.01)).all()
+
+
+@pytest.mark.parametrize(
+    ("vector", "stepping"), [(None, "scalar"), (vector_of_cartpoles, "native")]
+)
+def test_an_id_of_ones_own_keeps_its_own_vector_class_or_lack_of_one(monkeypatch, vector, stepping):
+    spec = replace(gym.spec("CartPole-v1"), id="Own-v0", vector_entry_point=vector)
+    monkeypatch.setitem(gym.registry, "Own-v0", spec)
+    assert describe(Recipe("Own-v0")).stepping == stepping
+
+
+@pytest.mark.parametrize(
+    ("name", "stepping"), [("CartPole-v1", "native"), ("Acrobot-v1", "scalar")]
+)
+def test_a_server_without_numba_uses_gymnasiums_classes(monkeypatch, name, stepping):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert describe(Recipe(name)).stepping == stepping
