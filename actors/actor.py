@@ -8,10 +8,10 @@ from typing import Any
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import load_backend
+from rollcast.actors.inline_endpoint import InlineEndpoint
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.actors.standby import stand_by
-from rollcast.actors.viewer_endpoint import ViewerEndpoint
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
@@ -36,35 +36,35 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
             with without_gc_of_imports() if may_freeze else nullcontext():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
             worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
-            with closing(worker), _viewer_endpoint(spec, worker) as viewers:
-                serve_rank(rank, worker, lambda: False, viewers)
+            with closing(worker), _inline_endpoint(spec, worker) as endpoint:
+                serve_rank(rank, worker, lambda: False, endpoint)
         except (DeviceError, UnpicklableError) as error:  # another actor would fail in the same way
             rank.send(Message("fatal", {"cause": str(error)}))
             if parent:
                 parent.receive(None)  # wait to be stopped, since an exit would count as a fault
 
 
-def _viewer_endpoint(
+def _inline_endpoint(
     spec: dict[str, Any], worker: RolloutWorker
-) -> AbstractContextManager[ViewerEndpoint | None]:
+) -> AbstractContextManager[InlineEndpoint | None]:
     if not (recipe := spec["recipe"]):
         return nullcontext()
-    binds = list(map(Address.parse, spec["viewer_binds"][spec["number"]]))
+    binds = list(map(Address.parse, spec["actor_binds"][spec["number"]]))
     marker = Path(spec["render_marker"]) if recipe["renders"] else None
-    return closing(ViewerEndpoint(binds, recipe["id"], worker.inline_links, marker))
+    return closing(InlineEndpoint(binds, recipe["id"], worker, marker))
 
 
 def serve_rank(
     rank: Connection,
     worker: RolloutWorker,
     should_leave: Callable[[], bool],
-    viewers: ViewerEndpoint | None = None,
+    endpoint: InlineEndpoint | None = None,
 ) -> bool:
     """Collect a rollout for each credit that the rank sends.
 
     Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
     """
-    rollouts = Scheduler(rank.socket, viewers.socket) if viewers else Scheduler(rank.socket)
+    rollouts = Scheduler(rank.socket, endpoint.socket) if endpoint else Scheduler(rank.socket)
     next_check = 0.0
     next_heartbeat = 0.0
     while True:
@@ -81,8 +81,8 @@ def serve_rank(
                         rollouts.add(worker.collect(message))
                     elif message.kind in ("bye", "rejoin"):
                         return message.kind == "bye"
-            elif viewers and item is viewers.socket:
-                viewers.answer()
+            elif endpoint and item is endpoint.socket:
+                endpoint.answer()
             else:
                 try:
                     rollouts.resume(item)

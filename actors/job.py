@@ -17,7 +17,7 @@ class Job(Section):
     """The number of environments in the whole run."""
     group_size: int
     servers: list[str]
-    """The server of each group in the run. It is empty when environments are inline."""
+    """The server of each group in the run. For an inline group, it is the actor that has it."""
     connect_timeout_s: float
     step_timeout_s: float
     tasks: list[int | str] = []

@@ -46,7 +46,8 @@ class RolloutWorker:
     """Collects one rollout for each credit.
 
     It caches policies by version, and env links by group and epoch. Another actor can take over a
-    served group. Inline environments live here, and are reset if this actor is lost.
+    served group. Inline environments live here, even while a guest steps them, and are reset if
+    this actor is lost.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class RolloutWorker:
         step that overruns its time-out ends the process, so that the rank can replace it.
         """
         settings = with_trusted_code(job.agent, trusted)
-        self._job = job
+        self.job = job
         self._backend = backend
         self._inline = inline
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
@@ -92,9 +93,13 @@ class RolloutWorker:
             if isinstance(link, InlineLink) and link.seq >= 0
         }
 
+    def epoch_of(self, group: int) -> int:
+        """Return the epoch of the group's link, or -1 if it has none."""
+        return self._links[group][0] if group in self._links else -1
+
     def close(self) -> None:
         for group in list(self._links):
-            self._close_link(group)
+            self.close_link(group)
 
     def _policy(self, credit: Credit) -> Policy:
         version = self._versions[credit.version]
@@ -115,20 +120,20 @@ class RolloutWorker:
         except DeviceError:
             raise
         except Exception as error:
-            self._close_link(credit.group)
+            self.close_link(credit.group)
             link = _LINK_FAULTS.get(type(error), "")
-            log = f" See {self._job.server_log}" if link and self._job.server_log else ""
+            log = f" See {self.job.server_log}" if link and self.job.server_log else ""
             fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
             return Message("fault", fault)
 
     def _collect(self, credit: Credit, policy: Policy) -> Waiting[RolloutResult]:
         from rollcast.actors.dense_collector import make_collector  # it loads kernels
 
-        job = self._job
+        job = self.job
         group = credit.group
         epoch = credit.epoch
         unroll = self._agent.config.unroll
-        link = self._link(group, epoch)
+        link = self.link(group, epoch)
         link.set_reset_options(credit.reset_options)
         carry = credit.carry
         if carry is None:
@@ -151,11 +156,11 @@ class RolloutWorker:
         self._device_s = dict(self._backend.times)
         return self.stopwatch.take()
 
-    def _link(self, group: int, epoch: int) -> Link:
+    def link(self, group: int, epoch: int) -> Link:
         """Return the link to a group's environments, opening a new one for each epoch."""
-        job = self._job
-        if group not in self._links or self._links[group][0] != epoch:
-            self._close_link(group)
+        job = self.job
+        if self.epoch_of(group) != epoch:
+            self.close_link(group)
             link: Link
             if self._inline:
                 link = InlineLink(
@@ -182,6 +187,6 @@ class RolloutWorker:
             self._links[group] = epoch, link
         return self._links[group][1]
 
-    def _close_link(self, group: int) -> None:
+    def close_link(self, group: int) -> None:
         with suppress(Exception):  # a broken environment may not close either
             self._links.pop(group)[1].close()

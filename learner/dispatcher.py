@@ -60,6 +60,8 @@ class Dispatcher:
         self._actors: list[ActorState] = []
         self._assigned: dict[int, ActorState] = {}
         """The actor that gets each group's next credit."""
+        self._hosts: dict[int, ActorState] = {}
+        """The rank's own actor that each inline group lives in. A guest steps the group there."""
         self._published: dict[int, tuple[NamedArrays, Changes]] = {}
         self._last_outage_cause = ""
         self._restarting: set[int] = set()
@@ -148,7 +150,8 @@ class Dispatcher:
                 self._set_actors([*self._actors, guest])
                 self.events.append(Event(f"{guest.name} has joined.", "news"))
                 return None
-            reply = self._join_handler.answer(message, self._outages.present)
+            hosts = {group: host.number for group, host in self._hosts.items()}
+            reply = self._join_handler.answer(message, self._outages.present, hosts)
         except RollcastError as error:
             reply = error_reply(error)
         return Outgoing(peer, reply, message.fields["id"])
@@ -156,17 +159,19 @@ class Dispatcher:
     def _rank_can_reach(self, fault: Message, now: float) -> bool:
         """Return whether `fault` calls a server unreachable that still answers this rank."""
         group = fault.field("group", int)
-        return fault.field("link", str) == "unreachable" and self._outages.answers(group, now)
+        is_unreachable = fault.field("link", str) == "unreachable"
+        return is_unreachable and not self._hosts and self._outages.answers(group, now)
 
     def _record_fault(self, fault: Message, now: float) -> None:
         group = fault.field("group", int)
         cause = fault.field("cause", str)
         self._restart(group)
         link = fault.field("link", str)
-        server = self._outages.servers[group] if link else ""
+        host = self._hosts.get(group)
+        server = link and (host.name if host else self._outages.servers[group])
         text = f"Group {group} failed: {cause}"
         self.events.append(Event(text, "fault", server, symptom=f"{link} {group}"))
-        if link == "unreachable":
+        if link == "unreachable" and not host:
             self.ledger.free = True  # in lockstep, no round could be completed without this group
             self._outages.since[group] = now
             self._last_outage_cause = cause
@@ -239,15 +244,16 @@ class Dispatcher:
     def _drop(self, actor: ActorState, cause: str, while_rendering: bool = False) -> None:
         """Count a lost actor as a fault, and reset the groups whose state went with it.
 
-        A served group that was between rollouts loses nothing. An inline group lived in the actor.
+        A served group that was between rollouts loses nothing. An inline group lived in the actor,
+        and a guest that is collecting from it will report the loss itself.
         """
-        inline = not self._outages.servers
-        for group in self.ledger.groups:
-            if group in actor.collecting or (inline and self._assigned[group] is actor):
-                self._restart(group)
+        hosted = {group for group, host in self._hosts.items() if host is actor}
+        for group in actor.collecting | hosted.difference(self.awaited_groups):
+            self._restart(group)
+        server = actor.name if hosted else ""
         if while_rendering:
             cause += " It was rendering for a viewer, which will be shown observations instead."
-        self.events.append(Event(cause, "fault", is_excused=while_rendering))
+        self.events.append(Event(cause, "fault", server, "ended", while_rendering))
         if actor.is_guest:
             self._remove(actor)
         else:
@@ -263,6 +269,11 @@ class Dispatcher:
     def _set_actors(self, actors: list[ActorState]) -> None:
         self._actors = actors
         self._assigned = assign_groups(self.ledger.groups, actors)
+        if not self._outages.servers:
+            own = [actor for actor in actors if not actor.is_guest]
+            self._hosts = assign_groups(self.ledger.groups, own)
+            taken = {group: actor for group, actor in self._assigned.items() if actor.is_guest}
+            self._assigned = self._hosts | taken
 
     def _actor_at(self, peer: bytes) -> ActorState | None:
         return next((actor for actor in self._actors if actor.peer == peer), None)

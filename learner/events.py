@@ -15,7 +15,7 @@ class Event(NamedTuple):
     text: str
     kind: Literal["news", "fault", "fatal"]
     server: str = ""
-    """The env server, if the fault is its death or a lost connection to it."""
+    """The env server or inline groups' actor, if the fault is its death or a lost link to it."""
     symptom: str = ""
     """How the server's fault was noticed, and by which group, such as `lost 3`."""
     is_excused: bool = False

@@ -1,7 +1,7 @@
 """Answers actors that are joining: tells a guest which rank to join, and any actor its `Job`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from rollcast.actors.job import Job
@@ -16,17 +16,28 @@ class JoinHandler:
     """The job's servers, at the addresses by which an actor that joined over TCP reaches them."""
     other_ranks: Sequence[str]
     """The addresses of the other ranks that can take a guest."""
+    actor_addresses: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """Where each actor with inline environments listens: on this machine, and then for TCP."""
     _guests_directed: int = 0
 
-    def answer(self, request: Message, groups: Sequence[int]) -> Message:
-        """Return the reply. The actor must be able to reach the servers of `groups`."""
+    def answer(self, request: Message, groups: Sequence[int], hosts: Mapping[int, int]) -> Message:
+        """Return the reply. The actor must be able to reach the servers of `groups`.
+
+        `hosts` has the number of the actor that each inline group lives in, which is its server.
+        """
         if request.kind == "enquire":
             self._check_guest(request.field("release", str))
             return Message("directed", {"address": self._next_rank()})
         if request.kind == "join":
-            servers = self.outside_servers if request.fields.get("outside") else self.job.servers
+            is_outside = request.fields.get("outside")
+            servers = self.outside_servers if is_outside else self.job.servers
+            if hosts:
+                groups = list(hosts)
+                servers = [""] * (max(hosts) + 1)
+                for group, actor in hosts.items():
+                    servers[group] = self.actor_addresses[actor][-1 if is_outside else 0]
             job = self.job.model_dump() | {"servers": servers}
-            needed = {servers[group] for group in groups if servers}
+            needed = {servers[group] for group in groups}
             return Message("job", {"job": job, "needs": list(needed)})
         raise ProtocolError("This is a learner's address, which is for `actor ADDRESS`.")
 
@@ -36,12 +47,6 @@ class JoinHandler:
                 "release",
                 f"The run is on Rollcast {version('rollcast')}, and this actor is on "
                 f"{release!r:.40}. Install the same release on both.",
-            )
-        if not self.job.servers:
-            raise RefusalError(
-                "inline",
-                "This run steps its environments inside its own actors, so no other can take "
-                "them over. Start it with layout.envs=server, and without executor=debug.",
             )
 
     def _next_rank(self) -> str | None:

@@ -62,7 +62,7 @@ def startup_summary(
         "run folder": str(folder),
         "watch": watch_command(folder),
     }
-    if join_address and layout.envs != "inline":
+    if join_address:
         rows["join"] = f"actor {shlex.quote(str(join_address))}"
     if resumed:
         rows["resumed"] = f"at {resumed.counters.steps:,} steps"

@@ -21,6 +21,7 @@ from rollcast.learner.feed import Feed, Supervisor
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
 from rollcast.proto.addresses import Address
+from rollcast.runtime.lifeline import START_UP_S
 from rollcast.runtime.stopwatch import Stopwatch
 
 _SERVER_WAIT_S = 5.0
@@ -40,7 +41,7 @@ def start_actors(
     envs: EnvServers,
     placement: Placement,
     processes: ProcessSupervisor,
-    viewer_binds: dict[int, list[Address]],
+    actor_binds: dict[int, list[Address]],
     stack: ExitStack,
 ) -> Supervisor:
     """Start actors that join the rank at `address`, and that live until `stack` closes."""
@@ -50,7 +51,7 @@ def start_actors(
         "trusted": list(user_modules(config.agent.model_dump()).values()),
         "device": placement.inference,
         "bitstream": placement.bitstream,
-        "viewer_binds": {actor: list(map(str, binds)) for actor, binds in viewer_binds.items()},
+        "actor_binds": {actor: list(map(str, binds)) for actor, binds in actor_binds.items()},
     }
     if config.executor.type == "debug":
         return stack.enter_context(closing(ThreadSupervisor(spec)))
@@ -64,6 +65,7 @@ def make_feed(
     rank: int,
     endpoint: RankEndpoint,
     envs: EnvServers,
+    actor_binds: dict[int, list[Address]],
     hold: Hold,
     supervisor: Supervisor,
     start_steps: int,
@@ -77,7 +79,10 @@ def make_feed(
     if isinstance(envs.own, LocalServer):
         servers_for_guests = [str(envs.own.addresses[-1].from_outside)] * partition.groups
     job = _actor_job(config, envs, hold.run_id)
-    join_handler = JoinHandler(job, servers_for_guests, endpoint.other_ranks)
+    addresses = {
+        actor: [str(bind.from_outside) for bind in binds] for actor, binds in actor_binds.items()
+    }
+    join_handler = JoinHandler(job, servers_for_guests, endpoint.other_ranks, addresses)
     runs_free = config.agent.lag_bound is not None
     # Epochs key the random streams, so beginning at the step count never repeats a stream.
     ledger = Ledger(groups, config.layout.lag_for(config.agent), runs_free, epoch=start_steps)
@@ -95,6 +100,10 @@ def make_feed(
 def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
     environment = config.environment
     is_debug = config.executor.type == "debug"  # a pause at a breakpoint is not a hang
+    step_timeout_s = MAX_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s
+    connect_timeout_s = min(_SERVER_WAIT_S, environment.patience_s)
+    if not envs.servers:  # a guest waits for an actor, which may be starting or in a step
+        connect_timeout_s = step_timeout_s + START_UP_S
     return Job(
         run=run_id,
         seed=config.seed,
@@ -103,8 +112,8 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
         count=config.partition.count,
         group_size=config.partition.group_size,
         servers=envs.servers,
-        connect_timeout_s=min(_SERVER_WAIT_S, environment.patience_s),
-        step_timeout_s=MAX_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s,
+        connect_timeout_s=connect_timeout_s,
+        step_timeout_s=step_timeout_s,
         tracing=config.trace,
         tasks=match_task_sets(config.training.tasks, envs.description.task_sets),
         server_log=str(envs.own.log) if envs.own else "",

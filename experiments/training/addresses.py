@@ -45,10 +45,10 @@ def listen(bind: Address | None, world: World, scratch: Path, stack: ExitStack) 
     return RankEndpoint(listener, reachable)
 
 
-def choose_viewer_binds(
+def choose_actor_binds(
     config: Config, envs: EnvServers, bind: Address | None, rank: int, scratch: Path
 ) -> dict[int, list[Address]]:
-    """Return where each of this rank's actors listens for viewers, if environments are inline."""
+    """Return where this rank's actors listen for viewers and guests, if environments are inline."""
     if envs.servers:
         return {}
     actors = [0] if config.executor.type == "debug" else config.actors_of(rank)
@@ -64,15 +64,15 @@ def published_addresses(
     config: Config,
     listener: Listener,
     envs: EnvServers,
-    viewer_binds: dict[int, list[Address]],
+    actor_binds: dict[int, list[Address]],
     world: World,
 ) -> dict[str, Any]:
     """Return the addresses for `live.json`. Every rank must call this, and rank 0's is used."""
     servers = [_with_host([address]) for address in config.environment.addresses]
     if isinstance(envs.own, LocalServer):
         servers = world.gather_objects(_with_host(envs.own.addresses))
-    if viewer_binds:
-        actors = [_with_host(binds) | {"inline": True} for binds in viewer_binds.values()]
+    if actor_binds:
+        actors = [_with_host(binds) | {"inline": True} for binds in actor_binds.values()]
         servers = [actor for of_rank in world.gather_objects(actors) for actor in of_rank]
     return {"learner": _with_host(listener.addresses), "servers": servers}
 

@@ -13,7 +13,7 @@ from rollcast.runtime.config import updated
 def needs_servers(config: Config, is_listening: bool) -> bool:
     """Return whether environments are served, however cheap they are.
 
-    A run that `is_listening` for other machines serves them, so that guests can take groups.
+    A run that `is_listening` for other machines serves them, so that no guest waits for an actor.
     """
     if config.layout.envs != "auto":
         return config.layout.envs == "server"

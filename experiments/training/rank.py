@@ -25,8 +25,8 @@ from rollcast.experiments.monitoring.summaries import startup_summary, summarize
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.actors import make_feed, prepare_actors, start_actors
 from rollcast.experiments.training.addresses import (
+    choose_actor_binds,
     choose_bind_address,
-    choose_viewer_binds,
     listen,
     published_addresses,
 )
@@ -126,19 +126,21 @@ def train_rank(
         endpoint = listen(bind, world, scratch, stack)
         load_kernels(config, world)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
-        viewer_binds = choose_viewer_binds(config, envs, bind, world.rank, scratch)
+        actor_binds = choose_actor_binds(config, envs, bind, world.rank, scratch)
         address = endpoint.listener.address
         supervisor = start_actors(
-            config, world.rank, address, envs, placement, processes, viewer_binds, stack
+            config, world.rank, address, envs, placement, processes, actor_binds, stack
         )
-        feed = make_feed(config, world.rank, endpoint, envs, hold, supervisor, steps, stopwatch)
+        feed = make_feed(
+            config, world.rank, endpoint, envs, actor_binds, hold, supervisor, steps, stopwatch
+        )
         stack.callback(feed.close)
         learner = make_learner(config, agent, placement, start, world, stopwatch)
         steering = make_steering(config, notify, start, folder, agent, learner, world)
         stop.at_once = False  # from here on there is something to save
 
         # Rank 0's logs and validation.
-        addresses = published_addresses(config, endpoint.listener, envs, viewer_binds, world)
+        addresses = published_addresses(config, endpoint.listener, envs, actor_binds, world)
         profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
         name = envs.description.name
         saved = as_saved(config, asked)

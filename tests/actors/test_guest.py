@@ -2,8 +2,9 @@
 
 import signal
 
+import psutil
 from processes import ALONE, ENVS, EXAMPLES, RANKS, Run, free_port, until
-from small_runs import PACED, SMALL, assert_ctrl_c_saves
+from small_runs import PACED, SHORT_ROUNDS, SMALL, assert_ctrl_c_saves
 
 
 def actors_of(run):
@@ -75,10 +76,61 @@ def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli):
     assert run.summary["weights_sha256"] == alone.summary["weights_sha256"]
 
 
+TURNS = """
+import os, time
+from rollcast.experiments import Callback
+
+class Turns(Callback):
+    def on_round(self, run):
+        run.set_reset_options({"low": -0.01 * (run.rounds % 3), "high": 0.1})
+        if os.path.exists("slow"):
+            time.sleep(0.05)
+        if os.path.exists("stop"):
+            run.stop()
+"""
+
+
+def test_a_guest_joins_and_leaves_an_inline_run_and_changes_no_weight(shell):
+    (shell.folder / "turns.py").write_text(TURNS)
+    same = *SHORT_ROUNDS, "callbacks=[turns.py:Turns]", "training.target_return=null"
+    (shell.folder / "slow").touch()
+    command = shell.start(*ALONE, *same, "training.steps=1e9", "run_dir=run")
+    run = Run(shell.folder / "run")
+    until(lambda: (run.path / "episodes.csv").exists() and run.episodes)
+    guest = shell.start("actor", run.path)
+    number = int(command.wait_for(r"Actor (\d+) on \S+ has joined")[1])
+    until(lambda: number in actors_of(run))
+    guest.send_signal(signal.SIGINT)
+    assert "Left the run" in guest.finish()
+    episodes = len(run.episodes)
+    until(lambda: len(run.episodes) > episodes + 20)
+    (shell.folder / "stop").touch()
+    command.finish()
+    assert (run.read("profile.json")["layout"]["envs"], run.summary["restarts"]) == ("inline", 0)
+
+    for name in ("stop", "slow"):
+        (shell.folder / name).unlink()
+    steps = f"training.steps={run.summary['steps']}", "agent.schedule_steps=1e9"
+    assert shell.train(*same, *steps).summary["weights_sha256"] == run.summary["weights_sha256"]
+
+
+def test_a_guest_goes_on_when_the_actor_with_its_inline_group_dies(shell):
+    command, run = shell.under_way(*ALONE, *SMALL, "layout.envs=inline", PACED)
+    shell.start("actor", run.path)
+    until(lambda: 1 in actors_of(run))
+    children = psutil.Process(command.pid).children()
+    (own,) = (child for child in children if "rollcast.actors.actor" in child.cmdline())
+    own.kill()
+    command.wait_for("Restarting")
+    episodes = len(run.episodes)
+    until(lambda: sum(int(actor) == 1 for *_, actor in run.episodes[episodes:]) > 8)
+    assert_ctrl_c_saves(command, run)
+    assert run.summary["restarts"] == 1
+
+
 def test_a_guest_or_a_viewer_that_cannot_join_says_why(shell, cli):
     without_a_run = shell.start("actor", f"127.0.0.1:{free_port()}", "--connect-timeout", 0.1)
     _, run = shell.under_way(*ALONE, "executor=debug", *SMALL, PACED)
-    assert "layout.envs=server" in cli.run("rollcast", "actor", run.path, status=1)
     (address,) = run.read("live.json")["learner"]["addresses"]
     assert "a learner's address" in cli.run("rollcast", "viewer", address, status=1)
     assert "No run answered within 0.1 s" in without_a_run.finish(1)

@@ -11,6 +11,7 @@ from rollcast.actors.messages import Carry, Credit, RolloutResult, RolloutStats
 from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
+from rollcast.learner.events import FaultDeduplicator
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
 from rollcast.proto.codec import Message
@@ -22,6 +23,7 @@ GUEST = b"guest"
 STEP_TIMEOUT_S = 10
 OUTAGE_TIMEOUT_S = 5
 REQUEST_ID = 7
+ACTORS = {0: ["first", "first:tcp"], 5: ["second", "second:tcp"]}
 
 
 class Rank:
@@ -42,7 +44,9 @@ class Rank:
         self.now = 100
         self.servers_heard = {}
         outages = Outages(dict(enumerate(servers[:2])), self.servers_heard, OUTAGE_TIMEOUT_S)
-        join_handler = JoinHandler(job, [f"{server}:tcp" for server in servers], other_ranks)
+        join_handler = JoinHandler(
+            job, [f"{server}:tcp" for server in servers], other_ranks, ACTORS
+        )
         self.dispatcher = Dispatcher(Ledger([0, 1], lag), outages, join_handler, itertools.count(1))
         self.dispatcher.actor_started(0, "token", self.now)
         self.publish()
@@ -228,6 +232,30 @@ def test_a_dead_actor_is_replaced_and_loses_only_the_groups_it_held(servers, idl
     assert credit_in(credits[1]) == Credit(1, 1, 0, 0, None)
 
 
+def test_inline_groups_stay_in_their_actors_where_a_guest_steps_them():
+    rank = joined(servers=())
+    rank.dispatcher.actor_started(5, "other", rank.now)
+    rank.hear(b"second", "join", token="other")
+    assert rank.hear(GUEST, "join").message.fields["job"]["servers"] == ["first", "second"]
+    outside = rank.hear(GUEST, "join", outside=True).message.fields
+    assert sorted(outside["needs"]) == outside["job"]["servers"] == ["first:tcp", "second:tcp"]
+    rank.hear(GUEST, "ready", host="far")
+    assert peers_of(rank.issue()) == {0: GUEST, 1: b"second"}
+
+
+def test_an_actor_that_dies_under_a_guests_rollout_is_one_incident_and_one_new_credit():
+    rank = joined(servers=())
+    rank.hear(GUEST, "ready", host="far")
+    rank.issue()
+    rank.events()
+    rank.check(exited={0: "It was killed."})
+    assert not rank.issue()  # the guest still holds its credit
+    rank.hear(GUEST, "fault", group=0, cause="Lost.", link="lost")
+    assert credit_in(rank.issue()[0]) == Credit(0, 1, 0, 0, None)
+    deduplicator = FaultDeduplicator(window=3)
+    assert [deduplicator.is_new(x, 0) for x in rank.dispatcher.take_events()] == [True, False]
+
+
 def test_guests_are_directed_to_each_rank_in_turn():
     rank = joined(other_ranks=["second", "third"])
     replies = [rank.hear(GUEST, "enquire", release=version("rollcast")) for _ in range(4)]
@@ -243,7 +271,6 @@ def test_a_guest_from_outside_is_given_addresses_that_it_can_reach():
     ("servers", "kind", "fields", "code"),
     [
         (("a", "b"), "enquire", {"release": "0.0"}, "release"),
-        ((), "enquire", {"release": version("rollcast")}, "inline"),
         (("a", "b"), "hello", {}, "bad_request"),
         (("a", "b"), "ready", {}, "bad_request"),
     ],
