@@ -16,13 +16,14 @@ from rollcast.experiments.config.python_values import read_arguments, settings_f
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation import evaluator
 from rollcast.experiments.launch.jobs import resolve_and_check
+from rollcast.experiments.launch.registrations import copy_registry
 from rollcast.experiments.launch.single_run import start
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.collective import CollectiveError
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.imports import SCRIPT, UnpicklableError, pickle_object
+from rollcast.runtime.imports import SCRIPT, UnpicklableError, pickle_object, registered_object
 from rollcast.runtime.machine import allow_many_files
 from rollcast.runtime.ownership import library_call
 from rollcast.runtime.run_files import SUMMARY
@@ -61,6 +62,9 @@ def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
         raise RollcastError(
             "train() makes one run. Call it for each seed, or use `rollcast train`."
         )
+    if _is_on_other_machines(config) and _may_stay_here(config):
+        settings["layout.ranks"] = 1
+        config = resolve_and_check(settings)
     runner = None
     if _is_on_other_machines(config):
         _refuse_objects(config)
@@ -128,6 +132,12 @@ def _is_on_other_machines(config: Config) -> bool:
     return config.executor.type == "slurm"
 
 
+def _may_stay_here(config: Config) -> bool:
+    """Return whether an environment object, in an allocation, leaves the run on this node."""
+    is_open = config.executor.type == "local" and config.layout.ranks is None
+    return is_open and registered_object(config.environment.id or "") is not None
+
+
 def _refuse_objects(config: Config) -> None:
     """Raise for code that only this process has, since it is never sent over a network."""
     for name in (*config.code_names, *config.callbacks):
@@ -151,7 +161,8 @@ def _pickle_objects(config: Config, settings: Settings) -> bool:
     wants_processes = settings.keys() & {"executor", "executor.type", "environment.isolate"}
     for name in config.code_names:
         try:
-            pickle_object(name)
+            is_environment = name == environment.id and registered_object(name)
+            pickle_object(name, copy_registry() if is_environment else None)
         except UnpicklableError as error:
             if name != environment.id or wants_processes or (config.layout.ranks or 1) > 1:
                 raise

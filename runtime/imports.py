@@ -63,8 +63,11 @@ def registered_object(name: str) -> Any:
     return _objects.setdefault(name, code)
 
 
-def pickle_object(name: str) -> None:
-    """Have the object of this name, if there is one, sent to the children of this call."""
+def pickle_object(name: str, prepare: Callable[[], None] | None = None) -> None:
+    """Have the object of this name, if there is one, sent to the children of this call.
+
+    A child calls `prepare` before it first uses the object.
+    """
     if (code := registered_object(name)) is None:
         return
     import cloudpickle
@@ -76,7 +79,7 @@ def pickle_object(name: str) -> None:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            _pickles[name] = cloudpickle.dumps(code)
+            _pickles[name] = cloudpickle.dumps((code, prepare))
         except Exception as error:
             raise UnpicklableError(
                 f"{name.rpartition(':')[2]} cannot be sent to the run's processes: {error}. Have "
@@ -103,12 +106,15 @@ def _unpickle(name: str) -> Any:
     for folder in _callers_path:  # the object may use modules that are beside its script
         import_also_from(folder)
     try:
-        return cloudpickle.loads(_pickles[name])
+        code, prepare = cloudpickle.loads(_pickles[name])
     except Exception as error:
         raise UnpicklableError(
             f"{name.rpartition(':')[2]} cannot be rebuilt in another process: {error!r}. Make what "
             "it uses importable, or keep the run in one process with executor=debug."
         ) from None
+    if prepare:
+        prepare()
+    return code
 
 
 def _is_importable(module: str) -> bool:

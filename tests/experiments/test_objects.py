@@ -86,6 +86,12 @@ assert (run.summary["mean_return"], run.summary["restarts"]) == (8, 0)
 load_policy(run)
 export(run, "policy.onnx", network=Net)
 """
+REGISTERS = """
+gym.register("Pays-v0", "__main__:Pays", kwargs={"pay": 5})
+os.environ |= {"SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "1", "ROLLCAST_KEY": "key"}
+summary = train(TINY, environment=lambda: gym.make("Pays-v0")).summary
+assert (summary["mean_return"], summary["ranks"], summary["restarts"]) == (5, 1, 0)
+"""
 
 
 def write_script(shell, text):
@@ -122,6 +128,10 @@ def test_an_agent_that_an_actor_cannot_rebuild_ends_the_run_without_restarts(she
 def test_a_script_may_name_its_own_classes(shell):
     shell.run(sys.executable, write_script(shell, DEFINITIONS + BY_NAME))
     assert (shell.folder / "policy.onnx").exists()
+
+
+def test_an_environment_may_use_a_scripts_own_id_and_stays_on_one_node_of_an_allocation(shell):
+    shell.run(sys.executable, write_script(shell, DEFINITIONS + REGISTERS))
 
 
 @pytest.mark.parametrize("key", ["environment.id", "agent", "agent.network"])
