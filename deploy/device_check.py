@@ -58,7 +58,7 @@ def check_learning(agent: NeuralAgent, backend: Backend) -> str | None:
     reference = _small(agent, fused=False)
     rollout = _made_up_rollout(reference)
     expected = _update(reference, load_backend(), rollout)
-    # A GPU draws other random numbers, so it may differ by as much as other ones do on the CPU.
+    # Any noise that is not fixed differs on a GPU, by about as much as between two seeds.
     noise = np.linalg.norm(_update(reference, load_backend(), rollout, noise_seed=1) - expected)
     found = _update(_small(agent), backend, rollout)
     length = float(np.linalg.norm(expected))
@@ -95,10 +95,13 @@ def _rank(backend: Backend) -> Rank:
 
 def _update(agent: Agent, backend: Backend, rollout: Rollout, noise_seed: int = 0) -> np.ndarray:
     """Return how a new learner's parameters change in one round."""
+    from rollcast.accel.pytorch.fixed_noise import FixedNoise  # it loads torch
+
     learner: Any = agent.learner(_rank(backend))
     learner.trainer.noise_seed = noise_seed
     before = learner.state()["parameters"].copy()
-    learner.update([rollout], 0)
+    with FixedNoise():
+        learner.update([rollout], 0)
     return learner.state()["parameters"] - before
 
 

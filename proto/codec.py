@@ -32,6 +32,7 @@ _VERSION_FRAME = bytes([VERSION])
 T = TypeVar("T")
 _Layout = tuple[str, tuple[int, ...], np.dtype, int]
 """An array's name, shape, dtype and bytes."""
+T = TypeVar("T")
 
 
 class ProtocolError(RollcastError):
@@ -175,7 +176,7 @@ def _layout(spec: Any) -> _Layout:
     return name, tuple(shape), dtype, math.prod(shape) * dtype.itemsize
 
 
-def prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     """Put `prefix.` before each name, so that the arrays can share a message or a file."""
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 

@@ -60,6 +60,13 @@ def _children_get_signals():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """Torch's threads spin while they wait, which is slow when tests share the cores."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

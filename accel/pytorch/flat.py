@@ -51,6 +51,12 @@ def splitter(entries: Sequence[Entry]) -> Callable[[Tensor], list[Tensor]]:
     return lambda flat: [flat.as_strided(*place) for place in places]
 
 
+def load(entries: Sequence[Entry], flat: Tensor) -> None:
+    """Copy the buffer's values into the parameters."""
+    for entry, view in zip(entries, views(entries, flat), strict=True):
+        entry.parameter.detach().copy_(view)
+
+
 def bind(entries: Sequence[Entry], flat: Tensor) -> None:
     """Make each parameter a view of the buffer, so that it takes the buffer's values."""
     for entry, view in zip(entries, views(entries, flat), strict=True):

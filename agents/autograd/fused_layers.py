@@ -28,7 +28,7 @@ class _Kernels:
         self.model = model
         self._has_convs = bool(layers.network.encoders[0].convs)
         self._slots = [
-            (part._parameters, name, parameter)
+            (part._parameters, name, parameter, parameter.data_ptr())
             for part in layers
             for name, parameter in part.named_parameters()
         ]
@@ -54,7 +54,9 @@ class _Kernels:
         parts = tuple(self.layers)
         return (
             parts != self.layers.built_with
-            or any(owner.get(name) is not parameter for owner, name, parameter in self._slots)
+            or any(
+                owner.get(name) is not x or x.data_ptr() != at for owner, name, x, at in self._slots
+            )
             or has_hooks(parts)
         )
 

@@ -52,6 +52,7 @@ class FusedLoss:
         space = agent.description.action_space
         self.distribution = distribution_for(space)(space)
         self.tensors = [entry.parameter for entry in entries]
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.split = flat.splitter(entries)
         self._nets: list[Any] = [nets[name] for name in _NAMES]
         self._modules = [module for net in self._nets for module in net.modules()]
@@ -63,7 +64,7 @@ class FusedLoss:
             return None
         agent = self.agent
         is_ppo = loss.__qualname__ == "PPO.loss"
-        encoder = nets["policy"].encoder
+        encoder = self._nets[0].encoder
         steps = {"advantage": batch.advantage, "target": batch.target}
         steps |= {"old_log_prob": batch.log_prob} if is_ppo else {}
         given = steps | {"inputs": encoder(batch.observation), "sample": batch.action}
@@ -94,6 +95,7 @@ class FusedLoss:
             file is not None
             and definitions.is_unedited_in(loss, file)
             and [nets.get(name) for name in _NAMES] == self._nets
+            and [tensor.data_ptr() for tensor in self.tensors] == self._addresses
             and not has_hooks(self._modules)
             and not any(net.head.layers.kernels.was_changed() for net in self._nets)
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
@@ -25,13 +25,21 @@ if TYPE_CHECKING:
     from rollcast.agents.common.neural import NeuralAgent
 
 
+class _ActingNetworks(dict):
+    def __missing__(self, name: str) -> NoReturn:
+        raise RollcastError(
+            f"Acting needs the network {name!r}, and the actors have only {', '.join(self)}. Add "
+            "it to the agent's acts_with."
+        )
+
+
 class PolicyModule(nn.Module):
     """The networks that an agent acts with. It takes raw observations to what `act` returns."""
 
     def __init__(self, agent: NeuralAgent, nets: Networks, device: TorchDevice) -> None:
         super().__init__()
         self.agent = agent
-        self.nets = {name: nets[name] for name in agent.acts_with}
+        self.nets = _ActingNetworks((name, nets[name]) for name in agent.acts_with)
         self.preprocess = Preprocessor(agent.features).to(device.device)
         for name, net in self.nets.items():
             self.add_module(f"{name}_network", net)
@@ -93,13 +101,19 @@ def trained_policy_module(agent: NeuralAgent, nets: Networks, state: NamedArrays
 
 @torch.no_grad()
 def call_on_leaves(
-    module: Any, function: Callable[[Any], Tensor], leaves: Leaves, state: np.ndarray | None
+    module: Any,
+    nets: Networks,
+    function: Callable[[Networks, Any], Tensor],
+    leaves: Leaves,
+    state: np.ndarray | None,
 ) -> np.ndarray:
-    """Return `function(observation)` for [N, stack, ...] arrays, wherever the module now is."""
+    """Return `function(nets, observation)` for [N, stack, ...] arrays, where the module is."""
     device = next(module.parameters()).device
+    for net in nets.values():
+        net.to(device)
     tensors = [as_tensor(leaf).to(device) for leaf in leaves]
     observation = module.observe(tensors, None if state is None else as_tensor(state).to(device))
-    return function(observation).cpu().numpy()
+    return function(nets, observation).cpu().numpy()
 
 
 def action_probabilities(agent: NeuralAgent, nets: Networks, observation: Any) -> Tensor:
@@ -124,7 +138,7 @@ def state_size(agent: NeuralAgent) -> int:
 def next_state(observation: Any) -> Tensor | None:
     """Return the state after a recurrent network has been called on the observation."""
     context = context_of(observation)
-    return context and context.states
+    return context.states if context else None
 
 
 def _load(
@@ -133,8 +147,7 @@ def _load(
     parameters = saved["parameters"]
     if parameters.shape != (size := flat.size_of(entries),):
         raise ValueError(f"The network has {size} parameters, not {parameters.shape}")
-    for entry, view in zip(entries, flat.views(entries, device.upload(parameters)), strict=True):
-        entry.parameter.copy_(view)
+    flat.load(entries, device.upload(parameters))
     if any(name.startswith("buffers.") for name in saved):  # the first release saved none
         for name, buffer in buffers.items():
             array = saved[f"buffers.{name}"]

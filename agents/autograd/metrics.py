@@ -28,6 +28,9 @@ class Metrics:
             value = self._one * float(value)
         self._pending.append((name, value))
 
+    def drop_pending(self) -> None:
+        self._pending.clear()
+
     def add_pending(self, weight: float = 1.0, skipped: Tensor | None = None) -> None:
         """Add what has been logged since the last call to the sums, unless it is `skipped`."""
         if not self._pending:

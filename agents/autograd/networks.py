@@ -58,14 +58,16 @@ def build_networks(agent: NeuralAgent, device: TorchDevice, seed: int = 0) -> Ne
 def buffers_of(nets: Networks, names: Iterable[str]) -> dict[str, Tensor]:
     """Return these networks' buffers and frozen parameters by name. One that is shared comes once.
 
-    The frozen parameters of `agent.network` are left out: it is built alike in every process, and
-    they may be a large pretrained model.
+    The parameters that `agent.network` itself freezes are left out: every process builds them
+    alike, and they may be a large pretrained model.
     """
     found: dict[int, tuple[str, Tensor]] = {}
     for name in names:
         net = nets[name]
         own_networks = [x for x in net.modules() if isinstance(x, UnflattenObservation)]
-        rebuilt = {id(parameter) for module in own_networks for parameter in module.parameters()}
+        rebuilt = {
+            id(x) for own in own_networks for key, x in own.named_parameters() if key in own.frozen
+        }
         frozen = [
             (key, parameter)
             for key, parameter in net.named_parameters()

@@ -93,6 +93,8 @@ class RoundLearner(_OnPolicyLearner):
         unroll, envs = rollout.reward.shape
         minibatches = list(minibatch_rows(self.agent.config, self.rank, unroll, envs, steps))
         sizes = [len(rows) for rows in minibatches]
+        if len(sizes) == 1 and trainer.has_users_code:  # its one step would be traced every round
+            device.graphs.disable()
         with trainer.round(steps):
             stored = self._store(rollout, rollouts)
             self._evaluate(stored, device.upload(np.flatnonzero(rollout.truncated)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from rollcast.accel.pytorch import flat
 from rollcast.agents.autograd.networks import buffers_of
 from rollcast.agents.common.batch import Networks
+from rollcast.agents.common.definitions import is_original, names_used_by
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
@@ -34,8 +35,11 @@ class Parameters:
         """By the name of the loss's method, in the order in which the losses are taken."""
         self.entries: list[flat.Entry] = []
         main = _main_loss(agent)
-        for loss, names in _networks_by_loss(agent, nets, main).items():
-            taken = {id(entry.parameter) for entry in self.entries}
+        by_loss = _networks_by_loss(agent, nets, main)
+        in_main = flat.trainable(nets[name] for name in by_loss.get(main, ()))
+        for loss, names in by_loss.items():
+            # A parameter that several networks share is trained by the main loss, if it has one.
+            taken = {id(x.parameter) for x in self.entries + (in_main if loss != main else [])}
             entries = flat.trainable(nets[name] for name in names)
             entries = [entry for entry in entries if id(entry.parameter) not in taken]
             start = flat.size_of(self.entries)
@@ -44,9 +48,15 @@ class Parameters:
                 self.groups[loss] = LossGroup(entries, slice(start, flat.size_of(self.entries)))
         if not self.groups:
             raise RollcastError(f"{type(agent).__name__}'s networks have no parameters to train.")
+        if main not in self.groups and not is_original(agent, main):
+            raise RollcastError(
+                f"{type(agent).__name__}.{main} would train nothing, since each network has a "
+                f"loss of its own: {', '.join(self.groups)}. If those are its helpers, rename them."
+            )
         self.groups = dict(sorted(self.groups.items(), key=lambda item: item[0] != main))
         self.flat = flat.pack(self.entries).to(device)
         flat.bind(self.entries, self.flat)
+        self._views = [(entry.parameter, entry.parameter.data) for entry in self.entries]
         self.target: Tensor | None = None
         """The target networks' parameters, each at the same place as in `flat`."""
         self._followed: list[str] = []
@@ -65,8 +75,22 @@ class Parameters:
         for entry, view in zip(self.entries, flat.views(self.entries, self.target), strict=True):
             if (parameter := copy_of.get(id(entry.parameter))) is not None:
                 parameter.requires_grad_(False).data = view
+                self._views.append((parameter, view))
                 self._add_target_span(int(view.storage_offset()), view.numel())
         self.nets |= {f"target_{name}": net for name, net in zip(names, copies, strict=True)}
+
+    def rebind(self) -> None:
+        """Take back into the buffer any parameter whose `data` the agent's code has replaced."""
+        for parameter, view in self._views:
+            if parameter.data_ptr() != view.data_ptr():
+                parameter.data = view.copy_(parameter.data)
+
+    def check_trainable(self) -> None:
+        if not all(entry.parameter.requires_grad for entry in self.entries):
+            raise RollcastError(
+                "A parameter was frozen during training. Freeze it in networks(), or pause its "
+                "learning by detaching what its network returns."
+            )
 
     def move_targets(self, rate: float) -> None:
         """Move the targets' parameters this far towards the learned ones, and copy the buffers."""
@@ -112,9 +136,12 @@ def _main_loss(agent: NeuralAgent) -> str:
 
 def _networks_by_loss(agent: NeuralAgent, nets: Networks, main: str) -> dict[str, list[str]]:
     by_loss: dict[str, list[str]] = {}
+    definitions = (vars(base)[main] for base in type(agent).__mro__ if main in vars(base))
+    helpers = {name for x in definitions for name in names_used_by(x)}
     for name in nets:
         own = f"{name}_loss"
-        by_loss.setdefault(own if hasattr(agent, own) else main, []).append(name)
+        is_separate = hasattr(agent, own) and own not in helpers
+        by_loss.setdefault(own if is_separate else main, []).append(name)
     if hasattr(agent, "actor_loss") and "actor" not in nets:
         raise RollcastError(
             f"{type(agent).__name__} has an `actor_loss`, which trains the network named 'actor', "

@@ -1,6 +1,7 @@
 """Averages tensors across ranks: through NCCL if each rank has a GPU, and otherwise through MPI."""
 
 import socket
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +33,7 @@ class Reducer:
         if all(names) and len(set(names)) == len(names):
             store = _open_store(collective)
             self._group = device.process_group(store, collective.rank, collective.size, _TIMEOUT)
+            weakref.finalize(self, _release, device, self._group)
         else:
             device.graphs.disable("ranks that have no GPU of their own reduce through the host")
 
@@ -57,6 +59,11 @@ class Reducer:
             tensor.copy_(self._device.upload(array))
 
 
+def _release(device: TorchDevice, group: Any) -> None:
+    """Drop the graphs while `group` lives, since NCCL waits for those that captured it."""
+    device.graphs.disable()
+
+
 def _open_store(collective: Collective) -> Any:
     """Return the store in which NCCL's ranks find each other. Rank 0 serves it."""
     hosts = _gather_text(collective, socket.gethostname())
@@ -69,7 +76,8 @@ def _open_store(collective: Collective) -> Any:
         port[0] = listener.getsockname()[1]
         descriptor = listener.detach()
     collective.broadcast(port)
-    return torch.distributed.TCPStore(
+    distributed: Any = torch.distributed
+    return distributed.TCPStore(
         host, int(port[0]), collective.size, collective.rank == 0, master_listen_fd=descriptor
     )
 

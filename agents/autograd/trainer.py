@@ -16,6 +16,7 @@ from rollcast.agents.autograd.metrics import Metrics
 from rollcast.agents.autograd.networks import buffers_of, build_networks
 from rollcast.agents.autograd.optimizers import make_optimizer
 from rollcast.agents.autograd.parameters import Parameters
+from rollcast.agents.autograd.python_state import first_change, python_state
 from rollcast.agents.autograd.reducer import Reducer
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.definitions import changed_for_learning
@@ -37,7 +38,7 @@ class Trainer:
         self._agent = agent
         self._rank = rank
         self._config = agent.config
-        self._has_users_code = bool(changed_for_learning(agent))
+        self.has_users_code = bool(changed_for_learning(agent))
         self.steps = 0
         self.noise_seed = rank.seed
         """Keys torch's random numbers, such as dropout's."""
@@ -109,7 +110,7 @@ class Trainer:
         if agent.config is not self._config:
             self._config = agent.config
             self.device.graphs.clear()
-        elif self._has_users_code:
+        elif self.has_users_code:
             self.device.graphs.check_again()
         rng = stream(self.noise_seed, "torch", self._rank.collective.rank, steps)
         with self.device.seeded(int(rng.integers(2**63))), torch.no_grad():
@@ -127,12 +128,19 @@ class Trainer:
     def run(self, key: Hashable, step: Callable[[], None]) -> None:
         """Take one minibatch's step, which is the same work whenever `key` is the same."""
         graphs = self.device.graphs
-        before = dict(vars(self._agent)) if graphs.enabled else None
-        graphs.run(key, step)
-        if before is not None:
-            for name, value in vars(self._agent).items():
-                if before.get(name, value) is not value or isinstance(value, list | set):
-                    graphs.disable(f"the agent keeps state in Python, in self.{name}")
+        is_watched = self.has_users_code and graphs.enabled
+        changes = []
+
+        def work() -> None:
+            self.metrics.drop_pending()  # a failed capture leaves values that were not computed
+            before = python_state(self._agent, self.nets.values()) if is_watched else None
+            step()
+            if before:
+                changes.append(first_change(before, python_state(self._agent, self.nets.values())))
+
+        graphs.run(key, work)
+        if changed := next(filter(None, changes), None):
+            graphs.disable(f"the agent keeps state in Python, in {changed}")
 
     def minimize(self, batch: Batch, losses: Iterable[str], target_rate: float = 0.0) -> None:
         """Take a step on each of these losses in turn, and then move the target networks."""
@@ -151,7 +159,10 @@ class Trainer:
         self._check_loss(loss, value)
         self.log(f"train/{loss}", value)
         parameters = [entry.parameter for entry in entries]
-        return flat.pack(entries, torch.autograd.grad(value, parameters, materialize_grads=True))
+        self._parameters.check_trainable()
+        gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+        self._parameters.rebind()
+        return flat.pack(entries, gradients)
 
     def zero_gradient(self, loss: str) -> Tensor:
         return torch.zeros_like(self._optimizers[loss].state["square"])

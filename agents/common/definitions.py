@@ -57,7 +57,13 @@ def is_original(agent: Any, name: str) -> bool:
 
 def is_unedited_in(function: Any, file: str) -> bool:
     """Return whether a function is from this file of Rollcast's, and the file is as it was."""
-    return _module_file(function.__globals__["__name__"]) == file and not _is_edited(file)
+    return _home_of(function) == file and not _is_edited(file)
+
+
+def names_used_by(function: Any) -> tuple[str, ...]:
+    """Return the global and attribute names in a function's code."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_names if code else ()
 
 
 def built_in_base(agent: Any) -> type:
@@ -72,17 +78,24 @@ def _first_change(agent: Any, names: list[str], files: tuple[str, ...]) -> str |
         if value is not inspect.getattr_static(base, name, None):
             return f"{type(agent).__name__} defines {name}"
         if callable(value):
-            # Unlike `__module__`, a function's globals are not copied by a decorator.
-            file = _module_file(getattr(value, "__globals__", {}).get("__name__", ""))
-            if file not in CHECKSUMS:
+            if (file := _home_of(value)) not in CHECKSUMS:
                 return f"{base.__name__}.{name} is patched"
             files = (*files, file)
+            for used in names_used_by(value):
+                function = inspect.unwrap(value).__globals__.get(used)
+                if callable(function) and not inspect.isclass(function) and not _home_of(function):
+                    return f"{used} is patched"
     return next((f"{file} is edited" for file in files if _is_edited(file)), None)
 
 
 @cache
 def _is_edited(file: str) -> bool:
     return checksum(file) != CHECKSUMS[file]
+
+
+def _home_of(function: Any) -> str:
+    """Return Rollcast's file that defines a function, or "". A decorator copies `__module__`."""
+    return _module_file(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
 def _file_of(owner: type) -> str:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property, wraps
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar, cast
 
 from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt, field_validator
@@ -84,6 +84,18 @@ class Training(Protocol):
     def set_priorities(self, errors: Tensor) -> None: ...
 
 
+class _NotTraining:
+    fused_loss = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise RollcastError(
+            f"self.{name} works only in the learner: in rewards, targets and the losses. To pass a "
+            "value to the actors, keep it in a buffer of a network that they act with."
+        )
+
+
 def may_run_fused(loss: Loss) -> Loss:
     """Let the kernels compute a built-in loss that a subclass calls, if they give the same result.
 
@@ -107,7 +119,7 @@ class NeuralAgent(Agent[C]):
 
     acts_with: ClassVar[tuple[str, ...]]
     """The names of the networks that `act` uses. Only these are sent to the actors."""
-    _training: Training
+    _training: Training = cast(Training, _NotTraining())
     """Set by the learner."""
 
     def __init__(self, config: C, description: Description) -> None:
@@ -122,6 +134,10 @@ class NeuralAgent(Agent[C]):
         )
         self.heavy = self.features.has_images
         self._acting_modules: dict[Backend, Any] = {}
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """A copy of a network that calls one of the agent's methods shares the agent."""
+        return self
 
     # What an algorithm defines, besides its losses.
 

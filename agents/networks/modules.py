@@ -169,7 +169,7 @@ def _build(architecture: Network) -> TorchNetwork:
     network = TorchNetwork(architecture)
     if rng := _initial_rng.get():
         parameters = torch.from_numpy(initial_parameters(architecture, rng))
-        flat.bind(flat.trainable([network]), parameters)
+        flat.load(flat.trainable([network]), parameters)
     return network
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rollcast.accel.network import Module, learned_parameters
+from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import unflatten
 from rollcast.runtime.errors import RollcastError
@@ -21,6 +22,8 @@ class UnflattenObservation(torch.nn.Module):
         self.module = module
         self._space = space
         self._shapes = shapes
+        self.frozen: set[str] = set()
+        """The parameters that were built frozen, which are the same in every process."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = x.split([math.prod(shape) for shape in self._shapes], dim=1)
@@ -47,11 +50,11 @@ def load_user_module(
     example = torch.zeros(2, sum(map(math.prod, shapes)))
 
     def build(seed: int) -> torch.nn.Module:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` also seeds GPUs
+        with TorchDevice().seeded(seed):
             module = UnflattenObservation(make(description.stacked_space, **kwargs), frame, shapes)
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
                 module.eval()(example)
+        module.frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
         return module.eval()
 
     try:

@@ -101,7 +101,8 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     """Hash the weights, and every section in which a test may change something."""
     sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
     weights = digest(*(array for _, array in sorted(checkpoint.weights.items())))
-    tested = config.model_dump(include=sections) | {"weights": [checkpoint.counters.steps, weights]}
+    tested = config.model_dump(include=sections)
+    tested["weights"] = [checkpoint.counters.steps, weights]
     for key in _LEARNING_ONLY:
         tested["agent"].pop(key, None)
     tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value

@@ -5,6 +5,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ def _trace(
         logging.getLogger(library).setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _without_distribution_checks():
             program: Any = torch.onnx.export(
                 graph.eval(),
                 tuple(example),
@@ -135,6 +136,18 @@ def _trace(
     for node in model.graph.node:  # these hold stack traces, and so the paths of this machine
         del node.metadata_props[:]
     return model
+
+
+@contextmanager
+def _without_distribution_checks() -> Iterator[None]:
+    """The checks of `torch.distributions` branch on values, which a graph cannot do."""
+    distribution = torch.distributions.Distribution
+    before = distribution._validate_args
+    distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        distribution.set_default_validate_args(before)
 
 
 def _input_names(name: str, space: spaces.Space) -> Iterator[str]:

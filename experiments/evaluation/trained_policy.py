@@ -86,8 +86,7 @@ class TrainedPolicy:
         self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
     ) -> np.ndarray:
         """Return the value of one observation or of a batch. DQN and Ape-X give each action's."""
-        agent = self._neural_agent()
-        return self._compute(partial(agent.values, self.networks), observation, state, action_masks)
+        return self._compute(self._neural_agent().values, observation, state, action_masks)
 
     def action_probabilities(
         self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
@@ -95,17 +94,18 @@ class TrainedPolicy:
         """Return the probability of each choice or bit, for one observation or a batch."""
         from rollcast.agents.autograd.loaded import action_probabilities
 
-        compute = partial(action_probabilities, self._neural_agent(), self.networks)
+        compute = partial(action_probabilities, self._neural_agent())
         return self._compute(compute, observation, state, action_masks)
 
     def _compute(
-        self, function: Callable[[Any], Any], observation: Any, state: Any, masks: Any
+        self, function: Callable[..., Any], observation: Any, state: Any, masks: Any
     ) -> np.ndarray:
         from rollcast.agents.autograd.loaded import call_on_leaves
 
         leaves, single = self._leaves(observation, masks)
         with self._own_code():
-            result = call_on_leaves(self.module, function, leaves, (state or {}).get("state"))
+            memory = (state or {}).get("state")
+            result = call_on_leaves(self.module, self.networks, function, leaves, memory)
         return result[0] if single else result
 
     def _neural_agent(self) -> NeuralAgent:

@@ -1,7 +1,6 @@
 """Agents that act and learn on OpenCL and CUDA, against the same agents on the CPU."""
 
 import re
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from whole_updates import (
 )
 
 from rollcast.accel.backend import DeviceError
+from rollcast.accel.pytorch.fixed_noise import FixedNoise
 from rollcast.deploy.device_check import check_inference, check_learning
 
 DENSE = [case for case in CASES if not re.search("images|tree|lstm|gru", case)]
@@ -48,9 +48,8 @@ def test_a_checkpoint_of_the_cpu_loads_on_a_device(backend, case):
 @needs_gpu
 @each_case
 def test_cuda_graphs_learn_what_the_cpu_does(case, caplog):
-    """Each device has its own random numbers, so both are given the same constant as noise."""
     learner = learner_of(agent_of(case), backend_named("cuda"))
-    with patch("torch.randn_like", lambda x: torch.full_like(x, 0.3)):
+    with FixedNoise():
         reference = learner_of(agent_of(case, fused=False))
         assert_same_learning(learner, reference, rollouts_of(case, rounds=5), 0.05)
     assert "runs eagerly" not in caplog.text

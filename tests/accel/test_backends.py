@@ -30,12 +30,6 @@ NETWORKS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _one_torch_thread():
-    """Torch's threads spin while they wait, which is slow when tests share the cores."""
-    torch.set_num_threads(1)
-
-
 def check_against_torch(network, inputs, name, rng):
     parameters = initial_parameters(network, rng) + rng.normal(0, 0.02, network.size).astype("f4")
     has_convs = any(encoder.convs for encoder in network.encoders)

@@ -44,6 +44,13 @@ def test_a_sound_device_passes(case):
     assert device_check.check_inference(agent_of(case), backend) is None
 
 
+@pytest.mark.parametrize("settings", [{}, {"network": "own_networks:Regularized"}])
+def test_noise_does_not_hide_a_wrong_update(settings):
+    agent = agent_of("sac", **settings)
+    assert device_check.check_learning(agent, DeviceBackend()) is None
+    assert "off by" in device_check.check_learning(agent, Scrambling())
+
+
 @needs_gpu
 @pytest.mark.parametrize("case", CASES)
 def test_cuda_passes(case):

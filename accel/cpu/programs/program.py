@@ -7,6 +7,7 @@ sizes, and their sums are added in a fixed order, so the number of threads chang
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,7 +154,9 @@ class Program:
         stride = 1 if self._host_steps else max(1, _WORK_BETWEEN_SIGNALS // max(1, self.work))
         try:
             for thread in range(1, threads):
-                self._pool.submit(scheduler.run_phases, *shared, thread, 0, updates * phases)
+                self._pool.submit(
+                    partial(scheduler.run_phases, *shared, thread, 0, updates * phases)
+                )
             for update in range(0, updates, stride):
                 for phase, period, step in self._host_steps:
                     if (earlier_updates + update + 1) % period == 0:

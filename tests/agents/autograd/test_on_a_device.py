@@ -1,6 +1,7 @@
 """What a GPU would run: on `meta` for round trips to the host, and on `cpu` for the numbers."""
 
 import logging
+import random
 
 import numpy as np
 import pytest
@@ -93,6 +94,24 @@ class CountsItsCalls(PPO):
         return super().loss(nets, batch) + extra
 
 
+class CountsInADict(PPO):
+    def loss(self, nets, batch):
+        counts = vars(self).setdefault("counts", {"calls": 0})
+        counts["calls"] += 1
+        return super().loss(nets, batch) * (5 if counts["calls"] % 7 == 0 else 1)
+
+
+class CountsInAModule(PPO):
+    def loss(self, nets, batch):
+        nets["value"].calls = getattr(nets["value"], "calls", 0) + 1
+        return super().loss(nets, batch) * (5 if nets["value"].calls % 7 == 0 else 1)
+
+
+class DrawsInPython(PPO):
+    def loss(self, nets, batch):
+        return super().loss(nets, batch) * (5 if random.random() < 0 else 1)
+
+
 class AnnealsInPython(PPO):
     def loss(self, nets, batch):
         return super().loss(nets, batch) + self.steps / 10 * nets["value"](batch.observation).mean()
@@ -113,6 +132,9 @@ class KeepsATensorForEachRound(PPO):
         (ReadsAValue, "needs the host for aten::_local_scalar_dense"),
         (SelectsRows, "needs the host for aten::index"),
         (CountsItsCalls, "keeps state in Python, in self.calls"),
+        (CountsInADict, "in self.counts"),
+        (CountsInAModule, "in calls of module"),
+        (DrawsInPython, "in the random module"),
         (AnnealsInPython, "keep changing"),
         (KeepsATensorForEachRound, "keep changing"),
     ],
@@ -131,6 +153,7 @@ def test_a_failed_capture_falls_back(caplog):
     learner = learner_of(agent_of("ppo"), backend)
 
     def fail(work):
+        learner.trainer.log("train/loss", torch.nan)
         raise RuntimeError("operation not permitted when stream is capturing\nmore")
 
     backend.device.capturer.capture = fail

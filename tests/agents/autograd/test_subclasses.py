@@ -1,5 +1,6 @@
 """What a subclass can change, which path it then takes, and what it is told when it errs."""
 
+import copy
 from unittest.mock import patch
 
 import numpy as np
@@ -63,6 +64,103 @@ def test_a_network_with_a_loss_of_its_own_has_its_own_optimiser():
     state = learner.state()
     assert state["optimizer.predictor.mean"].shape == (5,)
     np.testing.assert_allclose(state["parameters"][:-5], plain.state()["parameters"], atol=1e-4)
+
+
+def test_methods_that_the_loss_calls_are_its_helpers():
+    class InParts(PPO):
+        def policy_loss(self, nets, batch):
+            return super().loss(nets, batch) / 2
+
+        value_loss = policy_loss
+
+        def loss(self, nets, batch):
+            return self.policy_loss(nets, batch) + self.value_loss(nets, batch)
+
+    learner = learner_of(agent_of("ppo", InParts))
+    assert_same_learning(learner, learner_of(agent_of("ppo")), rollouts_of("ppo"))
+
+
+def test_an_encoder_that_the_actor_shares_is_trained_by_the_critics_loss():
+    class Shared(SAC):
+        def networks(self):
+            nets = super().networks()
+            nets["actor"].encoder.trunk.encoders[0] = nets["critic"].encoder.trunk.encoders[0]
+            return nets
+
+        def is_due(self, network, update):
+            return False
+
+    agent = agent_of("sac", Shared, network=REGULARIZED)
+    learner = learner_of(agent)
+    before = learner.weights()["parameters"]
+    learn(learner, rollouts_of("sac", agent=agent))
+    is_changed = learner.weights()["parameters"] != before
+    assert is_changed[:47].all()  # the encoder comes first
+    assert not is_changed[47:].any()
+
+
+def test_an_encoder_that_a_subclass_freezes_reaches_the_actors():
+    class Frozen(PPO):
+        def networks(self):
+            nets = super().networks()
+            nets["policy"].encoder.requires_grad_(False)
+            return nets
+
+    agent = agent_of("ppo", Frozen, network=REGULARIZED)
+    learner = learner_of(agent)
+    (rollout,) = rollouts_of("ppo", rounds=1, agent=agent)
+    observation = torch.from_numpy(rollout.frames[0][0])
+    with torch.no_grad():
+        policy = learner.trainer.nets["policy"](observation)
+    expected = policy.log_prob(torch.from_numpy(rollout.recorded["sample"][0]))
+    np.testing.assert_allclose(rollout.recorded["log_prob"][0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_replacing_a_parameters_data_is_the_same_as_changing_it_in_place(fused):
+    def clamping(in_place):
+        def loss(self, nets, batch):
+            for x in nets["policy"].parameters():
+                x.data = x.data.clamp_(-0.1, 0.1) if in_place else x.data.clamp(-0.1, 0.1)
+            return PPO.loss(self, nets, batch)
+
+        return learner_of(agent_of("ppo", type("Clamping", (PPO,), {"loss": loss}), fused=fused))
+
+    assert_same_learning(clamping(False), clamping(True), rollouts_of("ppo"))
+
+
+def test_built_in_networks_can_be_initialised_and_copied():
+    class Usual(PPO):
+        def networks(self):
+            nets = super().networks()
+            for module in nets["policy"].modules():
+                if isinstance(module, nn.Conv2d | nn.Linear):
+                    nn.init.orthogonal_(module.weight)
+            return nets
+
+        def targets(self, nets, rollout):
+            self.old = copy.deepcopy(nets["policy"])
+            return super().targets(nets, rollout)
+
+        def loss(self, nets, batch):
+            drift = self.old(batch.observation).probs - nets["policy"](batch.observation).probs
+            self.log("drift", drift.abs())
+            return super().loss(nets, batch)
+
+    (metrics,) = learn(learner_of(agent_of("ppo images", Usual)), rollouts_of("ppo images", 1))
+    assert metrics["drift"] > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (lambda self, nets, x: nets["value"](x), "network 'value'.* acts_with"),
+        (lambda self, nets, x: self.steps, r"self\.steps works only in the learner"),
+    ],
+)
+def test_what_an_actor_lacks_is_explained(act, message):
+    with pytest.raises(RollcastError, match=message):
+        rollouts_of("ppo", agent=agent_of("ppo", type("Mine", (PPO,), {"act": act})))
 
 
 @pytest.mark.parametrize("case", ["ppo", "ppo lstm", "reinforce", "dqn masks", "td3"])
@@ -219,6 +317,8 @@ def test_only_a_change_to_what_the_kernels_repeat_leaves_them(tmp_path):
     assert learner_of(agent_of("ppo", Tuned)).update_path == "fused CPU kernels"
     with patch.object(PPO, "loss", lambda *given: None):
         assert learner_of(agent_of("ppo")).update_path.endswith("since PPO.loss is patched")
+    with patch("rollcast.agents.ppo.gae"):
+        assert learner_of(agent_of("ppo")).update_path.endswith("since gae is patched")
     for case, file in [("ppo", "agents/ppo.py"), ("apex", "agents/dqn.py")]:
         with patch.dict(definitions.CHECKSUMS, {file: 0}):
             definitions._is_edited.cache_clear()
@@ -240,6 +340,7 @@ def test_only_a_change_to_what_the_kernels_repeat_leaves_them(tmp_path):
         (PPO, {"networks": lambda self: {"mine": nn.Linear(1, 1)}}, "names from its networks"),
         (PPO, {"networks": lambda s: PPO.networks(s) | {"x": nn.LazyLinear(1)}}, "'x' .* lazy"),
         (PPO, {"actor_loss": lambda *given: None}, "trains the network named 'actor'"),
+        (PPO, {"rewards": lambda s, n, b: n["value"].requires_grad_(False) and b.reward}, "frozen"),
         (SAC, {"loss": lambda *given: None}, "either `loss` or `critic_loss`"),
         (DQN, {"set_priorities": lambda self, errors: None}, r"Call self\.set_priorities"),
     ],

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from configs import make_config
 from gymnasium.vector.utils import batch_space
-from processes import EXAMPLES
+from processes import ENVS, EXAMPLES
 from rollouts import agent_for, play_and_learn, recipe
 
 from rollcast.envserver.recipe import Recipe
@@ -39,6 +39,10 @@ CASES = {
         {"name": "dqn", "dueling": True},
     ),
     "sac": (Recipe("Pendulum-v1"), {"name": "sac", "rescale_observations": True}),
+    "plain torch": (
+        Recipe("CartPole-v1"),
+        {"name": f"{ENVS.parent}/plain_torch_agent.py:PlainTorch"},
+    ),
     "scorer": (Recipe("TetrisSim-v0"), {}),
 }
 
