@@ -55,7 +55,7 @@ def test_an_auxiliary_loss_learns_on_two_ranks_and_resumes_tests_and_exports(she
     assert errors[-1] < errors[0] / 5
     cli.run("rollcast", "test", resumed.path, "--episodes", 10)
     assert resumed.read("test-results.json")["mean_return"] > 100
-    assert RunReader(resumed.path).read()["health"]["headline"].startswith("Finished")
+    assert RunReader(resumed.path).read()["health"]["headline"] == "Reached the step limit."
 
     shell.run("rollcast", "export", resumed.path, "policy.onnx")
     observation = np.random.default_rng(0).normal(0, 0.1, (50, 4)).astype("f4")

@@ -137,7 +137,8 @@ def test_a_time_limit_ends_a_run(cli):
 def test_a_terminal_gets_a_live_bar(shell):
     ours, theirs = pty.openpty()
     environment = shell.environment | {"TERM": "xterm", "COLUMNS": "120"}
-    command = ["rollcast", "train", SHORT, "executor=debug"]
+    slow = f"agent={ENVS.parent}/slow.py:SlowLearning"  # so that the bar is drawn again
+    command = ["rollcast", "train", slow, "training.steps=1280", "executor=debug"]
     screen = b""
     with subprocess.Popen(command, cwd=shell.folder, env=environment, stdout=theirs) as training:
         os.close(theirs)
