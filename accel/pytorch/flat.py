@@ -1,7 +1,7 @@
 """Lays modules' trainable parameters out in one flat float32 buffer."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,21 @@ def pack(entries: Sequence[Entry], tensors: Sequence[Tensor] | None = None) -> T
     pairs = zip(entries, tensors, strict=True)
     parts = [(x.permute(axes) if x.ndim > 1 else x).reshape(-1) for (_, axes), x in pairs]
     return torch.cat(parts) if parts else torch.empty(0)
+
+
+def pack_gradients(entries: Sequence[Entry], gradients: Sequence[Tensor]) -> Tensor:
+    """Like `pack`, with no copy if the gradients already lie in a buffer as the parameters do."""
+    buffer = gradients[0]._base
+    start = entries[0].parameter.storage_offset()
+    is_laid_out = buffer is not None and buffer.shape == (size_of(entries),)
+    if is_laid_out and all(
+        x._base is buffer
+        and x.stride() == parameter.stride()
+        and x.storage_offset() == parameter.storage_offset() - start
+        for (parameter, _), x in zip(entries, gradients, strict=True)
+    ):
+        return cast(Tensor, buffer)
+    return pack(entries, gradients)
 
 
 def views(entries: Sequence[Entry], flat: Tensor) -> Iterator[Tensor]:

@@ -27,6 +27,7 @@ class _Kernels:
         self.parameters = parameters
         self.model = model
         self._has_convs = bool(layers.network.encoders[0].convs)
+        self._hooks = hooks_of(layers)
         self._slots = [
             (part._parameters, name, parameter, parameter.data_ptr())
             for part in layers
@@ -51,13 +52,12 @@ class _Kernels:
 
     def was_changed(self) -> bool:
         """Return whether a layer or a parameter has been replaced, or has been given a hook."""
-        parts = tuple(self.layers)
         return (
-            parts != self.layers.built_with
+            tuple(self.layers) != self.layers.built_with
             or any(
                 owner.get(name) is not x or x.data_ptr() != at for owner, name, x, at in self._slots
             )
-            or has_hooks(parts)
+            or any(self._hooks)
         )
 
 
@@ -89,8 +89,13 @@ class _FusedFunction(torch.autograd.Function):
         return None, None, d_x, *kernels.split(torch.from_numpy(d_parameters))
 
 
-def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    return any(x._forward_hooks or x._forward_pre_hooks or x._backward_hooks for x in modules)
+def hooks_of(modules: Iterable[nn.Module]) -> list[dict]:
+    """Return the modules' live tables of hooks. The kernels would skip any hook in them."""
+    return [
+        hooks
+        for x in modules
+        for hooks in (x._forward_hooks, x._forward_pre_hooks, x._backward_hooks)
+    ]
 
 
 def buffer_of(parameters: list[nn.Parameter], size: int) -> Tensor | None:

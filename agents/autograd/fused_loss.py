@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollcast.accel.pytorch import flat
-from rollcast.agents.autograd.fused_layers import buffer_of, has_hooks
+from rollcast.agents.autograd.fused_layers import buffer_of, hooks_of
 from rollcast.agents.autograd.networks import are_as_built_in
 from rollcast.agents.common import definitions
 from rollcast.agents.common.batch import Batch, Networks
@@ -55,7 +55,7 @@ class FusedLoss:
         self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.split = flat.splitter(entries)
         self._nets: list[Any] = [nets[name] for name in _NAMES]
-        self._modules = [module for net in self._nets for module in net.modules()]
+        self._hooks = hooks_of(module for net in self._nets for module in net.modules())
         self._program_for = lru_cache(4)(partial(Gradient, self))
 
     def __call__(self, loss: Callable[..., Tensor], nets: Networks, batch: Batch) -> Tensor | None:
@@ -96,7 +96,7 @@ class FusedLoss:
             and definitions.is_unedited_in(loss, file)
             and [nets.get(name) for name in _NAMES] == self._nets
             and [tensor.data_ptr() for tensor in self.tensors] == self._addresses
-            and not has_hooks(self._modules)
+            and not any(self._hooks)
             and not any(net.head.layers.kernels.was_changed() for net in self._nets)
         )
 

@@ -162,7 +162,7 @@ class Trainer:
         self._parameters.check_trainable()
         gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
         self._parameters.rebind()
-        return flat.pack(entries, gradients)
+        return flat.pack_gradients(entries, gradients)
 
     def zero_gradient(self, loss: str) -> Tensor:
         return torch.zeros_like(self._optimizers[loss].state["square"])
