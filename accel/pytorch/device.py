@@ -58,6 +58,12 @@ class TorchDevice:
             self._kept[name] = kept
         return kept.copy_(tensor)
 
+    def take(self, tensor: Tensor, rows: Tensor) -> Tensor:
+        """Return `tensor[rows]`. On the host, NumPy does that several times sooner than torch."""
+        if self.is_host:
+            return torch.from_numpy(tensor.detach().numpy().take(rows.numpy(), 0))
+        return tensor.index_select(0, rows)
+
     def free_memory(self) -> int:
         """Return the bytes that a copy of the replay buffer could take. The CPU needs no copy."""
         return 0

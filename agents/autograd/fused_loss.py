@@ -67,7 +67,7 @@ class FusedLoss:
         encoder = self._nets[0].encoder
         steps = {"advantage": batch.advantage, "target": batch.target}
         steps |= {"old_log_prob": batch.log_prob} if is_ppo else {}
-        given = steps | {"inputs": encoder(batch.observation), "sample": batch.action}
+        given = steps | {"inputs": encoder.inputs(batch.observation)[0], "sample": batch.action}
         rows = len(given["inputs"])
         is_plain_data = all(len(x) == rows and not x.requires_grad for x in given.values())
         if not (rows and is_plain_data and all(x.ndim == 1 for x in steps.values())):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ class Metrics:
         self._is_host = device.is_host
         self._pending: list[tuple[str, Any]] = []
         self._one = torch.ones((), device=device.device)
-        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._sums: dict[tuple[str, ...], Any] = {}
         """For each set of names that is logged together: their sums, then the sum of weights."""
 
     def log(self, name: str, value: Tensor | float) -> None:
@@ -37,17 +38,22 @@ class Metrics:
             return
         names, values = zip(*self._pending, strict=True)
         self._pending.clear()
-        row = torch.tensor([*values, 1.0]) if self._is_host else torch.stack([*values, self._one])
+        if self._is_host:
+            if not skipped:
+                self._sums[names] = self._sums.get(names, 0) + weight * np.array([*values, 1.0])
+            return
+        stacked = torch.stack([*values, self._one])
         if names not in self._sums:
-            self._sums[names] = torch.zeros_like(row)
+            self._sums[names] = torch.zeros_like(stacked)
         if skipped is not None:
-            row = row.masked_fill(skipped, 0)
-        self._sums[names].add_(row, alpha=weight)
+            stacked = stacked.masked_fill(skipped, 0)
+        self._sums[names].add_(stacked, alpha=weight)
 
     def take(self) -> Tensor:
         """Return all the sums as one tensor for `means`, and zero them."""
-        taken = torch.cat([self._one.new_empty(0), *self._sums.values()])
-        for sums in self._sums.values():
+        parts = [torch.as_tensor(sums) for sums in self._sums.values()]
+        taken = torch.cat([self._one.new_empty(0), *parts])
+        for sums in parts:
             sums.zero_()
         return taken
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollcast.accel.pytorch.device import as_tensor
-from rollcast.agents.autograd.stored_round import stack_frames, take_rows
+from rollcast.agents.autograd.stored_round import stack_frames
 from rollcast.agents.autograd.trainer import Trainer
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.rollout import merge_time_and_envs
@@ -95,11 +95,14 @@ class TensorReplay:
         count = sum(name.startswith("frames.") for name in self._rings)
         frames = (self._rings[f"frames.{leaf}"] for leaf in range(count))
         age = self._rings["age"]
-        stacks = (stack_frames(ring, slots, age, self._envs, self._stack) for ring in frames)
+        device = self._trainer.device
+        stacks = (
+            stack_frames(device, ring, slots, age, self._envs, self._stack) for ring in frames
+        )
         return self._trainer.preprocess(list(map(self._to_device, stacks)))
 
     def _take(self, name: str, slots: Tensor) -> Tensor:
-        return self._to_device(take_rows(self._rings[name], slots))
+        return self._to_device(self._trainer.device.take(self._rings[name], slots))
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._trainer.device.device)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.autograd.trainer import Trainer
 from rollcast.agents.common import distributions
 from rollcast.agents.common.batch import Batch
@@ -15,18 +16,15 @@ from rollcast.agents.common.rollout import Rollout, merge_time_and_envs
 from rollcast.proto.description import Description
 
 
-def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Return `tensor[rows]`, by whichever operation is quickest on a CPU."""
-    return tensor.gather(0, rows) if tensor.ndim == 1 else tensor.index_select(0, rows)
-
-
-def stack_frames(frames: Tensor, rows: Tensor, age: Tensor, envs: int, depth: int) -> Tensor:
+def stack_frames(
+    device: TorchDevice, frames: Tensor, rows: Tensor, age: Tensor, envs: int, depth: int
+) -> Tensor:
     """Return the [N, depth, ...] stacks that end at these rows, as `proto.frame_stack` does.
 
     `frames` is [time * envs, ...], and may be a ring. `age` has an entry for each of its rows.
     """
     if depth == 1:
-        return take_rows(frames, rows).unsqueeze(1)
+        return device.take(frames, rows).unsqueeze(1)
     back = torch.arange(depth - 1, -1, -1, device=rows.device).minimum(age[rows].unsqueeze(1))
     return frames[(rows.unsqueeze(1) - back * envs) % len(frames)]
 
@@ -84,7 +82,7 @@ class StoredRound:
 
     def batch(self, rows: Tensor) -> Batch:
         readers: dict[str, Callable[[], Any]] = {
-            name: partial(take_rows, tensor, rows) for name, tensor in self.fields.items()
+            name: partial(self._device.take, tensor, rows) for name, tensor in self.fields.items()
         }
         readers["observation"] = partial(self.observation, rows, self.unroll)
         readers["next_observation"] = partial(self.next_observation, rows)
@@ -106,7 +104,8 @@ class StoredRound:
 
     def _stacks(self, rows: Tensor) -> list[Tensor]:
         latest = rows + (self._depth - 1) * self.envs if self._depth > 1 else rows
-        return [stack_frames(x, latest, self._age, self.envs, self._depth) for x in self._frames]
+        sizes = self.envs, self._depth
+        return [stack_frames(self._device, x, latest, self._age, *sizes) for x in self._frames]
 
     def _with_final_frames(self, leaf: int) -> Tensor:
         following = self._frames[leaf][self._depth * self.envs :]

@@ -46,20 +46,25 @@ class ObservationEncoder(nn.Module):
         self._needs_context = self._is_recurrent or leaves != (None, None)
 
     def forward(self, observation: Any, *others: Tensor) -> Tensor:
-        features = self._features
         context = self.context(observation)
         if self._is_recurrent and context.state is None:
             raise RollcastError(
                 "A recurrent network has a state only for the observations of whole sequences, "
                 "such as batch.observation in a loss. Use batch.next_value for the next ones."
             )
+        inputs = [*self.inputs(observation), *others]
+        encoded, context.states = self.trunk(inputs, context.state, context.first)
+        return encoded
+
+    def inputs(self, observation: Any) -> list[Tensor]:
+        """Return the trunk's inputs: any vector, and then each image."""
+        features = self._features
         leaves = flatten(features.description.observation_space, observation)
-        leaves.append(context.info_mask)
+        leaves.append(self.context(observation).info_mask)
         vectors = [_as_rows(leaves[index]) for index, _ in features.vectors]
         inputs = [torch.cat(vectors, 1)] if len(vectors) > 1 else vectors
         inputs += [_image_input(leaves[index], shape) for index, shape in features.images.items()]
-        encoded, context.states = self.trunk([*inputs, *others], context.state, context.first)
-        return encoded
+        return inputs
 
     def context(self, observation: Any) -> ObservationContext:
         context = context_of(observation)
