@@ -32,7 +32,6 @@ _VERSION_FRAME = bytes([VERSION])
 T = TypeVar("T")
 _Layout = tuple[str, tuple[int, ...], np.dtype, int]
 """An array's name, shape, dtype and bytes."""
-T = TypeVar("T")
 
 
 class ProtocolError(RollcastError):
