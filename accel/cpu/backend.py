@@ -40,7 +40,7 @@ class CpuBackend:
         keep_freed_memory()
         self.times: dict[str, float] = {}
         self._threads = threads
-        self._pool = ThreadPoolExecutor(threads)
+        self._pool = ThreadPoolExecutor(2 * threads)  # half may be awaiting a burst
         undo_on_return(self._pool.shutdown)
 
     def model(self, network: Network, parameters: np.ndarray) -> Model:

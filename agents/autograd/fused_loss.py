@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from rollcast.agents.common import definitions
 from rollcast.agents.common.batch import Batch, Networks
 from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.distributions import distribution_for
-from rollcast.agents.fused.programs.actor_critic import Gradient
+from rollcast.agents.fused.programs.actor_critic import Gradient, RoundEvaluation
 from rollcast.agents.networks import architectures
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _NAMES = "policy", "value"
 _DEFINITIONS = {"PPO.loss": "agents/ppo.py", "actor_critic_loss": "agents/a2c.py"}
+_NO_PARAMS = np.zeros(0, np.float32)
 
 
 def make_fused_loss(agent: OnPolicy, rank: Rank, nets: Networks) -> FusedLoss | None:
@@ -57,23 +59,37 @@ class FusedLoss:
         self._nets: list[Any] = [nets[name] for name in _NAMES]
         self._hooks = hooks_of(module for net in self._nets for module in net.modules())
         self._program_for = lru_cache(4)(partial(Gradient, self))
+        self._evaluation_for = lru_cache(2)(partial(RoundEvaluation, self))
+        self._acts_as_built_in = not definitions.changed_for_acting(agent)
+
+    def evaluate(
+        self, nets: Networks, observation: Any, action: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return the actions' log-probabilities and the values, or None if the kernels cannot."""
+        if not (self._acts_as_built_in and self._stands_for_networks(nets)):
+            return None
+        given = self._read(observation) | {"sample": action}
+        arrays = {name: tensor.numpy() for name, tensor in given.items()}
+        program = self._evaluation_for(len(action))
+        value, log_prob, _ = torch.from_numpy(program(**arrays, params=_NO_PARAMS))
+        return log_prob, value
 
     def __call__(self, loss: Callable[..., Tensor], nets: Networks, batch: Batch) -> Tensor | None:
         """Return what `loss(agent, nets, batch)` would, or None if the kernels cannot."""
-        if not self._stands_for(loss, nets):
+        file = _DEFINITIONS.get(loss.__qualname__)
+        if not (
+            file and definitions.is_unedited_in(loss, file) and self._stands_for_networks(nets)
+        ):
             return None
         agent = self.agent
         is_ppo = loss.__qualname__ == "PPO.loss"
-        encoder = self._nets[0].encoder
         steps = {"advantage": batch.advantage, "target": batch.target}
         steps |= {"old_log_prob": batch.log_prob} if is_ppo else {}
-        given = steps | {"inputs": encoder.inputs(batch.observation)[0], "sample": batch.action}
+        given = steps | self._read(batch.observation) | {"sample": batch.action}
         rows = len(given["inputs"])
         is_plain_data = all(len(x) == rows and not x.requires_grad for x in given.values())
         if not (rows and is_plain_data and all(x.ndim == 1 for x in steps.values())):
             return None
-        if (allowed := encoder.context(batch.observation).allowed) is not None:
-            given["mask"] = allowed
         settings = {"entropy_coef": float(agent.scheduled("entropy_coef"))}
         settings |= {"clip": float(agent.scheduled("clip"))} if is_ppo else {}
         gradient, metrics = self._program_for(rows, is_ppo)(
@@ -89,12 +105,15 @@ class FusedLoss:
         in_torch = partial(loss, agent, nets, batch.replace())
         return _KnownGradient.apply(self, value, gradient, in_torch, *self.tensors)
 
-    def _stands_for(self, loss: Callable[..., Tensor], nets: Networks) -> bool:
-        file = _DEFINITIONS.get(loss.__qualname__)
+    def _read(self, observation: Any) -> dict[str, Tensor]:
+        encoder = self._nets[0].encoder
+        allowed = encoder.context(observation).allowed
+        mask = {} if allowed is None else {"mask": allowed}
+        return {"inputs": encoder.inputs(observation)[0]} | mask
+
+    def _stands_for_networks(self, nets: Networks) -> bool:
         return (
-            file is not None
-            and definitions.is_unedited_in(loss, file)
-            and [nets.get(name) for name in _NAMES] == self._nets
+            [nets.get(name) for name in _NAMES] == self._nets
             and [tensor.data_ptr() for tensor in self.tensors] == self._addresses
             and not any(self._hooks)
             and not any(net.head.layers.kernels.was_changed() for net in self._nets)

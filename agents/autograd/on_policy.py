@@ -117,6 +117,7 @@ class RoundLearner(_OnPolicyLearner):
     def _evaluate(self, stored: StoredRound, truncated_rows: Tensor) -> None:
         """Add `log_prob` under the current weights and, with a value network, the values."""
         nets = self.trainer.nets
+        fused = self.trainer.fused_loss
         envs = stored.envs
         length = stored.unroll + 1
         action = stored.fields["action"]
@@ -126,7 +127,12 @@ class RoundLearner(_OnPolicyLearner):
         for first in range(0, envs, chunk):
             rows = stored.sequences(first, min(first + chunk, envs), length)
             observation = stored.observation(rows, length)
-            log_prob = self.agent.act(nets, observation).log_prob(padded[rows])
+            taken = self.trainer.device.take(padded, rows)
+            if fused and (both := fused.evaluate(nets, observation, taken)):
+                columns["log_prob"].append(both[0])
+                columns["value"].append(both[1])
+                continue
+            log_prob = self.agent.act(nets, observation).log_prob(taken)
             check_shape(self.agent, "policy's log_prob", log_prob, rows.shape)
             columns["log_prob"].append(log_prob)
             if "value" in nets:

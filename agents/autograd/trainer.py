@@ -28,6 +28,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
 if TYPE_CHECKING:
+    from rollcast.agents.autograd.fused_loss import FusedLoss
     from rollcast.agents.common.neural import NeuralAgent
 
 
@@ -46,7 +47,7 @@ class Trainer:
         if not agent.config.fused:
             self.device.graphs.disable()
         self.kernels = self.device.kernels if agent.config.fused else None
-        self.fused_loss: Callable[..., Tensor | None] | None = None
+        self.fused_loss: FusedLoss | None = None
         self.reducer = Reducer(rank.collective, self.device)
         self.preprocess = Preprocessor(agent.features).to(self.device.device)
         self._parameters = self._make_parameters()

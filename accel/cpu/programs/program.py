@@ -5,10 +5,11 @@ sizes, and their sums are added in a fixed order, so the number of threads chang
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _WORK_FOR_THREADS = 4_000_000
 """The multiplications in a burst that repay waking other threads."""
 _WORK_BETWEEN_SIGNALS = 2_000_000_000
 """The multiplications after which Python gets a turn, to handle Ctrl-C."""
+_LATEST_BOARD = np.zeros((1, scheduler.LINE), np.int64)
+"""The address of the only board whose threads may stay awake between bursts."""
 
 
 class Split(NamedTuple):
@@ -75,6 +78,8 @@ class Program:
         self._calls: list[Call] = []
         self._host_steps: list[tuple[int, int, Callable[[int], None]]] = []
         self._most_tasks = 1
+        self._common_period = 1
+        self._board: _Board | None = None
         self._numbers: dict[str, np.ndarray] = {}
         self._totals: list[tuple[tuple[str, ...], np.ndarray]] = []
         self.halted = np.zeros(1, np.int64)
@@ -128,6 +133,8 @@ class Program:
             self._list_edges = np.append(self._list_edges, len(self._calls))
         self._table = np.array([(x.address, x.words.ctypes.data) for x in self._calls], np.int64)
         self._most_tasks = max(self._most_tasks, len(lists) * split.shards)
+        self._common_period = math.lcm(self._common_period, period)
+        self._board = None
 
     def add_host_step(self, step: Callable[[int], None], period: int = 1) -> None:
         """Add a Python function of the update's number, which runs while the threads wait."""
@@ -136,34 +143,65 @@ class Program:
     def run(self, updates: int, earlier_updates: int = 0) -> None:
         """Run a burst, until a kernel halts it. Periods count from `earlier_updates`."""
         self.halted[:] = 0
-        is_large = updates * self.work >= _WORK_FOR_THREADS
-        threads = min(self._threads, self._most_tasks) if is_large else 1
-        # Each burst has its own board, so a thread that wakes too late finds nothing left to take.
-        board = np.zeros((scheduler.TAKEN + self._most_tasks, scheduler.LINE), np.int64)
-        tables = board, self._phases, self._list_edges, self._table, self.halted
-        shared: tuple[Any, ...] = *tables, earlier_updates, threads
+        board = self._board_for(updates, earlier_updates % self._common_period)
         phases = len(self._phases)
-        reached = 0
+        first = board.reached
 
         def advance(stop: int) -> bool:
-            nonlocal reached
-            scheduler.run_phases(*shared, 0, reached, stop)
-            reached = stop
+            board.advance(first + stop)
             return not self.halted[0]
 
         stride = 1 if self._host_steps else max(1, _WORK_BETWEEN_SIGNALS // max(1, self.work))
-        try:
-            for thread in range(1, threads):
-                self._pool.submit(
-                    partial(scheduler.run_phases, *shared, thread, 0, updates * phases)
-                )
-            for update in range(0, updates, stride):
-                for phase, period, step in self._host_steps:
-                    if (earlier_updates + update + 1) % period == 0:
-                        if not advance(update * phases + phase):
-                            return
-                        step(update)
-                if not advance(min(update + stride, updates) * phases):
-                    return
-        finally:
-            board[scheduler.ALLOWED, 0] = -1
+        self._board = None  # a burst that ends early leaves its board in mid-count
+        for update in range(0, updates, stride):
+            for phase, period, step in self._host_steps:
+                if (earlier_updates + update + 1) % period == 0:
+                    if not advance(update * phases + phase):
+                        return
+                    step(update)
+            if not advance(min(update + stride, updates) * phases):
+                return
+        self._board = board
+
+    def _board_for(self, *burst: int) -> "_Board":
+        """Return the last burst's board if this one is like it, since its threads may be awake."""
+        if self._board and self._board.burst == burst:
+            return self._board
+        is_large = burst[0] * self.work >= _WORK_FOR_THREADS
+        threads = min(self._threads, self._most_tasks) if is_large else 1
+        tables = self._phases, self._list_edges, self._table, self.halted
+        return _Board(self._pool, threads, self._most_tasks, tables, burst)
+
+
+class _Board:
+    """Where threads share out the tasks of like bursts. One that wakes late finds them taken."""
+
+    def __init__(
+        self,
+        pool: Executor,
+        threads: int,
+        tasks: int,
+        tables: tuple[np.ndarray, ...],
+        burst: tuple[int, ...],
+    ) -> None:
+        """`burst` is the number of updates, and that of the earlier ones."""
+        self.burst = burst
+        self.reached = 0
+        """How many phases have run."""
+        self._pool = pool
+        self._cells = np.zeros((scheduler.TAKEN + tasks, scheduler.LINE), np.int64)
+        self._address = self._cells.ctypes.data
+        self._awake = np.zeros(threads, np.int64)
+        arrays = self._cells, _LATEST_BOARD, *tables, self._awake
+        self._run = partial(scheduler.run_phases, *arrays, *burst)
+
+    def advance(self, stop: int) -> None:
+        """Run the phases up to `stop`, and wake any helper thread that has stopped waiting."""
+        done = self._cells.item(scheduler.DONE, 0)
+        for thread in range(1, len(self._awake)):
+            _LATEST_BOARD[0, 0] = self._address
+            if not self._awake[thread]:
+                self._awake[thread] = 1
+                self._pool.submit(self._run, thread, done, self.reached, sys.maxsize)
+        self._run(0, done, self.reached, stop)
+        self.reached = stop

@@ -3,6 +3,7 @@
 A task is one list of calls on one shard. A thread takes its own share of a phase's tasks first, so
 that it meets the same data in each update, and then any that are left. It waits only for tasks
 that another thread has begun, so a thread that gets no core holds nothing up between tasks.
+After a burst the helper threads wait a little for another, since waking one is slow.
 """
 
 from typing import Any
@@ -32,10 +33,10 @@ PHASE = np.dtype(
 )
 LINE = 16
 """The words in a row of the board. Each row has cache lines to itself."""
-# The board's rows: how many phases may run, or -1 once the burst is over; how many tasks are done;
-# and, for each task, the last phase in which it was taken.
-ALLOWED = 0
-_DONE = 1
+# The board's rows: how many phases may run; how many tasks are done; and, for each task, the last
+# phase in which it was taken.
+_ALLOWED = 0
+DONE = 1
 TAKEN = 2
 
 _SPINS = 2_000  # about a microsecond
@@ -88,18 +89,27 @@ def _call(_: Any, address: Any, block: Any, words: Any) -> Any:
 
 
 @njit(inline="always", **OPTIONS)
-def _wait(board: Any, row: int, value: int) -> bool:
-    """Wait for a cell to reach `value`. Return False if the burst ends first."""
+def _wait_for_tasks(board: Any, done: int) -> None:
     tries = 0
-    while _read(board, row) < value:
-        if _read(board, ALLOWED) < 0:
-            return False
+    while _read(board, DONE) < done:
         tries += 1
         if tries > _SPINS + _YIELDS:
             _usleep(_SLEEP_MICROSECONDS)
         elif tries > _SPINS:
             _sched_yield()
-    return True
+
+
+@njit(inline="always", **OPTIONS)
+def _is_allowed_soon(board: Any, latest: Any, phase: int) -> bool:
+    """Wait a little for a phase to be allowed, unless another board has taken the threads over."""
+    for tries in range(_SPINS + _YIELDS):
+        if _read(board, _ALLOWED) > phase:
+            return True
+        if _read(latest, 0) != np.int64(board.ctypes.data):
+            break
+        if tries > _SPINS:
+            _sched_yield()
+    return False
 
 
 @njit(inline="always", **OPTIONS)
@@ -124,36 +134,41 @@ _WORDS = types.int64[::1]
 
 
 @compiled(
-    types.void(_TABLE, from_dtype(PHASE)[::1], _WORDS, _TABLE, _WORDS, *[types.int64] * 5),
+    types.void(
+        _TABLE, _TABLE, from_dtype(PHASE)[::1], _WORDS, _TABLE, _WORDS, _WORDS, *[types.int64] * 6
+    )
 )
 def run_phases(
     board: np.ndarray,
+    latest: np.ndarray,
     phases: np.ndarray,
     list_edges: np.ndarray,
     calls: np.ndarray,
     halted: np.ndarray,
+    awake: np.ndarray,
+    updates: int,
     earlier_updates: int,
-    threads: int,
     thread: int,
+    done: int,
     start: int,
     stop: int,
 ) -> None:
-    """Work on the burst's phases from `start` to `stop`, counted over all of its updates.
+    """Work on the phases from `start` to `stop`, counted over successive bursts of `updates`.
 
-    Thread 0 allows these phases to run, and the others wait for that. Once a kernel has set
-    `halted[0]`, tasks do nothing.
+    `done` counts the tasks before `start`. Thread 0 allows these phases to run, and the others
+    wait for that while `latest` holds this board's address. Each clears its flag in `awake` as it
+    leaves. Once a kernel has set `halted[0]`, tasks do nothing.
     """
-    done = 0
+    threads = len(awake)
     if thread == 0:
-        done = _read(board, _DONE)
-        _raise_to(board, ALLOWED, stop)
+        _raise_to(board, _ALLOWED, stop)
     for number in range(start, stop):
-        update = number // len(phases)
+        if not _is_allowed_soon(board, latest, number):
+            break
+        update = number // len(phases) % updates
         phase = phases[number % len(phases)]
         if (earlier_updates + update + 1) % phase.period:
             continue
-        if not _wait(board, ALLOWED, number + 1):
-            return
         tasks = phase.lists * phase.shards
         own_first = tasks * thread // threads
         own = tasks * (thread + 1) // threads - own_first
@@ -169,7 +184,7 @@ def run_phases(
                     _run_task(phase, own_calls, thread, task % phase.shards, update)
                 finished += 1
         if finished:
-            _add(board, _DONE, finished)
+            _add(board, DONE, finished)
         done += tasks
-        if not _wait(board, _DONE, done):
-            return
+        _wait_for_tasks(board, done)
+    awake[thread] = 0

@@ -71,7 +71,7 @@ class _Heads(Update):
 class RoundEvaluation(_Heads):
     """Computes values, and samples' log-probabilities under the current and the recorded policy."""
 
-    def __init__(self, learner: StochasticLearner, rows: int) -> None:
+    def __init__(self, learner: PolicyAndValue, rows: int) -> None:
         super().__init__(learner, split_rows(rows, _LEAST_SHARD_ROWS), rows, 1)
         self._results = np.zeros((3, rows, 1), np.float32)
         value, log_prob, behavior_log_prob = self._results

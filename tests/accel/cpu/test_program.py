@@ -1,5 +1,6 @@
 """How a program's threads share its tasks, and a plain network's `Model` on a large batch."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,6 +47,22 @@ def test_each_row_is_visited_once_whichever_threads_turn_up(has_threads):
             program.run(UPDATES, earlier_updates=1)
     epoch = np.repeat([1, 11, 1], [BATCH, BATCH, ROWS - 2 * BATCH])
     np.testing.assert_array_equal(visits, 50 * np.append(np.tile(epoch, UPDATES // 3), 0))
+
+
+def test_bursts_are_right_whether_threads_are_awake_asleep_or_taken_over():
+    visits = np.zeros((2, UPDATES // 3 * ROWS), np.int64)
+    expected = np.zeros_like(visits)
+    rng = np.random.default_rng(0)
+    with ThreadPoolExecutor(3) as pool:
+        programs = [counting_program(pool, own, period=3) for own in visits]
+        for which, epochs, earlier, pause in rng.integers([2, 2, 6, 8], size=(60, 4)).tolist():
+            amounts = [11 if (earlier + update + 1) % 3 == 0 else 1 for update in range(3)]
+            epoch = np.repeat(amounts, [BATCH, BATCH, ROWS - 2 * BATCH])
+            for _ in range(3):
+                programs[which].run(3 * (epochs + 1), earlier)
+                expected[which, : (epochs + 1) * ROWS] += np.tile(epoch, epochs + 1)
+                np.testing.assert_array_equal(visits, expected)
+                time.sleep(0 if pause else 0.01)
 
 
 def test_an_interrupted_burst_stops_its_threads_between_two_phases():
