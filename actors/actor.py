@@ -11,7 +11,7 @@ from rollcast.accel.devices import load_backend
 from rollcast.actors.inline_endpoint import InlineEndpoint
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
-from rollcast.actors.standby import stand_by
+from rollcast.actors.standby import load_collector, stand_by
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
@@ -27,13 +27,15 @@ _JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if
 def main(spec: dict[str, Any], parent: Channel | None) -> None:
     """Run an actor that its rank started. `parent` is None on a thread of the rank's process."""
     inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
+    loading = without_gc_of_imports if parent and not spec["has_users_code"] else nullcontext
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
-        join = Message("join", {"token": spec["token"]})
-        reply = wait_for(rank.ask(join, _JOIN_TIMEOUT_S))
-        job = Job(**reply.field("job", dict))
+        joining = rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S)
+        next(joining)  # the rank answers only once it has built its learner
+        with loading():
+            load_collector(inline)
+        job = Job(**wait_for(joining).field("job", dict))
         try:
-            may_freeze = parent and not spec["has_users_code"]
-            with without_gc_of_imports() if may_freeze else nullcontext():
+            with loading():
                 backend = load_backend(spec["device"], learns=False, bitstream=spec["bitstream"])
             worker = RolloutWorker(job, backend, inline, spec["trusted"], supervised=bool(parent))
             with closing(worker), _inline_endpoint(spec, worker) as endpoint:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rollcast.accel.devices import load_backend
 from rollcast.envserver.check.random_play import random_action
-from rollcast.envserver.local.factory import describe, make_group
+from rollcast.envserver.local.factory import describe, describe_built_in, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.runtime.global_generators import preserved_global_generators
@@ -40,6 +40,15 @@ def stand_by(parent: Channel) -> dict[str, Any]:
             parent.send({"cheap": is_cheap(recipe, description, size, probe["step_timeout_s"])})
         message = parent.receive(None)
     return message | {"has_users_code": bool(probe)}
+
+
+def load_collector(inline: Recipe | None) -> None:
+    """Load the kernels that collect a rollout, and those of a built-in inline environment."""
+    from rollcast.actors.recording import load_play
+
+    if inline and describe_built_in(inline):
+        make_group(inline, 1).close()
+        load_play()
 
 
 def is_cheap(recipe: Recipe, description: Description, size: int, timeout_s: float) -> bool:
