@@ -8,7 +8,7 @@ CHECKSUMS = {
     "agents/a2c.py": 0xC4042A05,
     "agents/apex.py": 0xAC846F5D,
     "agents/common/distributions.py": 0x2D43D0A4,
-    "agents/common/neural.py": 0xAB74F7B3,
+    "agents/common/neural.py": 0x995FA0A2,
     "agents/common/off_policy.py": 0xDE7057FE,
     "agents/common/on_policy.py": 0xE88F79E0,
     "agents/common/returns.py": 0xCDF6BCD0,

@@ -71,7 +71,9 @@ class Training(Protocol):
     """What the learner that is running an agent's methods does for them."""
 
     steps: int
-    fused_loss: Callable[..., Tensor | None] | None
+
+    @property
+    def fused_loss(self) -> Callable[..., Tensor | None] | None: ...
 
     def log(self, name: str, value: Tensor | float) -> None: ...
 
