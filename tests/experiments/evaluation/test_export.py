@@ -80,10 +80,11 @@ def assert_acts_alike(case, run, names):
     session = onnxruntime.InferenceSession(file)
     policy = load_policy(run.path)
     actions = set()
-    assert str(EXAMPLES.parent).encode() not in file.read_bytes().replace(
-        str(CASES[case][0].id).encode(), b""
-    )
     recorded = session.get_modelmeta().custom_metadata_map
+    # The only paths in the file are those by which the user named the environment and the agent.
+    root = str(EXAMPLES.parent)
+    named = recorded["rollcast.environment"] + recorded["rollcast.agent"]
+    assert file.read_bytes().count(root.encode()) == named.count(root)
     assert json.loads(recorded["rollcast.environment"])["wrappers"] == CASES[case][0].wrappers
     frame = run.checkpoint(None).description.observation_space
     for rows in (1, 7):
