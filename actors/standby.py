@@ -17,8 +17,8 @@ from rollcast.runtime.global_generators import preserved_global_generators
 from rollcast.runtime.lifeline import Channel, set_watchdog
 from rollcast.runtime.startup import without_gc_of_imports
 
-CHEAP_STEP_S = 0.001
-"""A group that steps faster than this would spend a good part of its time on messages."""
+CHEAP_STEP_S = 0.003
+"""Serving costs a group up to 1 ms a step on a slow machine, which is a good part of this."""
 _TIMED_STEPS = 5
 _MAX_TIMING_S = 0.1
 

@@ -72,11 +72,11 @@ def test_settings_that_only_servers_can_meet_get_servers(settings, is_listening,
     [
         (Recipe("CartPole-v1"), 64, True),
         (Recipe("Taxi-v4"), 2, True),  # its actions are masked
-        (Recipe("CartPole-v1", vectorize="scalar"), 1024, False),
+        (Recipe("CartPole-v1", vectorize="scalar"), 4096, False),
         (Recipe("CartPole-v1", wrappers=[PACED_WRAPPER]), 1, False),
     ],
 )
-def test_a_group_is_cheap_if_it_steps_within_a_millisecond(recipe, size, cheap):
+def test_a_group_is_cheap_if_it_steps_within_a_few_milliseconds(recipe, size, cheap):
     assert is_cheap(recipe, describe(recipe), size, timeout_s=0) == cheap
 
 
