@@ -20,24 +20,28 @@ PANEL = 64
 _END = 0xFFFF
 """Ends a list. Given a count, LLVM would unroll the loop, and two exits would be mispredicted."""
 _SUMS_IN_FLIGHT = 8
-"""The vector registers that must be summed into independently to keep a core busy."""
+"""The vector registers that must be summed into independently to keep a core busy.
+
+A panel takes at least four, so the loop reads at most two entries of a list at a time.
+"""
 
 
 @njit("u2[:, ::1](i8, i8)", **OPTIONS)
 def empty_lists(rows: int, columns: int) -> np.ndarray:
     """Return room for `list_nonzeros` to describe a matrix of this shape."""
-    return np.empty((rows, columns + 1), np.uint16)
+    return np.empty((rows, columns + 2), np.uint16)
 
 
 @njit("void(f4[:, ::1], u2[:, ::1])", **OPTIONS)
 def list_nonzeros(a: np.ndarray, nonzeros: np.ndarray) -> None:
-    """Write the columns of each row's nonzeros, and then `_END`. NaN is nonzero."""
+    """Write the columns of each row's nonzeros, and then `_END` twice. NaN is nonzero."""
     for row in range(len(a)):
         end = np.uint64(0)
         for column in range(a.shape[1]):
             nonzeros[row, end] = column  # always written, since a branch would be mispredicted
             end += np.uint64(a[row, column] != 0)
         nonzeros[row, end] = _END
+        nonzeros[row, end + np.uint64(1)] = _END
 
 
 @intrinsic
@@ -58,15 +62,21 @@ def _add_panel(
         starts += [vectors.constant(0)] * (_SUMS_IN_FLIGHT * lanes // PANEL - 1)
         sums = [cgutils.alloca_once_value(builder, start) for start in starts]
         done = builder.append_basic_block()
-        with cgutils.for_range(builder, INDEX(_END)) as loop:
-            inner = builder.zext(builder.load(nonzeros.at(a_row, loop.index)), INDEX)
-            with builder.if_then(builder.icmp_unsigned("==", inner, INDEX(_END))):
+        with cgutils.for_range_slice(builder, INDEX(0), INDEX(_END), INDEX(len(sums))) as (at, _):
+            listed = [
+                builder.zext(builder.load(nonzeros.at(a_row, builder.add(at, INDEX(n)))), INDEX)
+                for n in range(len(sums))
+            ]
+            with builder.if_then(builder.icmp_unsigned("==", listed[0], INDEX(_END))):
                 builder.branch(done)
-            left = vectors.broadcast(builder.load(a.at(a_row, inner)))
-            first, *others = map(builder.load, sums)
-            added = vectors.multiply_add(left, vectors.load(b.at(inner, column)), first)
-            for value, total in zip([*others, added], sums, strict=True):  # they take turns
-                builder.store(value, total)
+            for entry, total in zip(listed, sums, strict=True):
+                # Past the end, zero times a listed row is added, so that the loop has one exit.
+                is_end = builder.icmp_unsigned("==", entry, INDEX(_END))
+                inner = builder.select(is_end, listed[0], entry)
+                value = builder.load(a.at(a_row, inner))
+                left = vectors.broadcast(builder.select(is_end, value.type(0), value))
+                right = vectors.load(b.at(inner, column))
+                builder.store(vectors.multiply_add(left, right, builder.load(total)), total)
         builder.unreachable()
         builder.position_at_end(done)
         vectors.store(reduce(builder.fadd, map(builder.load, sums)), out.at(out_row, column))
