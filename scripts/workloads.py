@@ -193,7 +193,7 @@ WORKLOADS = {
     "cheetah-ppo": _CHEETAH,
     "pong-ppo": _PONG,
     "tetris-ppo": _PONG._replace(
-        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=20, targets=(2.5, 2.5)
+        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=40, targets=(2.5, 2.5)
     ),
     "camera-ppo": _PONG._replace(
         env_id=f"{SUPPORT / 'camera_env.py'}:Camera",
