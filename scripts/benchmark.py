@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import closing
 from pathlib import Path
 
@@ -59,12 +59,13 @@ def compare(name: str, variants: list[str], peers: Peers, options: argparse.Name
     peer_turn_s = options.scale * _PEER_TURN_S
     turns = defaultdict(list)
     with closing(peers.start_best(name, work.peers, peer_turn_s)) as peer:
+        sides = deque([("Default", work)])
+        sides += ((variant, WORKLOADS[variant].scaled(options.scale)) for variant in variants)
         for _ in range(options.pairs):
             pair = {"Peer": peer.take_turn(peer_turn_s)}
-            pair["Default"], envs = time_rollcast(work, sys.executable)
-            for variant in variants:
-                varied = WORKLOADS[variant].scaled(options.scale)
-                pair[variant], _ = time_rollcast(varied, sys.executable)
+            for side, varied in sides:
+                pair[side], envs = time_rollcast(varied, sys.executable)
+            sides.rotate()  # a turn's speed can depend on what ran just before it
             if envs == "server":
                 pair["Served"] = pair["Default"]
             else:
