@@ -26,7 +26,7 @@ _SHORT_RUN = "training.steps=null training.target_return=null training.seconds=2
 BOTTLENECKS = {
     "environment": f"{WAITING_ENV} agent.unroll=16 agent.minibatch=null",
     "inference": "agent.hidden=[2048,2048] agent.unroll=128 agent.epochs=1 agent.minibatch=null "
-    "environment.group_size=2 layout.lag=0",
+    "environment.group_size=2 layout.lag=0 layout.actors=1",
     "learning": "agent.hidden=[512,512] environment.count=64 agent.epochs=10",
 }
 WORKLOAD_NAMES = "cartpole-ppo", "cartpole-ppo-scalar", "cartpole-ppo-small", "cartpole-dqn"
