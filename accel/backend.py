@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Arrays = Sequence[np.ndarray]
 OptimizerKind = Literal["adam", "rmsprop"]
 EPSILON = 1e-5
-"""The term that Adam and RMSprop add to their denominators."""
+"""The default term that Adam and RMSprop add to their denominators."""
 
 
 class DeviceError(RollcastError):
@@ -115,7 +115,9 @@ class Backend(Protocol):
     def model(self, network: Network, parameters: np.ndarray) -> Model:
         """Bind a network to `parameters`. Slices of one array share one copy on the device."""
 
-    def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer: ...
+    def optimizer(
+        self, kind: OptimizerKind, parameters: np.ndarray, epsilon: float = EPSILON
+    ) -> Optimizer: ...
 
     def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 

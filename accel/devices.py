@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from rollcast.accel.backend import Backend, Device, DeviceError, NoDeviceError
+from rollcast.runtime.extras import install_command
 from rollcast.runtime.ownership import undo_on_return
 
 log = logging.getLogger(__name__)
@@ -123,7 +124,7 @@ def _cuda_devices() -> list[Device]:
 
 def _opencl_devices() -> list[Device]:
     if not importlib.util.find_spec("pyopencl"):
-        raise DeviceError("OpenCL needs PyOpenCL. Install it with `pip install 'pyopencl[pocl]'`.")
+        raise DeviceError(f"OpenCL needs PyOpenCL. Install it with `{install_command('opencl')}`.")
     import pyopencl as cl
 
     kinds = {cl.device_type.GPU: "gpu", cl.device_type.CPU: "cpu"}
@@ -134,7 +135,7 @@ def _opencl_devices() -> list[Device]:
     if not found:
         raise NoDeviceError(
             "There is no OpenCL device. Install its vendor's driver, or for one on the CPU, "
-            "`pip install 'pyopencl[pocl]'`."
+            f"`{install_command('opencl')}`."
         )
     return [
         Device(

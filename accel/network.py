@@ -41,7 +41,7 @@ class Conv:
 
 @dataclass(frozen=True)
 class Module:
-    """A user's own `torch.nn.Module`, from [N, features] to [N, width]."""
+    """A `torch.nn.Module` that no kernel runs, from an encoder's input to [N, width]."""
 
     build: Callable[[int], Any]
     """Builds the module, with its parameters initialised from the given seed."""
@@ -64,16 +64,20 @@ class Core:
 
 @dataclass(frozen=True)
 class Encoder:
-    """The layers for one input: convolutions or a user's module, if any, and then dense layers."""
+    """The layers for one input: convolutions or a module, if any, and then dense layers."""
 
     shape: tuple[int, ...]
-    """(features,) or, with convolutions, (channels, height, width)."""
+    """(features,) or, for an image, (channels, height, width)."""
     convs: tuple[Conv, ...] = ()
     layers: tuple[Dense, ...] = ()
     scale: float = 1.0
     """The factor that an image's pixels are multiplied by first."""
     module: Module | None = None
-    """A user's module, which takes the place of the convolutions."""
+    """A module that takes the place of the convolutions."""
+
+    @property
+    def is_image(self) -> bool:
+        return len(self.shape) == 3
 
     @property
     def flat_size(self) -> int:
@@ -174,7 +178,7 @@ class Network:
 
     @property
     def size(self) -> int:
-        return self.tensors[-1].stop
+        return self.tensors[-1].stop if self.tensors else 0
 
     @property
     def is_plain(self) -> bool:

@@ -12,6 +12,7 @@ from rollcast.agents.common.rollout import Rollout
 from rollcast.envserver.client.links import Link
 from rollcast.proto.connection import Waiting
 from rollcast.proto.frame_stack import stack_frames
+from rollcast.proto.hindsight import read_relabelled
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step
 from rollcast.runtime.stopwatch import Stopwatch
@@ -102,9 +103,8 @@ class Collector:
             np.concatenate([frames[0, :0], *(final[index] for final in self._finals)])
             for index, frames in enumerate(self._frames)
         )
-        rollout = Rollout(
-            group, version, self._frames, final_frames=final_frames, **self._stacked()
-        )
+        ends: dict[str, Any] = {"final_frames": final_frames, "relabelled": self._relabelled()}
+        rollout = Rollout(group, version, self._frames, **ends, **self._stacked())
         with self._stopwatch("inference"):
             rollout.recorded.update(self._policy.review(rollout))
         return rollout
@@ -134,6 +134,17 @@ class Collector:
         if step.info:
             self._steps_with_info.append(step)
         self._taken += 1
+
+    def _relabelled(self) -> NamedArrays:
+        """Join what hindsight made of each episode that ended. Only it has steps bring `infos`."""
+        episodes = [
+            read_relabelled(step.infos[env], age[env] + 1)
+            for step, age in zip(self._steps, self._ages, strict=False)
+            if step.infos
+            for env in np.flatnonzero(step.terminated | step.truncated).tolist()
+        ]
+        names = episodes[0] if episodes else ()
+        return {name: np.concatenate([episode[name] for episode in episodes]) for name in names}
 
     def _age_and_memory(self) -> tuple[np.ndarray, NamedArrays]:
         return self._context.age, self._context.memory

@@ -113,6 +113,7 @@ class RolloutResult:
             **numbered("frames", rollout.frames),
             **numbered("final_frames", rollout.final_frames),
             **prefixed("recorded", rollout.recorded),
+            **prefixed("relabelled", rollout.relabelled),
             **self.carry.to_arrays(),
         }
         packed, large = _pack(arrays)
@@ -130,6 +131,7 @@ class RolloutResult:
             frames=tuple(unprefixed("frames", arrays).values()),
             final_frames=tuple(unprefixed("final_frames", arrays).values()),
             recorded=unprefixed("recorded", arrays),
+            relabelled=unprefixed("relabelled", arrays),
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
         stats = RolloutStats(**message.field("notes", dict))

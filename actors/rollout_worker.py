@@ -13,6 +13,7 @@ from rollcast.actors.collector import reset_group
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Credit, RolloutResult
 from rollcast.agents.common.interface import NamedArrays, Policy
+from rollcast.agents.common.off_policy import hindsight_option
 from rollcast.agents.common.registry import make_agent, with_trusted_code
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
@@ -68,11 +69,14 @@ class RolloutWorker:
         self._backend = backend
         self._inline = inline
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
-        self._step_options = StepOptions(tasks=job.tasks)
         self.stopwatch = Stopwatch("wire", job.tracing)
         self._device_s = dict(backend.times)
         self._description = Description.from_data(job.description)
         self._agent = make_agent(settings, self._description)
+        hindsight = hindsight_option(self._agent)
+        self._step_options = StepOptions(
+            tasks=job.tasks, infos=bool(hindsight), hindsight=hindsight
+        )
         self._versions: dict[int, _Version] = {}
         self._links: dict[int, tuple[int, Link]] = {}
 

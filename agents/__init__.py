@@ -10,7 +10,8 @@ from rollcast.runtime.imports import lazy_attributes
 if TYPE_CHECKING:
     from rollcast.agents.a2c import A2C
     from rollcast.agents.apex import Apex
-    from rollcast.agents.common.batch import Batch
+    from rollcast.agents.bc import BC
+    from rollcast.agents.common.batch import Batch, Networks
     from rollcast.agents.common.distributions import (
         Bernoulli,
         Categorical,
@@ -19,29 +20,37 @@ if TYPE_CHECKING:
         SquashedGaussian,
     )
     from rollcast.agents.common.interface import Agent, AgentConfig, Context, Learner, Policy, Rank
+    from rollcast.agents.common.neural import Fixed
     from rollcast.agents.common.off_policy import OffPolicy
-    from rollcast.agents.common.on_policy import OnPolicy
+    from rollcast.agents.common.offline import Offline, OfflineConfig
+    from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
     from rollcast.agents.common.returns import gae, n_step, vtrace
     from rollcast.agents.common.rollout import Rollout
     from rollcast.agents.common.schedules import Schedule
+    from rollcast.agents.crossq import CrossQ
     from rollcast.agents.ddpg import DDPG
-    from rollcast.agents.dqn import DQN
+    from rollcast.agents.dqn import DQN, DQNConfig
     from rollcast.agents.impala import Impala
+    from rollcast.agents.networks.features import FORBIDDEN
     from rollcast.agents.ppo import PPO
+    from rollcast.agents.pqn import PQN
+    from rollcast.agents.rainbow import Rainbow
     from rollcast.agents.reinforce import Reinforce
-    from rollcast.agents.sac import SAC
+    from rollcast.agents.sac import SAC, SACConfig
     from rollcast.agents.td3 import TD3
+    from rollcast.agents.tqc import TQC
 
 # fmt: off
 __all__ = [
-    "A2C", "DDPG", "DQN", "PPO", "SAC", "TD3", "Agent", "AgentConfig", "Apex", "Batch", "Bernoulli",
-    "Categorical", "Context", "Gaussian", "Impala", "Learner", "MultiCategorical", "OffPolicy",
-    "OnPolicy", "Policy", "Rank", "Reinforce", "Rollout", "Schedule", "SquashedGaussian", "gae",
-    "n_step", "vtrace",
+    "A2C", "BC", "DDPG", "DQN", "FORBIDDEN", "PPO", "PQN", "SAC", "TD3", "TQC", "Agent",
+    "AgentConfig", "Apex", "Batch", "Bernoulli", "Categorical", "Context", "CrossQ", "DQNConfig",
+    "Fixed", "Gaussian", "Impala", "Learner", "MultiCategorical", "Networks", "OffPolicy",
+    "Offline", "OfflineConfig", "OnPolicy", "OnPolicyConfig", "Policy", "Rainbow", "Rank",
+    "Reinforce", "Rollout", "SACConfig", "Schedule", "SquashedGaussian", "gae", "n_step", "vtrace",
 ]
 # fmt: on
 _NAMES_BY_MODULE = {
-    "common.batch": ["Batch"],
+    "common.batch": ["Batch", "Networks"],
     "common.distributions": [
         "Bernoulli",
         "Categorical",
@@ -50,11 +59,16 @@ _NAMES_BY_MODULE = {
         "SquashedGaussian",
     ],
     "common.interface": ["Agent", "AgentConfig", "Context", "Learner", "Policy", "Rank"],
+    "common.neural": ["Fixed"],
+    "common.offline": ["Offline", "OfflineConfig"],
     "common.off_policy": ["OffPolicy"],
-    "common.on_policy": ["OnPolicy"],
+    "common.on_policy": ["OnPolicy", "OnPolicyConfig"],
     "common.returns": ["gae", "n_step", "vtrace"],
     "common.rollout": ["Rollout"],
     "common.schedules": ["Schedule"],
+    "dqn": ["DQNConfig"],
+    "networks.features": ["FORBIDDEN"],
+    "sac": ["SACConfig"],
 }
 _MODULES = {name: name.lower() for name in __all__}  # each algorithm's file is named after it
 _MODULES |= {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

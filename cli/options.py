@@ -78,6 +78,7 @@ def _test(parser: ArgumentParser) -> None:
     add("--config-dir", metavar="DIR", help=_PRESETS)
     add("--episodes", type=_count, metavar="N", help="episodes to play (testing.episodes)")
     add("--video", metavar="FILE.mp4", help="also film one episode")
+    add("--record", metavar="DIR", help="also write the episodes, as a Minari data set")
 
 
 def _info(parser: ArgumentParser) -> None:

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
-from rollcast.experiments.evaluation.evaluator import RESULTS, evaluate, record_video
+from rollcast.experiments.evaluation.evaluator import (
+    RESULTS,
+    evaluate,
+    record_dataset,
+    record_video,
+)
 from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.summaries import summarize_test
 from rollcast.experiments.run_folder import RunFolder
@@ -18,8 +23,12 @@ def run(arguments: Namespace) -> int:
     overrides = [word for word in arguments.words if "=" in word and not Path(word).is_dir()]
     folders = [word for word in arguments.words if word not in overrides] or ["runs"]
     runs = list(dict.fromkeys(run for folder in folders for run in RunFolder.find(folder)))
-    if arguments.video and len(runs) > 1:
-        raise RollcastError(f"--video films one run, and these are {len(runs)}. Give one's folder.")
+    for flag, given in {
+        "--video films": arguments.video,
+        "--record takes": arguments.record,
+    }.items():
+        if given and len(runs) > 1:
+            raise RollcastError(f"{flag} one run, and these are {len(runs)}. Give one's folder.")
     flags = {
         "testing.episodes": arguments.episodes,
         "testing.stochastic": arguments.stochastic,
@@ -29,6 +38,13 @@ def run(arguments: Namespace) -> int:
     if arguments.video:
         played = record_video(runs[0], settings, arguments.checkpoint, arguments.video)
         print(printable(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}"))
+    if arguments.record:
+        into = Path(arguments.record).expanduser()
+        episodes = record_dataset(
+            runs[0], settings, arguments.checkpoint, into, EvaluationProgress()
+        )
+        steps = sum(episode.length for episode in episodes)
+        print(printable(f"Recorded {len(episodes):,} episodes, of {steps:,} steps, in {into}"))
     failed = False
     for folder in runs:
         try:

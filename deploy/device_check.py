@@ -24,6 +24,7 @@ _SMALL = {
     "epochs": 6,  # enough for a graph to be captured and then replayed
     "buffer_size": 256,
     "warmup_steps": 0,
+    "critic_warmup_steps": 0,
     "updates_per_step": 0.5,
 }
 _TOLERANCE = 0.1
@@ -85,7 +86,7 @@ def check_inference(agent: NeuralAgent, backend: Backend) -> str | None:
 def _small(agent: NeuralAgent, **changes: Any) -> NeuralAgent:
     config = agent.config
     small = {key: value for key, value in _SMALL.items() if hasattr(config, key)}
-    small["minibatch"] = 8 if hasattr(config, "buffer_size") else None
+    small["minibatch"] = 8 if hasattr(config, "updates_per_step") else None
     return type(agent)(updated(config, **small | changes), agent.description)
 
 
@@ -145,6 +146,6 @@ def _play(
     for t in range(_UNROLL):
         observation = tuple(leaf[t * _ENVS : (t + 1) * _ENVS] for leaf in observations)
         context = Context(rng, rollout.age[t], np.zeros(_ENVS), memory)
-        (action,), recorded = policy.act(observation, context)
-        steps.append(recorded | {"chosen": action})
+        action, recorded = policy.act(observation, context)
+        steps.append(recorded | {"chosen": np.hstack([leaf.reshape(_ENVS, -1) for leaf in action])})
     return {name: np.stack([step[name] for step in steps]) for name in steps[0]}

@@ -1,12 +1,15 @@
 """Loads a checkpoint into a learner: all of it to resume a run, or its weights to start one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
+
+Transfer = Callable[[NamedArrays, NamedArrays], NamedArrays]
+"""Takes another agent's state and a learner's own, and returns the state to start from."""
 
 
 def check_fits(checkpoint: Checkpoint, description: Description) -> None:
@@ -19,11 +22,20 @@ def check_fits(checkpoint: Checkpoint, description: Description) -> None:
         )
 
 
-def init_weights_from(checkpoint: Checkpoint, learner: Learner) -> None:
-    """Load the weights and normalisers for a new run, and leave the optimisers fresh."""
-    new = {name: x for name, x in learner.state().items() if name.startswith("optimizer.")}
-    old = {name: x for name, x in checkpoint.state.items() if not name.startswith("optimizer.")}
-    _restore(checkpoint, learner, old | new, 0)
+def init_weights_from(
+    checkpoint: Checkpoint, learner: Learner, transfer: Transfer | None = None
+) -> None:
+    """Load the weights and normalisers for a new run, and leave the optimisers fresh.
+
+    If the checkpoint is another agent's, `transfer` is used where its state does not fit as it is.
+    """
+    fresh = learner.state()
+    trained = checkpoint.state
+    state = {name: x for name, x in trained.items() if not name.startswith("optimizer.")}
+    state |= {name: x for name, x in fresh.items() if name.startswith("optimizer.")}
+    if transfer and _shapes(state) != _shapes(fresh):
+        state = transfer(trained, fresh)
+    _restore(checkpoint, learner, state, 0)
 
 
 def resume_from(
@@ -49,13 +61,17 @@ def resume_from(
         ) from None
 
 
+def _shapes(state: NamedArrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in state.items()}
+
+
 def _restore(checkpoint: Checkpoint, learner: Learner, state: NamedArrays, steps: int) -> None:
     """Load `state`, checking that its shapes fit and that the learner really took it."""
     built = learner.state()
     if not unprefixed("buffers", state):  # the first release saved none, and never changed them
         state = prefixed("buffers", unprefixed("buffers", built)) | state
-    ours = {name: array.shape for name, array in built.items()}
-    theirs = {name: array.shape for name, array in state.items()}
+    ours = _shapes(built)
+    theirs = _shapes(state)
     if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         raise RollcastError(
             f"{checkpoint.path} does not fit this agent: its {different[0]} is "

@@ -44,6 +44,8 @@ class Description:
     """The number of tasks in each task set, by name."""
     compiled: bool = False
     """Whether Numba compiles the stepping of a whole group. Such a group is `native` too."""
+    relabels: bool = False
+    """Whether it is a goal environment whose episodes can be relabelled, for hindsight replay."""
 
     @property
     def stepping(self) -> str:
@@ -63,6 +65,11 @@ class Description:
         if leaf is not None and mask_size(self.action_space):
             return leaf
         return len(self.observation_leaves) - 1 if self.masked else None
+
+    @cached_property
+    def goal_leaf(self) -> int | None:
+        """The index of the observation leaf that holds `desired_goal`, or None."""
+        return leaf_index_of(self.observation_space, "desired_goal")
 
     @cached_property
     def action_leaves(self) -> list[Any]:
@@ -100,6 +107,7 @@ class Description:
             "fps": self.fps,
             "task_sets": self.task_sets,
             **({"compiled": True} if self.compiled else {}),
+            **({"relabels": True} if self.relabels else {}),
         }
 
     @classmethod
@@ -122,4 +130,5 @@ class Description:
             fps=float(fps) if isinstance(fps, int | float) and 0.1 <= fps <= 1000 else cls.fps,
             task_sets=given.field("task_sets", dict),
             compiled=data.get("compiled") is True,
+            relabels=data.get("relabels") is True,
         )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.hindsight import check_option
 
 
 class StepOptions(NamedTuple):
@@ -21,6 +22,8 @@ class StepOptions(NamedTuple):
     """For each environment, the indices of the tasks to play in order. If empty, they are drawn."""
     info_columns: bool = False
     """With `raw` and `infos`, a step may have `info_columns` in place of `infos` and `info`."""
+    hindsight: Sequence[Any] = ()
+    """With `infos`, a strategy and a number of goals with which to relabel each episode."""
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -28,9 +31,9 @@ class StepOptions(NamedTuple):
     @classmethod
     def from_message(cls, reset: Message, size: int) -> "StepOptions":
         """Read and check the options in a `reset` request for a group of `size` environments."""
-        given = Message(
-            reset.kind, {**cls._field_defaults, "tasks": [], "turns": [], **reset.fields}
-        )
+        lists: dict[str, Any] = {"tasks": [], "turns": [], "hindsight": []}
+        given = Message(reset.kind, {**cls._field_defaults, **lists, **reset.fields})
+        check_option(given.field("hindsight", list))
         tasks = given.field("tasks", list)
         turns = given.field("turns", list)
         if not all(type(task) in (str, int) for task in tasks):
@@ -44,6 +47,7 @@ class StepOptions(NamedTuple):
             tasks=tasks,
             turns=turns,
             info_columns=given.field("info_columns", bool),
+            hindsight=given.field("hindsight", list),
         )
 
 

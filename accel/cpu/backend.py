@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from rollcast.accel.backend import Arrays, Model, Optimizer, OptimizerKind, SumTree
+from rollcast.accel.backend import EPSILON, Arrays, Model, Optimizer, OptimizerKind, SumTree
 from rollcast.accel.cpu.dense import LARGE_STACK
 from rollcast.accel.cpu.model import CpuModel
 from rollcast.accel.cpu.optimizers import Adam, RmsProp
@@ -55,8 +55,10 @@ class CpuBackend:
 
         return TorchDevice(kernels=self, threads=self._threads)
 
-    def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
-        return Adam(parameters) if kind == "adam" else RmsProp(parameters)
+    def optimizer(
+        self, kind: OptimizerKind, parameters: np.ndarray, epsilon: float = EPSILON
+    ) -> Optimizer:
+        return (Adam if kind == "adam" else RmsProp)(parameters, epsilon)
 
     def program(self) -> "Program":
         """Return an empty program that runs on this backend's threads."""

@@ -45,8 +45,10 @@ class PortableBackend:
             f"code or yours. Use layout.{role}=cpu or cuda."
         )
 
-    def optimizer(self, kind: OptimizerKind, parameters: np.ndarray) -> Optimizer:
-        return _Optimizer(self.runtime, kind, parameters)
+    def optimizer(
+        self, kind: OptimizerKind, parameters: np.ndarray, epsilon: float = EPSILON
+    ) -> Optimizer:
+        return _Optimizer(self.runtime, kind, parameters, epsilon)
 
     def sum_tree(self, size: int, fanout: int) -> SumTree:
         return PortableSumTree(self.runtime, size, fanout)
@@ -67,7 +69,10 @@ class PortableBackend:
 class _Optimizer:
     """Adam or RMSprop, whose weights and moments stay on the device."""
 
-    def __init__(self, runtime: Runtime, kind: OptimizerKind, parameters: np.ndarray) -> None:
+    def __init__(
+        self, runtime: Runtime, kind: OptimizerKind, parameters: np.ndarray, epsilon: float
+    ) -> None:
+        self._epsilon = epsilon
         self._runtime = runtime
         self._kind = kind
         self._weights = runtime.mirror(parameters)
@@ -83,7 +88,7 @@ class _Optimizer:
         if self._kind == "adam":
             lr = lr / (1 - 0.9**steps)
             bias_correction = [1 / (1 - 0.999**steps)]
-        step_arguments = self._runtime.send(gradient), float(scale), float(lr), EPSILON
+        step_arguments = self._runtime.send(gradient), float(scale), float(lr), self._epsilon
         self._runtime.for_each(
             self._kind,
             gradient.size,

@@ -116,7 +116,7 @@ class TorchNetwork(nn.Module):
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         encoders = self.network.encoders
         scaled = [
-            x.to(torch.float32, memory_format=torch.channels_last) * e.scale if e.convs else x
+            x.to(torch.float32, memory_format=torch.channels_last) * e.scale if e.is_image else x
             for e, x in zip(encoders, inputs, strict=False)
         ]
         x, states = self.trunk(scaled, *(inputs[-2:] if self.network.core else ()))

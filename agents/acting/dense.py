@@ -18,9 +18,9 @@ from rollcast.agents.acting import dense_kernels as kinds
 from rollcast.agents.acting.dense_kernels import DenseActor
 from rollcast.agents.acting.noise import NoiseConfig
 from rollcast.agents.common.interface import Context, NamedArrays, Policy
-from rollcast.agents.learning.normalizers import CLIP, Standardizer
+from rollcast.agents.learning.normalizers import CLIP, Standardizer, normalized, normalizers_for
 from rollcast.agents.networks.features import Features
-from rollcast.proto.spaces import mask_size
+from rollcast.proto.spaces import Leaves, mask_size
 
 Shape = tuple[int, int, int]
 """The steps, the environments, and the choices or the numbers in an action."""
@@ -56,6 +56,10 @@ class BuiltInPolicy(Policy):
         self._parameters = weights["parameters"].copy()
         self._model = backend.model(network, self._parameters)
         self._is_on_cpu = isinstance(backend, CpuBackend)
+        self._normalizers = normalizers_for(agent.features, weights)
+
+    def _inputs(self, observation: Leaves) -> list[np.ndarray]:
+        return normalized(self._agent.features(observation), self._normalizers)
 
     def dense_rollout(self, unroll: int, context: Context) -> DenseRollout | None:
         """Draw the noise for `unroll` steps. Return None, with none drawn, if `act` is needed."""

@@ -11,6 +11,7 @@ from rollcast.agents.acting.noise import NoiseConfig, exploration_noise
 from rollcast.agents.common.interface import Context, NamedArrays
 from rollcast.agents.common.returns import n_step
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.learning.normalizers import scaled_rewards
 from rollcast.agents.networks.features import masked
 from rollcast.proto.spaces import Leaves, mask_size
 
@@ -56,7 +57,10 @@ def scale_to_bounds(box: Any, action: np.ndarray) -> np.ndarray:
 
 
 def first_priorities(
-    agent: OffPolicy, action_values: Callable[[Leaves], np.ndarray], rollout: Rollout
+    agent: OffPolicy,
+    weights: NamedArrays,
+    action_values: Callable[[Leaves], np.ndarray],
+    rollout: Rollout,
 ) -> NamedArrays:
     """Return each step's n-step TD error under the actor's network, if the agent asks for that."""
     if not agent.actors_set_priorities:
@@ -66,8 +70,9 @@ def first_priorities(
     next_value = values[1:].max(axis=2)
     if truncated.any():
         next_value[truncated] = action_values(rollout.final_observations(truncated)).max(axis=1)
+    moments = weights.get("return_moments")
     target = n_step(
-        reward=rollout.reward,
+        reward=rollout.reward if moments is None else scaled_rewards(rollout.reward, moments),
         next_value=next_value,
         terminated=rollout.terminated,
         truncated=truncated,

@@ -14,7 +14,6 @@ from rollcast.agents.acting.samplers import CategoricalSampler, sampler_for
 from rollcast.agents.common.interface import Context, NamedArrays
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.fused.distributions import LOG_STD_RANGE
-from rollcast.agents.learning.normalizers import normalizers_for
 from rollcast.agents.networks.features import masked
 from rollcast.proto.spaces import Leaves
 
@@ -32,13 +31,10 @@ class StochasticPolicy(BuiltInPolicy):
         self._features = agent.features
         self._sampler = sampler_for(agent.description.action_space)
         self._core = network.core
-        self._normalizers = normalizers_for(agent.features, weights)
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        inputs = self._features(observation)
+        inputs = self._inputs(observation)
         recorded = {}
-        for index, normalize in self._normalizers.items():
-            inputs[index] = normalize(inputs[index])
         if self._core:
             zeros = np.zeros((len(context.age), self._core.state_size), np.float32)
             state = context.memory.get("state", zeros)
@@ -50,7 +46,7 @@ class StochasticPolicy(BuiltInPolicy):
         sample = self._sampler.sample(params, context.rng)
         recorded["params"] = params
         recorded["sample"] = sample
-        return (self._sampler.to_action(sample),), recorded
+        return self._sampler.to_action(sample), recorded
 
     def _draw_noise(
         self, shape: dense.Shape, rng: np.random.Generator, context: Context
@@ -68,10 +64,10 @@ class QPolicy(BuiltInPolicy):
         best = self._values(observation).argmax(axis=1)
         action = exploration.epsilon_greedy(agent, self._weights, best, observation, context)
         choices = CategoricalSampler(agent.description.action_space)
-        return (choices.to_action(action),), {"action": action}
+        return choices.to_action(action), {"action": action}
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        return exploration.first_priorities(self._agent, self._values, rollout)
+        return exploration.first_priorities(self._agent, self._weights, self._values, rollout)
 
     def _draw_noise(
         self, shape: dense.Shape, rng: np.random.Generator, context: Context
@@ -81,7 +77,7 @@ class QPolicy(BuiltInPolicy):
 
     def _values(self, observation: Leaves) -> np.ndarray:
         features = self._agent.features
-        values, *dueling = self._model.infer(features(observation))
+        values, *dueling = self._model.infer(self._inputs(observation))
         if dueling:
             values = dueling[0] + values - values.mean(axis=1, keepdims=True)
         return masked(values, features.mask(observation))
@@ -94,7 +90,7 @@ class DeterministicPolicy(BuiltInPolicy):
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         agent = self._agent
-        action = self._choose(self._model.infer(agent.features(observation))[0], context.rng)
+        action = self._choose(self._model.infer(self._inputs(observation))[0], context.rng)
         action = exploration.with_noise(agent, self._weights, action, context)
         scaled = exploration.scale_to_bounds(agent.description.action_space, action)
         return (scaled,), {"action": action}

@@ -1,6 +1,7 @@
 """Draws actions from a policy head's [N, size] outputs, as the torch distributions would.
 
-Rollouts record the raw sample, and `to_action` converts it to an action in the environment's space.
+Rollouts record the raw sample, and `to_action` converts it to the leaves of an action in the
+environment's space.
 """
 
 import math
@@ -10,12 +11,18 @@ from typing import Any, Protocol
 import numpy as np
 from gymnasium import spaces
 
+from rollcast.agents.acting.action_parts import action_parts, has_parts
+from rollcast.proto.spaces import Leaves
+
 
 class Sampler(Protocol):
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """Draw a sample or, without `rng`, take the mode."""
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray: ...
+    def to_action(self, sample: np.ndarray) -> Leaves: ...
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        """Undo `to_action`."""
 
 
 class CategoricalSampler:
@@ -30,10 +37,13 @@ class CategoricalSampler:
             params = params + rng.gumbel(size=params.shape)
         return params.argmax(axis=1)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
+    def to_action(self, sample: np.ndarray) -> Leaves:
         if self._samples_are_actions:
-            return sample
-        return (sample + self._space.start).astype(self._space.dtype)
+            return (sample,)
+        return ((sample + self._space.start).astype(self._space.dtype),)
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        return action[0].astype(np.intp) - int(self._space.start)
 
 
 class GaussianSampler:
@@ -50,10 +60,13 @@ class GaussianSampler:
         log_std = params[:, self._size :]
         return mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
+    def to_action(self, sample: np.ndarray) -> Leaves:
         space = self._space
         action = sample.reshape(len(sample), *space.shape).astype(space.dtype)
-        return np.minimum(np.maximum(action, space.low), space.high)
+        return (np.minimum(np.maximum(action, space.low), space.high),)
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        return action[0].reshape(-1, self._size).astype(np.float32)
 
 
 class MultiCategoricalSampler:
@@ -69,9 +82,12 @@ class MultiCategoricalSampler:
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return np.stack([part.sample(params[:, span], rng) for part, span in self._parts], axis=1)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
+    def to_action(self, sample: np.ndarray) -> Leaves:
         space = self._space
-        return (sample.reshape(-1, *space.shape) + space.start).astype(space.dtype)
+        return ((sample.reshape(-1, *space.shape) + space.start).astype(space.dtype),)
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        return (action[0] - self._space.start).reshape(len(action[0]), -1).astype(np.intp)
 
 
 class BernoulliSampler:
@@ -83,11 +99,42 @@ class BernoulliSampler:
     def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return params > (rng.logistic(size=params.shape) if rng else 0)
 
-    def to_action(self, sample: np.ndarray) -> np.ndarray:
-        return sample.reshape(-1, *self._space.shape).astype(self._space.dtype)
+    def to_action(self, sample: np.ndarray) -> Leaves:
+        return (sample.reshape(-1, *self._space.shape).astype(self._space.dtype),)
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        return action[0].reshape(len(action[0]), -1) != 0
+
+
+class CompositeSampler:
+    """An independent draw for each part of a Dict or Tuple."""
+
+    def __init__(self, space: Any) -> None:
+        self._parts = [(part, sampler_for(part.space)) for part in action_parts(space)]
+
+    def sample(self, params: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        samples = [
+            sampler.sample(np.hstack([params[:, part.outputs], params[:, part.log_stds]]), rng)
+            for part, sampler in self._parts
+        ]
+        return np.column_stack(samples).astype(np.float32)
+
+    def to_action(self, sample: np.ndarray) -> Leaves:
+        leaves: Leaves = ()
+        for part, sampler in self._parts:
+            own = sample[:, part.sample]
+            leaves += sampler.to_action(own.astype(np.intp) if part.is_categorical else own)
+        return leaves
+
+    def to_sample(self, action: Leaves) -> np.ndarray:
+        pairs = zip(self._parts, action, strict=True)
+        samples = [sampler.to_sample((leaf,)) for (_, sampler), leaf in pairs]
+        return np.column_stack(samples).astype(np.float32)
 
 
 def sampler_for(space: spaces.Space) -> Sampler:
+    if has_parts(space):
+        return CompositeSampler(space)
     match space:
         case spaces.Discrete():
             return CategoricalSampler(space)

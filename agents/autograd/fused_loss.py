@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from rollcast.accel.pytorch import flat
+from rollcast.agents.acting.action_parts import has_parts
 from rollcast.agents.autograd.fused_layers import buffer_of, hooks_of
 from rollcast.agents.autograd.networks import are_as_built_in
 from rollcast.agents.common import definitions
@@ -33,7 +34,9 @@ _NO_PARAMS = np.zeros(0, np.float32)
 
 
 def make_fused_loss(agent: OnPolicy, rank: Rank, nets: Networks) -> FusedLoss | None:
-    """Return None unless the policy and the value are the built-in dense networks."""
+    """Return None unless the policy and the value are the built-in dense ones, of one space."""
+    if has_parts(agent.description.action_space):
+        return None
     acting = agent.acting_network
     base = definitions.built_in_base(agent)
     if not (acting and acting.is_plain and are_as_built_in(agent, base, nets, _NAMES)):

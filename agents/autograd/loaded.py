@@ -84,11 +84,15 @@ class PolicyModule(nn.Module):
 
 def trained_networks(agent: NeuralAgent, state: NamedArrays) -> Networks:
     """Return all of an agent's networks on the CPU, from a learner's `state`."""
+    return trained_parameters(agent, state).nets
+
+
+def trained_parameters(agent: NeuralAgent, state: NamedArrays) -> Parameters:
     device = TorchDevice()
     parameters = Parameters(agent, build_networks(agent, device), device.device)
     with torch.no_grad():
         _load(parameters.entries, parameters.buffers(), state, device)
-    return parameters.nets
+    return parameters
 
 
 def trained_policy_module(agent: NeuralAgent, nets: Networks, state: NamedArrays) -> PolicyModule:
@@ -119,9 +123,10 @@ def call_on_leaves(
 def action_probabilities(agent: NeuralAgent, nets: Networks, observation: Any) -> Tensor:
     """A policy that gives actions and not a distribution is certain of them."""
     space = agent.description.action_space
-    if isinstance(space, spaces.Box):
+    if isinstance(space, spaces.Box | spaces.Dict | spaces.Tuple):
         raise RollcastError(
-            "Actions in a Box have no probabilities. Call `policy.module` for their distribution."
+            f"Actions in a {type(space).__name__} have no probabilities. Call `policy.module` for "
+            "their distribution."
         )
     chosen = agent.act(nets, observation)
     if isinstance(chosen, Tensor):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollcast.agents.autograd.priorities import DevicePriorities
-from rollcast.agents.autograd.replay import TensorReplay
+from rollcast.agents.autograd.replay import TensorReplay, fits_on_device
 from rollcast.agents.autograd.trainer import Trainer
 from rollcast.agents.common.batch import Batch, check_shape
 from rollcast.agents.common.definitions import is_original
@@ -22,22 +22,15 @@ from rollcast.runtime.errors import RollcastError
 if TYPE_CHECKING:
     from rollcast.agents.common.off_policy import OffPolicy
 
-_MEMORY_SHARE = 0.6
-"""The share of a device's free memory that replay may take. The rest is for the networks."""
-
 
 class TorchReplayLearner(ReplayLearner):
     priorities: Any
 
     def __init__(self, agent: OffPolicy, rank: Rank) -> None:
         self.trainer = Trainer(agent, rank)
-        device = self.trainer.device
-        room = _MEMORY_SHARE * device.free_memory() / self.trainer.reducer.ranks_on_device
-        fits = agent.buffer_bytes() / rank.collective.size <= room
+        fits = fits_on_device(self.trainer, agent.buffer_bytes() / rank.collective.size)
         self.is_on_device = fits and rank.replay_backend is None
         """Whether the steps and their priorities are on the device, and not read from the host."""
-        if not self.is_on_device:
-            device.graphs.disable("its replay is on the host")
         super().__init__(agent, rank)
         stack = agent.description.stack
         self._tensors = TensorReplay(self.replay, self.trainer, stack, self.is_on_device)
@@ -54,7 +47,9 @@ class TorchReplayLearner(ReplayLearner):
 
     def store(self, rollout: Rollout) -> None:
         slots, emptied = self.replay.insert(rollout, self.rank.columns(rollout))
-        self._tensors.mark_changed(np.append(slots, emptied))
+        self._tensors.mark_changed(
+            np.concatenate([slots.ravel(), emptied, self.replay.relabelled_slots])
+        )
         if self.priorities:
             self.priorities.insert(slots, emptied, rollout.recorded.get("error"))
 
@@ -63,10 +58,10 @@ class TorchReplayLearner(ReplayLearner):
         self._tensors.mark_changed(np.arange(len(experience["age"])) * self.rank.envs + column)
 
     def weights(self) -> NamedArrays:
-        return self.trainer.weights() | self.exploration()
+        return self.trainer.weights() | self.acting_state()
 
     def state(self) -> NamedArrays:
-        return self.trainer.state()
+        return self.trainer.state() | self.statistics.state()
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         self.trainer.restore(state)
@@ -79,6 +74,9 @@ class TorchReplayLearner(ReplayLearner):
         trainer = self.trainer
         with trainer.round(steps):
             self._tensors.refresh()
+            self._tensors.use_statistics(self.statistics.state())
+            choices = self.goal_choices(count, size, steps)
+            goals = None if choices is None else self._tensors.like_slots(choices)
             trainer.set_training_mode(True)
             for number, draw in enumerate(self._draws(count, size, steps, rng)):
                 update = trainer.updates + number + 1
@@ -88,7 +86,8 @@ class TorchReplayLearner(ReplayLearner):
                     if loss == trainer.losses[0] or agent.is_due(loss.removesuffix("_loss"), update)
                 ]
                 rate = float(agent.target_rate(update))
-                trainer.run((*losses, rate), partial(self._step, draw, losses, rate))
+                goal = None if goals is None else trainer.device.keep("goal choice", goals[number])
+                trainer.run((*losses, rate), partial(self._step, draw, goal, losses, rate))
                 if trainer.has_halted():
                     break
             return trainer.finish_round()
@@ -103,7 +102,7 @@ class TorchReplayLearner(ReplayLearner):
         if not self.priorities:
             slots = self.replay.sample(count * size, rng).reshape(count, size)
             weight = device.keep("weight", torch.ones(size, device=device.device))
-            for row in device.upload(slots) if self.is_on_device else torch.from_numpy(slots):
+            for row in self._tensors.like_slots(slots):
                 yield partial(tuple, (device.keep("slots", row), weight))
         elif self.is_on_device:
             kept_beta = device.keep("beta", device.upload(np.array(beta)))
@@ -114,12 +113,16 @@ class TorchReplayLearner(ReplayLearner):
                 slots, weights = self.priorities.sample(size, rng, beta)
                 yield partial(tuple, (torch.from_numpy(slots), device.upload(weights)))
 
-    def _step(self, draw: Any, losses: list[str], target_rate: float) -> None:
+    def _step(
+        self, draw: Any, goal_choice: Tensor | None, losses: list[str], target_rate: float
+    ) -> None:
         trainer = self.trainer
         config = self.agent.config
         with self.rank.stopwatch("replay sample"):
             slots, weight = draw()
-            batch = self._tensors.read(slots, config.n_step, config.gamma, self._rewards)
+            batch = self._tensors.read(
+                slots, config.n_step, config.gamma, self._rewards, goal_choice
+            )
         batch.weight = weight
         trainer.errors = None
         trainer.minimize(batch, losses, target_rate)

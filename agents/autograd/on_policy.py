@@ -31,31 +31,32 @@ _LIGHT_CHUNK_STEPS = 1 << 16
 """Steps without images that are evaluated at once."""
 
 
-class _OnPolicyLearner(Learner):
+class PolicyLearner(Learner):
+    """A base class that holds the trainer and the normalisers' statistics."""
+
     def __init__(self, agent: OnPolicy, rank: Rank) -> None:
         self.agent = agent
         self.rank = rank
         self.trainer = Trainer(agent, rank)
-        self._statistics = Statistics(agent, rank)
+        self.statistics = Statistics(agent, rank)
 
     def weights(self) -> NamedArrays:
-        tables = {name: table.copy() for name, table in self._statistics.tables.items()}
+        tables = {name: table.copy() for name, table in self.statistics.tables.items()}
         return self.trainer.weights() | tables
 
     def state(self) -> NamedArrays:
-        return self.trainer.state() | self._statistics.state()
+        return self.trainer.state() | self.statistics.state()
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         self.trainer.restore(state)
-        for name, table in self._statistics.state().items():
-            table[...] = state[name]
+        self.statistics.restore(state)
 
     def _store(self, rollout: Rollout, rollouts: Sequence[Rollout]) -> StoredRound:
         """Update the normalisers with a round, and upload it. `rollout` joins `rollouts`."""
         trainer = self.trainer
-        self._statistics.add_observations(rollout, len(rollouts))
-        load_statistics(trainer.preprocess, self._statistics.tables, trainer.device)
-        reward = self._statistics.rewards(rollouts)
+        self.statistics.add_observations(rollout, len(rollouts))
+        load_statistics(trainer.preprocess, self.statistics.tables, trainer.device)
+        reward = self.statistics.rewards(rollouts)
         return StoredRound(trainer, self.agent.description, rollout, reward)
 
     def _replace_rewards(self, stored: StoredRound) -> None:
@@ -77,7 +78,7 @@ class _OnPolicyLearner(Learner):
         }
 
 
-class RoundLearner(_OnPolicyLearner):
+class RoundLearner(PolicyLearner):
     """Evaluates a round, asks the agent for its targets, and makes several passes over it."""
 
     def __init__(self, agent: OnPolicy, rank: Rank) -> None:
@@ -169,7 +170,7 @@ class RoundLearner(_OnPolicyLearner):
         stored.add(**{name: tensor.flatten(0, 1) for name, tensor in targets.items()})
 
 
-class EpisodeLearner(_OnPolicyLearner):
+class EpisodeLearner(PolicyLearner):
     """Keeps steps on the host until their returns are known, and then takes one step on them all.
 
     Their number differs from update to update, so nothing here runs as a graph.

@@ -10,23 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.accel.backend import EPSILON, Backend, OptimizerKind
+from rollcast.accel.backend import Backend, OptimizerKind
 
 _ADAM_DECAYS = 0.9, 0.999
 _RMSPROP_DECAY = 0.99
 
 
 def make_optimizer(
-    kind: OptimizerKind, parameters: Tensor, kernels: Backend | None
+    kind: OptimizerKind, parameters: Tensor, epsilon: float, kernels: Backend | None
 ) -> "TorchOptimizer | KernelOptimizer":
-    return (
-        KernelOptimizer(kind, parameters, kernels) if kernels else TorchOptimizer(kind, parameters)
-    )
+    if kernels:
+        return KernelOptimizer(kind, parameters, epsilon, kernels)
+    return TorchOptimizer(kind, parameters, epsilon)
 
 
 class TorchOptimizer:
-    def __init__(self, kind: OptimizerKind, parameters: Tensor) -> None:
+    def __init__(self, kind: OptimizerKind, parameters: Tensor, epsilon: float) -> None:
         self._parameters = parameters
+        self._epsilon = epsilon
         names = ("mean", "square") if kind == "adam" else ("square",)
         self.state = {name: torch.zeros_like(parameters) for name in names}
         self.state["steps"] = parameters.new_zeros(1, dtype=torch.int64)
@@ -46,13 +47,13 @@ class TorchOptimizer:
         steps = self.state["steps"].add_(is_taken)
         if (mean := self.state.get("mean")) is None:
             square.lerp_(gradient.square(), taken * (1 - _RMSPROP_DECAY))
-            self._parameters.addcdiv_(gradient * lr, square.sqrt().add_(EPSILON), value=-1)
+            self._parameters.addcdiv_(gradient * lr, square.sqrt().add_(self._epsilon), value=-1)
             return
         mean_decay, square_decay = _ADAM_DECAYS
         mean.lerp_(gradient, taken * (1 - mean_decay))
         square.lerp_(gradient.square(), taken * (1 - square_decay))
         count = steps.clamp(min=1).double()
-        denominator = (square / (1 - square_decay**count).float()).sqrt_().add_(EPSILON)
+        denominator = (square / (1 - square_decay**count).float()).sqrt_().add_(self._epsilon)
         step_size = taken * lr / (1 - mean_decay**count).float()
         self._parameters.addcdiv_(mean * step_size, denominator, value=-1)
 
@@ -60,8 +61,10 @@ class TorchOptimizer:
 class KernelOptimizer:
     """The same step in one of the CPU's kernels, in place of twenty small operations."""
 
-    def __init__(self, kind: OptimizerKind, parameters: Tensor, kernels: Backend) -> None:
-        self._optimizer = kernels.optimizer(kind, parameters.numpy())
+    def __init__(
+        self, kind: OptimizerKind, parameters: Tensor, epsilon: float, kernels: Backend
+    ) -> None:
+        self._optimizer = kernels.optimizer(kind, parameters.numpy(), epsilon)
         self.state = {name: torch.from_numpy(x) for name, x in self._optimizer.state.items()}
 
     def step(

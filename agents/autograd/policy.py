@@ -87,7 +87,7 @@ class TorchStochasticPolicy(_TorchPolicy):
             recorded["log_prob"] = device.download(log_prob)
             if (state := next_state(observed)) is not None:
                 context.memory["state"] = device.download(state)
-        return (self._to_action(recorded["sample"]),), recorded
+        return self._to_action(recorded["sample"]), recorded
 
 
 class TorchReplayPolicy(_TorchPolicy):
@@ -104,7 +104,7 @@ class TorchReplayPolicy(_TorchPolicy):
             check_shape(agent, "act", chosen, context.age.shape)
             best = self._device.download(chosen.long())
             action = exploration.epsilon_greedy(agent, self._weights, best, observation, context)
-            return (self._to_action(action),), {"action": action}
+            return self._to_action(action), {"action": action}
         check_shape(agent, "act", chosen, (len(context.age), space.low.size))
         action = exploration.with_noise(
             agent, self._weights, self._device.download(chosen), context
@@ -112,7 +112,7 @@ class TorchReplayPolicy(_TorchPolicy):
         return (exploration.scale_to_bounds(space, action),), {"action": action}
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        return exploration.first_priorities(self._agent, self._values, rollout)
+        return exploration.first_priorities(self._agent, self._weights, self._values, rollout)
 
     def _values(self, observation: Leaves) -> np.ndarray:
         with self._module(None) as module:

@@ -9,14 +9,24 @@ import torch
 from torch import Tensor
 
 from rollcast.accel.pytorch.device import as_tensor
+from rollcast.agents.autograd.networks import load_statistics
 from rollcast.agents.autograd.stored_round import stack_frames
 from rollcast.agents.autograd.trainer import Trainer
 from rollcast.agents.common.batch import Batch
+from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.rollout import merge_time_and_envs
+from rollcast.agents.learning.normalizers import CLIP, return_deviation
 from rollcast.agents.learning.replay import Replay
 
 _UPLOAD_BYTES = 1 << 26
 """The most that goes to the device in one copy, since it is staged in pinned memory."""
+_MEMORY_SHARE = 0.6
+"""The share of a device's free memory that replay may take. The rest is for the networks."""
+
+
+def fits_on_device(trainer: Trainer, size: float) -> bool:
+    """Return whether a rank's replay of this many bytes fits on its device."""
+    return size <= _MEMORY_SHARE * trainer.device.free_memory() / trainer.reducer.ranks_on_device
 
 
 class TensorReplay:
@@ -27,8 +37,11 @@ class TensorReplay:
         self._trainer = trainer
         self._stack = stack
         self._on_device = on_device
+        if not on_device:
+            trainer.device.graphs.disable("its replay is on the host")
         self._rings: dict[str, Tensor] = {}
         """Each [slots, ...]."""
+        self._return_deviation: Tensor | None = None
         self._changed: list[np.ndarray] = []
         self._slots = replay.rings()["age"].size
         self._envs = replay.rings()["age"].shape[1]
@@ -58,51 +71,98 @@ class TensorReplay:
             for name, ring in rings.items():
                 self._rings[name].index_copy_(0, index, device.upload(ring[slots]))
 
+    def use_statistics(self, tables: NamedArrays) -> None:
+        """Normalise later batches by these, which are a learner's `Statistics.state()`."""
+        device = self._trainer.device
+        load_statistics(self._trainer.preprocess, tables, device)
+        if (moments := tables.get("return_moments")) is not None:
+            deviation = device.upload(np.array(return_deviation(moments), np.float32))
+            self._return_deviation = device.keep("return deviation", deviation)
+
+    def like_slots(self, array: np.ndarray) -> Tensor:
+        """Return the array as a tensor where the rings are."""
+        return self._trainer.device.upload(array) if self._on_device else torch.from_numpy(array)
+
     def read(
-        self, slots: Tensor, n_step: int, gamma: float, rewards: Callable[[Batch], Tensor]
+        self,
+        slots: Tensor,
+        n_step: int,
+        gamma: float,
+        rewards: Callable[[Batch], Tensor],
+        goal_choice: Tensor | None = None,
     ) -> Batch:
-        """Return the n-step transitions from these slots. `rewards` gives each single step's."""
-        batch = self._steps(slots, slots)
+        """Return the n-step transitions from these slots, as `Replay.read` does.
+
+        `rewards` gives each single step's.
+        """
+        goals = None
+        if goal_choice is not None:
+            goals = goal_choice.where(self._rings["hindsight.known"][slots], -1)
         if n_step == 1:
+            batch = self._steps(slots, slots, goals)
             batch.reward = rewards(batch)
             batch.discount = gamma * ~batch.terminated
             return batch
         offsets = torch.arange(n_step, device=slots.device).unsqueeze(1)
         ahead = (slots + self._envs * offsets) % self._slots
         in_episode = (~self._rings["acted"][ahead]).cumsum(0) == 0
+        if goals is not None:
+            in_episode &= (goals < 0) | (offsets == 0)
         ahead = ahead.where(in_episode, slots).flatten()
         count = in_episode.sum(0)
-        batch = self._steps(slots, (slots + self._envs * (count - 1)) % self._slots)
-        each = rewards(self._steps(ahead, ahead)).view(n_step, -1)
-        discounted = gamma ** self._to_device(offsets) * each
+        batch = self._steps(slots, (slots + self._envs * (count - 1)) % self._slots, goals)
+        each = rewards(self._steps(ahead, ahead, None if goals is None else goals.repeat(n_step)))
+        discounted = gamma ** self._to_device(offsets) * each.view(n_step, -1)
         batch.reward = discounted.where(self._to_device(in_episode), 0).sum(0)
         batch.discount = gamma ** self._to_device(count) * ~batch.terminated
         return batch
 
-    def _steps(self, first: Tensor, last: Tensor) -> Batch:
-        """Return the transitions that run from the steps in `first` to those in `last`."""
+    def _steps(self, first: Tensor, last: Tensor, goals: Tensor | None) -> Batch:
+        """Return the transitions that run from the steps in `first` to those in `last`.
+
+        `goals` has the index of each one's relabelled goal, or -1.
+        """
+
+        def relabel(name: str, real: Tensor) -> Tensor:
+            if goals is None:
+                return real
+            other = self._rings[f"hindsight.{name}"][first, goals.clamp(min=0)]
+            other = other.unsqueeze(1) if name == "goal" else other  # for the whole frame stack
+            return real.where((goals < 0).view(-1, *[1] * (real.ndim - 1)), other)
+
+        def observation(slots: Tensor) -> Any:
+            stacks = self._stacks(slots)
+            if hindsight := self._replay.hindsight:
+                stacks[hindsight.leaf] = relabel("goal", stacks[hindsight.leaf])
+            return self._trainer.preprocess(list(map(self._to_device, stacks)))
+
+        def field(name: str, slots: Tensor) -> Tensor:
+            return self._to_device(relabel(name, self._take(name, slots)))
+
         return Batch(
             {
-                "observation": partial(self._observation, first),
-                "action": partial(self._take, "action", first),
-                "reward": partial(self._take, "reward", first),
-                "terminated": partial(self._take, "terminated", last),
-                "next_observation": lambda: self._observation((last + self._envs) % self._slots),
+                "observation": partial(observation, first),
+                "action": lambda: self._to_device(self._take("action", first)),
+                "reward": lambda: self._scaled(field("reward", first)),
+                "terminated": partial(field, "terminated", last),
+                "next_observation": lambda: observation((last + self._envs) % self._slots),
             }
         )
 
-    def _observation(self, slots: Tensor) -> Any:
+    def _stacks(self, slots: Tensor) -> list[Tensor]:
         count = sum(name.startswith("frames.") for name in self._rings)
         frames = (self._rings[f"frames.{leaf}"] for leaf in range(count))
         age = self._rings["age"]
         device = self._trainer.device
-        stacks = (
-            stack_frames(device, ring, slots, age, self._envs, self._stack) for ring in frames
-        )
-        return self._trainer.preprocess(list(map(self._to_device, stacks)))
+        return [stack_frames(device, ring, slots, age, self._envs, self._stack) for ring in frames]
+
+    def _scaled(self, reward: Tensor) -> Tensor:
+        if self._return_deviation is None:
+            return reward
+        return (reward / self._return_deviation).clamp(-CLIP, CLIP)
 
     def _take(self, name: str, slots: Tensor) -> Tensor:
-        return self._to_device(self._trainer.device.take(self._rings[name], slots))
+        return self._trainer.device.take(self._rings[name], slots)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._trainer.device.device)

@@ -21,6 +21,7 @@ from rollcast.agents.autograd.reducer import Reducer
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.definitions import changed_for_learning
 from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
+from rollcast.agents.common.neural import ACTOR_LR
 from rollcast.agents.networks.modules import initializing_from
 from rollcast.agents.networks.preprocessor import Preprocessor
 from rollcast.proto.codec import prefixed
@@ -54,9 +55,13 @@ class Trainer:
         self.nets = self._parameters.nets
         self.losses = list(self._parameters.groups)
         """The names of the agent's losses, in the order in which they are taken."""
+        config = agent.config
         self._optimizers = {
             loss: make_optimizer(
-                agent.config.optimizer, self._parameters.flat[group.span], self.kernels
+                config.optimizer,
+                self._parameters.flat[group.span],
+                config.optimizer_epsilon,
+                self.kernels,
             )
             for loss, group in self._parameters.groups.items()
         }
@@ -171,7 +176,8 @@ class Trainer:
     def apply(self, loss: str, gradient: Tensor) -> None:
         """Average the gradient across ranks, and apply it unless the round has been halted."""
         gradient = self.reducer.average(gradient)  # one rank's NaN is then in every rank's
-        settings = self.scheduled("lr"), self._agent.config.max_grad_norm
+        lr = self.scheduled("lr" if loss == self.losses[0] else ACTOR_LR)
+        settings = lr, self._agent.config.max_grad_norm
         self._optimizers[loss].step(gradient, *settings, self._halted, self._diverged)
 
     def has_halted(self) -> bool:

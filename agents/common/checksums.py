@@ -4,20 +4,20 @@ Renew a checksum only once the kernels do what the file now says. A test prints 
 """
 
 CHECKSUMS = {
-    "accel/pytorch/network.py": 0xC5964207,
+    "accel/pytorch/network.py": 0x526942CC,
     "agents/a2c.py": 0xC4042A05,
     "agents/apex.py": 0xAC846F5D,
-    "agents/common/distributions.py": 0x2D43D0A4,
-    "agents/common/neural.py": 0x995FA0A2,
-    "agents/common/off_policy.py": 0xDE7057FE,
-    "agents/common/on_policy.py": 0xE88F79E0,
+    "agents/common/distributions.py": 0xB5810204,
+    "agents/common/neural.py": 0x4FFCD4BC,
+    "agents/common/off_policy.py": 0x93BF18F0,
+    "agents/common/on_policy.py": 0x7C90E802,
     "agents/common/returns.py": 0xCDF6BCD0,
     "agents/ddpg.py": 0x96D85B88,
     "agents/dqn.py": 0x717F0883,
     "agents/impala.py": 0x1529DC99,
-    "agents/networks/modules.py": 0x5756265B,
+    "agents/networks/modules.py": 0x6C65534E,
     "agents/ppo.py": 0x632996B7,
     "agents/reinforce.py": 0x29FCD0A4,
-    "agents/sac.py": 0x11DEFD9E,
+    "agents/sac.py": 0x24F708F5,
     "agents/td3.py": 0x525BC7B2,
 }

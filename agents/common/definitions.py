@@ -15,7 +15,7 @@ _ROOT = Path(__file__).parents[2]
 _ACTING = ["act", "acts_with", "distribution", "values", "make_actor", "make_q_network"]
 _LEARNING = [
     *("networks", "make_critics", "rewards", "targets", "standardize", "whole_episodes"),
-    *("is_due", "target_rate", "target_networks"),
+    *("is_due", "target_rate", "target_networks", "value_and_entropy"),
     *("scheduled", "mean_over_ranks", "set_priorities", "stop_if"),
 ]
 _SHARED_BY_ACTING = (
@@ -37,6 +37,8 @@ def changed_for_acting(agent: Any) -> str | None:
     """Say what makes the agent act unlike the built-in code, if anything but `networks` does."""
     if agent.config.network:
         return "agent.network is set"
+    if any(encoder.module for encoder in agent.features.encoders):
+        return f"agent.cnn is {agent.config.cnn}"
     return _first_change(agent, _ACTING, _SHARED_BY_ACTING)
 
 

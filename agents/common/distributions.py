@@ -14,6 +14,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from rollcast.agents.acting.action_parts import action_parts, has_parts
 from rollcast.agents.networks.features import FORBIDDEN
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
@@ -154,8 +155,41 @@ class SquashedGaussian:
         return self.gaussian.log_prob(raw) - _log_tanh_slope(raw).sum(1)
 
 
+class Composite:
+    """Independent distributions over the parts of a Dict or Tuple.
+
+    An action is one row of floats, with each part's numbers in turn.
+    """
+
+    def __init__(self, space: Any, outputs: Tensor) -> None:
+        self._layout = action_parts(space)
+        self.parts = [
+            for_space(x.space, torch.cat([outputs[:, x.outputs], outputs[:, x.log_stds]], 1), None)
+            for x in self._layout
+        ]
+
+    @property
+    def mode(self) -> Tensor:
+        return _side_by_side([part.mode for part in self.parts])
+
+    def sample(self) -> Tensor:
+        return _side_by_side([part.sample() for part in self.parts])
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        log_probs = []
+        for part, layout in zip(self.parts, self._layout, strict=True):
+            own = action[:, layout.sample]
+            log_probs.append(part.log_prob(own.long() if layout.is_categorical else own))
+        return torch.stack(log_probs).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
 def for_space(space: Any, outputs: Tensor, allowed: Tensor | None) -> Any:
     """Return the usual distribution over a space. For a Box, the outputs end with `log_std`."""
+    if has_parts(space):
+        return Composite(space, outputs)
     if isinstance(space, spaces.Discrete):
         return Categorical(outputs, allowed)
     if isinstance(space, spaces.MultiDiscrete):
@@ -163,6 +197,10 @@ def for_space(space: Any, outputs: Tensor, allowed: Tensor | None) -> Any:
     if isinstance(space, spaces.MultiBinary):
         return Bernoulli(outputs)
     return Gaussian(*outputs.chunk(2, 1))
+
+
+def _side_by_side(samples: list[Tensor]) -> Tensor:
+    return torch.cat([(x if x.ndim == 2 else x.unsqueeze(1)).float() for x in samples], 1)
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:

@@ -31,6 +31,14 @@ class AgentConfig(Section):
     schedule_steps: PositiveInt | None = None
     """The length of every schedule, in steps. None means `training.steps`."""
 
+    @classmethod
+    def defaults_if_absent(cls) -> dict[str, Any]:
+        """Return the keys that an older run may lack, each with the value that it then has."""
+        fields = cls.model_fields.items()
+        return {
+            key: field.default for key, field in fields if Trait.MAY_BE_ABSENT in field.metadata
+        }
+
     @property
     def smallest_share(self) -> int:
         """The fewest steps that a rank's part of a minibatch can have."""

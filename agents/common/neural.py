@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol, Self, TypeVar, c
 from gymnasium.spaces import Discrete, MultiBinary
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
-from rollcast.accel.backend import Backend, OptimizerKind
+from rollcast.accel.backend import EPSILON, Backend, OptimizerKind
 from rollcast.accel.network import Network
 from rollcast.agents.common import paths
 from rollcast.agents.common.batch import Batch, Networks
@@ -20,6 +20,7 @@ from rollcast.agents.common.lazy_torch import Tensor, modules, torch
 from rollcast.agents.common.schedules import Schedule, scheduled_value
 from rollcast.agents.networks import architectures
 from rollcast.agents.networks.features import Features
+from rollcast.agents.networks.observation import context_of
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.description import Description
 from rollcast.runtime.config import CodeName, Fraction, Trait
@@ -30,18 +31,26 @@ MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
 T = TypeVar("T")
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 Fixed = Annotated[T, Trait.FIXED_IN_RUN]
+Added = Annotated[T, Trait.MAY_BE_ABSENT]
+ACTOR_LR = "lr of the actor"
+"""The name under which `scheduled` gives the rate of each loss but the first. No key has it."""
 
 
 class NeuralConfig(AgentConfig):
     lr: PositiveFloat = 3e-4
     lr_schedule: Schedule = "constant"
     optimizer: Fixed[OptimizerKind] = "adam"
+    optimizer_epsilon: Added[Fixed[PositiveFloat]] = EPSILON
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
     hidden: Fixed[tuple[PositiveInt, ...] | None] = None
     """The widths of each head's hidden layers. None means the agent's default."""
     activation: Fixed[Literal["tanh", "relu"]] = "tanh"
     bias: Fixed[bool] = True
+    cnn: Added[Fixed[Literal["nature", "impala"]]] = "nature"
+    """The network for images of 36 by 36 or more."""
+    small_cnn: Added[Fixed[bool]] = False
+    """Whether smaller images go through a CNN of their own, and are not flattened."""
     rescale_observations: Fixed[bool] = False
     """Whether to map each bounded Box of floats to [-1, 1]."""
     network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN] = None
@@ -61,8 +70,13 @@ class NeuralConfig(AgentConfig):
         """Return how far schedules have run, from 0 to 1."""
         return min(1.0, steps / self.schedule_steps) if self.schedule_steps else 0.0
 
+    def actor_learns(self, steps: int) -> bool:
+        return True
+
     def scheduled(self, name: str, steps: int) -> float:
         """Return a setting's value after `steps`, under its `NAME_schedule` if it has one."""
+        if name == ACTOR_LR:
+            return self.scheduled("lr", steps) if self.actor_learns(steps) else 0.0
         schedule: Any = getattr(self, f"{name}_schedule", "constant")
         return scheduled_value(getattr(self, name), schedule, steps, self.progress(steps))
 
@@ -133,6 +147,8 @@ class NeuralAgent(Agent[C]):
             config.network_kwargs,
             getattr(config, "normalize_observations", False),
             getattr(config, "center_images", False),
+            config.cnn,
+            config.small_cnn,
         )
         self.heavy = self.features.has_images
         self._acting_modules: dict[Backend, Any] = {}
@@ -169,6 +185,28 @@ class NeuralAgent(Agent[C]):
         `gain` scales the initial weights of the last layer.
         """
         return modules.PlainNetwork(self.features, architectures.plain(self, outputs, gain))
+
+    def make_encoder(self) -> torch.nn.Module:
+        """Return a new module from observations to [N, module.width] features, for your heads."""
+        return modules.encoder_alone(self.features, architectures.encoder_alone(self))
+
+    def make_actor(self, outputs_per_action: int = 1) -> torch.nn.Module:
+        """Return a new module that gives this many numbers for each one in a Box action.
+
+        For Discrete actions it gives their logits, where a forbidden action's is -1e30.
+        """
+        is_discrete = isinstance(self.description.action_space, Discrete)
+        kind = modules.QNetwork if is_discrete else modules.PlainNetwork
+        return kind(self.features, architectures.actor(self, outputs_per_action))
+
+    def hidden_sizes(self) -> tuple[int, ...]:
+        """Return the widths of a head's hidden layers: `hidden`, or its default."""
+        return architectures.hidden_sizes(self)
+
+    def action_mask(self, observation: Any) -> Tensor | None:
+        """Return [N, choices] flags for the allowed actions, if the environment gives them."""
+        context = context_of(observation)
+        return context.allowed if context else None
 
     @property
     def steps(self) -> int:

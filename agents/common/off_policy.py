@@ -10,13 +10,16 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from rollcast.agents.acting.noise import NoiseConfig
 from rollcast.agents.common.lazy_torch import Tensor, modules, torch
-from rollcast.agents.common.neural import Fixed, NeuralAgent, NeuralConfig
+from rollcast.agents.common.neural import Added, Fixed, NeuralAgent, NeuralConfig
 from rollcast.agents.networks import architectures
+from rollcast.proto.hindsight import MAX_GOALS, Strategy
 from rollcast.proto.spaces import leaf_bytes
 from rollcast.runtime.config import Fraction
 
 _SLOT_BYTES = 10
 """What a replay slot takes besides its frame and action: the age, the reward and two flags."""
+_GOAL_BYTES = 6
+"""What a relabelled goal takes besides itself: its reward and flags."""
 _TREE_BYTES = 24
 """The most that the sum tree takes for a slot: its leaf, and its share of the nodes above."""
 
@@ -28,7 +31,9 @@ class OffPolicyConfig(NeuralConfig):
     max_grad_norm: PositiveFloat | None = 10.0
     buffer_size: Fixed[PositiveInt] = 1_000_000
     warmup_steps: NonNegativeInt = 1000
-    """Steps of random actions, before the first update."""
+    """Steps before the first update."""
+    random_warmup: Added[bool] = True
+    """Whether the warm-up's actions are random, and not the policy's."""
     updates_per_step: PositiveFloat = 1.0
     n_step: PositiveInt = 1
     prioritized: Fixed[bool] = False
@@ -36,6 +41,12 @@ class OffPolicyConfig(NeuralConfig):
     priority_beta: Fraction = 0.4
     """The importance-sampling exponent at the start. It rises to 1 over the schedule."""
     fanout: Fixed[int] = Field(default=16, ge=2, le=1024)
+    normalize_observations: Added[Fixed[bool]] = False
+    normalize_rewards: Added[Fixed[bool]] = False
+    hindsight: Added[Fixed[Strategy | None]] = None
+    """Which of an episode's achieved goals a step is also learned from, as if they were wanted."""
+    hindsight_goals: Added[Fixed[int]] = Field(default=4, ge=1, le=MAX_GOALS)
+    """How many such goals each step gets. A batch has that many for each real one."""
 
 
 class QLearningConfig(OffPolicyConfig):
@@ -54,6 +65,11 @@ class ContinuousConfig(NoiseConfig, OffPolicyConfig):
     lr: PositiveFloat = 1e-3
     tau: Fraction = 0.005
     """How far the targets move towards the learned networks at each update."""
+    critic_warmup_steps: Added[NonNegativeInt] = 0
+    """Steps after the warm-up in which only the critics learn, which spares a trained actor."""
+
+    def actor_learns(self, steps: int) -> bool:
+        return not self.critic_warmup_steps or steps >= self.warmup_steps + self.critic_warmup_steps
 
 
 C = TypeVar("C", bound=OffPolicyConfig)
@@ -96,13 +112,16 @@ class OffPolicy(NeuralAgent[C]):
         """Return a new module that gives [N, actions] values. A forbidden action's is -1e30."""
         return modules.QNetwork(self.features, architectures.q_network(self, dueling))
 
-    def make_actor(self, outputs_per_action: int = 1) -> torch.nn.Module:
-        """Return a new module that gives this many numbers for each one in a Box action."""
-        return modules.PlainNetwork(self.features, architectures.actor(self, outputs_per_action))
+    def make_critics(self, count: int, outputs: int | None = None) -> torch.nn.Module:
+        """Return a new module from observations and actions to [count, N] values.
 
-    def make_critics(self, count: int) -> torch.nn.Module:
-        """Return a new module from observations and Box actions to [count, N] values."""
-        return modules.Critics(self.features, architectures.critics(self, count))
+        With `outputs`, it gives [count, N, outputs] for a Box. For Discrete actions it may be
+        called without them, and then gives [count, N, actions].
+        """
+        architecture = architectures.critics(self, count, outputs or 1)
+        if isinstance(self.description.action_space, spaces.Discrete):
+            return modules.DiscreteCritics(self.features, architecture)
+        return modules.Critics(self.features, architecture, squeezes=outputs is None)
 
     def set_priorities(self, errors: Tensor) -> None:
         """Give the [N] TD errors of this batch. Prioritised replay samples by their size."""
@@ -111,7 +130,16 @@ class OffPolicy(NeuralAgent[C]):
     def buffer_bytes(self) -> int:
         leaves = self.description.observation_leaves + self.description.action_leaves
         slot = sum(leaf_bytes(leaves)) + _SLOT_BYTES + _TREE_BYTES * self.config.prioritized
+        if self.config.hindsight and (goal := self.description.goal_leaf) is not None:
+            slot += self.config.hindsight_goals * (leaf_bytes(leaves)[goal] + _GOAL_BYTES)
         return self.config.buffer_size * slot
+
+
+def hindsight_option(agent: Any) -> tuple[Any, ...]:
+    """Return what an agent needs in `StepOptions.hindsight`."""
+    config = agent.config
+    is_wanted = isinstance(agent, OffPolicy) and config.hindsight
+    return (config.hindsight, config.hindsight_goals) if is_wanted else ()
 
 
 def is_bounded_box(space: Space) -> bool:

@@ -14,6 +14,7 @@ from rollcast.agents.common.lazy_torch import Tensor, distributions, modules, to
 from rollcast.agents.common.neural import Fixed, NeuralAgent, NeuralConfig
 from rollcast.agents.common.schedules import Schedule
 from rollcast.agents.networks import architectures
+from rollcast.proto.spaces import leaf_spaces
 
 
 class PolicyGradientConfig(NeuralConfig):
@@ -49,9 +50,11 @@ class OnPolicy(NeuralAgent[C]):
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:
-        if isinstance(action_space, spaces.Box):
-            return np.issubdtype(action_space.dtype, np.floating)
-        return isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+        return all(map(_has_distribution, leaf_spaces(action_space)))
+
+    @property
+    def has_critic(self) -> bool:
+        return not self.whole_episodes
 
     def networks(self) -> Networks:
         """Return `policy`, which gives a distribution, and `value`, which gives [N] values.
@@ -96,3 +99,9 @@ class OnPolicy(NeuralAgent[C]):
         It must be the same on every rank, as a comparison of `mean_over_ranks` is.
         """
         self._training.stop_if(condition)
+
+
+def _has_distribution(space: Space) -> bool:
+    if isinstance(space, spaces.Box):
+        return np.issubdtype(space.dtype, np.floating)
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)

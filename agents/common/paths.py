@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.network import Network
@@ -38,13 +39,17 @@ def make_learner(agent: NeuralAgent, rank: Rank) -> Learner:
     reason = definitions.changed_for_learning(agent)
     if not reason and not agent.config.fused:
         reason = "agent.fused is false"
+    if not reason and _is_discrete_sac(agent):
+        reason = "the actions are Discrete"
     needs_torch = bool(reason or rank.backend.learns_in_torch or name not in _FUSED)
     if not rank.collective.gather(np.array([needs_torch])).any():
         learner = _find(f"fused.{_FUSED[name][0]}")(agent, rank)
         learner.update_path = learner.update_path or "kernels, with NumPy between them"
         return learner
     _ = agent.acting_network  # it may call `networks`, whose last call should be the learner's
-    if _is_on_policy(agent):
+    if getattr(agent, "is_offline", False):
+        learner = _find("autograd.offline:DatasetLearner")(agent, rank)
+    elif _is_on_policy(agent):
         kind = "EpisodeLearner" if getattr(agent, "whole_episodes", False) else "RoundLearner"
         learner = _find(f"autograd.on_policy:{kind}")(agent, rank)
     else:
@@ -67,6 +72,8 @@ def acting_network(agent: Any) -> Network | None:
     name = _base_name(agent)
     if definitions.changed_for_acting(agent) or not (_is_on_policy(agent) or name in _FUSED):
         return None
+    if _is_discrete_sac(agent):
+        return None
     base = definitions.built_in_base(agent)
     has_own_networks = not definitions.is_original(agent, "networks")
     if has_own_networks and not _find("autograd.networks:acts_as_built_in")(agent, base):
@@ -84,6 +91,10 @@ def _base_name(agent: NeuralAgent) -> str:
 
 def _is_on_policy(agent: NeuralAgent) -> bool:
     return hasattr(agent, "whole_episodes")
+
+
+def _is_discrete_sac(agent: NeuralAgent) -> bool:
+    return _base_name(agent) == "sac" and isinstance(agent.description.action_space, Discrete)
 
 
 def _find(name: str) -> Any:

@@ -37,6 +37,11 @@ def find_agent(name: str) -> type[Agent]:
     )
 
 
+def is_same_agent(first: str, second: str) -> bool:
+    """Return whether two names are of one agent. A user's file may have moved between them."""
+    return first.rpartition(":")[2] == second.rpartition(":")[2]
+
+
 def built_in_parent(agent: type[Agent]) -> tuple[str, type[Agent]] | None:
     """Return the name and class of the built-in agent that `agent` is or extends, if any."""
     for parent in agent.__mro__:
@@ -56,7 +61,7 @@ def make_agent(settings: dict[str, Any], description: Description) -> Agent:
         if not suitable:
             fix = (
                 "It is not supported by any agent. Convert it to Discrete, MultiDiscrete, "
-                "MultiBinary or a Box of floats, with a wrapper."
+                "MultiBinary, a Box of floats, or a Dict or Tuple of those, with a wrapper."
             )
         raise RollcastError(f"{settings['name']} cannot act in {short_repr(space)}. {fix}")
     return agent_class(agent_class.Config(**settings), description)

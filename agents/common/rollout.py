@@ -1,7 +1,7 @@
 """The rollout that actors send to learners."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Rollout:
     """[E, ...], the last frame of each episode that ended, in the order of `np.nonzero(ended)`."""
     recorded: dict[str, np.ndarray]
     """[T, B, ...], whatever the policy chose to record."""
+    relabelled: dict[str, np.ndarray] = field(default_factory=dict)
+    """With hindsight, [steps, goals, ...] for every step of each episode in `final_frames`."""
 
     @property
     def ended(self) -> np.ndarray:
@@ -82,6 +84,7 @@ def concatenate_rollouts(rollouts: Sequence[Rollout]) -> Rollout:
             name: np.concatenate([r.recorded[name] for r in rollouts], axis=1)
             for name in rollouts[0].recorded
         },
+        relabelled={},  # only replay reads it, one rollout at a time
         **{
             name: np.concatenate([getattr(r, name) for r in rollouts], axis=1)
             for name in STEP_ARRAYS

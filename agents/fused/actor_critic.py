@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rollcast.accel.backend import Arrays
+from rollcast.agents.acting.action_parts import has_parts
 from rollcast.agents.common.interface import NamedArrays, Rank
 from rollcast.agents.common.returns import explained_variance, gae, importance_weight, vtrace
 from rollcast.agents.common.rollout import Rollout, concatenate_rollouts, merge_time_and_envs
@@ -62,7 +63,8 @@ class ActorCriticLearner(StochasticLearner):
     def __init__(self, agent: OnPolicy, rank: Rank) -> None:
         super().__init__(agent, rank)
         self._recurrent = self.network.core is not None
-        self._has_programs = runs_as_program(rank.backend, self.network)
+        has_kernels = not has_parts(agent.description.action_space)
+        self._has_programs = has_kernels and runs_as_program(rank.backend, self.network)
         if self._has_programs:
             from rollcast.agents.fused.programs.actor_critic import Fit, RoundEvaluation
 
@@ -78,7 +80,7 @@ class ActorCriticLearner(StochasticLearner):
         size = rollout.reward.size
         observation = rollout.observations()
         self.statistics.add_observations(rollout, len(rollouts))
-        inputs = self.inputs(observation)
+        inputs = self.statistics.inputs(observation)
         mask = self.agent.features.mask(observation)
         sample = merge_time_and_envs(rollout.recorded["sample"])
         recorded_params = merge_time_and_envs(rollout.recorded["params"])
@@ -96,7 +98,7 @@ class ActorCriticLearner(StochasticLearner):
         truncated = rollout.truncated
         next_value = values[1:].copy()
         if truncated.any():
-            final_inputs = self.inputs(rollout.final_observations(truncated))
+            final_inputs = self.statistics.inputs(rollout.final_observations(truncated))
             if self._recurrent:
                 final_inputs += [
                     states[0][:size][truncated.ravel()],

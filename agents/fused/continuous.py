@@ -9,6 +9,7 @@ import numpy as np
 
 from rollcast.accel.backend import Arrays
 from rollcast.agents.common.interface import NamedArrays, Rank
+from rollcast.agents.common.neural import ACTOR_LR
 from rollcast.agents.fused.off_policy import FusedReplayLearner
 from rollcast.agents.fused.synced_optimizer import (
     SyncedOptimizer,
@@ -16,7 +17,7 @@ from rollcast.agents.fused.synced_optimizer import (
     runs_as_program,
     synced_initial_parameters,
 )
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 from rollcast.agents.networks import architectures
 from rollcast.proto.codec import prefixed
 
@@ -105,31 +106,31 @@ class ContinuousLearner(FusedReplayLearner):
         return np.minimum.reduce(self.target_critic.infer([*next_inputs, action]))[:, 0]
 
     def learn(
-        self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
+        self, batch: Transitions, weight: np.ndarray, steps: int, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
-        inputs = self.agent.features(batch.observation)
-        next_inputs = self.agent.features(batch.next_observation)
-        target = batch.reward + batch.discount * self.next_value(next_inputs, rng)
-        values, tape = self.critic.forward([*inputs, batch.action])
+        config = self.agent.config
+        target = batch.reward + batch.discount * self.next_value(batch.next_inputs, rng)
+        values, tape = self.critic.forward([*batch.inputs, batch.action])
         loss, d_values, error = critic_loss(values, target=target, weight=weight)
-        self.optimizers["critic"].step(self.critic.backward(tape, d_values)[0], lr)
+        gradient, _ = self.critic.backward(tape, d_values)
+        self.optimizers["critic"].step(gradient, config.scheduled("lr", steps))
         metrics = {"train/critic_loss": loss}
         if self.actor_is_due():
-            metrics |= self.update_actor(inputs, lr, rng)
+            metrics |= self.update_actor(batch.inputs, config.scheduled(ACTOR_LR, steps), rng)
             averaged = self._target_parameters[self._averaged], self.parameters[self._averaged]
-            self.rank.backend.soft_update(*averaged, self.agent.config.tau)
+            self.rank.backend.soft_update(*averaged, config.tau)
         return metrics, error
 
     def weights(self) -> NamedArrays:
         actor = self.parameters[: self._actor_network.size]
         self.rank.backend.pull(actor)
-        return {"parameters": actor.copy()} | self.exploration()
+        return {"parameters": actor.copy()} | self.acting_state()
 
     def state(self) -> NamedArrays:
         state = {"parameters": self.parameters, "target": self._target_parameters}
         for name, optimizer in self.optimizers.items():
             state |= prefixed(f"optimizer.{name}", optimizer.state)
-        return pull_arrays(self.rank.backend, state)
+        return pull_arrays(self.rank.backend, state) | self.statistics.state()
 
 
 class DDPGLearner(ContinuousLearner):

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium import spaces
 
+from rollcast.agents.acting.action_parts import action_parts
+
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 LOG_STD_RANGE = -20.0, 2.0
 """The bounds on a squashed Gaussian's log standard deviation."""
@@ -125,9 +127,36 @@ class Bernoulli:
         return LogProbAndEntropy(log_prob.sum(axis=1), entropy.sum(axis=1), backward)
 
 
+class Composite:
+    """An independent distribution for each part of a Dict or Tuple."""
+
+    def __init__(self, space: Any) -> None:
+        self._parts = [(x, distribution_for(x.space)(x.space)) for x in action_parts(space)]
+        self.units = sum(part.units for _, part in self._parts)
+        self.constants = sum(part.constants for _, part in self._parts)
+
+    def evaluate(self, params: np.ndarray, sample: np.ndarray) -> LogProbAndEntropy:
+        columns = [np.r_[layout.outputs, layout.log_stds] for layout, _ in self._parts]
+        results = [
+            part.evaluate(params[:, own], sample[:, layout.sample])
+            for (layout, part), own in zip(self._parts, columns, strict=True)
+        ]
+        log_probs, entropies, backwards = zip(*results, strict=True)
+
+        def backward(d_log_prob: np.ndarray, d_entropy: float) -> np.ndarray:
+            d_params = np.empty_like(params)
+            for own, back in zip(columns, backwards, strict=True):
+                d_params[:, own] = back(d_log_prob, d_entropy)
+            return d_params
+
+        return LogProbAndEntropy(np.sum(log_probs, axis=0), np.sum(entropies, axis=0), backward)
+
+
 def distribution_for(space: spaces.Space) -> Any:
     """Return the class of distribution over a space, or None if there is none."""
     match space:
+        case spaces.Dict() | spaces.Tuple():
+            return Composite
         case spaces.Discrete():
             return Categorical
         case spaces.MultiDiscrete():

@@ -12,7 +12,7 @@ import numpy as np
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.fused.synced_optimizer import restore_arrays
 from rollcast.agents.learning.metrics import mean_metrics
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 from rollcast.agents.learning.replay_learner import ReplayLearner
 from rollcast.proto.spaces import leaf_bytes
 
@@ -31,7 +31,7 @@ class FusedReplayLearner(ReplayLearner):
 
     @abstractmethod
     def learn(
-        self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
+        self, batch: Transitions, weight: np.ndarray, steps: int, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
         """Take one update. Return its metrics, and each step's temporal-difference error."""
 
@@ -43,22 +43,21 @@ class FusedReplayLearner(ReplayLearner):
         self, count: int, size: int, steps: int, rng: np.random.Generator
     ) -> dict[str, float]:
         config = self.agent.config
-        lr = config.scheduled("lr", steps)
-        beta = self.priority_beta(steps)
         if self._build_program:
             layout = tuple(getattr(config, name, None) for name in _LAYOUT_SETTINGS)
             if self._program is None or layout != self._layout:
                 self._program = self._build_program(size)
                 self._layout = layout
-            return self._run_program(self._program, count, size, lr, beta, rng)
+            return self._run_program(self._program, count, size, steps, rng)
 
         history = []
-        samples = self._samples(count, size, beta, rng)
-        for _ in range(count):
+        samples = self._samples(count, size, self.priority_beta(steps), rng)
+        choices = self.goal_choices(count, size, steps)
+        for update in range(count):
             with self.rank.stopwatch("replay sample"):
                 slots, weight = next(samples)
-                batch = self.replay.read(slots, config.n_step, config.gamma)
-            metrics, errors = self.learn(batch, weight, lr, rng)
+                batch = self._read(slots, None if choices is None else choices[update])
+            metrics, errors = self.learn(batch, weight, steps, rng)
             history.append(metrics)
             self._update_priorities(slots, errors)
         return mean_metrics(history)
@@ -73,13 +72,12 @@ class FusedReplayLearner(ReplayLearner):
         program: ReplayUpdate,
         count: int,
         size: int,
-        lr: float,
-        beta: float,
+        steps: int,
         rng: np.random.Generator,
     ) -> dict[str, float]:
         """Draw a burst's slots and noise in the order that `learn` would, and read it at once."""
-        config = self.agent.config
-        samples = self._samples(count, size, beta, rng)
+        samples = self._samples(count, size, self.priority_beta(steps), rng)
+        choices = self.goal_choices(count, size, steps)
         burst = 1 if self.priorities else program.capacity  # each draw needs the last one's errors
         sums: defaultdict[str, float] = defaultdict(float)
         counts: Counter[str] = Counter()
@@ -93,12 +91,27 @@ class FusedReplayLearner(ReplayLearner):
                     slots[update], weights[update] = next(samples)
                     if noise.size:
                         rng.standard_normal(dtype=np.float32, out=noise[update])
-                batches = self.replay.read(slots.ravel(), config.n_step, config.gamma)
-            for name, (total, entries) in program(batches, weights.ravel(), noise, lr).items():
+                choice = None if choices is None else choices[first : first + updates].ravel()
+                batches = self._read(slots.ravel(), choice)
+            for name, (total, entries) in program(batches, weights.ravel(), noise, steps).items():
                 sums[name] += total
                 counts[name] += entries
             self._update_priorities(slots[-1], program.errors)
         return {name: total / counts[name] for name, total in sums.items() if counts[name]}
+
+    def _read(self, slots: np.ndarray, goal_choice: np.ndarray | None) -> Transitions:
+        config = self.agent.config
+        statistics = self.statistics
+        scale = statistics.scale_rewards
+        batch = self.replay.read(slots, config.n_step, config.gamma, scale, goal_choice)
+        return Transitions(
+            statistics.inputs(batch.observation),
+            batch.action,
+            batch.reward,
+            batch.discount,
+            statistics.inputs(batch.next_observation),
+            self.agent.features.mask(batch.next_observation),
+        )
 
     def _samples(
         self, count: int, size: int, beta: float, rng: np.random.Generator

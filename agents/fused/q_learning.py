@@ -15,7 +15,7 @@ from rollcast.agents.fused.synced_optimizer import (
     runs_as_program,
     synced_initial_parameters,
 )
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 from rollcast.agents.networks import architectures
 from rollcast.agents.networks.features import masked
 from rollcast.proto.codec import prefixed
@@ -75,24 +75,21 @@ class QLearner(FusedReplayLearner):
     def updates(self) -> int:
         return self._optimizer.count
 
-    def targets(self, batch: Batch) -> np.ndarray:
+    def targets(self, batch: Transitions) -> np.ndarray:
         """Return the [N] TD targets, which never bootstrap from a forbidden action."""
-        features = self.agent.features
-        next_inputs = features(batch.next_observation)
-        mask = features.mask(batch.next_observation)
-        values = action_values(self._target.infer(next_inputs))
+        values = action_values(self._target.infer(batch.next_inputs))
         selection_values = values
         if self.agent.config.double:
-            selection_values = action_values(self._online.infer(next_inputs))
-        best = masked(selection_values, mask).argmax(axis=1)
+            selection_values = action_values(self._online.infer(batch.next_inputs))
+        best = masked(selection_values, batch.next_mask).argmax(axis=1)
         return batch.reward + batch.discount * values[np.arange(len(best)), best]
 
     def learn(
-        self, batch: Batch, weight: np.ndarray, lr: float, rng: np.random.Generator
+        self, batch: Transitions, weight: np.ndarray, steps: int, rng: np.random.Generator
     ) -> tuple[dict[str, float], np.ndarray]:
         config = self.agent.config
         target = self.targets(batch)
-        outputs, tape = self._online.forward(self.agent.features(batch.observation))
+        outputs, tape = self._online.forward(batch.inputs)
         loss, d_values, error = dqn_loss(
             action_values(outputs),
             action=batch.action,
@@ -101,16 +98,16 @@ class QLearner(FusedReplayLearner):
             delta=config.huber_delta,
         )
         gradient, _ = self._online.backward(tape, action_values_backward(d_values, config.dueling))
-        self._optimizer.step(gradient, lr)
+        self._optimizer.step(gradient, config.scheduled("lr", steps))
         if self._optimizer.count % config.target_every == 0:
             self.rank.backend.soft_update(self._target_parameters, self._parameters, 1)
         return {"train/loss": loss}, error
 
     def weights(self) -> NamedArrays:
         self.rank.backend.pull(self._parameters)
-        return {"parameters": self._parameters.copy()} | self.exploration()
+        return {"parameters": self._parameters.copy()} | self.acting_state()
 
     def state(self) -> NamedArrays:
         optimizer = prefixed("optimizer", self._optimizer.state)
         state = {"parameters": self._parameters, "target": self._target_parameters, **optimizer}
-        return pull_arrays(self.rank.backend, state)
+        return pull_arrays(self.rank.backend, state) | self.statistics.state()

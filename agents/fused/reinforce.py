@@ -72,7 +72,7 @@ class ReinforceLearner(StochasticLearner):
         for first in range(0, len(returns), CHUNK_STEPS):
             rows = slice(first, first + CHUNK_STEPS)
             observation = tuple(leaf[rows] for leaf in unprefixed("observation", batch).values())
-            (params,), tape = self.model.forward(self.inputs(observation))
+            (params,), tape = self.model.forward(self.statistics.inputs(observation))
             params = masked(params, self.agent.features.mask(observation))
             policy = self.distribution.evaluate(params, batch["sample"][rows])
             part, d_log_prob = reinforce_loss(

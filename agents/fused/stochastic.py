@@ -14,11 +14,9 @@ from rollcast.agents.fused.synced_optimizer import (
     restore_arrays,
     synced_initial_parameters,
 )
-from rollcast.agents.learning.normalizers import normalizers_for
 from rollcast.agents.learning.statistics import Statistics
 from rollcast.agents.networks import architectures
 from rollcast.proto.codec import prefixed
-from rollcast.proto.spaces import Leaves
 
 if TYPE_CHECKING:
     from rollcast.agents.common.on_policy import OnPolicy
@@ -38,14 +36,6 @@ class StochasticLearner(Learner):
         self.optimizer = SyncedOptimizer(rank, agent, self.parameters)
         self.statistics = Statistics(agent, rank)
         self._acting_size = self.network.first_head().size
-
-    def inputs(self, observation: Leaves) -> list[np.ndarray]:
-        """Return the network's inputs, normalised by the current statistics."""
-        features = self.agent.features
-        inputs = features(observation)
-        for index, normalize in normalizers_for(features, self.statistics.tables).items():
-            inputs[index] = normalize(inputs[index])
-        return inputs
 
     def common_metrics(self, steps: int, samples: int) -> dict[str, float]:
         metrics = {

@@ -54,7 +54,10 @@ class SyncedOptimizer:
         self.parameters = parameters
         self._collective = rank.collective
         self._agent = agent
-        self._optimizer = rank.backend.optimizer(agent.config.optimizer, parameters)
+        config = agent.config
+        self._optimizer = rank.backend.optimizer(
+            config.optimizer, parameters, config.optimizer_epsilon
+        )
         self.state = self._optimizer.state
 
     @property

@@ -3,7 +3,7 @@
 Statistics are merged in group order, so that every rank holds exactly the same ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -67,9 +67,27 @@ def normalizers_for(
 ) -> dict[int, ImageCenterer | Standardizer]:
     """Return the normaliser for each normalised input's index, given their statistics."""
     return {
-        index: (ImageCenterer if features.encoders[index].convs else Standardizer)(tables[name])
+        index: (ImageCenterer if features.encoders[index].is_image else Standardizer)(tables[name])
         for name, index in features.normalized_inputs.items()
     }
+
+
+def normalized(
+    inputs: list[np.ndarray], normalizers: Mapping[int, ImageCenterer | Standardizer]
+) -> list[np.ndarray]:
+    """Apply each normaliser to its input, in the list."""
+    for index, normalize in normalizers.items():
+        inputs[index] = normalize(inputs[index])
+    return inputs
+
+
+def return_deviation(table: np.ndarray) -> np.floating:
+    """Return the standard deviation of the discounted return, from its `Moments` table."""
+    return np.sqrt(table[2, 0] + _EPSILON)
+
+
+def scaled_rewards(reward: np.ndarray, table: np.ndarray) -> np.ndarray:
+    return (reward / return_deviation(table)).clip(-CLIP, CLIP).astype(np.float32)
 
 
 class RewardScaler:
@@ -90,5 +108,4 @@ class RewardScaler:
             self._returns[columns] = returns[-1][-1]
         self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
         reward = np.hstack([rollout.reward for rollout in rollouts])
-        scaled = reward / np.sqrt(self.moments.table[2, 0] + _EPSILON)
-        return scaled.clip(-CLIP, CLIP).astype(np.float32)
+        return scaled_rewards(reward, self.moments.table)

@@ -5,13 +5,15 @@ one more, with no action, for its last observation. The newest slot has no actio
 successors are the slots after it, up to the first with no action, so nothing spans two episodes.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.rollout import Rollout
-from rollcast.proto.codec import numbered, unprefixed
+from rollcast.agents.learning.hindsight import RelabelledGoals
+from rollcast.proto.codec import numbered, prefixed, unprefixed
 from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
 
@@ -28,10 +30,26 @@ class Batch(NamedTuple):
     next_observation: Leaves
 
 
+class Transitions(NamedTuple):
+    """A `Batch` whose observations have become a network's normalised inputs."""
+
+    inputs: list[np.ndarray]
+    action: np.ndarray
+    reward: np.ndarray
+    discount: np.ndarray
+    next_inputs: list[np.ndarray]
+    next_mask: np.ndarray | None
+
+
 class Replay:
     """A ring of `rows` slots for each environment. A slot's number is `row * envs + env`."""
 
-    def __init__(self, rows: int, envs: int, stack: int) -> None:
+    def __init__(
+        self, rows: int, envs: int, stack: int, hindsight: RelabelledGoals | None = None
+    ) -> None:
+        self.hindsight = hindsight
+        self.relabelled_slots = np.empty(0, np.int64)
+        """The slots that the latest `insert` gave goals to. They may be from earlier rollouts."""
         self._rows = rows
         self._envs = envs
         self._stack = stack
@@ -81,6 +99,9 @@ class Replay:
         ahead = (rows[-1] + np.arange(self._stack)[:, None]) % self._rows, columns
         self._has_action[finals] = False
         self._has_action[ahead] = False
+        if self.hindsight:
+            self.hindsight.forget(*steps)
+            self._store_relabelled(rollout, position[t, env], columns[env])
         emptied = np.concatenate([self._slots(*finals), self._slots(*ahead).ravel()])
         return self._slots(*steps), emptied
 
@@ -93,23 +114,42 @@ class Replay:
             slots = np.concatenate([slots, candidates[self._has_action.take(candidates)]])
         return slots[:size]
 
-    def read(self, slots: np.ndarray, n_step: int, gamma: float) -> Batch:
-        """Return the n-step transitions that start at these slots."""
+    def read(
+        self,
+        slots: np.ndarray,
+        n_step: int,
+        gamma: float,
+        scale: Callable[[np.ndarray], np.ndarray] = np.asarray,
+        goal_choice: np.ndarray | None = None,
+    ) -> Batch:
+        """Return the n-step transitions that start at these slots. `scale` changes each reward.
+
+        Where `goal_choice` picks a relabelled goal, the transition has one step.
+        """
         row, env = np.divmod(slots, self._envs)
-        reward = self._reward.take(slots)
+        reward = scale(self._reward.take(slots))
         discount = np.full(len(slots), gamma, np.float32)
         last = row
         if n_step > 1:
             ahead = (row + np.arange(1, n_step)[:, None]) % self._rows * self._envs + env
             same_episode = np.logical_and.accumulate(self._has_action.take(ahead))
             powers = np.float32(gamma) ** np.arange(1, n_step + 1, dtype=np.float32)
-            reward += powers[:-1] @ np.where(same_episode, self._reward.take(ahead), 0)
+            reward += powers[:-1] @ np.where(same_episode, scale(self._reward.take(ahead)), 0)
             extra_steps = same_episode.sum(axis=0)
             discount = powers[extra_steps]
             last = (row + extra_steps) % self._rows
         discount[self._terminated[last, env]] = 0
-        after = self._observation((last + 1) % self._rows, env)
-        return Batch(self._observation(row, env), self._action[row, env], reward, discount, after)
+        before = self._observation(row, env)
+        if not self.hindsight or goal_choice is None:
+            after = self._observation((last + 1) % self._rows, env)
+        else:
+            chosen, fields = self.hindsight.read(row, env, goal_choice)
+            after = self._observation((np.where(chosen, row, last) + 1) % self._rows, env)
+            for observation in (before, after):
+                observation[self.hindsight.leaf][chosen] = fields["goal"][:, None]
+            reward[chosen] = scale(fields["reward"])
+            discount[chosen] = gamma * ~fields["terminated"]
+        return Batch(before, self._action[row, env], reward, discount, after)
 
     def export(self, column: int) -> NamedArrays:
         """Return one environment's ring, without the slots that were never used."""
@@ -129,6 +169,8 @@ class Replay:
             self._frames = tuple(self._new_ring(leaf[None]) for leaf in leaves)
             self._action = self._new_ring(saved["action"][None])
         for name, ring in self.rings().items():
+            if name not in saved or saved[name].shape[1:] != ring.shape[2:]:
+                raise ValueError("it was collected with other settings of agent.hindsight")
             ring[: len(saved[name]), column] = saved[name]
         self._newest[column] = newest
 
@@ -138,13 +180,34 @@ class Replay:
 
     def rings(self) -> NamedArrays:
         """Return the live [rows, envs, ...] arrays."""
-        return numbered("frames", self._frames) | {
-            "action": self._action,
-            "age": self._age,
-            "reward": self._reward,
-            "terminated": self._terminated,
-            "acted": self._has_action,
-        }
+        goals = prefixed("hindsight", self.hindsight.rings) if self.hindsight else {}
+        return (
+            numbered("frames", self._frames)
+            | goals
+            | {
+                "action": self._action,
+                "age": self._age,
+                "reward": self._reward,
+                "terminated": self._terminated,
+                "acted": self._has_action,
+            }
+        )
+
+    def _store_relabelled(self, rollout: Rollout, last: np.ndarray, column: np.ndarray) -> None:
+        """`last` and `column` give the position of the last step of each episode that ended."""
+        self.relabelled_slots = np.empty(0, np.int64)
+        if not (self.hindsight and rollout.relabelled):
+            return
+        lengths = rollout.age[:-1][rollout.ended] + 1
+        position = np.concatenate(
+            [np.arange(1 - n, 1) + end for n, end in zip(lengths, last, strict=True)]
+        )
+        env = np.repeat(column, lengths)
+        is_held = position > self._newest[env] - self._rows
+        fields = {name: array[is_held] for name, array in rollout.relabelled.items()}
+        row = position[is_held] % self._rows
+        self.hindsight.store(row, env[is_held], fields)
+        self.relabelled_slots = self._slots(row, env[is_held])
 
     def _observation(self, row: np.ndarray, env: np.ndarray) -> Leaves:
         age = self._age[row, env]

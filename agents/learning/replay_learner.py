@@ -11,9 +11,13 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.agents.common.interface import Learner, NamedArrays, Rank
-from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.common.rollout import Rollout, concatenate_rollouts
+from rollcast.agents.learning.hindsight import RelabelledGoals
 from rollcast.agents.learning.priorities import Priorities
 from rollcast.agents.learning.replay import Replay
+from rollcast.agents.learning.statistics import Statistics
+from rollcast.proto.description import Description
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
 if TYPE_CHECKING:
@@ -26,6 +30,16 @@ def updates_due(steps: int, config: OffPolicyConfig) -> int:
     It depends on nothing else, and actors wait for the resulting weights, so the ratio is exact.
     """
     return math.floor(max(0, steps - config.warmup_steps) * config.updates_per_step)
+
+
+def _check_relabels(description: Description) -> None:
+    if not description.relabels or description.goal_leaf is None:
+        raise RollcastError(
+            f"agent.hindsight cannot relabel {description}. It needs a Dict observation with an "
+            "achieved_goal and a desired_goal of one shape, and a method compute_reward("
+            "achieved_goal, desired_goal, info). A server must be a recent `envserver`, and a "
+            "native vector environment needs environment.vectorize=scalar."
+        )
 
 
 class ReplayLearner(Learner):
@@ -41,7 +55,12 @@ class ReplayLearner(Learner):
         stack = agent.description.stack
         rows = config.buffer_size // (rank.envs * rank.collective.size)
         rows = max(rows, Replay.min_rows(config.unroll, stack))
-        self.replay = Replay(rows, rank.envs, stack)
+        hindsight = None
+        if config.hindsight:
+            _check_relabels(agent.description)
+            hindsight = RelabelledGoals(rows, rank.envs, config.hindsight_goals, agent.description)
+        self.replay = Replay(rows, rank.envs, stack, hindsight)
+        self.statistics = Statistics(agent, rank)
         self.priorities = self.make_priorities(rows * rank.envs) if config.prioritized else None
 
     @property
@@ -67,15 +86,28 @@ class ReplayLearner(Learner):
         config = self.agent.config
         return config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
 
-    def exploration(self) -> NamedArrays:
+    def goal_choices(self, count: int, size: int, steps: int) -> np.ndarray | None:
+        """Return which relabelled goal each step of each batch gets, with -1 for the real one."""
+        if not self.replay.hindsight:
+            return None
+        rng = stream(self.rank.seed, "hindsight", self.rank.collective.rank, steps)
+        return rng.integers(-1, self.agent.config.hindsight_goals, (count, size))
+
+    def acting_state(self) -> NamedArrays:
         """Return what a policy needs to know besides its parameters."""
-        warming_up = self.steps < self.agent.config.warmup_steps
+        tables = {name: table.copy() for name, table in self.statistics.state().items()}
+        return tables | self.exploration()
+
+    def exploration(self) -> NamedArrays:
+        config = self.agent.config
+        warming_up = config.random_warmup and self.steps < config.warmup_steps
         if isinstance(self.agent.description.action_space, spaces.Discrete):
             return {"epsilon": np.array([1.0 if warming_up else self.agent.epsilon(self.steps)])}
         return {"warming_up": np.array([warming_up])}
 
     def restore(self, state: NamedArrays, steps: int) -> None:
-        """Go on from `steps`. A subclass also loads `state`."""
+        """Go on from `steps`. A subclass also loads its own part of `state`."""
+        self.statistics.restore(state)
         self.steps = steps
         self._empty_at = steps
 
@@ -104,6 +136,9 @@ class ReplayLearner(Learner):
         with self.rank.stopwatch("replay insert"):
             for rollout in rollouts:
                 self.store(rollout)
+            if self.statistics.tables:
+                self.statistics.add_observations(concatenate_rollouts(rollouts), len(rollouts))
+            self.statistics.rewards(rollouts)  # which updates their scale
         self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
 
         size = config.minibatch // collective.size

@@ -1,4 +1,4 @@
-"""The running statistics of observations and rewards that an on-policy learner keeps."""
+"""The running statistics of observations and rewards that a learner keeps."""
 
 from __future__ import annotations
 
@@ -10,14 +10,21 @@ import numpy as np
 
 from rollcast.agents.common.interface import NamedArrays, Rank
 from rollcast.agents.common.rollout import Rollout
-from rollcast.agents.learning.normalizers import Moments, RewardScaler
+from rollcast.agents.learning.normalizers import (
+    Moments,
+    RewardScaler,
+    normalized,
+    normalizers_for,
+    scaled_rewards,
+)
+from rollcast.proto.spaces import Leaves
 
 if TYPE_CHECKING:
-    from rollcast.agents.common.on_policy import OnPolicy
+    from rollcast.agents.common.neural import NeuralAgent
 
 
 class Statistics:
-    def __init__(self, agent: OnPolicy, rank: Rank) -> None:
+    def __init__(self, agent: NeuralAgent, rank: Rank) -> None:
         self._agent = agent
         self._collective = rank.collective
         features = agent.features
@@ -42,12 +49,26 @@ class Statistics:
                 samples = samples[:1]
             self._moments[name].merge(samples, groups, self._collective)
 
+    def inputs(self, observation: Leaves) -> list[np.ndarray]:
+        """Return a network's inputs, normalised by the current statistics."""
+        features = self._agent.features
+        return normalized(features(observation), normalizers_for(features, self.tables))
+
     def rewards(self, rollouts: Sequence[Rollout]) -> np.ndarray:
         """Return a round's [T, B] rewards. If they are scaled, they join the statistics first."""
         if self._reward_scaler:
             return self._reward_scaler(rollouts, self._agent.config.gamma)
         return np.hstack([rollout.reward for rollout in rollouts])
 
+    def scale_rewards(self, reward: np.ndarray) -> np.ndarray:
+        """Scale any rewards by the current statistics, if the agent scales them."""
+        scaler = self._reward_scaler
+        return scaled_rewards(reward, scaler.moments.table) if scaler else reward
+
     def state(self) -> NamedArrays:
         scaler = self._reward_scaler
         return self.tables | ({"return_moments": scaler.moments.table} if scaler else {})
+
+    def restore(self, state: NamedArrays) -> None:
+        for name, table in self.state().items():
+            table[...] = state[name]

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from rollcast.accel.network import Core, Dense, Encoder, Head, Network
 from rollcast.proto.spaces import mask_size
+from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
     from rollcast.agents.common.neural import NeuralAgent
@@ -21,11 +22,11 @@ _CONTINUOUS_HIDDEN = (256, 256)
 
 def policy_and_value(agent: OnPolicy) -> Network:
     """Return a head for the action distribution and, unless the agent has no critic, a value's."""
-    space = agent.description.action_space
-    outputs = mask_size(space) or action_size(space)
-    log_stds = outputs if isinstance(space, spaces.Box) else 0
+    leaves = agent.description.action_leaves
+    outputs = sum(mask_size(leaf) or action_size(leaf) for leaf in leaves)
+    log_stds = sum(action_size(leaf) for leaf in leaves if isinstance(leaf, spaces.Box))
     heads = [_action_head(agent, outputs, 0.01, log_stds)]
-    if not agent.whole_episodes:
+    if agent.has_critic:
         heads.append(_head(agent, 1, 1.0, _default_hidden(agent)))
     kind = getattr(agent.config, "recurrent", None)
     core = Core(kind, agent.config.recurrent_size) if kind else None
@@ -41,19 +42,38 @@ def q_network(agent: NeuralAgent, dueling: bool) -> Network:
 
 
 def actor(agent: NeuralAgent, outputs_per_action: int) -> Network:
-    outputs = outputs_per_action * action_size(agent.description.action_space)
+    space = agent.description.action_space
+    if isinstance(space, spaces.Discrete):
+        return Network(agent.features.encoders, (_action_head(agent, int(space.n), 0.01),))
+    outputs = outputs_per_action * action_size(space)
     return Network(agent.features.encoders, (_head(agent, outputs, 0.01, _CONTINUOUS_HIDDEN),))
 
 
-def critics(agent: NeuralAgent, count: int) -> Network:
-    """Return a head for each critic, over one encoding of an observation and an action."""
-    action = Encoder((action_size(agent.description.action_space),))
-    heads = (_head(agent, 1, 0.1, _CONTINUOUS_HIDDEN),) * count
+def critics(agent: NeuralAgent, count: int, outputs: int = 1) -> Network:
+    """Return a head for each critic, over one encoding of an observation and any Box action."""
+    space = agent.description.action_space
+    if isinstance(space, spaces.Discrete):
+        return Network(agent.features.encoders, (_action_head(agent, int(space.n), 0.1),) * count)
+    action = Encoder((action_size(space),))
+    heads = (_head(agent, outputs, 0.1, _CONTINUOUS_HIDDEN),) * count
     return Network((*agent.features.encoders, action), heads)
 
 
 def plain(agent: NeuralAgent, outputs: int, gain: float) -> Network:
     return Network(agent.features.encoders, (_head(agent, outputs, gain, _default_hidden(agent)),))
+
+
+def encoder_alone(agent: NeuralAgent) -> Network:
+    if agent.features.features_per_action:
+        raise RollcastError(
+            f"{type(agent).__name__} cannot score actions by their action_features. Use ppo, a2c, "
+            "impala, reinforce, dqn, apex or sac, or rename that part of the observation."
+        )
+    return Network(agent.features.encoders, ())
+
+
+def hidden_sizes(agent: NeuralAgent) -> tuple[int, ...]:
+    return _default_hidden(agent) if agent.config.hidden is None else agent.config.hidden
 
 
 def action_size(space: Any) -> int:

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollcast.accel.network import Conv, Dense, Encoder
+from rollcast.accel.network import Encoder
+from rollcast.agents.networks.images import image_encoder, image_in
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves, category_counts, leaf_index_of, mask_size
 from rollcast.runtime.errors import RollcastError
 
-_NATURE_CONVS = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1))
-_NATURE_LAYERS = (Dense(512, "relu"),)
 _UNBOUNDED = np.float32(1e30)
-_MIN_IMAGE_SIDE = 36  # the smallest that those convolutions accept
 _CENTERED_IMAGE_GAIN = 8
 """The network's extra scale for centred images, so that 64 grey levels come to about 1."""
 FORBIDDEN = -1e30
@@ -37,26 +35,31 @@ class Features:
         kwargs: Mapping[str, Any] = {},
         normalize: bool = False,
         center_images: bool = False,
+        cnn: str = "nature",
+        small_cnn: bool = False,
     ) -> None:
         self.description = description
         self._spaces = description.observation_leaves
         stack = description.stack
-        shapes = {index: _image_shape(space) for index, space in enumerate(self._spaces)}
+        images = {
+            index: image_in(space, small_cnn and index != description.mask_leaf)
+            for index, space in enumerate(self._spaces)
+        }
         self.action_features_leaf = None if network else _checked_action_features_leaf(description)
         """The index of the `action_features` leaf, if there is one."""
         self.features_per_action = 0
         """How many features each action has, if the observation describes each."""
         if self.action_features_leaf is not None:
             self.features_per_action = self._spaces[self.action_features_leaf].shape[1]
-            shapes[self.action_features_leaf] = None
-            if len(shapes) > 1:  # if it is the only leaf, the value head has to read it
-                del shapes[self.action_features_leaf]
-        self.images = {index: shape for index, shape in shapes.items() if shape and not network}
+            images[self.action_features_leaf] = None
+            if len(images) > 1:  # if it is the only leaf, the value head has to read it
+                del images[self.action_features_leaf]
+        self.images = {index: image for index, image in images.items() if image and not network}
         self.vectors = [
-            (i, _LeafFlattener(self._spaces[i], rescale)) for i in shapes if i not in self.images
+            (i, _LeafFlattener(self._spaces[i], rescale)) for i in images if i not in self.images
         ]
         self.vector_size = stack * sum(vector.size for _, vector in self.vectors)
-        self.has_images = any(shapes.values())
+        self.has_images = any(images.values())
         self.mask_leaf = _checked_mask_leaf(description)
         self.choices = category_counts(description.action_space)
         module = None
@@ -69,13 +72,12 @@ class Features:
         encoders = [Encoder((self.vector_size,), module=module)] if self.vector_size else []
         self.normalized_inputs = {"observation_moments": 0} if normalize and encoders else {}
         """The index of each normalised input, by the name of its statistics in the weights."""
-        for index, (channels, height, width) in self.images.items():
+        for index, image in self.images.items():
             scale = _scale(self._spaces[index])
             if center_images and scale == 1 / 255:
                 self.normalized_inputs[f"image_moments.{len(encoders)}"] = len(encoders)
                 scale *= _CENTERED_IMAGE_GAIN
-            shape = (stack * channels, height, width)
-            encoders.append(Encoder(shape, _NATURE_CONVS, _NATURE_LAYERS, scale))
+            encoders.append(image_encoder(image, stack, scale, cnn))
         self.encoders = tuple(encoders)
         space = description.observation_space
         one_box = isinstance(space, spaces.Box) and stack == 1
@@ -88,11 +90,11 @@ class Features:
         inputs = [vector(observation[index]) for index, vector in self.vectors]
         if len(inputs) > 1:
             inputs = [np.concatenate(inputs, axis=1)]
-        for index, shape in self.images.items():
-            images = observation[index]
-            if images.ndim == 5 and images.shape[2:] != shape:
-                images = np.moveaxis(images, -1, 2)
-            inputs.append(images.reshape(len(images), -1, *shape[1:]))
+        for index, image in self.images.items():
+            pixels = observation[index]
+            if image.channels_last:
+                pixels = np.moveaxis(pixels, -1, 2)
+            inputs.append(pixels.reshape(len(pixels), -1, *image.shape[1:]))
         if self.action_features_leaf is not None:
             inputs.append(
                 observation[self.action_features_leaf][:, -1].astype(np.float32, copy=False)
@@ -179,16 +181,3 @@ def _scale(space: Any) -> float:
     """Return the factor that maps a Box of bytes to [0, 1], or 1 for any other space."""
     is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
     return 1 / max(1, int(space.high.max())) if is_bytes else 1.0
-
-
-def _image_shape(space: Any) -> tuple[int, ...] | None:
-    """Return an image's (channels, height, width), or None if the space is not an image.
-
-    The channels are taken to be the shorter of the first and last axes.
-    """
-    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
-        return None
-    shape = (1, *space.shape)[-3:]
-    if shape[2] < shape[0]:
-        shape = (shape[2], *shape[:2])
-    return shape if min(shape[1:]) >= _MIN_IMAGE_SIDE else None

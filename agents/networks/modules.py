@@ -14,6 +14,7 @@ from rollcast.accel.network import Network, initial_parameters
 from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.network import TorchNetwork
 from rollcast.agents.networks.features import FORBIDDEN, Features
+from rollcast.agents.networks.images import Image
 from rollcast.agents.networks.observation import ObservationContext, context_of
 from rollcast.proto.spaces import flatten
 from rollcast.runtime.errors import RollcastError
@@ -40,6 +41,7 @@ class ObservationEncoder(nn.Module):
     def __init__(self, features: Features, network: TorchNetwork) -> None:
         super().__init__()
         self.trunk = network.trunk
+        self.width = network.network.width
         self._features = features
         self._is_recurrent = network.network.core is not None
         leaves = features.mask_leaf, features.action_features_leaf
@@ -63,7 +65,7 @@ class ObservationEncoder(nn.Module):
         leaves.append(self.context(observation).info_mask)
         vectors = [_as_rows(leaves[index]) for index, _ in features.vectors]
         inputs = [torch.cat(vectors, 1)] if len(vectors) > 1 else vectors
-        inputs += [_image_input(leaves[index], shape) for index, shape in features.images.items()]
+        inputs += [_image_input(leaves[index], image) for index, image in features.images.items()]
         return inputs
 
     def context(self, observation: Any) -> ObservationContext:
@@ -105,11 +107,28 @@ class QNetwork(PlainNetwork):
 
 
 class Critics(PlainNetwork):
-    """Takes an observation and an action to [critics, N] values."""
+    """Takes an observation and an action to [critics, N] values, or [critics, N, outputs]."""
+
+    def __init__(self, features: Features, architecture: Network, squeezes: bool) -> None:
+        super().__init__(features, architecture)
+        self._squeezes = squeezes
 
     def forward(self, observation: Any, action: Tensor) -> Tensor:  # type: ignore[override]
         encoded = self.encoder(observation, action)
-        return torch.stack([head(encoded).squeeze(1) for head in self.heads])
+        values = torch.stack([head(encoded) for head in self.heads])
+        return values.squeeze(2) if self._squeezes else values
+
+
+class DiscreteCritics(PlainNetwork):
+    """Takes an observation to [critics, N, actions] values, or to those of the given actions."""
+
+    def forward(self, observation: Any, action: Tensor | None = None) -> Tensor:
+        action_features = self.encoder.context(observation).action_features
+        encoded = self.encoder(observation)
+        values = torch.stack([head(encoded, action_features) for head in self.heads])
+        if action is None:
+            return values
+        return values.gather(2, action.expand(len(values), -1).unsqueeze(2)).squeeze(2)
 
 
 class PositiveScalar(nn.Module):
@@ -170,6 +189,10 @@ def policy_and_value(
     return {"policy": policy, "value": ValueNetwork(encoder, network.heads[1])}
 
 
+def encoder_alone(features: Features, architecture: Network) -> ObservationEncoder:
+    return ObservationEncoder(features, _build(architecture))
+
+
 def _build(architecture: Network) -> TorchNetwork:
     network = TorchNetwork(architecture)
     if rng := _initial_rng.get():
@@ -182,13 +205,13 @@ def _as_rows(leaf: Tensor) -> Tensor:
     return leaf.unsqueeze(1) if leaf.ndim == 1 else leaf.flatten(1)
 
 
-def _image_input(leaf: Tensor, frame_shape: tuple[int, ...]) -> Tensor:
+def _image_input(leaf: Tensor, layout: Image) -> Tensor:
     """Return [N, stack * channels, height, width]. It keeps its bytes if it was not changed."""
 
     def channels_first(x: Tensor) -> Tensor:
-        if tuple(x.shape[-2:]) != frame_shape[1:]:
+        if layout.channels_last:
             x = x.movedim(-1, -3)
-        return x.reshape(x.shape[0], -1, *frame_shape[1:])
+        return x.reshape(x.shape[0], -1, *layout.shape[1:])
 
     image: Any = channels_first(leaf)
     pixels = getattr(leaf, "rollcast_pixels", None)

@@ -59,8 +59,8 @@ class Preprocessor(nn.Module):
         for leaf, index in self._image_inputs.items():
             if index in normalizers:
                 shape = features.description.observation_leaves[leaf].shape
-                half = normalizers[index].half.reshape(stack, *features.images[leaf])
-                if len(shape) == 3 and shape != features.images[leaf]:
+                half = normalizers[index].half.reshape(stack, *features.images[leaf].shape)
+                if features.images[leaf].channels_last:
                     half = np.moveaxis(half, 1, -1)
                 arrays[f"half_{leaf}"] = half.reshape(stack, *shape).astype(np.float32)
         return arrays

@@ -11,6 +11,7 @@ import numpy as np
 
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.constructors import EnvConstructors
+from rollcast.envserver.local.hindsight import HindsightWrapper
 from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, make_native_batch
@@ -73,6 +74,7 @@ class Group:
             masked=reader.masked,
             fps=float(self._batch.metadata.get("render_fps") or Description.fps),
             task_sets=self._batch.task_sets,
+            relabels=isinstance(self._batch, ScalarBatch) and self._batch.is_goal_env,
         )
 
     def set_reset_options(self, options: dict | None) -> None:
@@ -149,7 +151,8 @@ def _make_batch(
     constructors: EnvConstructors, recipe: Recipe, size: int, step_options: StepOptions
 ) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
-    may_be_native = recipe.vectorize == "auto" and not (recipe.wrappers or step_options.tasks)
+    is_wrapped = recipe.wrappers or step_options.tasks or step_options.hindsight
+    may_be_native = recipe.vectorize == "auto" and not is_wrapped
     may_be_native &= constructors.vector_when_raw or not step_options.raw
     if may_be_native and constructors.vector:
         batch = make_native_batch(constructors.vector(size), step_options)
@@ -173,6 +176,8 @@ def _make_batch(
             tasks = list_tasks(envs[0], step_options.tasks)
             turns = step_options.turns or [()] * size
             envs = [TaskWrapper(env, tasks, turn) for env, turn in zip(envs, turns, strict=True)]
+        if step_options.hindsight:
+            envs = [HindsightWrapper(env, *step_options.hindsight) for env in envs]
         on_failure.pop_all()
     return ScalarBatch(envs, step_options), stack
 

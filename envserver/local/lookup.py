@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
+from rollcast.envserver.envs.packages import register_package_of, require_simulator
 from rollcast.envserver.local.installed import packages_that_may_register
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
@@ -28,8 +29,11 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     if callable(factory := getattr(module, short, None)):
         return factory
     if short not in gym.registry:
+        register_package_of(short)
+    if short not in gym.registry:
         importlib.import_module("ale_py")  # registers the Atari games
     if spec := _find_spec(short):
+        require_simulator(spec)
         return spec
     match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
     hint = f"Did you mean {match}? " if match else ""

@@ -26,6 +26,7 @@ from rollcast.experiments.composer.forecast import (
 )
 from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
 from rollcast.experiments.composer.stage_timer import StageTimer
+from rollcast.experiments.config.defaults import with_defaults
 from rollcast.experiments.config.mappings import DEVICES, why_unsupported
 from rollcast.experiments.config.resolve import resolve, with_sizes
 from rollcast.experiments.training.env_servers import (
@@ -71,7 +72,9 @@ class LayoutSearch:
             one_group = EnvPartition(partition.count, partition.count, 1)
             served = with_sizes(updated(config, layout=LayoutConfig()), one_group, cores=1)
             self._env_servers = start_own_servers(served, None, scratch, scratch / "log", stack)
-        self._agent = make_agent(config.agent.model_dump(), self._env_servers.description)
+        description = self._env_servers.description
+        self._config = with_defaults(config, settings, description).config
+        self._agent = make_agent(self._config.agent.model_dump(), description)
 
         self._devices = ["cpu"]
         self.absent: list[str] = []

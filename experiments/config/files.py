@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rollcast.agents.common.registry import built_in_agents
+from rollcast.agents.common.registry import built_in_agents, find_agent
 from rollcast.experiments.config.algo_specs import from_fgym, from_pearl, is_pearl_spec
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.mappings import read_mapping
@@ -160,8 +160,17 @@ def _read_config_path(path: str, typed: Settings) -> Settings:
     check_format(file, document, FORMAT)
     del document["format"]
     saved = flatten(document)
+    saved = _absent_agent_keys(str(typed.get("agent.name", saved.get("agent.name")))) | saved
     stale = _stale_keys(saved, typed)
     return {key: value for key, value in saved.items() if key not in stale}
+
+
+def _absent_agent_keys(name: str) -> Settings:
+    """Return what an older run did for keys that it lacks, so that no newer tuning sets them."""
+    try:
+        return flatten({"agent": find_agent(name).Config.defaults_if_absent()})
+    except RollcastError:  # `resolve` says so, unless another agent has been typed
+        return {}
 
 
 def _stale_keys(saved: Settings, typed: Settings) -> set[str]:

@@ -48,10 +48,10 @@ def preset_layers(name: str | None, agent: str) -> Iterator[dict[str, Any]]:
     preset = presets()[name]
     yield from preset_layers(preset.get("extends"), agent)
     yield preset["common"]
-    yield _tuning_for(agent, preset.get("agents", {}))
+    yield tuning_for(agent, preset.get("agents", {}))
 
 
-def _tuning_for(name: str, by_agent: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def tuning_for(name: str, by_agent: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Return an agent's tuning. A subclass gets its parent's, except for defaults that it sets."""
     if ":" not in name:
         return by_agent.get(name, {})

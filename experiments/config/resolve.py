@@ -2,13 +2,14 @@
 
 `resolve` merges defaults, presets or a resumed run's settings, and the overrides. A rank then
 fills in what only it can know, in this order: `for_ranks`, `for_servers`, `with_sizes`,
-`with_envs` and `with_threads`. `for_test` and `for_validation` adapt a trained run's
-configuration.
+`with_envs`, `defaults.with_defaults` and `with_threads`. `for_test` and `for_validation` adapt a
+trained run's configuration.
 """
 
 from pathlib import Path
 from typing import Any
 
+from rollcast.agents.common.registry import is_same_agent
 from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
 from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, apply, unescaped
@@ -131,8 +132,18 @@ def for_validation(dumped: dict[str, Any]) -> Config:
     return validate(dumped | {"environment": environment, "layout": {"inference": "cpu"}})
 
 
-def _new(settings: Settings, served: str | None = None) -> Config:
-    settings = dict(settings)
+def is_resumed(settings: Settings) -> bool:
+    return _run_to_resume(settings) is not None
+
+
+def tuned_agent_keys(settings: Settings, served: str) -> set[str]:
+    """Return the keys of the `agent` section that a new run's preset sets."""
+    layers = _preset_layers(dict(settings), served if settings.get("environment.servers") else None)
+    return {key for layer in layers for key in layer.get("agent", ())} - {"name"}
+
+
+def _preset_layers(settings: Settings, served: str | None) -> list[dict[str, Any]]:
+    """Remove the agent's and the environment's presets from the settings, and return theirs."""
     agent = _pop_preset(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))
     preset = _pop_preset(settings, "environment")
     env_id = settings.get("environment.id") or served
@@ -140,7 +151,12 @@ def _new(settings: Settings, served: str | None = None) -> Config:
         preset = preset_for(str(env_id))
     elif preset is None and not settings.get("environment.servers"):
         preset = DEFAULT_ENVIRONMENT
-    layers = [{"agent": {"name": agent}}, *preset_layers(preset, agent)]
+    return [{"agent": {"name": agent}}, *preset_layers(preset, agent)]
+
+
+def _new(settings: Settings, served: str | None = None) -> Config:
+    settings = dict(settings)
+    layers = _preset_layers(settings, served)
     if executor := _pop_preset(settings, "executor"):
         layers.append({"executor": {"type": executor}})
     if settings.get("environment.servers"):
@@ -180,7 +196,7 @@ def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
     if (defaults | typed).get("layout.ranks", saved.layout.ranks) != saved.layout.ranks:
         defaults |= dict.fromkeys(keys_with(Trait.AUTO_SIZED))
     config = validate(apply([saved.model_dump()], defaults | typed))
-    if config.agent.name.rpartition(":")[2] != saved.agent.name.rpartition(":")[2]:
+    if not is_same_agent(config.agent.name, saved.agent.name):
         raise _mismatch(run, "agent", saved.agent.name)
     if _extends_past_its_target(run, saved, config) and "training.target_return" not in typed:
         return updated(config, training=updated(config.training, target_return=None))

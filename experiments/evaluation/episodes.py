@@ -12,6 +12,7 @@ import numpy as np
 
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents.common.interface import Policy
+from rollcast.agents.learning.datasets import Episode
 from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
@@ -20,6 +21,7 @@ from rollcast.envserver.client.servers import UnreachableError, query_servers
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.tasks import match_task_sets
+from rollcast.experiments.evaluation.recording import RecordingPolicy
 from rollcast.learner.config import EpisodesConfig
 from rollcast.proto.addresses import ipc_folder
 from rollcast.proto.connection import Waiting, wait_for
@@ -105,10 +107,12 @@ def play(
     purpose: str,
     show: Callable[[np.ndarray], None] | None = None,
     progress: Progress | None = None,
+    keep: Callable[[Episode], None] | None = None,
 ) -> list[EpisodeResult]:
     """Play the wanted episodes, or just one if `show` is given to receive its pictures.
 
     Each environment plays a fixed number. Taking the first to end would favour short episodes.
+    `keep` is given every step of each, with the environment's own rewards and endings.
     """
     sets = envs.description.task_sets
     episodes = schedule(wanted, sets)[: 1 if show else None]
@@ -117,11 +121,13 @@ def play(
     turns = [[place for _, place in episodes[env::size]] for env in range(size)]
     tasks = match_task_sets(wanted.tasks, sets)
     step_options = StepOptions(infos=True, tasks=tasks, turns=turns) if tasks else StepOptions()
+    step_options = step_options._replace(raw=bool(keep))
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
     with preserved_global_generators(), closing(envs.open(size, step_options)) as link:
         seeds = env_seeds(size, seed, purpose)
         stack = envs.description.stack
         quotas = list(map(len, turns))
+        policy = RecordingPolicy(policy, quotas, keep) if keep else policy
         ends = wait_for(_play(link, policy, seeds, stack, quotas, rng, show, progress))
     return [EpisodeResult(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
 
@@ -146,6 +152,8 @@ def _play(
         collector = Collector(link, policy, carry, 1, rng, least_exploring)
         step = yield from collector.step()
         carry = collector.carry()
+        if isinstance(policy, RecordingPolicy):
+            policy.see(step)
         if carry.seq == _WARN_AFTER_STEPS and not any(ends):
             log.warning(
                 "No episode has ended in %d steps. If none ever does, stop this and give "

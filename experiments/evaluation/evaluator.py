@@ -4,11 +4,15 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
+import gymnasium as gym
+
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Policy
+from rollcast.agents.learning.datasets import new_dataset
 from rollcast.deploy.device_check import choose_checked_device
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
@@ -97,6 +101,28 @@ def record_video(run: RunFolder, settings: Settings, which: str | None, file: st
         return play(envs, policy, config.testing, config.seed, "film", video.add)[0]
 
 
+def record_dataset(
+    run: RunFolder,
+    settings: Settings,
+    which: str | None,
+    folder: Path,
+    progress: Progress | None = None,
+) -> list[EpisodeResult]:
+    """Play episodes other than the test's, and write them as a Minari data set."""
+    config = for_test(run, settings)
+    checkpoint = run.checkpoint(which)
+    source = (
+        f"Rollcast's {config.agent.name.rpartition(':')[2]}, at {checkpoint.counters.steps} steps"
+    )
+    with ExitStack() as stack:
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        description = envs.description
+        is_plain = not description.customized and description.stack == 1
+        spec = gym.registry.get(description.name) if is_plain else None
+        add = stack.enter_context(new_dataset(folder, description, spec, source))
+        return play(envs, policy, config.testing, config.seed, "record", None, progress, add)
+
+
 def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     """Hash the weights, and every section in which a test may change something."""
     sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
@@ -105,6 +131,9 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     tested["weights"] = [checkpoint.counters.steps, weights]
     for key in _LEARNING_ONLY:
         tested["agent"].pop(key, None)
+    for key, default in config.agent.defaults_if_absent().items():
+        if tested["agent"][key] == default:  # as in the keys of runs that lack it
+            del tested["agent"][key]
     tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 

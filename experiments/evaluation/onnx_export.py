@@ -1,6 +1,5 @@
 """Exports a policy as one ONNX graph, from raw observations to greedy actions."""
 
-import importlib.util
 import json
 import logging
 import warnings
@@ -14,6 +13,7 @@ import torch
 from gymnasium import spaces
 
 from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.agents.acting.action_parts import action_parts, has_parts
 from rollcast.agents.autograd.loaded import PolicyModule, next_state, state_size
 from rollcast.agents.autograd.networks import build_networks
 from rollcast.agents.common.interface import NamedArrays
@@ -25,6 +25,7 @@ from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import space_to_data
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.extras import require
 from rollcast.runtime.files import write_atomically
 
 FORMAT = 1
@@ -50,20 +51,24 @@ class _Graph(torch.nn.Module):
         leaves = [x if description.stack > 1 else x.unsqueeze(1) for x in given[:count]]
         observation = policy.observe(leaves, *given[count:])
         chosen = policy.agent.act(policy.nets, observation)
-        action = self._to_action(chosen if isinstance(chosen, torch.Tensor) else chosen.mode)
+        greedy = chosen if isinstance(chosen, torch.Tensor) else chosen.mode
+        space = description.action_space
+        if has_parts(space):
+            action = [self._to_action(x.space, greedy[:, x.sample]) for x in action_parts(space)]
+        else:
+            action = [self._to_action(space, greedy)]
         state = next_state(observation)
-        return (action,) if state is None else (action, state)
+        return (*action,) if state is None else (*action, state)
 
-    def _to_action(self, action: torch.Tensor) -> torch.Tensor:
+    def _to_action(self, space: Any, action: torch.Tensor) -> torch.Tensor:
         agent = self.policy.agent
-        space: Any = agent.description.action_space
         if isinstance(space, spaces.Box):
             low, high = (_constant(x.ravel(), np.float32) for x in (space.low, space.high))
             if isinstance(agent, OffPolicy):
                 action = (high / 2 + low / 2) + (high / 2 - low / 2) * action
             action = action.maximum(low).minimum(high)
         elif not isinstance(space, spaces.MultiBinary):
-            action = action + _constant(np.ravel(space.start), np.int64)
+            action = action.long() + _constant(np.ravel(space.start), np.int64)
         return action.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
 
 
@@ -71,8 +76,7 @@ def export(
     run: RunFolder, settings: Settings, which: str | None, file: Path
 ) -> dict[str, list[str]]:
     """Write the graph to `file`, and return the names of its inputs and outputs."""
-    if not importlib.util.find_spec("onnxscript"):
-        raise RollcastError("Exporting needs `pip install onnx onnxscript`.")
+    require("onnx", "Exporting")
     config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
     agent = trained_agent(config, checkpoint)[0]
@@ -80,12 +84,12 @@ def export(
     if not isinstance(agent, NeuralAgent):
         raise RollcastError(f"{config.agent.name} has no network to export. Use load_policy.")
     names = [
-        *_input_names("observation", description.observation_space),
+        *_leaf_names("observation", description.observation_space),
         *["action_mask"] * description.masked,
     ]
     lead = (2, description.stack) if description.stack > 1 else (2,)
     example = [_constant(np.zeros(lead + x.shape, x.dtype)) for x in description.observation_leaves]
-    outputs = ["action"]
+    outputs = list(_leaf_names("action", description.action_space))
     if size := state_size(agent):
         example += [torch.zeros(2, size), torch.zeros(2, dtype=torch.bool)]
         names = [*names, "state", "episode_start"]
@@ -150,9 +154,9 @@ def _without_distribution_checks() -> Iterator[None]:
         distribution.set_default_validate_args(before)
 
 
-def _input_names(name: str, space: spaces.Space) -> Iterator[str]:
+def _leaf_names(name: str, space: spaces.Space) -> Iterator[str]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _input_names(f"{name}.{key}", part)
+            yield from _leaf_names(f"{name}.{key}", part)
     else:
         yield name

@@ -24,6 +24,7 @@ def startup_summary(
     *,
     config: Config,
     description: Description,
+    defaults: str,
     workers: int,
     placement: Placement,
     update_path: str,
@@ -52,6 +53,7 @@ def startup_summary(
         "environments": f"{partition.count} in {groups} of {partition.group_size}, "
         f"{description.stepping}, {where}",
         "agent": f"{agent.name}, seed {config.seed}",
+        "defaults": defaults,
         "batch": f"{batch:,} steps a round ({partition.count} x {agent.unroll}), "
         f"minibatch {agent.minibatch or batch:,}",
         "ranks": f"{partition.ranks}, with {_counted(layout.actors, 'actor')} and "

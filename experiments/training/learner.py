@@ -1,9 +1,10 @@
 """Builds a rank's agent and learner, and checks early that they suit the run."""
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.common.interface import Agent, Learner, Rank
+from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
 from rollcast.agents.common.neural import NeuralAgent
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.common.offline import Offline
+from rollcast.agents.common.registry import is_same_agent, make_agent
 from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
 from rollcast.envserver.local.tasks import match_task_sets
@@ -15,7 +16,7 @@ from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.start_point import StartPoint
 from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import TimedCollective, World, on_all_ranks
-from rollcast.learner.restore import check_fits, init_weights_from, resume_from
+from rollcast.learner.restore import Transfer, check_fits, init_weights_from, resume_from
 from rollcast.proto.description import Description
 from rollcast.runtime.machine import available_memory
 from rollcast.runtime.stopwatch import Stopwatch
@@ -40,6 +41,8 @@ def make_checked_agent(
     if is_pearl_spec(spec := str(settings.get("algo_spec"))):
         check_dimensions(spec, description)
     check_memory(agent, config.partition, local_ranks, available_memory())
+    if isinstance(agent, Offline):
+        agent.episodes()  # a rank that cannot read them must say so before any collective call
     if checkpoint := start.resumed or start.init_from:
         check_fits(checkpoint, description)
     return agent
@@ -66,7 +69,7 @@ def make_learner(
         replay_envs = _replay_envs(config, world)
         on_all_ranks(world, lambda: resume_from(resumed, learner, replay_envs, count))
     elif source := start.init_from:
-        on_all_ranks(world, lambda: init_weights_from(source, learner))
+        on_all_ranks(world, lambda: init_weights_from(source, learner, _transfer(config, agent)))
     return learner
 
 
@@ -82,6 +85,23 @@ def make_saver(
         replay_envs=_replay_envs(config, world),
         dense_policy=agent.dense_policy() if isinstance(agent, NeuralAgent) else None,
     )
+
+
+def _transfer(config: Config, agent: Agent) -> Transfer | None:
+    """Return what takes networks from `init_from`'s run, if that is of another agent."""
+    saved = RunFolder.find_one(config.init_from or "").read_config()["agent"]
+    if not isinstance(agent, NeuralAgent) or is_same_agent(saved["name"], config.agent.name):
+        return None
+
+    def transfer(trained: NamedArrays, fresh: NamedArrays) -> NamedArrays:
+        from rollcast.agents.autograd.transfer import transferred_state  # it loads torch
+
+        source = make_agent(saved, agent.description)
+        if not isinstance(source, NeuralAgent):
+            return trained  # which is then refused, with the array that does not fit
+        return transferred_state(source, trained, agent, fresh)
+
+    return transfer
 
 
 def _replay_envs(config: Config, world: World) -> list[int]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rollcast.deploy.layout import cores_per_rank, partition_envs
 from rollcast.deploy.local import ProcessSupervisor
 from rollcast.deploy.placement import choose_placement
+from rollcast.experiments.config.defaults import with_defaults
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import with_envs, with_sizes, with_threads
 from rollcast.experiments.config.schema import Config
@@ -113,6 +114,9 @@ def train_rank(
             log = on_all_ranks(world, lambda: folder.log_path(f"envserver-{world.rank}"))
             envs = on_all_ranks(world, lambda: start_own_servers(config, bind, scratch, log, stack))
         hold = hold_servers(envs, config, world, stack)
+        config, defaults = on_all_ranks(
+            world, lambda: with_defaults(config, settings, envs.description)
+        )
         agent = on_all_ranks(
             world,
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),
@@ -154,6 +158,7 @@ def train_rank(
             summary = startup_summary(
                 config=config,
                 description=envs.description,
+                defaults=defaults,
                 workers=envs.workers,
                 placement=placement,
                 update_path=getattr(learner, "update_path", ""),

@@ -61,7 +61,7 @@ def test_a_squashed_gaussian_equals_torchs():
 def test_the_kernels_samples_follow_their_distribution_and_land_in_the_space():
     rng = np.random.default_rng(0)
     choice = sampler_for(SPACES["discrete"])
-    actions = choice.to_action(choice.sample(np.log([[0.1, 0.3, 0.6]] * 20_000), rng))
+    (actions,) = choice.to_action(choice.sample(np.log([[0.1, 0.3, 0.6]] * 20_000), rng))
     shares = [np.mean(actions == action) for action in (-1, 0, 1)]
     np.testing.assert_allclose(shares, [0.1, 0.3, 0.6], atol=0.01)
     bits = sampler_for(spaces.MultiBinary(2)).sample(np.log([[1 / 3, 9]] * 20_000), rng)
@@ -69,5 +69,5 @@ def test_the_kernels_samples_follow_their_distribution_and_land_in_the_space():
     normal = sampler_for(spaces.Box(-1, 5, (1,)))
     samples = normal.sample(np.array([[3, np.log(2)]] * 20_000), rng)
     np.testing.assert_allclose([samples.mean(), samples.std()], [3, 2], atol=0.04)
-    assert normal.to_action(samples).min() == -1
-    assert normal.to_action(samples).max() == 5
+    assert normal.to_action(samples)[0].min() == -1
+    assert normal.to_action(samples)[0].max() == 5

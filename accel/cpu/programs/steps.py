@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rollcast.accel.backend import EPSILON
 from rollcast.accel.cpu.elementwise import f32
 from rollcast.accel.cpu.kernels import adam_step, rmsprop_step
 from rollcast.accel.cpu.programs.kernel import (
@@ -118,10 +117,12 @@ def add_gradient_step(
     state: dict[str, np.ndarray],
     average: Callable[[np.ndarray], None] | None,
     period: int = 1,
+    lr_name: str = "lr",
 ) -> None:
     """Add the shards' gradients, `average` the sum across ranks, clip its norm and apply it.
 
-    `state` is an optimiser's. This reads the program's numbers `lr`, `max_norm` and `max_kl`.
+    `state` is an optimiser's. This reads the program's numbers `max_norm`, `max_kl` and `epsilon`,
+    and the one that `lr_name` names.
     """
     size = parameters.size
     split = _split_parameters(size + 1)
@@ -135,8 +136,8 @@ def add_gradient_step(
         before = []
     program.add_phase(split, [*before, _measure(total[:size], squares, *counts)], period=period)
     moments = state.get("mean", np.zeros(0, f32)), state["square"]
-    numbers = map(program.number, ("lr", "max_norm", "max_kl"))
-    apply = _apply(parameters, total, *moments, squares, *counts, *numbers, EPSILON, program.halted)
+    numbers = map(program.number, (lr_name, "max_norm", "max_kl", "epsilon"))
+    apply = _apply(parameters, total, *moments, squares, *counts, *numbers, program.halted)
     program.add_phase(split, [apply], period=period)
 
 

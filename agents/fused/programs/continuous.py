@@ -14,11 +14,12 @@ from rollcast.accel.cpu.programs.layers import DenseHead, layer_input
 from rollcast.accel.cpu.programs.steps import add_target_average, new_gradient
 from rollcast.accel.network import Network
 from rollcast.agents.common.interface import Rank
+from rollcast.agents.common.neural import ACTOR_LR
 from rollcast.agents.fused.distributions import LOG_STD_RANGE
 from rollcast.agents.fused.programs import continuous_kernels as kernels
 from rollcast.agents.fused.programs.replay_update import ReplayUpdate
 from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 
 
 class ContinuousUpdate(ReplayUpdate, ABC):
@@ -80,14 +81,16 @@ class ContinuousUpdate(ReplayUpdate, ABC):
         return {"tau": self._agent.config.tau}
 
     def __call__(
-        self, batches: Batch, weight: np.ndarray, noise: np.ndarray, lr: float
+        self, batches: Transitions, weight: np.ndarray, noise: np.ndarray, steps: int
     ) -> dict[str, tuple[float, int]]:
         draws = dict(zip(("next_noise", "noise"), noise.swapaxes(0, 1), strict=False))
         updates = self._fill_batches(batches, weight, **draws)
         actor = self._optimizers["actor"]
         actor_updates = actor.count
         count = self._optimizers["critic"].count
-        totals = self.run(updates, count, self._agent.config, lr=lr, **self._numbers())
+        config = self._agent.config
+        rates = {"lr": config.scheduled("lr", steps), "actor_lr": config.scheduled(ACTOR_LR, steps)}
+        totals = self.run(updates, count, config, **rates, **self._numbers())
         actor_updates = actor.count - actor_updates
         return {
             name: (total, updates if name == "train/critic_loss" else actor_updates)
@@ -181,7 +184,7 @@ class DDPGUpdate(ContinuousUpdate):
             *self._actor.backward(self._actor_x, gradient),
         ]
         self.program.add_phase(self.split, calls, period=period)
-        self.add_step(gradient, optimizer, period)
+        self.add_step(gradient, optimizer, period, "actor_lr")
         self._add_average("actor", period)
         self._add_average("critic", period)
 
@@ -251,6 +254,6 @@ class SACUpdate(ContinuousUpdate):
         program.add_phase(
             split, [read, loss, backward, *self._actor.backward(self._actor_x, gradient)]
         )
-        self.add_step(gradient, optimizer)
+        self.add_step(gradient, optimizer, lr_name="actor_lr")
         if self._agent.config.learn_temperature:
-            self.add_step(d_log_temperature, self._optimizers["temperature"])
+            self.add_step(d_log_temperature, self._optimizers["temperature"], lr_name="actor_lr")

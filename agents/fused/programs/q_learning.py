@@ -20,7 +20,7 @@ from rollcast.accel.network import Network
 from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.programs.replay_update import ReplayUpdate
 from rollcast.agents.fused.synced_optimizer import SyncedOptimizer
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 
 
 @Kernel
@@ -123,11 +123,11 @@ class QUpdate(ReplayUpdate):
         add_target_average(program, target, parameters, 1.0, agent.config.target_every)
 
     def __call__(
-        self, batches: Batch, weight: np.ndarray, noise: np.ndarray, lr: float
+        self, batches: Transitions, weight: np.ndarray, noise: np.ndarray, steps: int
     ) -> dict[str, tuple[float, int]]:
         config = self._agent.config
-        mask = self._agent.features.mask(batches.next_observation)
-        updates = self._fill_batches(batches, weight, mask=mask)
+        lr = config.scheduled("lr", steps)
+        updates = self._fill_batches(batches, weight, mask=batches.next_mask)
         count = self._optimizer.count
         totals = self.run(updates, count, config, lr=lr, huber_delta=config.huber_delta)
         return {name: (total, updates) for name, total in totals.items()}

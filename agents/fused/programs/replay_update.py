@@ -10,7 +10,7 @@ from rollcast.accel.cpu.programs.layers import scatter
 from rollcast.accel.cpu.programs.program import split_rows
 from rollcast.agents.common.interface import Rank
 from rollcast.agents.fused.programs.update import Update
-from rollcast.agents.learning.replay import Batch
+from rollcast.agents.learning.replay import Transitions
 
 _LEAST_SHARD_ROWS = 32
 _EFFICIENT_SHARD_ROWS = 64
@@ -35,7 +35,7 @@ class ReplayUpdate(Update, ABC):
 
     @abstractmethod
     def __call__(
-        self, batches: Batch, weight: np.ndarray, noise: np.ndarray, lr: float
+        self, batches: Transitions, weight: np.ndarray, noise: np.ndarray, steps: int
     ) -> dict[str, tuple[float, int]]:
         """Learn from successive batches. Return each metric's sum, and how many updates have it."""
 
@@ -47,12 +47,13 @@ class ReplayUpdate(Update, ABC):
     def _keep_errors(self, errors: Copies) -> Call:
         return scatter(errors, self._errors)
 
-    def _fill_batches(self, batches: Batch, weight: np.ndarray, **others: np.ndarray | None) -> int:
+    def _fill_batches(
+        self, batches: Transitions, weight: np.ndarray, **others: np.ndarray | None
+    ) -> int:
         """Load successive batches, given as one. Return how many there are."""
-        features = self._agent.features
         self.fill(
-            inputs=features(batches.observation)[0],
-            next_inputs=features(batches.next_observation)[0],
+            inputs=batches.inputs[0],
+            next_inputs=batches.next_inputs[0],
             action=batches.action,
             transition=np.stack([batches.reward, batches.discount, weight], axis=1),
             **others,

@@ -58,10 +58,12 @@ class Update:
             array = cast(np.ndarray, arrays[name]).reshape(-1, buffer.shape[1])
             buffer[: len(array)] = array
 
-    def add_step(self, gradient: Copies, optimizer: SyncedOptimizer, period: int = 1) -> None:
+    def add_step(
+        self, gradient: Copies, optimizer: SyncedOptimizer, period: int = 1, lr_name: str = "lr"
+    ) -> None:
         average = self._collective.average if self._collective.size > 1 else None
-        state = optimizer.state
-        add_gradient_step(self.program, gradient, optimizer.parameters, state, average, period)
+        arrays = optimizer.parameters, optimizer.state
+        add_gradient_step(self.program, gradient, *arrays, average, period, lr_name)
 
     def run(
         self,
@@ -73,7 +75,8 @@ class Update:
     ) -> dict[str, float]:
         """Run a burst, and return each metric's sum over its updates."""
         max_norm = config.max_grad_norm or math.inf
-        self.program.set_numbers(max_norm=max_norm, max_kl=max_kl, **numbers)
+        epsilon = config.optimizer_epsilon
+        self.program.set_numbers(max_norm=max_norm, max_kl=max_kl, epsilon=epsilon, **numbers)
         self.program.run(updates, earlier_updates)
         totals = self.program.take_totals()
         if self.program.halted[0] == NOT_FINITE:

@@ -1,6 +1,5 @@
 """The LLVM environment: an action runs one pass, and is rewarded for the instructions removed."""
 
-import importlib.util
 import math
 import sys
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from rollcast.envserver.envs.llvm.programs import Programs
 from rollcast.proto.spaces import MASK_KEY
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.extras import require
 
 STEPS = 45
 _NAMES = list(PASSES)
@@ -51,8 +51,7 @@ class PassOrdering(gym.Env):
         clang_flags: Sequence[str] | str = (),
         generated: int = 200,
     ) -> None:
-        if not importlib.util.find_spec("llvmlite"):
-            raise RollcastError("The LLVM environment needs `pip install llvmlite`.")
+        require("llvm", "The LLVM environment")
         for name, choices in ((observation, _OBSERVATIONS), (reward, ("log", "linear"))):
             if name not in choices:
                 raise RollcastError(f"LLVM has no {name!r}. {suggest(str(name), choices)}")

@@ -1,0 +1,45 @@
+"""The relabelled goals of a `Replay`'s steps, with the reward and the ending for each."""
+
+import numpy as np
+
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.proto.description import Description
+
+_FIELDS = "goal", "reward", "terminated"
+
+
+class RelabelledGoals:
+    """Has a ring for each field, with the slots of a `Replay` and `goals` entries in each.
+
+    A step gets its goals when its episode ends, and so never if a fault cuts that episode short.
+    """
+
+    def __init__(self, rows: int, envs: int, goals: int, description: Description) -> None:
+        assert description.goal_leaf is not None
+        self.leaf = description.goal_leaf
+        space = description.observation_leaves[self.leaf]
+        self.rings = {
+            "goal": np.zeros((rows, envs, goals, *space.shape), space.dtype),
+            "reward": np.zeros((rows, envs, goals), np.float32),
+            "terminated": np.zeros((rows, envs, goals), bool),
+            "known": np.zeros((rows, envs), bool),
+        }
+
+    def forget(self, row: np.ndarray, env: np.ndarray) -> None:
+        self.rings["known"][row, env] = False
+
+    def store(self, row: np.ndarray, env: np.ndarray, relabelled: NamedArrays) -> None:
+        for name in _FIELDS:
+            self.rings[name][row, env] = relabelled[name]
+        self.rings["known"][row, env] = True
+
+    def read(
+        self, row: np.ndarray, env: np.ndarray, choice: np.ndarray
+    ) -> tuple[np.ndarray, NamedArrays]:
+        """Return flags for the steps that are relabelled, and their fields.
+
+        A `choice` is the index of a step's goal, or -1 for the real one.
+        """
+        chosen = (choice >= 0) & self.rings["known"][row, env]
+        at = row[chosen], env[chosen], choice[chosen]
+        return chosen, {name: self.rings[name][at] for name in _FIELDS}

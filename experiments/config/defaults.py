@@ -1,0 +1,116 @@
+"""The agent's settings that wait for the environment's spaces, or come from `init_from`'s run.
+
+They fill only keys that nothing else has set. A stored run has every key, so it keeps its own.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from gymnasium import spaces
+
+from rollcast.agents.common.neural import NeuralConfig
+from rollcast.agents.common.registry import is_same_agent
+from rollcast.agents.networks.images import Image, image_in
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.presets import tuning_for
+from rollcast.experiments.config.resolve import is_resumed, tuned_agent_keys
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.proto.description import Description
+from rollcast.proto.spaces import leaf_index_of
+from rollcast.runtime.config import updated
+
+_NETWORK_KEYS = (
+    *("hidden", "activation", "bias", "cnn", "small_cnn", "network", "network_kwargs"),
+    *("rescale_observations", "normalize_observations", "center_images"),
+)
+"""What two agents must agree on, for a network of one to work in the other."""
+_SAME_AGENT_KEYS = (
+    *("normalize_rewards", "dueling", "recurrent", "recurrent_size", "critic_hidden"),
+    *("critics", "quantiles", "distributional", "atoms", "min_return", "max_return", "noisy"),
+)
+_AFTER_CLONING = {"random_warmup": False, "critic_warmup_steps": 5000, "temperature": 0.05}
+"""New critics, or a large bonus for entropy, would soon undo a cloned actor."""
+
+
+class ChosenDefaults(NamedTuple):
+    config: Config
+    text: str = ""
+    """What was chosen and why, for the run's first lines."""
+
+
+def with_defaults(config: Config, settings: Settings, description: Description) -> ChosenDefaults:
+    """Fill in the defaults for this kind of environment. `config` was resolved from `settings`."""
+    if is_resumed(settings) or not isinstance(config.agent, NeuralConfig):
+        return ChosenDefaults(config)
+    observations, actions = kind_of(description)
+    source = RunFolder.find_one(config.init_from).read_config()["agent"] if config.init_from else {}
+    tuned = tuned_agent_keys(settings, description.name)
+    by_kind = {} if tuned else _by_kind(config.agent.name, observations, actions)
+    if not tuned and any(x.is_small for x in _images(description)):
+        by_kind = {"small_cnn": True} | by_kind
+    inherited = _from_source(config, source) if source else {}
+    typed = {key.split(".")[1] for key in settings if key.startswith("agent.")}
+    candidates = {key: x for key, x in (by_kind | inherited).items() if key not in typed}
+    agent = updated(config.agent, **candidates)
+    changed = [key for key in candidates if getattr(agent, key) != getattr(config.agent, key)]
+    parts = []
+    for reason, keys in {
+        f"for {observations} and {actions}": [key for key in changed if key not in inherited],
+        "for init_from": [key for key in changed if key in inherited],
+    }.items():
+        if keys:
+            parts.append(f"{reason}: {' '.join(_as_typed(key, candidates[key]) for key in keys)}")
+    return ChosenDefaults(updated(config, agent=agent), "; ".join(parts))
+
+
+def kind_of(description: Description) -> tuple[str, str]:
+    """Return the kinds of observations and of actions, as `defaults.yaml` names them."""
+    images = _images(description)
+    if not images:
+        observations = "vectors"
+    else:
+        observations = "small images" if all(x.is_small for x in images) else "large images"
+    has_box = any(isinstance(leaf, spaces.Box) for leaf in description.action_leaves)
+    return observations, "continuous actions" if has_box else "discrete actions"
+
+
+def _images(description: Description) -> list[Image]:
+    """An observation's `action_features` and `action_mask` are no images, whatever their shape."""
+    others = description.mask_leaf, leaf_index_of(description.observation_space, "action_features")
+    leaves = (x for index, x in enumerate(description.observation_leaves) if index not in others)
+    return [image for leaf in leaves if (image := image_in(leaf, small_too=True))]
+
+
+@cache
+def _entries() -> list[dict[str, Any]]:
+    return yaml.load(Path(__file__).with_name("defaults.yaml").read_bytes(), yaml.CSafeLoader)
+
+
+def _by_kind(agent: str, *kinds: str) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for entry in _entries():
+        if set(entry["for"]) <= set(kinds):
+            by_agent = {name: {"agent": keys} for name, keys in entry["agents"].items()}
+            chosen |= tuning_for(agent, by_agent).get("agent", {})
+    return chosen
+
+
+def _from_source(config: Config, source: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under which the weights of `init_from`'s run fit, and last."""
+    fields = type(config.agent).model_fields
+    keys: tuple[str, ...] = _NETWORK_KEYS
+    spared = {}
+    if is_same_agent(source["name"], config.agent.name):
+        keys += _SAME_AGENT_KEYS
+    elif "critic_warmup_steps" in fields and "dataset" in source:
+        spared = {key: x for key, x in _AFTER_CLONING.items() if key in fields}
+    known = config.agent.defaults_if_absent() | source
+    return spared | {key: known[key] for key in keys if key in known and key in fields}
+
+
+def _as_typed(key: str, value: Any) -> str:
+    text = yaml.safe_dump([value], default_flow_style=True, width=1 << 20).strip()[1:-1]
+    return f"{key}={text.replace(', ', ',')}"

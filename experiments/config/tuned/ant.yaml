@@ -1,0 +1,3 @@
+extends: mujoco
+common:
+  environment: {id: Ant-v5}

@@ -1,0 +1,37 @@
+"""The optional packages, and the command that installs one that is missing."""
+
+import importlib.util
+import shlex
+import sys
+
+from rollcast.runtime.errors import RollcastError
+
+EXTRAS = {
+    "box2d": (["Box2D"], ["gymnasium[box2d]"]),
+    "llvm": (["llvmlite"], ["llvmlite>=0.45"]),
+    "minari": (["minari", "h5py"], ["minari[hdf5]>=0.6"]),
+    "minatar": (["minatar"], ["minatar>=1.0.15"]),
+    "minigrid": (["minigrid"], ["minigrid>=3"]),
+    "mujoco": (["mujoco", "imageio"], ["gymnasium[mujoco]"]),
+    "onnx": (["onnx", "onnxscript"], ["onnx>=1.17", "onnxscript>=0.3"]),
+    "opencl": (["pyopencl"], ["pyopencl[pocl]>=2025.1"]),
+    "robotics": (["gymnasium_robotics"], ["gymnasium-robotics>=1.4"]),
+}
+"""Each extra's modules, and its requirements as `pyproject.toml` has them."""
+
+
+def install_command(extra: str) -> str:
+    """Return the command that installs an extra for this Python. One that uv made has no pip."""
+    requirements = EXTRAS[extra][1]
+    if importlib.util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *requirements])
+
+
+def require(extra: str, user: str) -> None:
+    """Raise unless an extra is installed. `user` is what needs it, to begin the message."""
+    for module in EXTRAS[extra][0]:
+        if not importlib.util.find_spec(module):
+            raise RollcastError(
+                f"{user} needs the package {module}. Install it with:\n  {install_command(extra)}"
+            )
