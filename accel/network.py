@@ -10,7 +10,7 @@ A core's tensors are those of torch's GRUCell or LSTMCell.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -106,6 +106,7 @@ class Head:
 
     Such a head reads its own [N, actions, features] input, and gives one number for each action.
     """
+    initial_constant: float = field(default=0.0, compare=False)
 
 
 class Tensor(NamedTuple):
@@ -217,6 +218,8 @@ def initial_parameters(network: Network, rng: np.random.Generator) -> np.ndarray
                 network.tensors_in(f"encoder.{number}.module."), module_parameters, strict=True
             ):
                 parameters[tensor.start : tensor.stop] = initial.detach().numpy().ravel()
+    for number, head in enumerate(network.heads):
+        parameters[network.span(f"head.{number}.constants")] = head.initial_constant
     return parameters
 
 

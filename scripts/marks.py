@@ -1,96 +1,25 @@
-"""Trains each preset on 5 seeds, tests each on 100 episodes, and checks the median return."""
+"""Trains presets on several seeds, tests each run, and checks the median against its mark."""
 
 import argparse
 import math
 import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from multiprocessing import get_context
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from support.mark_cases import CASES, PAPER_CASES, VARIANTS, Case
+from support.mark_curves import plot_curves
 from support.runs import ROLLCAST, output_of, summary_of, table_row, trained
-from workloads import WORKLOADS
 
 from rollcast.experiments import evaluate
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.resolve import resolve
 
-# The median test return that passes, for each environment.
-MARKS = {
-    "cartpole": 475,
-    "acrobot": -100,
-    "lunarlander": 200,
-    "pendulum": -200,
-    "mountaincar-continuous": 90,
-    "inverted-pendulum": 950,
-}
-_OPENCL_ACTING = ["layout.inference=opencl"]
-VARIANTS = {
-    "": [],
-    "opencl-acting": _OPENCL_ACTING,
-    "opencl-all": [
-        *_OPENCL_ACTING,
-        "layout.learning=opencl",
-        "layout.replay=opencl",
-        "agent.prioritized=true",
-    ],
-    "opencl-binary": _OPENCL_ACTING,
-    "timed-large": WORKLOADS["cartpole-ppo"].hyperparameters,
-    "timed-scalar": WORKLOADS["cartpole-ppo-scalar"].hyperparameters,
-    "timed": WORKLOADS["cartpole-dqn"].hyperparameters,
-    "timed-own-loss": WORKLOADS["cartpole-ppo-own-loss"].hyperparameters,
-}
-
-
-class Case(NamedTuple):
-    agent: str
-    environment: str
-    budget: int
-    """The most steps that training may take."""
-    ranks: int = 1
-    variant: str = ""
-    """A key of `VARIANTS`."""
-
-    @property
-    def name(self) -> str:
-        name = f"{self.agent}-{self.environment}-{self.ranks}"
-        return f"{name}-{self.variant}" if self.variant else name
-
-
-CASES = [
-    Case("ppo", "cartpole", 100_000),
-    Case("ppo", "cartpole", 100_000, ranks=2),
-    Case("ppo", "cartpole", 100_000, ranks=8),
-    Case("dqn", "cartpole", 50_000),
-    Case("dqn", "cartpole", 50_000, ranks=2),
-    Case("apex", "cartpole", 200_000),
-    Case("a2c", "cartpole", 500_000),
-    Case("impala", "cartpole", 1_000_000),
-    Case("reinforce", "cartpole", 1_000_000),
-    Case("dqn", "acrobot", 100_000),
-    Case("a2c", "acrobot", 500_000),
-    Case("ppo", "acrobot", 1_000_000),
-    Case("ppo", "lunarlander", 1_000_000),
-    Case("ddpg", "pendulum", 20_000),
-    Case("ddpg", "pendulum", 20_000, ranks=2),
-    Case("td3", "pendulum", 20_000),
-    Case("sac", "pendulum", 20_000),
-    Case("ppo", "pendulum", 200_000),
-    Case("ddpg", "mountaincar-continuous", 300_000),
-    Case("ppo", "inverted-pendulum", 100_000),
-    Case("sac", "inverted-pendulum", 20_000),
-    Case("ppo", "cartpole", 100_000, variant="opencl-acting"),
-    Case("dqn", "cartpole", 50_000, variant="opencl-acting"),
-    Case("dqn", "cartpole", 50_000, variant="opencl-binary"),
-    Case("dqn", "cartpole", 50_000, variant="opencl-all"),
-    Case("ppo", "cartpole", 100_000, variant="timed-large"),
-    Case("ppo", "cartpole", 100_000, variant="timed-scalar"),
-    Case("ppo", "cartpole", 100_000, variant="timed-own-loss"),
-    Case("dqn", "cartpole", 50_000, variant="timed"),
-]
+_TEACHER = Case("ppo", "lunarlander", 1_000_000)
 
 
 @contextmanager
@@ -110,11 +39,16 @@ def variant_settings(case: Case) -> Iterator[list[str]]:
 
 
 class Result(NamedTuple):
-    test_return: float
+    score: float
     steps: int
+    seconds: float
 
 
-def train_and_test(case: Case, overrides: list[str], seed: int) -> Result:
+def run_folder(keep: Path | None, case: Case, seed: int) -> Path | None:
+    return keep and keep / case.name / f"seed-{seed}"
+
+
+def overrides_for(case: Case, overrides: list[str], seed: int) -> list[str]:
     preset = {"agent": case.agent, "environment": case.environment}
     config = resolve(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
@@ -123,26 +57,52 @@ def train_and_test(case: Case, overrides: list[str], seed: int) -> Result:
         "seed": seed,
         "layout.ranks": case.ranks,
         "training.steps": min(config.training.steps, case.budget // batch * batch),
-        "agent.schedule_steps": config.training.steps,
+        "agent.schedule_steps": config.agent.schedule_steps or config.training.steps,
     }
-    started = time.perf_counter()
+    if case.paper and case.paper.stop_at:
+        settings["training.target_return"] = case.paper.stop_at
+    return [*(f"{key}={value}" for key, value in settings.items()), *overrides]
+
+
+def teach(keep: Path, overrides: list[str]) -> Path:
+    """Train the teacher that is cloned, record 100 of its episodes, and return its folder."""
+    with trained(overrides_for(_TEACHER, overrides, 0), keep / "teacher") as run:
+        if not (run / "demonstrations/data").exists():
+            output_of(*ROLLCAST, "test", str(run), "--record", str(run / "demonstrations"))
+    return run
+
+
+def train_and_test(case: Case, overrides: list[str], seed: int, keep: Path | None) -> Result:
+    paper = case.paper
     try:
-        with trained([*(f"{key}={value}" for key, value in settings.items()), *overrides]) as run:
-            test_return = evaluate(run, "testing.episodes=100")["mean_return"]
-            result = Result(test_return, summary_of(run)["steps"])
+        with trained(overrides_for(case, overrides, seed), run_folder(keep, case, seed)) as run:
+            tested = evaluate(run, f"testing.episodes={paper.episodes if paper else 100}")
+            score = tested["mean_return"]
+            if paper and paper.score == "success":
+                score = 100 * tested["metrics"]["is_success"]
+            elif paper and paper.score == "teacher":
+                score *= 100 / evaluate(keep / "teacher")["mean_return"]
+            summary = summary_of(run)
+            result = Result(score, summary["steps"], summary["seconds"])
     except SystemExit as failure:  # the seed fails, and the other cases go on
         print(failure, file=sys.stderr)
-        result = Result(-math.inf, 0)
-    took = f"{time.perf_counter() - started:.0f} s"
-    print(f"{case.name}, seed {seed}: {result.test_return:.1f} in {took}", file=sys.stderr)
+        result = Result(-math.inf, 0, 0)
+    print(
+        f"{case.name}, seed {seed}: {result.score:.4g} in {result.seconds:.0f} s", file=sys.stderr
+    )
     return result
 
 
-def next_seeds(case: Case, results: list[Result], seeds: int, quick: bool) -> range:
+def seeds_of(case: Case, options: argparse.Namespace) -> int:
+    return options.seeds or (case.paper.seeds if case.paper else 5)
+
+
+def next_seeds(case: Case, results: list[Result], options: argparse.Namespace) -> range:
     """Return the seeds to train next. With `quick`, the fewest that could settle the median."""
-    if not quick:
+    seeds = seeds_of(case, options)
+    if not options.quick:
         return range(len(results), seeds)
-    passes = sum(result.test_return >= MARKS[case.environment] for result in results)
+    passes = sum(result.score >= case.mark for result in results)
     short_of_majority = seeds // 2 + 1 - max(passes, len(results) - passes)
     return range(len(results), min(seeds, len(results) + short_of_majority))
 
@@ -155,60 +115,90 @@ def run_cases(
         overrides = ["layout.threads=1", *overrides]
     with ExitStack() as stack:
         settings = {case: stack.enter_context(variant_settings(case)) for case in cases}
+        for case in cases:
+            if case.paper and case.paper.score == "teacher":
+                teacher = teach(options.keep, [x for x in overrides if x.startswith("layout.")])
+                settings[case] = [f"agent.dataset='{teacher / 'demonstrations'}'"]
         # Processes, so that tests run side by side, and each job loads the kernels once.
         pool = ProcessPoolExecutor(options.jobs, get_context("spawn"))
         stack.callback(pool.shutdown, cancel_futures=True)
         while futures := [
-            (case, pool.submit(train_and_test, case, settings[case] + overrides, seed))
+            (
+                case,
+                pool.submit(train_and_test, case, settings[case] + overrides, seed, options.keep),
+            )
             for case in cases
-            for seed in next_seeds(case, results[case], options.seeds, options.quick)
+            for seed in next_seeds(case, results[case], options)
         ]:
             for case, future in futures:
                 results[case].append(future.result())
     return results
 
 
-def print_row(case: Case, results: list[Result], seeds: int) -> bool:
-    """Print a case's row, and return whether it passed. Seeds not trained count as the worst."""
-    returns, steps = zip(*results, strict=True)
+def report(case: Case, results: list[Result], seeds: int) -> dict[str, object]:
+    """Return a case's row, by column. Seeds that were not trained count as the worst."""
+    scores, steps, seconds = zip(*results, strict=True)
     untrained = seeds - len(results)
-    least_median = median([*returns, *[-math.inf] * untrained])
-    mark = MARKS[case.environment]
-    passed = least_median >= mark and 0 < min(steps) <= max(steps) <= case.budget
-    table_row(
-        f"{case.agent} {case.variant}".strip(),
-        case.environment,
-        case.ranks,
-        f"{case.budget:,}",
-        f"{median(steps):,.0f}",
-        mark,
-        f"{'at least ' if untrained else ''}{least_median:.1f}",
-        ", ".join(f"{value:.0f}" for value in returns),
-        "pass" if passed else "FAIL",
-    )
-    return passed
+    least_median = median([*scores, *[-math.inf] * untrained])
+    passed = least_median >= case.mark and 0 < min(steps) <= max(steps) <= case.budget
+    digits = 2 if abs(case.mark) < 1 else 1
+    paper = case.paper
+    return {
+        "Agent": f"{case.agent} {case.variant}".strip(),
+        "Environment": case.environment,
+        **({"Published": paper.published} if paper else {"Ranks": case.ranks}),
+        "Budget": f"{case.budget:,}",
+        "Steps": f"{median(steps):,.0f}",
+        "Mark": f"{case.mark:,}",
+        "Median": f"{'at least ' if untrained else ''}{least_median:,.{digits}f}",
+        "Seeds": "; ".join(f"{score:,.{digits}f}" for score in scores),
+        "Minutes": f"{median(seconds) / 60:.1f}",
+        "Result": "pass" if passed else "FAIL",
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", help="AGENT-ENVIRONMENT-RANKS or parts, and overrides")
-    add("--seeds", type=int, default=5)
+    add("--papers", action="store_true", help="the benchmarks that papers use, which take hours")
+    add("--seeds", type=int, help="(5, or each benchmark's own number)")
     add("--jobs", type=int, default=1, help="runs to train side by side, on one thread each (1)")
     add("--quick", action="store_true", help="stop once most of a case's seeds pass, or most fail")
+    add(
+        "--keep",
+        type=Path,
+        metavar="DIR",
+        help="keep the runs, and go on from any that are there (runs/marks, with --papers)",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the curves of the runs that are kept")
     options = parser.parse_intermixed_args()
+    options.keep = options.keep or (Path("runs/marks") if options.papers else None)
+    if options.plot and not options.keep:
+        parser.error("--plot needs --keep")
     overrides = [word for word in options.words if "=" in word]
     wanted = [word for word in options.words if "=" not in word] or [""]
-    cases = [case for case in CASES if case.name in wanted]
-    cases = cases or [case for case in CASES if any(word in case.name for word in wanted)]
+    known = PAPER_CASES if options.papers else CASES
+    cases = [case for case in known if case.name in wanted]
+    cases = cases or [case for case in known if any(word in case.name for word in wanted)]
     if not cases:
-        parser.error(f"nothing matches; the cases are {', '.join(case.name for case in CASES)}")
+        parser.error(f"nothing matches; the cases are {', '.join(case.name for case in known)}")
 
     results = run_cases(cases, overrides, options)
-    table_row("Agent", "Environment", "Ranks", "Budget", "Steps", "Mark", "Median", "Seeds", "")
-    table_row("---", "---", *["--:"] * 5, "---", "---")
-    passes = [print_row(case, results[case], options.seeds) for case in cases]
-    sys.exit(not all(passes))
+    rows = [report(case, results[case], seeds_of(case, options)) for case in cases]
+    table_row(*rows[0])
+    table_row(*["---"] * len(rows[0]))
+    for row in rows:
+        table_row(*row.values())
+    if options.plot:
+        runs = {
+            case: [
+                run_folder(options.keep, case, n) for n, x in enumerate(results[case]) if x.steps
+            ]
+            for case in cases
+        }
+        plot_curves(runs, options.plot)
+    sys.exit(any(row["Result"] != "pass" for row in rows))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from contextlib import suppress
 from statistics import median
 
 import psutil
-from marks import MARKS
+from support.mark_cases import MARKS
 from support.runs import finish, mean_test_return, process_tree, summary_of, table_row, training
 
 MAX_GROWTH = 0.03

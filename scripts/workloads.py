@@ -140,6 +140,11 @@ _CHEETAH = Workload(
     actions=6,
     peers=("SBX", "Stable-Baselines3"),
     targets=(7, 6),
+    # The peers normalise nothing.
+    overrides=(
+        "agent.normalize_observations=false",
+        "agent.normalize_rewards=false",
+    ),
 )
 _PONG = Workload(
     "PongNoFrameskip-v4",
@@ -188,7 +193,13 @@ WORKLOADS = {
         overrides=("agent.double=false", "agent.dueling=false"),
     ),
     "cheetah-sac": _CHEETAH._replace(
-        agent="sac", unroll=4, minibatch=256, updates=32, hidden=(256, 256), targets=(1.5, 1.5)
+        agent="sac",
+        unroll=4,
+        minibatch=256,
+        updates=32,
+        hidden=(256, 256),
+        targets=(1.5, 1.5),
+        overrides=("environment.max_group_size=4",),
     ),
     "cheetah-ppo": _CHEETAH,
     "pong-ppo": _PONG,

@@ -10,7 +10,7 @@ CHECKSUMS = {
     "agents/common/distributions.py": 0xB5810204,
     "agents/common/neural.py": 0x4FFCD4BC,
     "agents/common/off_policy.py": 0x93BF18F0,
-    "agents/common/on_policy.py": 0x7C90E802,
+    "agents/common/on_policy.py": 0xE9B11AF2,
     "agents/common/returns.py": 0xCDF6BCD0,
     "agents/ddpg.py": 0x96D85B88,
     "agents/dqn.py": 0x717F0883,

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from gymnasium import Space, spaces
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from rollcast.agents.common.batch import Batch, Networks
 from rollcast.agents.common.lazy_torch import Tensor, distributions, modules, torch
-from rollcast.agents.common.neural import Fixed, NeuralAgent, NeuralConfig
+from rollcast.agents.common.neural import Added, Fixed, NeuralAgent, NeuralConfig
 from rollcast.agents.common.schedules import Schedule
 from rollcast.agents.networks import architectures
 from rollcast.proto.spaces import leaf_spaces
@@ -20,6 +20,8 @@ from rollcast.proto.spaces import leaf_spaces
 class PolicyGradientConfig(NeuralConfig):
     entropy_coef: NonNegativeFloat = 0.0
     entropy_coef_schedule: Schedule = "constant"
+    initial_std: Added[Fixed[PositiveFloat]] = 1.0
+    """The standard deviation that a Box's actions start with."""
     normalize_observations: Fixed[bool] = False
     center_images: Fixed[bool] = False
     """Whether to subtract the mean image, so that a static background does not hide what moves."""

@@ -25,7 +25,8 @@ def policy_and_value(agent: OnPolicy) -> Network:
     leaves = agent.description.action_leaves
     outputs = sum(mask_size(leaf) or action_size(leaf) for leaf in leaves)
     log_stds = sum(action_size(leaf) for leaf in leaves if isinstance(leaf, spaces.Box))
-    heads = [_action_head(agent, outputs, 0.01, log_stds)]
+    log_std = math.log(getattr(agent.config, "initial_std", 1))
+    heads = [replace(_action_head(agent, outputs, 0.01, log_stds), initial_constant=log_std)]
     if agent.has_critic:
         heads.append(_head(agent, 1, 1.0, _default_hidden(agent)))
     kind = getattr(agent.config, "recurrent", None)

@@ -58,7 +58,9 @@ def with_defaults(config: Config, settings: Settings, description: Description) 
     changed = [key for key in candidates if getattr(agent, key) != getattr(config.agent, key)]
     parts = []
     for reason, keys in {
-        f"for {observations} and {actions}": [key for key in changed if key not in inherited],
+        f"for {observations} and {actions} actions": [
+            key for key in changed if key not in inherited
+        ],
         "for init_from": [key for key in changed if key in inherited],
     }.items():
         if keys:
@@ -69,12 +71,14 @@ def with_defaults(config: Config, settings: Settings, description: Description) 
 def kind_of(description: Description) -> tuple[str, str]:
     """Return the kinds of observations and of actions, as `defaults.yaml` names them."""
     images = _images(description)
-    if not images:
+    if images:
+        observations = "small images" if all(x.is_small for x in images) else "large images"
+    elif any(isinstance(leaf, spaces.Box) for leaf in description.observation_leaves):
         observations = "vectors"
     else:
-        observations = "small images" if all(x.is_small for x in images) else "large images"
+        observations = "categories"
     has_box = any(isinstance(leaf, spaces.Box) for leaf in description.action_leaves)
-    return observations, "continuous actions" if has_box else "discrete actions"
+    return observations, "continuous" if has_box else "discrete"
 
 
 def _images(description: Description) -> list[Image]:
@@ -89,10 +93,10 @@ def _entries() -> list[dict[str, Any]]:
     return yaml.load(Path(__file__).with_name("defaults.yaml").read_bytes(), yaml.CSafeLoader)
 
 
-def _by_kind(agent: str, *kinds: str) -> dict[str, Any]:
+def _by_kind(agent: str, observations: str, actions: str) -> dict[str, Any]:
     chosen: dict[str, Any] = {}
     for entry in _entries():
-        if set(entry["for"]) <= set(kinds):
+        if observations in entry["observations"] and entry.get("actions", actions) == actions:
             by_agent = {name: {"agent": keys} for name, keys in entry["agents"].items()}
             chosen |= tuning_for(agent, by_agent).get("agent", {})
     return chosen

@@ -58,8 +58,17 @@ def training(
 
 
 @contextmanager
-def trained(overrides: Sequence[str]) -> Iterator[Path]:
-    """Train to the end, and give the run's temporary folder."""
+def trained(overrides: Sequence[str], keep: Path | None = None) -> Iterator[Path]:
+    """Train to the end, and give the run's folder.
+
+    That is a temporary one, or `keep`, where a run that was interrupted goes on.
+    """
+    if keep:
+        has_summary = (keep / "summary.json").exists()
+        if not has_summary or summary_of(keep)["stop_reason"] in ("interrupted", "error"):
+            output_of(*ROLLCAST, "train", *overrides, f"run_dir='{keep}'", "resume=auto")
+        yield keep
+        return
     with training(overrides) as (process, run):
         finish(process)
         yield run

@@ -11,6 +11,7 @@ from envs import SPACES
 from gymnasium import spaces
 from processes import EXAMPLES
 from rollouts import agent_for, alone, collect, play_and_learn, recipe
+from whole_updates import NORMALIZED, learn
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents import Context
@@ -29,7 +30,7 @@ RESIDUAL = f"{EXAMPLES}/own_network.py:Residual"
 def small_settings(name):
     if name == "reinforce":
         return {"unroll": 8, "episodes_per_update": 1}
-    if name in ON_POLICY:
+    if name in [*ON_POLICY, "pqn"]:
         return {"unroll": 8}
     return {"unroll": 8, "warmup_steps": 40, "minibatch": 4, "buffer_size": 99, "hidden": [8]}
 
@@ -84,7 +85,7 @@ def test_every_agent_learns_from_images_trees_and_categories(name, observes):
     assert (before[:500] != after[:500]).any()  # the gradient reaches the first layer
 
 
-@pytest.mark.parametrize("name", [*ON_POLICY, *Q])
+@pytest.mark.parametrize("name", [*ON_POLICY, *Q, "pqn", "rainbow", "sac"])
 @pytest.mark.parametrize(
     "masking",
     [
@@ -107,7 +108,8 @@ def test_a_q_target_never_bootstraps_from_a_forbidden_action():
     learner.state()["target"][-4:] = 1, 2, 3, 4
     masks = np.array([[[1, 1, 0, 0]], [[0, 0, 1, 1]]], np.int8)
     after = np.zeros((2, 1), int), np.zeros((2, 1, 1), "f4"), masks
-    batch = SimpleNamespace(next_observation=after, reward=10, discount=0.5)
+    next_step = {"next_inputs": agent.features(after), "next_mask": agent.features.mask(after)}
+    batch = SimpleNamespace(**next_step, reward=10, discount=0.5)
     assert learner.targets(batch).tolist() == [11, 12]
 
 
@@ -131,16 +133,22 @@ def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     assert seen.next_value[t, env] == pytest.approx(longer.value[t + 1, env], abs=1e-5)
 
 
-def test_apex_gives_each_environment_an_epsilon_and_its_actors_errors_equal_the_learners():
-    agent = agent_for(recipe("Counter"), "apex", warmup_steps=0, updates_per_step=1e-9)
-    learner = agent.learner(alone())
+@pytest.mark.parametrize("normalized", [{}, NORMALIZED])
+def test_apex_gives_each_environment_an_epsilon_and_its_actors_errors_equal_the_learners(
+    normalized,
+):
+    agent = agent_for(
+        recipe("Counter"), "apex", warmup_steps=0, updates_per_step=1e-9, **normalized
+    )
+    learner, _ = play_and_learn(agent, recipe("Counter"))
     policy = agent.policy(load_backend(), learner.weights())
     epsilons = agent.epsilon_by_env(np.array([0, 0.5, 1]))
     np.testing.assert_allclose(epsilons, [0.4, 0.4**4.5, 0.4**8])
     (rollout,) = collect(recipe("Counter"), policy=policy)
     slots, _ = learner.replay.insert(rollout, np.arange(3))
-    batch = learner.replay.read(slots.ravel(), 3, agent.config.gamma)
-    _, errors = learner.learn(batch, np.ones(slots.size, "f4"), 0.0, None)
+    _, errors = learner.learn(
+        learner._read(slots.ravel(), None), np.ones(slots.size, "f4"), 0, None
+    )
     np.testing.assert_allclose(rollout.recorded["error"].ravel(), errors, atol=1e-4)
 
 
@@ -164,7 +172,7 @@ def test_centred_images_lose_their_background_for_actor_and_learner_alike():
     mean = learner.weights()["image_moments.0"][1].reshape(3, 40, 38)
     (rollout,) = collect(echo, unroll=4, policy=agent.policy(load_backend(), learner.weights()))
     (images,) = agent.features(rollout.observations())
-    (centred,) = learner.inputs(rollout.observations())
+    (centred,) = learner.statistics.inputs(rollout.observations())
     assert mean.std() > 10
     assert abs(centred - (images - mean) / 2).max() <= 1
     acted = rollout.recorded["params"].reshape(12, 3)
@@ -209,3 +217,55 @@ def test_a_users_network_is_given_the_observations_tree():
     assert recorded["log_prob"] == pytest.approx(1 - np.log(3 + 3 * np.e))
     with pytest.raises(RollcastError, match=r"network=.*Inspector failed: .*torch\.nn\.Module"):
         agent_for(recipe("Counter"), network=f"{__name__}:Inspector")
+
+
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_normalisers_make_a_replay_agent_blind_to_units(name):
+    plain = Recipe("CartPole-v1" if name == "dqn" else "Pendulum-v1", vectorize="scalar")
+    agent = agent_for(plain, name, **small_settings(name), **NORMALIZED)
+    policy = agent.policy(load_backend(), agent.learner(alone()).weights())
+    rollouts = collect(plain, unroll=8, rounds=4, policy=policy)
+
+    def in_other_units(rollout):
+        frames, finals = ((1000 * x[0] + 50,) for x in (rollout.frames, rollout.final_frames))
+        return replace(rollout, frames=frames, final_frames=finals, reward=100 * rollout.reward)
+
+    learners = [agent.learner(alone()) for _ in range(2)]
+    start = learners[0].state()["parameters"].copy()
+    learn(learners[0], rollouts)
+    learn(learners[1], map(in_other_units, rollouts))
+    first, second = (learner.state()["parameters"] - start for learner in learners)
+    assert np.linalg.norm(first - second) < 0.01 * np.linalg.norm(first)
+    seen = rollouts[0].observations()
+    chosen = [
+        agent.policy(load_backend(), learner.weights()).act(x, Context(None, np.zeros(27), None))[0]
+        for learner, x in zip(learners, [seen, (1000 * seen[0] + 50,)], strict=True)
+    ]
+    np.testing.assert_allclose(*chosen, atol=1e-3)
+
+
+def test_only_the_critics_learn_in_their_warm_up():
+    pendulum = Recipe("Pendulum-v1")
+    agent = agent_for(pendulum, "sac", **small_settings("sac"), critic_warmup_steps=32)
+    start = agent.learner(alone())
+    early, late = (play_and_learn(agent, pendulum, rounds=n)[0] for n in (3, 4))
+    assert (early.weights()["parameters"] == start.weights()["parameters"]).all()
+    assert early.temperature == 1 and (early.parameters != start.parameters).any()
+    assert (late.weights()["parameters"] != start.weights()["parameters"]).any()
+
+
+@pytest.mark.parametrize(
+    ("observes", "settings"),
+    [("image", {"cnn": "impala", "lr": 1e-3}), ("board", {"small_cnn": True})],
+)
+def test_each_cnn_learns(observes, settings):
+    bandit = bandit_recipe(observes, takes="discrete")
+    agent = agent_for(bandit, **{"lr": 3e-3, "unroll": 4, "epochs": 4} | settings)
+    assert agent.features.encoders[0].is_image
+    assert greedy_reward(agent, train(agent, bandit, 6)[0], bandit) > 0.75
+
+
+def test_ppo_learns_every_part_of_a_dict_of_actions():
+    bandit = bandit_recipe("discrete", takes="parts")
+    agent = agent_for(bandit, lr=1e-2, unroll=8, epochs=4, initial_std=0.5)
+    assert greedy_reward(agent, train(agent, bandit, 25)[0], bandit) > 0.95

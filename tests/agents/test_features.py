@@ -1,10 +1,12 @@
 """Turning observations into a network's inputs and action masks."""
 
 import numpy as np
+import pytest
 from envs import SPACES
 from gymnasium import spaces
 
 from rollcast.agents.networks.features import Features
+from rollcast.agents.networks.images import image_in
 from rollcast.proto.description import Description
 
 
@@ -29,3 +31,22 @@ def test_only_the_entry_with_nothing_allowed_is_unmasked():
     described = Description("", SPACES["scalar"], spaces.MultiDiscrete([2, 3]), masked=True)
     mask = Features(described).mask((None, np.array([[[0, 1, 0, 0, 0]]])))
     assert mask.tolist() == [[0, 1, 1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((10, 10, 4), bool, ((4, 10, 10), True)),  # MinAtar's Breakout
+        ((10, 10, 10), bool, ((10, 10, 10), True)),  # and its Seaquest
+        ((7, 7, 20), np.uint8, ((20, 7, 7), True)),
+        ((17, 9, 9), np.float32, ((17, 9, 9), False)),
+        ((6, 7, 2), np.int8, ((2, 6, 7), True)),
+        ((20, 10), np.uint8, ((1, 20, 10), False)),
+        ((15, 7), np.float32, None),
+        ((3, 3, 2), np.int8, None),
+    ],
+)
+def test_which_small_boxes_are_images(shape, dtype, expected):
+    space = spaces.Box(0, 1, shape, dtype)
+    assert image_in(space, small_too=True) == expected
+    assert image_in(space, small_too=False) is None

@@ -41,6 +41,12 @@ class Bandit(gym.Env):
         assert space.contains(action), action
         if isinstance(space, gym.spaces.Discrete):
             reward = action - space.start == self.cue
+        elif isinstance(space, gym.spaces.Dict):
+            choice, bits = action["use"]
+            is_first = self.cue == 0
+            wanted = [choice - 1 == self.cue, bits[1] == is_first, action["aim"][1] == 2 - self.cue]
+            wanted += [(action["move"][1] > 0.2) == is_first, (action["grip"] > 0.3) != is_first]
+            reward = np.mean(wanted)
         else:
             scaled = 2 * (action - space.low) / (space.high - space.low) - 1
             reward = np.mean(scaled.ravel() * BEST_CORNERS[self.cue])
@@ -50,6 +56,8 @@ class Bandit(gym.Env):
         space = self.observation_space
         if self.observes == "discrete":
             return space.start + self.cue
+        if self.observes == "board":
+            return np.indices(space.shape)[2] == self.cue
         image = np.zeros(space.shape if self.observes == "image" else space["a"].shape, np.uint8)
         image[:, 12 * self.cue : 12 * (self.cue + 1)] = 255
         if self.observes == "image":

@@ -95,6 +95,15 @@ SPACES = {
             ("a", spaces.Box(0, 255, (2, 36, 36), np.uint8)),
         ]
     ),
+    "parts": spaces.Dict(
+        [
+            ("move", spaces.Box(-1, 2, (2,))),
+            ("use", spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)])),
+            ("aim", spaces.MultiDiscrete([2, 3])),
+            ("grip", spaces.Box(0, 1, ())),
+        ]
+    ),
+    "board": spaces.Box(0, 1, (6, 6, 6), bool),
     "text": spaces.Text(5),
 }
 

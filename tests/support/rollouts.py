@@ -12,6 +12,7 @@ from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.learner.collective import SingleRank
 from rollcast.proto.connection import wait_for
+from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS
 
 
 def recipe(name, wrappers=(), vectorize="auto", **kwargs):
@@ -43,12 +44,24 @@ def play_and_learn(agent, recipe, steps=0, rounds=1):
     return learner, metrics
 
 
-def collect(recipe, size=3, unroll=16, rounds=1, stack=1, policy=None, seed=0):
-    link = InlineLink(recipe, size)
+def collect(
+    recipe,
+    size=3,
+    unroll=16,
+    rounds=1,
+    stack=1,
+    policy=None,
+    seed=0,
+    rng=0,
+    options=DEFAULT_STEP_OPTIONS,
+):
+    link = InlineLink(recipe, size, options)
     rollouts = []
     carry = wait_for(reset_group(link, list(range(seed, seed + size)), stack))
     for _ in range(rounds):
-        collector = Collector(link, policy or AlwaysZero(), carry, unroll, np.random.default_rng(0))
+        collector = Collector(
+            link, policy or AlwaysZero(), carry, unroll, np.random.default_rng(rng)
+        )
         for _ in range(unroll):
             wait_for(collector.step())
         rollouts.append(collector.rollout(group=0, version=0))

@@ -39,24 +39,50 @@ CASES = {
     "ppo scorer": ("ppo", Recipe("TetrisSim-v0"), PPO | {"hidden": [5], "lr": 3e-4}),
     "ppo images": ("ppo", IMAGE, ROUND | {"center_images": True, "epochs": 2, "lr": 1e-4}),
     "ppo tree": ("ppo", recipe("Echo", observes="tree", takes="box"), ROUND | {"epochs": 2}),
+    "ppo parts": (
+        "ppo",
+        recipe("Echo", observes="unbounded", takes="parts"),
+        PPO | {"initial_std": 0.5},
+    ),
+    "ppo small images": (
+        "ppo",
+        recipe("Echo", observes="board", takes="discrete"),
+        ROUND | {"small_cnn": True, "epochs": 2},
+    ),
     "a2c": ("a2c", CARTPOLE, ROUND | {"gae_lambda": 0.9}),
     "impala gru": ("impala", recipe("Recall", masked="observation"), ROUND | {"recurrent": "gru"}),
     "impala": ("impala", PENDULUM, ROUND | {"max_rho": 1.01, "max_c": 0.9}),
-    "reinforce": ("reinforce", CARTPOLE, ROUND | {"episodes_per_update": 2}),
+    "reinforce": (
+        "reinforce",
+        CARTPOLE,
+        ROUND | {"episodes_per_update": 2, "optimizer_epsilon": 1e-2},
+    ),
     "dqn": ("dqn", CARTPOLE, Q),
     "dqn masks": ("dqn", recipe("Recall", masked="info"), Q | {"double": True, "n_step": 2}),
     "dqn images": ("dqn", IMAGE, Q | FEW),
     "apex": ("apex", CARTPOLE, Q),
+    "apex normalized": ("apex", CARTPOLE, Q | NORMALIZED | {"optimizer_epsilon": 1e-2}),
     "ddpg prioritized": ("ddpg", PENDULUM, REPLAY | {"prioritized": True, "tau": 0.1}),
     "td3": ("td3", PENDULUM, REPLAY | {"tau": 0.1, "target_noise_clip": 0.2, "n_step": 3}),
     "sac": ("sac", PENDULUM, REPLAY | {"temperature": 0.5, "tau": 0.1, "lr": 3e-3}),
+    "sac normalized": ("sac", PENDULUM, REPLAY | NORMALIZED | {"critic_warmup_steps": 20}),
     "sac fixed": ("sac", PENDULUM, REPLAY | {"learn_temperature": False, "optimizer": "rmsprop"}),
 }
+TORCH_ONLY = {
+    "ppo residual": ("ppo", IMAGE, ROUND | {"cnn": "impala", "epochs": 4, "unroll": 2, "lr": 1e-4}),
+    "sac discrete": ("sac", recipe("Recall", masked="info"), REPLAY | {"tau": 0.1}),
+    "tqc": ("tqc", PENDULUM, REPLAY | {"quantiles": 4, "prioritized": True}),
+    "crossq": ("crossq", PENDULUM, REPLAY | {"critic_hidden": [8], "renorm_warmup_updates": 20}),
+    "rainbow": ("rainbow", recipe("Recall", masked="info"), Q | {"atoms": 5}),
+    "pqn": ("pqn", recipe("Recall", masked="info"), SCHEDULES | {"unroll": 8, "minibatch": 12}),
+}
+"""Cases that no fused learner repeats."""
+ALL_CASES = CASES | TORCH_ONLY
 each_case = pytest.mark.parametrize("case", CASES)
 
 
 def agent_of(case, agent_class=None, **changes):
-    name, environment, settings = CASES[case]
+    name, environment, settings = ALL_CASES[case]
     settings = {"name": name, **settings, **changes}
     if agent_class:
         return agent_class(agent_class.Config(**settings), describe(environment))
@@ -71,7 +97,7 @@ def rollouts_of(case, rounds=4, agent=None):
     """They are all played by the first weights, so later updates have to correct for a lag."""
     agent = agent or agent_of(case)
     policy = agent.policy(load_backend(), learner_of(agent).weights())
-    return collect(CASES[case][1], ENVS, agent.config.unroll, rounds, 1, policy)
+    return collect(ALL_CASES[case][1], ENVS, agent.config.unroll, rounds, 1, policy)
 
 
 def learn(learner, rollouts, steps=0):

@@ -52,3 +52,13 @@ agents:
       lr: 2.0e-3
       lr_schedule: linear
       buffer_size: 100_000
+  pqn:
+    environment: {count: 32}
+    training: {steps: 200_000}
+    agent:
+      minibatch: 256
+      epochs: 2
+      lr: 2.0e-3
+      q_lambda: 0.95
+      exploration_fraction: 0.2
+      normalize_rewards: true

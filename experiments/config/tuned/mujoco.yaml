@@ -1,8 +1,9 @@
 common:
-  environment: {count: 8, max_group_size: 8}
+  environment: {count: 8}
   training: {steps: 1_000_000}
 agents:
   sac:
+    environment: {max_group_size: 8}
     agent:
       # A quarter of the usual updates, with larger steps.
       updates_per_step: 0.25
@@ -13,7 +14,9 @@ agents:
   ppo:
     agent:
       unroll: 256
-      minibatch: 64
+      minibatch: 128
+      hidden: [128, 128]
+      initial_std: 0.5
       lr_schedule: linear
       normalize_observations: true
       normalize_rewards: true

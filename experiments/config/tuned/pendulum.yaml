@@ -23,3 +23,21 @@ agents:
       buffer_size: 200_000
   td3: *replay
   sac: *replay
+  tqc:
+    training: {steps: 16_000}
+    agent: &fewer_updates
+      hidden: [64, 64]
+      unroll: 8
+      minibatch: 128
+      updates_per_step: 0.25
+      gamma: 0.98
+      lr: 3.0e-3
+      lr_schedule: linear
+      tau: 0.03
+      buffer_size: 200_000
+  crossq:
+    training: {steps: 20_000}
+    agent:
+      <<: *fewer_updates
+      critic_hidden: [64, 64]
+      policy_delay: 2

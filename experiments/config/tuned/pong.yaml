@@ -19,6 +19,7 @@ agents:
       optimizer: rmsprop
       # The recipe sums a batch's gradients. Their mean is too small for the default epsilon.
       optimizer_epsilon: 1.0e-9
-      lr: 2.0e-3
+      lr: 1.5e-3
+      episodes_per_update: 4
       max_grad_norm: null
       reward_ends_return: true

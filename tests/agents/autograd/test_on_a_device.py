@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch_devices import DeviceBackend
 from whole_updates import (
+    ALL_CASES,
     ENVS,
     agent_of,
     assert_same_learning,
-    each_case,
     fingerprint,
     learn,
     learner_of,
@@ -22,7 +22,7 @@ from rollcast.agents import PPO
 from rollcast.runtime.config import updated
 
 
-@each_case
+@pytest.mark.parametrize("case", ALL_CASES)
 def test_only_a_rounds_metrics_come_back_from_the_device(case):
     backend = DeviceBackend("meta")
     learner = learner_of(agent_of(case), backend)
@@ -42,7 +42,7 @@ def test_the_meta_device_finds_a_round_trip():
         learn(learner, rollouts_of("ppo", rounds=1))
 
 
-@each_case
+@pytest.mark.parametrize("case", ALL_CASES)
 def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
     backend = DeviceBackend()
     learner = learner_of(agent_of(case), backend)
@@ -52,7 +52,7 @@ def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
         assert backend.device.capturer.replays > backend.device.capturer.captures > 0
 
 
-@pytest.mark.parametrize("case", ["apex", "sac", "ppo lstm"])
+@pytest.mark.parametrize("case", ["apex", "sac normalized", "ppo lstm", "crossq", "rainbow"])
 def test_a_learner_on_the_device_resumes_exactly(case):
     rollouts = rollouts_of(case, rounds=4)
     whole = learner_of(agent_of(case), DeviceBackend())
