@@ -12,7 +12,8 @@ from rollcast.envserver import CompiledEnv
 
 SHARED = (
     "networks() rewards(nets,batch) act(nets,observation) values(nets,observation) log(name,value) "
-    "scheduled(name) mean_over_ranks(tensor) make_network(outputs)"
+    "scheduled(name) mean_over_ranks(tensor) make_network(outputs) make_encoder() "
+    "make_actor(outputs_per_action) hidden_sizes() action_mask(observation)"
 )
 ON_POLICY = (
     f"{SHARED} loss(nets,batch) targets(nets,rollout) distribution(outputs,allowed) "
@@ -20,13 +21,14 @@ ON_POLICY = (
 )
 OFF_POLICY = (
     f"{SHARED} target_rate(update) is_due(network,update) epsilon(steps) set_priorities(errors) "
-    "make_q_network(dueling) make_actor(outputs_per_action) make_critics(count)"
+    "make_q_network(dueling) make_critics(count,outputs)"
 )
 METHODS = {
-    "OnPolicy PPO A2C Impala Reinforce": ON_POLICY,
+    "OnPolicy PPO A2C Impala Reinforce PQN Offline BC": ON_POLICY,
     "OffPolicy": OFF_POLICY,
-    "DQN Apex": f"{OFF_POLICY} loss(nets,batch)",
-    "DDPG TD3 SAC": f"{OFF_POLICY} critic_loss(nets,batch) actor_loss(nets,batch)",
+    "DQN Apex Rainbow": f"{OFF_POLICY} loss(nets,batch)",
+    "DDPG TD3 SAC TQC CrossQ": f"{OFF_POLICY} critic_loss(nets,batch) actor_loss(nets,batch)",
+    "SAC TQC CrossQ": "value_and_entropy(nets,critic,observation)",
     "Categorical MultiCategorical Bernoulli Gaussian": "sample() log_prob(action) entropy()",
     "SquashedGaussian": "sample() log_prob(action) rsample_with_log_prob()",
     "Batch": "replace()",

@@ -41,21 +41,25 @@ KEYS = {
 EVERY_AGENT = (
     "unroll=3 minibatch=12 lr=0.5 lr_schedule=linear schedule_steps=9 optimizer=rmsprop "
     "max_grad_norm=3 gamma=0.5 hidden=[3] activation=relu bias=false rescale_observations=true "
-    "network=mine:Net network_kwargs={a:1} fused=false"
+    "network=mine:Net network_kwargs={a:1} fused=false optimizer_epsilon=0.5 "
+    "cnn=impala small_cnn=true"
 )
 STOCHASTIC = (
     f"{EVERY_AGENT} entropy_coef=0.5 entropy_coef_schedule=[[0,1],[9,0]] "
-    "normalize_observations=true center_images=true"
+    "normalize_observations=true center_images=true initial_std=0.5"
 )
 ACTOR_CRITIC = (
     f"{STOCHASTIC} epochs=3 value_coef=2 normalize_rewards=true recurrent=gru recurrent_size=3"
 )
 REPLAY = (
     f"{EVERY_AGENT} updates_per_step=2 warmup_steps=3 buffer_size=999 n_step=2 prioritized=true "
-    "priority_alpha=0.5 priority_beta=0.5 fanout=4"
+    "priority_alpha=0.5 priority_beta=0.5 fanout=4 normalize_observations=true "
+    "normalize_rewards=true random_warmup=false hindsight=final hindsight_goals=2"
 )
 Q_LEARNING = f"{REPLAY} target_every=3 huber_delta=2 double=true dueling=true"
-CONTINUOUS = f"{REPLAY} tau=0.5 noise=ou noise_std=0.5 noise_decay=0.5"
+CONTINUOUS = f"{REPLAY} tau=0.5 noise=ou noise_std=0.5 noise_decay=0.5 critic_warmup_steps=5"
+SOFT = f"{CONTINUOUS} temperature=0.5 learn_temperature=false target_entropy=-3"
+EPSILON = "final_epsilon=0.5 exploration_fraction=0.5"
 AGENT_KEYS = {
     "ppo": f"{ACTOR_CRITIC} gae_lambda=0.5 clip=0.5 clip_schedule=linear target_kl=0.5",
     "a2c": f"{ACTOR_CRITIC} gae_lambda=0.5",
@@ -63,16 +67,23 @@ AGENT_KEYS = {
     "reinforce": f"{STOCHASTIC} episodes_per_update=3 reward_ends_return=true".replace(
         "minibatch=12", "minibatch=null"
     ),
-    "dqn": f"{Q_LEARNING} final_epsilon=0.5 exploration_fraction=0.5",
+    "dqn": f"{Q_LEARNING} {EPSILON}",
+    "rainbow": f"{Q_LEARNING} {EPSILON} distributional=false atoms=3 min_return=1 max_return=2 "
+    "noisy=false initial_noise=2",
+    "pqn": f"{ACTOR_CRITIC} {EPSILON} q_lambda=0.5 entropy_coef=0 recurrent=null",
+    "bc": f"{EVERY_AGENT} dataset=lab/demos-v0 updates_per_step=2 normalize_observations=false",
     "apex": f"{Q_LEARNING} epsilon=0.5 epsilon_spread=2 max_lag=2",
     "ddpg": CONTINUOUS,
     "td3": f"{CONTINUOUS} policy_delay=3 target_noise=0.5 target_noise_clip=2",
-    "sac": f"{CONTINUOUS} temperature=0.5 learn_temperature=false target_entropy=-3",
+    "sac": SOFT,
+    "tqc": f"{SOFT} critics=3 quantiles=4 dropped_quantiles=1",
+    "crossq": f"{SOFT} critic_hidden=[3] policy_delay=2 renorm_warmup_updates=3",
 }
 
 PRESETS = {
     "environment": "cartpole acrobot lunarlander pendulum mountaincar-continuous inverted-pendulum "
-    "atari pong llvm tetris tetris-placement tetris-sim",
+    "atari pong llvm tetris tetris-placement tetris-sim mujoco hopper halfcheetah walker2d ant "
+    "fetch-reach minigrid minatar",
     "executor": "local debug slurm noop",
     "training": "csmith llvm-stress folder",
     "testing": "csmith llvm-stress folder all",
@@ -84,7 +95,7 @@ COMMANDS = [
     f"train -m --multirun --resume RUN --trace {JOB}",
     f"learner --resume RUN --trace {JOB}",
     "test RUN seed=1 --checkpoint last --stochastic --no-cache --config-dir DIR --episodes 2 "
-    "--video play.mp4 --insecure",
+    "--video play.mp4 --record demos --insecure",
     "info DIR --steps 5 --format latex --plot curves.png",
     "info DIR --format csv --seconds",
     "export RUN policy.onnx agent.network=a:B --checkpoint best",

@@ -21,3 +21,10 @@ agents:
     agent: {warmup_steps: 100_000, final_epsilon: 0.01}
   apex:
     agent: {warmup_steps: 50_000, minibatch: 512, updates_per_step: 0.004, target_every: 2500}
+  rainbow:
+    agent:
+      lr: 6.25e-5
+      optimizer_epsilon: 1.5e-4
+      warmup_steps: 20_000
+      target_every: 2000
+      priority_alpha: 0.5

@@ -14,3 +14,6 @@ agents:
       lr_schedule: linear
       normalize_observations: true
       normalize_rewards: true
+  bc:
+    training: {steps: 16_000, target_return: null}
+    agent: {hidden: [64, 64], lr: 5.0e-3}

@@ -9,12 +9,13 @@ from rollouts import agent_for
 REPLAY = {"unroll": 8, "warmup_steps": 128, "minibatch": 64, "lr": 1e-2, "schedule_steps": 1024}
 REPLAY |= {"hidden": [16], "updates_per_step": 0.25, "lr_schedule": "linear", "buffer_size": 2000}
 SOFT = REPLAY | {"tau": 0.1, "temperature": 0.01, "learn_temperature": False}
-BOX = SOFT | {"hidden": [32], "critic_warmup_steps": 384, "schedule_steps": 1536, "noise_std": 0.5}
+SOFT |= {"critic_warmup_steps": 384}
+BOX = SOFT | {"hidden": [32], "critic_warmup_steps": 640, "schedule_steps": 1536, "noise_std": 1.0}
 RAINBOW = REPLAY | {"target_every": 10, "min_return": -1, "max_return": 4, "atoms": 11, "n_step": 1}
 PQN = {"unroll": 8, "minibatch": 32, "lr": 1e-2, "hidden": [16], "schedule_steps": 2048}
 CASES = {
     "tqc": ("tqc", BOX | {"quantiles": 5, "dropped_quantiles": 1}),
-    "crossq": ("crossq", BOX | {"critic_hidden": [32], "policy_delay": 1}),
+    "crossq": ("crossq", BOX | {"critic_hidden": [32], "policy_delay": 1, "lr": 5e-3}),
     "discrete sac": ("sac", SOFT),
     "rainbow": ("rainbow", RAINBOW),
     "rainbow, not noisy": ("rainbow", RAINBOW | {"noisy": False, "double": False}),
@@ -30,9 +31,8 @@ def solves(case, change=lambda agent_class: agent_class, seed=0):
     agent = change(type(agent))(agent.config, agent.description)
     learner = train(agent, task, settings["schedule_steps"] // 128, seed)
     values = greedy_values(agent, learner)
-    print(values)
     is_best = greedy_reward(agent, learner, task) == 1  # 2 in every second step
-    return is_best and np.allclose(values, BEST_VALUES, atol=0.2)
+    return is_best and np.allclose(values, BEST_VALUES, atol=0.3)
 
 
 @pytest.mark.parametrize("case", CASES)

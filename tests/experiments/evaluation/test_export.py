@@ -43,6 +43,15 @@ CASES = {
         Recipe("CartPole-v1"),
         {"name": f"{ENVS.parent}/plain_torch_agent.py:PlainTorch"},
     ),
+    "parts, small image": (recipe("Echo", observes="board", takes="parts"), {"small_cnn": True}),
+    "rainbow": (
+        recipe("Recall", masked="info"),
+        {"name": "rainbow", "normalize_observations": True},
+    ),
+    "pqn, residual": (
+        recipe("Echo", observes="image", takes="discrete"),
+        {"name": "pqn", "cnn": "impala", "epochs": 1},
+    ),
     "scorer": (Recipe("TetrisSim-v0"), {}),
 }
 
@@ -105,11 +114,12 @@ def assert_acts_alike(case, run, names):
             if "state" in names:
                 blank = np.zeros((rows, session.get_inputs()[-2].shape[1]), np.float32)
                 fed |= {"state": state["state"] if state else blank, "episode_start": starts}
-            action, *more = session.run(None, fed)
+            outputs = session.run(None, fed)
             expected, state = policy.predict(seen, state, starts, True, masks)
-            assert action.dtype == expected.dtype and action == pytest.approx(expected, abs=1e-4)
-            assert all(x == pytest.approx(state["state"], abs=1e-4) for x in more)
-            actions |= {row.tobytes() for row in action}
+            wanted = flatten(policy.action_space, expected) + ([state["state"]] if state else [])
+            for output, leaf in zip(outputs, wanted, strict=True):
+                assert output.dtype == leaf.dtype and output == pytest.approx(leaf, abs=1e-4)
+            actions |= {row.tobytes() for row in outputs[0]}
     assert len(actions) > 1
 
 
