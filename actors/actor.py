@@ -18,7 +18,7 @@ from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Scheduler, wait_for
 from rollcast.runtime.imports import UnpicklableError
 from rollcast.runtime.lifeline import Channel, run_child
-from rollcast.runtime.startup import without_gc_of_imports
+from rollcast.runtime.ownership import without_gc_of_imports
 
 _HEARTBEAT_S = 1.0
 _JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if its rank dies

@@ -12,9 +12,8 @@ from rollcast.agents.common.rollout import Rollout
 from rollcast.envserver.client.links import Link
 from rollcast.proto.connection import Waiting
 from rollcast.proto.frame_stack import stack_frames
-from rollcast.proto.hindsight import read_relabelled
 from rollcast.proto.spaces import Leaves
-from rollcast.proto.steps import Step
+from rollcast.proto.steps import Step, read_relabelled
 from rollcast.runtime.stopwatch import Stopwatch
 
 

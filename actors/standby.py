@@ -15,7 +15,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.runtime.global_generators import preserved_global_generators
 from rollcast.runtime.lifeline import Channel, set_watchdog
-from rollcast.runtime.startup import without_gc_of_imports
+from rollcast.runtime.ownership import without_gc_of_imports
 
 CHEAP_STEP_S = 0.003
 """Serving costs a group up to 1 ms a step on a slow machine, which is a good part of this."""

@@ -10,8 +10,7 @@ from rollcast.cli.options import SUMMARIES, read_options
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.children import discard_spares, start_spare
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.ownership import claim_process
-from rollcast.runtime.startup import without_gc_of_imports
+from rollcast.runtime.ownership import claim_process, without_gc_of_imports
 
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:

@@ -1,10 +1,13 @@
 """The options that a client sets for a group, in the first reset of each epoch."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from rollcast.proto.codec import Message, ProtocolError
-from rollcast.proto.hindsight import check_option
+
+Strategy = Literal["future", "final", "episode"]
+"""How hindsight chooses goals."""
+MAX_GOALS = 64
 
 
 class StepOptions(NamedTuple):
@@ -33,7 +36,7 @@ class StepOptions(NamedTuple):
         """Read and check the options in a `reset` request for a group of `size` environments."""
         lists: dict[str, Any] = {"tasks": [], "turns": [], "hindsight": []}
         given = Message(reset.kind, {**cls._field_defaults, **lists, **reset.fields})
-        check_option(given.field("hindsight", list))
+        _check_hindsight(given.field("hindsight", list))
         tasks = given.field("tasks", list)
         turns = given.field("turns", list)
         if not all(type(task) in (str, int) for task in tasks):
@@ -56,3 +59,12 @@ DEFAULT_STEP_OPTIONS = StepOptions()
 
 def _is_index_list(turn: Any) -> bool:
     return type(turn) is list and bool(turn) and all(type(n) is int and n >= 0 for n in turn)
+
+
+def _check_hindsight(option: Sequence[Any]) -> None:
+    match option:
+        case []:
+            return
+        case [str(name), int(goals)] if name in get_args(Strategy) and 1 <= goals <= MAX_GOALS:
+            return
+    raise ProtocolError(f"`hindsight` must be [strategy, goals], with 1 to {MAX_GOALS} goals.")

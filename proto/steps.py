@@ -9,6 +9,8 @@ from rollcast.proto.codec import DTYPES, Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.spaces import Leaves
 
+HINDSIGHT_KEY = "hindsight"
+"""The key of a relabelled episode, in the `info` of its last step."""
 _BOOL = DTYPES["|b1"]
 _FLOAT = DTYPES["<f8"]
 _NUMBER_TYPES = {int, float, bool}
@@ -89,6 +91,20 @@ def read_info_columns(fields: Mapping[str, Any], rows: int) -> Mapping[str, list
         else:
             return columns
     raise ProtocolError(f"`info_columns` must map each name to {rows} numbers.")
+
+
+def read_relabelled(info: dict[str, Any], length: int) -> dict[str, np.ndarray]:
+    """Return the [length, goals, ...] `goal`, `reward` and `terminated` in an episode's `info`."""
+    given = info.get(HINDSIGHT_KEY)
+    arrays = {}
+    for name in ("goal", "reward", "terminated"):
+        array = given.get(name) if isinstance(given, dict) else None
+        if not isinstance(array, np.ndarray) or array.ndim < 2 or len(array) != length:
+            raise ProtocolError(
+                f"The episode's last info has no hindsight `{name}` for each of its {length} steps."
+            )
+        arrays[name] = array
+    return arrays
 
 
 def step_to_message(step: Step) -> Message:

@@ -4,6 +4,7 @@ Rollcast owns the processes of its commands and their children, and changes thos
 library call only borrows its caller's process, so each change that it makes is undone.
 """
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -52,3 +53,18 @@ def undo_on_return(undo: Callable[..., Any], *arguments: Any) -> None:
     with _lock:
         if _library_calls and not _is_owned:
             _undo.callback(undo, *arguments)
+
+
+@contextmanager
+def without_gc_of_imports() -> Iterator[None]:
+    """Pause garbage collection in this block, then exempt every existing object from it for good.
+
+    Import users' code only after the block: their open files may be flushed only by the collection
+    at exit.
+    """
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

@@ -12,8 +12,8 @@ from rollcast.agents.acting.noise import NoiseConfig
 from rollcast.agents.common.lazy_torch import Tensor, modules, torch
 from rollcast.agents.common.neural import Added, Fixed, NeuralAgent, NeuralConfig
 from rollcast.agents.networks import architectures
-from rollcast.proto.hindsight import MAX_GOALS, Strategy
 from rollcast.proto.spaces import leaf_bytes
+from rollcast.proto.step_options import MAX_GOALS, Strategy
 from rollcast.runtime.config import Fraction
 
 _SLOT_BYTES = 10

@@ -9,9 +9,9 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envserver.hindsight import HindsightWrapper
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.constructors import EnvConstructors
-from rollcast.envserver.local.hindsight import HindsightWrapper
 from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, make_native_batch

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envserver.hindsight import is_goal_env
 from rollcast.envserver.local.closing import close_env
-from rollcast.envserver.local.hindsight import is_goal_env
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.local.tasks import task_sets_of

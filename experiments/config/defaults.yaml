@@ -17,10 +17,14 @@
 
 - observations: [vectors, categories, small images]
   agents:
-    dqn: {lr: 1.0e-3, double: true, n_step: 3}
+    dqn: {lr: 1.0e-3}
     apex: {lr: 1.0e-3}
     rainbow: {lr: 1.0e-3, normalize_rewards: true}  # so that returns fall among its atoms
     pqn: {lr: 1.0e-3, q_lambda: 0.9}
+
+- observations: [vectors, small images]
+  agents:
+    dqn: {double: true, n_step: 3}
 
 - observations: [vectors, categories, small images]
   actions: discrete

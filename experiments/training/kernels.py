@@ -7,8 +7,7 @@ from contextlib import nullcontext
 from rollcast.accel.devices import load_backend
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.collective import World, on_rank_zero
-from rollcast.runtime.ownership import owns_process
-from rollcast.runtime.startup import without_gc_of_imports
+from rollcast.runtime.ownership import owns_process, without_gc_of_imports
 
 
 def load_kernels(config: Config, world: World) -> None:

@@ -94,7 +94,7 @@ def _transfer(config: Config, agent: Agent) -> Transfer | None:
         return None
 
     def transfer(trained: NamedArrays, fresh: NamedArrays) -> NamedArrays:
-        from rollcast.agents.autograd.transfer import transferred_state  # it loads torch
+        from rollcast.agents.autograd.loaded import transferred_state  # it loads torch
 
         source = make_agent(saved, agent.description)
         if not isinstance(source, NeuralAgent):

@@ -12,17 +12,17 @@ from rollcast.runtime.errors import RollcastError
 
 
 def test_these_are_all_the_agents():
-    names = ["a2c", "apex", "ddpg", "dqn", "impala", "ppo", "reinforce", "sac", "td3"]
-    assert sorted(built_in_agents()) == names
+    names = "a2c apex bc crossq ddpg dqn impala ppo pqn rainbow reinforce sac td3 tqc"
+    assert sorted(built_in_agents()) == names.split()
 
 
 @pytest.mark.parametrize(
     ("name", "space", "able"),
     [
-        ("dqn", "box", "a2c, ddpg, impala, ppo, reinforce, sac, td3."),
-        ("sac", "discrete", "a2c, apex, dqn, impala, ppo, reinforce."),
-        ("td3", "unbounded", "a2c, impala, ppo, reinforce."),
-        ("apex", "multi_binary", "a2c, impala, ppo, reinforce."),
+        ("dqn", "box", "a2c, bc, crossq, ddpg, impala, ppo, reinforce, sac, td3, tqc."),
+        ("tqc", "discrete", "a2c, apex, bc, dqn, impala, ppo, pqn, rainbow, reinforce, sac."),
+        ("td3", "unbounded", "a2c, bc, impala, ppo, reinforce."),
+        ("apex", "multi_binary", "a2c, bc, impala, ppo, reinforce."),
     ],
 )
 def test_a_mismatched_agent_is_refused_with_those_that_fit(name, space, able):

@@ -45,7 +45,7 @@ class Bandit(gym.Env):
             choice, bits = action["use"]
             is_first = self.cue == 0
             wanted = [choice - 1 == self.cue, bits[1] == is_first, action["aim"][1] == 2 - self.cue]
-            wanted += [(action["move"][1] > 0.2) == is_first, (action["grip"] > 0.3) != is_first]
+            wanted += [(action["move"][1] > 0.2) == is_first, (action["grip"][0] > 0.3) != is_first]
             reward = np.mean(wanted)
         else:
             scaled = 2 * (action - space.low) / (space.high - space.low) - 1

@@ -100,7 +100,7 @@ SPACES = {
             ("move", spaces.Box(-1, 2, (2,))),
             ("use", spaces.Tuple([spaces.Discrete(3, start=1), spaces.MultiBinary(2)])),
             ("aim", spaces.MultiDiscrete([2, 3])),
-            ("grip", spaces.Box(0, 1, ())),
+            ("grip", spaces.Box(0, 1, (1,))),
         ]
     ),
     "board": spaces.Box(0, 1, (6, 6, 6), bool),

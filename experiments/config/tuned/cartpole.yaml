@@ -62,3 +62,18 @@ agents:
       q_lambda: 0.95
       exploration_fraction: 0.2
       normalize_rewards: true
+  sac:
+    training: {steps: 50_000}
+    agent:
+      hidden: [64, 64]
+      unroll: 16
+      minibatch: 128
+      updates_per_step: 0.0625
+      n_step: 20
+      lr: 3.0e-3
+      lr_schedule: linear
+      tau: 0.05
+      temperature: 0.1
+      target_entropy: 0.4
+      buffer_size: 100_000
+      normalize_observations: true

@@ -69,8 +69,8 @@ def test_the_kernels_act_as_the_torch_definition_does(case):
         policy = each.policy(load_backend(), weights)
         context = Context(None, np.ones(rows, int), np.zeros(rows))
         policy.act(observation, context)
-        (action,), _ = policy.act(observation, context)  # with a recurrent state
-        results.append([action, *context.memory.values(), *policy.review(rollout).values()])
+        action, _ = policy.act(observation, context)  # with a recurrent state
+        results.append([*action, *context.memory.values(), *policy.review(rollout).values()])
     for ours, theirs in zip(*results, strict=True):
         assert ours.dtype == theirs.dtype
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

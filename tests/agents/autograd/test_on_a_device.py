@@ -52,7 +52,7 @@ def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
         assert backend.device.capturer.replays > backend.device.capturer.captures > 0
 
 
-@pytest.mark.parametrize("case", ["apex", "sac normalized", "ppo lstm", "crossq", "rainbow"])
+@pytest.mark.parametrize("case", ["apex", "sac", "ppo lstm", "crossq", "rainbow"])
 def test_a_learner_on_the_device_resumes_exactly(case):
     rollouts = rollouts_of(case, rounds=4)
     whole = learner_of(agent_of(case), DeviceBackend())

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rollcast.proto.hindsight import INFO_KEY
+from rollcast.proto.steps import HINDSIGHT_KEY
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
@@ -64,7 +64,7 @@ class HindsightWrapper(gym.Wrapper):
         computed = self._reward(achieved, np.array(observation["desired_goal"]), info)
         self._disagreements += not math.isclose(computed, reward, rel_tol=1e-3, abs_tol=1e-5)
         if terminated or truncated:
-            info = {**info, INFO_KEY: self._relabelled()}
+            info = {**info, HINDSIGHT_KEY: self._relabelled()}
         elif len(self._steps) >= MAX_EPISODE_STEPS:
             raise RollcastError(
                 f"Hindsight needs episodes of at most {MAX_EPISODE_STEPS:,} steps. Set "
