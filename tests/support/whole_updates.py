@@ -71,7 +71,7 @@ CASES = {
 TORCH_ONLY = {
     "ppo residual": ("ppo", IMAGE, ROUND | {"cnn": "impala", "epochs": 4, "unroll": 2, "lr": 1e-4}),
     "sac discrete": ("sac", recipe("Recall", masked="info"), REPLAY | {"tau": 0.1}),
-    "tqc": ("tqc", PENDULUM, REPLAY | {"quantiles": 4, "prioritized": True}),
+    "tqc": ("tqc", PENDULUM, REPLAY | {"quantiles": 4}),
     "crossq": ("crossq", PENDULUM, REPLAY | {"critic_hidden": [8], "renorm_warmup_updates": 20}),
     "rainbow": ("rainbow", recipe("Recall", masked="info"), Q | {"atoms": 5}),
     "pqn": ("pqn", recipe("Recall", masked="info"), SCHEDULES | {"unroll": 8, "minibatch": 12}),

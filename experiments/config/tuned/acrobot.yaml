@@ -32,3 +32,18 @@ agents:
       n_step: 3
       buffer_size: 50_000
       exploration_fraction: 0.12
+  rainbow:
+    training: {steps: 100_000}
+    agent:
+      hidden: [64, 64]
+      unroll: 16
+      minibatch: 128
+      updates_per_step: 0.08
+      target_every: 25
+      lr: 3.0e-3
+      lr_schedule: linear
+      n_step: 5
+      min_return: -100
+      max_return: 0
+      buffer_size: 40_000
+      normalize_observations: true
