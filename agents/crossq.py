@@ -84,10 +84,10 @@ def _head(width: int, config: CrossQConfig) -> nn.Module:
     layers: list[nn.Module] = [BatchRenorm(width, config.renorm_warmup_updates)]
     for units in config.critic_hidden:
         activation = nn.ReLU() if config.activation == "relu" else nn.Tanh()
-        layers += [nn.Linear(width, units), activation]
+        layers += [nn.Linear(width, units, config.bias), activation]
         layers.append(BatchRenorm(units, config.renorm_warmup_updates))
         width = units
-    return nn.Sequential(*layers, nn.Linear(width, 1))
+    return nn.Sequential(*layers, nn.Linear(width, 1, config.bias))
 
 
 class CrossQ(SAC):

@@ -47,16 +47,16 @@ class QNetwork(nn.Module):
     epsilon: Tensor
 
     def __init__(
-        self, encoder: Any, hidden: tuple[int, ...], actions: int, activation: str
+        self, encoder: Any, hidden: tuple[int, ...], actions: int, config: PQNConfig
     ) -> None:
         super().__init__()
         width = encoder.width
         layers: list[nn.Module] = [encoder] if hidden else [encoder, nn.LayerNorm(width)]
         for units in hidden:
-            layers += [nn.Linear(width, units), nn.LayerNorm(units)]
-            layers.append(nn.ReLU() if activation == "relu" else nn.Tanh())
+            layers += [nn.Linear(width, units, config.bias), nn.LayerNorm(units)]
+            layers.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
             width = units
-        self.layers = nn.Sequential(*layers, nn.Linear(width, actions))
+        self.layers = nn.Sequential(*layers, nn.Linear(width, actions, config.bias))
         self.register_buffer("epsilon", torch.tensor(_FIRST_EPSILON))  # buffers reach the actors
 
     def forward(self, observation: Any) -> Tensor:
@@ -74,7 +74,7 @@ class PQN(OnPolicy[PQNConfig]):
     def networks(self) -> Networks:
         space: Any = self.description.action_space
         sizes = self.hidden_sizes(), int(space.n)
-        return {"value": QNetwork(self.make_encoder(), *sizes, self.config.activation)}
+        return {"value": QNetwork(self.make_encoder(), *sizes, self.config)}
 
     def act(self, nets: Networks, observation: Any) -> Categorical:
         """Return the epsilon-greedy distribution."""

@@ -5,7 +5,7 @@ adds distributions of returns (Bellemare et al., 2017) and noisy layers (Fortuna
 """
 
 from collections.abc import Callable
-from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -39,9 +39,9 @@ class RainbowConfig(DQNConfig):
 class NoisyLinear(nn.Linear):
     """A linear layer that can add learned, factorised noise. It has none if `noise` is 0."""
 
-    def __init__(self, inputs: int, outputs: int, noise: float) -> None:
-        super().__init__(inputs, outputs)
-        self.spread = nn.Linear(inputs, outputs) if noise else None
+    def __init__(self, inputs: int, outputs: int, noise: float, bias: bool) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.spread = nn.Linear(inputs, outputs, bias) if noise else None
         for parameter in self.spread.parameters() if self.spread else ():
             nn.init.constant_(parameter, noise / inputs**0.5)
 
@@ -59,7 +59,7 @@ class Head(nn.Module):
     def __init__(self, sizes: tuple[int, ...], config: RainbowConfig) -> None:
         super().__init__()
         noise = config.initial_noise * config.noisy
-        self.layers = nn.ModuleList(map(partial(NoisyLinear, noise=noise), sizes, sizes[1:]))
+        self.layers = nn.ModuleList(NoisyLinear(*x, noise, config.bias) for x in pairwise(sizes))
         self.activation = getattr(torch, config.activation)
 
     def forward(self, x: Tensor, noisy: bool) -> Tensor:

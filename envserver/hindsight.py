@@ -81,19 +81,17 @@ class HindsightWrapper(gym.Wrapper):
                 f"{length} steps, so relabelled rewards would be wrong. Make them agree, and give "
                 "any wrapper that changes rewards or goals a compute_reward of its own."
             )
-        achieved = np.array([step[0] for step in self._steps])
-        goal = achieved[goal_steps(self._strategy, length, self._goals, self._rng)]
-        reward = np.empty(goal.shape[:2], np.float32)
-        terminated = np.empty(goal.shape[:2], bool)
+        source = goal_steps(self._strategy, length, self._goals, self._rng)
+        reward = np.empty(source.shape, np.float32)
+        terminated = np.empty(source.shape, bool)
         for t, k in np.ndindex(reward.shape):
-            _, info, did_terminate = self._steps[t]
-            reward[t, k] = self._reward(achieved[t], goal[t, k], info)
-            terminated[t, k] = self._terminates(achieved[t], goal[t, k], info, did_terminate)
+            achieved, info, did_terminate = self._steps[t]
+            goal = self._steps[source[t, k]][0]
+            reward[t, k] = self._reward(achieved, goal, info)
+            terminated[t, k] = self._terminates(achieved, goal, info, did_terminate)
         if not np.isfinite(reward).all():
             raise RollcastError("compute_reward gave NaN or infinity for a goal that was achieved.")
-        space: Any = self.observation_space
-        goal = goal.astype(space["desired_goal"].dtype)
-        return {"goal": goal, "reward": reward, "terminated": terminated}
+        return {"step": source.astype(np.int32), "reward": reward, "terminated": terminated}
 
     def _reward(self, achieved: np.ndarray, desired: np.ndarray, info: dict) -> float:
         return np.asarray(self._compute_reward(achieved, desired, info), np.float64).item()

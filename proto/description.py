@@ -67,9 +67,11 @@ class Description:
         return len(self.observation_leaves) - 1 if self.masked else None
 
     @cached_property
-    def goal_leaf(self) -> int | None:
-        """The index of the observation leaf that holds `desired_goal`, or None."""
-        return leaf_index_of(self.observation_space, "desired_goal")
+    def goal_leaves(self) -> tuple[int, int] | None:
+        """The indexes of the observation's `achieved_goal` and `desired_goal`, if it has both."""
+        achieved = leaf_index_of(self.observation_space, "achieved_goal")
+        desired = leaf_index_of(self.observation_space, "desired_goal")
+        return None if achieved is None or desired is None else (achieved, desired)
 
     @cached_property
     def action_leaves(self) -> list[Any]:

@@ -94,16 +94,22 @@ def read_info_columns(fields: Mapping[str, Any], rows: int) -> Mapping[str, list
 
 
 def read_relabelled(info: dict[str, Any], length: int) -> dict[str, np.ndarray]:
-    """Return the [length, goals, ...] `goal`, `reward` and `terminated` in an episode's `info`."""
+    """Return the [length, goals] `step`, `reward` and `terminated` in an episode's `info`."""
     given = info.get(HINDSIGHT_KEY)
     arrays = {}
-    for name in ("goal", "reward", "terminated"):
+    for name in ("step", "reward", "terminated"):
         array = given.get(name) if isinstance(given, dict) else None
-        if not isinstance(array, np.ndarray) or array.ndim < 2 or len(array) != length:
+        if not isinstance(array, np.ndarray) or array.ndim != 2 or len(array) != length:
             raise ProtocolError(
                 f"The episode's last info has no hindsight `{name}` for each of its {length} steps."
             )
         arrays[name] = array
+    if (
+        arrays["step"].dtype.kind != "i"
+        or arrays["step"].min() < 0
+        or arrays["step"].max() >= length
+    ):
+        raise ProtocolError(f"A hindsight `step` must be an integer from 0 to {length - 1}.")
     return arrays
 
 

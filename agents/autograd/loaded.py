@@ -101,7 +101,7 @@ def transferred_state(
 ) -> NamedArrays:
     """Return `fresh`, the agent's state, with each network that also fits the source's state.
 
-    Those that the agent acts with must fit. The observations' statistics come along.
+    Those that the agent acts with must fit. The normalisers' statistics come along.
     """
     theirs = trained_networks(source, trained)
     ours = trained_parameters(agent, fresh)
@@ -120,7 +120,8 @@ def transferred_state(
             "The run of init_from normalised its observations in another way. Leave "
             "agent.normalize_observations and agent.center_images out."
         )
-    state = fresh | {name: trained[name] for name in tables} | {"parameters": ours.flat.numpy()}
+    statistics = {*tables, "return_moments"} & trained.keys() & fresh.keys()
+    state = fresh | {name: trained[name] for name in statistics} | {"parameters": ours.flat.numpy()}
     state |= prefixed("buffers", {name: x.numpy() for name, x in ours.buffers().items()})
     return state | ({"target": state["parameters"]} if "target" in fresh else {})
 

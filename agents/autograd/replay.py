@@ -133,7 +133,8 @@ class TensorReplay:
         def observation(slots: Tensor) -> Any:
             stacks = self._stacks(slots)
             if hindsight := self._replay.hindsight:
-                stacks[hindsight.leaf] = relabel("goal", stacks[hindsight.leaf])
+                leaf = hindsight.desired_leaf
+                stacks[leaf] = relabel("goal", stacks[leaf])
             return self._trainer.preprocess(list(map(self._to_device, stacks)))
 
         def field(name: str, slots: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ CHECKSUMS = {
     "agents/apex.py": 0xAC846F5D,
     "agents/common/distributions.py": 0xB5810204,
     "agents/common/neural.py": 0x4FFCD4BC,
-    "agents/common/off_policy.py": 0x25CAF733,
+    "agents/common/off_policy.py": 0x2CE17795,
     "agents/common/on_policy.py": 0xE9B11AF2,
     "agents/common/returns.py": 0xCDF6BCD0,
     "agents/ddpg.py": 0x96D85B88,

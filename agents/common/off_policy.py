@@ -130,8 +130,8 @@ class OffPolicy(NeuralAgent[C]):
     def buffer_bytes(self) -> int:
         leaves = self.description.observation_leaves + self.description.action_leaves
         slot = sum(leaf_bytes(leaves)) + _SLOT_BYTES + _TREE_BYTES * self.config.prioritized
-        if self.config.hindsight and (goal := self.description.goal_leaf) is not None:
-            slot += self.config.hindsight_goals * (leaf_bytes(leaves)[goal] + _GOAL_BYTES)
+        if self.config.hindsight and (goals := self.description.goal_leaves):
+            slot += self.config.hindsight_goals * (leaf_bytes(leaves)[goals[1]] + _GOAL_BYTES)
         return self.config.buffer_size * slot
 
 

@@ -30,7 +30,7 @@ class Rollout:
     recorded: dict[str, np.ndarray]
     """[T, B, ...], whatever the policy chose to record."""
     relabelled: dict[str, np.ndarray] = field(default_factory=dict)
-    """With hindsight, [steps, goals, ...] for every step of each episode in `final_frames`."""
+    """With hindsight, [steps, goals] for every step of each episode in `final_frames`."""
 
     @property
     def ended(self) -> np.ndarray:

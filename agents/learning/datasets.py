@@ -189,6 +189,8 @@ def _checked(leaves: list[Any], expected: list[Any], rows: int, what: str) -> Le
             raise ValueError(f"{what} have the shape {np.shape(leaf)}, and not {shape}")
         if not np.isfinite(leaf).all():
             raise ValueError(f"{what} are not all finite")
+        if space.dtype.kind != "f" and not np.array_equal(np.asarray(leaf, space.dtype), leaf):
+            raise ValueError(f"{what} do not fit in {space.dtype}, as the environment's do")
         if (counts := category_counts(space)).size:
             index = (leaf - space.start).reshape(rows, -1)
             if ((index < 0) | (index >= counts)).any():

@@ -146,7 +146,7 @@ class Replay:
             chosen, fields = self.hindsight.read(row, env, goal_choice)
             after = self._observation((np.where(chosen, row, last) + 1) % self._rows, env)
             for observation in (before, after):
-                observation[self.hindsight.leaf][chosen] = fields["goal"][:, None]
+                observation[self.hindsight.desired_leaf][chosen] = fields["goal"][:, None]
             reward[chosen] = scale(fields["reward"])
             discount[chosen] = gamma * ~fields["terminated"]
         return Batch(before, self._action[row, env], reward, discount, after)
@@ -203,8 +203,13 @@ class Replay:
             [np.arange(1 - n, 1) + end for n, end in zip(lengths, last, strict=True)]
         )
         env = np.repeat(column, lengths)
-        is_held = position > self._newest[env] - self._rows
+        first = np.repeat(last + 1 - lengths, lengths)
+        achieved_at = first[:, None] + rollout.relabelled["step"] + 1
+        # The start of an episode that is longer than the ring has been overwritten.
+        is_held = np.minimum(position, achieved_at.min(axis=1)) > self._newest[env] - self._rows
         fields = {name: array[is_held] for name, array in rollout.relabelled.items()}
+        achieved = self._frames[self.hindsight.achieved_leaf]
+        fields["goal"] = achieved[achieved_at[is_held] % self._rows, env[is_held, None]]
         row = position[is_held] % self._rows
         self.hindsight.store(row, env[is_held], fields)
         self.relabelled_slots = self._slots(row, env[is_held])

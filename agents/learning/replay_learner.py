@@ -33,7 +33,7 @@ def updates_due(steps: int, config: OffPolicyConfig) -> int:
 
 
 def _check_relabels(description: Description) -> None:
-    if not description.relabels or description.goal_leaf is None:
+    if not (description.relabels and description.goal_leaves):
         raise RollcastError(
             f"agent.hindsight cannot relabel {description}. It needs a Dict observation with an "
             "achieved_goal and a desired_goal of one shape, and a method compute_reward("
@@ -130,15 +130,22 @@ class ReplayLearner(Learner):
         if self.priorities:
             self.priorities.insert(slots, emptied, rollout.recorded.get("error"))
 
+    def _update_statistics(self, rollouts: Sequence[Rollout]) -> None:
+        self.statistics.rewards(rollouts)  # which updates their scale
+        if not self.statistics.tables:
+            return
+        rollout = concatenate_rollouts(rollouts)
+        self.statistics.add_observations(rollout, len(rollouts))
+        if hindsight := self.replay.hindsight:  # the real goal may never vary, and the others do
+            self.statistics.add_observations(hindsight.as_if_achieved(rollout), len(rollouts))
+
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         config = self.agent.config
         collective = self.rank.collective
         with self.rank.stopwatch("replay insert"):
             for rollout in rollouts:
                 self.store(rollout)
-            if self.statistics.tables:
-                self.statistics.add_observations(concatenate_rollouts(rollouts), len(rollouts))
-            self.statistics.rewards(rollouts)  # which updates their scale
+            self._update_statistics(rollouts)
         self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
 
         size = config.minibatch // collective.size

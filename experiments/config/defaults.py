@@ -3,6 +3,7 @@
 They fill only keys that nothing else has set. A stored run has every key, so it keeps its own.
 """
 
+import inspect
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,11 +25,11 @@ from rollcast.runtime.config import updated
 
 _NETWORK_KEYS = (
     *("hidden", "activation", "bias", "cnn", "small_cnn", "network", "network_kwargs"),
-    *("rescale_observations", "normalize_observations", "center_images"),
+    *("rescale_observations", "normalize_observations", "center_images", "normalize_rewards"),
 )
 """What two agents must agree on, for a network of one to work in the other."""
 _SAME_AGENT_KEYS = (
-    *("normalize_rewards", "dueling", "recurrent", "recurrent_size", "critic_hidden"),
+    *("dueling", "recurrent", "recurrent_size", "critic_hidden"),
     *("critics", "quantiles", "distributional", "atoms", "min_return", "max_return", "noisy"),
 )
 _AFTER_CLONING = {"random_warmup": False, "critic_warmup_steps": 5000, "temperature": 0.05}
@@ -51,6 +52,7 @@ def with_defaults(config: Config, settings: Settings, description: Description) 
     by_kind = {} if tuned else _by_kind(config.agent.name, observations, actions)
     if not tuned and any(x.is_small for x in _images(description)):
         by_kind = {"small_cnn": True} | by_kind
+    by_kind = {key: x for key, x in by_kind.items() if key not in _declared_by_user(config)}
     inherited = _from_source(config, source) if source else {}
     typed = {key.split(".")[1] for key in settings if key.startswith("agent.")}
     candidates = {key: x for key, x in (by_kind | inherited).items() if key not in typed}
@@ -102,6 +104,12 @@ def _by_kind(agent: str, observations: str, actions: str) -> dict[str, Any]:
     return chosen
 
 
+def _declared_by_user(config: Config) -> set[str]:
+    """Return the keys that a subclass's own `Config` gives a default, even if it is the usual."""
+    own = (x for x in type(config.agent).__mro__ if not x.__module__.startswith("rollcast."))
+    return {key for x in own for key in inspect.get_annotations(x)}
+
+
 def _from_source(config: Config, source: dict[str, Any]) -> dict[str, Any]:
     """Return the settings under which the weights of `init_from`'s run fit, and last."""
     fields = type(config.agent).model_fields
@@ -111,7 +119,10 @@ def _from_source(config: Config, source: dict[str, Any]) -> dict[str, Any]:
         keys += _SAME_AGENT_KEYS
     elif "critic_warmup_steps" in fields and "dataset" in source:
         spared = {key: x for key, x in _AFTER_CLONING.items() if key in fields}
-    known = config.agent.defaults_if_absent() | source
+    absent = {"center_images": False} | config.agent.defaults_if_absent()
+    if "dataset" in source:  # a clone has learned from no rewards, so any scale of them will do
+        absent.pop("normalize_rewards", None)
+    known = absent | source
     return spared | {key: known[key] for key in keys if key in known and key in fields}
 
 

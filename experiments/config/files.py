@@ -160,12 +160,12 @@ def _read_config_path(path: str, typed: Settings) -> Settings:
     check_format(file, document, FORMAT)
     del document["format"]
     saved = flatten(document)
-    saved = _absent_agent_keys(str(typed.get("agent.name", saved.get("agent.name")))) | saved
+    saved = absent_agent_keys(str(typed.get("agent.name", saved.get("agent.name")))) | saved
     stale = _stale_keys(saved, typed)
     return {key: value for key, value in saved.items() if key not in stale}
 
 
-def _absent_agent_keys(name: str) -> Settings:
+def absent_agent_keys(name: str) -> Settings:
     """Return what an older run did for keys that it lacks, so that no newer tuning sets them."""
     try:
         return flatten({"agent": find_agent(name).Config.defaults_if_absent()})

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollcast.deploy import slurm
-from rollcast.experiments.config.overrides import Settings, escaped, is_dry_run
+from rollcast.experiments.config.files import absent_agent_keys
+from rollcast.experiments.config.overrides import Settings, escaped, flatten, is_dry_run
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import has_trait, keys_with
 from rollcast.experiments.launch.jobs import dry_run, print_status, resolve_and_check
@@ -65,6 +66,7 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
         run.path.mkdir(parents=True, exist_ok=True)
         settings = job.settings | overrides | {"run_dir": escaped(str(run.path)), "resume": "auto"}
         try:
+            settings = _as_first_queued(run) | settings
             config = resolve_and_check(settings)
         except RollcastError as error:
             fail_job(job, run, str(error))
@@ -76,6 +78,16 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
             run.write_config(config)
         run.record_failure(None)
         yield PendingJob(job, run, settings, config)
+
+
+def _as_first_queued(run: RunFolder) -> Settings:
+    """Return the agent's settings for a job that an older release queued, and for no other.
+
+    Newer tuning and defaults would make it unlike the sweep's finished jobs.
+    """
+    saved = flatten({"agent": run.read_config().get("agent", {})}) if run.exists else {}
+    absent = absent_agent_keys(str(saved.pop("agent.name", None)))
+    return absent | saved if absent.keys() - saved.keys() else {}
 
 
 def _start_from_this_process(pending: PendingJob, stop: StopRequest) -> None:

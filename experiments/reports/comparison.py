@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollcast.agents.common.interface import AgentConfig
+from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicyConfig
+from rollcast.agents.common.on_policy import PolicyGradientConfig
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.schema import has_trait
 from rollcast.experiments.evaluation.evaluator import RESULTS
@@ -24,6 +27,12 @@ from rollcast.runtime.files import read_json
 from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader
 from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS
 
+_FAMILIES: dict[str, type[AgentConfig]] = {
+    "agent.noise_std": ContinuousConfig,
+    "agent.buffer_size": OffPolicyConfig,
+    "agent.entropy_coef": PolicyGradientConfig,
+}
+"""The settings that agents share, by a key that shows which they have."""
 log = logging.getLogger(__name__)
 AXES = {"steps": STEPS, "seconds": SECONDS}
 
@@ -255,6 +264,9 @@ def _read_settings(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
 
 def _compared_settings(run: RunFolder) -> Settings:
     saved = flatten(run.read_config()) if run.exists else {}
+    # An older run lacks some keys. A report imports no user's agent, so go by the keys it has.
+    if family := _FAMILIES.get(next((key for key in _FAMILIES if key in saved), "")):
+        saved = flatten({"agent": family.defaults_if_absent()}) | saved
     return {key: value for key, value in saved.items() if not has_trait(key, Trait.NOT_COMPARED)}
 
 

@@ -5,6 +5,7 @@ from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
 from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.common.offline import Offline
 from rollcast.agents.common.registry import is_same_agent, make_agent
+from rollcast.deploy.layout import partition_envs
 from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
 from rollcast.envserver.local.tasks import match_task_sets
@@ -34,6 +35,8 @@ def make_checked_agent(
     `local_ranks` is how many ranks share this machine's memory.
     """
     agent = make_agent(config.agent.model_dump(), description)
+    # Again, since `init_from` may have made it recurrent, which needs larger minibatches.
+    partition_envs(config.environment, config.agent, config.partition.ranks)
     check_validation(config)
     for section in (config.training, config.training.validation, config.testing):
         match_task_sets(section.tasks, description.task_sets)

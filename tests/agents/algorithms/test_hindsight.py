@@ -47,7 +47,8 @@ def assert_relabelled_rightly(replay, strategy, n_step=1):
     new = goal >= 0
     assert not new[choice < 0].any()
     latest = [replay.rings()["frames.0"][:, env].max() // 100 for env in slots % 3]
-    assert new[(choice >= 0) & (before // 100 < latest)].all()  # every episode that has ended
+    if strategy != "episode":  # whose goals may be from steps that the ring has lost
+        assert new[(choice >= 0) & (before // 100 < latest)].all()  # every episode that has ended
     assert (after[new] == before[new] + 1).all()
     assert (goal[new] // 100 == before[new] // 100).all()
     assert ((goal % 100 >= 1) & (goal % 100 <= length))[new].all()
@@ -97,6 +98,17 @@ def test_a_relabelled_batch_on_a_device_equals_one_in_numpy(n_step):
         np.testing.assert_array_equal(list(getattr(batch, name).values()), getattr(expected, name))
     np.testing.assert_allclose(batch.reward, expected.reward)
     np.testing.assert_allclose(batch.discount, expected.discount)
+
+
+def test_a_fixed_goal_does_not_make_the_normaliser_clip_the_relabelled_ones():
+    walk = Recipe(f"{FILE}:Walk")
+    keys = {"hindsight": "future", "normalize_observations": True, "buffer_size": 200}
+    learner = learner_of(agent_for(walk, "dqn", **keys))
+    options = StepOptions(infos=True, hindsight=("future", 4))
+    learner.update(collect(walk, unroll=30, options=options), 0)
+    slots = learner.replay.filled_slots(0)
+    goals = learner._read(slots, np.zeros_like(slots)).inputs[0][:, 1]
+    assert abs(goals).max() < 5 and len(set(goals)) > 5
 
 
 def assert_saved_replay_is_right(run):

@@ -1,15 +1,17 @@
 """The defaults for each kind of environment, and the runs that must keep their own settings."""
 
+import json
 import shutil
 
 import pytest
 import yaml
 from configs import make_config
 from envs import SPACES
-from processes import ENVS, ROOT
+from processes import ENVS, ROOT, Run
 
 from rollcast.agents import DQN
 from rollcast.experiments.config.defaults import with_defaults
+from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.presets import presets
 from rollcast.proto.description import Description
 
@@ -43,6 +45,7 @@ def test_the_kind_of_observations_and_actions_chooses():
 class Slow(DQN):
     class Config(DQN.Config):
         lr: float = 1e-5
+        normalize_observations: bool = False
 
 
 def test_what_is_typed_or_tuned_or_a_subclasss_own_comes_first():
@@ -51,7 +54,7 @@ def test_what_is_typed_or_tuned_or_a_subclasss_own_comes_first():
     assert chosen({"environment": "cartpole"})[1] == ""
     assert chosen({"environment": "pendulum", "agent": "a2c"})[0].normalize_observations
     agent, _ = chosen(OWN | {"agent": f"{__name__}:Slow"})
-    assert (agent.lr, agent.double) == (1e-5, True)
+    assert (agent.lr, agent.normalize_observations, agent.double) == (1e-5, False, True)
 
 
 def test_a_run_prints_and_stores_what_was_chosen(cli):
@@ -81,6 +84,51 @@ def test_a_run_from_before_these_defaults_keeps_its_settings(cli, how):
     assert not (agent["normalize_observations"] or agent["normalize_rewards"])
     kept = ["hidden", "dueling"] if how == "init_from" else config["agent"]
     assert {key: agent[key] for key in kept} == {key: config["agent"][key] for key in kept}
+
+
+def as_an_older_release_wrote_it(run):
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    for key in DQN.Config.defaults_if_absent():
+        del config["agent"][key]
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+
+
+def test_an_older_sweeps_queued_job_is_trained_and_reported_as_its_finished_one_is(cli):
+    old = ["agent.lr=1e-4", "agent.double=false", "agent.n_step=1"]
+    old += ["agent.normalize_observations=false", "agent.normalize_rewards=false"]
+    cli.run(
+        "rollcast",
+        "train",
+        *SHORT,
+        *old,
+        "agent=dqn",
+        "num_replicas=2",
+        "run_dir=sweep",
+        "executor=debug",
+    )
+    listed = json.loads((cli.folder / "sweep/sweep.json").read_text())
+    for job in listed["jobs"]:
+        job["settings"] = {k: x for k, x in job["settings"].items() if k not in parse(old)}
+        as_an_older_release_wrote_it(cli.folder / "sweep" / job["folder"])
+    (cli.folder / "sweep/sweep.json").write_text(json.dumps(listed))
+    queued = Run(cli.folder / "sweep/config-0/replica-1")
+    weights = queued.summary["weights_sha256"]
+    config = (queued.path / "config.yaml").read_text()
+    shutil.rmtree(queued.path)
+    queued.path.mkdir()
+    (queued.path / "config.yaml").write_text(config)
+    cli.run("rollcast", "train", "--resume", "sweep")
+    assert queued.summary["weights_sha256"] == weights
+    assert saved_agent(queued)["lr"] == 1e-4
+    (row,) = json.loads(cli.run("rollcast", "info", "sweep", "--format=json"))
+    assert row["state"] == "2 done"
+
+
+def test_another_agent_keeps_the_scale_of_rewards_that_a_critic_has_learned(cli):
+    source = cli.train(*SHORT, "agent=dqn", "agent.normalize_rewards=false", "agent.dueling=true")
+    assert not saved_agent(cli.train(*SHORT, "agent=apex", f"init_from={source.path}"))[
+        "normalize_rewards"
+    ]
 
 
 def test_every_tuning_and_every_default_is_valid():
