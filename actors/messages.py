@@ -132,6 +132,7 @@ class RolloutResult:
             final_frames=tuple(unprefixed("final_frames", arrays).values()),
             recorded=unprefixed("recorded", arrays),
             relabelled=unprefixed("relabelled", arrays),
+            game_steps=None,
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
         stats = RolloutStats(**message.field("notes", dict))

@@ -113,7 +113,7 @@ class RolloutWorker:
                 agent = copy(agent)
                 agent.config = updated(agent.config, **credit.agent_settings)
             with self.stopwatch("weight delivery"):
-                version.policy = agent.policy(self._backend, version.weights)
+                version.policy = agent.rollout_policy(self._backend, version.weights)
             version.settings = credit.agent_settings
         return version.policy
 

@@ -9,7 +9,9 @@ from rollcast.envserver.check.conformance import ConformanceSuite
 from rollcast.envserver.check.random_play import play_randomly
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
+from rollcast.proto.description import Description
 from rollcast.proto.spaces import short_repr
+from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError, explain
 
 
@@ -37,11 +39,8 @@ def _check_environment(recipe: Recipe) -> int:
     except Exception as error:
         raise RollcastError(explain(error)) from None
     description = report.description
-    mask = "" if description.mask_leaf is None else " with a mask"
     rows = {
         "environment": f"{description.name}, {description.stepping}",
-        "observations": short_repr(description.stacked_space),
-        "actions": short_repr(description.action_space) + mask,
         "task sets": ", ".join(f"{name} ({n})" for name, n in description.task_sets.items()),
         "speed": f"{report.steps_per_second:,.1f} steps/s for one, over {report.steps:,} steps",
         "episodes": "none ended",
@@ -60,5 +59,19 @@ def _check_environment(recipe: Recipe) -> int:
         )
     if report.outside:
         rows["bounds"] = f"OUTSIDE: {report.outside}. Widen the space, or clip."
-    print("\n".join(f"{name:<14}{text}" for name, text in rows.items() if text))
+    first, *others = rows.items()
+    lines = [first, *_space_rows(description), *others]
+    print("\n".join(printable(f"{name:<14}{text}") for name, text in lines if text))
     return int(report.differs_at is not None or bool(report.outside))
+
+
+def _space_rows(description: Description) -> list[tuple[str, str]]:
+    if not description.roles:
+        mask = "" if description.mask_leaf is None else " with a mask"
+        actions = short_repr(description.action_space) + mask
+        return [("observations", short_repr(description.stacked_space)), ("actions", actions)]
+    rows = []
+    for names, one in description.roles:
+        rows += [("players", ", ".join(names)), *_space_rows(one)]
+    state = description.state_space
+    return [*rows, ("state", "" if state is None else short_repr(state))]

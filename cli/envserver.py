@@ -30,6 +30,7 @@ def recipe_of(arguments: Namespace) -> Recipe:
         "environment.max_episode_steps": arguments.max_episode_steps,
         "environment.vectorize": arguments.vectorize,
         "environment.isolate": arguments.isolate,
+        "environment.state": arguments.state,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
     return resolve({key: x for key, x in given.items() if x} | kwargs).environment.recipe

@@ -20,6 +20,6 @@ def run(arguments: Namespace) -> int:
     from rollcast.experiments.evaluation.onnx_export import export  # it loads torch
 
     settings = expand_files(parse(arguments.overrides))
-    names = export(folder, settings, arguments.checkpoint, file)
+    names = export(folder, settings, arguments.checkpoint, file, arguments.team)
     print(f"Wrote {file}, from {', '.join(names['inputs'])} to {', '.join(names['outputs'])}")
     return 0

@@ -79,6 +79,8 @@ def _test(parser: ArgumentParser) -> None:
     add("--episodes", type=_count, metavar="N", help="episodes to play (testing.episodes)")
     add("--video", metavar="FILE.mp4", help="also film one episode")
     add("--record", metavar="DIR", help="also write the episodes, as a Minari data set")
+    add("--against", metavar="OPPONENT", help="play a game against `random`, or another run")
+    add("--against-checkpoint", metavar="WHICH", help="the checkpoint of that other run")
 
 
 def _info(parser: ArgumentParser) -> None:
@@ -96,6 +98,7 @@ def _export(parser: ArgumentParser) -> None:
     add("run", metavar="RUN")
     add("file", metavar="FILE.onnx")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="agent.network, if its file has moved")
+    add("--team", metavar="NAME", help="whose policy, in a game with several teams")
     add("--checkpoint", metavar="WHICH", help=_CHECKPOINT)
 
 
@@ -150,6 +153,7 @@ def _environment(parser: ArgumentParser, what: str) -> None:
     add("--kwarg", action="append", default=[], metavar="KEY=VALUE", help="an argument of ENV")
     add("--wrapper", action="append", default=[], help="Name, module:Class or Name(arguments)")
     add("--max-episode-steps", type=_count, metavar="N", help="truncate episodes here")
+    add("--state", action="store_true", help="send a game's state() too, for critics")
     add("--vectorize", choices=["auto", "scalar"], help="scalar: no compiled or native vector")
 
 

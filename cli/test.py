@@ -12,8 +12,9 @@ from rollcast.experiments.evaluation.evaluator import (
     record_dataset,
     record_video,
 )
+from rollcast.experiments.evaluation.matches import RANDOM, play_against
 from rollcast.experiments.monitoring.display import EvaluationProgress
-from rollcast.experiments.monitoring.summaries import summarize_test
+from rollcast.experiments.monitoring.summaries import summarize_match, summarize_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.text import printable, printable_lines
 from rollcast.runtime.errors import RollcastError, explain
@@ -29,12 +30,25 @@ def run(arguments: Namespace) -> int:
     }.items():
         if given and len(runs) > 1:
             raise RollcastError(f"{flag} one run, and these are {len(runs)}. Give one's folder.")
+    if arguments.against_checkpoint and arguments.against in (None, RANDOM):
+        raise RollcastError("--against-checkpoint is of another run. Name it with --against RUN.")
     flags = {
         "testing.episodes": arguments.episodes,
         "testing.stochastic": arguments.stochastic,
         "config_dir": arguments.config_dir,
     }
     settings = expand_files(parse(overrides) | {key: x for key, x in flags.items() if x})
+    if arguments.against:
+        if arguments.video or arguments.record:
+            raise RollcastError("--against only counts games. Give --video or --record by itself.")
+        opponent = arguments.against, arguments.against_checkpoint
+        for folder in runs:
+            match = play_against(
+                folder, settings, arguments.checkpoint, *opponent, EvaluationProgress()
+            )
+            heading = f"{printable(str(folder.path))}\n" if len(runs) > 1 else ""
+            print(heading + summarize_match(match))
+        return 0
     if arguments.video:
         played = record_video(runs[0], settings, arguments.checkpoint, arguments.video)
         print(printable(f"Filmed an episode of return {played.total:,.1f} in {arguments.video}"))

@@ -11,6 +11,7 @@ from rollcast.accel.devices import choose_device, load_backend, warn_once
 from rollcast.agents.common.interface import Agent, Context, Policy, Rank
 from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.learner.collective import SingleRank
 from rollcast.runtime.config import updated
 
@@ -36,6 +37,8 @@ def choose_checked_device(
 ) -> str:
     """Like `choose_device`, but `auto` falls back to the CPU if the GPU fails a short trial."""
     device = choose_device(wanted, agent.heavy, local_rank, binary)
+    if isinstance(agent, TeamsAgent):
+        agent = agent.agents[agent.learning_teams[0].name]
     if wanted != "auto" or not device.startswith("cuda") or not isinstance(agent, NeuralAgent):
         return device
     try:
@@ -113,7 +116,8 @@ def _made_up_rollout(agent: NeuralAgent) -> Rollout:
 
     def frames(*shape: int) -> tuple[np.ndarray, ...]:
         leaves = []
-        for space in copy.deepcopy(description.observation_leaves):
+        state = [] if description.critic_state is None else [description.critic_state]
+        for space in copy.deepcopy(description.observation_leaves + state):
             space.seed(int(rng.integers(2**31)))
             leaf = np.array([space.sample() for _ in range(np.prod(shape))], space.dtype)
             leaf = leaf.clip(-10, 10) if leaf.dtype.kind == "f" else leaf  # bounds may be huge

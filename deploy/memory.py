@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rollcast.agents.common.interface import Agent
 from rollcast.agents.common.neural import MAX_POLICY_PARAMETERS, NeuralAgent
 from rollcast.agents.common.off_policy import OffPolicyConfig
+from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.deploy.layout import EnvPartition
 from rollcast.proto.codec import MAX_ARRAY_BYTES
 from rollcast.proto.spaces import leaf_bytes
@@ -71,5 +72,7 @@ def _needs(
 
 
 def _policy_size(agent: Agent) -> int:
+    if isinstance(agent, TeamsAgent):
+        return max(map(_policy_size, agent.agents.values()))
     network = agent.acting_network if isinstance(agent, NeuralAgent) else None
     return network.size if network else 0

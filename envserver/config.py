@@ -24,6 +24,8 @@ class EnvironmentConfig(Section):
     ] = None
     vectorize: Annotated[Literal["auto", "scalar"], Trait.SET_ON_SERVER] = "auto"
     isolate: Annotated[bool, Trait.SET_ON_SERVER] = False
+    state: Annotated[bool, Trait.SET_ON_SERVER] = False
+    """Whether a game sends its `state()`, for the critics to read."""
     python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
     """Another interpreter, under which stand-alone servers make the environment."""
     count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = Field(default=None, le=MAX_ENVS)
@@ -68,4 +70,5 @@ class EnvironmentConfig(Section):
             self.max_episode_steps,
             self.vectorize,
             self.isolate,
+            state=self.state,
         )

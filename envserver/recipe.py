@@ -11,7 +11,7 @@ class Recipe:
     """An environment's id, arguments and wrappers, and how to run a group of them."""
 
     id: str
-    """A Gymnasium id, `module:Id`, `module:Class` or `file.py:make_env`."""
+    """A Gymnasium id, `module:Id`, `module:Class`, `file.py:make_env` or a game's module."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrappers: list[str] = field(default_factory=list)
     """Innermost first, each as `Name`, `module:Class` or `module:Class(arguments)`."""
@@ -20,6 +20,8 @@ class Recipe:
     isolate: bool = False
     renders: bool = True
     """A server turns this off if rendering kills a process."""
+    state: bool = False
+    """Whether a game's observations include its `state()`."""
 
     @property
     def customized(self) -> bool:

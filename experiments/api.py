@@ -15,6 +15,7 @@ from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.config.python_values import read_arguments, settings_for_test
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation import evaluator
+from rollcast.experiments.evaluation.matches import play_against
 from rollcast.experiments.launch.jobs import resolve_and_check
 from rollcast.experiments.launch.registrations import copy_registry
 from rollcast.experiments.launch.single_run import start
@@ -102,10 +103,18 @@ def evaluate(
     run: str | PathLike[str],
     *overrides: str | Mapping[str, Any],
     checkpoint: str | int | None = None,
+    against: str | PathLike[str] | None = None,
+    against_checkpoint: str | int | None = None,
     **keys: Any,
 ) -> dict[str, Any]:
-    """Test a run as `rollcast test` does, and return what it writes to `test-results.json`."""
+    """Test a run as `rollcast test` does, and return what it writes to `test-results.json`.
+
+    With `against`, which is `"random"` or a run, return each of a game's `sides` with its results.
+    """
     folder = RunFolder.find_one(fspath(run))
+    if against is not None:
+        settings = settings_for_test(overrides, keys)
+        return play_against(folder, settings, checkpoint, fspath(against), against_checkpoint)
     # Never from the cache, since an object's code can change under the same name.
     return evaluator.evaluate(folder, settings_for_test(overrides, keys), checkpoint, again=True)[0]
 
@@ -116,6 +125,7 @@ def export(
     file: str | PathLike[str],
     *overrides: str | Mapping[str, Any],
     checkpoint: str | int | None = None,
+    team: str | None = None,
     **keys: Any,
 ) -> None:
     """Write a run's policy as ONNX, as `rollcast export` does."""
@@ -123,7 +133,8 @@ def export(
 
     folder = RunFolder.find_one(fspath(run))
     which = None if checkpoint is None else str(checkpoint)
-    onnx_export.export(folder, settings_for_test(overrides, keys), which, Path(file).expanduser())
+    settings = settings_for_test(overrides, keys)
+    onnx_export.export(folder, settings, which, Path(file).expanduser(), team)
 
 
 def _is_on_other_machines(config: Config) -> bool:

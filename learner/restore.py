@@ -8,6 +8,7 @@ from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
+_NOT_INHERITED = "optimizer.", "pool."
 Transfer = Callable[[NamedArrays, NamedArrays], NamedArrays]
 """Takes another agent's state and a learner's own, and returns the state to start from."""
 
@@ -25,14 +26,14 @@ def check_fits(checkpoint: Checkpoint, description: Description) -> None:
 def init_weights_from(
     checkpoint: Checkpoint, learner: Learner, transfer: Transfer | None = None
 ) -> None:
-    """Load the weights and normalisers for a new run, and leave the optimisers fresh.
+    """Load the weights and normalisers for a new run, and leave the optimisers and any pool fresh.
 
     If the checkpoint is another agent's, `transfer` is used where its state does not fit as it is.
     """
     fresh = learner.state()
     trained = checkpoint.state
-    state = {name: x for name, x in trained.items() if not name.startswith("optimizer.")}
-    state |= {name: x for name, x in fresh.items() if name.startswith("optimizer.")}
+    state = {name: x for name, x in trained.items() if not name.startswith(_NOT_INHERITED)}
+    state |= {name: x for name, x in fresh.items() if name.startswith(_NOT_INHERITED)}
     if transfer and _shapes(state) != _shapes(fresh):
         state = transfer(trained, fresh)
     _restore(checkpoint, learner, state, 0)

@@ -1,8 +1,9 @@
 """What a trainer needs to know of an environment, without importing it."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gymnasium import spaces
 from gymnasium.spaces import Space
@@ -20,6 +21,35 @@ from rollcast.proto.spaces import (
 )
 
 MAX_STACK = 256
+STATUS_LEAF = 0
+REWARD_LEAF = 1
+"""A game's observation begins with each player's status, and its reward from the last step."""
+
+
+class Status(IntEnum):
+    """Where a step of a game has left a player."""
+
+    WAITING = 0
+    """It is another's turn, or the player has not joined yet, or it left on an earlier step."""
+    ACTING = 1
+    TERMINATED = 2
+    TRUNCATED = 3
+
+
+class Role(NamedTuple):
+    """The players of a game that have the same spaces."""
+
+    names: tuple[str, ...]
+    description: "Description"
+    """What one of them observes and does."""
+
+
+class RoleLayout(NamedTuple):
+    """A role's part of a game's players, observation leaves and action leaves."""
+
+    players: slice
+    observation: slice
+    action: slice
 
 
 @dataclass(frozen=True)
@@ -46,6 +76,32 @@ class Description:
     """Whether Numba compiles the stepping of a whole group. Such a group is `native` too."""
     relabels: bool = False
     """Whether it is a goal environment whose episodes can be relabelled, for hindsight replay."""
+    roles: tuple[Role, ...] = ()
+    """If it is a game, its players. The spaces then hold a row for each: see `layouts`."""
+    critic_state: Any = None
+    """For one player, the Box of a game's state, if its critic reads that as one more leaf."""
+
+    @cached_property
+    def players(self) -> list[str]:
+        return [name for role in self.roles for name in role.names]
+
+    @cached_property
+    def layouts(self) -> list[RoleLayout]:
+        """Each role's leaves follow the last one's. Any state is the observation's final leaf."""
+        layouts = []
+        starts = [0, REWARD_LEAF + 1, 0]
+        for names, one in self.roles:
+            sizes = len(names), len(one.observation_leaves), len(one.action_leaves)
+            stops = [start + size for start, size in zip(starts, sizes, strict=True)]
+            layouts.append(RoleLayout(*map(slice, starts, stops)))
+            starts = stops
+        return layouts
+
+    @property
+    def state_space(self) -> Any:
+        """The space of a game's global state, if its observations have that. Otherwise None."""
+        extra = self.observation_leaves[self.layouts[-1].observation.stop :] if self.roles else []
+        return extra[0] if extra else None
 
     @property
     def stepping(self) -> str:
@@ -86,15 +142,22 @@ class Description:
     @property
     def interface(self) -> tuple[Any, ...]:
         """A value that is equal for two environments if one policy can play both."""
+        if self.roles:
+            return tuple((names, one.interface) for names, one in self.roles)
         observations = space_to_data(self.observation_space)
         actions = space_to_data(self.action_space)
         return observations, actions, self.stack, self.masked
 
     def __str__(self) -> str:
+        roles = [f"{', '.join(names):.200}: {one.spaces_text}" for names, one in self.roles]
+        return f"{self.name} ({'; '.join(roles) or self.spaces_text})"
+
+    @property
+    def spaces_text(self) -> str:
         stacked = f" stacked {self.stack} deep" if self.stack > 1 else ""
         return (
-            f"{self.name} (observations {short_repr(self.observation_space)}{stacked}, "
-            f"actions {short_repr(self.action_space)}{' with a mask' if self.masked else ''})"
+            f"observations {short_repr(self.observation_space)}{stacked}, "
+            f"actions {short_repr(self.action_space)}{' with a mask' if self.masked else ''}"
         )
 
     def to_data(self) -> dict[str, Any]:
@@ -110,6 +173,7 @@ class Description:
             "task_sets": self.task_sets,
             **({"compiled": True} if self.compiled else {}),
             **({"relabels": True} if self.relabels else {}),
+            **({"roles": list(map(_role_to_data, self.roles))} if self.roles else {}),
         }
 
     @classmethod
@@ -121,7 +185,8 @@ class Description:
         if not 1 <= given.field("stack", int) <= MAX_STACK:
             raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
         fps = data.get("fps")
-        return cls(
+        roles = given.field("roles", list) if "roles" in data else []
+        description = cls(
             name=given.field("name", str),
             observation_space=space_from_data(given.field("observation_space", dict)),
             action_space=space_from_data(given.field("action_space", dict)),
@@ -133,4 +198,47 @@ class Description:
             task_sets=given.field("task_sets", dict),
             compiled=data.get("compiled") is True,
             relabels=data.get("relabels") is True,
+            roles=tuple(_role_from_data(role, given.field("name", str)) for role in roles),
+        )
+        if description.roles:
+            _check_game(description)
+        return description
+
+
+def _role_to_data(role: Role) -> dict[str, Any]:
+    data = role.description.to_data()
+    kept = {key: data[key] for key in ("observation_space", "action_space", "masked")}
+    return {"players": list(role.names), **kept}
+
+
+def _role_from_data(data: Any, name: str) -> Role:
+    given = Message("role", {"masked": False, **(data if type(data) is dict else {})})
+    names = given.field("players", list)
+    if not names or not all(type(player) is str for player in names):
+        raise ProtocolError("A role's `players` must be a list of one or more names.")
+    one = Description(
+        name,
+        space_from_data(given.field("observation_space", dict)),
+        space_from_data(given.field("action_space", dict)),
+        masked=given.field("masked", bool),
+    )
+    return Role(tuple(names), one)
+
+
+def _check_game(game: Description) -> None:
+    count = len(game.players)
+    if len(set(game.players)) < count:
+        raise ProtocolError("Each player must have a name of its own.")
+    observations: list[Any] = [((count,), "int8"), ((count,), "float64")]
+    actions = []
+    for names, one in game.roles:
+        observations += [((len(names), *x.shape), x.dtype.name) for x in one.observation_leaves]
+        actions += [((len(names), *x.shape), x.dtype.name) for x in one.action_leaves]
+    if isinstance(state := game.state_space, spaces.Box):
+        observations.append((state.shape, str(state.dtype)))
+    both = game.observation_leaves + game.action_leaves
+    if game.stack > 1 or [(x.shape, x.dtype.name) for x in both] != observations + actions:
+        raise ProtocolError(
+            f"For these `roles`, the observation's leaves must be {observations!r:.300} and the "
+            f"action's {actions!r:.300}, with a `stack` of 1."
         )

@@ -84,6 +84,13 @@ def mask_size(actions: Space) -> int:
     return int(category_counts(actions).sum())
 
 
+def blank_value(leaf: Any) -> np.ndarray:
+    """Return a value of a leaf space, for a row that means nothing: 0, or the nearest to it."""
+    if isinstance(leaf, spaces.Box):
+        return np.zeros(leaf.shape, leaf.dtype).clip(leaf.low, leaf.high)
+    return np.full(leaf.shape, getattr(leaf, "start", 0), leaf.dtype)
+
+
 def flatten(space: Space, tree: Any) -> list[Any]:
     """Return the leaves of one value, or of a batch of values."""
     if type(space) is spaces.Box:  # the usual case; isinstance is slow on abstract classes

@@ -12,9 +12,11 @@ EXTRAS = {
     "minari": (["minari", "h5py"], ["minari[hdf5]>=0.6"]),
     "minatar": (["minatar"], ["minatar>=1.0.15"]),
     "minigrid": (["minigrid"], ["minigrid>=3"]),
+    "mpe": (["mpe2"], ["mpe2>=1.2"]),
     "mujoco": (["mujoco", "imageio"], ["gymnasium[mujoco]"]),
     "onnx": (["onnx", "onnxscript"], ["onnx>=1.17", "onnxscript>=0.3"]),
     "opencl": (["pyopencl"], ["pyopencl[pocl]>=2025.1"]),
+    "pettingzoo": (["pettingzoo"], ["pettingzoo>=1.28"]),
     "robotics": (["gymnasium_robotics"], ["gymnasium-robotics>=1.4"]),
 }
 """Each extra's modules, and its requirements as `pyproject.toml` has them."""

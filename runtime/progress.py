@@ -6,7 +6,8 @@ metric's name has a line break in it.
 """
 
 import csv
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -14,6 +15,18 @@ from typing import BinaryIO, NamedTuple
 STEPS = "time/total_timesteps"
 SECONDS = "time/time_elapsed"
 RETURN = "rollout/ep_rew_mean"
+RATING = "self_play/rating"
+_TEAM_RETURN = re.compile(r"teams/([\w-]+)/ep_rew_mean")
+
+
+def team_return(team: str) -> str:
+    """Return the column of a team's mean return."""
+    return f"teams/{team}/ep_rew_mean"
+
+
+def team_columns(columns: Iterable[str]) -> dict[str, str]:
+    """Return those of the columns that have a team's return, by team."""
+    return {match[1]: match[0] for match in map(_TEAM_RETURN.fullmatch, columns) if match}
 
 
 class Row(NamedTuple):

@@ -4,8 +4,17 @@ import csv
 import math
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader, Row
+from rollcast.runtime.progress import (
+    RATING,
+    RETURN,
+    SECONDS,
+    STEPS,
+    ProgressReader,
+    Row,
+    team_columns,
+)
 from rollcast.runtime.run_files import PROGRESS
 
 _MAX_POINTS = 600
@@ -30,15 +39,29 @@ class Curve:
 
     def points(self) -> list[Point]:
         """Return the kept rows, and always the latest."""
-        if self._latest and self._latest.number % self._stride:
-            return [*self._points, _point(self._latest)]
-        return list(self._points)
+        return [[row.get(x) for x in (STEPS, SECONDS, RETURN)] for row in self._shown_rows()]
+
+    def game_curves(self) -> dict[str, Any]:
+        """Return [steps, value] points of each team's return, and of the rating in self-play."""
+        rows = self._shown_rows()
+
+        def points_of(column: str) -> list[list[float]]:
+            return [[row[STEPS], row[column]] for row in rows if column in row and STEPS in row]
+
+        teams = team_columns(self._latest.columns if self._latest else ())
+        by_team = [[team, points_of(column)] for team, column in teams.items()]
+        return {"teams": by_team if len(teams) > 1 else [], "rating": points_of(RATING)}
 
     def latest_metrics(self) -> dict[str, float]:
         return _finite_numbers(self._latest) if self._latest else {}
 
+    def _shown_rows(self) -> list[dict[str, float]]:
+        if self._latest and self._latest.number % self._stride:
+            return [*self._points, _finite_numbers(self._latest)]
+        return self._points
+
     def _clear(self) -> None:
-        self._points: list[Point] = []
+        self._points: list[dict[str, float]] = []
         self._stride = 1
         self._latest: Row | None = None
 
@@ -47,15 +70,10 @@ class Curve:
             self._clear()
         self._latest = row
         if row.number % self._stride == 0:
-            self._points.append(_point(row))
+            self._points.append(_finite_numbers(row))
         if len(self._points) > _MAX_POINTS:
             self._points = self._points[::2]
             self._stride *= 2
-
-
-def _point(row: Row) -> Point:
-    numbers = _finite_numbers(row)
-    return [numbers.get(column) for column in (STEPS, SECONDS, RETURN)]
 
 
 def _finite_numbers(row: Row) -> dict[str, float]:

@@ -72,6 +72,7 @@ class RunReader:
             "servers": status.servers,
             "ranks": status.ranks,
             "curve": self._curve.points(),
+            **self._curve.game_curves(),
             "events": events,
             "bottleneck": self._find_bottleneck(),
             "speed": summary.get("steps_per_second", latest.get("time/fps")),

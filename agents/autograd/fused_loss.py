@@ -35,7 +35,7 @@ _NO_PARAMS = np.zeros(0, np.float32)
 
 def make_fused_loss(agent: OnPolicy, rank: Rank, nets: Networks) -> FusedLoss | None:
     """Return None unless the policy and the value are the built-in dense ones, of one space."""
-    if has_parts(agent.description.action_space):
+    if has_parts(agent.description.action_space) or agent.description.critic_state is not None:
         return None
     acting = agent.acting_network
     base = definitions.built_in_base(agent)

@@ -15,7 +15,7 @@ CHECKSUMS = {
     "agents/ddpg.py": 0x96D85B88,
     "agents/dqn.py": 0x717F0883,
     "agents/impala.py": 0x1529DC99,
-    "agents/networks/modules.py": 0x6C65534E,
+    "agents/networks/modules.py": 0x07004C18,
     "agents/ppo.py": 0x632996B7,
     "agents/reinforce.py": 0x29FCD0A4,
     "agents/sac.py": 0x24F708F5,

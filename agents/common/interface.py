@@ -11,9 +11,10 @@ from pydantic import PositiveInt
 
 from rollcast.accel.backend import Backend
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.common.team_settings import Frozen, SelfPlayConfig, TeamName
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
-from rollcast.runtime.config import CodeName, Section, Trait
+from rollcast.runtime.config import CodeName, OneOrMore, Section, Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -30,13 +31,18 @@ class AgentConfig(Section):
     """Steps in one gradient update. None means a whole round."""
     schedule_steps: PositiveInt | None = None
     """The length of every schedule, in steps. None means `training.steps`."""
+    teams: Annotated[dict[TeamName, OneOrMore[str]], Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = {}
+    """The patterns of each team's players. If empty, players with the same spaces are a team."""
+    frozen: Annotated[dict[TeamName, Frozen], Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = {}
+    self_play: Annotated[SelfPlayConfig, Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = SelfPlayConfig()
 
     @classmethod
     def defaults_if_absent(cls) -> dict[str, Any]:
         """Return the keys that an older run may lack, each with the value that it then has."""
-        fields = cls.model_fields.items()
         return {
-            key: field.default for key, field in fields if Trait.MAY_BE_ABSENT in field.metadata
+            key: field.default.model_dump() if isinstance(field.default, Section) else field.default
+            for key, field in cls.model_fields.items()
+            if Trait.MAY_BE_ABSENT in field.metadata
         }
 
     @property
@@ -188,6 +194,10 @@ class Agent(ABC, Generic[C]):
 
     @abstractmethod
     def policy(self, backend: Backend, weights: NamedArrays) -> Policy: ...
+
+    def rollout_policy(self, backend: Backend, weights: NamedArrays) -> Policy:
+        """Return the policy that collects rollouts. In self-play, it plays past versions too."""
+        return self.policy(backend, weights)
 
     @abstractmethod
     def learner(self, rank: Rank) -> Learner: ...

@@ -41,6 +41,8 @@ def make_learner(agent: NeuralAgent, rank: Rank) -> Learner:
         reason = "agent.fused is false"
     if not reason and _is_discrete_sac(agent):
         reason = "the actions are Discrete"
+    if not reason and agent.description.critic_state is not None:
+        reason = "the critic reads the game's state"
     needs_torch = bool(reason or rank.backend.learns_in_torch or name not in _FUSED)
     if not rank.collective.gather(np.array([needs_torch])).any():
         learner = _find(f"fused.{_FUSED[name][0]}")(agent, rank)

@@ -54,6 +54,10 @@ def built_in_parent(agent: type[Agent]) -> tuple[str, type[Agent]] | None:
 def make_agent(settings: dict[str, Any], description: Description) -> Agent:
     """Build the agent that `settings` name. Raise if it cannot act in the action space."""
     agent_class = find_agent(settings["name"])
+    if description.roles:
+        from rollcast.agents.teams.agent import TeamsAgent  # most runs have no use for it
+
+        return TeamsAgent(agent_class.Config(**settings), description, make_agent)
     space = description.action_space
     if not agent_class.handles(space):
         suitable = [name for name, other in built_in_agents().items() if other.handles(space)]
@@ -70,6 +74,8 @@ def make_agent(settings: dict[str, Any], description: Description) -> Agent:
 def user_modules(settings: dict[str, Any]) -> dict[str, str]:
     """Return the users' modules that making an agent from these settings would import, by key."""
     named = {key: str(settings.get(key)).rpartition(":")[0] for key in ("name", "network")}
+    for team, frozen in (settings.get("frozen") or {}).items():
+        named |= {f"{team}.{key}": module for key, module in user_modules(frozen["agent"]).items()}
     return {key: module for key, module in named.items() if module}
 
 
@@ -80,7 +86,12 @@ def with_trusted_code(settings: dict[str, Any], trusted: Sequence[str]) -> dict[
     """
     by_name = {Path(module).name: module for module in trusted} | {m: m for m in trusted}
     settings = dict(settings)
-    for key, module in user_modules(settings).items():
+    if teams := settings.get("frozen"):
+        settings["frozen"] = {
+            team: frozen | {"agent": with_trusted_code(frozen["agent"], trusted)}
+            for team, frozen in teams.items()
+        }
+    for key, module in user_modules(settings | {"frozen": {}}).items():
         local_module = by_name.get(module) or by_name.get(Path(module).name)
         if not local_module:
             raise RollcastError(

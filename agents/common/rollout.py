@@ -31,6 +31,13 @@ class Rollout:
     """[T, B, ...], whatever the policy chose to record."""
     relabelled: dict[str, np.ndarray] = field(default_factory=dict)
     """With hindsight, [steps, goals] for every step of each episode in `final_frames`."""
+    game_steps: int | None = None
+    """For a team's transitions, the steps that this rank's games took to yield them."""
+
+    @property
+    def steps(self) -> int:
+        """The environment steps that it stands for."""
+        return self.reward.size if self.game_steps is None else self.game_steps
 
     @property
     def ended(self) -> np.ndarray:
@@ -84,6 +91,7 @@ def concatenate_rollouts(rollouts: Sequence[Rollout]) -> Rollout:
             name: np.concatenate([r.recorded[name] for r in rollouts], axis=1)
             for name in rollouts[0].recorded
         },
+        game_steps=None,
         relabelled={},  # only replay reads it, one rollout at a time
         **{
             name: np.concatenate([getattr(r, name) for r in rollouts], axis=1)

@@ -146,7 +146,7 @@ class ReplayLearner(Learner):
             for rollout in rollouts:
                 self.store(rollout)
             self._update_statistics(rollouts)
-        self.steps = steps + collective.size * sum(rollout.reward.size for rollout in rollouts)
+        self.steps = steps + collective.size * sum(rollout.steps for rollout in rollouts)
 
         size = config.minibatch // collective.size
         done = updates_due(steps - self._empty_at, config)

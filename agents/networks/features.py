@@ -73,7 +73,7 @@ class Features:
         self.normalized_inputs = {"observation_moments": 0} if normalize and encoders else {}
         """The index of each normalised input, by the name of its statistics in the weights."""
         for index, image in self.images.items():
-            scale = _scale(self._spaces[index])
+            scale = byte_scale(self._spaces[index])
             if center_images and scale == 1 / 255:
                 self.normalized_inputs[f"image_moments.{len(encoders)}"] = len(encoders)
                 scale *= _CENTERED_IMAGE_GAIN
@@ -82,7 +82,7 @@ class Features:
         space = description.observation_space
         one_box = isinstance(space, spaces.Box) and stack == 1
         plain = one_box and not (self.has_images or rescale or network or description.masked)
-        self.plain_scale = _scale(space) if plain else None
+        self.plain_scale = byte_scale(space) if plain else None
         """The observation's scale factor if it is only flattened and scaled, and otherwise None."""
 
     def __call__(self, observation: Leaves) -> list[np.ndarray]:
@@ -123,8 +123,8 @@ class _LeafFlattener:
 
     def __init__(self, space: Any, rescale: bool) -> None:
         self.affine: tuple[Any, Any] | None = None
-        if _scale(space) != 1:
-            self.affine = np.float32(0), np.float32(_scale(space))
+        if byte_scale(space) != 1:
+            self.affine = np.float32(0), np.float32(byte_scale(space))
         elif rescale and space.dtype.kind == "f":
             # Some environments write the largest float for "unbounded".
             bounded = (
@@ -177,7 +177,7 @@ def _checked_action_features_leaf(description: Description) -> int | None:
     return leaf
 
 
-def _scale(space: Any) -> float:
+def byte_scale(space: Any) -> float:
     """Return the factor that maps a Box of bytes to [0, 1], or 1 for any other space."""
     is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
     return 1 / max(1, int(space.high.max())) if is_bytes else 1.0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast.accel.network import Network, initial_parameters
+from rollcast.accel.network import Encoder, Network, initial_parameters
 from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.network import TorchNetwork
 from rollcast.agents.networks.features import FORBIDDEN, Features
@@ -177,6 +177,16 @@ class ValueNetwork(_HeadOnSharedEncoder):
         return self.head(self.features(observation)).squeeze(1)
 
 
+class StateValueNetwork(_HeadOnSharedEncoder):
+    """Takes an observation and a game's global state to [N] values, as MAPPO's critic does."""
+
+    def forward(self, observation: Any) -> Tensor:
+        state = self.encoder.context(observation).critic_state
+        if state is None:
+            raise RollcastError("This critic reads the game's state, which only training has.")
+        return self.head(torch.cat([self.features(observation), state], 1)).squeeze(1)
+
+
 def policy_and_value(
     features: Features, architecture: Network, distribution: Callable[[Tensor, Tensor | None], Any]
 ) -> dict[str, nn.Module]:
@@ -186,6 +196,10 @@ def policy_and_value(
     policy.distribution = distribution
     if len(network.heads) == 1:
         return {"policy": policy}
+    if (state := features.description.critic_state) is not None:
+        inputs = Encoder((architecture.width + math.prod(state.shape),))
+        head = _build(Network((inputs,), architecture.heads[1:])).heads[0]
+        return {"policy": policy, "value": StateValueNetwork(encoder, head)}
     return {"policy": policy, "value": ValueNetwork(encoder, network.heads[1])}
 
 

@@ -22,6 +22,8 @@ class ObservationContext:
     info_mask: Tensor | None = None
     """The mask from `info` as an input, since it is no part of the observation space."""
     action_features: Tensor | None = None
+    critic_state: Tensor | None = None
+    """[N, size], a game's global state."""
     state: Tensor | None = None
     """The recurrent state as each sequence starts. The rows are one sequence after another."""
     first: Tensor | None = None

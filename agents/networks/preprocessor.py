@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.learning.normalizers import CLIP, ImageCenterer, normalizers_for
-from rollcast.agents.networks.features import Features
+from rollcast.agents.networks.features import Features, byte_scale
 from rollcast.agents.networks.observation import ObservationContext, with_context
 from rollcast.proto.spaces import unflatten
 
@@ -72,6 +72,10 @@ class Preprocessor(nn.Module):
         features = self._features
         description = features.description
         context = ObservationContext(state=state, first=first)
+        if len(leaves) > len(description.observation_leaves):
+            *leaves, game_state = leaves
+            scale = byte_scale(description.critic_state)
+            context.critic_state = game_state.flatten(1).float() * scale
         if features.mask_leaf is not None:
             context.allowed = self._allowed(leaves[features.mask_leaf][:, -1])
         if features.action_features_leaf is not None:

@@ -71,6 +71,12 @@ def random_action(
     """Return a random action for each row of `observation`, among those that its mask allows."""
     rows = len(observation[0])
     action = []
+    for (names, one), layout in zip(description.roles, description.layouts, strict=True):
+        by_player = tuple(x.reshape(-1, *x.shape[2:]) for x in observation[layout.observation])
+        for leaf in random_action(one, by_player, rng):
+            action.append(leaf.reshape(rows, len(names), *leaf.shape[1:]))
+    if description.roles:
+        return tuple(action)
     for space in map(deepcopy, description.action_leaves):
         space.seed(int(rng.integers(2**31)))
         masks: list[Any] = [None] * rows

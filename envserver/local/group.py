@@ -9,6 +9,7 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envserver.games.lookup import is_game
 from rollcast.envserver.hindsight import HindsightWrapper
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.constructors import EnvConstructors
@@ -75,6 +76,7 @@ class Group:
             fps=float(self._batch.metadata.get("render_fps") or Description.fps),
             task_sets=self._batch.task_sets,
             relabels=isinstance(self._batch, ScalarBatch) and self._batch.is_goal_env,
+            roles=self._batch.roles if isinstance(self._batch, ScalarBatch) else (),
         )
 
     def set_reset_options(self, options: dict | None) -> None:
@@ -167,6 +169,10 @@ def _make_batch(
             on_failure.callback(close_env, env)
             for wrapper in wrappers:
                 env = wrapper(env)
+            if is_game(env):
+                from rollcast.envserver.games.game import Game  # it loads PettingZoo
+
+                env = Game(env, recipe)
             # Taking this wrapper off, and declaring its depth, sends each frame only once.
             if type(env) is gym.wrappers.FrameStackObservation and env.padding_type == "reset":
                 stack = env.stack_size

@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.envserver.envs.packages import register_package_of, require_simulator
+from rollcast.envserver.games.lookup import find_game
 from rollcast.envserver.local.installed import packages_that_may_register
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
@@ -35,6 +36,8 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     if spec := _find_spec(short):
         require_simulator(spec)
         return spec
+    if game := find_game(short):
+        return game
     match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
     hint = f"Did you mean {match}? " if match else ""
     if not module:

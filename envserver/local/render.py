@@ -14,7 +14,7 @@ Frames = list[np.ndarray]
 
 def render(env: Any, every_frame: bool = False) -> Frames:
     """Return the current frame. With `every_frame`, return all since the last call, if possible."""
-    if every_frame and "rgb_array_list" in env.unwrapped.metadata.get("render_modes", ()):
+    if every_frame and "rgb_array_list" in _render_modes(env.unwrapped):
         env.unwrapped.render_mode = "rgb_array_list"  # it stays, so that steps keep their frames
         return _checked(env.render())
     frame = _render_rgb(env)
@@ -39,10 +39,10 @@ def render_vector(vector: Any, envs: Sequence[int]) -> list[Frames]:
 def _render_rgb(env: Any) -> Any:
     """Call `render` with the mode set to `rgb_array`. Return None if that mode is not available."""
     unwrapped = env.unwrapped
-    mode = env.unwrapped.render_mode
+    mode = getattr(unwrapped, "render_mode", None)  # a game need not have one
     if mode == "rgb_array":
         return env.render()
-    if mode is not None or "rgb_array" not in unwrapped.metadata.get("render_modes", ()):
+    if mode is not None or "rgb_array" not in _render_modes(unwrapped):
         return None
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame would look for real devices
         os.environ.setdefault(driver, "dummy")
@@ -51,6 +51,10 @@ def _render_rgb(env: Any) -> Any:
         return env.render()
     finally:
         unwrapped.render_mode = None
+
+
+def _render_modes(env: Any) -> Sequence[str]:
+    return getattr(env, "metadata", {}).get("render_modes", ())
 
 
 def _checked(frames: Sequence[Any]) -> Frames:

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from rollcast.envserver.compiled.env import CompiledEnv, can_step_compiled
 from rollcast.envserver.envs.atari import atari_constructors, is_atari
 from rollcast.envserver.envs.tetris import ROM_IDS
+from rollcast.envserver.games.lookup import is_game
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.lookup import find_environment, find_wrapper
 from rollcast.envserver.local.native import SingleEnv
@@ -113,10 +114,12 @@ def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructor
 
     def scalar() -> gym.Env:
         env = SingleEnv(vector(1)) if takes_count else factory(**recipe.kwargs)
+        if is_game(env):  # it becomes a gym.Env, with a time limit, after its own wrappers
+            return env
         if not isinstance(env, gym.Env):
             raise RollcastError(
-                f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one, or take "
-                "a `num_envs` argument and return a VectorEnv."
+                f"{recipe.id} gave {env!r:.80}, which is not a gymnasium.Env. Return one or a "
+                "PettingZoo environment, or take a `num_envs` argument and return a VectorEnv."
             )
         try:
             inspect.signature(env.reset).bind(seed=0)

@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rollcast.envserver.games.lookup import roles_of
 from rollcast.envserver.hindsight import is_goal_env
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
@@ -38,6 +39,7 @@ class ScalarBatch:
         """With `next_step`, the environments that the next step will reset."""
         self.task_sets = {name: len(tasks) for name, tasks in task_sets_of(envs[0]).items()}
         self.is_goal_env = is_goal_env(envs[0])
+        self.roles = roles_of(envs[0])
         self.action_space = envs[0].action_space
         self.reader = ObservationReader(envs[0].observation_space, self.action_space)
         self.metadata = envs[0].metadata

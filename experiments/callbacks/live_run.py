@@ -120,12 +120,12 @@ class LiveRun:
         """End the run, with a checkpoint."""
         self._answer["stop"] = True
 
-    def policy(self) -> TrainedPolicy:
+    def policy(self, team: str | None = None) -> TrainedPolicy:
         """Return a copy of the present policy, as `load_policy` would give it."""
         arrays = {name: safetensors.numpy.load(x) for name, x in self._read_learner().items()}
         agent = updated(self._config.agent, **self._changes.agent_settings)
         config = updated(self._config, agent=agent)
-        return policy_from(config, self._description, arrays["weights"], arrays["state"])
+        return policy_from(config, self._description, arrays["weights"], arrays["state"], team)
 
     def _agent_field(self, key: str) -> str:
         keys = [f"agent.{name}" for name in type(self._config.agent).model_fields]

@@ -34,6 +34,7 @@ from rollcast.experiments.training.env_servers import (
     start_own_servers,
     use_given_servers,
 )
+from rollcast.experiments.training.frozen_teams import load_frozen_teams, with_frozen_teams
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
@@ -74,7 +75,9 @@ class LayoutSearch:
             self._env_servers = start_own_servers(served, None, scratch, scratch / "log", stack)
         description = self._env_servers.description
         self._config = with_defaults(config, settings, description).config
+        self._config = with_frozen_teams(self._config, description)
         self._agent = make_agent(self._config.agent.model_dump(), description)
+        load_frozen_teams(self._agent)
 
         self._devices = ["cpu"]
         self.absent: list[str] = []

@@ -65,7 +65,7 @@ class StageTimer:
         self._partition = partition
         rank = Rank(load_backend(), SingleRank(), config.seed, partition.count)
         self._weights = agent.learner(rank).weights()
-        self._policy = agent.policy(load_backend(), self._weights)
+        self._policy = agent.rollout_policy(load_backend(), self._weights)
         self._rng = stream(config.seed, "timing")
         self._recorded_steps: list[Step] = []
 
@@ -91,7 +91,7 @@ class StageTimer:
         return StepTiming(StepCost(cost, actor_s, worker_s), env_s, wire_s)
 
     def time_inference(self, backend: Backend) -> Cost:
-        policy = self._agent.policy(backend, self._weights)
+        policy = self._agent.rollout_policy(backend, self._weights)
         steps = self._collect_forever(_RecordedLink(self._recorded_steps), policy, Stopwatch())
         cost, _ = _time_repeatedly(partial(next, steps), Stopwatch())
         return cost

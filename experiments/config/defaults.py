@@ -46,6 +46,8 @@ def with_defaults(config: Config, settings: Settings, description: Description) 
     """Fill in the defaults for this kind of environment. `config` was resolved from `settings`."""
     if is_resumed(settings) or not isinstance(config.agent, NeuralConfig):
         return ChosenDefaults(config)
+    if description.roles:  # every team has the same settings
+        description = description.roles[0].description
     observations, actions = kind_of(description)
     source = RunFolder.find_one(config.init_from).read_config()["agent"] if config.init_from else {}
     tuned = tuned_agent_keys(settings, description.name)

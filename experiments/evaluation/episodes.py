@@ -25,8 +25,9 @@ from rollcast.experiments.evaluation.recording import RecordingPolicy
 from rollcast.learner.config import EpisodesConfig
 from rollcast.proto.addresses import ipc_folder
 from rollcast.proto.connection import Waiting, wait_for
-from rollcast.proto.description import Description
+from rollcast.proto.description import REWARD_LEAF, Description
 from rollcast.proto.step_options import StepOptions
+from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.global_generators import preserved_global_generators
 from rollcast.runtime.lifeline import inherited_scratch
@@ -54,6 +55,8 @@ class EpisodeResult:
     length: int
     info: dict[str, float | str]
     """The numbers and texts in the `info` of the episode's last step."""
+    player_returns: list[float]
+    """In a game, each player's."""
     task_set: str
 
 
@@ -125,10 +128,9 @@ def play(
     rng = stream(seed, purpose, 0) if wanted.stochastic else None
     with preserved_global_generators(), closing(envs.open(size, step_options)) as link:
         seeds = env_seeds(size, seed, purpose)
-        stack = envs.description.stack
         quotas = list(map(len, turns))
         policy = RecordingPolicy(policy, quotas, keep) if keep else policy
-        ends = wait_for(_play(link, policy, seeds, stack, quotas, rng, show, progress))
+        ends = wait_for(_play(link, policy, seeds, envs.description, quotas, rng, show, progress))
     return [EpisodeResult(*ends[n % size][n // size], name) for n, (name, _) in enumerate(episodes)]
 
 
@@ -136,14 +138,15 @@ def _play(
     link: Link,
     policy: Policy,
     seeds: Sequence[int],
-    stack: int,
+    description: Description,
     quotas: list[int],
     rng: np.random.Generator | None,
     show: Callable[[np.ndarray], None] | None,
     progress: Progress | None,
-) -> Waiting[list[list[tuple[float, int, Any]]]]:
-    ends: list[list[tuple[float, int, Any]]] = [[] for _ in seeds]
-    carry = yield from reset_group(link, seeds, stack)
+) -> Waiting[list[list[tuple[float, int, Any, Any]]]]:
+    ends: list[list[tuple[float, int, Any, Any]]] = [[] for _ in seeds]
+    carry = yield from reset_group(link, seeds, description.stack)
+    returns = np.zeros((len(seeds), len(description.players)))
     least_exploring = np.ones(len(seeds))
     while any(len(own) < quota for own, quota in zip(ends, quotas, strict=True)):
         if show:
@@ -160,11 +163,21 @@ def _play(
                 "environment.max_episode_steps.",
                 carry.seq,
             )
+        if description.roles:
+            returns += _rewards_by_player(step)
         for env, total, length in step.episodes:
             whole = step.infos[env] if step.infos else {}
             info: dict[str, Any] = {key: x for key, x in whole.items() if isinstance(x, str)}
             info |= {key: float(x[env]) for key, x in step.info.items() if np.isfinite(x[env])}
-            ends[env].append((total, length, info))
+            ends[env].append((total, length, info, returns[env].tolist()))
+            returns[env] = 0
         if progress:
             progress(sum(map(min, map(len, ends), quotas)), sum(quotas), carry.seq * len(seeds))
     return ends
+
+
+def _rewards_by_player(step: Step) -> np.ndarray:
+    rewards = step.observation[REWARD_LEAF].copy()
+    if step.final_observation:
+        rewards[step.terminated | step.truncated] = step.final_observation[REWARD_LEAF]
+    return rewards

@@ -9,10 +9,12 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Policy
 from rollcast.agents.learning.datasets import new_dataset
+from rollcast.agents.teams.roster import make_teams
 from rollcast.deploy.device_check import choose_checked_device
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
@@ -31,6 +33,7 @@ from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig
 from rollcast.learner.restore import check_fits
 from rollcast.runtime.config import Trait
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 
 RESULTS = "test-results.json"
@@ -82,6 +85,10 @@ def score(
         "returns": [episode.total for episode in played],
         "lengths": [episode.length for episode in played],
     }
+    if envs.description.roles:
+        means = np.mean([episode.player_returns for episode in played], axis=0)
+        teams = make_teams(envs.description, config.agent.teams)
+        results["teams"] = {team.name: float(means[team.players].mean()) for team in teams}
     if wanted.tasks:
         names = dict.fromkeys(episode.task_set for episode in played)
         results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
@@ -111,6 +118,8 @@ def record_dataset(
     """Play episodes other than the test's, and write them as a Minari data set."""
     config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
+    if checkpoint.description.roles:
+        raise RollcastError("A Minari data set has one player, and this is a game. Drop --record.")
     source = (
         f"Rollcast's {config.agent.name.rpartition(':')[2]}, at {checkpoint.counters.steps} steps"
     )
@@ -134,6 +143,7 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     for key, default in config.agent.defaults_if_absent().items():
         if tested["agent"][key] == default:  # as in the keys of runs that lack it
             del tested["agent"][key]
+    del tested["environment"]["state"]  # only a critic reads it
     tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 

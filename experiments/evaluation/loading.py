@@ -1,13 +1,16 @@
 """Loads the agent and the policy of a run from one of its checkpoints."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Agent, NamedArrays, Policy
 from rollcast.agents.common.registry import make_agent
+from rollcast.agents.teams.agent import TeamsAgent
+from rollcast.agents.teams.roster import team_part
 from rollcast.experiments.config.python_values import settings_for_test
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.config.schema import Config
@@ -33,13 +36,34 @@ def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy
         ) from None
 
 
+def one_team(
+    agent: Agent, team: str | None, option: str
+) -> tuple[Agent, Callable[[NamedArrays], NamedArrays]]:
+    """Return a team's agent, and the function that picks out its arrays.
+
+    A run of one player is its own only team. `option` is how the user names a team.
+    """
+    if isinstance(agent, TeamsAgent):
+        name = agent.team(team, option).name
+        return agent.agents[name], partial(team_part, name)
+    if team is not None:
+        raise RollcastError(
+            f"{agent.description.name} has one player, and no teams. Drop {option}."
+        )
+    return agent, dict
+
+
 def policy_from(
-    config: Config, description: Description, weights: NamedArrays, state: NamedArrays
+    config: Config,
+    description: Description,
+    weights: NamedArrays,
+    state: NamedArrays,
+    team: str | None = None,
 ) -> TrainedPolicy:
     """Return the policy of a run that is under way, from its learner's arrays."""
-    agent = make_agent(config.agent.model_dump(), description)
-    policy = agent.policy(load_backend(), weights)
-    return TrainedPolicy(agent, policy, lambda: state, config.seed, [])
+    agent, own = one_team(make_agent(config.agent.model_dump(), description), team, "team=NAME")
+    policy = agent.policy(load_backend(), own(weights))
+    return TrainedPolicy(agent, policy, lambda: own(state), config.seed, [])
 
 
 @library_call()
@@ -47,18 +71,22 @@ def load_policy(
     run: str | PathLike[str],
     *overrides: str | Mapping[str, Any],
     checkpoint: str | int | None = None,
+    team: str | None = None,
     **keys: Any,
 ) -> TrainedPolicy:
     """Load a run's policy on the CPU.
 
-    `checkpoint` is `best`, `last` or a number of steps. If the file of the run's own agent or
-    network has moved, override `agent.name` or `agent.network`. If they were objects, pass them
-    again as `agent` and `network`.
+    `checkpoint` is `best`, `last` or a number of steps. `team` is needed for a game that has
+    several. If the file of the run's own agent or network has moved, override `agent.name` or
+    `agent.network`. If they were objects, pass them again as `agent` and `network`.
     """
     callers_folders = set(sys.path)
     folder = RunFolder.find_one(fspath(run))
     config = for_test(folder, settings_for_test(overrides, keys))
     chosen = folder.checkpoint(checkpoint)
     agent, policy = trained_agent(config, chosen)
+    agent, own = one_team(agent, team, "team=NAME")
+    if chosen.description.roles:
+        policy = agent.policy(load_backend(), own(chosen.weights))
     code_folders = [entry for entry in sys.path if entry not in callers_folders]
-    return TrainedPolicy(agent, policy, lambda: chosen.state, config.seed, code_folders)
+    return TrainedPolicy(agent, policy, lambda: own(chosen.state), config.seed, code_folders)

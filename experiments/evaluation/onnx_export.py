@@ -21,7 +21,7 @@ from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.common.off_policy import OffPolicy
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
-from rollcast.experiments.evaluation.loading import trained_agent
+from rollcast.experiments.evaluation.loading import one_team, trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import space_to_data
 from rollcast.runtime.errors import RollcastError
@@ -73,14 +73,14 @@ class _Graph(torch.nn.Module):
 
 
 def export(
-    run: RunFolder, settings: Settings, which: str | None, file: Path
+    run: RunFolder, settings: Settings, which: str | None, file: Path, team: str | None = None
 ) -> dict[str, list[str]]:
     """Write the graph to `file`, and return the names of its inputs and outputs."""
     require("onnx", "Exporting")
     config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
-    agent = trained_agent(config, checkpoint)[0]
-    description = checkpoint.description
+    agent, own = one_team(trained_agent(config, checkpoint)[0], team, "--team NAME")
+    description = agent.description
     if not isinstance(agent, NeuralAgent):
         raise RollcastError(f"{config.agent.name} has no network to export. Use load_policy.")
     names = [
@@ -94,11 +94,11 @@ def export(
         example += [torch.zeros(2, size), torch.zeros(2, dtype=torch.bool)]
         names = [*names, "state", "episode_start"]
         outputs = [*outputs, "next_state"]
-    model = _trace(_Graph(agent, checkpoint.weights), example, names, outputs)
+    model = _trace(_Graph(agent, own(checkpoint.weights)), example, names, outputs)
     recipe = config.environment_settings("python")
     recorded = {
         "format": FORMAT,
-        "agent": config.agent.name,
+        "agent": agent.config.name,
         "steps": checkpoint.counters.steps,
         "environment": recipe | {"id": recipe["id"] or description.name},
         "observation_space": space_to_data(description.observation_space),

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import pstdev
 from typing import Any
 
+from rollcast.agents.teams.roster import make_teams
 from rollcast.deploy.placement import Placement
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint
@@ -53,6 +54,7 @@ def startup_summary(
         "environments": f"{partition.count} in {groups} of {partition.group_size}, "
         f"{description.stepping}, {where}",
         "agent": f"{agent.name}, seed {config.seed}",
+        "teams": _teams_text(config, description),
         "defaults": defaults,
         "batch": f"{batch:,} steps a round ({partition.count} x {agent.unroll}), "
         f"minibatch {agent.minibatch or batch:,}",
@@ -82,6 +84,14 @@ def startup_summary(
     return "\n".join(map(printable, lines))
 
 
+def _teams_text(config: Config, game: Description) -> str:
+    teams = make_teams(game, config.agent.teams)
+    parts = [f"{x.name} ({', '.join(game.players[n] for n in x.players):.200})" for x in teams]
+    if pool := config.agent.self_play.pool:
+        parts.append(f"self-play against up to {_counted(pool, 'past version')}")
+    return "; ".join(parts)
+
+
 def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> str | None:
     """Return what the user may want to do next, if the run's ending calls for anything."""
     if outcome.error or outcome.reason == "callback":
@@ -108,12 +118,30 @@ def summarize_test(results: dict[str, Any], each_task: bool = False) -> str:
         f"{results['mean_return']:,.1f} (sd {pstdev(results['returns']):,.1f}) "
         f"over {results['episodes']} episodes"
     )
+    if len(teams := results.get("teams", {})) > 1:
+        lines += [f"{name}: mean return {mean:,.2f}" for name, mean in teams.items()]
     lines += [_task_set_line(name, scores) for name, scores in results.get("sets", {}).items()]
     if inference := results.get("inference"):
         lines.append(
             f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "
             f"{inference['batch']}, and {inference['agreement']:.2%} of actions the CPU's"
         )
+    return "\n".join(map(printable, lines))
+
+
+def summarize_match(results: dict[str, Any]) -> str:
+    """Return the wins, draws and losses from each side, and from all of them."""
+    lines = [
+        f"{results['environment']} after {results['checkpoint_steps']:,} steps, against "
+        f"{results['against']}:"
+    ]
+    kinds = "wins", "draws", "losses"
+    rows = {f"as {name}": [side[x] for x in kinds] for name, side in results["sides"].items()}
+    rows["in all"] = list(map(sum, zip(*rows.values(), strict=True)))
+    width = max(map(len, rows))
+    for name, counts in rows.items():
+        cells = (f"{x} {n:,} ({n / sum(counts):.1%})" for x, n in zip(kinds, counts, strict=True))
+        lines.append(f"{name:<{width}}  {', '.join(cells)}")
     return "\n".join(map(printable, lines))
 
 

@@ -24,7 +24,7 @@ from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
-from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader
+from rollcast.runtime.progress import RATING, RETURN, SECONDS, STEPS, ProgressReader, team_columns
 from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS
 
 _FAMILIES: dict[str, type[AgentConfig]] = {
@@ -52,9 +52,17 @@ class Study:
     label: str = ""
     runs: list[RunFolder] = field(default_factory=list)
 
-    def curves(self, axis: str) -> list[Curve]:
-        """Return the curve of each run that has logged a return and has not failed."""
-        return [Curve(run[AXES[axis]], run[RETURN]) for run in self._progress if run[RETURN].size]
+    def curves(self, axis: str, column: str = RETURN) -> list[Curve]:
+        """Return the curve of each run that has logged this column and has not failed."""
+        found = [(run[AXES[axis]], run[column]) for run in self._progress if column in run]
+        known = [(x, y, np.isfinite(y)) for x, y in found]
+        return [Curve(x[rows], y[rows]) for x, y, rows in known if rows.any()]
+
+    @property
+    def teams(self) -> dict[str, str]:
+        """The column of each team's return, if the runs have several teams."""
+        teams = team_columns(column for run in self._progress for column in run)
+        return teams if len(teams) > 1 else {}
 
     @cached_property
     def _progress(self) -> list[dict[str, np.ndarray]]:
@@ -145,32 +153,43 @@ def _find_runs(folder: Path) -> dict[Path, str]:
 def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
     """Return steps, seconds and return, from the rows of `progress.csv` that have all three.
 
+    A game's run also has its teams' returns and any rating, with NaN where a row lacks them.
     A file that cannot be read gives a warning and no rows.
     """
     path = run.path / PROGRESS
     columns = (*AXES.values(), RETURN)
     reader = ProgressReader(path)
-    points = []
+    extras: list[str] = []
+    points: list[list[float]] = []
     try:
         for row in reader.new_rows(include_unfinished=True):
             by_column = row.by_column()
             cells = [by_column.get(column, "") for column in columns]
+            if not points:
+                extras = [*team_columns(row.columns).values(), RATING]
             if all(cells):
+                cells += [by_column.get(column) or "nan" for column in extras]
                 points.append([float(cell) for cell in cells])
         if reader.columns and STEPS not in reader.columns:
             raise ValueError(f"its first line has no {STEPS} between commas")
     except (OSError, ValueError, csv.Error) as error:
         log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
         points = []
-    return dict(zip(columns, np.reshape(points, (-1, len(columns))).T, strict=True))
+    names = [*columns, *extras]
+    return dict(zip(names, np.reshape(points, (-1, len(names))).T, strict=True))
+
+
+def _values_at(curves: Sequence[Curve], x: float) -> list[float]:
+    return [float(np.interp(x, *curve)) for curve in curves if curve.x[0] <= x <= curve.x[-1]]
 
 
 def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
-    returns = [
-        float(np.interp(x, curve.x, curve.returns))
-        for curve in study.curves(axis)
-        if curve.x[0] <= x <= curve.x[-1]
-    ]
+    returns = _values_at(study.curves(axis), x)
+    scores = {"return": returns}
+    for team, column in study.teams.items():
+        scores[f"{team} return"] = _values_at(study.curves(axis, column), x)
+    if ratings := study.curves(axis, RATING):
+        scores["rating"] = _values_at(ratings, x)
     states = Counter(run.state for run in study.runs)
     row: dict[str, Any] = {
         "configuration": study.label,
@@ -180,7 +199,7 @@ def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
     }
     if returns:
         row[axis] = round(x) if axis == "steps" else float(x)
-    for name, values in {"return": returns, **_test_scores(study)}.items():
+    for name, values in (scores | _test_scores(study)).items():
         row[name] = fmean(values) if values else None
         row[f"{name} ci95"] = ci95(values)
     return row
@@ -267,6 +286,9 @@ def _compared_settings(run: RunFolder) -> Settings:
     # An older run lacks some keys. A report imports no user's agent, so go by the keys it has.
     if family := _FAMILIES.get(next((key for key in _FAMILIES if key in saved), "")):
         saved = flatten({"agent": family.defaults_if_absent()}) | saved
+    if saved:
+        absent = {"agent": AgentConfig.defaults_if_absent(), "environment": {"state": False}}
+        saved = flatten(absent) | saved
     return {key: value for key, value in saved.items() if not has_trait(key, Trait.NOT_COMPARED)}
 
 

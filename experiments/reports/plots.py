@@ -9,15 +9,20 @@ import numpy as np
 from rollcast.experiments.reports.comparison import AXES, Study, ci95
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.progress import RETURN
 
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
-    """Plot each study's mean return with its 95% interval. Return False if there is no curve."""
+    """Plot each study's or team's mean return, with its 95% interval. Return False for none."""
     figure = _figure(11, 4.5, layout="constrained")
     drawn = False
+    lines = []
+    for study in studies:
+        by_team = [(study, f"{study.label}: {team}", x) for team, x in study.teams.items()]
+        lines += by_team or [(study, study.label, RETURN)]
     for axes, axis in zip(figure.subplots(1, 2, sharey=True), AXES, strict=True):
-        for number, study in enumerate(studies):
-            curves = study.curves(axis)
+        for number, (study, name, column) in enumerate(lines):
+            curves = study.curves(axis, column)
             if not curves:
                 continue
             start = max(curve.x[0] for curve in curves)
@@ -27,7 +32,7 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
             drawn = True
             mean = y.mean(axis=0)
             error = np.array([ci95(returns.tolist()) or 0 for returns in y.T])
-            label = printable(study.label).replace("$", r"\$") if axis == "steps" else None
+            label = printable(name).replace("$", r"\$") if axis == "steps" else None
             marker = "o" if start == end else None  # a line through one point cannot be seen
             axes.plot(x, mean, color=f"C{number}", label=label, marker=marker)
             axes.fill_between(x, mean - error, mean + error, color=f"C{number}", alpha=0.15, lw=0)

@@ -14,6 +14,7 @@ from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.validation import check_validation
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.training.frozen_teams import load_frozen_teams
 from rollcast.experiments.training.start_point import StartPoint
 from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import TimedCollective, World, on_all_ranks
@@ -48,6 +49,7 @@ def make_checked_agent(
         agent.episodes()  # a rank that cannot read them must say so before any collective call
     if checkpoint := start.resumed or start.init_from:
         check_fits(checkpoint, description)
+    load_frozen_teams(agent, start.resumed)
     return agent
 
 

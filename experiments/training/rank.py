@@ -39,6 +39,7 @@ from rollcast.experiments.training.env_servers import (
     start_own_servers,
     use_given_servers,
 )
+from rollcast.experiments.training.frozen_teams import with_frozen_teams
 from rollcast.experiments.training.inline_envs import as_saved, needs_servers, try_inline
 from rollcast.experiments.training.kernels import load_kernels
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
@@ -117,6 +118,7 @@ def train_rank(
         config, defaults = on_all_ranks(
             world, lambda: with_defaults(config, settings, envs.description)
         )
+        config = on_all_ranks(world, lambda: with_frozen_teams(config, envs.description))
         agent = on_all_ranks(
             world,
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),

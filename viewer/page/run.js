@@ -2,6 +2,7 @@
 // A run's cards: its curves, counters, bottleneck and events.
 
 const MARKED_EVENTS = ["fault", "stall", "error"];
+const gameCards = [];
 const eventRows = new Map(); // kept from one reply to the next, so that an opened row stays open
 
 function formatClock(seconds) {
@@ -27,7 +28,7 @@ function formatSpeed(speed) {
   return speed?.toLocaleString("en", speed >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 }) ?? "–";
 }
 
-function showCurves({ curve, events, speed, health, config }) {
+function showCurves({ curve, teams, rating, events, speed, health, config }) {
   // A point of the curve is [steps, seconds, return].
   const returns = curve.filter((point) => point[2] !== null).map((point) => [point[0], point[2]]);
   const speeds = stepsPerSecond(curve);
@@ -44,6 +45,26 @@ function showCurves({ curve, events, speed, health, config }) {
   const marked = events.filter(({ kind, steps }) => steps !== null && MARKED_EVENTS.includes(kind));
   drawChart($("return-chart"), returns, { end, events: marked, fromZero: false });
   drawChart($("speed-chart"), speeds, { end, events: marked, fromZero: true });
+  const gameCurves = teams.map(([team, points]) => [`Return of ${team}`, points]);
+  if (rating.length) gameCurves.push(["Elo rating against past versions", rating]);
+  showGameCurves(gameCurves, { end, events: marked, fromZero: false });
+}
+
+// Each [title, points] has a card, between the return's and the speed's.
+function showGameCurves(curves, options) {
+  while (gameCards.length > curves.length) gameCards.pop().remove();
+  curves.forEach(([title, points], index) => {
+    if (!gameCards[index]) {
+      const chart = svgElement("svg", { role: "img" });
+      gameCards.push(element("section", "card game", element("h2"), element("p", "", element("output")), chart));
+      $("speed-chart").parentElement.before(gameCards[index]);
+    }
+    const [heading, value, chart] = gameCards[index].querySelectorAll("h2, output, svg");
+    setText(heading, title);
+    setText(value, points.length ? formatNumber(points.at(-1)[1]) : "None yet");
+    chart.setAttribute("aria-label", `${title}, against steps`);
+    drawChart(chart, points, options);
+  });
 }
 
 function showBottleneck(bottleneck) {

@@ -1,0 +1,1 @@
+"""Trains a game: one copy of the agent for each team of its players."""

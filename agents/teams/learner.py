@@ -1,0 +1,111 @@
+"""The learner of a game: one for each team, with the pool of self-play and the teams' returns."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.common.team_settings import SelfPlayConfig
+from rollcast.agents.teams.policy import IS_CURRENT, OPPONENT_RATING
+from rollcast.agents.teams.roster import Team, of_team, scores_of, team_part
+from rollcast.agents.teams.self_play import Pool, expected_score, rating_change
+from rollcast.agents.teams.team_learner import FrozenLearner
+from rollcast.agents.teams.transitions import game_returns
+from rollcast.runtime.progress import RATING, team_return
+
+_RECENT_GAMES = 100
+
+
+class TeamsLearner(Learner):
+    def __init__(
+        self,
+        teams: Sequence[Team],
+        learners: Mapping[str, Learner],
+        self_play: SelfPlayConfig,
+        rank: Rank,
+    ) -> None:
+        self._teams = teams
+        self._learners = learners
+        self._learning = [name for name, x in learners.items() if not isinstance(x, FrozenLearner)]
+        self._rank = rank
+        self._pool = None
+        if self_play.pool:
+            self._pool = Pool(self_play, rank.seed, self._weights_of(self._learning))
+        self._returns = np.zeros((rank.envs, sum(len(team.players) for team in teams)))
+        self._recent = {team.name: deque[float](maxlen=_RECENT_GAMES) for team in teams}
+        self.update_path = "; ".join(f"{name}: {x.update_path}" for name, x in learners.items())
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        metrics = self._count_games(rollouts)
+        if pool := self._pool:
+            if pool.is_due(steps):
+                pool.add(self._weights_of(self._learning), steps)
+            pool.draw(steps)
+            metrics |= {RATING: pool.rating.item(), "self_play/pool": pool.size}
+        samples = 0.0
+        for name in self._learning:
+            own = self._learners[name].update(rollouts, steps)
+            samples += own.pop("train/samples")
+            prefix = f"teams/{name}/" if len(self._learning) > 1 else ""
+            metrics |= {prefix + key: value for key, value in own.items()}
+        return metrics | {"train/samples": samples}
+
+    def weights(self) -> NamedArrays:
+        return self._weights_of(list(self._learners)) | (
+            self._pool.opponent() if self._pool else {}
+        )
+
+    def state(self) -> NamedArrays:
+        """`parameters` joins the teams', so that one hash covers them all."""
+        state = self._pool.state() if self._pool else {}
+        for name, learner in self._learners.items():
+            state |= of_team(name, learner.state())
+        joined = np.concatenate([state[f"parameters@{name}"].ravel() for name in self._learners])
+        return {"parameters": joined} | state
+
+    def restore(self, state: NamedArrays, steps: int) -> None:
+        for name, learner in self._learners.items():
+            learner.restore(team_part(name, state), steps)
+        for key, array in self._pool.state().items() if self._pool else ():
+            array[...] = state[key]
+
+    def experience(self, column: int) -> NamedArrays:
+        saved: NamedArrays = {}
+        for name, learner in self._learners.items():
+            saved |= of_team(name, learner.experience(column))
+        return saved
+
+    def restore_experience(self, column: int, experience: NamedArrays) -> None:
+        for name, learner in self._learners.items():
+            learner.restore_experience(column, team_part(name, experience))
+
+    def _weights_of(self, names: Sequence[str]) -> NamedArrays:
+        weights: NamedArrays = {}
+        for name in names:
+            weights |= of_team(name, self._learners[name].weights())
+        return weights
+
+    def _count_games(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """Add the finished games to each team's recent returns, and to the rating."""
+        rated = np.zeros(2)
+        for rollout in rollouts:
+            columns = self._rank.columns(rollout)
+            returns, self._returns[columns] = game_returns(rollout, self._returns[columns])
+            is_current = rollout.recorded[IS_CURRENT][rollout.ended]
+            for team in self._teams:
+                own = is_current[:, team.players] | (team.name not in self._learning)
+                played = own.any(axis=1)
+                totals = (returns[:, team.players] * own).sum(axis=1)
+                self._recent[team.name].extend((totals[played] / own.sum(axis=1)[played]).tolist())
+            against_past = ~is_current.all(axis=1)
+            if self._pool and against_past.any():
+                scores = scores_of(returns[against_past], is_current[against_past])
+                opponent = rollout.recorded[OPPONENT_RATING][rollout.ended][against_past]
+                expected = expected_score(self._pool.rating.item(), opponent)
+                rated += len(scores), (scores - expected).sum()
+        if self._pool:
+            self._pool.rating += rating_change(*self._rank.collective.gather(rated).sum(axis=0))
+        return {team_return(name): fmean(x) for name, x in self._recent.items() if x}

@@ -1,0 +1,1 @@
+"""PettingZoo environments, which Rollcast calls games."""

@@ -1,0 +1,16 @@
+common:
+  environment: {id: classic/connect_four_v3, count: 128, max_group_size: 64}
+  training: {steps: 6_000_000}
+  agent:
+    self_play: {pool: 10, every_steps: 200_000, against_past: 0.3}
+agents:
+  ppo:
+    agent:
+      hidden: [256, 128]
+      activation: relu
+      unroll: 64
+      minibatch: 512
+      epochs: 3
+      lr: 1.0e-3
+      gae_lambda: 0.9
+      entropy_coef: 0.03
