@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.agents.autograd.fused_loss import make_fused_loss
+from rollcast.agents.autograd.kernels.fused_loss import make_fused_loss
 from rollcast.agents.autograd.networks import load_statistics
 from rollcast.agents.autograd.stored_round import StoredRound
 from rollcast.agents.autograd.trainer import Trainer

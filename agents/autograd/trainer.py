@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import use_threads
-from rollcast.agents.autograd.fused_layers import fuse_layers
+from rollcast.agents.autograd.kernels.fused_layers import fuse_layers
 from rollcast.agents.autograd.metrics import Metrics
 from rollcast.agents.autograd.networks import buffers_of, build_networks
 from rollcast.agents.autograd.optimizers import make_optimizer
@@ -29,7 +29,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
 if TYPE_CHECKING:
-    from rollcast.agents.autograd.fused_loss import FusedLoss
+    from rollcast.agents.autograd.kernels.fused_loss import FusedLoss
     from rollcast.agents.common.neural import NeuralAgent
 
 

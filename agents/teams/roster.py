@@ -88,6 +88,8 @@ def team_part(name: str, arrays: NamedArrays) -> NamedArrays:
 def _team_for_each_role(game: Description) -> list[Team]:
     """A team is named by what its players' names begin with: `red` for `red_0` and `red_1`."""
     stems = [re.sub(r"[\W_\d]+$", "", _common_start(role.names)) for role in game.roles]
+    if stems == [""]:
+        stems = ["all"]
     names = [
         re.sub(r"[^\w-]", "_", stem if stem and stems.count(stem) == 1 else role.names[0])
         for stem, role in zip(stems, game.roles, strict=True)

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from pettingzoo import AECEnv, ParallelEnv
 
 from rollcast.envserver.games.turns import Turn, turns_of
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
@@ -178,13 +179,12 @@ def _stacked(leaf: Any, count: int) -> spaces.Space:
 
 
 def _state_space(env: Any, name: str) -> spaces.Box:
-    try:
-        state = np.asarray(env.state())
-    except NotImplementedError:
+    if type(env.unwrapped).state in (AECEnv.state, ParallelEnv.state):
         raise RollcastError(
             f"{name} has no state() for a critic to read. Define it, or leave environment.state "
             "out."
-        ) from None
+        )
+    state = np.asarray(env.state())
     declared = getattr(env, "state_space", None)
     if isinstance(declared, spaces.Box):
         return declared

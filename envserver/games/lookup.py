@@ -36,9 +36,14 @@ def find_game(name: str) -> Callable[..., Any] | None:
     return _in_registry(name, match["family"]) if match else None
 
 
+def require_package_of(module: str) -> None:
+    """Raise, with the command that installs it, if the module is of an extra that is missing."""
+    if extra := {"mpe2": "mpe", "pettingzoo": "pettingzoo"}.get(module.partition(".")[0]):
+        require(extra, module)
+
+
 def _in_module(name: str) -> Callable[..., Any]:
-    if extra := {"mpe2": "mpe", "pettingzoo": "pettingzoo"}.get(name.partition(".")[0]):
-        require(extra, name)
+    require_package_of(name)
     module = load_module(name)
     for factory in ("parallel_env", "env"):
         if callable(getattr(module, factory, None)):

@@ -1,10 +1,11 @@
 """Steps a parallel or a turn-based PettingZoo environment, and gives both one kind of result."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.utils.conversions import aec_to_parallel
+from pettingzoo.utils.conversions import aec_to_parallel, aec_to_parallel_wrapper
 
 from rollcast.proto.description import Status
 from rollcast.runtime.errors import RollcastError
@@ -126,8 +127,10 @@ class AlternateTurns:
 
 def turns_of(env: AECEnv | ParallelEnv) -> AlternateTurns | ParallelTurns:
     """Step the game in parallel if it says that it can be."""
-    if isinstance(env, ParallelEnv):
-        return ParallelTurns(env)
-    if getattr(env, "metadata", {}).get("is_parallelizable"):
-        return ParallelTurns(aec_to_parallel(env))
-    return AlternateTurns(env)
+    if not isinstance(env, ParallelEnv):
+        if not getattr(env, "metadata", {}).get("is_parallelizable"):
+            return AlternateTurns(env)
+        env = aec_to_parallel(env)
+    if type(env) is aec_to_parallel_wrapper:  # it would observe for each player, and discard that
+        env.aec_env.last = partial(env.aec_env.last, observe=False)
+    return ParallelTurns(env)

@@ -11,7 +11,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from rollcast.envserver.envs.packages import register_package_of, require_simulator
-from rollcast.envserver.games.lookup import find_game
+from rollcast.envserver.games.lookup import find_game, require_package_of
 from rollcast.envserver.local.installed import packages_that_may_register
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
@@ -26,6 +26,7 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     module_name, _, short = name.rpartition(":")
     if name.endswith(".py"):
         raise RollcastError(f"Say which class or function in the file makes it: {name}:NAME.")
+    require_package_of(module_name)
     module = load_module(module_name) if module_name else None
     if callable(factory := getattr(module, short, None)):
         return factory

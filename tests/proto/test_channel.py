@@ -94,7 +94,7 @@ def ends(offer, stack):
 @given(
     st.sampled_from([name for name in SPACES if name != "text"]),
     st.integers(1, 9),
-    st.builds(StepOptions, next_step=st.booleans(), infos=st.booleans()),
+    st.builds(StepOptions, next_step=st.booleans(), infos=st.booleans(), hindsight=st.just(())),
     st.integers(0, 2**32),
 )
 def test_a_block_gives_the_steps_that_messages_do(name, size, options, seed):

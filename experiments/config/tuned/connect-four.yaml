@@ -1,5 +1,10 @@
+family: ["classic/connect_four*", "pettingzoo.classic.connect_four*"]
 common:
-  environment: {id: classic/connect_four_v3, count: 128, max_group_size: 64}
+  environment:
+    # `raw_env` leaves out PettingZoo's slow checks. The action mask keeps every move legal.
+    id: "pettingzoo.classic.connect_four.connect_four:raw_env"
+    count: 128
+    max_group_size: 64
   training: {steps: 6_000_000}
   agent:
     self_play: {pool: 10, every_steps: 200_000, against_past: 0.3}

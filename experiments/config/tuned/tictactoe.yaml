@@ -1,6 +1,7 @@
 extends: connect-four
+family: ["classic/tictactoe*", "pettingzoo.classic.tictactoe*"]
 common:
-  environment: {id: classic/tictactoe_v3}
+  environment: {id: "pettingzoo.classic.tictactoe.tictactoe:raw_env"}
   training: {steps: 1_000_000}
   agent:
     self_play: {every_steps: 100_000, against_past: 0.5}

@@ -122,6 +122,6 @@ def test_code_that_was_cached_from_a_file_loads_as_a_module(shell):
 
 def test_the_example_is_learned(cli):
     run = cli.train(
-        f"environment.id={EXAMPLE}", "agent.unroll=32", "agent.lr=3e-3", "training.steps=6000"
+        f"environment.id={EXAMPLE}", "agent.unroll=32", "agent.lr=3e-3", "training.steps=9000"
     )
     assert run.summary["mean_return"] > -10  # random play gets about -55

@@ -127,7 +127,7 @@ def test_the_learned_value_of_a_constant_reward(cli, terminates, value):
         f"environment.id={recipe('Constant').id}",
         f"environment.kwargs.terminates={terminates}",
         "agent={gamma:0.9,gae_lambda:0,unroll:20,lr:0.01,lr_schedule:linear}",
-        "agent.epochs=5",
+        "agent={epochs:5,normalize_observations:false,normalize_rewards:false}",
         "training.steps=6000",
     )
     network = policy_and_value(agent_for(recipe("Constant")))

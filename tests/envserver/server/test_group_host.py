@@ -11,6 +11,7 @@ from rollcast.proto.codec import Message, decode, encode
 
 def test_the_pages_bytes_are_those_that_a_worker_takes_and_gives():
     page = (EXAMPLES.parent / "docs/protocol.md").read_text().partition("## Test vectors")[2]
+    page = page.partition("### A game")[0]
     messages = [
         [bytes.fromhex(frame) for frame in re.split(r"(?m)^\d: ", block)[1:]]
         for block in re.findall(r"(?s)```text\n(.*?)```", page)

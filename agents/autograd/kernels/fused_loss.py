@@ -16,7 +16,7 @@ from torch import Tensor
 
 from rollcast.accel.pytorch import flat
 from rollcast.agents.acting.action_parts import has_parts
-from rollcast.agents.autograd.fused_layers import buffer_of, hooks_of
+from rollcast.agents.autograd.kernels.fused_layers import buffer_of, hooks_of
 from rollcast.agents.autograd.networks import are_as_built_in
 from rollcast.agents.common import definitions
 from rollcast.agents.common.batch import Batch, Networks

@@ -1,0 +1,1 @@
+"""Runs parts of a torch update on the fused CPU kernels."""
