@@ -26,7 +26,7 @@ KEYS = {
     "": "seed=3 num_replicas=2 trace=true outputs=out experiment=mine run_dir=here resume=auto "
     "init_from=there algo_spec=null callbacks=[mine:Harder]",
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
-    "vectorize=scalar isolate=true python=python3 servers=[tcp://127.0.0.1:5555] count=6 "
+    "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] count=6 "
     "group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin",
@@ -42,7 +42,8 @@ EVERY_AGENT = (
     "unroll=3 minibatch=12 lr=0.5 lr_schedule=linear schedule_steps=9 optimizer=rmsprop "
     "max_grad_norm=3 gamma=0.5 hidden=[3] activation=relu bias=false rescale_observations=true "
     "network=mine:Net network_kwargs={a:1} fused=false optimizer_epsilon=0.5 "
-    "cnn=impala small_cnn=true"
+    "cnn=impala small_cnn=true teams={red:[a]} self_play.pool=2 self_play.every_steps=3 "
+    "self_play.against_past=1 frozen={red:{run:/run,checkpoint:best,team:b,agent:{}}}"
 )
 STOCHASTIC = (
     f"{EVERY_AGENT} entropy_coef=0.5 entropy_coef_schedule=[[0,1],[9,0]] "
@@ -83,22 +84,25 @@ AGENT_KEYS = {
 PRESETS = {
     "environment": "cartpole acrobot lunarlander pendulum mountaincar-continuous inverted-pendulum "
     "atari pong llvm tetris tetris-placement tetris-sim mujoco hopper halfcheetah walker2d ant "
-    "fetch-reach minigrid minatar",
+    "fetch-reach minigrid minatar spread speaker-listener tictactoe connect-four",
     "executor": "local debug slurm noop",
     "training": "csmith llvm-stress folder",
     "testing": "csmith llvm-stress folder all",
 }
 
 JOB = "--config-path RUN --config-dir DIR --insecure seed=1"
-ENV = "ENV --isolate --kwarg a=1 --wrapper W --max-episode-steps 5 --vectorize scalar --insecure"
+ENV = (
+    "ENV --isolate --kwarg a=1 --wrapper W --max-episode-steps 5 --vectorize scalar --state "
+    "--insecure"
+)
 COMMANDS = [
     f"train -m --multirun --resume RUN --trace {JOB}",
     f"learner --resume RUN --trace {JOB}",
     "test RUN seed=1 --checkpoint last --stochastic --no-cache --config-dir DIR --episodes 2 "
-    "--video play.mp4 --record demos --insecure",
+    "--video play.mp4 --record demos --against RUN --against-checkpoint best --insecure",
     "info DIR --steps 5 --format latex --plot curves.png",
     "info DIR --format csv --seconds",
-    "export RUN policy.onnx agent.network=a:B --checkpoint best",
+    "export RUN policy.onnx agent.network=a:B --checkpoint best --team red",
     "profile RUN --json",
     "compose --out FILE --json --latencies PT.csv --links BW.csv --fpga spec.json "
     f"--train-batch 2 --insert-batch 2 {JOB}",
