@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rollcast.agents.common.interface import Learner, NamedArrays
+from rollcast.agents.teams.learner import TeamsLearner
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.description import Description
@@ -34,6 +35,8 @@ def init_weights_from(
     trained = checkpoint.state
     state = {name: x for name, x in trained.items() if not name.startswith(_NOT_INHERITED)}
     state |= {name: x for name, x in fresh.items() if name.startswith(_NOT_INHERITED)}
+    if isinstance(learner, TeamsLearner):
+        state = learner.with_own_frozen_teams(state)
     if transfer and _shapes(state) != _shapes(fresh):
         state = transfer(trained, fresh)
     _restore(checkpoint, learner, state, 0)

@@ -63,8 +63,15 @@ class TeamsLearner(Learner):
         state = self._pool.state() if self._pool else {}
         for name, learner in self._learners.items():
             state |= of_team(name, learner.state())
-        joined = np.concatenate([state[f"parameters@{name}"].ravel() for name in self._learners])
-        return {"parameters": joined} | state
+        return self._with_joined_parameters(state)
+
+    def with_own_frozen_teams(self, state: NamedArrays) -> NamedArrays:
+        """Return another run's state, with this run's frozen teams in place of that one's."""
+        for name in self._learners.keys() - self._learning:
+            theirs = of_team(name, team_part(name, state))
+            state = {key: x for key, x in state.items() if key not in theirs}
+            state |= of_team(name, self._learners[name].state())
+        return self._with_joined_parameters(state)
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         for name, learner in self._learners.items():
@@ -81,6 +88,10 @@ class TeamsLearner(Learner):
     def restore_experience(self, column: int, experience: NamedArrays) -> None:
         for name, learner in self._learners.items():
             learner.restore_experience(column, team_part(name, experience))
+
+    def _with_joined_parameters(self, state: NamedArrays) -> NamedArrays:
+        parts = [team_part(name, state).get("parameters", ()) for name in self._learners]
+        return state | {"parameters": np.concatenate([np.ravel(x) for x in parts])}
 
     def _weights_of(self, names: Sequence[str]) -> NamedArrays:
         weights: NamedArrays = {}

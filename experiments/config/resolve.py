@@ -137,9 +137,9 @@ def is_resumed(settings: Settings) -> bool:
 
 
 def tuned_agent_keys(settings: Settings, served: str) -> set[str]:
-    """Return the keys of the `agent` section that a new run's preset sets."""
+    """Return the keys of the `agent` section that a new run's preset tunes."""
     layers = _preset_layers(dict(settings), served if settings.get("environment.servers") else None)
-    return {key for layer in layers for key in layer.get("agent", ())} - {"name"}
+    return {key for layer in layers for key in layer.get("agent", ())} - {"name", "self_play"}
 
 
 def _preset_layers(settings: Settings, served: str | None) -> list[dict[str, Any]]:

@@ -16,7 +16,9 @@ from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 
 
-def with_frozen_teams(config: Config, description: Description) -> Config:
+def with_frozen_teams(
+    config: Config, description: Description, resumed: RunFolder | None = None
+) -> Config:
     """Copy each frozen team's settings into the configuration. Refuse a game's keys elsewhere."""
     agent = config.agent
     if not description.roles:
@@ -32,9 +34,11 @@ def with_frozen_teams(config: Config, description: Description) -> Config:
                 "player. Leave it out."
             )
         return config
+    if resumed:
+        return updated(config, agent=updated(agent, frozen=_as_saved(agent.frozen, resumed)))
     frozen = dict(agent.frozen)
     for team in make_teams(description, agent.teams):
-        if team.name in frozen and not frozen[team.name].agent:
+        if team.name in frozen:
             frozen[team.name] = _resolved(team, frozen[team.name])
     return updated(config, agent=updated(agent, frozen=frozen))
 
@@ -44,11 +48,21 @@ def load_frozen_teams(agent: Agent, resumed: Checkpoint | None = None) -> None:
     if not isinstance(agent, TeamsAgent):
         return
     for name, frozen in agent.config.frozen.items():
-        has_it = resumed and team_part(name, resumed.weights)
-        source = resumed if resumed and has_it else _checkpoint_of(frozen)
-        team = name if has_it else frozen.team
+        source = resumed or _checkpoint_of(frozen)
+        team = name if resumed else frozen.team
         arrays = (team_part(team, x) if team else x for x in (source.weights, source.state))
         agent.frozen_learners[name] = FrozenLearner(*arrays)
+
+
+def _as_saved(given: dict[str, FrozenConfig], run: RunFolder) -> dict[str, FrozenConfig]:
+    saved = {name: FrozenConfig(**x) for name, x in run.read_config()["agent"]["frozen"].items()}
+    before, now = ({name: (x.run, x.checkpoint) for name, x in y.items()} for y in (saved, given))
+    if before != now:
+        raise RollcastError(
+            f"The run in {run.path} must keep its frozen teams. Leave agent.frozen out, or start a "
+            "new run from this one's weights with init_from."
+        )
+    return saved
 
 
 def _checkpoint_of(frozen: FrozenConfig) -> Checkpoint:

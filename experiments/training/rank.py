@@ -118,7 +118,8 @@ def train_rank(
         config, defaults = on_all_ranks(
             world, lambda: with_defaults(config, settings, envs.description)
         )
-        config = on_all_ranks(world, lambda: with_frozen_teams(config, envs.description))
+        resumed = folder if start.resumed else None
+        config = on_all_ranks(world, lambda: with_frozen_teams(config, envs.description, resumed))
         agent = on_all_ranks(
             world,
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),

@@ -26,8 +26,8 @@ KEYS = {
     "": "seed=3 num_replicas=2 trace=true outputs=out experiment=mine run_dir=here resume=auto "
     "init_from=there algo_spec=null callbacks=[mine:Harder]",
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
-    "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] count=6 "
-    "group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1",
+    "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] "
+    "count=6 group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin",
     "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a]",

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from games import NIM
 from playwright.sync_api import expect, sync_playwright
 from processes import ALONE, ENVS, ROOT, free_port, until
 from small_runs import FRAGILE, PACED, SMALL
@@ -188,6 +189,18 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
     expect(state).to_have_text("killed", timeout=SOON_MS)
     assert "1 failed" in cli.run("rollcast", "info", run.path, "--format=csv")
     assert "layout.bind" not in page.evaluate("[...notices].join()")
+
+
+def test_the_page_has_a_curve_for_each_team_and_for_the_rating(shell, cli, page):
+    teams = "agent.teams={one: first, two: second}", "agent.self_play.pool=2"
+    run = cli.train(f"environment.id={NIM}", *teams, "agent.epochs=1", "training.steps=4096")
+    page.goto(start_viewer(shell, run.path).url)
+    titles = ["Return of one", "Return of two", "Elo rating against past versions"]
+    expect(page.locator(".game h2")).to_have_text(titles)
+    expect(page.locator(".game polyline")).to_have_count(3)
+    shown = float(page.locator(".game output").first.inner_text())
+    assert shown == pytest.approx(float(run.progress[-1]["teams/one/ep_rew_mean"]), abs=0.051)
+    assert_fits_a_phone(page)
 
 
 def test_the_page_tells_how_a_run_ended(shell, cli, page):

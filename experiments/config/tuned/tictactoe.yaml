@@ -7,4 +7,4 @@ common:
     self_play: {every_steps: 100_000, against_past: 0.5}
 agents:
   ppo:
-    agent: {hidden: [128, 128], unroll: 32, minibatch: 256, epochs: 4, entropy_coef: 0.1}
+    agent: {hidden: [128, 128], unroll: 32, minibatch: 256, epochs: 4, entropy_coef: 0.06}

@@ -22,8 +22,9 @@ def hash_of(run):
     return run.summary["weights_sha256"]
 
 
-def resume(cli, run, *overrides):
-    return cli.run("rollcast", "train", "--resume", run.path, "executor=debug", *overrides)
+def resume(cli, run, *overrides, status=0):
+    words = "--resume", run.path, "executor=debug", *overrides
+    return cli.run("rollcast", "train", *words, status=status)
 
 
 @pytest.mark.parametrize(
@@ -131,11 +132,25 @@ def test_a_frozen_team_plays_as_its_run_did_and_outlives_that_run(cli):
     weights = source.checkpoint.weights["parameters@blue"]
     teams = "agent.teams={left: red_0, right: red_1, old: 'blue_*'}"
     run = cli.train(CUES, *PPO, teams, f"agent.frozen.old={source.path}", "training.steps=64")
+    again = f"agent.frozen.old={source.path}"
+    heir = cli.train(CUES, *PPO, teams, f"init_from={run.path}", again, "training.steps=32")
+    assert (heir.checkpoint.weights["parameters@old"] == weights).all()
     shutil.rmtree(source.path)
-    resume(cli, run, "training.steps=128")
+    resume(cli, run, again, "training.steps=128")
+    other = f"agent.frozen.old={heir.path}"
+    assert "must keep its frozen teams" in resume(cli, run, other, status=1)
     assert (run.checkpoint.weights["parameters@old"] == weights).all()
     assert evaluate(run.path, "testing.episodes=20")["teams"]["old"] == 1
     assert load_policy(run.path, team="old").values(np.eye(3)).argmax(axis=1).tolist() == [0, 1, 2]
+
+
+def test_init_from_leaves_a_frozen_team_as_its_own_run_has_it(cli):
+    first, second = (cli.train(CUES, *PPO, "training.steps=32", f"seed={n}") for n in (1, 2))
+    sources = f"init_from={first.path}", f"agent.frozen.blue={second.path}"
+    run = cli.train(CUES, *PPO, *sources, "agent.lr=1e-30", "training.steps=32")
+    for team, source in {"red": first, "blue": second}.items():
+        name = f"parameters@{team}"
+        assert run.checkpoint.state[name] == pytest.approx(source.checkpoint.state[name])
 
 
 def test_a_game_that_crashes_is_restarted(cli):
