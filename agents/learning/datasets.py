@@ -60,6 +60,11 @@ def read_dataset(name: str | None, description: Description) -> list[Rollout]:
         dataset = MinariDataset(folder)
         is_stacked = _check_spaces(name, dataset, description)
         episodes = [_read(x, description, is_stacked) for x in dataset if len(x.rewards)]
+    except json.JSONDecodeError as error:
+        raise RollcastError(
+            f"Cannot read the data set {name}: its {_METADATA} is not JSON. {error}. Mend that "
+            "line, or copy the file again."
+        ) from None
     except (OSError, ValueError, LookupError, TypeError, AssertionError, AttributeError) as error:
         raise RollcastError(
             f"Cannot read the data set {name}: {error}. Copy or record it again."
