@@ -109,7 +109,7 @@ PAPER_CASES = [
     Case("rainbow", "acrobot", 100_000, paper=Paper(-85, f"-69 (QR-DQN, {_ZOO})")),
     Case("pqn", "cartpole", 500_000, paper=Paper(475)),
     Case("sac", "cartpole", 100_000, paper=Paper(475)),
-    Case("ppo", "minatar", 10_000_000, paper=Paper(28, "28 (gymnax)", seeds=1, stop_at=35)),
+    Case("ppo", "minatar", 10_000_000, paper=Paper(28, "28 (gymnax)", seeds=1, stop_at=30)),
     Case("pqn", "minatar", 10_000_000, paper=Paper(28, "28 (PPO, gymnax)", seeds=1, stop_at=30)),
     Case("ppo", "minigrid", 300_000, paper=Paper(0.9)),
     Case("ppo", "pong", 3_000_000, paper=Paper(18, seeds=1, stop_at=18, episodes=30)),

@@ -35,14 +35,15 @@ agents:
   rainbow:
     training: {steps: 100_000}
     agent:
-      hidden: [64, 64]
+      hidden: [128]
       unroll: 16
       minibatch: 128
-      updates_per_step: 0.08
-      target_every: 25
-      lr: 3.0e-3
+      updates_per_step: 0.125
+      target_every: 32
+      lr: 2.5e-3
       lr_schedule: linear
-      n_step: 5
+      n_step: 4
+      initial_noise: 0.3
       min_return: -100
       max_return: 0
       buffer_size: 40_000
