@@ -63,17 +63,18 @@ agents:
       exploration_fraction: 0.2
       normalize_rewards: true
   sac:
-    training: {steps: 50_000}
+    training: {steps: 99_000}
     agent:
       hidden: [64, 64]
       unroll: 16
       minibatch: 128
       updates_per_step: 0.0625
-      n_step: 20
+      n_step: 10
       lr: 3.0e-3
       lr_schedule: linear
       tau: 0.05
       temperature: 0.1
-      target_entropy: 0.4
-      buffer_size: 100_000
+      target_entropy: 0.1
+      # Ten-step returns from much older policies would mislead the critics.
+      buffer_size: 10_000
       normalize_observations: true
