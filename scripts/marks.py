@@ -76,7 +76,8 @@ def train_and_test(case: Case, overrides: list[str], seed: int, keep: Path | Non
     paper = case.paper
     try:
         with trained(overrides_for(case, overrides, seed), run_folder(keep, case, seed)) as run:
-            tested = evaluate(run, f"testing.episodes={paper.episodes if paper else 100}")
+            testing = {"episodes": paper.episodes, "stochastic": paper.stochastic} if paper else {}
+            tested = evaluate(run, {"testing": {"episodes": 100} | testing})
             score = tested["mean_return"]
             if paper and paper.score == "success":
                 score = 100 * tested["metrics"]["is_success"]

@@ -43,6 +43,8 @@ class Paper(NamedTuple):
     stop_at: float | None = None
     """A long run stops early, once its last 100 episodes have this mean return."""
     episodes: int = 100
+    stochastic: bool = False
+    """Whether the test draws actions. With no random start, greedy episodes are all the same."""
 
 
 class Case(NamedTuple):
@@ -113,6 +115,11 @@ PAPER_CASES = [
     Case("pqn", "minatar", 10_000_000, paper=Paper(28, "28 (PPO, gymnax)", seeds=1, stop_at=30)),
     Case("ppo", "minigrid", 300_000, paper=Paper(0.9)),
     Case("ppo", "pong", 3_000_000, paper=Paper(18, seeds=1, stop_at=18, episodes=30)),
-    Case("reinforce", "pong", 15_000_000, paper=Paper(-12, seeds=1, stop_at=-12, episodes=30)),
+    Case(
+        "reinforce",
+        "pong",
+        15_000_000,
+        paper=Paper(-12, seeds=1, stop_at=-12, episodes=30, stochastic=True),
+    ),
     Case("bc", "lunarlander", 100_000, paper=Paper(90, score="teacher")),
 ]
