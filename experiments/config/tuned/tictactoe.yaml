@@ -2,9 +2,9 @@ extends: connect-four
 family: ["classic/tictactoe*", "pettingzoo.classic.tictactoe*"]
 common:
   environment: {id: "pettingzoo.classic.tictactoe.tictactoe:raw_env"}
-  training: {steps: 1_000_000}
+  training: {steps: 2_000_000}
   agent:
-    self_play: {every_steps: 100_000, against_past: 0.5}
+    self_play: {every_steps: 250_000, against_past: 0.5}
 agents:
   ppo:
-    agent: {hidden: [128, 128], unroll: 32, minibatch: 256, epochs: 4, entropy_coef: 0.06}
+    agent: {hidden: [128, 128], unroll: 32, minibatch: 256, epochs: 4, entropy_coef: 0.1}
