@@ -80,7 +80,7 @@ def serve_rank(
             if item is rank.socket:
                 for message in iter(rank.receive, None):
                     if message.kind == "credit":
-                        rollouts.add(worker.collect(message))
+                        rollouts.add(worker.collect(message, rank.send))
                     elif message.kind in ("bye", "rejoin"):
                         return message.kind == "bye"
             elif endpoint and item is endpoint.socket:

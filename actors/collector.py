@@ -66,6 +66,12 @@ class Collector:
         self._ages = [carry.age]
         self._steps: list[Step] = []
         self._recorded: list[NamedArrays] = []
+        self._actions: list[list[np.ndarray]] = []
+
+    @property
+    def taken(self) -> int:
+        """The steps so far."""
+        return self._taken
 
     def collect(self) -> Waiting[None]:
         """Take every step of the rollout."""
@@ -78,6 +84,7 @@ class Collector:
         context = self._context
         with self._stopwatch("inference"):
             action, recorded = self._policy.act(self._observation(t), context)
+        self._actions.append([np.array(leaf) for leaf in action])
         step = yield from self._link.step(action, self._first_seq + t)
         for frames, frame in zip(self._frames, step.observation, strict=True):
             frames[self._stack + t] = frame
@@ -107,6 +114,10 @@ class Collector:
         with self._stopwatch("inference"):
             rollout.recorded.update(self._policy.review(rollout))
         return rollout
+
+    def actions(self) -> Leaves:
+        """Return the [T, B, ...] actions that the environments were given."""
+        return tuple(map(np.array, zip(*self._actions, strict=True)))
 
     def stats(self) -> RolloutStats:
         """Return the finished episodes, and the sums of the numbers in `info`."""

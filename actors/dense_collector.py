@@ -60,7 +60,7 @@ class DenseCollector(Collector):
         self._flat_frames = self._frames[0].reshape(unroll + 1, size, -1)
         self._arrays = StepArrays.empty(unroll, size, dense.actor.sample.shape[2])
         self._arrays.age[0] = carry.age
-        self._action = self._arrays.action.reshape(size, *dense.action_space.shape)
+        self._action = self._arrays.action.reshape(unroll, size, *dense.action_space.shape)
         self._action_dtype = dense.action_space.dtype
         self._acting_s = 0.0
         """The policy's part of an inline turn, which the link charges to the environment."""
@@ -87,15 +87,18 @@ class DenseCollector(Collector):
             yield None
 
     def step(self) -> Waiting[Step]:
-        action = self._action.astype(self._action_dtype)
+        action = self._action[self._taken].astype(self._action_dtype)
         step = yield from self._link.step((action,), self._first_seq + self._taken)
         with self._stopwatch("inference"):
             self._store_and_act(step)
         return step
 
+    def actions(self) -> Leaves:
+        return (self._action.astype(self._action_dtype),)
+
     def _advance(self, step_group: Callable[[Leaves], Step]) -> bool:
         """Take one step, and return whether any are left."""
-        step = step_group((self._action.astype(self._action_dtype),))
+        step = step_group((self._action[self._taken].astype(self._action_dtype),))
         started = time.perf_counter()
         self._store_and_act(step)
         self._acting_s += time.perf_counter() - started
@@ -123,9 +126,9 @@ class DenseCollector(Collector):
         link.step_s = (time.perf_counter() - started) / taken
         link.seq += taken
         group.steps += taken
+        self._taken += taken
         if not finite:
             group.check(ended)
-        self._taken += taken
         self._finals.append((finals[:ended].reshape(-1, *self._frames[0].shape[2:]),))
         self._episodes += [[int(t), total, int(n)] for t, total, n in episodes[:ended].tolist()]
 

@@ -9,6 +9,7 @@ from typing import Any
 from rollcast.actors.rollout_worker import RolloutWorker
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.local.looking import answer_look
+from rollcast.envserver.recovery.snapshots import answer_recovery
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.connection import wait_for
@@ -57,8 +58,8 @@ class InlineEndpoint:
 
     def _reply_to(self, request: Message) -> Message:
         if request.kind == "hello":
-            return Message("welcome", {"description": self._worker.job.description})
-        if request.kind in ("open", "reset", "step"):
+            return Message("welcome", {"description": self._worker.job.description, "saves": True})
+        if request.kind in ("open", "reset", "step", "save", "restore"):
             return self._reply_to_guest(request)
         links = self._worker.inline_links()
         if request.kind == "watch":
@@ -108,12 +109,16 @@ class InlineEndpoint:
 
 
 def _advance(link: InlineLink, request: Message) -> Message:
-    """Carry out a `reset` or a `step`, with any reset options that it brings."""
+    """Carry out a guest's request, with any reset options that it brings."""
     if "reset_options" in request.fields:
         link.set_reset_options(from_plain(request.fields["reset_options"]))
     if request.kind == "reset":
         observation = wait_for(link.reset(request.field("seeds", list)))
         reply = Message("started", {}, numbered("observation", observation))
+    elif request.kind != "step":
+        link.seq += 1
+        with link.watched():
+            reply = answer_recovery(request, link.group)
     else:
         action = read_leaves(request, "action", link.group.action_leaves, link.size)
         reply = step_to_message(wait_for(link.step(action, link.seq + 1)))

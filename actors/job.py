@@ -20,6 +20,7 @@ class Job(Section):
     """The server of each group in the run. For an inline group, it is the actor that has it."""
     connect_timeout_s: float
     step_timeout_s: float
+    recovery_steps: int = 0
     tasks: list[int | str] = []
     tracing: bool = False
     server_log: str = ""

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.actors.history import History, Played, Record
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
+from rollcast.envserver.recovery.snapshots import pack, unpack
 from rollcast.proto.codec import DTYPES, Message, numbered, prefixed, unprefixed
 from rollcast.proto.spaces import Leaves
 
 _MAX_PACKED_BYTES = 8192
+_CREDIT_NUMBERS = "group", "epoch", "index", "version", "reset_epoch", "unsaved_steps"
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,25 @@ class Credit:
 
     group: int
     epoch: int
-    """Rises whenever the group must be reset, after a fault or a resume."""
+    """Rises whenever the group needs new environments, after a fault or a resume."""
     index: int
     version: int
     carry: Carry | None
-    """None at the start of an epoch, when the group is reset."""
+    """None if the group is to start new episodes."""
+    reset_epoch: int = 0
+    """The epoch in which the group last started new episodes. It keys the random streams."""
+    history: History | None = None
+    """Given if the environments are new, and must first be brought to the carry."""
+    unsaved_steps: int = 0
+    """The steps that the group has taken since its last snapshot."""
     reset_options: dict[str, Any] | None = None
     """What a callback last gave for `env.reset(options=...)`."""
     agent_settings: dict[str, Any] = field(default_factory=dict)
     """Every key of the `agent` section that a callback has set so far, without `agent.`."""
+
+    @property
+    def stream_key(self) -> tuple[int, int, int]:
+        return self.group, self.reset_epoch, self.index
 
     def to_message(self, weights: NamedArrays, oldest_version: int) -> Message:
         """Return the credit as a message.
@@ -61,23 +74,24 @@ class Credit:
         `weights` is empty if the actor already has this version. The actor may forget versions
         before `oldest_version`.
         """
-        fields = {name: getattr(self, name) for name in ("group", "epoch", "index", "version")}
+        fields = {name: getattr(self, name) for name in _CREDIT_NUMBERS}
         if self.reset_options is not None:
             fields["reset_options"] = self.reset_options
         if self.agent_settings:
             fields["agent_settings"] = self.agent_settings
         fields["oldest_version"] = oldest_version
         fields["packed"], large = _pack(self.carry.to_arrays() if self.carry else {})
+        if self.history:
+            large["history"] = np.frombuffer(pack(vars(self.history)), np.uint8)
         return Message("credit", fields, prefixed("weights", weights) | large)
 
     @classmethod
     def from_message(cls, message: Message) -> "Credit":
+        history = message.arrays.get("history")
         return cls(
-            group=message.field("group", int),
-            epoch=message.field("epoch", int),
-            index=message.field("index", int),
-            version=message.field("version", int),
+            **{name: message.field(name, int) for name in _CREDIT_NUMBERS},
             carry=Carry.from_arrays(_unpack(message)),
+            history=None if history is None else History.from_data(unpack(history.tobytes())),
             reset_options=message.fields.get("reset_options"),
             agent_settings=message.fields.get("agent_settings", {}),
         )
@@ -101,13 +115,19 @@ class RolloutResult:
 
     group: int
     epoch: int
+    index: int
     rollout: Rollout
     carry: Carry
     stats: RolloutStats
+    record: Record | None = None
+    """None if the run keeps no histories."""
+    seeds: list[int] | None = None
+    """Those of the reset, if the rollout began with one."""
 
     def to_message(self) -> Message:
         rollout = self.rollout
-        fields = {"group": self.group, "epoch": self.epoch, "version": rollout.version}
+        fields: dict[str, Any] = {"group": self.group, "epoch": self.epoch, "index": self.index}
+        fields |= {"version": rollout.version, "seeds": self.seeds}
         arrays = {
             **{name: getattr(rollout, name) for name in STEP_ARRAYS},
             **numbered("frames", rollout.frames),
@@ -116,6 +136,12 @@ class RolloutResult:
             **prefixed("relabelled", rollout.relabelled),
             **self.carry.to_arrays(),
         }
+        if record := self.record:
+            actions, reset_options, checksum = record.played
+            arrays |= numbered("played", actions)
+            fields["record"] = reset_options, checksum, record.problem
+            if record.snapshot:
+                arrays["snapshot"] = np.frombuffer(record.snapshot, np.uint8)
         packed, large = _pack(arrays)
         return Message("rollout", fields | {"notes": vars(self.stats), "packed": packed}, large)
 
@@ -136,7 +162,14 @@ class RolloutResult:
             **{name: arrays[name] for name in STEP_ARRAYS},
         )
         stats = RolloutStats(**message.field("notes", dict))
-        return cls(message.field("group", int), message.field("epoch", int), rollout, carry, stats)
+        record = None
+        if "record" in message.fields:
+            reset_options, checksum, problem = message.field("record", list)
+            played = Played(tuple(unprefixed("played", arrays).values()), reset_options, checksum)
+            snapshot = arrays["snapshot"].tobytes() if "snapshot" in arrays else None
+            record = Record(played, snapshot, problem)
+        group, epoch, index = (message.field(name, int) for name in ("group", "epoch", "index"))
+        return cls(group, epoch, index, rollout, carry, stats, record, message.fields["seeds"])
 
 
 def _pack(arrays: NamedArrays) -> tuple[list[Any], NamedArrays]:

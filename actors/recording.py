@@ -17,7 +17,7 @@ from rollcast.agents.acting.dense_kernels import ACT, ACTOR, DenseActor, act
 
 
 class StepArrays(NamedTuple):
-    """Those of a `Rollout`, and the [B, actions] that the next step takes."""
+    """Those of a `Rollout`, and the [T, B, actions] that the environments are given."""
 
     age: np.ndarray
     reward: np.ndarray
@@ -32,7 +32,7 @@ class StepArrays(NamedTuple):
             reward=np.empty((unroll, size), np.float32),
             terminated=np.empty((unroll, size), bool),
             truncated=np.empty((unroll, size), bool),
-            action=np.empty((size, actions)),
+            action=np.empty((unroll, size, actions)),
         )
 
 
@@ -85,7 +85,7 @@ def _begin(pointer: Any, actor: DenseActor, arrays: StepArrays, observation: np.
     for env in range(len(observation)):
         for index in range(observation.shape[1]):
             actor.inputs[env, index] = observation[env, index]
-    recording.act(actor, 0, arrays.age[0], arrays.action)
+    recording.act(actor, 0, arrays.age[0], arrays.action[0])
     return recording
 
 
@@ -114,7 +114,7 @@ def store_and_act(
         arrays.terminated[t, env] = terminated[env]
         arrays.truncated[t, env] = truncated[env]
     if t + 1 < len(arrays.reward):
-        recording.act(actor, t + 1, arrays.age[t + 1], arrays.action)
+        recording.act(actor, t + 1, arrays.age[t + 1], arrays.action[t + 1])
 
 
 _CLOCK = time.CLOCK_MONOTONIC
@@ -149,9 +149,9 @@ def _play(
     ended = 0
     acting_s = 0.0
     for t in range(start, stop):
-        for env in range(len(action)):
-            for index in range(action.shape[1]):
-                chosen = action[env, index]
+        for env in range(action.shape[1]):
+            for index in range(action.shape[2]):
+                chosen = action[t, env, index]
                 group.action[env, index] = np.float32(chosen) if envs.takes_float32 else chosen
         count, finite = step_envs.function(envs)
         if not finite:

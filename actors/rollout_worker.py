@@ -1,6 +1,6 @@
 """Turns each credit into a rollout, or into a report of the fault that prevented it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from rollcast.accel.backend import Backend, DeviceError
-from rollcast.actors.collector import reset_group
+from rollcast.actors.collector import Collector, reset_group
+from rollcast.actors.history import Played, Record, checksum_of
 from rollcast.actors.job import Job
-from rollcast.actors.messages import Credit, RolloutResult
+from rollcast.actors.messages import Carry, Credit, RolloutResult
+from rollcast.actors.recovery import SnapshotTimer, recover
 from rollcast.agents.common.interface import NamedArrays, Policy
 from rollcast.agents.common.off_policy import hindsight_option
 from rollcast.agents.common.registry import make_agent, with_trusted_code
@@ -20,6 +22,7 @@ from rollcast.envserver.client.links import Link
 from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import UnreachableError
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import Snapshot
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, unprefixed
 from rollcast.proto.connection import NoReplyError, Waiting
@@ -47,8 +50,8 @@ class RolloutWorker:
     """Collects one rollout for each credit.
 
     It caches policies by version, and env links by group and epoch. Another actor can take over a
-    served group. Inline environments live here, even while a guest steps them, and are reset if
-    this actor is lost.
+    served group. Inline environments live here, even while a guest steps them, and are made again
+    if this actor is lost.
     """
 
     def __init__(
@@ -75,19 +78,26 @@ class RolloutWorker:
         self._agent = make_agent(settings, self._description)
         hindsight = hindsight_option(self._agent)
         self._step_options = StepOptions(
-            tasks=job.tasks, infos=bool(hindsight), hindsight=hindsight
+            tasks=job.tasks,
+            infos=bool(hindsight),
+            hindsight=hindsight,
+            recovery_steps=job.recovery_steps,
         )
         self._versions: dict[int, _Version] = {}
         self._links: dict[int, tuple[int, Link]] = {}
+        self._snapshot_timers: dict[int, SnapshotTimer] = {}
 
-    def collect(self, message: Message) -> Waiting[Message]:
-        """Start on a credit. The generator ends with a `rollout` or a `fault` message."""
+    def collect(self, message: Message, tell_rank: Callable[[Message], None]) -> Waiting[Message]:
+        """Start on a credit. The generator ends with a `rollout`, `fault` or `mismatch` message.
+
+        `tell_rank` is given a `recovered` message, if the credit has a history to go through first.
+        """
         credit = Credit.from_message(message)
         oldest = message.field("oldest_version", int)
         self._versions = {n: version for n, version in self._versions.items() if n >= oldest}
         if credit.version not in self._versions:
             self._versions[credit.version] = _Version(unprefixed("weights", message.arrays))
-        return self._rollout_or_fault(credit, self._policy(credit))
+        return self._rollout_or_fault(credit, self._policy(credit), tell_rank)
 
     def inline_links(self) -> dict[int, tuple[int, InlineLink]]:
         """Return the epoch and the link of each group that has been reset in this process."""
@@ -117,40 +127,71 @@ class RolloutWorker:
             version.settings = credit.agent_settings
         return version.policy
 
-    def _rollout_or_fault(self, credit: Credit, policy: Policy) -> Waiting[Message]:
+    def _rollout_or_fault(
+        self, credit: Credit, policy: Policy, tell_rank: Callable[[Message], None]
+    ) -> Waiting[Message]:
+        about = {"group": credit.group, "epoch": credit.epoch, "index": credit.index}
+        collector = None
         try:
-            result = yield from self._collect(credit, policy)
-            return result.to_message()
+            link = self.link(credit.group, credit.epoch)
+            carry = credit.carry
+            if carry and credit.history:
+                carry, restoring = yield from recover(link, credit.history, carry)
+                if restoring.mismatch:
+                    self.close_link(credit.group)
+                    return Message("mismatch", about | {"cause": restoring.mismatch})
+                tell_rank(Message("recovered", about | {"doubt": restoring.doubt}))
+            link.set_reset_options(credit.reset_options)
+            carry, seeds, snapshot = yield from self._prepare(credit, link, carry)
+            collector = self._collector(credit, link, policy, carry)
+            yield from collector.collect()
+            return self._result(credit, collector, seeds, snapshot).to_message()
         except DeviceError:
             raise
         except Exception as error:
             self.close_link(credit.group)
-            link = _LINK_FAULTS.get(type(error), "")
-            log = f" See {self.job.server_log}" if link and self.job.server_log else ""
-            fault = {"group": credit.group, "cause": explain(error) + log, "link": link}
-            return Message("fault", fault)
+            link_fault = _LINK_FAULTS.get(type(error), "")
+            log = f" See {self.job.server_log}" if link_fault and self.job.server_log else ""
+            step = collector.taken if collector else None
+            fault = {"cause": explain(error) + log, "link": link_fault, "step": step}
+            return Message("fault", about | fault)
 
-    def _collect(self, credit: Credit, policy: Policy) -> Waiting[RolloutResult]:
+    def _prepare(
+        self, credit: Credit, link: Link, carry: Carry | None
+    ) -> Waiting[tuple[Carry, list[int] | None, Snapshot]]:
+        """Reset the group if it has no carry, and otherwise take any snapshot that is due."""
+        job = self.job
+        if carry is None:
+            seeds = env_seeds(job.group_size, job.seed, "reset", *credit.stream_key)
+            carry = yield from reset_group(link, seeds, self._description.stack)
+            return carry, seeds, Snapshot(None)
+        if not job.recovery_steps:
+            return carry, None, Snapshot(None)
+        timer = self._snapshot_timers[credit.group]
+        carry, snapshot = yield from timer.take_if_due(link, carry, credit.unsaved_steps)
+        return carry, None, snapshot
+
+    def _collector(self, credit: Credit, link: Link, policy: Policy, carry: Carry) -> Collector:
         from rollcast.actors.dense_collector import make_collector  # it loads kernels
 
         job = self.job
-        group = credit.group
-        epoch = credit.epoch
         unroll = self._agent.config.unroll
-        link = self.link(group, epoch)
-        link.set_reset_options(credit.reset_options)
-        carry = credit.carry
-        if carry is None:
-            seeds = env_seeds(job.group_size, job.seed, "reset", group, epoch, credit.index)
-            carry = yield from reset_group(link, seeds, self._description.stack)
-        rng = stream(job.seed, "act", group, epoch, credit.index)
-        place = (group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
-        collector = make_collector(link, policy, carry, unroll, rng, place, self.stopwatch)
-        yield from collector.collect()
-        rollout = collector.rollout(group, credit.version)
+        rng = stream(job.seed, "act", *credit.stream_key)
+        place = (credit.group * job.group_size + np.arange(job.group_size)) / max(1, job.count - 1)
+        return make_collector(link, policy, carry, unroll, rng, place, self.stopwatch)
+
+    def _result(
+        self, credit: Credit, collector: Collector, seeds: list[int] | None, snapshot: Snapshot
+    ) -> RolloutResult:
+        rollout = collector.rollout(credit.group, credit.version)
+        record = None
+        if self.job.recovery_steps:
+            played = Played(collector.actions(), credit.reset_options, checksum_of(rollout))
+            record = Record(played, *snapshot)
         stats = collector.stats()
         stats.times = self._take_times()
-        return RolloutResult(group, epoch, rollout, collector.carry(), stats)
+        numbers = credit.group, credit.epoch, credit.index
+        return RolloutResult(*numbers, rollout, collector.carry(), stats, record, seeds)
 
     def _take_times(self) -> dict[str, Any]:
         """Return the stopwatch's times since the last call, with the device's copies added."""
@@ -189,6 +230,7 @@ class RolloutWorker:
                     stopwatch=self.stopwatch,
                 )
             self._links[group] = epoch, link
+            self._snapshot_timers[group] = SnapshotTimer(job.recovery_steps)
         return self._links[group][1]
 
     def close_link(self, group: int) -> None:

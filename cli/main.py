@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from rollcast.cli.options import SUMMARIES, read_options
+from rollcast.deploy.launched import launched_ranks
+from rollcast.deploy.rank_restarts import fork_supervised
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.children import discard_spares, start_spare
 from rollcast.runtime.errors import RollcastError, suggest
@@ -22,6 +24,8 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
         if getattr(arguments, "insecure", False):
             importlib.import_module("rollcast.proto.keys").allow_insecure()
         if command in ("train", "learner") and "numpy" not in sys.modules:
+            if command == "train" and "executor=debug" not in words and not launched_ranks():
+                arguments.restart_in = fork_supervised()
             start_spare("rollcast.actors.actor")  # it has as much to import as this process
         with without_gc_of_imports():
             module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")

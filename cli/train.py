@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from rollcast.deploy.mpi import launched_ranks
+from rollcast.deploy.launched import launched_ranks
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import Settings, escaped, is_dry_run, parse, sweep_points
 from rollcast.experiments.config.resolve import resolve, seed_and_replicas
@@ -54,6 +54,8 @@ def _read_settings(arguments: Namespace, overrides: list[str]) -> Settings:
 def _run_settings(arguments: Namespace, overrides: list[str]) -> Settings:
     """Return one run's settings, with `--resume` as the keys that it stands for."""
     settings = _read_settings(arguments, overrides)
+    if folder := getattr(arguments, "restart_in", None):
+        return settings | {"run_dir": escaped(str(folder)), "resume": "auto"}
     if arguments.resume is None:
         return settings
     if "run_dir" in settings or arguments.config_path:

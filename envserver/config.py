@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
+from rollcast.proto.step_options import MAX_RECOVERY_STEPS
 from rollcast.runtime.config import CodeName, OneOrMore, Program, Section, Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
@@ -39,7 +40,12 @@ class EnvironmentConfig(Section):
     step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
         default=300.0, gt=0, le=MAX_STEP_TIMEOUT_S
     )
-    max_restarts: Annotated[NonNegativeInt, Trait.MAY_CHANGE_ON_RESUME] = 10
+    max_restarts: Annotated[NonNegativeInt | None, Trait.MAY_CHANGE_ON_RESUME] = None
+    """None allows any number of faults, as long as there is progress between them."""
+    recovery_steps: Annotated[int, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = Field(
+        default=30_000, ge=0, le=MAX_RECOVERY_STEPS
+    )
+    """The longest episode that is played again after a fault or a resume. 0 always cuts them."""
 
     @field_validator("servers")
     @classmethod

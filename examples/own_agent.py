@@ -73,3 +73,6 @@ class TableLearner(Learner):
 
     def state(self):
         return {"parameters": self.table.ravel()}
+
+    def unfinished(self):
+        return {}  # it keeps nothing else between rounds, so a resume is exact

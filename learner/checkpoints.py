@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +46,10 @@ def _replay_file(env: int) -> str:
     return f"replay/env-{env}.safetensors"
 
 
+def _recovery_file(rank: int) -> str:
+    return f"recovery/rank-{rank}.msgpack"
+
+
 def _document_digest(document: dict[str, Any]) -> str:
     """Hash what `checkpoint.json` says, and not its bytes, whose line ends a copy may change."""
     return hashlib.sha256(json.dumps(document).encode()).hexdigest()
@@ -64,6 +68,8 @@ class CheckpointSaver:
     """This rank's environments, numbered over the whole run. Empty if replay is not saved."""
     dense_policy: dict[str, Any] | None = None
     """What a program in another language needs in order to run the policy."""
+    recovery: Callable[[], bytes] | None = None
+    """Returns what this rank needs in order to go on with its episodes."""
 
     def __call__(self, counters: RunCounters, changes: Changes | None = None) -> None:
         """Save a checkpoint. Every rank must call this, and all raise the same error or none."""
@@ -78,16 +84,16 @@ class CheckpointSaver:
         try:
             checksums = on_rank_zero(self.world, lambda: self._write_learner(partial, counters))
             on_rank_zero(self.world, lambda: _write_changes(partial, changes))
-            own_replay = on_all_ranks(self.world, lambda: self._write_replay(partial))
-            for replay in self.world.gather_objects(own_replay):
-                checksums |= replay
+            own_files = on_all_ranks(self.world, lambda: self._write_own_files(partial))
+            for files in self.world.gather_objects(own_files):
+                checksums |= files
             on_rank_zero(self.world, lambda: self._commit(partial, path, checksums))
         except CollectiveError:  # a partial checkpoint would keep a full disk full
             on_rank_zero(self.world, lambda: shutil.rmtree(partial, ignore_errors=True))
             raise
 
     def _write_learner(self, partial: Path, counters: RunCounters) -> dict[str, str]:
-        """Write all but the replay, and return each file's checksum."""
+        """Write what all ranks share, and return each file's checksum."""
         state = self.learner.state()
         with _writing():
             shutil.rmtree(partial, ignore_errors=True)
@@ -106,10 +112,14 @@ class CheckpointSaver:
                 _POLICY: _write(partial / _POLICY, self.learner.weights()),
             }
 
-    def _write_replay(self, partial: Path) -> dict[str, str]:
-        """Write this rank's replay, and return each file's checksum."""
+    def _write_own_files(self, partial: Path) -> dict[str, str]:
+        """Write this rank's recovery file and replay, and return each file's checksum."""
         checksums = {}
         with _writing():
+            if self.recovery:
+                name = _recovery_file(self.world.rank)
+                (partial / name).parent.mkdir(exist_ok=True)
+                checksums[name] = _write_bytes(partial / name, self.recovery())
             for column, env in enumerate(self.replay_envs):
                 if experience := self.learner.experience(column):
                     name = _replay_file(env)
@@ -134,7 +144,10 @@ class CheckpointSaver:
 
 def _write(path: Path, arrays: NamedArrays) -> str:
     """Write a safetensors file, and return its checksum."""
-    data = safetensors.numpy.save(arrays)
+    return _write_bytes(path, safetensors.numpy.save(arrays))
+
+
+def _write_bytes(path: Path, data: bytes) -> str:
     write_atomically(path, data)
     return hashlib.sha256(data).hexdigest()
 
@@ -203,6 +216,15 @@ class Checkpoint:
         with _reading(self.path):
             return self._load(_replay_file(env))
 
+    def recovery(self, rank: int) -> bytes | None:
+        """Return what a rank saved of its episodes in progress, if the checkpoint has that."""
+        name = _recovery_file(rank)
+        if name not in self._recovery_files():
+            return None
+        with _reading(self.path):
+            self._check(name)
+            return (self.path / name).read_bytes()
+
     def verify(self) -> None:
         """Raise now if the learner's file or the policy's is damaged. Replay waits to be read."""
         with _reading(self.path):
@@ -233,16 +255,23 @@ class Checkpoint:
         return cls(path, counters, description, document["weights_sha256"], checksums)
 
     def _load(self, name: str) -> NamedArrays:
+        self._check(name)
+        return safetensors.numpy.load_file(self.path / name)
+
+    def _check(self, name: str) -> None:
         if self.checksums is not None:
             with (self.path / name).open("rb") as file:
                 found = hashlib.file_digest(file, "sha256").hexdigest()
             _check_digest(name, found, self.checksums[name])
-        return safetensors.numpy.load_file(self.path / name)
 
     def _load_state(self) -> NamedArrays:
         state = self._load(_LEARNER)
         _check_digest(_LEARNER, digest(state["parameters"]), self.weights_sha256)
         return state
+
+    def _recovery_files(self) -> list[str]:
+        is_kept = (self.path / "recovery").exists()
+        return [name for name in self.checksums or () if is_kept and name.startswith("recovery/")]
 
     def _replay_files(self) -> list[str]:
         """Return those that should be there. Older checkpoints have their replay removed whole."""
@@ -262,6 +291,8 @@ def _is_good(path: Path) -> bool:
         checkpoint._load_state()
         for name in [_POLICY, *checkpoint._replay_files()]:
             checkpoint._load(name)
+        for name in checkpoint._recovery_files():
+            checkpoint._check(name)
     except (*_SIGNS_OF_DAMAGE, RollcastError):
         return False
     return True

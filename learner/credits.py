@@ -9,34 +9,98 @@ There are two modes:
 - In lockstep, round k is every group's rollout k, collected with version max(0, k - lag).
 - Running free, groups act with the latest version, and a round is the oldest rollouts that have
   arrived. The learner waits for a slow group only if its rollout would otherwise exceed `lag`.
+
+After a fault, the group's next credit has its history, so that it goes on as if nothing had
+happened. Where that cannot be done, its episodes are cut: it starts new ones, with new seeds.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from rollcast.actors.history import History
 from rollcast.actors.messages import Carry, Credit, RolloutResult
+
+RUNS_FREE = "the agent runs free, so timing decides what it learns from"
+MAX_ATTEMPTS = 8
+"""A group's episodes are cut after this many faults with no rollout between them."""
+_MAX_FAULTS_AT_ONE_STEP = {"raised": 2, "lost": 3, "died": 2}
+"""Something else may have killed a process, so that gets three tries. The first is not a `died`."""
+
+
+class Position(NamedTuple):
+    """Where a group is, between two rollouts."""
+
+    reset_epoch: int
+    rollouts: int = 0
+    """How many it has collected, which is the next one's index."""
+    carry: Carry | None = None
+    history: History | None = None
+
+
+class Failure(NamedTuple):
+    """How a rollout failed, if its environment may be the cause."""
+
+    kind: str
+    """`raised`, `lost` if its worker stopped answering, or `died` if its actor did in a retry."""
+    step: int | None
+    """None if the step is not known."""
 
 
 @dataclass
 class _GroupState:
     epoch: int
-    index: int = 0
-    """The number of the rollout that is being collected, or else of the next one."""
-    carry: Carry | None = None
+    position: Position
+    round: int
+    """In lockstep, the round that its next rollout belongs to."""
+    needs_history: bool = False
+    """Whether its environments are new, and have yet to be brought to the position."""
     outstanding: Credit | None = None
     """The credit that an actor holds. A group has at most one at a time."""
+    failures: list[Failure | None] = field(default_factory=list)
+    """Those at this position."""
+    inexact: str = ""
+    """Why its next rollout may not be that of an unbroken run."""
+
+
+class _Delivery(NamedTuple):
+    credit: Credit
+    result: RolloutResult
+    round: int
+    position: Position
+    """The group's, after this rollout."""
+    inexact: str
 
 
 class Ledger:
     """Issues credits for a rank's groups, and gathers the rollouts that come back into rounds."""
 
-    def __init__(self, groups: Iterable[int], lag: int, free: bool = False, epoch: int = 0) -> None:
+    def __init__(
+        self,
+        groups: Iterable[int],
+        lag: int,
+        free: bool = False,
+        epoch: int = 0,
+        recovery_steps: int = 0,
+        positions: Mapping[int, Position] | None = None,
+        rounds: int = 0,
+    ) -> None:
+        """A resumed run has its groups' `positions`, and a round for each older policy version."""
         self.groups = list(groups)
         self.lag = lag
         self.free = free
-        self._states = {group: _GroupState(epoch) for group in self.groups}
-        self._delivered: list[tuple[Credit, RolloutResult]] = []
-        self._rounds = 0
+        self.learned = dict(positions or dict.fromkeys(self.groups, Position(epoch)))
+        """Each group's position after the last of its rollouts that was taken."""
+        self.inexact = ""
+        """Why the rounds taken so far may not be those of an unbroken run, or ""."""
+        self._recovery_steps = recovery_steps
+        self._states = {
+            group: _GroupState(epoch, self.learned[group], rounds) for group in self.groups
+        }
+        self._delivered: list[_Delivery] = []
+        self._rounds = rounds
+        for group in positions or ():
+            self._begin_epoch(group)
 
     @property
     def ready(self) -> bool:
@@ -56,51 +120,113 @@ class Ledger:
         version = self._version_for(state, latest_version)
         if version is None:
             return None
-        state.outstanding = Credit(group, state.epoch, state.index, version, state.carry)
+        reset_epoch, index, carry, history = state.position
+        state.outstanding = Credit(
+            group,
+            state.epoch,
+            index,
+            version,
+            carry,
+            reset_epoch,
+            history=history if state.needs_history else None,
+            unsaved_steps=history.steps if history else 0,
+        )
         return state.outstanding
 
-    def deliver(self, result: RolloutResult) -> None:
-        """Accept a collected rollout. One from an earlier epoch is ignored."""
-        state = self._states[result.group]
-        if state.outstanding and result.epoch == state.epoch:
-            self._delivered.append((state.outstanding, result))
-            state.index += 1
-            state.carry = result.carry
-            state.outstanding = None
+    def awaits(self, group: int, epoch: int, index: int) -> bool:
+        """Return whether these name the credit that is out. Any other's message is stale."""
+        credit = self._states[group].outstanding
+        return credit is not None and (credit.epoch, credit.index) == (epoch, index)
 
-    def fault(self, group: int) -> None:
-        """Start a new epoch: the group is reset, and the same rollout is collected again."""
+    def deliver(self, result: RolloutResult) -> None:
+        """Accept a collected rollout. One that is stale, or comes a second time, is ignored."""
+        state = self._states[result.group]
+        if not (state.outstanding and self.awaits(result.group, result.epoch, result.index)):
+            return
+        history = state.position.history
+        if result.record and result.seeds:
+            history = History.begin(result.seeds, result.record.played)
+        elif result.record and history:
+            history = history.after(result.record, self._recovery_steps)
+        position = Position(state.position.reset_epoch, result.index + 1, result.carry, history)
+        delivery = _Delivery(state.outstanding, result, state.round, position, state.inexact)
+        self._delivered.append(delivery)
+        self._states[result.group] = _GroupState(state.epoch, position, state.round + 1)
+
+    def fault(self, group: int, failure: Failure | None = None) -> bool:
+        """Have the rollout collected again, in new environments. Return whether this is a repeat.
+
+        A repeat is the same failure at the same step.
+        """
         state = self._states[group]
-        state.epoch += 1
-        state.carry = None
-        state.outstanding = None
+        state.failures.append(failure)
+        times = state.failures.count(failure) if failure else 1
+        if self.free:
+            self.doubt(group, RUNS_FREE)
+        if failure and times >= _MAX_FAULTS_AT_ONE_STEP[failure.kind]:
+            self.cut(group, "it failed again at the same step")
+        elif len(state.failures) >= MAX_ATTEMPTS:
+            self.cut(group, f"it failed {MAX_ATTEMPTS} times in a row")
+        else:
+            self._begin_epoch(group)
+        return times > 1
+
+    def cut(self, group: int, cause: str) -> None:
+        """Give up the group's episodes. It starts new ones, in a new epoch."""
+        state = self._states[group]
+        epoch = state.epoch + 1
+        position = Position(epoch, state.position.rollouts)
+        inexact = f"group {group}'s episodes were cut, since {cause}"
+        self._states[group] = _GroupState(epoch, position, state.round, inexact=inexact)
+
+    def doubt(self, group: int, cause: str) -> None:
+        """Note that the group goes on, but perhaps not as it would have with no fault."""
+        state = self._states[group]
+        state.inexact = state.inexact or cause
+
+    def run_free(self, cause: str) -> None:
+        """Leave lockstep, in which no round can be completed while a group is absent."""
+        self.free = True
+        self.inexact = self.inexact or cause
 
     def take(self) -> list[RolloutResult]:
         """Remove and return the next round, in group order."""
-        taken = {(credit.group, credit.index): result for credit, result in self._next_round()}
-        self._delivered = [
-            (credit, result)
-            for credit, result in self._delivered
-            if (credit.group, credit.index) not in taken
-        ]
+        taken = sorted(self._next_round(), key=lambda x: (x.credit.group, x.credit.index))
+        ids = set(map(id, taken))
+        self._delivered = [delivery for delivery in self._delivered if id(delivery) not in ids]
         self._rounds += 1
-        return [taken[key] for key in sorted(taken)]
+        for delivery in taken:
+            self.learned[delivery.credit.group] = delivery.position
+            self.inexact = self.inexact or delivery.inexact
+        return [delivery.result for delivery in taken]
+
+    def _begin_epoch(self, group: int) -> None:
+        state = self._states[group]
+        _, _, carry, history = state.position
+        if not self._recovery_steps:
+            self.cut(group, "environment.recovery_steps is 0")
+        elif carry and not (history and history.is_whole):
+            self.cut(group, history.problem if history else "it has no history")
+        else:
+            state.epoch += 1
+            state.needs_history = True
+            state.outstanding = None
 
     def _version_for(self, state: _GroupState, latest: int) -> int | None:
         """Return the policy version for a group's next rollout, or None if it must wait."""
         if self.free:
             learned_in_round = self._rounds + len(self._pending()) // len(self._states)
             return latest if learned_in_round - latest <= self.lag else None
-        version = max(0, state.index - self.lag)
+        version = max(0, state.round - self.lag)
         return version if version <= latest else None
 
-    def _next_round(self) -> list[tuple[Credit, RolloutResult]]:
+    def _next_round(self) -> list[_Delivery]:
         """Return the next round's rollouts. The list is short if the round is not ready."""
         if not self.free:
-            return [pair for pair in self._delivered if pair[0].index == self._rounds]
+            return [delivery for delivery in self._delivered if delivery.round == self._rounds]
         size = len(self._states)
-        oldest = sorted(self._delivered, key=lambda pair: pair[0].version)[:size]
-        chosen = {id(credit) for credit, _ in oldest}
+        oldest = sorted(self._delivered, key=lambda delivery: delivery.credit.version)[:size]
+        chosen = {id(delivery.credit) for delivery in oldest}
         remaining = sorted(credit.version for credit in self._pending() if id(credit) not in chosen)
         # The rest will fill the later rounds, oldest first. Wait if any would then be too old.
         for position, version in enumerate(remaining):
@@ -112,4 +238,4 @@ class Ledger:
     def _pending(self) -> list[Credit]:
         """Return the credits whose rollouts are being collected, or wait to be learned from."""
         outstanding = [state.outstanding for state in self._states.values() if state.outstanding]
-        return outstanding + [credit for credit, _ in self._delivered]
+        return outstanding + [delivery.credit for delivery in self._delivered]

@@ -4,6 +4,7 @@ There is no I/O here. Messages, facts and the time come in, and messages to send
 and events come out. `Feed` connects this to a socket, a clock and the processes.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from rollcast.actors.messages import RolloutResult
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.learner.actor_state import ActorState, assign_groups
-from rollcast.learner.credits import Ledger
+from rollcast.learner.credits import Failure, Ledger
 from rollcast.learner.events import Event
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
@@ -20,6 +21,8 @@ from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request, error_reply
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S
+
+_ANSWERS_TO_CREDITS = "rollout", "fault", "mismatch", "recovered"
 
 
 class Outgoing(NamedTuple):
@@ -66,6 +69,10 @@ class Dispatcher:
         self._last_outage_cause = ""
         self._restarting: set[int] = set()
         """The groups that have delivered no rollout since their last fault."""
+        self._retrying: set[int] = set()
+        """Those that have been recovered, and are taking the steps that the fault had ended."""
+        self._streaks = Counter[str]()
+        """The faults of each group, each actor and the servers, since they last gave a rollout."""
         self.version = -1
         """The latest policy version."""
         self.collected_by: dict[int, int] = {}
@@ -84,6 +91,11 @@ class Dispatcher:
         oldest = self.ledger.oldest_version
         self._published = {v: kept for v, kept in self._published.items() if v >= oldest}
         self._published[self.version] = weights, changes or Changes()
+
+    def older_weights(self) -> list[NamedArrays]:
+        """Return the versions before the latest that the next rounds act with, oldest first."""
+        first = self.version - (0 if self.ledger.free else self.ledger.lag)
+        return [self._published[version][0] for version in range(max(0, first), self.version)]
 
     def issue_credits(self, now: float) -> list[Outgoing]:
         """Return the credits that are due. An actor is sent each version's weights only once."""
@@ -116,23 +128,41 @@ class Dispatcher:
             return self._receive_from_unknown_peer(request)
         actor.last_heard = now
         message = request.message
-        if message.kind == "rollout":
-            result = RolloutResult.from_message(message)
-            self.ledger.deliver(result)
-            self._restarting.discard(result.group)
-            self.collected_by[result.group] = actor.number
-            actor.collecting.discard(result.group)
-        elif message.kind == "fault" and actor.is_guest and self._rank_can_reach(message, now):
-            self._drop(actor, f"{actor.name} cannot reach an env server that its rank can.")
-            return Outgoing(request.peer, Message("rejoin"))
-        elif message.kind == "fault":
-            actor.collecting.discard(message.field("group", int))
-            self._record_fault(message, now)
-        elif message.kind == "fatal":
+        if message.kind in _ANSWERS_TO_CREDITS:
+            return self._receive_answer(actor, request, now)
+        if message.kind == "fatal":
             self.events.append(Event(message.field("cause", str), "fatal"))
         elif message.kind == "leave":
             actor.leaving = True
             self._set_actors(self._actors)
+        return None
+
+    def _receive_answer(self, actor: ActorState, request: Request, now: float) -> Outgoing | None:
+        message = request.message
+        group, epoch, index = (message.field(name, int) for name in ("group", "epoch", "index"))
+        if not self.ledger.awaits(group, epoch, index):
+            return None
+        if message.kind == "recovered":
+            if group in self._restarting:
+                self._retrying.add(group)
+            if doubt := message.field("doubt", str):
+                self.ledger.doubt(group, f"in group {group}, {doubt}")
+            return None
+        if message.kind == "fault" and actor.is_guest and self._rank_can_reach(message, now):
+            self._drop(actor, f"{actor.name} cannot reach an env server that its rank can.")
+            return Outgoing(request.peer, Message("rejoin"))
+        actor.collecting.discard(group)
+        self._retrying.discard(group)
+        if message.kind == "rollout":
+            self.ledger.deliver(RolloutResult.from_message(message))
+            self._restarting.discard(group)
+            self.collected_by[group] = actor.number
+            for source in (f"group {group}", actor.name, "servers") if self._streaks else ():
+                del self._streaks[source]
+        elif message.kind == "mismatch":
+            self.ledger.cut(group, message.field("cause", str))
+        else:
+            self._record_fault(message, now)
         return None
 
     def _receive_from_unknown_peer(self, request: Request) -> Outgoing | None:
@@ -141,7 +171,7 @@ class Dispatcher:
         for actor in self._actors:
             if actor.token and actor.token == message.fields.get("token"):
                 actor.peer = peer
-        if message.kind in ("alive", "rollout", "fault", "leave"):
+        if message.kind in ("alive", "leave", *_ANSWERS_TO_CREDITS):
             return Outgoing(peer, Message("rejoin"))
         try:
             if message.kind == "ready":
@@ -165,19 +195,31 @@ class Dispatcher:
     def _record_fault(self, fault: Message, now: float) -> None:
         group = fault.field("group", int)
         cause = fault.field("cause", str)
-        self._restart(group)
         link = fault.field("link", str)
+        step = fault.fields.get("step")
+        # A link that is lost outside a step says nothing about the environment.
+        is_environments = not link or (link == "lost" and step is not None)
+        failure = Failure("lost" if link else "raised", step) if is_environments else None
+        is_repeat = self._restart(group, failure)
         host = self._hosts.get(group)
         server = link and (host.name if host else self._outages.servers[group])
-        text = f"Group {group} failed: {cause}"
-        self.events.append(Event(text, "fault", server, symptom=f"{link} {group}"))
+        event = Event(f"Group {group} failed: {cause}", "fault", server, f"{link} {group}")
+        self._add_fault(event, f"group {group}", is_repeat)
         if link == "unreachable" and not host:
-            self.ledger.free = True  # in lockstep, no round could be completed without this group
             self._outages.since[group] = now
             self._last_outage_cause = cause
-            if self._outages.present:
-                news = f"Going on without group {group} until {server} answers."
-                self.events.append(Event(news, "news"))
+            if self._outages.may_go_on:
+                self.ledger.run_free(f"the run went on without {server}")
+                if self._outages.present:
+                    news = f"Going on without group {group} until {server} answers."
+                    self.events.append(Event(news, "news"))
+
+    def _add_fault(self, event: Event, source: str, is_repeat: bool = False) -> None:
+        if is_repeat:
+            self.events.append(event._replace(kind="repeat"))
+            return
+        self._streaks[source] += not event.is_excused
+        self.events.append(event._replace(streak=self._streaks[source]))
 
     # Supervision.
 
@@ -221,7 +263,7 @@ class Dispatcher:
         `restarted` has the cause, by address, for each of the rank's own servers that had ended.
         """
         for server, cause in restarted.items():
-            self.events.append(Event(cause, "fault", server, symptom="ended"))
+            self._add_fault(Event(cause, "fault", server, symptom="ended"), "servers")
         for group in self._outages.take_returned():
             self.events.append(Event(f"Group {group} is back.", "news"))
         if self._outages.all_lost(now):
@@ -242,26 +284,32 @@ class Dispatcher:
         return None
 
     def _drop(self, actor: ActorState, cause: str, while_rendering: bool = False) -> None:
-        """Count a lost actor as a fault, and reset the groups whose state went with it.
+        """Count a lost actor as a fault, and restart the groups whose state went with it.
 
         A served group that was between rollouts loses nothing. An inline group lived in the actor,
         and a guest that is collecting from it will report the loss itself.
         """
         hosted = {group for group, host in self._hosts.items() if host is actor}
+        suspects = set() if while_rendering else hosted & actor.collecting & self._retrying
+        is_repeat = bool(suspects)
         for group in actor.collecting | hosted.difference(self.awaited_groups):
-            self._restart(group)
+            self._restart(group, Failure("died", None) if group in suspects else None)
         server = actor.name if hosted else ""
         if while_rendering:
             cause += " It was rendering for a viewer, which will be shown observations instead."
-        self.events.append(Event(cause, "fault", server, "ended", while_rendering))
+        self._add_fault(
+            Event(cause, "fault", server, "ended", while_rendering), actor.name, is_repeat
+        )
         if actor.is_guest:
             self._remove(actor)
         else:
             actor.peer = None  # it gets no credit, and its groups wait for its replacement
 
-    def _restart(self, group: int) -> None:
-        self.ledger.fault(group)
+    def _restart(self, group: int, failure: Failure | None) -> bool:
+        """Return whether the failure is a repeat."""
         self._restarting.add(group)
+        self._retrying.discard(group)
+        return self.ledger.fault(group, failure)
 
     def _remove(self, actor: ActorState) -> None:
         self._set_actors([other for other in self._actors if other is not actor])

@@ -10,16 +10,21 @@ LoggedKind = Literal[
 
 
 class Event(NamedTuple):
-    """Something to tell the user. A `fault` may cost a restart, and a `fatal` one ends the run."""
+    """Something to tell the user. A `fault` may cost a restart, and a `fatal` one ends the run.
+
+    A `repeat` is a fault that came again when its step was tried again. It costs nothing.
+    """
 
     text: str
-    kind: Literal["news", "fault", "fatal"]
+    kind: Literal["news", "fault", "repeat", "fatal"]
     server: str = ""
     """The env server or inline groups' actor, if the fault is its death or a lost link to it."""
     symptom: str = ""
     """How the server's fault was noticed, and by which group, such as `lost 3`."""
     is_excused: bool = False
     """Whether a viewer caused the fault, so that it does not count against the restart budget."""
+    streak: int = 0
+    """The faults of the same group, actor or servers since those last gave a rollout."""
 
 
 @dataclass

@@ -108,6 +108,8 @@ class Loop:
     stopwatch: Stopwatch
     validate: Validator | None = None
     """Set on rank 0 only."""
+    inexact_resume: str = ""
+    """Why the run cannot go on from its checkpoint just as it would have, or ""."""
 
     def run(self) -> Outcome:
         """Train until a limit, a callback, a signal or an error, and then save a checkpoint."""
@@ -119,6 +121,8 @@ class Loop:
         first_round = self.counters.rounds
         outcome = self._obey(self.steering.start(self.counters)) or self._limit_reached()
         if outcome is None:
+            if self.inexact_resume:
+                self._lose_exactness(self.inexact_resume)
             self.feed.publish(self.learner.weights(), self.steering.changes)
         while outcome is None:
             outcome = self._iterate()
@@ -156,6 +160,7 @@ class Loop:
         try:
             outcome = self._learn(self.feed.dispatcher.ledger.take())
         except DivergedError as error:
+            self.counters.exact = False  # a part of the round has been learned from
             return Outcome("error", str(error))
         if not outcome and every and self.counters.steps // every > before // every:
             if problem := self._save():
@@ -163,6 +168,11 @@ class Loop:
             else:
                 outcome = _outcome_of(self._validate())
         return outcome or self._limit_reached()
+
+    def _lose_exactness(self, cause: str) -> None:
+        self.counters.exact = False
+        text = f"The run is not exact: {cause}. Its weights may differ from an unbroken run's."
+        announce(self.reporter, "warning", text)
 
     def _limit_reached(self) -> Outcome | None:
         reason = self.counters.reached(self.limits)
@@ -262,6 +272,8 @@ class Loop:
 
         reports = self.world.gather_objects(self._rank_report(results, metrics))
         latest = self._count_round(reports, len(rollouts[0].reward), finished - self._started)
+        if self.counters.exact and (cause := max(report["inexact"] for report in reports)):
+            self._lose_exactness(cause)
         answer = self.steering.report(
             "round", self.counters, ended=latest.episodes, metrics=latest.metrics, info=latest.info
         )
@@ -306,6 +318,7 @@ class Loop:
             "times": times,
             "info": [result.stats.sums for result in results],
             "recovering": self.feed.dispatcher.is_recovering,
+            "inexact": self.feed.dispatcher.ledger.inexact,
         }
 
 

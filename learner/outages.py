@@ -16,12 +16,19 @@ class Outages:
     """When each server last answered the rank. The threads that renew its holds update this."""
     timeout_s: float
     """How long the rank waits with every group absent before it ends the run."""
+    are_restarted: bool = False
+    """Whether the servers are the rank's own, which it starts again."""
     since: dict[int, float] = field(default_factory=dict)
     """When each absent group's server was found to be unreachable."""
 
     @property
     def present(self) -> list[int]:
         return [group for group in self.servers if group not in self.since]
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether to go on without an absent group. Waiting for it keeps the run exact."""
+        return not self.are_restarted and len(set(self.servers.values())) > 1
 
     def answers(self, group: int, now: float) -> bool:
         """Return whether the group's server has answered the rank in the last few seconds."""
@@ -35,9 +42,9 @@ class Outages:
         return returned
 
     def all_lost(self, now: float) -> bool:
-        """Return whether every group has been absent for longer than `timeout_s`."""
-        all_absent = bool(self.since) and not self.present
-        return all_absent and now - max(self.since.values()) > self.timeout_s
+        """Return whether absent groups have held up the run for longer than `timeout_s`."""
+        is_held_up = bool(self.since) and not (self.present and self.may_go_on)
+        return is_held_up and now - max(self.since.values()) > self.timeout_s
 
     def _last_answer(self, group: int) -> float:
         return self.last_heard.get(self.servers[group], 0)

@@ -1,11 +1,13 @@
 """Reports a run's faults and recoveries, and counts them against its restart budget."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.events import Event, FaultDeduplicator, LoggedKind
+
+MAX_FAULTS_WITHOUT_PROGRESS = 10
 
 
 class EventLog(Protocol):
@@ -25,11 +27,12 @@ def announce(log: EventLog, kind: LoggedKind, text: str) -> None:
 class RestartBudget:
     """Every rank has one, and gives it the events of all ranks. `now` is in monotonic seconds."""
 
-    max_restarts: int
-    """The faults to survive. The count begins again when a run is resumed."""
+    max_restarts: int | None
+    """The faults to survive since the run was started or resumed. None allows any with progress."""
     deduplicator: FaultDeduplicator
     log: EventLog
-    _faults: list[str] = field(default_factory=list)
+    _used: int = 0
+    _first_fault: str = ""
     _failed_at: float | None = None
     """When the first fault came from which the run has yet to recover."""
 
@@ -41,6 +44,15 @@ class RestartBudget:
             if event.kind == "news":
                 announce(self.log, "news", event.text)
                 continue
+            if event.kind == "repeat":
+                self.log.log_message(f"The same step failed again. {event.text}", aloud=False)
+                continue
+            if self.max_restarts is None and event.streak > MAX_FAULTS_WITHOUT_PROGRESS:
+                return self._give_up(
+                    event,
+                    f"There were {event.streak} faults in a row with no progress between them. "
+                    "Put the fault right, or set environment.max_restarts.",
+                )
             if not self.deduplicator.is_new(event, counters.rounds):
                 # How a server ended says more than the lost connection, which may have come first.
                 if event.symptom == "ended":
@@ -49,15 +61,16 @@ class RestartBudget:
                     self.log.log_message(event.text, aloud=False)
                 continue
             if not event.is_excused:
-                self._faults.append(event.text)
+                self._used += 1
+                self._first_fault = self._first_fault or event.text
+            if self.max_restarts is not None and self._used > self.max_restarts:
+                return self._give_up(
+                    event,
+                    f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
+                    "raise environment.max_restarts.",
+                )
             self._failed_at = self._failed_at or now
             self.log.record_event("fault", event.text)
-            if len(self._faults) > self.max_restarts:
-                self.log.log_message(event.text, aloud=False)
-                return self._with_first_fault(
-                    f"The run has used its {self.max_restarts} restarts. Put the fault right, or "
-                    "raise environment.max_restarts."
-                )
             counters.restarts += 1
             self.log.log_message(f"Restarting. {event.text}")
         return None
@@ -65,12 +78,16 @@ class RestartBudget:
     def all_are_back(self, now: float) -> None:
         """Note that every group and actor is working. After a fault, that is a recovery."""
         if self._failed_at:
-            self.log.record_event(
-                "recovery",
-                f"Recovered in {now - self._failed_at:.1f} s, with {len(self._faults)} of "
-                f"{self.max_restarts} restarts used.",
-            )
+            text = f"Recovered in {now - self._failed_at:.1f} s"
+            if self.max_restarts is not None:
+                text += f", with {self._used} of {self.max_restarts} restarts used"
+            self.log.record_event("recovery", f"{text}.")
             self._failed_at = None
 
+    def _give_up(self, last: Event, text: str) -> str:
+        self.log.record_event("fault", last.text)
+        self.log.log_message(last.text, aloud=False)
+        return self._with_first_fault(text)
+
     def _with_first_fault(self, text: str) -> str:
-        return "\nThe first fault was this: ".join([text, *self._faults[:1]])
+        return "\nThe first fault was this: ".join(filter(None, [text, self._first_fault]))

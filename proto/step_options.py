@@ -8,6 +8,7 @@ from rollcast.proto.codec import Message, ProtocolError
 Strategy = Literal["future", "final", "episode"]
 """How hindsight chooses goals."""
 MAX_GOALS = 64
+MAX_RECOVERY_STEPS = 10_000_000
 
 
 class StepOptions(NamedTuple):
@@ -27,6 +28,8 @@ class StepOptions(NamedTuple):
     """With `raw` and `infos`, a step may have `info_columns` in place of `infos` and `info`."""
     hindsight: Sequence[Any] = ()
     """With `infos`, a strategy and a number of goals with which to relabel each episode."""
+    recovery_steps: int = 0
+    """If above 0, the group can be saved, and keeps episodes of up to this many steps for that."""
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -37,6 +40,8 @@ class StepOptions(NamedTuple):
         lists: dict[str, Any] = {"tasks": [], "turns": [], "hindsight": []}
         given = Message(reset.kind, {**cls._field_defaults, **lists, **reset.fields})
         _check_hindsight(given.field("hindsight", list))
+        if not 0 <= given.field("recovery_steps", int) <= MAX_RECOVERY_STEPS:
+            raise ProtocolError(f"`recovery_steps` must be from 0 to {MAX_RECOVERY_STEPS:,}.")
         tasks = given.field("tasks", list)
         turns = given.field("turns", list)
         if not all(type(task) in (str, int) for task in tasks):
@@ -51,6 +56,7 @@ class StepOptions(NamedTuple):
             turns=turns,
             info_columns=given.field("info_columns", bool),
             hindsight=given.field("hindsight", list),
+            recovery_steps=given.field("recovery_steps", int),
         )
 
 

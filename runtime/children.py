@@ -58,6 +58,11 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def status(self) -> int | None:
+        """As `Popen.returncode`: None while it runs, and negative if a signal ended it."""
+        return self._process.poll()
+
     def interrupt(self) -> None:
         """Send the child SIGTERM, without waiting for it to exit."""
         self._process.terminate()

@@ -7,6 +7,7 @@ depends on timing, so each needs generators of its own for a run to repeat.
 import ctypes
 import random
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,6 +15,9 @@ from typing import Any
 import numpy as np
 
 from rollcast.runtime.seeding import stream
+
+GENERATORS_LOCK = threading.RLock()
+"""The generators belong to the process, and an actor may be a thread beside the learner."""
 
 # A step cannot say beforehand whether it will draw, so every step swaps the states. Copying their
 # bytes takes a small fraction of the time of `getstate` and `setstate`.
@@ -55,10 +59,20 @@ class GlobalGenerators:
         self._torch_state: Any = None
         self._torch: Any = None
         self._depth = 0
+        self._first_states = self._python_state, self._numpy_state
+        self._first_torch_state: Any = None
+
+    @property
+    def were_drawn_from(self) -> bool:
+        """Whether any block that has ended drew a number."""
+        first = self._first_torch_state
+        torch_moved = first is not None and not first.equal(self._torch_state)
+        return torch_moved or (self._python_state, self._numpy_state) != self._first_states
 
     def __enter__(self) -> None:
         self._depth += 1
         if self._depth == 1:
+            GENERATORS_LOCK.acquire()
             self._swap_in()
         if not self._torch and "torch" in sys.modules:
             self._swap_torch_in()
@@ -67,6 +81,7 @@ class GlobalGenerators:
         self._depth -= 1
         if not self._depth:
             self._swap_out()
+            GENERATORS_LOCK.release()
 
     def _swap_in(self) -> None:
         self._outer_python = _PYTHON_MEMORY.raw, _PYTHON.gauss_next
@@ -84,6 +99,8 @@ class GlobalGenerators:
             self._outer_torch = self._torch.get_state()
             if self._torch_state is None:
                 self._torch.manual_seed(self._torch_seed)
+                self._torch_state = self._torch.get_state()
+                self._first_torch_state = self._torch_state
             else:
                 self._torch.set_state(self._torch_state)
 

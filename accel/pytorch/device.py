@@ -1,6 +1,5 @@
 """A device that torch computes on. All that passes between it and the host goes through here."""
 
-import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,10 +11,8 @@ from torch import Tensor
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.pytorch.graphs import Capturer, Graphs
+from rollcast.runtime.global_generators import GENERATORS_LOCK
 from rollcast.runtime.ownership import may_change_process, undo_on_return
-
-_generators_lock = threading.RLock()
-"""torch's generators belong to the process, and an actor may be a thread beside the learner."""
 
 
 class TorchDevice:
@@ -82,7 +79,7 @@ class TorchDevice:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seed torch's random numbers for this block, and leave the caller's as they were."""
-        with _generators_lock:
+        with GENERATORS_LOCK:
             states = [(generator, generator.get_state()) for generator in self.generators()]
             for generator, _ in states:
                 generator.manual_seed(seed)

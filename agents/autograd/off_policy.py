@@ -57,6 +57,9 @@ class TorchReplayLearner(ReplayLearner):
         super().restore_experience(column, experience)
         self._tensors.mark_changed(np.arange(len(experience["age"])) * self.rank.envs + column)
 
+    def unfinished(self) -> NamedArrays | None:
+        return None if self.trainer.has_unsaved_state() else super().unfinished()
+
     def weights(self) -> NamedArrays:
         return self.trainer.weights() | self.acting_state()
 

@@ -51,6 +51,12 @@ class PolicyLearner(Learner):
         self.trainer.restore(state)
         self.statistics.restore(state)
 
+    def unfinished(self) -> NamedArrays | None:
+        return None if self.trainer.has_unsaved_state() else self.statistics.unfinished()
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        self.statistics.restore_unfinished(unfinished)
+
     def _store(self, rollout: Rollout, rollouts: Sequence[Rollout]) -> StoredRound:
         """Update the normalisers with a round, and upload it. `rollout` joins `rollouts`."""
         trainer = self.trainer
@@ -185,6 +191,14 @@ class EpisodeLearner(PolicyLearner):
     def restore(self, state: NamedArrays, steps: int) -> None:
         super().restore(state, steps)
         self._episodes.updated_at = steps
+
+    def unfinished(self) -> NamedArrays | None:
+        others = super().unfinished()
+        return None if others is None else others | self._episodes.unfinished()
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        super().restore_unfinished(unfinished)
+        self._episodes.restore_unfinished(unfinished)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         trainer = self.trainer

@@ -16,7 +16,7 @@ from rollcast.agents.autograd.metrics import Metrics
 from rollcast.agents.autograd.networks import buffers_of, build_networks
 from rollcast.agents.autograd.optimizers import make_optimizer
 from rollcast.agents.autograd.parameters import Parameters
-from rollcast.agents.autograd.python_state import first_change, python_state
+from rollcast.agents.autograd.python_state import first_change, python_state, unsaved_state
 from rollcast.agents.autograd.reducer import Reducer
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.definitions import changed_for_learning
@@ -73,6 +73,7 @@ class Trainer:
         self._scheduled: dict[str, Tensor] = {}
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device.device)
         self._diverged = torch.zeros_like(self._halted)
+        self._first_unsaved_state: dict[str, Any] | None = None
 
     # What the agent's methods call.
 
@@ -112,6 +113,8 @@ class Trainer:
         agent = self._agent
         agent._training = self
         self.steps = steps
+        if self._first_unsaved_state is None:
+            self._first_unsaved_state = unsaved_state(agent, self.nets.values())
         use_threads(self.device.threads if agent.heavy else 1)
         if agent.config is not self._config:
             self._config = agent.config
@@ -206,6 +209,11 @@ class Trainer:
 
     def state(self) -> NamedArrays:
         return {name: self.device.download(x.contiguous()) for name, x in self._state().items()}
+
+    def has_unsaved_state(self) -> bool:
+        """Return whether learning has changed something in Python, which a resume would lose."""
+        first = self._first_unsaved_state
+        return first is not None and first != unsaved_state(self._agent, self.nets.values())
 
     def restore(self, state: NamedArrays) -> None:
         for name, tensor in self._state().items():

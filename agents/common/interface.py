@@ -160,6 +160,16 @@ class Learner(ABC):
     def restore_experience(self, column: int, experience: NamedArrays) -> None:  # noqa: B027
         """Load what `experience` returned. Raise ValueError if it does not fit the buffer."""
 
+    def unfinished(self) -> NamedArrays | None:
+        """Return all else that this rank carries from round to round, such as running returns.
+
+        Return {} if there is nothing. None means that it is not known, so no resume is exact.
+        """
+        return None
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:  # noqa: B027
+        """Load what `unfinished` returned. It is called last, and only if the episodes go on."""
+
 
 C = TypeVar("C", bound=AgentConfig)
 

@@ -53,6 +53,13 @@ class ReinforceLearner(StochasticLearner):
         super().restore(state, steps)
         self._episodes.updated_at = steps
 
+    def unfinished(self) -> NamedArrays | None:
+        return self.statistics.unfinished() | self._episodes.unfinished()
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        super().restore_unfinished(unfinished)
+        self._episodes.restore_unfinished(unfinished)
+
     def _gradient_step(self, batch: NamedArrays, steps: int) -> dict[str, float]:
         collective = self.rank.collective
         returns = batch["return"]

@@ -62,3 +62,9 @@ class StochasticLearner(Learner):
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         restore_arrays(self.rank.backend, self.state(), state)
+
+    def unfinished(self) -> NamedArrays | None:
+        return self.statistics.unfinished()
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        self.statistics.restore_unfinished(unfinished)

@@ -9,7 +9,7 @@ import numpy as np
 from rollcast.agents.common.interface import Collective, NamedArrays
 from rollcast.agents.common.returns import discounted_sums
 from rollcast.agents.common.rollout import Rollout
-from rollcast.proto.codec import numbered
+from rollcast.proto.codec import numbered, prefixed, unprefixed
 
 _NEGLIGIBLE = 1e-6
 """A return is complete once later rewards would count for less than this."""
@@ -25,8 +25,11 @@ class ReturnAccumulator:
     Each step has its `return` so far, and the `discount` on the rewards that are still to come.
     """
 
-    def __init__(self) -> None:
-        self._parts: list[NamedArrays] = []
+    def __init__(self, steps: NamedArrays | None = None) -> None:
+        self._parts = [steps] if steps else []
+
+    def steps(self) -> NamedArrays:
+        return {name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]}
 
     def add(
         self, rollout: Rollout, steps: NamedArrays, gamma: float, reward_ends_return: bool
@@ -48,7 +51,7 @@ class ReturnAccumulator:
 
     def take_finished(self) -> NamedArrays:
         """Remove and return the steps whose returns are complete. Drop those that a fault cut."""
-        steps = {name: np.concatenate([p[name] for p in self._parts]) for name in self._parts[0]}
+        steps = self.steps()
         finished = steps["discount"] < _NEGLIGIBLE
         kept = ~steps["lost"]
         self._parts = [{name: array[kept & ~finished] for name, array in steps.items()}]
@@ -83,3 +86,15 @@ class EpisodeBuffer:
         self.updated_at = steps
         parts = [accumulator.take_finished() for accumulator in self._accumulators.values()]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def unfinished(self) -> NamedArrays:
+        saved = {"counts": np.array([self._episodes, self.updated_at, *self._accumulators])}
+        for group, accumulator in self._accumulators.items():
+            saved |= prefixed(str(group), accumulator.steps())
+        return prefixed("episodes", saved)
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        saved = unprefixed("episodes", unfinished)
+        self._episodes, self.updated_at, *groups = saved["counts"].tolist()
+        for group in groups:
+            self._accumulators[group] = ReturnAccumulator(unprefixed(str(group), saved))

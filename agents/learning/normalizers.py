@@ -96,7 +96,8 @@ class RewardScaler:
     def __init__(self, rank: Rank) -> None:
         self.moments = Moments(1)
         self._rank = rank
-        self._returns = np.zeros(rank.envs)
+        self.returns = np.zeros(rank.envs)
+        """Each environment's discounted return so far."""
 
     def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
         """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""
@@ -104,8 +105,8 @@ class RewardScaler:
         for rollout in rollouts:
             columns = self._rank.columns(rollout)
             first = rollout.age[:-1] == 0
-            returns.append(running_returns(rollout.reward, first, self._returns[columns], gamma))
-            self._returns[columns] = returns[-1][-1]
+            returns.append(running_returns(rollout.reward, first, self.returns[columns], gamma))
+            self.returns[columns] = returns[-1][-1]
         self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
         reward = np.hstack([rollout.reward for rollout in rollouts])
         return scaled_rewards(reward, self.moments.table)

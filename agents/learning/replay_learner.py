@@ -125,6 +125,12 @@ class ReplayLearner(Learner):
         if self.priorities:
             self.priorities.restore(self.replay.filled_slots(column), experience)
 
+    def unfinished(self) -> NamedArrays | None:
+        return self.statistics.unfinished()
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        self.statistics.restore_unfinished(unfinished)
+
     def store(self, rollout: Rollout) -> None:
         slots, emptied = self.replay.insert(rollout, self.rank.columns(rollout))
         if self.priorities:

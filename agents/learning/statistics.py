@@ -72,3 +72,10 @@ class Statistics:
     def restore(self, state: NamedArrays) -> None:
         for name, table in self.state().items():
             table[...] = state[name]
+
+    def unfinished(self) -> NamedArrays:
+        return {"running_returns": self._reward_scaler.returns} if self._reward_scaler else {}
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        for name, array in self.unfinished().items():
+            array[...] = unfinished[name]

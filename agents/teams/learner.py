@@ -89,6 +89,19 @@ class TeamsLearner(Learner):
         for name, learner in self._learners.items():
             learner.restore_experience(column, team_part(name, experience))
 
+    def unfinished(self) -> NamedArrays | None:
+        saved = {"returns": self._returns}
+        for name in self._learning:
+            if (own := self._learners[name].unfinished()) is None:
+                return None
+            saved |= of_team(name, own)
+        return saved
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        self._returns[...] = unfinished["returns"]
+        for name in self._learning:
+            self._learners[name].restore_unfinished(team_part(name, unfinished))
+
     def _with_joined_parameters(self, state: NamedArrays) -> NamedArrays:
         parts = [team_part(name, state).get("parameters", ()) for name in self._learners]
         return state | {"parameters": np.concatenate([np.ravel(x) for x in parts])}

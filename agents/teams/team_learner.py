@@ -97,6 +97,25 @@ class TeamLearner(Learner):
             if own := unprefixed(str(member), experience):
                 self._learner.restore_experience(column * members + member, own)
 
+    def unfinished(self) -> NamedArrays | None:
+        if (inner := self._learner.unfinished()) is None:
+            return None
+        saved = prefixed("learner", inner) | {"counts": np.array([self._unused_steps, *self._open])}
+        for group, (is_open, reward, arrays) in self._open.items():
+            parts = {"is_open": is_open, "reward": reward} | prefixed("arrays", arrays)
+            saved |= prefixed(f"open.{group}", parts)
+        return saved | prefixed("waiting", self._waiting[0] if self._waiting else {})
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        self._learner.restore_unfinished(unprefixed("learner", unfinished))
+        self._unused_steps, *groups = unfinished["counts"].tolist()
+        for group in groups:
+            parts = unprefixed(f"open.{group}", unfinished)
+            arrays = unprefixed("arrays", parts)
+            self._open[group] = OpenActions(parts["is_open"], parts["reward"], arrays)
+        if waiting := unprefixed("waiting", unfinished):
+            self._waiting = [waiting]
+
 
 class FrozenLearner(Learner):
     """Holds another run's arrays, so that this run's checkpoints have them."""

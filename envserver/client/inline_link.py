@@ -12,6 +12,7 @@ import numpy as np
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import Restoring, Snapshot
 from rollcast.proto.connection import Waiting
 from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves
@@ -77,6 +78,18 @@ class InlineLink:
         self.seq = seq
         with self.watched():
             return self.group.step(action)
+
+    def save(self, seq: int) -> Waiting[Snapshot | None]:
+        yield from ()
+        self.seq = seq
+        with self.watched():
+            return self.group.snapshot()
+
+    def restore(self, snapshot: bytes | None, seq: int) -> Waiting[Restoring]:
+        yield None
+        self.seq = seq
+        with self.watched():
+            return self.group.restore(snapshot)
 
     def take_turn(self, advance: Callable[[Callable[[Leaves], Step]], bool]) -> None:
         """Call `advance` with the group's `step` until it returns False, or the turn is over.

@@ -17,6 +17,7 @@ import numpy as np
 
 from rollcast.envserver.client.servers import ServerHolds, ask_server, endpoint_of
 from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.recovery.snapshots import Restoring, Snapshot, with_snapshot
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered, unprefixed
 from rollcast.proto.connection import TICK_S, Connection, NoReplyError, Waiting
@@ -61,6 +62,7 @@ class ServedLink:
     _channel: ClientChannel | None = None
     _may_share: bool = True
     """False once the worker has turned down an offer of a channel."""
+    _server_saves: bool = False
     _trace_name: str = ""
     _reset_options: Any = None
     """As plain data."""
@@ -111,6 +113,18 @@ class ServedLink:
                 self._count_time(seconds, began)
                 return step
         return (yield from self._step_by_message(action, seq, sent_at))
+
+    def save(self, seq: int) -> Waiting[Snapshot | None]:
+        yield from self._connect()
+        if not self._server_saves:
+            return None
+        return Snapshot.from_message((yield from self._advance(Message("save"), seq)))
+
+    def restore(self, snapshot: bytes | None, seq: int) -> Waiting[Restoring]:
+        if not self._server_saves:
+            return Restoring(mismatch=f"the env server at {self.server} takes no snapshots")
+        reply = yield from self._advance(with_snapshot("restore", snapshot), seq)
+        return Restoring.from_message(reply)
 
     def render_frames(self) -> Waiting[list[np.ndarray]]:
         from rollcast.envserver.local.pictures import from_jpeg  # it loads OpenCV
@@ -193,9 +207,7 @@ class ServedLink:
         """Ask the worker. `sent_at` is when the request was first made, if that was earlier."""
         if self._worker is None:
             sent_at = 0.0  # opening has a time-out of its own
-            endpoint = yield from self._open()
-            self._worker = Connection(endpoint)
-            self._trace_name = f"Worker at {self._worker.address}"
+        worker = yield from self._connect()
         fields = {
             "run": self.run,
             "group": self.group,
@@ -210,7 +222,7 @@ class ServedLink:
         sent_at = sent_at or time.monotonic()
         left_s = sent_at + self.step_timeout_s - time.monotonic()
         try:
-            reply = yield from self._worker.ask(request, max(0, left_s) + _WATCHDOG_HEAD_START_S)
+            reply = yield from worker.ask(request, max(0, left_s) + _WATCHDOG_HEAD_START_S)
         except NoReplyError:
             raise self._no_reply(message.kind, sent_at) from None
         except RefusalError as refusal:
@@ -239,11 +251,18 @@ class ServedLink:
             "which."
         )
 
+    def _connect(self) -> Waiting[Connection]:
+        if self._worker is None:
+            self._worker = Connection((yield from self._open()))
+            self._trace_name = f"Worker at {self._worker.address}"
+        return self._worker
+
     def _open(self) -> Waiting[Address]:
         """Open the group on the server, and return the address of its worker."""
         fields = {"run": self.run, "group": self.group, "epoch": self.epoch, "size": self.size}
         with closing(Connection(self.server)) as server:
             welcome = yield from ask_server(server, Message("hello"), self.connect_timeout_s)
+            self._server_saves = welcome.fields.get("saves") is True
             served = Description.from_data(welcome.field("description", dict))
             if served.interface != self.description.interface:
                 raise RollcastError(

@@ -1,5 +1,6 @@
 """A group of compiled environments, which one call steps."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +14,15 @@ from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.observations import BadValueError, ObservationReader, require_finite
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import Restoring, Snapshot, pack, unpack
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
 from rollcast.runtime.errors import RollcastError
+
+_SAVED_ARRAYS = "parameters", "state", "age", "returns", "observation"
 
 
 class CompiledGroup:
@@ -131,6 +135,21 @@ class CompiledGroup:
         arrays = self.arrays
         observation = (self._observation,)
         return self._previewer.look(envs, every_frame, observation, arrays.age, arrays.returns)
+
+    def snapshot(self) -> Snapshot:
+        arrays = {name: getattr(self.arrays, name) for name in _SAVED_ARRAYS}
+        generators = json.dumps([x.bit_generator.state for x in dict.fromkeys(self._generators)])
+        return Snapshot(pack(arrays | {"generators": generators, "steps": self.steps}))
+
+    def restore(self, snapshot: bytes | None) -> Restoring:
+        saved = unpack(snapshot or b"")
+        for name in _SAVED_ARRAYS:
+            getattr(self.arrays, name)[...] = saved[name]
+        states = json.loads(saved["generators"])
+        for generator, state in zip(dict.fromkeys(self._generators), states, strict=True):
+            generator.bit_generator.state = state
+        self.steps = saved["steps"]
+        return Restoring()
 
     def close(self) -> None:
         close_env(self._env)

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _FRAME_SKIP = 4
 _NATIVE_ARGUMENTS = {
@@ -43,8 +44,7 @@ def atari_constructors(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
     threads = kwargs.pop("num_threads", 1)  # a server's workers usually fill the cores
 
     def scalar() -> gym.Env:
-        frames = gym.wrappers.AtariPreprocessing(raw(frameskip=1), frame_skip=skip)
-        return recipe.with_time_limit(_FireOnReset(frames))
+        return recipe.with_time_limit(_Preprocessing(raw(frameskip=1), frame_skip=skip))
 
     def vector(size: int) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
@@ -62,7 +62,12 @@ def atari_constructors(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
 
     native = kwargs.keys() <= _NATIVE_ARGUMENTS and not recipe.max_episode_steps
     return EnvConstructors(
-        scalar, vector if native else None, stack, clip_reward, life_loss_terminates
+        scalar,
+        vector if native else None,
+        stack,
+        clip_reward,
+        life_loss_terminates,
+        vector_when_saved=threads != 1,
     )
 
 
@@ -72,15 +77,46 @@ def _silence_ale() -> None:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
-class _FireOnReset(gym.Wrapper):
-    """Presses FIRE after each reset, since some games wait for it before they start."""
+class _Preprocessing(gym.wrappers.AtariPreprocessing):
+    """Gymnasium's preprocessing, with FIRE after each reset, since some games wait for it.
+
+    It saves the emulator's state, since a game would take seconds to play again.
+    """
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        observation, info = self.env.reset(seed=seed, options=options)
+        observation, info = super().reset(seed=seed, options=options)
         game: Any = self.unwrapped
-        if "FIRE" in (meanings := game.get_action_meanings()):
-            observation, _, _, _, info = self.env.step(meanings.index("FIRE"))
+        self._joystick = game.ale.getLegalActionSet()
+        if len(self._joystick) != getattr(self.action_space, "n", len(self._joystick)):
+            self._joystick = game.ale.getMinimalActionSet()
+        if "FIRE" in (meanings := game.get_action_meanings()) and not game.continuous:
+            observation, _, _, _, info = self.step(meanings.index("FIRE"))
         return observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        """Go straight to the emulator, since ale-py would copy each skipped frame in colour."""
+        game: Any = self.unwrapped
+        if game.continuous:
+            return super().step(action)
+        ale = game.ale
+        reward = 0.0
+        for frames_left in reversed(range(self.frame_skip)):
+            reward += ale.act(self._joystick[action])
+            if ale.game_over():
+                break
+            if frames_left < 2:
+                ale.getScreenGrayscale(self.obs_buffer[frames_left])
+        ended = ale.game_over(with_truncation=False), ale.game_truncated()
+        return self._get_obs(), reward, *ended, game._get_info()
+
+    def save_state(self) -> bytes:
+        return pack([self.ale.cloneState(include_rng=True).serialize(), self.obs_buffer])
+
+    def load_state(self, state: bytes) -> None:
+        from ale_py import ALEState
+
+        emulator, self.obs_buffer = unpack(state)
+        self.ale.restoreState(ALEState(emulator))
 
 
 class _SingleFrames(VectorEnv):

@@ -24,5 +24,7 @@ class EnvConstructors:
 
     It is False if the vector may take only one seed, and real scalar environments exist.
     """
+    vector_when_saved: bool = True
+    """Whether to use `vector` for a group that will be saved, though it may not save its state."""
     compiled: Callable[[], CompiledEnv] | None = None
     """Makes the compiled environment that stands for a whole group, if there is one."""

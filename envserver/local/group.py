@@ -2,9 +2,10 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,14 @@ from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import (
+    Restoring,
+    Snapshot,
+    has_state_methods,
+    pack,
+    unpack,
+)
+from rollcast.envserver.recovery.turns import RestoreInTurns
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves, describe_unsupported, leaf_spaces, parts_of
@@ -31,6 +40,8 @@ from rollcast.runtime.errors import RollcastError
 
 class Group:
     """Steps B environments, and records each episode's raw return before any reward clipping."""
+
+    _is_seeded = False
 
     def __init__(
         self,
@@ -48,7 +59,9 @@ class Group:
             self._constructors = replace(
                 self._constructors, clip_reward=False, life_loss_terminates=False
             )
-        self._batch, self._stack = _make_batch(self._constructors, recipe, size, step_options)
+        self._batch, self._stack = _make_batch(
+            self._constructors, recipe, size, step_options, self._is_seeded
+        )
         self.infos: list[dict] = []
         """Each environment's `info` from the latest reset."""
         self.action_leaves = leaf_spaces(self._batch.reader.action_space)
@@ -59,6 +72,9 @@ class Group:
         self._lives = np.zeros(size)
         self._observation: Leaves = ()
         self._previewer = Previewer(recipe, self._batch.reader, self._batch.render)
+        self._journal = self._batch.journal if isinstance(self._batch, ScalarBatch) else None
+        self._keeps_steps = bool(self._journal and self._journal.keeps_steps)
+        self._restore = RestoreInTurns(self._load)
 
     @property
     def description(self) -> Description:
@@ -95,6 +111,8 @@ class Group:
             self._batch.reader.check(self._observation)
         except BadValueError as error:
             raise error.with_source(self._recipe.id, self._numbers, 0) from None
+        if self._journal:
+            self._journal.begin(self._observation)
         return self._observation
 
     def step(self, action: Leaves) -> Step:
@@ -114,17 +132,55 @@ class Group:
         self._steps += 1
         if step.final_observation or self._next_step:
             step = step._replace(episodes=list(map(self._end_episode, ended)))
+        if self._journal and self._keeps_steps and self._journal.add(action, step.observation):
+            self._journal.sort(self._lengths().tolist())
         if self._constructors.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._constructors.life_loss_terminates else step
 
     def look(self, envs: Sequence[int], every_frame: bool = False) -> list[Preview]:
         """Return a preview of each of `envs`, drawn from its observation if it cannot render."""
-        lengths = np.maximum(0, self._steps - self._episode_start)
+        lengths = self._lengths()
         return self._previewer.look(envs, every_frame, self._observation, lengths, self._returns)
+
+    def snapshot(self) -> Snapshot:
+        """Return all that a group with the same first reset needs in order to get here."""
+        lengths = self._lengths().tolist()
+        envs: Any
+        if self._journal:
+            if problem := self._journal.problem(lengths):
+                return Snapshot(None, problem)
+            envs = self._journal.save(lengths)
+        elif isinstance(self._batch, NativeBatch) and has_state_methods(self._batch.vector):
+            envs = bytes(self._batch.vector.save_state())
+        else:
+            return Snapshot(None, "its vector environment has no save_state and load_state")
+        counts = {"steps": self._steps, "episode_start": self._episode_start}
+        return Snapshot(
+            pack({"envs": envs, "returns": self._returns, "lives": self._lives} | counts)
+        )
+
+    def restore(self, snapshot: bytes | None) -> Restoring:
+        """Start to load a snapshot, just after the first reset. Given None, go on with that."""
+        return self._restore(snapshot)
 
     def close(self) -> None:
         self._batch.close()
+
+    def _load(self, snapshot: bytes) -> Generator[None, None, Restoring]:
+        saved = unpack(snapshot)
+        self._steps = saved["steps"]
+        self._episode_start[:] = saved["episode_start"]
+        self._returns[:] = saved["returns"]
+        self._lives[:] = saved["lives"]
+        if self._journal:
+            return (yield from self._journal.load(saved["envs"], self._returns.tolist()))
+        if isinstance(self._batch, NativeBatch):
+            self._batch.vector.load_state(saved["envs"])
+        return Restoring()
+
+    def _lengths(self) -> np.ndarray:
+        return np.maximum(0, self._steps - self._episode_start)
 
     def _end_episode(self, env: int) -> tuple[int, float, int]:
         """Return an ended episode's (environment, return, length), and begin counting the next."""
@@ -150,12 +206,17 @@ class Group:
 
 
 def _make_batch(
-    constructors: EnvConstructors, recipe: Recipe, size: int, step_options: StepOptions
+    constructors: EnvConstructors,
+    recipe: Recipe,
+    size: int,
+    step_options: StepOptions,
+    seeded: bool,
 ) -> tuple[NativeBatch | ScalarBatch, int]:
     """Return the batch and the depth of its frame stack."""
     is_wrapped = recipe.wrappers or step_options.tasks or step_options.hindsight
     may_be_native = recipe.vectorize == "auto" and not is_wrapped
     may_be_native &= constructors.vector_when_raw or not step_options.raw
+    may_be_native &= constructors.vector_when_saved or not step_options.recovery_steps
     if may_be_native and constructors.vector:
         batch = make_native_batch(constructors.vector(size), step_options)
         if batch:
@@ -185,7 +246,7 @@ def _make_batch(
         if step_options.hindsight:
             envs = [HindsightWrapper(env, *step_options.hindsight) for env in envs]
         on_failure.pop_all()
-    return ScalarBatch(envs, step_options), stack
+    return ScalarBatch(envs, step_options, seeded), stack
 
 
 def _refuse_unsupported_keys(observations: gym.Space, recipe: Recipe) -> None:

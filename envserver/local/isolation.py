@@ -18,6 +18,14 @@ import numpy as np
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import (
+    Restoring,
+    Snapshot,
+    answer_recovery,
+    pack,
+    unpack,
+    with_snapshot,
+)
 from rollcast.proto.codec import Message, decode, encode, numbered, unprefixed
 from rollcast.proto.description import Description
 from rollcast.proto.plain import from_plain, to_plain
@@ -48,6 +56,7 @@ class IsolatedGroup:
         child_recipe = asdict(replace(recipe, isolate=False, vectorize="scalar"))
         self._next_step = step_options.next_step
         self.infos: list[dict] = []
+        self._restoring: dict[int, Restoring] = {}
         self._folders = [
             tempfile.TemporaryDirectory(prefix="rollcast-env-", dir=inherited_scratch())
             for _ in range(size)
@@ -103,6 +112,23 @@ class IsolatedGroup:
             previews.append(preview._replace(numbers=read_numbers(reply.fields["numbers"])))
         return previews
 
+    def snapshot(self) -> Snapshot:
+        replies = self._ask(dict.fromkeys(range(len(self._children)), Message("save")))
+        parts = list(map(Snapshot.from_message, replies))
+        failed = next((part for part in parts if not part.data), None)
+        return failed or Snapshot(pack([part.data for part in parts]))
+
+    def restore(self, snapshot: bytes | None) -> Restoring:
+        if snapshot:
+            requests = {n: with_snapshot("restore", x) for n, x in enumerate(unpack(snapshot))}
+        else:
+            requests = {n: Message("restore") for n, x in self._restoring.items() if not x.done}
+        self._restoring |= zip(
+            requests, map(Restoring.from_message, self._ask(requests)), strict=True
+        )
+        done, mismatches, doubts = zip(*self._restoring.values(), strict=True)
+        return Restoring(all(done), max(mismatches), max(doubts))
+
     def close(self) -> None:
         stop_children(self._children)
         for folder in self._folders:
@@ -117,15 +143,15 @@ class IsolatedGroup:
         # Pass the watchdog on, as a child that hangs in native code would outlive this process.
         deadline = {"watchdog_s": watchdog_left() and watchdog_left() + 1}
         for env, request in requests.items():
-            self._children[env].channel.send(_pack(request) | deadline)
-        return [_unpack(self._children[env].report(None)) for env in requests]
+            self._children[env].channel.send(_to_document(request) | deadline)
+        return [_from_document(self._children[env].report(None)) for env in requests]
 
 
-def _pack(message: Message) -> dict[str, Any]:
+def _to_document(message: Message) -> dict[str, Any]:
     return {"frames": [bytes(frame) for frame in encode(message)]}
 
 
-def _unpack(document: Any) -> Message:
+def _from_document(document: Any) -> Message:
     return decode(document["frames"])
 
 
@@ -140,9 +166,9 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
             request = parent.receive(None)
             set_watchdog(request["watchdog_s"])
             group = group or stack.enter_context(closing(_make_group(spec)))
-            reply = _answer(group, _unpack(request))
+            reply = _answer(group, _from_document(request))
             set_watchdog(0)
-            parent.send(_pack(reply))
+            parent.send(_to_document(reply))
 
 
 def _make_group(spec: dict[str, Any]) -> Group:
@@ -163,6 +189,8 @@ def _answer(group: Group, request: Message) -> Message:
             return Message("")
         case "step":
             return step_to_message(group.step(tuple(request.arrays.values())))
+        case "save" | "restore":
+            return answer_recovery(request, group)
         case "look":
             (preview,) = group.look([0], request.fields["every_frame"])
             details = preview.rendered, preview.length, preview.episode_return

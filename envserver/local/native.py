@@ -83,7 +83,7 @@ class NativeBatch:
     def __init__(
         self, env: VectorEnv, reset_ended: PartialReset | None, step_options: StepOptions
     ) -> None:
-        self._env = env
+        self.vector: Any = env
         self._reset_ended = reset_ended
         self._step_options = step_options
         self._sends_columns = step_options.info_columns and step_options.raw and step_options.infos
@@ -95,9 +95,9 @@ class NativeBatch:
     def set_reset_options(self, options: dict | None) -> None:
         if options and self._reset_ended is None:
             raise RollcastError(
-                f"{type(self._env.unwrapped).__name__} resets its environments by itself, so reset "
-                "options cannot reach them. Use environment.vectorize=scalar (for `envserver`, "
-                "--vectorize scalar), or give it AutoresetMode.DISABLED."
+                f"{type(self.vector.unwrapped).__name__} resets its environments by itself, so "
+                "reset options cannot reach them. Use environment.vectorize=scalar (for "
+                "`envserver`, --vectorize scalar), or give it AutoresetMode.DISABLED."
             )
         self.reset_options = options
 
@@ -106,13 +106,13 @@ class NativeBatch:
         consecutive = None in seeds or list(seeds) == list(range(seeds[0], seeds[0] + len(seeds)))
         seed: Any = list(seeds) if self._step_options.raw and not consecutive else seeds[0]
         keywords = {} if options is None else {"options": dict(options)}
-        raw_observation, info = self._env.reset(seed=seed, **keywords)
+        raw_observation, info = self.vector.reset(seed=seed, **keywords)
         self.reader.look_for_mask(info)
         return self._read_observation(raw_observation, info), self._split_infos(info)
 
     def step(self, action: Leaves) -> Step:
         env_action = unflatten(self.reader.action_space, map(np.array, action))
-        raw_observation, reward, terminated, truncated, info = self._env.step(env_action)
+        raw_observation, reward, terminated, truncated, info = self.vector.step(env_action)
         observation = self._read_observation(raw_observation, info)
         reward = np.array(reward, np.float64)
         terminated = np.array(terminated, bool)
@@ -153,10 +153,10 @@ class NativeBatch:
         )
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Frames]:
-        return render_vector(self._env, envs)
+        return render_vector(self.vector, envs)
 
     def close(self) -> None:
-        close_env(self._env)
+        close_env(self.vector)
 
     def _split_infos(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         """Return each environment's own `info`, or [] if the client did not ask for them."""
@@ -166,7 +166,7 @@ class NativeBatch:
         if columns := self._columns(own):
             rows = zip(*columns.values(), strict=True)
             return [dict(zip(columns, row, strict=True)) for row in rows]
-        return [_info_of(env, own) for env in range(self._env.num_envs)]
+        return [_info_of(env, own) for env in range(self.vector.num_envs)]
 
     def _columns(self, info: dict[str, Any]) -> dict[str, list]:
         """Return a vector's `info` as lists of Python numbers, or {} if it holds anything else."""
@@ -181,14 +181,14 @@ class NativeBatch:
         """Return whether an entry of a vector's `info` holds one number for each environment."""
         return (
             isinstance(value, np.ndarray)
-            and value.shape == (self._env.num_envs,)
+            and value.shape == (self.vector.num_envs,)
             and value.dtype.kind in "biuf"
             and not str(key).startswith("_")
             and key != "final_obs"
         )
 
     def _read_observation(self, batch: Any, info: dict[str, Any]) -> Leaves:
-        leaves = self.reader(batch, info, (self._env.num_envs,))
+        leaves = self.reader(batch, info, (self.vector.num_envs,))
         return self.reader.cast(leaves, copy=True)
 
     def _final_observation(self, info: dict[str, Any], rows: np.ndarray) -> Leaves:

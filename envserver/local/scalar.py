@@ -14,6 +14,8 @@ from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.local.tasks import task_sets_of
+from rollcast.envserver.recovery.journal import Journal
+from rollcast.envserver.recovery.recorded_env import RecordedEnv
 from rollcast.proto.spaces import Leaves, leaf_spaces, unflatten
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
@@ -31,8 +33,12 @@ class ScalarBatch:
     into a dtype that holds it unchanged, and the whole batch is then cast to the space's.
     """
 
-    def __init__(self, envs: Sequence[gym.Env], step_options: StepOptions) -> None:
+    def __init__(
+        self, envs: Sequence[gym.Env], step_options: StepOptions, seeded: bool = False
+    ) -> None:
+        """If `seeded`, the process's global generators may be swapped."""
         self._envs = envs
+        self._stepped: Sequence[Any] = envs
         self._step_options = step_options
         self.reset_options: dict | None = None
         self._awaiting_reset: set[int] = set()
@@ -51,6 +57,10 @@ class ScalarBatch:
         """The shape of each leaf's batch, and the dtype that its rows are copied into."""
         self._dtypes_held: list[set[np.dtype]] = []
         """For each leaf, the dtypes that the one in `_layout` is known to hold."""
+        self.journal: Journal | None = None
+        if limit := step_options.recovery_steps:
+            self._stepped = [RecordedEnv(env, seeded) for env in envs]
+            self.journal = Journal(self._stepped, self.reader, self._split_actions, limit)
 
     def set_reset_options(self, options: dict | None) -> None:
         self.reset_options = options
@@ -59,7 +69,7 @@ class ScalarBatch:
         observation: list[np.ndarray] = []
         infos = []
         self._awaiting_reset = set()
-        for index, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
+        for index, (env, seed) in enumerate(zip(self._stepped, seeds, strict=True)):
             raw_observation, info = _reset(env, seed, options)
             infos.append(dict(info))
             if index == 0:
@@ -88,7 +98,7 @@ class ScalarBatch:
         plain_dtype = plain_rows.dtype
         plain_shape = self.reader.plain_shape
         for index, env_action in enumerate(self._split_actions(action)):
-            env = self._envs[index]
+            env = self._stepped[index]
             if index in self._awaiting_reset:
                 self._awaiting_reset.remove(index)
                 raw_observation, info = _reset(env, None, self.reset_options)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.local.resolve import import_code
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import Restoring, Snapshot
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
 from rollcast.proto.steps import Step
@@ -22,6 +23,8 @@ def import_seeded(recipe: Recipe) -> None:
 
 class SeededGroup(Group):
     """Makes, resets and steps its environments under global generators keyed by their seeds."""
+
+    _is_seeded = True
 
     def __init__(
         self,
@@ -44,3 +47,12 @@ class SeededGroup(Group):
     def step(self, action: Leaves) -> Step:
         with self.generators:
             return super().step(action)
+
+    def snapshot(self) -> Snapshot:
+        if self.generators.were_drawn_from:  # each draw depended on the other environments'
+            return Snapshot(None, "it draws from the global random generators")
+        return super().snapshot()
+
+    def restore(self, snapshot: bytes | None) -> Restoring:
+        with self.generators:
+            return super().restore(snapshot)

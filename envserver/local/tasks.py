@@ -3,8 +3,7 @@
 An environment may name sets of its tasks in a `task_sets` mapping. A server sends only their sizes.
 """
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -55,12 +54,14 @@ class TaskWrapper(gym.Wrapper):
             raise RollcastError(f"There are {len(tasks)} tasks, so none is at place {max(turn)}.")
         self._tasks = tasks
         self._turn = turn
-        self._indices = self._task_indices(0)
+        self._rng = stream(0, "tasks")
+        self._episodes = 0
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:
-            self._indices = self._task_indices(seed)
-        self._task = self._tasks[next(self._indices)]
+            self._rng = stream(seed, "tasks")
+            self._episodes = 0
+        self._task = self._tasks[self._next_index()]
         return self.env.reset(seed=seed, options={**(options or {}), "task": self._task})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
@@ -69,8 +70,8 @@ class TaskWrapper(gym.Wrapper):
             info = {"task": str(self._task), **info}
         return observation, reward, terminated, truncated, info
 
-    def _task_indices(self, seed: int) -> Iterator[int]:
-        if self._turn:
-            return itertools.cycle(self._turn)
-        rng = stream(seed, "tasks")
-        return (int(rng.integers(len(self._tasks))) for _ in itertools.count())
+    def _next_index(self) -> int:
+        if not self._turn:
+            return int(self._rng.integers(len(self._tasks)))
+        self._episodes += 1
+        return self._turn[(self._episodes - 1) % len(self._turn)]

@@ -44,6 +44,7 @@ def serve(
         description = pool.start(workers)
         ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
+        welcome["saves"] = True
         _ControlLoop(
             listener, pool, GroupAllocator(capacity, workers), Message("welcome", welcome)
         ).run()

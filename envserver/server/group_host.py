@@ -13,6 +13,7 @@ from rollcast.envserver.local.factory import AnyGroup, make_group
 from rollcast.envserver.local.looking import answer_look
 from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.snapshots import answer_recovery
 from rollcast.proto.codec import Message, ProtocolError, numbered
 from rollcast.proto.plain import from_plain, to_plain
 from rollcast.proto.shared.channel import GroupShape
@@ -48,7 +49,7 @@ class GroupId(NamedTuple):
 
 
 class GroupHost:
-    """Answers `reset`, `step` and `look` for the groups that the control process has admitted."""
+    """Answers the requests for the groups that the control process has admitted."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -72,9 +73,9 @@ class GroupHost:
         self._stop_stepping()
         if request.kind == "look":
             return self._look(request)
-        if request.kind not in ("reset", "step"):
+        if request.kind not in ("reset", "step", "save", "restore"):
             raise ProtocolError(
-                f"This endpoint takes reset, step and look, not {request.kind!r:.40}."
+                f"A worker takes reset, step, save, restore and look, not {request.kind!r:.40}."
             )
         key = request.field("run", str), request.field("group", int)
         epoch = request.field("epoch", int)
@@ -97,8 +98,10 @@ class GroupHost:
         try:
             if request.kind == "reset":
                 reply = self._reset(hosted, request)
-            else:
+            elif request.kind == "step":
                 reply = self._step(hosted, request)
+            else:
+                reply = _save_or_restore(hosted, request)
         except ProtocolError:
             raise
         except Exception:
@@ -207,3 +210,13 @@ def _update_reset_options(hosted: _HostedGroup, group: AnyGroup, request: Messag
         if options is not None or hosted.reset_options is not None:
             group.set_reset_options(options)
             hosted.reset_options = options
+
+
+def _save_or_restore(hosted: _HostedGroup, request: Message) -> Message:
+    options = hosted.step_options
+    if hosted.group is None or not options.recovery_steps or options.next_step:
+        raise ProtocolError(
+            f"`{request.kind}` needs a first reset with `recovery_steps`, and without `next_step`."
+        )
+    _update_reset_options(hosted, hosted.group, request)
+    return answer_recovery(request, hosted.group)

@@ -59,7 +59,9 @@ class Validator:
         try:
             shutil.rmtree(self._candidate, ignore_errors=True)
             newest = list_checkpoints(self._run.checkpoints)[-1]
-            shutil.copytree(newest, self._candidate, ignore=shutil.ignore_patterns("replay"))
+            shutil.copytree(
+                newest, self._candidate, ignore=shutil.ignore_patterns("replay", "recovery")
+            )
         except OSError as error:
             self._warn(f"Cannot validate: {error}. Free some space.")
             return

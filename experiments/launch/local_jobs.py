@@ -6,6 +6,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+from rollcast.deploy.rank_restarts import DeathCount, is_death, wait_until_unlocked
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
@@ -44,6 +45,7 @@ def run_side_by_side(jobs: list[PendingJob], stop: StopRequest) -> None:
     share = max(1, total // max(1, len(jobs)))
     waiting = list(jobs)
     running: dict[Child, tuple[PendingJob, list[int]]] = {}
+    deaths = {x.run: DeathCount(x.run.path, x.config.environment.max_restarts) for x in jobs}
     interrupted = False
     try:
         while running or (waiting and not stop.signal):
@@ -61,10 +63,20 @@ def run_side_by_side(jobs: list[PendingJob], stop: StopRequest) -> None:
                 for child in running:
                     child.interrupt()
             for child, (pending, cores) in list(running.items()):
-                if _has_ended(child, pending):
-                    stop_children([child])
-                    del running[child]
-                    free_cores += cores
+                if not (ending := _ending_of(child, pending)):
+                    continue
+                stop_children([child])
+                del running[child]
+                free_cores += cores
+                status, cause = ending
+                if is_death(status) and not stop.signal and deaths[pending.run].allows_restart():
+                    print_status(pending.job, f"restarting: {cause}")
+                    wait_until_unlocked(pending.run.path)
+                    waiting.insert(0, pending)
+                elif status in (0, *_STOPPED_STATUSES):
+                    print_status(pending.job, "stopped" if status else "done")
+                else:
+                    fail_job(pending.job, pending.run, cause)
             time.sleep(_POLL_S)
     finally:
         stop_children(running)
@@ -84,17 +96,13 @@ def _spawn(pending: PendingJob, cores: list[int]) -> Child:
     return Child("Its process", __name__, spec, log=pending.run.log_path("job"))
 
 
-def _has_ended(child: Child, pending: PendingJob) -> bool:
-    """Return whether a job's process has ended, and if so print how."""
+def _ending_of(child: Child, pending: PendingJob) -> tuple[int, str] | None:
+    """If a job's process has ended, return its status and what to say if that is a failure."""
     try:
-        if (report := child.report()) is None:
-            return False
-        if report["status"] not in (0, *_STOPPED_STATUSES):
-            raise RollcastError(f"See {pending.run.log_path('job')}")
-        print_status(pending.job, "stopped" if report["status"] else "done")
+        report = child.report()
     except RollcastError as error:
-        fail_job(pending.job, pending.run, str(error))
-    return True
+        return child.status or 1, str(error)
+    return (report["status"], f"See {pending.run.log_path('job')}") if report else None
 
 
 def main(spec: dict[str, Any], parent: Channel) -> None:

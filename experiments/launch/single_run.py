@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rollcast.deploy.mpi import allocated_nodes, join_world, launch
+from rollcast.deploy.rank_restarts import is_death, note_run
 from rollcast.deploy.slurm import requeue_this_job
 from rollcast.experiments.composer.auto_layout import with_auto_mapping
 from rollcast.experiments.config.conflicts import check_divides
@@ -20,6 +21,7 @@ from rollcast.experiments.launch.caller_pipes import join_caller, launch_with_pi
 from rollcast.experiments.launch.slurm_job import submit_run
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.rank import train_rank
+from rollcast.experiments.training.start_point import FOLDER_VARIABLE
 from rollcast.learner.collective import (
     CollectiveError,
     SingleRank,
@@ -57,8 +59,18 @@ def start(config: Config, settings: Settings, notify: Notify | None = None) -> i
         arguments = [f"--settings={json.dumps(settings, default=str)}"]
         if notify or objects_for_child():
             return launch_with_pipes(ranks, arguments, notify)
-        return launch(ranks, arguments)
+        return _launch_noting_folder(config, ranks, arguments)
     return _exit_status(train_rank(config, settings, SingleRank(), notify))
+
+
+def _launch_noting_folder(config: Config, ranks: int, arguments: list[str]) -> int:
+    """Make the folder here, so that the run can be resumed if rank 0 dies on another machine."""
+    folder = RunFolder.create(config)
+    note_run(folder.path, config.environment.max_restarts)
+    status = launch(ranks, arguments, variables={FOLDER_VARIABLE: str(folder.path)})
+    if config.run_dir is None and folder.path.exists() and not is_death(status):
+        folder.discard_if_blank()
+    return status
 
 
 def run_as_rank(

@@ -189,6 +189,7 @@ class RunLogger:
             "steps_per_second": counters.steps_per_second if outcome.rounds else self._last_speed,
             "mean_return": counters.mean_return,
             "weights_sha256": weights_sha256,
+            "exact": counters.exact,
             "ranks": self._config.layout.ranks,
             "restarts": counters.restarts,
             "stop_reason": outcome.reason,

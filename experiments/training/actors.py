@@ -13,6 +13,7 @@ from rollcast.envserver.config import MAX_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.training.addresses import RankEndpoint
+from rollcast.experiments.training.continuation import Continuation
 from rollcast.experiments.training.env_servers import EnvServers, Hold
 from rollcast.learner.collective import World, on_all_ranks
 from rollcast.learner.credits import Ledger
@@ -69,6 +70,7 @@ def make_feed(
     hold: Hold,
     supervisor: Supervisor,
     start_steps: int,
+    continuation: Continuation,
     stopwatch: Stopwatch,
 ) -> Feed:
     """Build the feed that gives this rank's actors credits, and gathers their rollouts."""
@@ -85,15 +87,26 @@ def make_feed(
     join_handler = JoinHandler(job, servers_for_guests, endpoint.other_ranks, addresses)
     runs_free = config.agent.lag_bound is not None
     # Epochs key the random streams, so beginning at the step count never repeats a stream.
-    ledger = Ledger(groups, config.layout.lag_for(config.agent), runs_free, epoch=start_steps)
+    ledger = Ledger(
+        groups,
+        config.layout.lag_for(config.agent),
+        runs_free,
+        epoch=start_steps,
+        recovery_steps=environment.recovery_steps,
+        positions=continuation.positions,
+        rounds=len(continuation.older_weights),
+    )
     outages = Outages(
         servers={group: envs.servers[group] for group in groups if envs.servers},
         last_heard=hold.last_heard,
         timeout_s=environment.step_timeout_s if envs.own else environment.patience_s,
+        are_restarted=envs.own is not None,
     )
     # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
     dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers)
+    for weights in continuation.older_weights:
+        dispatcher.publish(weights)
     return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 
 
@@ -114,6 +127,7 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
         servers=envs.servers,
         connect_timeout_s=connect_timeout_s,
         step_timeout_s=step_timeout_s,
+        recovery_steps=environment.recovery_steps,
         tracing=config.trace,
         tasks=match_task_sets(config.training.tasks, envs.description.task_sets),
         server_log=str(envs.own.log) if envs.own else "",

@@ -1,5 +1,7 @@
 """Builds a rank's agent and learner, and checks early that they suit the run."""
 
+from collections.abc import Callable
+
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
 from rollcast.agents.common.neural import NeuralAgent
@@ -58,6 +60,7 @@ def make_learner(
     agent: Agent,
     placement: Placement,
     start: StartPoint,
+    unfinished: NamedArrays | None,
     world: World,
     stopwatch: Stopwatch,
 ) -> Learner:
@@ -73,13 +76,20 @@ def make_learner(
     if resumed := start.resumed:
         replay_envs = _replay_envs(config, world)
         on_all_ranks(world, lambda: resume_from(resumed, learner, replay_envs, count))
+        if unfinished is not None:
+            learner.restore_unfinished(unfinished)
     elif source := start.init_from:
         on_all_ranks(world, lambda: init_weights_from(source, learner, _transfer(config, agent)))
     return learner
 
 
 def make_saver(
-    config: Config, agent: Agent, learner: Learner, folder: RunFolder, world: World
+    config: Config,
+    agent: Agent,
+    learner: Learner,
+    folder: RunFolder,
+    world: World,
+    recovery: Callable[[], bytes],
 ) -> CheckpointSaver:
     return CheckpointSaver(
         folder=folder.checkpoints,
@@ -89,6 +99,7 @@ def make_saver(
         world=world,
         replay_envs=_replay_envs(config, world),
         dense_policy=agent.dense_policy() if isinstance(agent, NeuralAgent) else None,
+        recovery=recovery if config.environment.recovery_steps else None,
     )
 
 

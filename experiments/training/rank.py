@@ -6,11 +6,13 @@ Each step that can fail runs under `on_all_ranks`, so every rank raises the same
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from rollcast.deploy.layout import cores_per_rank, partition_envs
 from rollcast.deploy.local import ProcessSupervisor
 from rollcast.deploy.placement import choose_placement
+from rollcast.deploy.rank_restarts import cause_of_restart
 from rollcast.experiments.config.defaults import with_defaults
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import with_envs, with_sizes, with_threads
@@ -32,6 +34,11 @@ from rollcast.experiments.training.addresses import (
     published_addresses,
 )
 from rollcast.experiments.training.callbacks import make_steering, named_callbacks
+from rollcast.experiments.training.continuation import (
+    conditions_of,
+    pack_continuation,
+    read_continuation,
+)
 from rollcast.experiments.training.env_servers import (
     EnvServers,
     hold_servers,
@@ -138,11 +145,24 @@ def train_rank(
         supervisor = start_actors(
             config, world.rank, address, envs, placement, processes, actor_binds, stack
         )
+        conditions = conditions_of(config, envs.description, placement)
+        going_on = read_continuation(start.resumed, config, agent, conditions, world)
         feed = make_feed(
-            config, world.rank, endpoint, envs, actor_binds, hold, supervisor, steps, stopwatch
+            config,
+            world.rank,
+            endpoint,
+            envs,
+            actor_binds,
+            hold,
+            supervisor,
+            steps,
+            going_on,
+            stopwatch,
         )
         stack.callback(feed.close)
-        learner = make_learner(config, agent, placement, start, world, stopwatch)
+        learner = make_learner(
+            config, agent, placement, start, going_on.unfinished, world, stopwatch
+        )
         steering = make_steering(config, notify, start, folder, agent, learner, world)
         stop.at_once = False  # from here on there is something to save
 
@@ -176,13 +196,17 @@ def train_rank(
                 stack.callback(validator.close)
 
         reporter = logger or NullLogger()
+        if death := cause_of_restart():
+            start.counters.restarts += 1
+            reporter.record_event("fault", death)
         deduplicator = FaultDeduplicator(window=config.layout.lag_for(config.agent) + 2)
+        recovery = partial(pack_continuation, conditions, feed.dispatcher, learner, world.rank)
         loop = Loop(
             learner=learner,
             feed=feed,
             world=world,
             reporter=reporter,
-            save=make_saver(config, agent, learner, folder, world),
+            save=make_saver(config, agent, learner, folder, world, recovery),
             stop=stop,
             limits=config.training,
             save_every_s=config.checkpoint.every_s,
@@ -191,6 +215,7 @@ def train_rank(
             counters=start.counters,
             stopwatch=stopwatch,
             validate=validator,
+            inexact_resume=going_on.inexact,
         )
         outcome = loop.run()
         on_rank_zero(world, lambda: logger.report_end_of_training() if logger else None)

@@ -12,7 +12,8 @@ import pytest
 from processes import ENVS, until
 from small_runs import SMALL
 
-from rollcast.deploy.mpi import launched_ranks, launcher_environment
+from rollcast.deploy.launched import launched_ranks
+from rollcast.deploy.mpi import launcher_environment
 from rollcast.deploy.shared_memory import mapped_files
 
 RANK = ("python", ENVS.with_name("bare_rank.py"))

@@ -1,0 +1,122 @@
+"""Looks through an environment's attributes, for its random generators and for its numbers."""
+
+import random
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
+_NUMBERS = int, float, np.number, np.bool_
+_WATCHERS = (
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.RecordEpisodeStatistics,
+    gym.wrappers.RecordVideo,
+)
+"""Wrappers whose own state never reaches the agent."""
+_MAX_VALUES = 2000
+_MAX_ITEMS = 64
+"""Of a longer list or dict, only the length is seen."""
+_MAX_ARRAY_BYTES = 1 << 20
+
+
+def find_generators(env: Any) -> dict[str, Any]:
+    """Return the generators in the environment and its wrappers by path, always in one order."""
+    return {path: value for path, value in _values_in(env) if isinstance(value, _GENERATORS)}
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Take what `generator_state` gave, even after JSON has made lists of its tuples and arrays."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        version, words, normal = state
+        generator.setstate((version, tuple(words), normal))
+
+
+def attribute_checksums(env: Any) -> dict[str, int]:
+    """Return a checksum of each number, array and generator in the environment, by its path."""
+    return {path: checksum(value) for path, value in _values_in(env)}
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(_as_bytes(value))
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, _GENERATORS):
+        state = generator_state(value)
+        is_twister = isinstance(state, dict) and "key" in state["state"]
+        return _twister_bytes(**state["state"]) if is_twister else repr(state).encode()
+    return (hex(value) if isinstance(value, int) else repr(value)).encode()
+
+
+def _twister_bytes(key: np.ndarray, **position: Any) -> bytes:
+    return key.tobytes() + repr(position).encode()  # an array's `repr` is slow
+
+
+def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the path and the value of each number, array and generator, the shallowest first."""
+    queue = deque([(type(env).__name__, env)])
+    seen = set()
+    for _ in range(_MAX_VALUES):
+        if not queue:
+            return
+        path, value = queue.popleft()
+        if isinstance(value, _NUMBERS):
+            yield path, value
+        elif isinstance(value, np.ndarray):
+            if value.dtype.kind in "biuf" and value.nbytes <= _MAX_ARRAY_BYTES:
+                yield path, value
+        elif isinstance(value, dict | list | tuple | deque | set):
+            yield f"len({path})", len(value)
+            if len(value) <= _MAX_ITEMS and not isinstance(value, set):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                queue += ((f"{path}[{key}]", x) for key, x in items if isinstance(key, str | int))
+        elif id(value) not in seen:
+            seen.add(id(value))
+            if isinstance(value, _GENERATORS):
+                if not isinstance(value, random.SystemRandom):
+                    yield path, value
+            elif _is_looked_into(cast(Any, type(value))):
+                queue += _attributes_of(path, value)
+
+
+def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    attributes = getattr(value, "__dict__", {})
+    if isinstance(value, _WATCHERS):
+        attributes = {"env": value.env}
+    elif isinstance(value, gym.Space):
+        attributes = {"_np_random": attributes.get("_np_random")}
+    for name, part in attributes.items():
+        if name == "env":  # a wrapped environment goes by its own name
+            yield f"{type(part).__name__}", part
+        elif name != "metadata":
+            yield f"{path}.{name}", part
+
+
+@cache
+def _is_looked_into(kind: type) -> bool:
+    """The standard library's objects are left out: they are files, sockets, locks and the like."""
+    package = getattr(kind, "__module__", "builtins").partition(".")[0]  # SWIG's types have none
+    is_users = package not in sys.stdlib_module_names and not issubclass(kind, type | EnvSpec)
+    return is_users or kind is SimpleNamespace

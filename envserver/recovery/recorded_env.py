@@ -1,0 +1,173 @@
+"""One environment, with a record of how its episode began, so that another can begin the same."""
+
+import json
+from contextlib import nullcontext
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollcast.envserver.recovery.attributes import (
+    attribute_checksums,
+    checksum,
+    find_generators,
+    generator_state,
+    set_generator_state,
+)
+from rollcast.envserver.recovery.snapshots import has_state_methods
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.global_generators import GlobalGenerators
+
+_TRIAL_STEPS = 64
+_STATELESS_WRAPPERS = gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
+
+
+class RecordedEnv:
+    """Has an environment's `reset` and `step`.
+
+    An episode is begun again from its generators' states and not from a seed, since seeding can be
+    slow. An environment that draws from the global generators in its first steps is given a set of
+    its own, which is seeded for each episode.
+    """
+
+    def __init__(self, env: gym.Env, may_swap_generators: bool) -> None:
+        self._env = env
+        self._may_swap = may_swap_generators
+        self.step: Any = env.step
+        self._saver, self._time_limits = _find_saver(env)
+        self._seed = 0
+        self._episode = 0
+        self._keywords: dict[str, Any] = {}
+        self._generators: dict[str, Any] = {}
+        self._states_at_start: list[Any] = []
+        self._first_checksums: dict[str, int] = {}
+        self._globals: GlobalGenerators | None = None
+        self._trial_steps = 0
+
+    @property
+    def saves_itself(self) -> bool:
+        """Whether it has `save_state` and `load_state`, and so needs no steps to be kept."""
+        return self._saver is not None
+
+    @property
+    def problem(self) -> str:
+        """Why `save` would not be enough, or ""."""
+        if self.saves_itself and self._globals and self._globals.were_drawn_from:
+            return "it has save_state, but draws from the global random generators"
+        return ""
+
+    def reset(self, *, seed: int | None = None, **keywords: Any) -> Any:
+        if seed is not None:
+            return self._first_reset(seed, keywords)
+        self._episode += 1
+        self._keywords = keywords and {"options": dict(keywords["options"])}  # it may pop them
+        self._states_at_start = list(map(generator_state, self._generators.values()))
+        if self._trial_steps:
+            self._end_trial()
+        if not self._globals:
+            return self._env.reset(seed=None, **keywords)
+        self._globals = GlobalGenerators("episode", [self._seed, self._episode])
+        with self._globals:
+            return self._env.reset(seed=None, **keywords)
+
+    def save(self) -> dict[str, Any]:
+        """Return the environment's state if it saves itself, and else how its episode began."""
+        saved = {"episode": self._episode}
+        if not self._saver:
+            return saved | {
+                "keywords": self._keywords,
+                "generators": _as_json(self._states_at_start),
+                "own_globals": bool(self._globals),
+            }
+        state = self._saver.save_state()
+        if not isinstance(state, bytes | bytearray):
+            raise RollcastError(f"save_state must return bytes, not {state!r:.80}.")
+        return saved | {
+            "state": bytes(state),
+            "generators": _as_json(list(map(generator_state, self._generators.values()))),
+            "elapsed": [limit._elapsed_steps for limit in self._time_limits],
+        }
+
+    def load(self, saved: dict[str, Any]) -> Any:
+        """Take what `save` gave, after the same first reset. Return the result of any new reset."""
+        if self._saver:
+            self._saver.load_state(saved["state"])
+            for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
+                limit._elapsed_steps = elapsed
+        states = json.loads(saved["generators"])
+        for (path, generator), state in zip(self._generators.items(), states, strict=False):
+            set_generator_state(generator, state)
+            self._first_checksums[path] = checksum(generator)  # it may never have been seeded
+        if self._saver or not saved["episode"]:
+            self._episode = saved["episode"]
+            return None
+        self._trial_steps = 0
+        if not saved["own_globals"]:
+            self._share_globals()
+        self._episode = saved["episode"] - 1
+        return self.reset(**saved["keywords"])
+
+    def changed_attributes(self) -> dict[str, int]:
+        """Return the checksums of what has changed since the first reset.
+
+        What never changes, such as a port or a process id, may differ in another environment.
+        """
+        first = self._first_checksums
+        return {k: x for k, x in attribute_checksums(self._env).items() if first.get(k) != x}
+
+    def first_difference(self, changed: dict[str, int]) -> str | None:
+        """Name an attribute that differs from another environment's `changed_attributes`."""
+        ours = attribute_checksums(self._env)
+        expected = self._first_checksums | changed
+        return next((path for path, x in ours.items() if expected.get(path, x) != x), None)
+
+    def _first_reset(self, seed: int, keywords: dict[str, Any]) -> Any:
+        self._seed = seed
+        self._episode = 0
+        self._states_at_start = []
+        if self._may_swap:
+            self._globals = GlobalGenerators("episode", [seed, 0])
+            self._trial_steps = _TRIAL_STEPS
+            self.step = self._step_with_own_globals
+        with self._globals or nullcontext():
+            result = self._env.reset(seed=seed, **keywords)
+        self._generators = find_generators(self._env)
+        if not self._saver:
+            self._first_checksums = attribute_checksums(self._env)
+        return result
+
+    def _step_with_own_globals(self, action: Any) -> Any:
+        with self._globals or nullcontext():
+            result = self._env.step(action)
+        if self._trial_steps == 1:
+            self._end_trial()
+        elif self._trial_steps:
+            self._trial_steps -= 1
+        return result
+
+    def _end_trial(self) -> None:
+        self._trial_steps = 0
+        if self._globals and not self._globals.were_drawn_from:
+            self._share_globals()
+
+    def _share_globals(self) -> None:
+        """Stop swapping the global generators, which costs as much as a cheap step."""
+        self._globals = None
+        self.step = self._env.step
+
+
+def _find_saver(env: Any) -> tuple[Any, list[Any]]:
+    """Return the layer that can save all the state but that of some time limits, and those."""
+    limits = []
+    while not has_state_methods(env):
+        if type(env) is gym.wrappers.TimeLimit:
+            limits.append(env)
+        elif type(env) not in _STATELESS_WRAPPERS:
+            return None, []
+        env = env.env
+    return env, limits
+
+
+def _as_json(states: list[Any]) -> str:
+    """A generator's state has integers that are too large for msgpack."""
+    return json.dumps(states, default=np.ndarray.tolist)

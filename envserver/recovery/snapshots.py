@@ -1,0 +1,71 @@
+"""What every kind of group answers when it is saved or restored, and how that travels."""
+
+from typing import Any, NamedTuple, Self
+
+import msgpack
+import numpy as np
+
+from rollcast.proto.codec import Message
+from rollcast.proto.plain import from_plain, to_plain
+
+
+def pack(value: Any) -> bytes:
+    """Return nested plain data and arrays as bytes. Tuples come back as lists."""
+    return msgpack.packb(to_plain(value), unicode_errors="surrogatepass")
+
+
+def unpack(data: bytes) -> Any:
+    return from_plain(msgpack.unpackb(data, unicode_errors="surrogatepass"))
+
+
+def with_snapshot(kind: str, data: bytes | None, **fields: Any) -> Message:
+    return Message(kind, fields, {"snapshot": np.frombuffer(data, np.uint8)} if data else {})
+
+
+def snapshot_in(message: Message) -> bytes | None:
+    array = message.arrays.get("snapshot")
+    return None if array is None else array.tobytes()
+
+
+class Snapshot(NamedTuple):
+    """A group's state between two steps or, if that cannot be saved now, the reason."""
+
+    data: bytes | None
+    problem: str = ""
+
+    def to_message(self) -> Message:
+        return with_snapshot("saved", self.data, problem=self.problem)
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        return cls(snapshot_in(message), message.field("problem", str))
+
+
+class Restoring(NamedTuple):
+    """How far a group has got with a snapshot. It works in short turns, so no time-out is hit."""
+
+    done: bool = True
+    mismatch: str = ""
+    """Why the environments are not where they were. The group is then of no use."""
+    doubt: str = ""
+    """Why they may go another way later, though all their observations were the same."""
+
+    def to_message(self) -> Message:
+        return Message("restored", self._asdict())
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        texts = message.field("mismatch", str), message.field("doubt", str)
+        return cls(message.field("done", bool), *texts)
+
+
+def has_state_methods(env: Any) -> bool:
+    """Return whether this very object, and not something that it wraps, can save its state."""
+    return hasattr(type(env), "save_state") and hasattr(type(env), "load_state")
+
+
+def answer_recovery(request: Message, group: Any) -> Message:
+    """Answer a `save` or a `restore`."""
+    if request.kind == "save":
+        return group.snapshot().to_message()
+    return group.restore(snapshot_in(request)).to_message()

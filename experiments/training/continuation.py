@@ -1,0 +1,156 @@
+"""What a checkpoint holds so that a resume goes on mid-episode, and whether that will be exact."""
+
+import platform
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollcast.actors.history import History
+from rollcast.actors.messages import Carry
+from rollcast.agents.common.interface import Agent, Learner, NamedArrays
+from rollcast.deploy.placement import Placement
+from rollcast.envserver.recovery.snapshots import pack, unpack
+from rollcast.experiments.config.schema import Config
+from rollcast.learner.checkpoints import Checkpoint
+from rollcast.learner.collective import World, on_all_ranks
+from rollcast.learner.credits import RUNS_FREE, Position
+from rollcast.learner.dispatcher import Dispatcher
+from rollcast.proto.description import Description
+from rollcast.runtime.files import check_format
+
+_FORMAT = 1
+_ENVIRONMENT_KEYS = (
+    *("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "state"),
+    *("count", "group_size"),
+)
+_NUMERICAL_PACKAGES = "rollcast", "numpy", "numba", "torch"
+
+
+class Conditions(NamedTuple):
+    """A run's settings and surroundings as text, each by a name for a message."""
+
+    episodes: dict[str, str]
+    """If one of these changes, the episodes cannot go on."""
+    learning: dict[str, str]
+    """If one of these does, they can, but the weights may be different."""
+
+
+class Continuation(NamedTuple):
+    """Where a rank's groups and learner were, at the checkpoint that it resumes."""
+
+    inexact: str = ""
+    """Why the run may not go on as an unbroken one would. It is the same on every rank."""
+    positions: dict[int, Position] | None = None
+    """None if the groups start new episodes."""
+    older_weights: list[NamedArrays] = []
+    unfinished: NamedArrays | None = None
+
+
+def conditions_of(config: Config, description: Description, placement: Placement) -> Conditions:
+    environment = config.environment
+    episodes = {f"environment.{key}": getattr(environment, key) for key in _ENVIRONMENT_KEYS}
+    episodes |= {
+        "environment.id": Path(description.name).name,  # a user's file may have moved
+        "environment.recovery_steps": bool(environment.recovery_steps),
+        "training.tasks": config.training.tasks,
+        "the number of ranks": config.partition.ranks,
+        "agent.hindsight": getattr(config.agent, "hindsight", None),
+    }
+    learning = {f"agent.{key}": x for key, x in config.agent.model_dump(mode="json").items()}
+    learning |= {f"the release of {name}": version(name) for name in _NUMERICAL_PACKAGES}
+    learning |= {
+        "seed": config.seed,
+        "layout.lag": config.layout.lag_for(config.agent),
+        "layout.threads": config.layout.threads,
+        "the choice of devices": placement,
+        "the kind of processor": _processor(),
+    }
+    return Conditions(
+        *({name: repr(x) for name, x in part.items()} for part in (episodes, learning))
+    )
+
+
+def pack_continuation(
+    conditions: Conditions, dispatcher: Dispatcher, learner: Learner, rank: int
+) -> bytes:
+    positions = [
+        [group, reset_epoch, index, carry and carry.to_arrays(), history and vars(history)]
+        for group, (reset_epoch, index, carry, history) in dispatcher.ledger.learned.items()
+    ]
+    return pack(
+        {
+            "format": _FORMAT,
+            "conditions": conditions,
+            "positions": positions,
+            "older_weights": [] if rank else dispatcher.older_weights(),
+            "unfinished": learner.unfinished(),
+        }
+    )
+
+
+def read_continuation(
+    resumed: Checkpoint | None, config: Config, agent: Agent, conditions: Conditions, world: World
+) -> Continuation:
+    """Every rank must call this. Either all go on with their episodes, or none does."""
+    if resumed is None or not resumed.counters.rounds:
+        return Continuation()
+    first = on_all_ranks(world, lambda: _read(resumed, 0))
+    if cut := _why_episodes_end(first, resumed, config, agent, conditions):
+        return Continuation(f"the episodes in progress were cut, since {cut}")
+    own = on_all_ranks(world, lambda: _read(resumed, world.rank) if world.rank else first)
+    positions = {
+        group: Position(
+            reset_epoch,
+            index,
+            Carry.from_arrays(carry or {}),
+            history and History.from_data(history),
+        )
+        for group, reset_epoch, index, carry, history in own["positions"]
+    }
+    older = first["older_weights"]
+    older = older[max(0, len(older) - config.layout.lag_for(config.agent)) :]
+    inexact = max(world.gather_objects(_why_inexact(own, config, conditions)))
+    return Continuation(inexact, positions, older, own["unfinished"])
+
+
+def _read(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
+    if not (data := checkpoint.recovery(rank)):
+        return {}
+    saved = unpack(data)
+    check_format(checkpoint.path / "recovery", saved, _FORMAT)
+    return saved
+
+
+def _why_episodes_end(
+    saved: dict[str, Any], resumed: Checkpoint, config: Config, agent: Agent, now: Conditions
+) -> str:
+    if not config.environment.recovery_steps:
+        return "environment.recovery_steps is 0"
+    if not saved:
+        return "the checkpoint does not have them"
+    if agent.buffer_bytes() and not (config.checkpoint.replay and resumed.replay_envs):
+        return "the replay buffer was not restored"
+    return _first_change(Conditions(*saved["conditions"]).episodes, now.episodes)
+
+
+def _why_inexact(saved: dict[str, Any], config: Config, now: Conditions) -> str:
+    if config.agent.lag_bound is not None:
+        return RUNS_FREE
+    if config.callbacks:
+        return "checkpoints do not hold the callbacks' own state"
+    if saved["unfinished"] is None:
+        return "the agent may keep state that checkpoints do not hold"
+    return _first_change(Conditions(*saved["conditions"]).learning, now.learning)
+
+
+def _first_change(before: dict[str, str], now: dict[str, str]) -> str:
+    changed = (name for name in now if before.get(name, now[name]) != now[name])
+    return next((f"{name} has changed" for name in changed), "")
+
+
+def _processor() -> str:
+    """Kernels are compiled for the processor, and another's may round differently."""
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        return next(line for line in lines if line.startswith(("model name", "CPU part")))
+    return platform.machine()
