@@ -139,7 +139,7 @@ class RolloutResult:
         if record := self.record:
             actions, reset_options, checksum = record.played
             arrays |= numbered("played", actions)
-            fields["record"] = reset_options, checksum, record.problem
+            fields["record"] = [reset_options, checksum, record.problem]
             if record.snapshot:
                 arrays["snapshot"] = np.frombuffer(record.snapshot, np.uint8)
         packed, large = _pack(arrays)

@@ -7,6 +7,7 @@ from statistics import fmean
 from rollcast.cli.envserver import recipe_of
 from rollcast.envserver.check.conformance import ConformanceSuite
 from rollcast.envserver.check.random_play import play_randomly
+from rollcast.envserver.check.recovery import RecoveryReport, try_recovery
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
@@ -36,6 +37,7 @@ def run(arguments: Namespace) -> int:
 def _check_environment(recipe: Recipe) -> int:
     try:
         report = play_randomly(recipe)
+        recovery = try_recovery(recipe, report.description)
     except Exception as error:
         raise RollcastError(explain(error)) from None
     description = report.description
@@ -45,6 +47,7 @@ def _check_environment(recipe: Recipe) -> int:
         "speed": f"{report.steps_per_second:,.1f} steps/s for one, over {report.steps:,} steps",
         "episodes": "none ended",
         "seed": "repeats",
+        "recovery": _describe_recovery(recovery),
         "bounds": "every observation was inside its space",
     }
     if report.returns:
@@ -63,6 +66,16 @@ def _check_environment(recipe: Recipe) -> int:
     lines = [first, *_space_rows(description), *others]
     print("\n".join(printable(f"{name:<14}{text}") for name, text in lines if text))
     return int(report.differs_at is not None or bool(report.outside))
+
+
+def _describe_recovery(report: RecoveryReport) -> str:
+    if report.problem:
+        return (
+            f"NOT exact, since {report.problem}. Have each episode depend only on self.np_random "
+            "and the actions, or add save_state and load_state."
+        )
+    untried = "" if report.episodes else ", though only its first episode was tried"
+    return f"exact, in {report.seconds:.2g} s{untried}"
 
 
 def _space_rows(description: Description) -> list[tuple[str, str]]:

@@ -40,7 +40,9 @@ class EnvironmentConfig(Section):
     step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
         default=300.0, gt=0, le=MAX_STEP_TIMEOUT_S
     )
-    max_restarts: Annotated[NonNegativeInt | None, Trait.MAY_CHANGE_ON_RESUME] = None
+    max_restarts: Annotated[
+        NonNegativeInt | None, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED
+    ] = None
     """None allows any number of faults, as long as there is progress between them."""
     recovery_steps: Annotated[int, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = Field(
         default=30_000, ge=0, le=MAX_RECOVERY_STEPS

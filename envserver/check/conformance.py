@@ -1,6 +1,7 @@
 """Checks that an env server keeps to docs/protocol.md."""
 
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from rollcast.envserver.check.random_play import describe_out_of_bounds, random_action
 from rollcast.envserver.client.servers import ask_server, endpoint_of, query_servers
+from rollcast.envserver.recovery.snapshots import Restoring, Snapshot, with_snapshot
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, numbered
 from rollcast.proto.connection import Connection, wait_for
@@ -153,6 +155,40 @@ class ConformanceSuite:
             "That step has a reward or a flag.",
         )
 
+    def check_snapshot(self) -> None:
+        """A group that is restored from a snapshot goes on as the one that was saved."""
+        if not self._ask(self._server, Message("hello"), "welcome").fields.get("saves"):
+            raise SkippedCheckError("After a fault, a long run will start new episodes.")
+        self._open_and_reset(recovery_steps=_MAX_STEPS)
+        for _ in range(5):
+            self._step()
+        snapshot = Snapshot.from_message(self._ask_next("save", {}, "saved"))
+        if not snapshot.data:
+            raise SkippedCheckError(f"It cannot be saved, since {snapshot.problem}.")
+        action = self._action()
+        expected = self._ask_next("step", action, "stepped").arrays
+        self._open_and_reset(recovery_steps=_MAX_STEPS)
+        arrays = with_snapshot("restore", snapshot.data).arrays
+        deadline = time.monotonic() + self._timeout_s
+        while not (
+            now := Restoring.from_message(self._ask_next("restore", arrays, "restored"))
+        ).done:
+            _expect(time.monotonic() < deadline, "It never finished restoring.")
+            arrays = {}
+        if now.mismatch:
+            raise SkippedCheckError(f"It cannot be restored, since {now.mismatch}.")
+        found = self._ask_next("step", action, "stepped").arrays
+        is_same = all(
+            np.array_equal(x, found.get(name, ()))
+            for name, x in expected.items()
+            if name.startswith("observation")
+        )
+        _expect(is_same, "The next observation differs.")
+
+    def _ask_next(self, kind: str, arrays: dict[str, np.ndarray], reply_kind: str) -> Message:
+        self._seq += 1
+        return self._ask(self._worker, self._request(kind, self._seq, arrays), reply_kind)
+
     def _step_until_episode_end(self) -> tuple[int, Step]:
         for steps in range(1, _MAX_STEPS + 1):
             if (step := self._step()).episodes:
@@ -163,7 +199,7 @@ class ConformanceSuite:
     def _open_and_reset(self, **fields: Any) -> Message:
         self._epoch += 1
         self._seq = 0
-        self._next_step = bool(fields)
+        self._next_step = "next_step" in fields
         group = {"run": self._run, "group": 0, "epoch": self._epoch, "size": self._size}
         opened = self._ask(self._server, Message("open", group), "opened")
         endpoint = endpoint_of(self.server_info.address, opened)
@@ -174,8 +210,7 @@ class ConformanceSuite:
         return reply
 
     def _step(self) -> Step:
-        self._seq += 1
-        reply = self._ask(self._worker, self._request("step", self._seq, self._action()), "stepped")
+        reply = self._ask_next("step", self._action(), "stepped")
         step = step_from_message(reply, self._leaves, self._size, self._next_step)
         self._observation = step.observation
         return step

@@ -52,7 +52,7 @@ def play_randomly(recipe: Recipe) -> RandomPlayReport:
             observation = step.observation
             for leaves in filter(None, (observation, step.final_observation)):
                 outside = outside or describe_out_of_bounds(description.observation_leaves, leaves)
-            fingerprints.append(_step_fingerprint(step))
+            fingerprints.append(step_fingerprint(step))
             returns += [total for _, total, _ in step.episodes]
     differs_at = _first_difference(make_group(recipe, 1), actions, fingerprints)
     uses_globals = False
@@ -105,12 +105,12 @@ def _first_difference(
         if _fingerprint(group.reset([0])) != fingerprints[0]:
             return 0
         for number, action in enumerate(actions, start=1):
-            if _step_fingerprint(group.step(action)) != fingerprints[number]:
+            if step_fingerprint(group.step(action)) != fingerprints[number]:
                 return number
     return None
 
 
-def _step_fingerprint(step: Step) -> int:
+def step_fingerprint(step: Step) -> int:
     return _fingerprint([*step.observation, step.reward, step.terminated, step.truncated])
 
 

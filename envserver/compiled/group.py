@@ -1,6 +1,5 @@
 """A group of compiled environments, which one call steps."""
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.observations import BadValueError, ObservationReader, require_finite
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.attributes import load_generators, save_generators
 from rollcast.envserver.recovery.snapshots import Restoring, Snapshot, pack, unpack
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
@@ -138,16 +138,14 @@ class CompiledGroup:
 
     def snapshot(self) -> Snapshot:
         arrays = {name: getattr(self.arrays, name) for name in _SAVED_ARRAYS}
-        generators = json.dumps([x.bit_generator.state for x in dict.fromkeys(self._generators)])
+        generators = save_generators(dict.fromkeys(self._generators))
         return Snapshot(pack(arrays | {"generators": generators, "steps": self.steps}))
 
     def restore(self, snapshot: bytes | None) -> Restoring:
         saved = unpack(snapshot or b"")
         for name in _SAVED_ARRAYS:
             getattr(self.arrays, name)[...] = saved[name]
-        states = json.loads(saved["generators"])
-        for generator, state in zip(dict.fromkeys(self._generators), states, strict=True):
-            generator.bit_generator.state = state
+        load_generators(dict.fromkeys(self._generators), saved["generators"])
         self.steps = saved["steps"]
         return Restoring()
 

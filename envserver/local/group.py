@@ -22,6 +22,7 @@ from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.attributes import find_generators, load_generators, save_generators
 from rollcast.envserver.recovery.snapshots import (
     Restoring,
     Snapshot,
@@ -152,7 +153,8 @@ class Group:
                 return Snapshot(None, problem)
             envs = self._journal.save(lengths)
         elif isinstance(self._batch, NativeBatch) and has_state_methods(self._batch.vector):
-            envs = bytes(self._batch.vector.save_state())
+            vector = self._batch.vector
+            envs = bytes(vector.save_state()), save_generators(find_generators(vector).values())
         else:
             return Snapshot(None, "its vector environment has no save_state and load_state")
         counts = {"steps": self._steps, "episode_start": self._episode_start}
@@ -176,7 +178,9 @@ class Group:
         if self._journal:
             return (yield from self._journal.load(saved["envs"], self._returns.tolist()))
         if isinstance(self._batch, NativeBatch):
-            self._batch.vector.load_state(saved["envs"])
+            state, generators = saved["envs"]
+            self._batch.vector.load_state(state)
+            load_generators(find_generators(self._batch.vector).values(), generators)
         return Restoring()
 
     def _lengths(self) -> np.ndarray:

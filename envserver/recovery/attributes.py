@@ -1,10 +1,11 @@
 """Looks through an environment's attributes, for its random generators and for its numbers."""
 
+import json
 import random
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
@@ -40,7 +41,7 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate()
 
 
-def set_generator_state(generator: Any, state: Any) -> None:
+def _set_generator_state(generator: Any, state: Any) -> None:
     """Take what `generator_state` gave, even after JSON has made lists of its tuples and arrays."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -49,6 +50,20 @@ def set_generator_state(generator: Any, state: Any) -> None:
     else:
         version, words, normal = state
         generator.setstate((version, tuple(words), normal))
+
+
+def states_as_json(states: Iterable[Any]) -> str:
+    """A generator's state has integers that are too large for msgpack."""
+    return json.dumps(list(states), default=np.ndarray.tolist)
+
+
+def save_generators(generators: Iterable[Any]) -> str:
+    return states_as_json(map(generator_state, generators))
+
+
+def load_generators(generators: Iterable[Any], saved: str) -> None:
+    for generator, state in zip(generators, json.loads(saved), strict=False):
+        _set_generator_state(generator, state)
 
 
 def attribute_checksums(env: Any) -> dict[str, int]:

@@ -1,18 +1,18 @@
 """One environment, with a record of how its episode began, so that another can begin the same."""
 
-import json
 from contextlib import nullcontext
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from rollcast.envserver.recovery.attributes import (
     attribute_checksums,
     checksum,
     find_generators,
     generator_state,
-    set_generator_state,
+    load_generators,
+    save_generators,
+    states_as_json,
 )
 from rollcast.envserver.recovery.snapshots import has_state_methods
 from rollcast.runtime.errors import RollcastError
@@ -76,7 +76,7 @@ class RecordedEnv:
         if not self._saver:
             return saved | {
                 "keywords": self._keywords,
-                "generators": _as_json(self._states_at_start),
+                "generators": states_as_json(self._states_at_start),
                 "own_globals": bool(self._globals),
             }
         state = self._saver.save_state()
@@ -84,7 +84,7 @@ class RecordedEnv:
             raise RollcastError(f"save_state must return bytes, not {state!r:.80}.")
         return saved | {
             "state": bytes(state),
-            "generators": _as_json(list(map(generator_state, self._generators.values()))),
+            "generators": save_generators(self._generators.values()),
             "elapsed": [limit._elapsed_steps for limit in self._time_limits],
         }
 
@@ -94,9 +94,8 @@ class RecordedEnv:
             self._saver.load_state(saved["state"])
             for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
                 limit._elapsed_steps = elapsed
-        states = json.loads(saved["generators"])
-        for (path, generator), state in zip(self._generators.items(), states, strict=False):
-            set_generator_state(generator, state)
+        load_generators(self._generators.values(), saved["generators"])
+        for path, generator in self._generators.items():
             self._first_checksums[path] = checksum(generator)  # it may never have been seeded
         if self._saver or not saved["episode"]:
             self._episode = saved["episode"]
@@ -166,8 +165,3 @@ def _find_saver(env: Any) -> tuple[Any, list[Any]]:
             return None, []
         env = env.env
     return env, limits
-
-
-def _as_json(states: list[Any]) -> str:
-    """A generator's state has integers that are too large for msgpack."""
-    return json.dumps(states, default=np.ndarray.tolist)

@@ -11,7 +11,7 @@ from rollcast.learner.credits import Ledger
 
 def collect(ledger, credit):
     """Deliver a stand-in for a rollout, whose carry is the credit that it was collected for."""
-    ledger.deliver(SimpleNamespace(group=credit.group, epoch=credit.epoch, carry=credit))
+    ledger.deliver(SimpleNamespace(**vars(credit) | {"carry": credit, "record": None}))
 
 
 @given(st.sampled_from([0, 1]), st.lists(st.tuples(st.integers(0, 1), st.booleans()), max_size=60))

@@ -27,7 +27,10 @@ ACTORS = {0: ["first", "first:tcp"], 5: ["second", "second:tcp"]}
 
 
 class Rank:
-    """A dispatcher for groups 0 and 1 with one actor of its own, and a clock that tests move."""
+    """A dispatcher for groups 0 and 1 with one actor of its own, and a clock that tests move.
+
+    It keeps no histories, so every fault cuts episodes.
+    """
 
     def __init__(self, servers=("a", "b"), lag=1, other_ranks=()):
         job = Job(
@@ -84,7 +87,9 @@ class Rank:
                 **dict.fromkeys(STEP_ARRAYS, nothing),
             )
             carry = Carry(credit.index + 1, (nothing,), nothing, {})
-            result = RolloutResult(credit.group, credit.epoch, rollout, carry, RolloutStats())
+            result = RolloutResult(
+                credit.group, credit.epoch, credit.index, rollout, carry, RolloutStats()
+            )
             message = result.to_message()
             self.hear(sent.peer, message.kind, message.arrays, **message.fields)
 
@@ -168,9 +173,11 @@ def test_a_late_credit_carries_its_own_version_and_not_the_latest():
 def test_a_fault_is_reported_and_its_rollout_is_asked_for_again_in_a_new_epoch():
     rank = joined()
     rank.issue()
-    rank.hear(OWN, "fault", group=1, cause="It fell over.", link="")
+    rank.hear(OWN, "fault", group=1, epoch=0, index=0, cause="It fell over.", link="")
     assert rank.events() == [("fault", "Group 1 failed: It fell over.")]
-    assert [credit_in(sent) for sent in rank.issue().values()] == [Credit(1, 1, 0, 0, None)]
+    assert [credit_in(sent) for sent in rank.issue().values()] == [
+        Credit(1, 1, 0, 0, None, reset_epoch=1)
+    ]
 
 
 def test_a_fatal_error_in_an_actor_ends_the_run():
@@ -229,7 +236,7 @@ def test_a_dead_actor_is_replaced_and_loses_only_the_groups_it_held(servers, idl
     idle = credit_in(credits[0])
     assert (idle.index, idle.epoch) == (1, 1 if idle_group_is_reset else 0)
     assert (idle.carry is None) == idle_group_is_reset
-    assert credit_in(credits[1]) == Credit(1, 1, 0, 0, None)
+    assert credit_in(credits[1]) == Credit(1, 1, 0, 0, None, reset_epoch=1)
 
 
 def test_inline_groups_stay_in_their_actors_where_a_guest_steps_them():
@@ -250,8 +257,8 @@ def test_an_actor_that_dies_under_a_guests_rollout_is_one_incident_and_one_new_c
     rank.events()
     rank.check(exited={0: "It was killed."})
     assert not rank.issue()  # the guest still holds its credit
-    rank.hear(GUEST, "fault", group=0, cause="Lost.", link="lost")
-    assert credit_in(rank.issue()[0]) == Credit(0, 1, 0, 0, None)
+    rank.hear(GUEST, "fault", group=0, epoch=0, index=0, cause="Lost.", link="lost")
+    assert credit_in(rank.issue()[0]) == Credit(0, 1, 0, 0, None, reset_epoch=1)
     deduplicator = FaultDeduplicator(window=3)
     assert [deduplicator.is_new(x, 0) for x in rank.dispatcher.take_events()] == [True, False]
 
@@ -316,7 +323,7 @@ def test_a_guest_that_a_ping_cannot_reach_is_dropped_and_its_late_rollout_is_ign
     rank.dispatcher.send_failed(ping.peer)
     assert rank.events() == [("fault", "Actor 1 on far died, or the link to it was cut.")]
     again = rank.issue()[0]
-    assert (again.peer, credit_in(again)) == (OWN, Credit(0, 1, 0, 0, None))
+    assert (again.peer, credit_in(again)) == (OWN, Credit(0, 1, 0, 0, None, reset_epoch=1))
     rank.collect(*credits.values())
     assert not rank.dispatcher.ledger.ready
 
@@ -333,7 +340,9 @@ def test_a_guest_that_alone_cannot_reach_a_server_is_dropped_without_an_outage()
     rank = with_guest()
     rank.issue()
     rank.servers_heard["a"] = rank.now - 1
-    reply = rank.hear(GUEST, "fault", group=0, cause="No answer.", link="unreachable")
+    reply = rank.hear(
+        GUEST, "fault", group=0, epoch=0, index=0, cause="No answer.", link="unreachable"
+    )
     assert kinds_of([reply]) == [(GUEST, "rejoin")]
     text = "Actor 1 on far cannot reach an env server that its rank can."
     assert rank.events() == [("fault", text)]
@@ -345,7 +354,10 @@ def test_a_guest_stays_if_its_rank_cannot_reach_the_server_either():
     rank = with_guest()
     rank.issue()
     rank.servers_heard["a"] = rank.now - 10
-    assert rank.hear(GUEST, "fault", group=0, cause="No answer.", link="unreachable") is None
+    assert (
+        rank.hear(GUEST, "fault", group=0, epoch=0, index=0, cause="No answer.", link="unreachable")
+        is None
+    )
     assert rank.dispatcher.has_guests
     assert not rank.issue()
 
@@ -353,7 +365,7 @@ def test_a_guest_stays_if_its_rank_cannot_reach_the_server_either():
 def test_rounds_go_on_without_a_server_until_it_answers_again():
     rank = joined()
     credits = rank.issue()
-    rank.hear(OWN, "fault", group=1, cause="No answer.", link="unreachable")
+    rank.hear(OWN, "fault", group=1, epoch=0, index=0, cause="No answer.", link="unreachable")
     assert rank.events() == [
         ("fault", "Group 1 failed: No answer."),
         ("news", "Going on without group 1 until b answers."),
@@ -369,17 +381,17 @@ def test_rounds_go_on_without_a_server_until_it_answers_again():
     rank.servers_heard["b"] = rank.now
     rank.check_servers()
     assert rank.events() == [("news", "Group 1 is back.")]
-    assert credit_in(rank.issue()[1]) == Credit(1, 1, 0, 1, None)
+    assert credit_in(rank.issue()[1]) == Credit(1, 1, 0, 1, None, reset_epoch=1)
 
 
 def test_a_servers_death_and_the_lost_connection_both_name_the_server():
     rank = joined()
     rank.issue()
-    rank.hear(OWN, "fault", group=0, cause="Lost.", link="lost")
+    rank.hear(OWN, "fault", group=0, epoch=0, index=0, cause="Lost.", link="lost")
     rank.check_servers(restarted={"a": "It was killed."})
     assert rank.dispatcher.take_events() == [
-        ("Group 0 failed: Lost.", "fault", "a", "lost 0", False),
-        ("It was killed.", "fault", "a", "ended", False),
+        ("Group 0 failed: Lost.", "fault", "a", "lost 0", False, 1),
+        ("It was killed.", "fault", "a", "ended", False, 1),
     ]
     assert list(rank.issue()) == [0]
 
@@ -397,11 +409,24 @@ def test_a_servers_death_and_the_lost_connection_both_name_the_server():
 def test_the_run_ends_once_no_group_has_been_reachable_for_the_time_out(servers, advice):
     rank = joined(servers=servers)
     for group in rank.issue():
-        rank.hear(OWN, "fault", group=group, cause="No answer.", link="unreachable")
-    assert [kind for kind, _ in rank.events()] == ["fault", "news", "fault"]
+        rank.hear(
+            OWN, "fault", group=group, epoch=0, index=0, cause="No answer.", link="unreachable"
+        )
+    assert [kind for kind, _ in rank.events()].count("fault") == 2
     rank.now += OUTAGE_TIMEOUT_S
     rank.check_servers()
     assert not rank.events()
     rank.now += 1
     rank.check_servers()
     assert rank.events() == [("fatal", f"Nothing is left to collect from. No answer.{advice}")]
+
+
+def test_a_rank_with_one_server_waits_for_it_in_lockstep_until_the_time_out():
+    rank = joined(servers=("a", "a"))
+    rank.collect(rank.issue()[0])
+    rank.hear(OWN, "fault", group=1, epoch=0, index=0, cause="No answer.", link="unreachable")
+    assert rank.events() == [("fault", "Group 1 failed: No answer.")]
+    assert not rank.dispatcher.ledger.free
+    rank.now += OUTAGE_TIMEOUT_S + 1
+    rank.check_servers()
+    assert [kind for kind, _ in rank.events()] == ["fatal"]

@@ -13,6 +13,7 @@ from rollcast.envserver.envs.tetris.observations import (
     require_allowed,
 )
 from rollcast.envserver.envs.tetris.pieces import CELLS, PIECES, ROWS, SPAWN_X, TURNS, deal
+from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _COLOURS = np.array([(16, 18, 28), (96, 170, 250), (250, 190, 70)], np.uint8)
 _CELL = np.pad(np.ones((7, 7), np.uint8), (0, 1))
@@ -63,6 +64,13 @@ class TetrisSimulator(VectorEnv):
         terminated = ~self._allowed.any(axis=1)
         truncated = self._placed >= self._max_pieces
         return observation, cleared.astype(float), terminated, truncated, info
+
+    def save_state(self) -> bytes:
+        return pack([self.boards, self.pieces, self.next_pieces, self.lines, self._placed])
+
+    def load_state(self, state: bytes) -> None:
+        self.boards, self.pieces, self.next_pieces, self.lines, self._placed = unpack(state)
+        self._observe()
 
     def render(self) -> tuple[Any, ...]:
         cells = self._board.astype(np.uint8)

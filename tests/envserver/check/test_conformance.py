@@ -17,7 +17,7 @@ class Old:
 
 def test_rollcasts_own_server_passes_every_check(shell, cli):
     server = shell.serve("Taxi-v4", "--workers=1")
-    assert cli.run("rollcast", "check", server.address).count("ok ") == 10
+    assert cli.run("rollcast", "check", server.address).count("ok ") == 11
     for reason in ("Another run holds", "The peer speaks protocol version 127", "'unheard_of'"):
         assert re.search(rf"Refused a client at 127.0.0.1: .*{reason}", server.output)
 

@@ -1,0 +1,66 @@
+"""Tries whether an environment can be brought back exactly after a fault or a resume."""
+
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from rollcast.envserver.check.random_play import random_action, step_fingerprint
+from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.local.factory import make_group
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery.journal import NOT_REPEATED
+from rollcast.proto.description import Description
+from rollcast.proto.step_options import StepOptions
+from rollcast.runtime.global_generators import preserved_global_generators
+
+_MAX_SECONDS = 2.0
+_MAX_STEPS = 2000
+_STEPS_AFTER = 20
+_OPTIONS = StepOptions(recovery_steps=EnvironmentConfig().recovery_steps)
+
+
+class RecoveryReport(NamedTuple):
+    problem: str
+    """Why it was not exact, or ""."""
+    episodes: int
+    """How many had ended by the time of the snapshot."""
+    seconds: float = 0.0
+    """How long the reset and the restore took."""
+
+
+@preserved_global_generators()
+def try_recovery(recipe: Recipe, description: Description) -> RecoveryReport:
+    """Play at random to the middle of a later episode, and go on from there in a new instance."""
+    rng = np.random.default_rng(0)
+    with closing(make_group(recipe, 1, _OPTIONS, seeds=[0])) as group:
+        observation = group.reset([0])
+        episodes = 0
+        deadline = time.perf_counter() + _MAX_SECONDS
+        for _ in range(_MAX_STEPS):
+            step = group.step(random_action(description, observation, rng))
+            observation = step.observation
+            episodes += len(step.episodes)
+            if time.perf_counter() > deadline or (episodes >= 3 and rng.random() < 0.2):
+                break
+        snapshot = group.snapshot()
+        later = []
+        while len(later) < _STEPS_AFTER and (not later or time.perf_counter() < deadline + 1):
+            action = random_action(description, observation, rng)
+            step = group.step(action)
+            observation = step.observation
+            later.append((action, step_fingerprint(step)))
+    if not snapshot.data:
+        return RecoveryReport(snapshot.problem, episodes)
+    with closing(make_group(recipe, 1, _OPTIONS, seeds=[0])) as group:
+        started = time.perf_counter()
+        group.reset([0])
+        restoring = group.restore(snapshot.data)
+        while not restoring.done:
+            restoring = group.restore(None)
+        seconds = time.perf_counter() - started
+        problem = restoring.mismatch
+        if not problem and any(step_fingerprint(group.step(x)) != then for x, then in later):
+            problem = NOT_REPEATED
+    return RecoveryReport(problem or restoring.doubt, episodes, seconds)

@@ -1,0 +1,101 @@
+"""A group that is restored from a snapshot goes on just as the one that was saved."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from processes import ENVS
+
+from rollcast.envserver.check.random_play import random_action, step_fingerprint
+from rollcast.envserver.local.factory import describe, make_group
+from rollcast.envserver.recipe import Recipe
+from rollcast.envserver.recovery import journal, turns
+from rollcast.proto.step_options import StepOptions
+
+EXACT_ENVS = ENVS.with_name("exact_envs.py")
+
+
+def new_group(recipe, limit=1000):
+    group = make_group(recipe, 2, StepOptions(recovery_steps=limit), seeds=[3, 4])
+    return group, group.reset([3, 4])
+
+
+def assert_goes_on_alike(recipe, gaps):
+    """After each gap of steps, hand over to a new group by a snapshot."""
+    description = describe(recipe)
+    rng = np.random.default_rng(0)
+    unbroken, observation = new_group(recipe)
+    group, _ = new_group(recipe)
+    for gap in gaps:
+        for _ in range(gap):
+            action = random_action(description, observation, rng)
+            expected = unbroken.step(action)
+            step = group.step(action)
+            assert step_fingerprint(step) == step_fingerprint(expected)
+            assert step.episodes == expected.episodes
+            observation = step.observation
+        with closing(group):
+            snapshot = group.snapshot()
+        assert snapshot.data, snapshot.problem
+        group, _ = new_group(recipe)
+        restoring = group.restore(snapshot.data)
+        while not restoring.done:
+            restoring = group.restore(None)
+        assert restoring == (True, "", "")
+    group.close()
+    unbroken.close()
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe("CartPole-v1"),
+        Recipe("CartPole-v1", vectorize="scalar"),
+        Recipe("Taxi-v4", max_episode_steps=30),
+        Recipe("LunarLander-v3"),
+        Recipe("Hopper-v5"),
+        Recipe("ALE/Breakout-v5", max_episode_steps=70),
+        Recipe("rollcast.envserver.envs.tetris.simulator:TetrisSimulator"),
+        Recipe("MiniGrid-DoorKey-5x5-v0", wrappers=["minigrid.wrappers:ImgObsWrapper"]),
+        Recipe("mpe2.simple_spread_v4:raw_env"),
+        Recipe(f"{EXACT_ENVS}:Wander", {"noise": "global"}),
+        Recipe(f"{EXACT_ENVS}:Saving", max_episode_steps=9),
+        pytest.param(Recipe(f"{EXACT_ENVS}:Wander", isolate=True), marks=pytest.mark.subprocess),
+    ],
+    ids=lambda recipe: recipe.id.rpartition(":")[2],
+)
+def test_each_kind_of_group_is_restored(recipe):
+    assert_goes_on_alike(recipe, [7, 130, 40])
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 30), min_size=2, max_size=5), st.sampled_from(["own", "global"]))
+def test_snapshots_may_come_at_any_step_and_be_restored_in_any_number_of_turns(gaps, noise):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(journal, "_MAX_RECENT_STEPS", 5)
+        patch.setattr(turns, "_TURN_S", 1e-4)
+        assert_goes_on_alike(Recipe(f"{EXACT_ENVS}:Wander", {"noise": noise, "length": 11}), gaps)
+
+
+def test_an_episode_past_the_limit_cannot_be_saved_until_it_ends():
+    group, _ = new_group(Recipe(f"{ENVS}:Constant"), limit=3)
+    problems = []
+    for _ in range(6):
+        group.step((np.zeros(2, np.int64),))
+        problems.append(bool(group.snapshot().problem))
+    assert problems == [False, False, False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("words", "verdict"),
+    [
+        (["LunarLander-v3"], "exact, in"),
+        ([f"{EXACT_ENVS}:Saving"], "exact, in"),
+        ([f"{EXACT_ENVS}:Forgetful"], "NOT exact, since the same start and actions gave other"),
+        ([f"{EXACT_ENVS}:Tiring"], "NOT exact, since Tiring.episodes was not the same"),
+    ],
+)
+def test_check_says_whether_an_environment_can_be_recovered(cli, words, verdict):
+    assert f"recovery      {verdict}" in cli.run("rollcast", "check", *words)
