@@ -84,9 +84,9 @@ def test_a_rank_that_dies_before_any_checkpoint_starts_again_until_the_restarts_
 def test_an_environment_that_kills_its_actor_at_the_same_step_has_its_episodes_cut(shell):
     crashing = "environment.kwargs={fails_at:6,fault:crash}", "layout.envs=inline"
     sizes = "environment.count=1", "environment.group_size=1", "agent.minibatch=4"
-    run = shell.train(*SETTINGS, *crashing, *sizes, "seed=1", "training.steps=16")
+    run = shell.train(*SETTINGS, *crashing, *sizes, "layout.lag=0", "training.steps=8")
     assert "failed again at the same step" in run.output
-    assert (run.summary["exact"], run.summary["steps"]) == (False, 16)
+    assert [run.summary[key] for key in ("exact", "steps", "restarts")] == [False, 8, 1]
 
 
 def test_only_deaths_with_no_new_checkpoint_between_them_end_a_run(tmp_path):

@@ -34,9 +34,9 @@ class Wander(gym.Env):
         TAKEN[0] += 1
         if TAKEN[0] in FAULTS:
             raise RuntimeError("a passing fault")
+        if self.age == self.fails_at and self.fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
         if self.age == self.fails_at and self._draw() < 0.3:
-            if self.fault == "crash":
-                os.kill(os.getpid(), signal.SIGKILL)
             raise RuntimeError("a fault that comes again")
         self.place += 0.2 * float(np.sum(action)) - 0.2 * self._draw()
         self.age += 1
