@@ -6,8 +6,8 @@ from functools import partial
 
 from rollcast.accel.devices import choose_device, load_backend
 from rollcast.actors.guest import run_guest
-from rollcast.cli.console import find_target, log_to_console
 from rollcast.envserver.config import SLURM_PATIENCE_S
+from rollcast.experiments.monitoring.console import find_target, log_to_console
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import NoReplyError

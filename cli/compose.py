@@ -7,7 +7,7 @@ from typing import Any
 
 from rollcast.experiments.composer.auto_layout import measure
 from rollcast.experiments.composer.table_planner import plan_from_tables
-from rollcast.experiments.config.files import expand_files
+from rollcast.experiments.config.files import expand_files, with_file_flags
 from rollcast.experiments.config.mappings import write_mapping
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.reports.tables import as_text
@@ -17,12 +17,8 @@ _TOP_PLACEMENTS = 6
 
 
 def run(arguments: Namespace) -> int:
-    settings = parse(arguments.overrides)
     batches = (arguments.train_batch, arguments.insert_batch)
-    for key in ("config_path", "config_dir"):
-        if value := getattr(arguments, key):
-            settings[key] = value
-    settings = expand_files(settings)
+    settings = expand_files(with_file_flags(arguments, parse(arguments.overrides)))
     if arguments.latencies and arguments.links:
         result = plan_from_tables(
             settings, arguments.latencies, arguments.links, arguments.fpga, batches

@@ -4,7 +4,6 @@ import logging
 from argparse import Namespace
 from contextlib import suppress
 
-from rollcast.cli.console import log_to_console
 from rollcast.envserver.config import MAX_ENVS
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.control import serve
@@ -12,6 +11,7 @@ from rollcast.envserver.server.cpprl import PORT, serve_cpprl
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.presets import presets
 from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.monitoring.console import log_to_console
 from rollcast.proto.addresses import Address, parse_ports
 from rollcast.proto.sockets import key_to_listen
 from rollcast.runtime.errors import RollcastError

@@ -12,10 +12,16 @@ _TRAIN_EXAMPLES = """examples:
   rollcast train -m agent=a2c,ppo agent.lr=1e-3,3e-4 num_replicas=3
   mpirun -n 8 learner 'environment.servers=[127.0.0.1:5555]'
 """
+_TUNE_EXAMPLES = """examples:
+  rollcast tune environment=pendulum               the usual ranges for the agent
+  rollcast tune 'agent.lr=log(1e-5,1e-2)' agent.epochs=4,10 tune.trials=30
+  rollcast tune 'agent.gamma=uniform(0.9,0.999)' 'agent.epochs=int(1,10)' tune.method=population
+"""
 _PRESETS = "your own presets, as DIR/SECTION/NAME.yaml"
 _CHECKPOINT = "best, last or a number of steps (the best, if the run was validated)"
 SUMMARIES = {
     "train": "Train an agent, or a sweep of them.",
+    "tune": "Search for good settings.",
     "test": "Evaluate runs.",
     "info": "Compare runs, in a table and curves.",
     "export": "Write a run's policy as ONNX.",
@@ -57,6 +63,13 @@ def _job(parser: ArgumentParser) -> None:
     add("overrides", nargs="*", metavar="KEY=VALUE", help="a setting, such as agent.lr=1e-3")
     add("--config-path", metavar="RUN", help="start from this run's settings, or a YAML file's")
     add("--config-dir", metavar="DIR", help=_PRESETS)
+    add("--from-zoo", metavar="FILE", help="start from an RL Baselines3 Zoo file, such as ppo.yml")
+
+
+def _tune(parser: ArgumentParser) -> None:
+    parser.add_argument("--resume", metavar="SEARCH", help="continue a search")
+    _job(parser)
+    parser.epilog = _TUNE_EXAMPLES
 
 
 def _train(parser: ArgumentParser) -> None:
@@ -90,7 +103,9 @@ def _info(parser: ArgumentParser) -> None:
     at("--steps", type=_count, metavar="N", help="compare here (as far as all have got)")
     at("--seconds", type=_seconds, nargs="?", const=0.0, metavar="S", help="or at equal time")
     add("--format", choices=["table", "csv", "json", "latex"], default="table")
-    add("--plot", metavar="FILE", help="where the curves go (curves.png in the first DIR)")
+    add("--plot", metavar="FILE", help="a PNG, PDF or SVG file (curves.png in the first DIR)")
+    add("--iqm", action="store_true", help="give each method's interquartile mean instead")
+    add("--scales", metavar="FILE.csv", help="each environment's low and high return, for that")
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -196,6 +211,7 @@ def _fpga(parser: ArgumentParser) -> None:
 _NETWORKED = {
     "train": _train,
     "learner": _train,
+    "tune": _tune,
     "test": _test,
     "viewer": _viewer,
     "envserver": _envserver,

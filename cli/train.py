@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.deploy.launched import launched_ranks
-from rollcast.experiments.config.files import expand_files
+from rollcast.experiments.config.files import expand_files, with_file_flags
 from rollcast.experiments.config.overrides import Settings, escaped, is_dry_run, parse, sweep_points
 from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.launch.jobs import dry_run, list_jobs, resolve_and_check
@@ -45,8 +45,9 @@ def run(arguments: Namespace) -> int:
 
 
 def _read_settings(arguments: Namespace, overrides: list[str]) -> Settings:
-    flags = {key: getattr(arguments, key) for key in ("config_path", "config_dir", "trace")}
-    typed = {key: value for key, value in flags.items() if value} | parse(overrides)
+    typed = with_file_flags(
+        arguments, ({"trace": True} if arguments.trace else {}) | parse(overrides)
+    )
     from_launcher = json.loads(arguments.settings)  # it has already read their files
     return from_launcher | expand_files(typed)
 

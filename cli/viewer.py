@@ -6,8 +6,8 @@ from argparse import Namespace
 from contextlib import closing, suppress
 from pathlib import Path
 
-from rollcast.cli.console import find_target, log_to_console
 from rollcast.experiments.monitoring.bottleneck import diagnose
+from rollcast.experiments.monitoring.console import find_target, log_to_console
 from rollcast.experiments.monitoring.profile import PROFILE
 from rollcast.proto.addresses import Address
 from rollcast.proto.previews import MAX_PREVIEWS

@@ -206,6 +206,10 @@ def is_queued(job: str) -> bool:
     return bool(listed.stdout.strip()) or squeue_failed  # a failure does not show that it has ended
 
 
+def cancel(job: str) -> None:
+    subprocess.run(["scancel", job], capture_output=True)
+
+
 def wait_for_job(job: str) -> None:
     for polls in itertools.count():
         if not is_queued(job):

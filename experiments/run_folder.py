@@ -15,6 +15,7 @@ import yaml
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.overrides import escaped
 from rollcast.experiments.config.schema import Config
+from rollcast.experiments.relocation import relocated, write_location
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
@@ -179,6 +180,7 @@ class RunFolder:
         document = {"format": FORMAT, **escaped(config.model_dump(exclude={"resume"}))}
         text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / CONFIG, text.encode())
+        write_location(self.path)
 
     def read_config(self) -> dict[str, Any]:
         path = self.path / CONFIG
@@ -194,7 +196,7 @@ class RunFolder:
             raise RollcastError(f"{path} is not valid YAML. Put this right: {error}") from None
         check_format(path, document, FORMAT)
         del document["format"]
-        return document
+        return relocated(document, self.path)
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
         """Write a JSON file in the folder, with the format's version."""

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from rollcast.experiments.config.overrides import Settings, as_stored
 from rollcast.experiments.config.schema import Config
+from rollcast.experiments.relocation import relocated, write_location
 from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable_error
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json, write_json
@@ -45,6 +46,7 @@ class Sweep:
                 path / SWEEP,
                 {"format": FORMAT, "working_folder": sweep.working_folder, "jobs": listed},
             )
+            write_location(path)
         except OSError as error:
             raise unwritable_error(error) from None
         return sweep
@@ -58,6 +60,7 @@ class Sweep:
     def open(cls, path: Path) -> Self:
         document = read_json(path / SWEEP) or {}
         check_format(path / SWEEP, document, FORMAT)
+        document = relocated(document, path)
         return cls(path, [Job(**job) for job in document["jobs"]], document["working_folder"])
 
     def run_of(self, job: Job) -> RunFolder:

@@ -63,9 +63,9 @@ class Child:
         """As `Popen.returncode`: None while it runs, and negative if a signal ended it."""
         return self._process.poll()
 
-    def interrupt(self) -> None:
-        """Send the child SIGTERM, without waiting for it to exit."""
-        self._process.terminate()
+    def interrupt(self, number: int = signal.SIGTERM) -> None:
+        """Send the child a signal, without waiting for it to exit."""
+        self._process.send_signal(number)
 
     def report(self, timeout_s: float | None = 0.0) -> dict[str, Any] | None:
         """Return the child's next report, or None after `timeout_s`.

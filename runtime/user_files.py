@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rollcast.runtime.errors import RollcastError, nearest
 
 _DECIMAL = re.compile(r"[+-]?\d*(?P<mark>[.,])\d+([eE][+-]?\d+)?")
-_AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+_AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 """A number such as 1,234 or 1.234, whose meaning depends on the country."""
 
 
@@ -117,8 +117,8 @@ class Line(NamedTuple):
     def text(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
-    def number_at(self, column: int, name: str) -> float:
-        """Return a cell as a finite number of 0 or more. Errors call the cell `name`."""
+    def number_at(self, column: int, name: str, signed: bool = False) -> float:
+        """Return a cell as a finite number, of 0 or more unless `signed`. Errors call it `name`."""
         text = self.text(column)
         if (ambiguous := _AMBIGUOUS.fullmatch(text)) and ambiguous["mark"] != self.decimal_mark:
             raise self.error(
@@ -126,11 +126,12 @@ class Line(NamedTuple):
                 f"{text.replace(ambiguous['mark'], '')} or {text}0."
             )
         with suppress(ValueError):
-            if 0 <= (value := float(text.replace(",", "."))) < math.inf:
+            if math.isfinite(value := float(text.replace(",", "."))) and (signed or value >= 0):
                 return value
+        wanted = "a number" if signed else "a number of 0 or more"
         raise self.error(
-            f"{name} is {text!r:.40}. Write a number of 0 or more, such as 0.25, with no unit and "
-            "no separator between thousands."
+            f"{name} is {text!r:.40}. Write {wanted}, such as 0.25, "
+            "with no unit and no separator between thousands."
         )
 
 

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 from packages import PACKAGES
@@ -44,3 +45,41 @@ def test_it_trains_when_installed_elsewhere(shell, source):
     executor = "executor=local" if source == "git" else "executor=debug"
     run = shell.train("training.steps=512", executor, launcher=(venv / "bin/rollcast", "train"))
     assert run.summary["steps"] == 512
+
+
+FAKE_UV = """#!/bin/sh
+echo "$*" >> "$(dirname "$0")/calls"
+case "$*" in
+  venv*) mkdir -p .venv/bin && touch .venv/bin/python && chmod +x .venv/bin/python ;;
+  *torch-backend*) [ -z "$NO_CPU_BUILD" ] ;;
+esac
+"""
+
+
+@pytest.mark.parametrize("no_cpu_build", ["", "yes"])
+def test_each_part_is_installed_once_and_torch_falls_back_to_its_usual_build(shell, no_cpu_build):
+    for name in ("pyproject.toml", "constraints.txt", "scripts/setup"):
+        (shell.folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, shell.folder / name)
+    (shell.folder / "uv").write_text(FAKE_UV)
+    (shell.folder / "uv").chmod(0o755)
+    path = f"{shell.folder}:{shell.environment['PATH']}"
+    for part in ("base", "mujoco", "base", "torch", "torch"):
+        shell.run("scripts/setup", part, PATH=path, NO_CPU_BUILD=no_cpu_build)
+    _, *calls = (shell.folder / "calls").read_text().splitlines()
+    light = "--override .venv/without-torch.txt --editable"
+    has_gpu = Path("/proc/driver/nvidia/version").exists() or shutil.which("nvidia-smi")
+    torch = [] if has_gpu else ["--torch-backend cpu torch"]
+    torch += ["torch"] if has_gpu or no_cpu_build else []
+    wanted = [f"{light} .", f"{light} .[mujoco]", *torch]
+    assert [call.partition("constraints.txt ")[2] for call in calls] == wanted
+
+
+def test_a_missing_package_is_installed_when_the_users_code_imports_it(shell):
+    setup = shell.folder / "setup"
+    setup.write_text("#!/bin/sh\necho \"part = '$1'\" > made_up.py\n")
+    setup.chmod(0o755)
+    code = "from rollcast.runtime import extras; extras.EXTRAS['new'] = ['made_up'], []\n"
+    code += "extras.install_on_demand(); import made_up; print(made_up.part)"
+    assert "No module named 'made_up'" in shell.run(sys.executable, "-c", code, status=1)
+    assert shell.run(sys.executable, "-c", code, ROLLCAST_SETUP=setup) == "new\n"

@@ -168,7 +168,7 @@ class ConformanceSuite:
         action = self._action()
         expected = self._ask_next("step", action, "stepped").arrays
         self._open_and_reset(recovery_steps=_MAX_STEPS)
-        arrays = with_snapshot("restore", snapshot.data).arrays
+        arrays = dict(with_snapshot("restore", snapshot.data).arrays)
         deadline = time.monotonic() + self._timeout_s
         while not (
             now := Restoring.from_message(self._ask_next("restore", arrays, "restored"))

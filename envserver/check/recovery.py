@@ -12,6 +12,7 @@ from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.journal import NOT_REPEATED
 from rollcast.proto.description import Description
+from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.global_generators import preserved_global_generators
 
@@ -45,7 +46,7 @@ def try_recovery(recipe: Recipe, description: Description) -> RecoveryReport:
             if time.perf_counter() > deadline or (episodes >= 3 and rng.random() < 0.2):
                 break
         snapshot = group.snapshot()
-        later = []
+        later: list[tuple[Leaves, int]] = []
         while len(later) < _STEPS_AFTER and (not later or time.perf_counter() < deadline + 1):
             action = random_action(description, observation, rng)
             step = group.step(action)

@@ -14,12 +14,13 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ValidationError
 
+from rollcast.experiments.config.schema import is_fixed_in_run
 from rollcast.experiments.config.validation import validate
 from rollcast.experiments.evaluation.loading import policy_from
 from rollcast.experiments.evaluation.trained_policy import TrainedPolicy
 from rollcast.learner.steering import Changes, ReadLearner
 from rollcast.proto.description import Description
-from rollcast.runtime.config import Trait, broken_rule, updated
+from rollcast.runtime.config import broken_rule, updated
 from rollcast.runtime.errors import RollcastError, suggest
 
 _MAX_OPTIONS_BYTES = 1 << 20
@@ -86,7 +87,7 @@ class LiveRun:
         """Change an agent's setting, such as `agent.lr`."""
         name = self._agent_field(key)
         configured = self._config.agent
-        if _is_fixed(type(configured), name):
+        if is_fixed_in_run(type(configured), name):
             raise RollcastError(f"{key} cannot change during a run. Give it to a new run.")
         settings = self._changes.agent_settings | {name: _as_data(value, key)}
         try:
@@ -146,12 +147,6 @@ def follow(run: LiveRun, report: dict[str, Any]) -> dict[str, Any]:
         run._round = report
     run._answer = {}
     return run._answer
-
-
-def _is_fixed(section: type, name: str) -> bool:
-    """Look in the parents too, since a subclass that changes a default drops the field's traits."""
-    fields = (getattr(kind, "model_fields", {}).get(name) for kind in section.__mro__)
-    return any(field and Trait.FIXED_IN_RUN in field.metadata for field in fields)
 
 
 def _as_data(value: Any, name: str) -> Any:

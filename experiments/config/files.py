@@ -5,6 +5,7 @@ what a launcher hands to its ranks, and what `resolve` takes. Typed overrides be
 """
 
 import re
+from argparse import Namespace
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -20,7 +21,9 @@ from rollcast.experiments.config.mappings import read_mapping
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.presets import DEFAULT_AGENT, presets
 from rollcast.experiments.config.schema import FIELDS, SECTIONS, has_trait, keys_with
+from rollcast.experiments.relocation import relocated
 from rollcast.experiments.run_folder import FORMAT, RunFolder
+from rollcast.experiments.zoo.files import with_zoo_recipe
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.files import check_format
@@ -30,14 +33,22 @@ from rollcast.runtime.user_files import read_text
 _SHIPPED_SECTION_FILES = Path(__file__).with_name("sections")
 
 
+def with_file_flags(arguments: Namespace, typed: Settings) -> Settings:
+    """Add a command's flags that name files, as the keys that `expand_files` takes."""
+    flags = {key: getattr(arguments, key) for key in ("config_path", "config_dir", "from_zoo")}
+    return {key: value for key, value in flags.items() if value} | typed
+
+
 def expand_files(typed: Settings) -> Settings:
-    """Read `config_dir`, `config_path`, `SECTION=FILE`, `layout.mapping` and `algo_spec`."""
+    """Read `config_dir`, `config_path`, `from_zoo`, `SECTION=FILE`, a mapping and `algo_spec`."""
     settings = dict(typed)
     config_dir = settings.pop("config_dir", None)
     if config_dir and not Path(config_dir).expanduser().is_dir():
         raise RollcastError(f"There is no folder {config_dir}. Check --config-dir.")
     settings = _with_section_files(settings, config_dir)
     config_path = settings.pop("config_path", None)
+    if zoo_file := settings.pop("from_zoo", None):
+        settings = with_zoo_recipe(Path(str(zoo_file)), settings)
     if (mapping := settings.get("layout.mapping")) not in (None, "auto"):
         settings = flatten({"layout": read_mapping(str(mapping))}) | settings
     spec = str(settings.get("algo_spec") or "")
@@ -159,7 +170,7 @@ def _read_config_path(path: str, typed: Settings) -> Settings:
         return flatten(document)
     check_format(file, document, FORMAT)
     del document["format"]
-    saved = flatten(document)
+    saved = flatten(relocated(document, file.parent))
     saved = absent_agent_keys(str(typed.get("agent.name", saved.get("agent.name")))) | saved
     stale = _stale_keys(saved, typed)
     return {key: value for key, value in saved.items() if key not in stale}

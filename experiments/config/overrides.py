@@ -61,7 +61,7 @@ def parse(overrides: Sequence[str]) -> Settings:
 
 def sweep_points(overrides: Sequence[str]) -> list[list[str]]:
     """Return one list of overrides for each combination of the comma-separated values."""
-    choices = list(map(_choices, overrides))
+    choices = list(map(choices_in, overrides))
     check_job_count(math.prod(map(len, choices)))
     return list(map(list, product(*choices)))
 
@@ -71,7 +71,8 @@ def check_job_count(jobs: int) -> None:
         raise RollcastError(f"A sweep may have 1 to {_MOST_JOBS:,} jobs. Change its values.")
 
 
-def _choices(text: str) -> list[str]:
+def choices_in(text: str) -> list[str]:
+    """Return an override for each of a sweep's values, or this one if it is no sweep."""
     check_override(text)
     try:
         (override,) = OverridesParser.create().parse_overrides([text.strip()])

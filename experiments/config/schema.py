@@ -36,6 +36,9 @@ class Config(Section):
     trace: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
     callbacks: OneOrMore[CodeName] = []
     """Each is `file.py:Class`, `module:Class`, or a note of an object that `train` was given."""
+    trackers: Annotated[
+        OneOrMore[Literal["wandb", "mlflow"]], Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED
+    ] = []
     environment: Annotated[EnvironmentConfig, Trait.HAS_PRESETS, Trait.MAY_CHANGE_IN_TEST] = (
         EnvironmentConfig()
     )
@@ -121,3 +124,9 @@ def keys_with(trait: Trait) -> tuple[str, ...]:
 def has_trait(key: str, trait: Trait) -> bool:
     """Return whether a dotted key has this trait, itself or from the section that holds it."""
     return any(f"{key}.".startswith(f"{marked}.") for marked in keys_with(trait))
+
+
+def is_fixed_in_run(section: type, name: str) -> bool:
+    """Look in the parents too, since a subclass that changes a default drops the field's traits."""
+    fields = (getattr(kind, "model_fields", {}).get(name) for kind in section.__mro__)
+    return any(field and Trait.FIXED_IN_RUN in field.metadata for field in fields)

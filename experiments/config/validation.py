@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from rollcast.agents.common.registry import find_agent
 from rollcast.experiments.config.limits import check_integers
 from rollcast.experiments.config.schema import Config, section_of, walk_fields
+from rollcast.experiments.zoo.names import rollcast_name
 from rollcast.runtime.config import broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
 
@@ -21,16 +22,16 @@ def validate(data: dict[str, Any]) -> Config:
     try:
         agent = agent_config.model_validate(data["agent"])
     except ValidationError as error:
-        raise RollcastError(_explain(error, ("agent",), keys)) from None
+        raise RollcastError(explain_mistakes(error, ("agent",), keys)) from None
     try:
         config = Config.model_validate(data | {"agent": agent})
     except ValidationError as error:
-        raise RollcastError(_explain(error, (), keys)) from None
+        raise RollcastError(explain_mistakes(error, (), keys)) from None
     check_integers(config.model_dump())
     return config
 
 
-def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:
+def explain_mistakes(error: ValidationError, section: tuple[str, ...], keys: list[str]) -> str:
     lines = []
     for problem in error.errors():
         key = ".".join(map(str, (*section, *problem["loc"])))
@@ -51,6 +52,9 @@ def _explain(error: ValidationError, section: tuple[str, ...], keys: list[str]) 
 def _suggest_key(key: str, keys: list[str]) -> str:
     """Try the same name in another section, then a similar name in this one, then any key."""
     section, _, name = key.rpartition(".")
+    for part in key.split("."):
+        if ours := rollcast_name(part, keys):
+            return f"Stable-Baselines3's {part} is {ours} here."
     siblings = _siblings(key, keys) if section else list(Config.model_fields)
     by_name = {known.rpartition(".")[2]: known for known in siblings}
     elsewhere = [known for known in keys if known.rpartition(".")[2] == name]

@@ -1,5 +1,7 @@
 """Lists a sweep's jobs, and checks jobs without starting them."""
 
+from typing import NamedTuple
+
 from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.experiments.config.conflicts import check_conflicts, check_divides
 from rollcast.experiments.config.overrides import Settings, check_job_count
@@ -8,6 +10,33 @@ from rollcast.experiments.config.schema import Config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.sweep_folder import Job
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.signals import STOP_SIGNALS
+
+
+class PendingJob(NamedTuple):
+    """A job that has been resolved and checked, and has yet to finish."""
+
+    job: Job
+    run: RunFolder
+    settings: Settings
+    config: Config
+
+
+class Ending(NamedTuple):
+    pending: PendingJob
+    status: int
+    """As a process's exit status."""
+    cause: str = ""
+    """What to say if it has failed."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in (0, *(128 + number for number in STOP_SIGNALS))
+
+
+def fail_job(job: Job, run: RunFolder, cause: str) -> None:
+    run.record_failure(cause)
+    print_status(job, f"failed: {cause}")
 
 
 def list_jobs(points: list[tuple[str, Settings]]) -> list[Job]:

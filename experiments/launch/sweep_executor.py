@@ -1,8 +1,9 @@
 """Runs a sweep's unfinished jobs, each on the executor that it names."""
 
 from collections.abc import Iterator
-from contextlib import chdir
+from contextlib import chdir, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rollcast.deploy import slurm
@@ -10,15 +11,26 @@ from rollcast.experiments.config.files import absent_agent_keys
 from rollcast.experiments.config.overrides import Settings, escaped, flatten, is_dry_run
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import has_trait, keys_with
-from rollcast.experiments.launch.jobs import dry_run, print_status, resolve_and_check
-from rollcast.experiments.launch.local_jobs import PendingJob, fail_job, run_side_by_side
-from rollcast.experiments.launch.single_run import start
-from rollcast.experiments.run_folder import SLURM_JOB, RunFolder
+from rollcast.experiments.launch.executors import (
+    run_jobs,
+    slurm_ending,
+    slurm_job_of,
+    start_from_here,
+)
+from rollcast.experiments.launch.jobs import (
+    Ending,
+    PendingJob,
+    dry_run,
+    fail_job,
+    print_status,
+    resolve_and_check,
+)
+from rollcast.experiments.launch.local_jobs import LocalJobs
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.children import discard_spares
-from rollcast.runtime.config import Trait, updated
-from rollcast.runtime.errors import RollcastError, explain
-from rollcast.runtime.files import read_json
+from rollcast.runtime.config import Trait
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.signals import StopRequest, deferred_stop
 
 
@@ -34,8 +46,9 @@ def run_sweep(sweep: Sweep, overrides: Settings) -> int:
         jobs = list(_pending_jobs(sweep, overrides))
         for pending in jobs:
             if pending.config.executor.type != "local" and not stop.signal:
-                _start_from_this_process(pending, stop)
-        run_side_by_side([job for job in jobs if job.config.executor.type == "local"], stop)
+                print_status(pending.job, "starting")
+                _report_failure(start_from_here(pending, stop))
+        _run_side_by_side([job for job in jobs if job.config.executor.type == "local"], stop)
         stop.at_once = True
         for pending in jobs:
             if pending.config.executor.type == "slurm" and pending.config.executor.block:
@@ -43,7 +56,7 @@ def run_sweep(sweep: Sweep, overrides: Settings) -> int:
     if stop.signal:
         return 128 + stop.signal
     runs = map(sweep.run_of, sweep.jobs)
-    return int(any(run.state in ("failed", "stopped") and not _slurm_job(run) for run in runs))
+    return int(any(run.state in ("failed", "stopped") and not slurm_job_of(run) for run in runs))
 
 
 def _check_overrides(overrides: Settings) -> None:
@@ -61,7 +74,7 @@ def _check_overrides(overrides: Settings) -> None:
 def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
     for job in sweep.jobs:
         run = sweep.run_of(job)
-        if run.state in ("done", "running") or _slurm_job(run):
+        if run.state in ("done", "running") or slurm_job_of(run):
             continue
         run.path.mkdir(parents=True, exist_ok=True)
         settings = job.settings | overrides | {"run_dir": escaped(str(run.path)), "resume": "auto"}
@@ -90,27 +103,23 @@ def _as_first_queued(run: RunFolder) -> Settings:
     return absent | saved if absent.keys() - saved.keys() else {}
 
 
-def _start_from_this_process(pending: PendingJob, stop: StopRequest) -> None:
-    """Train an `executor=debug` job, or submit a Slurm one without waiting for it."""
-    print_status(pending.job, "starting")
-    config = updated(pending.config, executor=updated(pending.config.executor, block=False))
-    try:
-        status = start(config, pending.settings | {"executor.block": False})
-    except Exception as error:
-        fail_job(pending.job, pending.run, explain(error))
-    else:
-        stop.signal = stop.signal or max(0, status - 128)
+def _run_side_by_side(jobs: list[PendingJob], stop: StopRequest) -> None:
+    def announce(pending: PendingJob) -> None:
+        print_status(pending.job, "started")
+
+    with closing(LocalJobs(len(jobs))) as executor:
+        for ending in run_jobs(executor, partial(next, iter(jobs), None), stop, announce):
+            if ending and not _report_failure(ending):
+                print_status(ending.pending.job, "stopped" if ending.status else "done")
+
+
+def _report_failure(ending: Ending) -> bool:
+    if ending.has_failed:
+        fail_job(ending.pending.job, ending.pending.run, ending.cause)
+    return ending.has_failed
 
 
 def _wait_for_slurm(pending: PendingJob) -> None:
-    run = pending.run
-    if job_id := _slurm_job(run):
+    if job_id := slurm_job_of(pending.run):
         slurm.wait_for_job(job_id)
-        if run.state != "done":
-            fail_job(pending.job, run, f"It ended early. See {run.path / 'slurm'}.")
-
-
-def _slurm_job(run: RunFolder) -> str | None:
-    """Return the id of the run's Slurm job, if that is waiting or running."""
-    job_id = (read_json(run.path / SLURM_JOB) or {}).get("id")
-    return job_id if job_id and slurm.is_queued(job_id) else None
+        _report_failure(slurm_ending(pending))

@@ -179,17 +179,17 @@ def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
     return dict(zip(names, np.reshape(points, (-1, len(names))).T, strict=True))
 
 
-def _values_at(curves: Sequence[Curve], x: float) -> list[float]:
+def values_at(curves: Sequence[Curve], x: float) -> list[float]:
     return [float(np.interp(x, *curve)) for curve in curves if curve.x[0] <= x <= curve.x[-1]]
 
 
 def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
-    returns = _values_at(study.curves(axis), x)
+    returns = values_at(study.curves(axis), x)
     scores = {"return": returns}
     for team, column in study.teams.items():
-        scores[f"{team} return"] = _values_at(study.curves(axis, column), x)
+        scores[f"{team} return"] = values_at(study.curves(axis, column), x)
     if ratings := study.curves(axis, RATING):
-        scores["rating"] = _values_at(ratings, x)
+        scores["rating"] = values_at(ratings, x)
     states = Counter(run.state for run in study.runs)
     row: dict[str, Any] = {
         "configuration": study.label,

@@ -44,6 +44,23 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
     return drawn
 
 
+def plot_intervals(rows: Sequence[dict[str, Any]], out: Path) -> None:
+    """Plot each method's interquartile mean, on a bar for its interval."""
+    figure = _figure(6, 0.9 + 0.35 * len(rows), layout="constrained")
+    axes = figure.subplots()
+    for number, row in enumerate(rows):
+        if row["low"] is not None:
+            width = row["high"] - row["low"]
+            axes.barh(number, width, 0.6, row["low"], color=f"C{number}", alpha=0.7)
+        axes.vlines(row["iqm"], number - 0.3, number + 0.3, color="black")
+    axes.set_yticks(range(len(rows)), [printable(row["method"]) for row in rows], parse_math=False)
+    axes.invert_yaxis()
+    axes.use_sticky_edges = False
+    axes.set_xlabel("Interquartile mean of normalised returns")
+    axes.grid(axis="x", alpha=0.25)
+    _save(figure, out)
+
+
 def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> None:
     """Plot each role's stages as bars, with the waiting in grey."""
     figure = _figure(8, 1 + 0.32 * sum(map(len, shares.values())), layout="constrained")
@@ -77,7 +94,10 @@ def _format_axes(axes: Any, axis: str) -> None:
 
 
 def _save(figure: Any, out: Path) -> None:
+    from matplotlib import rc_context
+
     try:
-        figure.savefig(out)
+        with rc_context({"pdf.fonttype": 42}):  # many conferences refuse the default, Type 3
+            figure.savefig(out)
     except (OSError, ValueError) as error:
         raise RollcastError(f"Cannot write the chart {out}: {error}. Give another place.") from None

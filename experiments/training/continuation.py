@@ -1,8 +1,9 @@
 """What a checkpoint holds so that a resume goes on mid-episode, and whether that will be exact."""
 
 import platform
+import re
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,14 +52,16 @@ def conditions_of(config: Config, description: Description, placement: Placement
     environment = config.environment
     episodes = {f"environment.{key}": getattr(environment, key) for key in _ENVIRONMENT_KEYS}
     episodes |= {
-        "environment.id": Path(description.name).name,  # a user's file may have moved
+        "environment.id": description.name,
         "environment.recovery_steps": bool(environment.recovery_steps),
         "training.tasks": config.training.tasks,
         "the number of ranks": config.partition.ranks,
         "agent.hindsight": getattr(config.agent, "hindsight", None),
     }
     learning = {f"agent.{key}": x for key, x in config.agent.model_dump(mode="json").items()}
-    learning |= {f"the release of {name}": version(name) for name in _NUMERICAL_PACKAGES}
+    for name in _NUMERICAL_PACKAGES:
+        with suppress(PackageNotFoundError):  # a light install may lack torch
+            learning[f"the release of {name}"] = version(name)
     learning |= {
         "seed": config.seed,
         "layout.lag": config.layout.lag_for(config.agent),
@@ -66,9 +69,12 @@ def conditions_of(config: Config, description: Description, placement: Placement
         "the choice of devices": placement,
         "the kind of processor": _processor(),
     }
-    return Conditions(
-        *({name: repr(x) for name, x in part.items()} for part in (episodes, learning))
-    )
+    return Conditions(_as_text(episodes), _as_text(learning))
+
+
+def _as_text(values: dict[str, Any]) -> dict[str, str]:
+    """Paths lose their folders, since a project may have moved."""
+    return {name: re.sub(r"'/[^']*/", "'", repr(value)) for name, value in values.items()}
 
 
 def pack_continuation(

@@ -26,6 +26,7 @@ from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
 from rollcast.experiments.run_folder import RunFolder
+from rollcast.experiments.trackers.supervisor import Trackers, check_trackers
 from rollcast.experiments.training.actors import make_feed, prepare_actors, start_actors
 from rollcast.experiments.training.addresses import (
     choose_actor_binds,
@@ -87,6 +88,8 @@ def train_rank(
         scratch = stack.enter_context(ipc_folder())
 
         notify = on_all_ranks(world, lambda: notify or named_callbacks(config, world))
+
+        on_rank_zero(world, lambda: check_trackers(config))
 
         # The sizes and the run folder.
         config, given = on_all_ranks(
@@ -176,6 +179,7 @@ def train_rank(
             lambda: live and RunLogger(folder, saved, name, steps, profile, live, addresses),
         )
         validator = None
+        trackers = None
         if logger:
             stack.enter_context(closing(logger))
             summary = startup_summary(
@@ -191,6 +195,7 @@ def train_rank(
                 init_from=start.init_from,
             )
             logger.display.say(summary)
+            trackers = stack.enter_context(closing(Trackers(saved, folder, logger.warn)))
             if config.training.validation.interval:
                 validator = Validator(config, folder, steps, stop, logger.log_message, logger.warn)
                 stack.callback(validator.close)
@@ -223,6 +228,8 @@ def train_rank(
             validator.wait()
         if logger:
             logger.finish(loop.counters, outcome, digest(learner.state()["parameters"]))
+        if trackers:
+            trackers.finish(was_interrupted=bool(outcome.signal))
     if outcome.error:
         raise CollectiveError(outcome.error)
     if config.testing.after_training and not outcome.signal:

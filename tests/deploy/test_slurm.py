@@ -146,6 +146,15 @@ def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(she
 
 
 @needs_slurm
+def test_a_search_runs_its_trials_as_jobs(shell, slurm):
+    search = "agent.lr=log(1e-4,1e-2)", "tune.trials=2", "tune.best=0", "run_dir=search"
+    job = "executor=slurm", "layout.envs=inline", "layout.actors=1", "training.steps=1024"
+    assert slurm("rollcast", "tune", *search, *job).count("done: ") == 2
+    assert len(list(shell.folder.glob("search/trial-*/slurm/job.out"))) == 2
+    assert (shell.folder / "search/best.yaml").exists()
+
+
+@needs_slurm
 def test_options_reach_slurm_as_they_were_meant(shell, slurm, capsys):
     def submit(name, extra, variables, *overrides):
         with patch.dict(os.environ, shell.environment | variables, clear=True):

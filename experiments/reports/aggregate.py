@@ -1,0 +1,94 @@
+"""Each method's interquartile mean over environments, with its interval (Agarwal et al., 2021)."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollcast.experiments.reports.comparison import Study, values_at
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.user_files import read_lines
+
+_RESAMPLES = 10_000
+_COLUMNS = ["environment", "low", "high"]
+Scales = Mapping[str, tuple[float, float]]
+"""The returns that count as 0 and as 1, by environment."""
+
+
+def interquartile_mean(scores: np.ndarray) -> np.ndarray:
+    """Return the mean along the last axis, without the lowest quarter and the highest."""
+    count = scores.shape[-1]
+    return np.sort(scores)[..., count // 4 : count - count // 4].mean(axis=-1)
+
+
+def bootstrap_interval(by_environment: Sequence[np.ndarray]) -> tuple[float, float]:
+    """Return the 95% interval of the interquartile mean. Runs are redrawn within environments."""
+    rng = np.random.default_rng(0)
+    drawn = np.hstack([rng.choice(runs, (_RESAMPLES, len(runs))) for runs in by_environment])
+    low, high = np.percentile(interquartile_mean(drawn), [2.5, 97.5])
+    return float(low), float(high)
+
+
+def aggregate(
+    studies: Sequence[Study],
+    rows: Sequence[dict[str, Any]],
+    axis: str,
+    scales: Scales | None = None,
+) -> list[dict[str, Any]]:
+    """Return a row for each method, over the environments that every method has returns on.
+
+    `rows` are those of `compare`. With no `scales`, an environment's runs span 0 to 1.
+    """
+    scores: defaultdict[str, dict[str, list[float]]] = defaultdict(dict)
+    for study, row in zip(studies, rows, strict=True):
+        if row[axis] is not None and (returns := values_at(study.curves(axis), row[axis])):
+            env_id = str(study.settings.get("environment.id"))
+            scores[_method_of(study)].setdefault(env_id, []).extend(returns)
+    shared = sorted(set.intersection(*map(set, scores.values()))) if scores else []
+    spans = {
+        env: _span(env, [x for own in scores.values() for x in own[env]], scales) for env in shared
+    }
+    results = []
+    for method, own in scores.items() if shared else ():
+        scaled = [(np.array(own[env]) - low) / width for env, (low, width) in spans.items()]
+        has_spread = any(len(runs) > 1 for runs in scaled)
+        low, high = bootstrap_interval(scaled) if has_spread else (None, None)
+        counts = {"method": method, "environments": len(shared), "runs": sum(map(len, scaled))}
+        mean = float(interquartile_mean(np.concatenate(scaled)))
+        results.append(counts | {"iqm": mean, "low": low, "high": high})
+    return results
+
+
+def read_scales(file: str) -> Scales:
+    if not (table := read_lines(file, _COLUMNS)):
+        raise RollcastError(f"{file} is empty. Give it the columns {', '.join(_COLUMNS)}.")
+    header, *lines = table
+    name, *ends = header.columns(_COLUMNS)
+    scales = {}
+    for line in lines:
+        line.check_width(len(header.cells))
+        low, high = (
+            line.number_at(x, title, signed=True)
+            for x, title in zip(ends, _COLUMNS[1:], strict=True)
+        )
+        if low == high or line.text(name) in scales:
+            raise line.error("give each environment once, with a low and a high that differ.")
+        scales[line.text(name)] = low, high
+    return scales
+
+
+def _span(env_id: str, returns: list[float], scales: Scales | None) -> tuple[float, float]:
+    if scales is not None and env_id not in scales:
+        raise RollcastError(f"The file of --scales has no line for {env_id}. Add one.")
+    low, high = scales[env_id] if scales else (min(returns), max(returns))
+    return low, high - low or 1.0
+
+
+def _method_of(study: Study) -> str:
+    """Name the agent, with the part of the study's label that is not about its environment."""
+    keys = "agent", "agent.name", "environment", "environment.id"
+    _, *overrides = re.split(r"(?:^| )(?=[\w.]+=)", study.label)
+    own = (text for text in overrides if text.partition("=")[0] not in keys)
+    return " ".join([str(study.settings.get("agent.name")), *own])

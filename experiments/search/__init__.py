@@ -1,0 +1,1 @@
+"""`rollcast tune`: looks for good settings, by Optuna or by population-based training."""

@@ -1,0 +1,94 @@
+"""Finds an environment's entry in a Zoo hyperparameter file, for `--from-zoo`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollcast.agents.common.registry import built_in_parent, find_agent
+from rollcast.experiments.config.limits import check_yaml
+from rollcast.experiments.config.overrides import Settings
+from rollcast.experiments.config.presets import preset_layers
+from rollcast.experiments.zoo.names import DEFAULTS
+from rollcast.experiments.zoo.recipe import Translation
+from rollcast.proto.text import printable
+from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.user_files import read_text
+
+_MAX_BYTES = 1 << 18
+_VERSION = re.compile(r"-v(\d+)$")
+
+
+def with_zoo_recipe(file: Path, typed: Settings) -> Settings:
+    """Put what was typed on top of the file's recipe. Print which that is, and what is lost."""
+    entries = _read_entries(file)
+    agent = str(typed.get("agent") or typed.get("agent.name") or _agent_of(file))
+    parent = built_in_parent(find_agent(agent)) if ":" in agent else None
+    algorithm = parent[0] if parent else agent
+    if algorithm not in DEFAULTS:
+        raise RollcastError(
+            f"Cannot read {file} for the agent {agent}. Add agent=NAME, with one of "
+            f"{', '.join(DEFAULTS)}."
+        )
+    env_id = _environment_id(typed)
+    is_atari = env_id.startswith("ALE/") or "NoFrameskip-" in env_id
+    name = _entry_for(env_id, is_atari, list(entries), file)
+    if not isinstance(entry := entries[name], dict):
+        raise RollcastError(f"{file}: {name} has no settings below it. Indent them.")
+    try:
+        fields = find_agent(agent).Config.model_fields
+        recipe = Translation(algorithm, fields, {str(k): x for k, x in entry.items()}, is_atari)
+    except RollcastError as error:
+        raise RollcastError(f"{file}, in {name}: {error}") from None
+    note = f"Using {name} of {file}."
+    if recipe.left_out:
+        note += f" Not carried over: {'; '.join(recipe.left_out)}."
+    print(printable(note), file=sys.stderr, flush=True)
+    named = {} if "agent.name" in typed else {"agent": agent}
+    return named | recipe.settings | typed
+
+
+def _agent_of(file: Path) -> str:
+    """The Zoo names each file for its algorithm, as `ppo.yml` and `ppo_lstm.yml`."""
+    words = re.split(r"[^a-z0-9]", file.stem.lower())
+    return next((word for word in words if word in DEFAULTS), file.stem)
+
+
+def _read_entries(file: Path) -> dict[str, Any]:
+    if file.suffix == ".py":
+        raise RollcastError(f"{file} is Python, which is never run. Write its recipe as YAML.")
+    text = read_text(file, _MAX_BYTES)
+    try:
+        check_yaml(file, text)
+        document = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise RollcastError(f"{file} is not valid YAML. Put this right: {error}") from None
+    if not isinstance(document, dict):
+        raise RollcastError(f"{file} must have an entry for each environment, such as CartPole-v1.")
+    return {str(name).strip(): entry for name, entry in document.items()}
+
+
+def _environment_id(typed: Settings) -> str:
+    ids = [typed.get("environment.id")]
+    if "environment" in typed:
+        layers = reversed(list(preset_layers(str(typed["environment"]), "")))
+        ids += [layer.get("environment", {}).get("id") for layer in layers]
+    if not any(ids):
+        raise RollcastError("--from-zoo needs to know the environment. Add environment.id=ID.")
+    return str(next(filter(None, ids))).rpartition(":")[2]
+
+
+def _entry_for(env_id: str, is_atari: bool, names: list[str], file: Path) -> str:
+    """Prefer the id itself, then its nearest version, and then `atari` or `default`."""
+
+    def version(name: str) -> int:
+        return int(match[1]) if (match := _VERSION.search(name)) else 0
+
+    versions = [name for name in names if _VERSION.sub("", name) == _VERSION.sub("", env_id)]
+    versions.sort(key=lambda name: abs(version(name) - version(env_id)))
+    general = [name for name in ["atari"] * is_atari + ["default"] if name in names]
+    if not (found := versions + general):
+        raise RollcastError(f"{file} has no entry for {env_id}. {suggest(env_id, names)}")
+    return found[0]

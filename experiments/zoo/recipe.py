@@ -1,0 +1,225 @@
+"""Turns one entry of a Zoo file into settings, and lists what it cannot carry over."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from rollcast.experiments.config.overrides import Settings, escaped
+from rollcast.experiments.zoo.expressions import read_mapping
+from rollcast.experiments.zoo.names import DEFAULTS, RENAMED
+from rollcast.runtime.errors import RollcastError
+
+_POLICIES = {
+    f"{kind}{memory}Policy" for kind in ("Mlp", "Cnn", "MultiInput") for memory in ("", "Lstm")
+}
+_AS_ROLLCAST_DOES = {
+    "use_sde": False,
+    "clip_range_vf": None,
+    "optimize_memory_usage": False,
+    "exploration_initial_eps": 1.0,
+    "target_update_interval": 1,
+    "ortho_init": True,
+    "normalize_images": True,
+    "n_critics": 2,
+    "target_entropy": "auto",
+    "copy_info_dict": True,
+    "online_sampling": True,
+    "verbose": 0,
+}
+_NOISES = {"normal": "gaussian", "ornstein-uhlenbeck": "ou"}
+_OU_STATIONARY_STD = math.sqrt(0.01 / (1 - (1 - 0.15 * 0.01) ** 2))
+"""Of Stable-Baselines3's Ornstein-Uhlenbeck noise with a sigma of 1, theta 0.15 and dt 0.01."""
+_ZOO_PACKAGES = "rl_zoo", "utils.", "stable_baselines3.", "sb3_contrib.", "gym.", "gym_minigrid."
+
+
+class Translation:
+    """`settings` has the result, and `left_out` a line for each thing that is not in it."""
+
+    def __init__(self, agent: str, fields: Collection[str], entry: dict[str, Any], is_atari: bool):
+        self._agent = agent
+        self._fields = fields
+        self._is_atari = is_atari
+        self._has_replay = "buffer_size" in fields
+        self._given = entry
+        self._entry = {"n_envs": 1} | DEFAULTS[agent] | entry
+        self.settings: Settings = {}
+        self.left_out: list[str] = []
+        self._start_plain()
+        self._policy()
+        self._normalize(self._entry.pop("normalize", False))
+        self._wrappers()
+        self._schedule("learning_rate", "lr")
+        self._schedule("clip_range", "clip")
+        if self._has_replay:
+            self._replay()
+        else:
+            self._rounds()
+        for name, value in self._entry.items():
+            self._carry(name, value)
+
+    def _set(self, **values: Any) -> None:
+        self.settings |= {f"agent.{key}": x for key, x in values.items() if key in self._fields}
+
+    def _leave(self, name: str, value: Any) -> None:
+        self.left_out.append(f"{name}={value!s:.80}")
+
+    def _carry(self, name: str, value: Any) -> None:
+        key = RENAMED.get(name, f"agent.{name}")
+        section, _, field = key.partition(".")
+        is_usual = name in _AS_ROLLCAST_DOES and _AS_ROLLCAST_DOES[name] == value
+        if is_usual and (field not in self._fields or value == "auto"):
+            return
+        if section != "agent" or field in self._fields:
+            self.settings[key] = escaped(read_mapping(name, value) if field == "kwargs" else value)
+        elif name not in DEFAULTS[self._agent] or name in self._given:
+            self._leave(name, value)
+
+    def _start_plain(self) -> None:
+        """Turn off what Rollcast's own presets and defaults might add to the recipe."""
+        self._set(double=False, dueling=False, prioritized=False, hindsight=None, noise_std=0.0)
+        self._set(center_images=False, rescale_observations=False, initial_std=1.0, target_kl=None)
+        self._set(entropy_coef_schedule="constant", recurrent=None, bias=True, target_entropy=None)
+        self._set(activation="relu" if self._has_replay else "tanh", random_warmup=True)
+        self._set(optimizer_epsilon=1e-8 if self._has_replay else 1e-5)
+        uses_rmsprop = self._entry.pop("use_rms_prop", self._agent == "a2c")
+        self._set(optimizer="rmsprop" if uses_rmsprop else "adam")
+        self.settings |= {"training.target_return": None, "agent.schedule_steps": None}
+
+    def _policy(self) -> None:
+        policy = str(self._entry.pop("policy", "MlpPolicy"))
+        if policy not in _POLICIES or ("Lstm" in policy and "recurrent" not in self._fields):
+            self._leave("policy", policy)
+        elif "Lstm" in policy:
+            self._set(recurrent="lstm", recurrent_size=256)
+        is_wide = self._agent in ("ddpg", "td3") and not policy.startswith("Cnn")
+        self._set(hidden=[400, 300] if is_wide else None)
+        keywords = read_mapping("policy_kwargs", self._entry.pop("policy_kwargs", None) or {})
+        for name, value in keywords.items():
+            activation = str(value).rpartition(".")[2].lower()
+            if name == "net_arch":
+                self._layers(value)
+            elif name == "activation_fn" and activation in ("relu", "tanh"):
+                self._set(activation=activation)
+            elif name == "log_std_init" and "initial_std" in self._fields and not self._uses_sde:
+                self._set(initial_std=math.exp(min(_number(name, value), 100)))
+            elif name in RENAMED or name in _AS_ROLLCAST_DOES:
+                self._carry(name, value)
+            else:
+                self._leave(name, value)
+
+    @property
+    def _uses_sde(self) -> bool:
+        """With gSDE, `log_std_init` is of a noise matrix, and says nothing of a plain Gaussian."""
+        return bool(self._given.get("use_sde"))
+
+    def _layers(self, layers: Any) -> None:
+        shared = []
+        if isinstance(layers, list) and layers and isinstance(layers[-1], dict):
+            *shared, layers = layers
+        if not isinstance(layers, dict):
+            self._set(hidden=layers)
+            return
+        acting = layers.get("pi", [])
+        critic = layers.get("vf", layers.get("qf", []))
+        self._set(hidden=[*shared, *acting] if isinstance(acting, list) else acting)
+        if "critic_hidden" in self._fields:
+            self._set(critic_hidden=critic)
+        elif critic != acting:
+            self._leave("the critic's own net_arch", critic)
+        if shared:
+            self._leave("the sharing of layers in net_arch", shared)
+
+    def _normalize(self, value: Any) -> None:
+        options = {} if isinstance(value, bool | None) else read_mapping("normalize", value)
+        for name, option in (
+            {"norm_obs": bool(value), "norm_reward": bool(value)} | options
+        ).items():
+            if name in ("norm_obs", "norm_reward"):
+                self._carry(name, option)
+            else:
+                self._leave(f"normalize's {name}", option)
+
+    def _wrappers(self) -> None:
+        wrappers = []
+        listed = self._entry.pop("env_wrapper", None) or []
+        for item in listed if isinstance(listed, list) else [listed]:
+            pairs = item.items() if isinstance(item, dict) else [(item, None)]
+            for name, keywords in pairs:
+                if self._is_atari and str(name).endswith(".AtariWrapper") and not keywords:
+                    continue
+                if str(name).startswith(_ZOO_PACKAGES):
+                    self._leave("env_wrapper", name)
+                    continue
+                arguments = read_mapping(f"{name}'s arguments", keywords or {}).items()
+                wrappers.append(f"{name}({', '.join(f'{key}={x!r}' for key, x in arguments)})")
+        depth = int(_number("frame_stack", self._entry.pop("frame_stack", 1)))
+        if self._is_atari:
+            self.settings |= {} if depth == 4 else {"environment.kwargs.stack": depth}
+        elif depth > 1:
+            wrappers.append(f"FrameStackObservation({depth})")
+        if wrappers:
+            self.settings["environment.wrappers"] = escaped(wrappers)
+
+    def _schedule(self, name: str, key: str) -> None:
+        if key in self._fields:
+            value = str(self._entry.pop(name))
+            schedule = "linear" if value.startswith("lin_") else "constant"
+            self._set(
+                **{key: _number(name, value.removeprefix("lin_")), f"{key}_schedule": schedule}
+            )
+
+    def _rounds(self) -> None:
+        """Stable-Baselines3 cuts a batch down to the round, and A2C's is the whole round."""
+        entry = self._entry
+        size = _number("n_envs", entry["n_envs"]) * _number("n_steps", entry["n_steps"])
+        entry["batch_size"] = int(min(size, _number("batch_size", entry.get("batch_size", size))))
+        entry.setdefault("n_epochs", 1)
+        if entry.get("normalize_advantage") == (self._agent == "ppo"):
+            del entry["normalize_advantage"]
+
+    def _replay(self) -> None:
+        entry = self._entry
+        every = entry.pop("train_freq")
+        updates = _number("gradient_steps", entry.pop("gradient_steps"), least=-1)
+        if isinstance(every, list) and every[1:] == ["step"]:
+            every = every[0]
+        elif isinstance(every, list):
+            self._leave("train_freq", every)
+            every = 1
+            updates = -1
+        steps = _number("train_freq", every, least=1) * _number("n_envs", entry["n_envs"], least=1)
+        rate = 1.0 if updates < 0 else updates / steps
+        self._set(unroll=every, updates_per_step=rate, n_step=entry.pop("n_steps"))
+        if "target_every" in self._fields:
+            interval = _number("target_update_interval", entry.pop("target_update_interval"))
+            # Stable-Baselines3 copies only between bursts of updates.
+            self._set(target_every=max(1, round(max(interval, steps) * rate)))
+        if "temperature" in self._fields:
+            text = str(entry.pop("ent_coef"))
+            first = _number("ent_coef", text.removeprefix("auto").removeprefix("_") or 1)
+            self._set(temperature=first, learn_temperature=text.startswith("auto"))
+        self._noise()
+        if str(entry.get("replay_buffer_class")).endswith("HerReplayBuffer"):
+            del entry["replay_buffer_class"]
+            self._set(hindsight="future", hindsight_goals=4)
+            entry |= read_mapping("replay_buffer_kwargs", entry.pop("replay_buffer_kwargs", {}))
+
+    def _noise(self) -> None:
+        if not (
+            "noise" in self._fields and (kind := _NOISES.get(str(self._entry.get("noise_type"))))
+        ):
+            return
+        del self._entry["noise_type"]
+        std = _number("noise_std", self._entry.pop("noise_std", 0.1))
+        self._set(noise=kind, noise_std=std)
+        if kind == "ou":
+            self._set(noise_std=std * _OU_STATIONARY_STD, noise_decay=0.15 * 0.01)
+
+
+def _number(name: str, value: Any, least: float = -math.inf) -> float:
+    try:
+        if least <= (number := float(value)) < math.inf:
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise RollcastError(f"{name} is {value!r:.80}, which is no number that it can be. Correct it.")
