@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.launch.jobs import Ending, PendingJob, print_status
 from rollcast.experiments.launch.single_run import start
+from rollcast.proto.addresses import ipc_folder
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S, Channel, run_child
@@ -46,6 +48,9 @@ class LocalJobs:
         self._running: list[_Running] = []
         self._idle: dict[tuple[int, ...], Child] = {}
         self._is_stopping = False
+        self._stack = ExitStack()
+        self._scratch = self._stack.enter_context(ipc_folder()) if short else None
+        """For the jobs' sockets. A job in one process has no child to remove them if it dies."""
 
     def has_room(self, config: Config) -> bool:
         return self._cores_needed(config) <= len(self._free_cores)
@@ -96,6 +101,7 @@ class LocalJobs:
 
     def close(self) -> None:
         stop_children([*self._idle.values(), *(running.child for running in self._running)])
+        self._stack.close()
 
     def _cores_needed(self, config: Config) -> int:
         port = (config.layout.bind or "*").rpartition(":")[2]
@@ -117,7 +123,7 @@ class LocalJobs:
         if child := self._idle.pop(cores, None):
             child.channel.send(spec)
         else:
-            child = Child("Its process", __name__, spec, log=log)
+            child = Child("Its process", __name__, spec, scratch=self._scratch, log=log)
         self._running.append(_Running(pending, child, cores, deaths, is_one_process, time.time()))
 
 

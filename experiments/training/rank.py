@@ -61,6 +61,7 @@ from rollcast.learner.steering import Notify
 from rollcast.proto.addresses import ipc_folder
 from rollcast.runtime.errors import explain
 from rollcast.runtime.files import read_json
+from rollcast.runtime.lifeline import inherited_scratch
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.run_files import LOG, SUMMARY
 from rollcast.runtime.signals import deferred_stop
@@ -85,7 +86,7 @@ def train_rank(
     with ExitStack() as stack:
         # Entered first and left last, so that one Ctrl-C never cuts the clean-up short.
         stop = stack.enter_context(deferred_stop(at_once=True))
-        scratch = stack.enter_context(ipc_folder())
+        scratch = stack.enter_context(ipc_folder(inherited_scratch()))
 
         notify = on_all_ranks(world, lambda: notify or named_callbacks(config, world))
 

@@ -28,7 +28,7 @@ class Paid(gym.Env):
         return np.ones(1, "f4"), {}
     def step(self, action):
         time.sleep(self.pace)
-        if self.pay >= 7 and not os.path.exists("crashed"):
+        if self.pay == 1 and self.pace and not os.path.exists("crashed"):
             open("crashed", "w").close()
             os.kill(os.getpid(), 9)
         return np.ones(1, "f4"), float(action if self.for_action else self.pay), True, False, {}
@@ -129,22 +129,17 @@ def test_a_population_spreads_its_best_members_weights_and_settings(cli):
 
 
 def test_trials_share_processes_are_pruned_and_come_back_from_a_crash_and_a_stop(shell):
-    words = (
-        "environment.kwargs.pay=1,7,7.5,8",
-        "training.steps=20480",
-        "environment.kwargs.pace=1e-5",
-    )
-    sizes = "agent.unroll=256", "tune.trials=14", "tune.best=0", "tune.method=random"
+    # Each trial pays more than the one before, which here is worse.
+    words = "environment.kwargs={pay:${seed},pace:1e-5}", "tune.direction=minimize", "agent.lr=1,2"
+    sizes = "training.steps=20480", "agent.unroll=256", "tune.trials=10", "tune.best=0"
     command = shell.start(*TUNE, *SMALL, *words, *sizes, "executor.cpus=1", "tune.jobs=2")
     command.wait_for("restarting: Its process was killed by signal 9")
-    command.wait_for("(?s)(done.*){3}")
+    command.wait_for("trial-1 .* done")
     command.send_signal(signal.SIGINT)
     assert "--resume" in command.finish(130)
     (shell.folder / "processes").unlink()
     shell.run(*TUNE, "--resume", "search")
     assert len(set((shell.folder / "processes").read_text().split())) <= 2
-    trials = trials_in(shell)
-    pruned = [trial for trial in trials if trial["state"] == "pruned"]
-    assert pruned and max(trial["score"] for trial in pruned) < 8
-    assert {trial["state"] for trial in trials} == {"done", "pruned"} and len(trials) == 14
-    assert best_of(shell)["environment.kwargs.pay"] == 8
+    states = [trial["state"] for trial in trials_in(shell)]
+    assert states[:6] == ["done"] * 6 and states[-2:] == ["pruned"] * 2 and len(states) == 10
+    assert "agent.lr" not in best_of(shell)
