@@ -12,10 +12,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from rollcast.runtime.files import read_json
 from rollcast.runtime.signals import SAVE_SIGNAL, STOP_SIGNALS
 
 MAX_DEATHS_WITHOUT_PROGRESS = 10
@@ -36,6 +37,8 @@ class DeathCount:
 
     folder: Path
     max_restarts: int | None
+    since: float = field(default_factory=time.time)
+    """When the run was started."""
     _deaths: int = 0
     _checkpoint: Path | None = None
 
@@ -47,7 +50,13 @@ class DeathCount:
         self._checkpoint = newest
         self._deaths += 1
         limit = MAX_DEATHS_WITHOUT_PROGRESS if self.max_restarts is None else self.max_restarts
-        return self._deaths <= limit
+        return self._deaths <= limit and not self.has_run_ended()
+
+    def has_run_ended(self) -> bool:
+        """A library may crash as the process exits, when there is nothing left to do."""
+        summary = self.folder / "summary.json"
+        is_new = summary.exists() and summary.stat().st_mtime >= self.since
+        return is_new and (read_json(summary) or {}).get("stop_reason") != "interrupted"
 
 
 def is_death(status: int) -> bool:
@@ -69,10 +78,11 @@ def cause_of_restart() -> str:
 def fork_supervised() -> Path | None:
     """Return in each child, with the folder to resume if it is not the first. The parent exits."""
     deaths = None
+    started = time.time()
     while child := _fork():
         status, was_stopped, note = _wait_for(*child)
-        deaths = deaths or (note and DeathCount(Path(note[0]), note[1]))
-        if was_stopped or not deaths or not is_death(status):
+        deaths = deaths or (note and DeathCount(Path(note[0]), note[1], started))
+        if was_stopped or not deaths or not is_death(status) or deaths.has_run_ended():
             _exit_as(status)
         cause = "A rank, or the launcher of the ranks, has died."
         if status < 0:

@@ -14,7 +14,7 @@ from typing import Self
 from rollcast.runtime.errors import RollcastError
 
 _TCP = re.compile(r"(?:tcp://)?(?P<host>[\w.*-]+|\[[0-9a-f:.]+\]):(?P<port>\d+|\*)", re.I | re.A)
-_MAX_FOLDER_BYTES = 60  # a socket's whole path has to fit in about 100
+_MAX_FOLDER_BYTES = 40  # a socket's path, up to three folders deeper, has to fit in about 100
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ CASES = {
     "pong": ["environment=pong", "layout.envs=server", "layout.actors=2", "layout.workers=2"],
 }
 _COMMON = "training.target_return=null", "agent.schedule_steps=10000000", "layout.threads=1"
+_KILLS_FOR_EACH_CHECKPOINT = 4
+"""At most. Otherwise a run that is slow to start might never get to train."""
 _ROLES = {
     "rollcast.envserver.server.worker": "workers",
     "rollcast.envserver.server.control": "servers",
@@ -75,11 +77,18 @@ class Soak:
                 wait_until_unlocked(self.folder)
                 self._start()
 
+    @property
+    def newest_checkpoint(self) -> Path | None:
+        return max(self.folder.glob("checkpoints/step-*"), default=None)
+
+    def wait_for_checkpoint_after(self, earlier: Path | None) -> None:
+        while self.newest_checkpoint == earlier and self._command.poll() is None:
+            time.sleep(0.1)
+
     def stop(self) -> None:
         """Wait until the run is training, and then have it save and end."""
-        time.sleep(5)
-        while not read_status(self.folder).ranks and self._command.poll() is None:
-            time.sleep(0.2)
+        for _ in range(2):  # ranks that have lost their launcher save one as they end
+            self.wait_for_checkpoint_after(self.newest_checkpoint)
         self._command.terminate()
         self._command.wait()
 
@@ -98,8 +107,11 @@ def soak(name: str, options: argparse.Namespace, folder: Path) -> bool:
     run = Soak(settings, folder / "run", rng)
     ends = time.monotonic() + 60 * options.minutes
     while time.monotonic() < ends:
-        time.sleep(rng.uniform(0.5, 1.5) * options.every)
-        run.kill_one()
+        earlier = run.newest_checkpoint
+        for _ in range(_KILLS_FOR_EACH_CHECKPOINT):
+            time.sleep(rng.uniform(0.5, 1.5) * options.every)
+            run.kill_one()
+        run.wait_for_checkpoint_after(earlier)
     run.stop()
     summary = summary_of(run.folder)
     with trained([*settings, f"training.steps={summary['steps']}"]) as unbroken:
@@ -122,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)} (all)")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--every", type=float, default=5, help="mean seconds between kills (5)")
+    parser.add_argument("--every", type=float, default=4, help="mean seconds between kills (4)")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
