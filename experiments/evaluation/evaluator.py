@@ -143,7 +143,8 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
     for key, default in config.agent.defaults_if_absent().items():
         if tested["agent"][key] == default:  # as in the keys of runs that lack it
             del tested["agent"][key]
-    del tested["environment"]["state"]  # only a critic reads it
+    for key in ("state", "recovery_steps"):  # only training reads these
+        del tested["environment"][key]
     tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 

@@ -24,10 +24,11 @@ MANUAL = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob(
 EPISODES = "episodes=3 tasks=[a] episodes_per_task=2 max_tasks=2 stochastic=true"
 KEYS = {
     "": "seed=3 num_replicas=2 trace=true outputs=out experiment=mine run_dir=here resume=auto "
-    "init_from=there algo_spec=null callbacks=[mine:Harder]",
+    "init_from=there algo_spec=null callbacks=[mine:Harder] trackers=[wandb,mlflow]",
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
     "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] "
-    "count=6 group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1",
+    "count=6 group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1 "
+    "recovery_steps=5",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin",
     "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a]",
@@ -90,18 +91,19 @@ PRESETS = {
     "testing": "csmith llvm-stress folder all",
 }
 
-JOB = "--config-path RUN --config-dir DIR --insecure seed=1"
+JOB = "--config-path RUN --config-dir DIR --from-zoo ppo.yml --insecure seed=1"
 ENV = (
     "ENV --isolate --kwarg a=1 --wrapper W --max-episode-steps 5 --vectorize scalar --state "
     "--insecure"
 )
 COMMANDS = [
     f"train -m --multirun --resume RUN --trace {JOB}",
+    f"tune --resume SEARCH {JOB}",
     f"learner --resume RUN --trace {JOB}",
     "test RUN seed=1 --checkpoint last --stochastic --no-cache --config-dir DIR --episodes 2 "
     "--video play.mp4 --record demos --against RUN --against-checkpoint best --insecure",
     "info DIR --steps 5 --format latex --plot curves.png",
-    "info DIR --format csv --seconds",
+    "info DIR --iqm --scales scales.csv --format csv --seconds",
     "export RUN policy.onnx agent.network=a:B --checkpoint best --team red",
     "profile RUN --json",
     "compose --out FILE --json --latencies PT.csv --links BW.csv --fpga spec.json "
