@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.common.interface import DivergedError, Learner
+from rollcast.agents.common.interface import DivergedError, Learner, NamedArrays
 from rollcast.agents.learning.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
@@ -110,6 +110,8 @@ class Loop:
     """Set on rank 0 only."""
     inexact_resume: str = ""
     """Why the run cannot go on from its checkpoint just as it would have, or ""."""
+    older_weights: Sequence[NamedArrays] = ()
+    """The versions before the checkpoint's own, with which a resumed run's first rounds act."""
 
     def run(self) -> Outcome:
         """Train until a limit, a callback, a signal or an error, and then save a checkpoint."""
@@ -123,6 +125,8 @@ class Loop:
         if outcome is None:
             if self.inexact_resume:
                 self._lose_exactness(self.inexact_resume)
+            for weights in self.older_weights:
+                self.feed.dispatcher.publish(weights, self.steering.changes)
             self.feed.publish(self.learner.weights(), self.steering.changes)
         while outcome is None:
             outcome = self._iterate()

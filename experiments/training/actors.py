@@ -105,8 +105,6 @@ def make_feed(
     # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
     dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers)
-    for weights in continuation.older_weights:
-        dispatcher.publish(weights)
     return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 
 

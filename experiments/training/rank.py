@@ -222,6 +222,7 @@ def train_rank(
             stopwatch=stopwatch,
             validate=validator,
             inexact_resume=going_on.inexact,
+            older_weights=going_on.older_weights,
         )
         outcome = loop.run()
         on_rank_zero(world, lambda: logger.report_end_of_training() if logger else None)

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 from processes import ALONE, ENVS, EXAMPLES, RANKS, Run, free_port, until
 from small_runs import PACED, SHORT_ROUNDS, SMALL, assert_ctrl_c_saves
 
@@ -118,8 +117,7 @@ def test_a_guest_goes_on_when_the_actor_with_its_inline_group_dies(shell):
     command, run = shell.under_way(*ALONE, *SMALL, "layout.envs=inline", PACED)
     shell.start("actor", run.path)
     until(lambda: 1 in actors_of(run))
-    children = psutil.Process(command.pid).children()
-    (own,) = (child for child in children if "rollcast.actors.actor" in child.cmdline())
+    (own,) = command.descendants("rollcast.actors.actor")
     own.kill()
     command.wait_for("Restarting")
     episodes = len(run.episodes)

@@ -158,7 +158,7 @@ def test_changes_outlast_a_resume_unless_the_setting_is_given_a_new_value(run):
     assert (seen[0], seen[1]["train/learning_rate"]) == (0.9, 0.5)
 
     train_in(run, rounds=3, resume=True)
-    assert last_level_of_each_round(run) == [0, 0, 7]  # the episodes in progress go on
+    assert last_level_of_each_round(run) == [0, 7, 7]
 
 
 def test_a_callback_saves_a_checkpoint_of_the_policy_that_it_is_given(run):
