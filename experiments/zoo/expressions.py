@@ -12,7 +12,7 @@ def read_mapping(name: str, value: Any) -> dict[str, Any]:
     """Return a mapping that is given in YAML, or as the text of `dict(...)` or `{...}`."""
     if isinstance(value, str) and len(value) <= _MAX_CHARACTERS:
         try:
-            value = _as_data(ast.parse(value.strip(), mode="eval").body)
+            value = _as_data(ast.parse(value.replace("\xa0", " ").strip(), mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             value = None
     if not isinstance(value, dict):

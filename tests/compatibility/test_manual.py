@@ -231,7 +231,8 @@ class MajorityLearner(Learner):
         assert (rollout.ended == rollout.terminated | rollout.truncated).all()
         assert (rollout.recorded["age"] == rollout.age[:-1]).all()
         assert len(rollout.observations()[0]) == 9 * 2
-        assert len(rollout.final_observations(rollout.ended)[0]) == rollout.ended.sum() == 2
+        ends = {0: 2, 16: 4}[steps]  # the episodes go on through the resume
+        assert len(rollout.final_observations(rollout.ended)[0]) == rollout.ended.sum() == ends
         self.count += rollout.reward.sum() + self.bonus
         self.collective.average(self.count)
         self.collective.broadcast(self.count)

@@ -55,7 +55,8 @@ def test_a_killed_run_leaves_nothing_behind(shell, launcher):
 
 
 def test_a_killed_rank_is_named_and_leaves_nothing_behind(shell):
-    command, run = shell.under_way(*LAUNCHED_RANKS, *SMALL, PACED, "layout.envs=inline")
+    once = "layout.envs=inline", "environment.max_restarts=0"
+    command, run = shell.under_way(*LAUNCHED_RANKS, *SMALL, PACED, *once)
     files = shared_memory_files(command)
     ranks = command.descendants("rollcast.cli.main")
     (victim,) = [rank for rank in ranks if rank.environ().get("PMI_RANK") == "1"]

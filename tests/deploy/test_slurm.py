@@ -129,7 +129,7 @@ def test_slurm_runs_a_job_to_its_end_spreads_an_allocation_and_is_caught_out(she
     assert "run folder" in (awkward.folder / "run" / "slurm" / "job.out").read_text()
     assert not list(shell.folder.glob("**/ran"))
 
-    sweep = submit(*ALONE, "-m", *blocking, "agent=ppo,sac", "run_dir=sweep", status=1)
+    sweep = submit(*ALONE, "-m", *blocking, "agent=ppo,ddpg", "run_dir=sweep", status=1)
     assert "1 failed" in sweep
     assert "1 done" in sweep
 

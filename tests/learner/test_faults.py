@@ -72,7 +72,8 @@ def test_when_restarts_run_out_all_ranks_stop_together(shell):
 
 def test_one_ranks_bad_gradient_stops_them_all_before_it_is_applied(shell):
     once = ("environment.kwargs={fault:huge,marker:failed}", "layout.envs=inline")
-    run = shell.train(*FRAGILE, *FEW_PROCESSES, *once, launcher=RANKS, status=1)
+    raw = "agent.normalize_rewards=false"
+    run = shell.train(*FRAGILE, *FEW_PROCESSES, *once, raw, launcher=RANKS, status=1)
     assert run.output.count("error: A gradient was not finite") == 1
     assert abs(run.checkpoint.weights["parameters"]).max() < 10
 
@@ -129,7 +130,8 @@ def test_a_full_disk_loses_rows_of_the_logs_and_not_the_run(shell, cli):
     limit = 'ulimit -f 24; PYTHONDONTWRITEBYTECODE=1 exec "$@"'
     limited = ("bash", "-c", limit, "-", *ALONE, "executor=debug")
 
-    run = shell.train(*constant, "training.steps=12000", launcher=limited)
+    small_checkpoint = "environment.recovery_steps=0"
+    run = shell.train(*constant, small_checkpoint, "training.steps=12000", launcher=limited)
     assert run.output.count("Cannot write the logs") == 1
     assert "Traceback" not in run.output
     assert run.checkpoint.counters.episodes > len(run.episodes) > 1000

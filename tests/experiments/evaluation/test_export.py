@@ -48,10 +48,8 @@ CASES = {
         recipe("Recall", masked="info"),
         {"name": "rainbow", "normalize_observations": True},
     ),
-    "pqn, residual": (
-        recipe("Echo", observes="image", takes="discrete"),
-        {"name": "pqn", "cnn": "impala", "epochs": 1},
-    ),
+    "pqn": (recipe("Echo", observes="unbounded", takes="discrete"), {"name": "pqn", "epochs": 1}),
+    "residual": (recipe("Echo", observes="image", takes="box"), {"cnn": "impala", "epochs": 1}),
     "scorer": (Recipe("TetrisSim-v0"), {}),
 }
 

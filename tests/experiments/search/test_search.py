@@ -132,7 +132,7 @@ def test_trials_share_processes_are_pruned_and_come_back_from_a_crash_and_a_stop
     # Each trial pays more than the one before, which here is worse.
     words = "environment.kwargs={pay:${seed},pace:1e-5}", "tune.direction=minimize", "agent.lr=1,2"
     sizes = "training.steps=20480", "agent.unroll=256", "tune.trials=10", "tune.best=0"
-    command = shell.start(*TUNE, *SMALL, *words, *sizes, "executor.cpus=1", "tune.jobs=2")
+    command = shell.start(*TUNE, *SMALL, *words, *sizes, "seed=0", "executor.cpus=1", "tune.jobs=2")
     command.wait_for("restarting: Its process was killed by signal 9")
     command.wait_for("trial-1 .* done")
     command.send_signal(signal.SIGINT)

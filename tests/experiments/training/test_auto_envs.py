@@ -47,7 +47,9 @@ def chosen(run):
 def train_with_faults(shell, faults, step):
     (shell.folder / "faulty.py").write_text(FAILS_ONCE)
     wrapper = f'environment.wrappers=["faulty.py:FailsOnce({faults}, {step})"]'
-    return shell.train(*SHORT, "training.steps=512", "environment.step_timeout_s=3", wrapper)
+    # With recovery, every fault after the first would be a repeat at the same step.
+    limits = "environment.step_timeout_s=3", "environment.recovery_steps=0"
+    return shell.train(*SHORT, "training.steps=512", *limits, wrapper)
 
 
 @pytest.mark.parametrize(
