@@ -10,7 +10,7 @@ from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
-from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.children import Child, started_despite_kills, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import GRACE_S, START_UP_S
 
@@ -33,7 +33,9 @@ class LocalServer:
 
     def wait(self, timeout_s: float) -> None:
         """Wait until the server listens, and learn which ports it took."""
-        report = _report_once_made(self._child, self._name, timeout_s)
+        report = started_despite_kills(
+            lambda: _report_once_made(self._child, self._name, timeout_s), self._replace
+        )
         bound = [Address.parse(text) for text in report["addresses"]]
         # A restart takes the same port, with the host as typed, which decides if a key is needed.
         pairs = zip(self.addresses, bound, strict=True)
@@ -45,13 +47,16 @@ class LocalServer:
         try:
             self._child.report()
         except RollcastError as error:
-            self.close()
-            self._child = self._spawn()
+            self._replace()
             return {str(self.addresses[0]): str(error)}
         return {}
 
     def close(self) -> None:
         stop_children([self._child], 2 * GRACE_S)  # it has its own workers to wait for
+
+    def _replace(self) -> None:
+        self.close()
+        self._child = self._spawn()
 
     def _spawn(self) -> Child:
         spec = self._spec | {"binds": list(map(str, self._binds))}
@@ -77,6 +82,7 @@ class ProcessSupervisor:
     def __init__(self, log_of: Callable[[int], Path], scratch: Path) -> None:
         self._log_of = log_of
         self._scratch = scratch
+        self._probe: dict[str, Any] = {}
         self._spec: dict[str, Any] = {}
         self._servers: OwnServers | None = None
         self._actors: dict[int, Child] = {}
@@ -91,11 +97,20 @@ class ProcessSupervisor:
     def probe(self, actor: int, recipe: Recipe, timed_size: int | None, timeout_s: float) -> None:
         """Have a prepared actor make the environment, and time a group of any size given."""
         probe = {"recipe": asdict(recipe), "group_size": timed_size, "step_timeout_s": timeout_s}
-        self._actors[actor].channel.send({"probe": probe})
+        self._probe = {"probe": probe}
+        self._actors[actor].channel.send(self._probe)
 
     def description_from(self, actor: int, name: str, timeout_s: float) -> Description:
         """Wait until the actor of `probe` has made the environment called `name`."""
-        report = _report_once_made(self._actors[actor], name, timeout_s)
+
+        def probe_another() -> None:
+            self.dismiss(actor)
+            self._spawn(actor)
+            self._actors[actor].channel.send(self._probe)
+
+        report = started_despite_kills(
+            lambda: _report_once_made(self._actors[actor], name, timeout_s), probe_another
+        )
         return Description.from_data(report["description"])
 
     def found_cheap(self, actor: int, timeout_s: float) -> bool:

@@ -3,11 +3,12 @@
 import json
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.proto.addresses import Address
-from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.children import Child, started_despite_kills, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S
 
@@ -49,22 +50,9 @@ class StandaloneServers:
 
     def wait(self, timeout_s: float) -> None:
         """Wait until every server listens. They send no report, so this looks for the sockets."""
-        deadline = time.monotonic() + timeout_s + START_UP_S
-        for child, address in zip(self._children, self.addresses, strict=True):
-            while not Path(address.path).exists():
-                try:
-                    child.report(0.02)
-                except RollcastError as error:
-                    log_tail = self.log.read_text(errors="replace")[-1500:] if self.log else ""
-                    raise RollcastError(
-                        f"{error}\n{log_tail}{self._command[0]} needs pyzmq, msgpack, NumPy and "
-                        "the environment's own packages."
-                    ) from None
-                if time.monotonic() > deadline:
-                    raise RollcastError(
-                        f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
-                        "environment.step_timeout_s."
-                    )
+        for number in range(len(self.addresses)):
+            wait = partial(self._wait_for, number, timeout_s)
+            started_despite_kills(wait, partial(self._replace, number))
 
     def restart_exited(self) -> dict[str, str]:
         """Restart each server that has ended, and return the causes by address."""
@@ -73,13 +61,33 @@ class StandaloneServers:
             try:
                 self._children[number].report()
             except RollcastError as error:
-                stop_children([self._children[number]])
                 causes[str(address)] = str(error)
-                self._children[number] = self._spawn(address)
+                self._replace(number)
         return causes
 
     def close(self) -> None:
         stop_children(self._children)
+
+    def _wait_for(self, number: int, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s + START_UP_S
+        while not Path(self.addresses[number].path).exists():
+            try:
+                self._children[number].report(0.02)
+            except RollcastError as error:
+                log_tail = self.log.read_text(errors="replace")[-1500:] if self.log else ""
+                raise type(error)(
+                    f"{error}\n{log_tail}{self._command[0]} needs pyzmq, msgpack, NumPy and "
+                    "the environment's own packages."
+                ) from None
+            if time.monotonic() > deadline:
+                raise RollcastError(
+                    f"Making {self._name} took over {timeout_s:g} s. If it is only slow, raise "
+                    "environment.step_timeout_s."
+                )
+
+    def _replace(self, number: int) -> None:
+        stop_children([self._children[number]])
+        self._children[number] = self._spawn(self.addresses[number])
 
     def _spawn(self, address: Address) -> Child:
         command = [*self._command, f"--bind={address}"]

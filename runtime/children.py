@@ -9,11 +9,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import objects_for_child
@@ -22,8 +22,14 @@ from rollcast.runtime.lifeline import GRACE_S, Channel
 # A child that inherited these variables and imported MPI would try to be its parent's rank.
 _MPI_PREFIXES = ("PMI_", "PMIX_", "OMPI_", "HYDI_")
 _THREAD_POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_KILLS_WHILE_STARTING = 3
 
+T = TypeVar("T")
 _spares: dict[str, tuple[subprocess.Popen[bytes], Channel]] = {}
+
+
+class KilledError(RollcastError):
+    """A child was sent SIGKILL, which need not be the fault of what it was doing."""
 
 
 class Child:
@@ -75,14 +81,14 @@ class Child:
         try:
             report = self.channel.receive(timeout_s)
         except (EOFError, ConnectionError):
-            raise RollcastError(self._describe_exit()) from None
+            raise self._exit_error() from None
         if report is None and self._process.poll() is not None:
-            raise RollcastError(self._describe_exit())
+            raise self._exit_error()
         if report is not None and "error" in report:
             raise RollcastError(report["error"])
         return report
 
-    def _describe_exit(self) -> str:
+    def _exit_error(self) -> RollcastError:
         self._wait_then_kill(time.monotonic() + GRACE_S)
         status = self._process.returncode
         if status == -signal.SIGALRM:
@@ -91,7 +97,9 @@ class Child:
             cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         else:
             cause = f"exited with status {status}"
-        return f"{self.name} {cause}." + (f" Its output is in {self._log}." if self._log else "")
+        where = f" Its output is in {self._log}." if self._log else ""
+        kind = KilledError if status == -signal.SIGKILL else RollcastError
+        return kind(f"{self.name} {cause}.{where}")
 
     def _ask_to_exit(self) -> None:
         if (lifeline := self._process.stdin) and not lifeline.closed:
@@ -105,6 +113,18 @@ class Child:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def started_despite_kills(wait: Callable[[], T], replace: Callable[[], object]) -> T:
+    """Wait for a child to start, and replace it a few times if it is killed meanwhile.
+
+    Any other failure is raised at once, since an environment that cannot be made will fail again.
+    """
+    for _ in range(_KILLS_WHILE_STARTING):
+        with suppress(KilledError):
+            return wait()
+        replace()
+    return wait()
 
 
 def start_spare(module: str) -> None:

@@ -91,7 +91,8 @@ def endpoint_of(server: Address, opened: Message) -> Address:
 class ServerHolds:
     """Keeps other runs off these servers, by heartbeats that stop if this process dies."""
 
-    def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float) -> None:
+    def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float | None) -> None:
+        """Wait up to `timeout_s` for each server to confirm the hold or, with None, not at all."""
         self._run = run
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -99,8 +100,9 @@ class ServerHolds:
         """When each server last confirmed the hold."""
         try:
             for address in addresses:
-                with closing(Connection(address)) as server:
-                    wait_for(ask_server(server, Message("hold", {"run": run}), timeout_s))
+                if timeout_s is not None:
+                    with closing(Connection(address)) as server:
+                        wait_for(ask_server(server, Message("hold", {"run": run}), timeout_s))
                 thread = threading.Thread(
                     target=self._renew_until_closed, args=[address], daemon=True
                 )

@@ -21,7 +21,7 @@ from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.refusals import RefusalLog
 from rollcast.proto.sockets import Listener, Request
-from rollcast.runtime.children import Child, stop_children
+from rollcast.runtime.children import Child, started_despite_kills, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, inherited_scratch, run_child
 
@@ -70,12 +70,12 @@ class _WorkerPool:
         """Wait for the first workers, and return the environment's description."""
         for index in range(count):
             self._spawn(index, describe=index == 0)
-        reports = [self._read_report(index, None) for index in range(count)]
+        reports = [self._first_report(index) for index in range(count)]
         return reports[0]["description"]
 
     def restart_exited(self) -> None:
         """Read each worker's report, and replace any worker that has died."""
-        for index, child in self.children.items():
+        for index in self.children:
             try:
                 self._read_report(index, 0)
             except RollcastError as error:
@@ -83,12 +83,20 @@ class _WorkerPool:
                 if self._rendering.pop(index, False):
                     log.warning("It was rendering, so viewers will be shown observations.")
                     self._recipe = replace(self._recipe, renders=False)
-                stop_children([child])
-                self.endpoints.pop(index, None)
-                self._spawn(index, describe=False)
+                self._replace(index, describe=False)
 
     def close(self) -> None:
         stop_children(self.children.values())
+
+    def _first_report(self, index: int) -> Any:
+        return started_despite_kills(
+            lambda: self._read_report(index, None), lambda: self._replace(index, index == 0)
+        )
+
+    def _replace(self, index: int, describe: bool) -> None:
+        stop_children([self.children[index]])
+        self.endpoints.pop(index, None)
+        self._spawn(index, describe)
 
     def _spawn(self, index: int, describe: bool) -> None:
         path = self._folder / str(index)

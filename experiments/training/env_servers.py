@@ -82,7 +82,8 @@ def hold_servers(envs: EnvServers, config: Config, world: World, stack: ExitStac
     run_id = on_rank_zero(world, lambda: secrets.token_hex(8))
     groups = config.partition.groups_of(world.rank)
     addresses = list({Address.parse(envs.servers[group]) for group in groups if envs.servers})
-    timeout_s = config.environment.patience_s
+    # A run's own server is free. If it has just been killed, only the round loop can replace it.
+    timeout_s = None if envs.own else config.environment.patience_s
     holds = on_all_ranks(
         world, lambda: stack.enter_context(closing(ServerHolds(addresses, run_id, timeout_s)))
     )

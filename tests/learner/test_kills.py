@@ -1,12 +1,13 @@
 """Real processes are killed, and the run ends as an unbroken one does."""
 
 import signal
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from processes import ALONE, Run, until
-from small_runs import PACED, SHORT_ROUNDS, wait_for_progress
+from small_runs import PACED, SHORT_ROUNDS, RankInProcess, wait_for_progress
 
 from rollcast.deploy.rank_restarts import DeathCount
 
@@ -58,6 +59,41 @@ def test_each_kind_of_process_is_killed_in_turn(shell, cli, layout, victims):
     kill_rank_zero(command, run)
     assert "The rank was killed by signal 9" in command.output
     assert_ends_as_unbroken(cli, command, run, *settings)
+
+
+KILLED_AS_IT_STARTS = """
+import os, pathlib, gymnasium as gym
+def make():
+    if not pathlib.Path("killed").exists():
+        pathlib.Path("killed").touch()
+        os.kill({victim}, 9)
+    return gym.make("CartPole-v1")
+def make_old():
+    env = make()
+    reset, step = env.reset, env.step
+    env.reset = lambda: reset()[0]
+    env.step = lambda action: (*step(action)[:3], {{}})
+    return env
+"""
+OLD_GYM = "environment.id=doomed.py:make_old", f"environment.python={sys.executable}"
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim"),
+    [
+        (SERVED, "os.getpid()"),
+        (SERVED, "os.getppid()"),
+        (["layout.envs=inline", "layout.actors=1"], "os.getpid()"),
+        ([*OLD_GYM, "layout.workers=1"], "os.getpid()"),
+    ],
+    ids=["worker", "server", "actor", "stand-alone server"],
+)
+def test_a_process_that_is_killed_as_the_run_starts_is_replaced(shell, layout, victim):
+    (shell.folder / "doomed.py").write_text(KILLED_AS_IT_STARTS.format(victim=victim))
+    settings = "environment.id=doomed.py:make", *SHORT_ROUNDS, *layout, "training.steps=64"
+    summary = RankInProcess(shell).train(*settings).summary
+    assert (shell.folder / "killed").exists()
+    assert (summary["steps"], summary["exact"]) == (64, True)
 
 
 def test_ranks_start_again_when_one_of_them_or_mpiexec_is_killed(shell):

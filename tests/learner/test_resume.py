@@ -70,8 +70,8 @@ def assert_logs_are_continuous(run):
     assert [event.step for event in events] == steps
 
 
-def test_a_killed_rank_ends_the_run_which_resumes_from_the_checkpoint_asked_for(shell, cli):
-    command, run = shell.under_way(*ALONE, "layout.ranks=2", *SMALL)
+def test_a_killed_rank_ends_a_run_with_no_restarts_which_resumes_from_any_checkpoint(shell, cli):
+    command, run = shell.under_way(*ALONE, "layout.ranks=2", "environment.max_restarts=0", *SMALL)
     assert "still running" in cli.run(*ALONE, "--resume", run.path, "layout.ranks=1", status=1)
     command.send_signal(signal.SIGUSR1)
     command.wait_for("Saved a checkpoint")

@@ -4,10 +4,10 @@ import json
 import logging
 import re
 import shutil
-import signal
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 from games import NIM
 from playwright.sync_api import expect, sync_playwright
@@ -160,7 +160,7 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
     worker.kill()
     expect(page.locator("#events .fault").first).to_contain_text("worker died")
     expect(page.locator("#events .cause")).to_contain_text("Worker 0 was killed by signal 9")
-    expect(page.locator("#events .recovery", has_text="1 of 10 restarts")).to_be_visible()
+    expect(page.locator("#events .recovery", has_text="Recovered in")).to_be_visible()
     expect(page.locator("#return-chart .mark.bad")).to_have_count(1)
 
     (worker,) = command.descendants("server.worker")
@@ -182,10 +182,12 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
     start_viewer(shell, *viewer_arguments)
     expect(state).to_have_text("running")
 
-    command.send_signal(signal.SIGSTOP)
+    (rank,) = psutil.Process(command.pid).children()
+    rank.suspend()
     expect(state).to_have_text("silent", timeout=SOON_MS)
     expect(page.locator("#processes .good")).to_have_count(0)
     command.kill()
+    rank.kill()
     expect(state).to_have_text("killed", timeout=SOON_MS)
     assert "1 failed" in cli.run("rollcast", "info", run.path, "--format=csv")
     assert "layout.bind" not in page.evaluate("[...notices].join()")

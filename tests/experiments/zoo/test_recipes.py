@@ -114,7 +114,7 @@ def test_a_run_trains_with_a_recipes_wrappers_and_says_what_it_lacks(cli):
         ),
         (
             "crossq.yml",
-            "policy_kwargs: 'dict(net_arch=dict(pi=[8], qf=[9]))'",
+            "policy_kwargs: 'dict(net_arch=dict(pi=[8],\xa0qf=[9]))'",  # as copied from a page
             {"critic_hidden": (9,)},
         ),
     ],
