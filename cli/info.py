@@ -5,8 +5,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from rollcast.experiments.reports.aggregate import aggregate, read_scales
-from rollcast.experiments.reports.comparison import caveats, compare, find_studies
+from rollcast.experiments.reports.aggregate import (
+    aggregate,
+    method_caveats,
+    read_scales,
+    returns_by_method,
+)
+from rollcast.experiments.reports.comparison import Study, caveats, compare, find_studies
 from rollcast.experiments.reports.plots import plot_curves, plot_intervals
 from rollcast.experiments.reports.tables import FORMATS, as_text
 from rollcast.proto.text import printable
@@ -19,14 +24,18 @@ def run(arguments: Namespace) -> int:
     axis = "steps" if arguments.seconds is None else "seconds"
     rows = compare(studies, axis, arguments.steps or arguments.seconds)
     scales = read_scales(arguments.scales) if arguments.scales else None
+    returns = returns_by_method(studies, rows, axis)
+    notes = caveats(studies, rows, axis)
     if arguments.iqm:
-        return _report_methods(aggregate(studies, rows, axis, scales), arguments)
+        notes = [*_points_compared(studies, rows, axis), *method_caveats(returns), *notes]
+        return _report_methods(aggregate(returns, scales), notes, arguments)
     print(FORMATS[arguments.format](rows))
-    methods = aggregate(studies, rows, axis, scales) if arguments.format == "table" else []
+    methods = aggregate(returns, scales) if arguments.format == "table" else []
     if methods and methods[0]["environments"] > 1 and (scales or len(methods) > 1):
         print(f"\n{as_text(methods)}")
-    if notes := caveats(studies, rows, axis):
-        print(*notes, file=sys.stderr)
+        notes += method_caveats(returns)
+    if notes:
+        print(printable(" ".join(notes)), file=sys.stderr)
     if arguments.plot or arguments.format == "table":
         chart = Path(arguments.plot or Path(folders[0], "curves.png")).expanduser()
         if plot_curves(studies, chart):
@@ -34,7 +43,17 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _report_methods(methods: list[dict[str, Any]], arguments: Namespace) -> int:
+def _points_compared(studies: list[Study], rows: list[dict[str, Any]], axis: str) -> list[str]:
+    """Say what the table of configurations would have shown."""
+    points = {x.env_id: row[axis] for x, row in zip(studies, rows, strict=True) if row[axis]}
+    notes = [f"{env_id} is compared at {x:,.0f} {axis}." for env_id, x in points.items()]
+    if failed := sum(run.state == "failed" for study in studies for run in study.runs):
+        notes.append(f"Failed runs are left out: {failed}.")
+    return notes
+
+
+def _report_methods(methods: list[dict[str, Any]], notes: list[str], arguments: Namespace) -> int:
+    print(printable(" ".join(notes)), file=sys.stderr)
     if not methods:
         raise RollcastError(
             "There is no environment on which every method has a return. Give fewer folders."

@@ -1,5 +1,6 @@
 """The `rollcast tune` command: searches for good settings, and writes `best.yaml`."""
 
+import math
 from argparse import Namespace
 from contextlib import chdir, closing
 from pathlib import Path
@@ -113,6 +114,11 @@ def _check_space(space: Space, settings: Settings) -> None:
     for key, (kind, values) in space.items():
         if key in ("seed", "run_dir") or key.startswith(("tune.", "executor")):
             raise RollcastError(f"{key} cannot be searched. Give it one value.")
-        tried = [*values, sum(values) / 2] if kind in ("log", "uniform") else values[:100]
-        for value in tried:
+        for value in values[:100]:
             resolve(settings | parse(as_words({key: value})))
+        if kind in ("log", "uniform"):
+            low, high = values
+            try:
+                resolve(settings | {key: low + min(high - low, 1) / math.pi})
+            except RollcastError as error:
+                raise RollcastError(f"{error} For whole numbers, write {key}=int(a,b).") from None

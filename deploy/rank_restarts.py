@@ -52,6 +52,10 @@ class DeathCount:
         limit = MAX_DEATHS_WITHOUT_PROGRESS if self.max_restarts is None else self.max_restarts
         return self._deaths <= limit and not self.has_run_ended()
 
+    @property
+    def start_point(self) -> str:
+        return "the last checkpoint" if self._checkpoint else "the start, with no checkpoint yet"
+
     def has_run_ended(self) -> bool:
         """A library may crash as the process exits, when there is nothing left to do."""
         summary = self.folder / "summary.json"
@@ -90,7 +94,7 @@ def fork_supervised() -> Path | None:
         if not deaths.allows_restart():
             print(f"error: {cause} {_no_restarts_left(deaths)}", file=sys.stderr)
             _exit_as(status)
-        print(f"Restarting from the last checkpoint. {cause}", flush=True)
+        print(f"Restarting from {deaths.start_point}. {cause}", flush=True)
         os.environ[_CAUSE_VARIABLE] = cause
         wait_until_unlocked(deaths.folder)
     return deaths.folder if deaths else None

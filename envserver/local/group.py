@@ -24,10 +24,12 @@ from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.attributes import find_generators, load_generators, save_generators
 from rollcast.envserver.recovery.snapshots import (
+    SAVE_FAILED,
     Restoring,
     Snapshot,
     has_state_methods,
     pack,
+    saved_state,
     unpack,
 )
 from rollcast.envserver.recovery.turns import RestoreInTurns
@@ -74,7 +76,6 @@ class Group:
         self._observation: Leaves = ()
         self._previewer = Previewer(recipe, self._batch.reader, self._batch.render)
         self._journal = self._batch.journal if isinstance(self._batch, ScalarBatch) else None
-        self._keeps_steps = bool(self._journal and self._journal.keeps_steps)
         self._restore = RestoreInTurns(self._load)
 
     @property
@@ -133,8 +134,9 @@ class Group:
         self._steps += 1
         if step.final_observation or self._next_step:
             step = step._replace(episodes=list(map(self._end_episode, ended)))
-        if self._journal and self._keeps_steps and self._journal.add(action, step.observation):
-            self._journal.sort(self._lengths().tolist())
+        journal = self._journal
+        if journal and journal.keeps_steps and journal.add(action, step.observation):
+            journal.sort(self._lengths().tolist())
         if self._constructors.clip_reward:
             step = step._replace(reward=np.sign(step.reward))
         return self._end_lost_lives(step) if self._constructors.life_loss_terminates else step
@@ -152,11 +154,15 @@ class Group:
             if problem := self._journal.problem(lengths):
                 return Snapshot(None, problem)
             envs = self._journal.save(lengths)
+            states = [env.get("state", b"") for env in envs]
         elif isinstance(self._batch, NativeBatch) and has_state_methods(self._batch.vector):
             vector = self._batch.vector
-            envs = bytes(vector.save_state()), save_generators(find_generators(vector).values())
+            states = [saved_state(vector)]
+            envs = states[0], save_generators(find_generators(vector).values())
         else:
             return Snapshot(None, "its vector environment has no save_state and load_state")
+        if None in states:
+            return Snapshot(None, SAVE_FAILED)
         counts = {"steps": self._steps, "episode_start": self._episode_start}
         return Snapshot(
             pack({"envs": envs, "returns": self._returns, "lives": self._lives} | counts)

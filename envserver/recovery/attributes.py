@@ -1,6 +1,8 @@
 """Looks through an environment's attributes, for its random generators and for its numbers."""
 
+import itertools
 import json
+import os
 import random
 import sys
 import zlib
@@ -15,7 +17,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 _GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_NUMBERS = int, float, np.number, np.bool_
+_PLAIN = int, float, str, np.number, np.bool_
 _WATCHERS = (
     gym.wrappers.PassiveEnvChecker,
     gym.wrappers.RecordEpisodeStatistics,
@@ -24,7 +26,8 @@ _WATCHERS = (
 """Wrappers whose own state never reaches the agent."""
 _MAX_VALUES = 2000
 _MAX_ITEMS = 64
-"""Of a longer list or dict, only the length is seen."""
+"""Of a longer list or dict, only the numbers and texts are seen."""
+_MAX_PLAIN_ITEMS = 100_000
 _MAX_ARRAY_BYTES = 1 << 20
 
 
@@ -67,7 +70,7 @@ def load_generators(generators: Iterable[Any], saved: str) -> None:
 
 
 def attribute_checksums(env: Any) -> dict[str, int]:
-    """Return a checksum of each number, array and generator in the environment, by its path."""
+    """Return a checksum of all in the environment that can be compared, by its path."""
     return {path: checksum(value) for path, value in _values_in(env)}
 
 
@@ -90,15 +93,19 @@ def _twister_bytes(key: np.ndarray, **position: Any) -> bytes:
 
 
 def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the path and the value of each number, array and generator, the shallowest first."""
+    """Yield the path and the value of all that can be compared, the shallowest first."""
     queue = deque([(type(env).__name__, env)])
     seen = set()
     for _ in range(_MAX_VALUES):
         if not queue:
             return
         path, value = queue.popleft()
-        if isinstance(value, _NUMBERS):
+        if isinstance(value, _PLAIN):
             yield path, value
+        elif isinstance(value, itertools.count):
+            yield path, repr(value)
+        elif isinstance(value, itertools.cycle):
+            yield path, os.urandom(8)  # its place cannot be read, so it never counts as the same
         elif isinstance(value, np.ndarray):
             if value.dtype.kind in "biuf" and value.nbytes <= _MAX_ARRAY_BYTES:
                 yield path, value
@@ -107,6 +114,8 @@ def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
             if len(value) <= _MAX_ITEMS and not isinstance(value, set):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 queue += ((f"{path}[{key}]", x) for key, x in items if isinstance(key, str | int))
+            elif len(value) <= _MAX_PLAIN_ITEMS:
+                yield path, _plain_items(value)
         elif id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, _GENERATORS):
@@ -114,6 +123,12 @@ def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
                     yield path, value
             elif _is_looked_into(cast(Any, type(value))):
                 queue += _attributes_of(path, value)
+
+
+def _plain_items(container: Any) -> list[Any]:
+    items = container.values() if isinstance(container, dict) else container
+    plain = [item for item in items if isinstance(item, _PLAIN)]
+    return sorted(map(repr, plain)) if isinstance(container, set) else plain
 
 
 def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:

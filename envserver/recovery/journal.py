@@ -46,13 +46,14 @@ class Journal:
         self._reader = reader
         self._split_actions = split_actions
         self._max_steps = max_steps
-        self.keeps_steps = not all(env.saves_itself for env in envs)
+        self.keeps_steps = True
         self._episodes = [_Episode() for _ in envs]
         self._actions: list[list[np.ndarray]] = []
         self._observations: list[Leaves] = []
         self._room = 1
 
     def begin(self, observation: Leaves) -> None:
+        self.keeps_steps = not all(env.saves_itself for env in self._envs)
         self._actions = []
         self._observations = [observation]
         fitting = _MAX_RECENT_BYTES // max(1, sum(leaf.nbytes for leaf in observation))
@@ -87,13 +88,12 @@ class Journal:
         return next((env.problem for env in self._envs if env.problem), "")
 
     def save(self, lengths: Sequence[int]) -> list[dict[str, Any]]:
-        saved = [env.save() for env in self._envs]
+        saved = [env.save() | {"attributes": env.changed_attributes()} for env in self._envs]
         if self.keeps_steps:
             self.sort(lengths)
-            for own, env, episode in zip(saved, self._envs, self._episodes, strict=True):
+            for own, episode in zip(saved, self._episodes, strict=True):
                 own["actions"] = list(map(np.concatenate, zip(*episode.actions, strict=True)))
                 own["checksums"] = list(episode.checksums.values())
-                own["attributes"] = env.changed_attributes()
         return saved
 
     def load(
@@ -107,6 +107,8 @@ class Journal:
             first = env.load(own)
             yield
             if not self.keeps_steps:
+                if not doubt and (path := env.first_difference(own["attributes"])):
+                    doubt = f"{path} was not the same after load_state"
                 continue
             if first:
                 self._episodes[index] = _Episode()

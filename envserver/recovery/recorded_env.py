@@ -14,8 +14,7 @@ from rollcast.envserver.recovery.attributes import (
     save_generators,
     states_as_json,
 )
-from rollcast.envserver.recovery.snapshots import has_state_methods
-from rollcast.runtime.errors import RollcastError
+from rollcast.envserver.recovery.snapshots import has_state_methods, saved_state
 from rollcast.runtime.global_generators import GlobalGenerators
 
 _TRIAL_STEPS = 64
@@ -41,12 +40,13 @@ class RecordedEnv:
         self._generators: dict[str, Any] = {}
         self._states_at_start: list[Any] = []
         self._first_checksums: dict[str, int] = {}
+        self._first_world: Any = None
         self._globals: GlobalGenerators | None = None
         self._trial_steps = 0
 
     @property
     def saves_itself(self) -> bool:
-        """Whether it has `save_state` and `load_state`, and so needs no steps to be kept."""
+        """Whether its `save_state` worked at the first reset. It then needs no steps kept."""
         return self._saver is not None
 
     @property
@@ -54,6 +54,9 @@ class RecordedEnv:
         """Why `save` would not be enough, or ""."""
         if self.saves_itself and self._globals and self._globals.were_drawn_from:
             return "it has save_state, but draws from the global random generators"
+        keeps_world = self._first_world is not None and _box2d_world(self._env) is self._first_world
+        if keeps_world and self._episode and not self.saves_itself:
+            return "its Box2D world lasts from one episode to the next"
         return ""
 
     def reset(self, *, seed: int | None = None, **keywords: Any) -> Any:
@@ -79,11 +82,8 @@ class RecordedEnv:
                 "generators": states_as_json(self._states_at_start),
                 "own_globals": bool(self._globals),
             }
-        state = self._saver.save_state()
-        if not isinstance(state, bytes | bytearray):
-            raise RollcastError(f"save_state must return bytes, not {state!r:.80}.")
         return saved | {
-            "state": bytes(state),
+            "state": saved_state(self._saver),
             "generators": save_generators(self._generators.values()),
             "elapsed": [limit._elapsed_steps for limit in self._time_limits],
         }
@@ -131,8 +131,10 @@ class RecordedEnv:
         with self._globals or nullcontext():
             result = self._env.reset(seed=seed, **keywords)
         self._generators = find_generators(self._env)
-        if not self._saver:
-            self._first_checksums = attribute_checksums(self._env)
+        if self._saver and saved_state(self._saver) is None:
+            self._saver = None
+        self._first_checksums = attribute_checksums(self._env)
+        self._first_world = _box2d_world(self._env)
         return result
 
     def _step_with_own_globals(self, action: Any) -> Any:
@@ -165,3 +167,9 @@ def _find_saver(env: Any) -> tuple[Any, list[Any]]:
             return None, []
         env = env.env
     return env, limits
+
+
+def _box2d_world(env: Any) -> Any:
+    """The order of a world's contacts depends on all the bodies that it has ever had."""
+    world = vars(env.unwrapped).get("world")
+    return world if type(world).__name__ == "b2World" else None

@@ -8,6 +8,8 @@ import numpy as np
 from rollcast.proto.codec import Message
 from rollcast.proto.plain import from_plain, to_plain
 
+SAVE_FAILED = "its save_state() raised, or did not return bytes"
+
 
 def pack(value: Any) -> bytes:
     """Return nested plain data and arrays as bytes. Tuples come back as lists."""
@@ -62,6 +64,15 @@ class Restoring(NamedTuple):
 def has_state_methods(env: Any) -> bool:
     """Return whether this very object, and not something that it wraps, can save its state."""
     return hasattr(type(env), "save_state") and hasattr(type(env), "load_state")
+
+
+def saved_state(env: Any) -> bytes | None:
+    """Return None if `save_state` fails or gives no bytes, as a method for another use might."""
+    try:
+        state = env.save_state()
+    except Exception:
+        return None
+    return bytes(state) if isinstance(state, bytes | bytearray) else None
 
 
 def answer_recovery(request: Message, group: Any) -> Message:

@@ -1,13 +1,12 @@
 """Each method's interquartile mean over environments, with its interval (Agarwal et al., 2021)."""
 
-import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollcast.experiments.reports.comparison import Study, values_at
+from rollcast.experiments.reports.methods import name_methods
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.user_files import read_lines
 
@@ -15,6 +14,8 @@ _RESAMPLES = 10_000
 _COLUMNS = ["environment", "low", "high"]
 Scales = Mapping[str, tuple[float, float]]
 """The returns that count as 0 and as 1, by environment."""
+Returns = dict[str, dict[str, list[float]]]
+"""Each run's return, by method and then by environment."""
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
@@ -31,27 +32,32 @@ def bootstrap_interval(by_environment: Sequence[np.ndarray]) -> tuple[float, flo
     return float(low), float(high)
 
 
-def aggregate(
-    studies: Sequence[Study],
-    rows: Sequence[dict[str, Any]],
-    axis: str,
-    scales: Scales | None = None,
-) -> list[dict[str, Any]]:
+def returns_by_method(
+    studies: Sequence[Study], rows: Sequence[dict[str, Any]], axis: str
+) -> Returns:
+    """`rows` are those of `compare`."""
+    returns: Returns = {}
+    for study, method, row in zip(studies, name_methods(studies), rows, strict=True):
+        if row[axis] is not None and (values := values_at(study.curves(axis), row[axis])):
+            returns.setdefault(method, {}).setdefault(study.env_id, []).extend(values)
+    return returns
+
+
+def shared_environments(returns: Returns) -> list[str]:
+    return sorted(set.intersection(*map(set, returns.values()))) if returns else []
+
+
+def aggregate(returns: Returns, scales: Scales | None = None) -> list[dict[str, Any]]:
     """Return a row for each method, over the environments that every method has returns on.
 
-    `rows` are those of `compare`. With no `scales`, an environment's runs span 0 to 1.
+    With no `scales`, an environment's runs span 0 to 1.
     """
-    scores: defaultdict[str, dict[str, list[float]]] = defaultdict(dict)
-    for study, row in zip(studies, rows, strict=True):
-        if row[axis] is not None and (returns := values_at(study.curves(axis), row[axis])):
-            env_id = str(study.settings.get("environment.id"))
-            scores[_method_of(study)].setdefault(env_id, []).extend(returns)
-    shared = sorted(set.intersection(*map(set, scores.values()))) if scores else []
+    shared = shared_environments(returns)
     spans = {
-        env: _span(env, [x for own in scores.values() for x in own[env]], scales) for env in shared
+        env: _span(env, [x for own in returns.values() for x in own[env]], scales) for env in shared
     }
     results = []
-    for method, own in scores.items() if shared else ():
+    for method, own in returns.items() if shared else ():
         scaled = [(np.array(own[env]) - low) / width for env, (low, width) in spans.items()]
         has_spread = any(len(runs) > 1 for runs in scaled)
         low, high = bootstrap_interval(scaled) if has_spread else (None, None)
@@ -59,6 +65,19 @@ def aggregate(
         mean = float(interquartile_mean(np.concatenate(scaled)))
         results.append(counts | {"iqm": mean, "low": low, "high": high})
     return results
+
+
+def method_caveats(returns: Returns) -> list[str]:
+    """Return a warning for each method that lacks an environment, or weighs them unevenly."""
+    every = {env for own in returns.values() for env in own}
+    shared = shared_environments(returns)
+    notes = []
+    for method, own in returns.items():
+        if missing := sorted(every - set(own)):
+            notes.append(f"{method} has no return on {', '.join(missing)}.")
+        if len({len(own[env]) for env in shared}) > 1:
+            notes.append(f"{method} has more runs on some environments, so those count for more.")
+    return notes
 
 
 def read_scales(file: str) -> Scales:
@@ -84,11 +103,3 @@ def _span(env_id: str, returns: list[float], scales: Scales | None) -> tuple[flo
         raise RollcastError(f"The file of --scales has no line for {env_id}. Add one.")
     low, high = scales[env_id] if scales else (min(returns), max(returns))
     return low, high - low or 1.0
-
-
-def _method_of(study: Study) -> str:
-    """Name the agent, with the part of the study's label that is not about its environment."""
-    keys = "agent", "agent.name", "environment", "environment.id"
-    _, *overrides = re.split(r"(?:^| )(?=[\w.]+=)", study.label)
-    own = (text for text in overrides if text.partition("=")[0] not in keys)
-    return " ".join([str(study.settings.get("agent.name")), *own])

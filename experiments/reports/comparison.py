@@ -59,6 +59,14 @@ class Study:
         return [Curve(x[rows], y[rows]) for x, y, rows in known if rows.any()]
 
     @property
+    def agent(self) -> str:
+        return str(self.settings.get("agent.name"))
+
+    @property
+    def env_id(self) -> str:
+        return str(self.settings.get("environment.id") or "servers")
+
+    @property
     def teams(self) -> dict[str, str]:
         """The column of each team's return, if the runs have several teams."""
         teams = team_columns(column for run in self._progress for column in run)
@@ -244,8 +252,7 @@ def _set_labels(studies: Sequence[Study]) -> None:
 
 def _label_from_settings(study: Study, studies: Sequence[Study]) -> str:
     """Name the agent, the environment, and the settings that are unusual for that pair."""
-    agent, env_id = _agent_and_env(study)
-    peers = [other.settings for other in studies if _agent_and_env(other) == (agent, env_id)]
+    peers = [x.settings for x in studies if (x.agent, x.env_id) == (study.agent, study.env_id)]
     unusual = {
         key: "null" if value is None else value
         for key, value in study.settings.items()
@@ -254,11 +261,7 @@ def _label_from_settings(study: Study, studies: Sequence[Study]) -> str:
     if unusual.get("agent.schedule_steps") == unusual.get("training.steps"):
         unusual.pop("agent.schedule_steps", None)  # by default it follows training.steps
     overrides = [f"{key}={value}" for key, value in unusual.items()]
-    return " ".join([f"{agent} on {env_id or 'servers'}", *overrides])
-
-
-def _agent_and_env(study: Study) -> tuple[Any, Any]:
-    return study.settings.get("agent.name"), study.settings.get("environment.id")
+    return " ".join([f"{study.agent} on {study.env_id}", *overrides])
 
 
 def _is_commonest(value: Any, values: Sequence[Any]) -> bool:

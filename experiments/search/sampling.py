@@ -116,13 +116,14 @@ def _best_on_fresh_seeds(runner: TrialRunner, best: list[Trial], seed: int) -> T
     for trial in best:
         if scores := [x.score or 0.0 for x in search.ranked(f"check/{trial.folder}/")]:
             fresh = {"fresh seeds": fmean(scores), "fresh seeds ci95": ci95(scores)}
+            fresh["failed"] = len(search.named(f"check/{trial.folder}/")) - len(scores)
             settings = " ".join(as_words(trial.values)) or "as given"
             rows.append(
                 {"trial": trial.folder, "score": trial.score, **fresh, "settings": settings}
             )
     if runner.stop.signal or not rows:
         return None
-    rows.sort(key=lambda row: -search.tune.sign * row["fresh seeds"])
+    rows.sort(key=lambda row: (row["failed"], -search.tune.sign * row["fresh seeds"]))
     print(as_text(rows))
     return begun[rows[0]["trial"]]
 

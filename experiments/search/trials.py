@@ -102,7 +102,10 @@ class TrialRunner:
         if trial.copy_of and not run.path.exists():
             partial = search.path / ".partial"
             shutil.rmtree(partial, ignore_errors=True)
-            shutil.copytree(search.path / trial.copy_of, partial)
+            source = search.path / trial.copy_of
+            # Another member's copy is a new run to a tracker.
+            theirs = () if source.name == run.path.name else ("tracker-*.json", "wandb")
+            shutil.copytree(source, partial, ignore=shutil.ignore_patterns(*theirs))
             run.path.parent.mkdir(exist_ok=True)
             partial.rename(run.path)
         run.path.mkdir(parents=True, exist_ok=True)
@@ -161,7 +164,7 @@ class TrialRunner:
         trial.state = "failed"
         trial.score = None
         fail_job(job, self.search.run_of(trial), cause)
-        states = [other.state for other in self.search.trials]
+        states = [other.state for other in self.search.trials if other.values]
         if states.count("failed") >= _MAX_FIRST_FAILURES and not {"done", "pruned"} & {*states}:
             raise RollcastError(f"The first {_MAX_FIRST_FAILURES} trials failed. The last: {cause}")
 

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 200
 
 
 class Follower:
-    """`tracker-NAME.json` has the tracker's id for the run, and the last step that it was sent."""
+    """`tracker-NAME.json` has the run's id in the tracker, the last step sent, and `started_in`."""
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         self._name = name
@@ -34,11 +34,19 @@ class Follower:
         self._reader = ProgressReader(folder / PROGRESS)
         self._unsent: list[Metrics] = []
 
+    def go_to_store(self) -> None:
+        """MLflow's default store is in the working folder, and a resume may have another."""
+        started_in = self._folder / self._state.get("started_in", ".")
+        if (started_in / "mlflow.db").exists():
+            os.chdir(started_in)
+
     def send(self, is_over: bool) -> None:
         """Send what is new. After an exception, call this again: nothing is lost."""
         if not self._service:
             self._service = SERVICES[self._name](self._folder, self._settings, self._state["id"])
-            self._remember(id=self._service.run_id)
+            if self._service.run_id != self._state["id"]:
+                started_in = os.path.relpath(Path.cwd(), self._folder)
+                self._remember(id=self._service.run_id, steps=-1, started_in=started_in)
         rows = self._new_rows()
         while self._unsent or self._take(rows):
             self._service.log(self._unsent)
@@ -68,6 +76,7 @@ class Follower:
 def main(spec: dict[str, Any], parent: Channel) -> None:
     os.nice(19)
     follower = Follower(spec["name"], Path(spec["folder"]), spec["settings"])
+    follower.go_to_store()
     is_over = False
     has_reported = False
     while True:

@@ -15,7 +15,10 @@ _MLFLOW_PARAMS = 100
 
 
 class Service(Protocol):
-    """Made from the run's folder, its flat settings, and any id that it already has."""
+    """Made from the run's folder, its flat settings, and any id that it already has.
+
+    If the tracker no longer knows that id, `run_id` is a new one.
+    """
 
     run_id: str
 
@@ -64,7 +67,7 @@ class Mlflow:
         from mlflow.entities import Param, RunTag
 
         client = self._client = MlflowClient()
-        if run_id is None:
+        if run_id is None or not self._has_run(run_id):
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", f"rollcast-{settings['experiment']}")
             known = client.get_experiment_by_name(name)
             experiment = known.experiment_id if known else client.create_experiment(name)
@@ -79,6 +82,16 @@ class Mlflow:
             params = [Param(key, x) for key, x in part if key not in logged]
             tags = [RunTag(f"resumed.{key}", x) for key, x in part if logged.get(key, x) != x]
             client.log_batch(self.run_id, params=params, tags=tags)
+
+    def _has_run(self, run_id: str) -> bool:
+        from mlflow import MlflowException
+
+        try:
+            return bool(self._client.get_run(run_id))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
 
     def log(self, rows: Sequence[Metrics]) -> None:
         from mlflow.entities import Metric

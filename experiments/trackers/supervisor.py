@@ -45,9 +45,11 @@ class Trackers:
             child.channel.send({"is_over": True})
         for name, child in self._children.items():
             if problem := _wait_until_sent(child, deadline):
+                queued = "`wandb sync` in the run's folder, and " if name == "wandb" else ""
                 self._warn(
                     f"{name} does not have all of the run: {problem.splitlines()[0]} See "
-                    f"{self._folder.log_path(name)}. `rollcast train --resume` sends the rest."
+                    f"{self._folder.log_path(name)}. To send the rest, give {queued}"
+                    "`rollcast train --resume`."
                 )
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import platform
 import re
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
+from os.path import relpath
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rollcast.proto.description import Description
 from rollcast.runtime.files import check_format
 
 _FORMAT = 1
+_PATH = re.compile(r"(?<=')/[^']*")
 _ENVIRONMENT_KEYS = (
     *("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "state"),
     *("count", "group_size"),
@@ -35,6 +37,8 @@ class Conditions(NamedTuple):
     """If one of these changes, the episodes cannot go on."""
     learning: dict[str, str]
     """If one of these does, they can, but the weights may be different."""
+    folder: str = "/"
+    """The run's. A path that has moved along with it has not changed."""
 
 
 class Continuation(NamedTuple):
@@ -48,7 +52,9 @@ class Continuation(NamedTuple):
     unfinished: NamedArrays | None = None
 
 
-def conditions_of(config: Config, description: Description, placement: Placement) -> Conditions:
+def conditions_of(
+    config: Config, description: Description, placement: Placement, folder: Path
+) -> Conditions:
     environment = config.environment
     episodes = {f"environment.{key}": getattr(environment, key) for key in _ENVIRONMENT_KEYS}
     episodes |= {
@@ -69,12 +75,11 @@ def conditions_of(config: Config, description: Description, placement: Placement
         "the choice of devices": placement,
         "the kind of processor": _processor(),
     }
-    return Conditions(_as_text(episodes), _as_text(learning))
+    return Conditions(_as_text(episodes), _as_text(learning), str(folder.resolve()))
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
-    """Paths lose their folders, since a project may have moved."""
-    return {name: re.sub(r"'/[^']*/", "'", repr(value)) for name, value in values.items()}
+    return {name: repr(value) for name, value in values.items()}
 
 
 def pack_continuation(
@@ -137,7 +142,7 @@ def _why_episodes_end(
         return "the checkpoint does not have them"
     if agent.buffer_bytes() and not (config.checkpoint.replay and resumed.replay_envs):
         return "the replay buffer was not restored"
-    return _first_change(Conditions(*saved["conditions"]).episodes, now.episodes)
+    return _first_change(Conditions(*saved["conditions"]), now, "episodes")
 
 
 def _why_inexact(saved: dict[str, Any], config: Config, now: Conditions) -> str:
@@ -147,12 +152,19 @@ def _why_inexact(saved: dict[str, Any], config: Config, now: Conditions) -> str:
         return "checkpoints do not hold the callbacks' own state"
     if saved["unfinished"] is None:
         return "the agent may keep state that checkpoints do not hold"
-    return _first_change(Conditions(*saved["conditions"]).learning, now.learning)
+    return _first_change(Conditions(*saved["conditions"]), now, "learning")
 
 
-def _first_change(before: dict[str, str], now: dict[str, str]) -> str:
-    changed = (name for name in now if before.get(name, now[name]) != now[name])
-    return next((f"{name} has changed" for name in changed), "")
+def _first_change(before: Conditions, now: Conditions, kind: str) -> str:
+    def is_same_path(old: str, new: str) -> bool:
+        return old == new or relpath(old, before.folder) == relpath(new, now.folder)
+
+    for name, new in getattr(now, kind).items():
+        old = getattr(before, kind).get(name, new)
+        same_paths = map(is_same_path, _PATH.findall(old), _PATH.findall(new))
+        if _PATH.sub("/", old) != _PATH.sub("/", new) or not all(same_paths):
+            return f"{name} has changed"
+    return ""
 
 
 def _processor() -> str:

@@ -149,7 +149,7 @@ def train_rank(
         supervisor = start_actors(
             config, world.rank, address, envs, placement, processes, actor_binds, stack
         )
-        conditions = conditions_of(config, envs.description, placement)
+        conditions = conditions_of(config, envs.description, placement, folder.path)
         going_on = read_continuation(start.resumed, config, agent, conditions, world)
         feed = make_feed(
             config,

@@ -65,6 +65,7 @@ _PPO = _ON_POLICY | {
     "gae_lambda": 0.95,
     "clip_range": 0.2,
 }
+RECURRENT_DEFAULTS = {"n_steps": 128, "batch_size": 128}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _PPO,
     "a2c": _ON_POLICY | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0},

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.zoo.expressions import read_mapping
-from rollcast.experiments.zoo.names import DEFAULTS, RENAMED
+from rollcast.experiments.zoo.names import DEFAULTS, RECURRENT_DEFAULTS, RENAMED
 from rollcast.runtime.errors import RollcastError
 
 _POLICIES = {
@@ -41,7 +41,9 @@ class Translation:
         self._is_atari = is_atari
         self._has_replay = "buffer_size" in fields
         self._given = entry
-        self._entry = {"n_envs": 1} | DEFAULTS[agent] | entry
+        has_memory = "Lstm" in str(entry.get("policy")) and "recurrent" in fields
+        defaults = DEFAULTS[agent] | (RECURRENT_DEFAULTS if has_memory else {})
+        self._entry = {"n_envs": 1} | defaults | entry
         self.settings: Settings = {}
         self.left_out: list[str] = []
         self._start_plain()
@@ -80,6 +82,7 @@ class Translation:
         self._set(center_images=False, rescale_observations=False, initial_std=1.0, target_kl=None)
         self._set(entropy_coef_schedule="constant", recurrent=None, bias=True, target_entropy=None)
         self._set(activation="relu" if self._has_replay else "tanh", random_warmup=True)
+        self._set(huber_delta=1.0)
         self._set(optimizer_epsilon=1e-8 if self._has_replay else 1e-5)
         uses_rmsprop = self._entry.pop("use_rms_prop", self._agent == "a2c")
         self._set(optimizer="rmsprop" if uses_rmsprop else "adam")
@@ -171,8 +174,13 @@ class Translation:
     def _rounds(self) -> None:
         """Stable-Baselines3 cuts a batch down to the round, and A2C's is the whole round."""
         entry = self._entry
-        size = _number("n_envs", entry["n_envs"]) * _number("n_steps", entry["n_steps"])
-        entry["batch_size"] = int(min(size, _number("batch_size", entry.get("batch_size", size))))
+        unroll = int(_number("n_steps", entry["n_steps"], least=1))
+        size = _number("n_envs", entry["n_envs"]) * unroll
+        minibatch = int(min(size, _number("batch_size", entry.get("batch_size", size))))
+        if self.settings.get("agent.recurrent") and minibatch % unroll:
+            self.left_out.append(f"batch_size={minibatch}, which is raised to whole sequences")
+            minibatch += -minibatch % unroll
+        entry["batch_size"] = minibatch
         entry.setdefault("n_epochs", 1)
         if entry.get("normalize_advantage") == (self._agent == "ppo"):
             del entry["normalize_advantage"]

@@ -203,6 +203,13 @@ def test_a_resume_that_cannot_be_exact_says_why_and_is_remembered(cli, settings,
     assert run.summary["exact"] is False
 
 
+def test_a_path_to_another_folder_is_a_change(cli):
+    settings = *SMALL, WANDER, *PPO, "environment.kwargs.fault=/data/2023/prices"
+    run = cli.train(*settings, "training.steps=96")
+    resume(cli, run, "training.steps=160", "environment.kwargs.fault=/data/2024/prices")
+    assert_inexact(run, "environment.kwargs has changed")
+
+
 def test_a_recovery_file_that_is_damaged_is_named_and_one_that_is_gone_is_done_without(cli):
     run = cli.train(*SMALL, WANDER, *PPO, "training.steps=96")
     (file,) = run.checkpoint.path.glob("recovery/*")

@@ -1,5 +1,6 @@
 """Environments for tests of exact recovery."""
 
+import itertools
 import os
 import random
 import signal
@@ -80,3 +81,32 @@ class Tiring(Wander):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward - (self.episodes > 1000), *rest
+
+
+class TiringUnsaved(Tiring, Saving):
+    """Its `save_state` leaves out the count."""
+
+
+class Tallying(Wander):
+    """Carries something across episodes, in a container or an iterator."""
+
+    def __init__(self, kind):
+        super().__init__()
+        kinds = {"list": [0] * 100, "count": itertools.count(), "cycle": itertools.cycle("ab")}
+        self.tally = kinds[kind]
+
+    def reset(self, **keywords):
+        if isinstance(self.tally, list):
+            self.tally[70] += 1
+        else:
+            next(self.tally)
+        return super().reset(**keywords)
+
+
+class SavingToFiles(Wander):
+    """Has the methods' names, for a use of its own."""
+
+    def save_state(self, path):
+        raise NotImplementedError
+
+    load_state = save_state

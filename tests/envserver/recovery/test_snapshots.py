@@ -62,6 +62,7 @@ def assert_goes_on_alike(recipe, gaps):
         Recipe("mpe2.simple_spread_v4:raw_env"),
         Recipe(f"{EXACT_ENVS}:Wander", {"noise": "global"}),
         Recipe(f"{EXACT_ENVS}:Saving", max_episode_steps=9),
+        Recipe(f"{EXACT_ENVS}:SavingToFiles"),
         pytest.param(Recipe(f"{EXACT_ENVS}:Wander", isolate=True), marks=pytest.mark.subprocess),
     ],
     ids=lambda recipe: recipe.id.rpartition(":")[2],
@@ -95,6 +96,12 @@ def test_an_episode_past_the_limit_cannot_be_saved_until_it_ends():
         ([f"{EXACT_ENVS}:Saving"], "exact, in"),
         ([f"{EXACT_ENVS}:Forgetful"], "NOT exact, since the same start and actions gave other"),
         ([f"{EXACT_ENVS}:Tiring"], "NOT exact, since Tiring.episodes was not the same"),
+        ([f"{EXACT_ENVS}:TiringUnsaved"], "NOT exact, since TiringUnsaved.episodes was not"),
+        *(
+            ([f"{EXACT_ENVS}:Tallying", f"--kwarg=kind={x}"], "NOT exact, since Tallying.tally")
+            for x in ("list", "count", "cycle")
+        ),
+        (["BipedalWalker-v3", "--max-episode-steps=20"], "NOT exact, since its Box2D world"),
     ],
 )
 def test_check_says_whether_an_environment_can_be_recovered(cli, words, verdict):

@@ -21,19 +21,27 @@ RETURNS = {
 }
 
 
+def methods_in(output):
+    """The notes come first."""
+    return json.loads(output[output.index("[") :])
+
+
+def write_run(path, value, **settings):
+    run = RunFolder(path)
+    run.path.mkdir(parents=True)
+    run.write_config(make_config(settings))
+    run.write_result("summary.json", {"stop_reason": "steps"})
+    (run.path / "train.log").touch()
+    header = "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean"
+    (run.path / "progress.csv").write_text(f"{header}\n0,0,0\n10,1,{value}\n")
+
+
 @pytest.fixture
 def info(cli):
     for (agent, environment), returns in RETURNS.items():
         for seed, value in enumerate(returns):
-            run = RunFolder(cli.folder / f"runs/{agent}-{environment}-{seed}")
-            run.path.mkdir(parents=True)
-            run.write_config(
-                make_config({"agent": agent, "environment": environment, "seed": seed})
-            )
-            run.write_result("summary.json", {"stop_reason": "steps"})
-            (run.path / "train.log").touch()
-            header = "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean"
-            (run.path / "progress.csv").write_text(f"{header}\n0,0,0\n10,1,{value}\n")
+            path = cli.folder / f"runs/{agent}-{environment}-{seed}"
+            write_run(path, value, agent=agent, environment=environment, seed=seed)
     return lambda *words, status=0: cli.run("rollcast", "info", *words, status=status)
 
 
@@ -49,11 +57,32 @@ def test_runs_are_redrawn_only_within_their_environment():
 
 
 def test_methods_are_compared_on_the_environments_that_they_share(info):
-    a2c, ppo = json.loads(info("--iqm", "--format", "json"))
+    a2c, ppo = methods_in(info("--iqm", "--format", "json"))
     assert (ppo["method"], ppo["environments"], ppo["runs"]) == ("ppo", 2, 4)
     assert (a2c["iqm"], ppo["iqm"]) == (0.125, 0.875)  # of 0, 0, 0.25, 0.25 and 0.5, 0.75, 1, 1
     assert ppo["low"] < ppo["iqm"] < ppo["high"]
     assert "0.875" in info()
+    notes = info("--iqm")
+    assert "ppo has no return on Pendulum-v1" in notes and "compared at 10 steps" in notes
+
+
+@pytest.mark.parametrize(
+    ("rates", "names"),
+    [
+        ([None, 0.005], ["ppo", "ppo agent.lr=0.005"]),
+        ([0.001, 0.0003], ["ppo agent.lr=0.001", "ppo agent.lr=0.0003"]),  # each is one preset's
+    ],
+)
+def test_a_method_is_the_same_on_environments_whose_presets_differ(cli, rates, names):
+    for number, rate in enumerate(rates):
+        for environment in "cartpole", "acrobot":
+            settings = {"environment": environment} | ({"agent.lr": rate} if rate else {})
+            write_run(cli.folder / f"runs/{number}-{environment}", number, **settings)
+    methods = methods_in(cli.run("rollcast", "info", "--iqm", "--format", "json"))
+    assert [(x["method"], x["environments"], x["iqm"]) for x in methods] == [
+        (names[0], 2, 0),
+        (names[1], 2, 1),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +94,7 @@ def test_methods_are_compared_on_the_environments_that_they_share(info):
 )
 def test_a_file_gives_each_environment_a_fixed_scale(info, cli, text):
     (cli.folder / "scales.csv").write_text(text)
-    _, ppo = json.loads(info("--iqm", "--scales", "scales.csv", "--format", "json"))
+    _, ppo = methods_in(info("--iqm", "--scales", "scales.csv", "--format", "json"))
     assert ppo["iqm"] == 0.4  # of 0.2, 0.4, 0.4 and 0.5
     (cli.folder / "scales.csv").write_text(text.replace("Acrobot", "Other"))
     assert "no line for Acrobot-v1" in info("--iqm", "--scales", "scales.csv", status=1)

@@ -72,7 +72,7 @@ def test_values_stay_in_their_range_and_read_back(text, seed):
         ("agent.lr=log(0,1)", "two numbers above 0"),
         ("agent.lr=uniform(2,1)", "the lower first"),
         ("agent.epochs=int(1,2.5)", "that are whole"),
-        ("agent.epochs=uniform(1,4)", "agent.epochs is 2.5"),
+        ("agent.minibatch=log(32,512)", "write agent.minibatch=int(a,b)"),
         ("agent.gamma=uniform(0.5,2)", "agent.gamma is 2"),
         ("agent.lrr=1,2", "Did you mean agent.lr?"),
         ("tune.trails=3", "Did you mean tune.trials?"),
@@ -110,8 +110,20 @@ def test_with_no_ranges_it_searches_the_agents_usual_keys_but_not_those_typed(cl
     assert searched == {"lr", "gae_lambda", "entropy_coef", "clip"}
 
 
+def test_settings_that_fail_on_fresh_seeds_lose_to_those_that_do_not(cli):
+    (cli.folder / "shaky.py").write_text(
+        "import paid\n"
+        "def make(pay=0, seed=0): return paid.Paid(-1 if pay and seed > 100_000 else pay)"
+    )
+    space = "environment.id=shaky.py:make", "environment.kwargs.pay=uniform(2,3)"
+    seed = "seed=0", "environment.kwargs.seed=${seed}"
+    cli.run(*TUNE, *SMALL, *space, *seed, "executor=debug", "tune.trials=2", "tune.seeds=2")
+    assert [x["state"] for x in trials_in(cli, "check/trial-1/")] == ["done", "failed"]
+    assert "environment.kwargs.pay" not in best_of(cli)
+
+
 def test_a_search_whose_trials_all_fail_ends_early(cli):
-    words = "agent.lr=log(1e-4,1)", "environment.kwargs.pay=-1", "executor=debug"
+    words = "environment.kwargs.pay=uniform(-2,-1)", "executor=debug"
     assert "The first 5 trials failed" in cli.run(*TUNE, *SMALL, *words, status=1)
 
 

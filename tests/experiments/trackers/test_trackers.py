@@ -73,6 +73,20 @@ def test_both_get_the_settings_each_row_once_and_the_policy_in_one_run(shell, st
     assert "policy.safetensors" in contents
 
 
+def test_mlflows_default_store_is_found_from_another_folder_or_else_made_anew(shell, store):
+    del shell.environment["MLFLOW_TRACKING_URI"]
+    run = shell.train(*SETTINGS, "trackers=[mlflow]", "training.steps=1024")
+    first = run.read("tracker-mlflow.json")["id"]
+    shell.run("env", "-C", run.path, *ALONE, "--resume", ".", "training.steps=2048")
+    assert MlflowClient(store).get_run(first).data.metrics["time/total_timesteps"] == 2048
+
+    other = f"sqlite:///{shell.folder}/other.db"
+    shell.run(*ALONE, "--resume", run.path, MLFLOW_TRACKING_URI=other)
+    second = run.read("tracker-mlflow.json")["id"]
+    history = MlflowClient(other).get_metric_history(second, "time/iterations")
+    assert {x.step for x in history} == {int(x["time/total_timesteps"]) for x in run.progress}
+
+
 def test_a_tracker_that_never_answers_loses_nothing_and_gets_it_on_a_resume(
     shell, store, monkeypatch
 ):

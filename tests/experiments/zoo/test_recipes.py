@@ -112,6 +112,8 @@ def test_a_run_trains_with_a_recipes_wrappers_and_says_what_it_lacks(cli):
             "policy: MlpLstmPolicy, n_steps: 8",
             {"recurrent": "lstm", "minibatch": 8},
         ),
+        ("dqn.yml", "gamma: 0.9", {"huber_delta": 1}),
+        ("ppo_lstm.yml", "policy: MlpLstmPolicy", {"unroll": 128, "minibatch": 128}),
         (
             "crossq.yml",
             "policy_kwargs: 'dict(net_arch=dict(pi=[8],\xa0qf=[9]))'",  # as copied from a page
@@ -164,3 +166,8 @@ def test_a_file_that_cannot_be_used_says_why(read, text, name, message):
 )
 def test_a_stable_baselines3_name_is_answered_with_rollcasts(cli, words, ours):
     assert f" is {ours} " in cli.run(*ALONE, *words, status=1)
+
+
+def test_an_lstms_minibatch_is_raised_to_whole_sequences(read):
+    config, note = read("default: {policy: MlpLstmPolicy, n_envs: 4, n_steps: 256}", "ppo_lstm.yml")
+    assert (config.agent.minibatch, "batch_size=128, which is raised" in note) == (256, True)

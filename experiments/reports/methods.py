@@ -1,0 +1,53 @@
+"""Finds which configurations on different environments are the same method."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rollcast.experiments.reports.comparison import Study
+
+
+def name_methods(studies: Sequence[Study]) -> list[str]:
+    """Name each study by its agent, and by the settings that set it apart on every environment."""
+    names = {}
+    for agent in {study.agent for study in studies}:
+        own = [study for study in studies if study.agent == agent]
+        names |= dict(zip(map(id, own), _names_for_one_agent(own), strict=True))
+    return [names[id(study)] for study in studies]
+
+
+def _names_for_one_agent(studies: Sequence[Study]) -> list[str]:
+    """A value that only some environments have is taken to be a preset's, and is left out.
+
+    If that gives studies of one environment the same name, only one with the most runs keeps it.
+    """
+    by_environment = defaultdict(list)
+    for study in studies:
+        by_environment[study.env_id].append(study)
+    varying = {key for peers in by_environment.values() for key in _varying_keys(peers)}
+    everywhere = set.intersection(
+        *({x for peer in peers for x in _words(peer, varying)} for peers in by_environment.values())
+    )
+
+    def shared(study: Study) -> list[str]:
+        return [word for word in _words(study, varying) if word in everywhere]
+
+    names = []
+    for study in studies:
+        rivals = [x for x in by_environment[study.env_id] if x is not study]
+        is_clear = all(len(x.runs) < len(study.runs) for x in rivals if shared(x) == shared(study))
+        words = shared(study) if is_clear else _words(study, varying)
+        names.append(" ".join([study.agent, *words]))
+    return names
+
+
+def _varying_keys(peers: Sequence[Study]) -> set[str]:
+    keys = {key for peer in peers for key in peer.settings}
+    if all(
+        x.settings.get("agent.schedule_steps") == x.settings.get("training.steps") for x in peers
+    ):
+        keys.discard("agent.schedule_steps")  # by default it follows training.steps
+    return {key for key in keys if len({str(peer.settings.get(key)) for peer in peers}) > 1}
+
+
+def _words(study: Study, keys: set[str]) -> list[str]:
+    return [f"{key}={study.settings.get(key)}" for key in sorted(keys)]
