@@ -8,7 +8,7 @@ from rollcast.experiments.reports.comparison import Study
 
 def name_methods(studies: Sequence[Study]) -> list[str]:
     """Name each study by its agent, and by the settings that set it apart on every environment."""
-    names = {}
+    names: dict[int, str] = {}
     for agent in {study.agent for study in studies}:
         own = [study for study in studies if study.agent == agent]
         names |= dict(zip(map(id, own), _names_for_one_agent(own), strict=True))

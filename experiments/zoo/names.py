@@ -83,7 +83,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "td3": _CONTINUOUS | {"learning_rate": 1e-3},
     "sac": _SAC,
     "tqc": _SAC,
-    "crossq": _SAC | {"learning_rate": 1e-3},
+    "crossq": _SAC | {"learning_rate": 1e-3, "policy_delay": 3},
 }
 
 

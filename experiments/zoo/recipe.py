@@ -95,7 +95,7 @@ class Translation:
         elif "Lstm" in policy:
             self._set(recurrent="lstm", recurrent_size=256)
         is_wide = self._agent in ("ddpg", "td3") and not policy.startswith("Cnn")
-        self._set(hidden=[400, 300] if is_wide else None)
+        self._set(hidden=[400, 300] if is_wide else None, critic_hidden=[1024, 1024])
         keywords = read_mapping("policy_kwargs", self._entry.pop("policy_kwargs", None) or {})
         for name, value in keywords.items():
             activation = str(value).rpartition(".")[2].lower()
@@ -120,7 +120,7 @@ class Translation:
         if isinstance(layers, list) and layers and isinstance(layers[-1], dict):
             *shared, layers = layers
         if not isinstance(layers, dict):
-            self._set(hidden=layers)
+            self._set(hidden=layers, critic_hidden=layers)
             return
         acting = layers.get("pi", [])
         critic = layers.get("vf", layers.get("qf", []))

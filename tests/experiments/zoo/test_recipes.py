@@ -112,6 +112,7 @@ def test_a_run_trains_with_a_recipes_wrappers_and_says_what_it_lacks(cli):
             "policy: MlpLstmPolicy, n_steps: 8",
             {"recurrent": "lstm", "minibatch": 8},
         ),
+        ("crossq.yml", "policy_kwargs: 'dict(net_arch=[8])'", {"critic_hidden": (8,)}),
         ("dqn.yml", "gamma: 0.9", {"huber_delta": 1}),
         ("ppo_lstm.yml", "policy: MlpLstmPolicy", {"unroll": 128, "minibatch": 128}),
         (
