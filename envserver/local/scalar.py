@@ -57,6 +57,8 @@ class ScalarBatch:
         """The shape of each leaf's batch, and the dtype that its rows are copied into."""
         self._dtypes_held: list[set[np.dtype]] = []
         """For each leaf, the dtypes that the one in `_layout` is known to hold."""
+        self._swaps_generators = False
+        """Whether a step must go through its `RecordedEnv`. Otherwise only resets do."""
         self.journal: Journal | None = None
         if limit := step_options.recovery_steps:
             self._stepped = [RecordedEnv(env, seeded) for env in envs]
@@ -69,6 +71,7 @@ class ScalarBatch:
         observation: list[np.ndarray] = []
         infos = []
         self._awaiting_reset = set()
+        self._swaps_generators = self.journal is not None
         for index, (env, seed) in enumerate(zip(self._stepped, seeds, strict=True)):
             raw_observation, info = _reset(env, seed, options)
             infos.append(dict(info))
@@ -97,14 +100,16 @@ class ScalarBatch:
         plain_rows = observation[0]
         plain_dtype = plain_rows.dtype
         plain_shape = self.reader.plain_shape
+        if self._swaps_generators:
+            self._swaps_generators = any(env.swaps_generators for env in self._stepped)
+        envs = self._stepped if self._swaps_generators else self._envs
         for index, env_action in enumerate(self._split_actions(action)):
-            env = self._stepped[index]
             if index in self._awaiting_reset:
                 self._awaiting_reset.remove(index)
-                raw_observation, info = _reset(env, None, self.reset_options)
+                raw_observation, info = _reset(self._stepped[index], None, self.reset_options)
                 result: Any = raw_observation, 0, False, False, info
             else:
-                result = env.step(env_action)
+                result = envs[index].step(env_action)
             try:
                 raw_observation, reward, env_terminated, env_truncated, info = result
                 rewards.append(float(reward))  # NumPy alone would take None for NaN
@@ -130,7 +135,7 @@ class ScalarBatch:
                     final = final or self._empty_batch()
                     self._store(final, index, raw_observation, info)
                     ended.append(index)
-                    raw_observation, info = _reset(env, None, self.reset_options)
+                    raw_observation, info = _reset(self._stepped[index], None, self.reset_options)
                     reset_infos.append(info)
             if (
                 type(raw_observation) is np.ndarray

@@ -32,7 +32,6 @@ class RecordedEnv:
     def __init__(self, env: gym.Env, may_swap_generators: bool) -> None:
         self._env = env
         self._may_swap = may_swap_generators
-        self.step: Any = env.step
         self._saver, self._time_limits = _find_saver(env)
         self._seed = 0
         self._episode = 0
@@ -48,6 +47,10 @@ class RecordedEnv:
     def saves_itself(self) -> bool:
         """Whether its `save_state` worked at the first reset. It then needs no steps kept."""
         return self._saver is not None
+
+    @property
+    def swaps_generators(self) -> bool:
+        return self._globals is not None
 
     @property
     def problem(self) -> str:
@@ -72,6 +75,15 @@ class RecordedEnv:
         self._globals = GlobalGenerators("episode", [self._seed, self._episode])
         with self._globals:
             return self._env.reset(seed=None, **keywords)
+
+    def step(self, action: Any) -> Any:
+        with self._globals or nullcontext():
+            result = self._env.step(action)
+        if self._trial_steps == 1:
+            self._end_trial()
+        elif self._trial_steps:
+            self._trial_steps -= 1
+        return result
 
     def save(self) -> dict[str, Any]:
         """Return the environment's state if it saves itself, and else how its episode began."""
@@ -127,7 +139,6 @@ class RecordedEnv:
         if self._may_swap:
             self._globals = GlobalGenerators("episode", [seed, 0])
             self._trial_steps = _TRIAL_STEPS
-            self.step = self._step_with_own_globals
         with self._globals or nullcontext():
             result = self._env.reset(seed=seed, **keywords)
         self._generators = find_generators(self._env)
@@ -135,15 +146,6 @@ class RecordedEnv:
             self._saver = None
         self._first_checksums = attribute_checksums(self._env)
         self._first_world = _box2d_world(self._env)
-        return result
-
-    def _step_with_own_globals(self, action: Any) -> Any:
-        with self._globals or nullcontext():
-            result = self._env.step(action)
-        if self._trial_steps == 1:
-            self._end_trial()
-        elif self._trial_steps:
-            self._trial_steps -= 1
         return result
 
     def _end_trial(self) -> None:
@@ -154,7 +156,6 @@ class RecordedEnv:
     def _share_globals(self) -> None:
         """Stop swapping the global generators, which costs as much as a cheap step."""
         self._globals = None
-        self.step = self._env.step
 
 
 def _find_saver(env: Any) -> tuple[Any, list[Any]]:
