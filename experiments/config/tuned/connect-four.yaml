@@ -7,7 +7,8 @@ common:
     max_group_size: 64
   training: {steps: 6_000_000}
   agent:
-    self_play: {pool: 10, every_steps: 200_000, against_past: 0.3}
+    # Games against early versions teach it to punish mistakes, which good play alone does not.
+    self_play: {pool: 10, every_steps: 1_000_000, against_past: 0.5}
 agents:
   ppo:
     agent:
@@ -16,6 +17,6 @@ agents:
       unroll: 64
       minibatch: 512
       epochs: 3
-      lr: 1.0e-3
+      lr: 6.0e-4
       gae_lambda: 0.9
-      entropy_coef: 0.03
+      entropy_coef: 0.1

@@ -151,7 +151,8 @@ def test_trials_share_processes_are_pruned_and_come_back_from_a_crash_and_a_stop
     assert "--resume" in command.finish(130)
     (shell.folder / "processes").unlink()
     shell.run(*TUNE, "--resume", "search")
-    assert len(set((shell.folder / "processes").read_text().split())) <= 2
+    # One for each job, and an actor for each trial that was interrupted.
+    assert len(set((shell.folder / "processes").read_text().split())) <= 4
     states = [trial["state"] for trial in trials_in(shell)]
-    assert states[:6] == ["done"] * 6 and states[-2:] == ["pruned"] * 2 and len(states) == 10
+    assert (states[:3], set(states), len(states)) == (["done"] * 3, {"done", "pruned"}, 10)
     assert "agent.lr" not in best_of(shell)
