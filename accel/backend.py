@@ -1,20 +1,18 @@
 """The interfaces that every backend implements. Tests compare their arithmetic with torch's."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollcast.accel.network import Network
+from rollcast.accel.graph.ir import Graph, Node
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
     from rollcast.accel.pytorch.device import TorchDevice
 
-Arrays = Sequence[np.ndarray]
-OptimizerKind = Literal["adam", "rmsprop"]
-EPSILON = 1e-5
-"""The default term that Adam and RMSprop add to their denominators."""
+INDEX_OUT_OF_RANGE = "An index was out of range. With agent.fused=false, torch says which."
 
 
 class DeviceError(RollcastError):
@@ -48,39 +46,14 @@ class Device(NamedTuple):
         return f"{self.name} ({self.model}) cannot be used. {self.problem}"
 
 
-class Model(Protocol):
-    """A network bound to its parameters. It has an input per encoder, and an output per head.
+class Program(Protocol):
+    """A compiled graph."""
 
-    If a head scores actions, the actions' features are one more input, after the encoders'.
+    def bind(self, arrays: Mapping[str, np.ndarray], by_update: bool = False) -> None:
+        """Give it the host's arrays to read and write, by name. Others' names are ignored.
 
-    With a recurrent core, the rows are B sequences of T steps, one sequence after another. Two more
-    inputs follow: the [B, state] initial states, and [B * T] flags for the steps that begin an
-    episode, where the state is zeroed. One more output, with no gradient, is each step's new state.
-    """
-
-    def infer(self, inputs: Arrays) -> Arrays:
-        """Return the outputs, keeping nothing for a backward pass."""
-
-    def forward(self, inputs: Arrays) -> tuple[Arrays, Any]:
-        """Return the outputs, and a tape of activations that is good for one `backward` call."""
-
-    def backward(
-        self, tape: Any, d_outputs: Arrays, *, to_inputs: bool = False
-    ) -> tuple[np.ndarray, Sequence[np.ndarray | None]]:
-        """Return the parameters' gradient and, if `to_inputs`, that of each encoder's input.
-
-        An image input has None for its gradient.
+        With `by_update`, each has one more axis first, and update n of a run uses its item n.
         """
-
-
-class Optimizer(Protocol):
-    """Adam or RMSprop, bound to the parameters that it updates."""
-
-    state: dict[str, np.ndarray]
-    """Everything that a checkpoint needs in order to continue."""
-
-    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
-        """Take one descent step in place, with `scale * gradient` as the gradient."""
 
 
 class SumTree(Protocol):
@@ -98,34 +71,35 @@ class SumTree(Protocol):
 
 
 class Backend(Protocol):
-    """Makes models, optimisers and sum trees on one device.
+    """Runs graphs, and holds sum trees, on one device."""
 
-    A device works on its own copy of each array that it is given. `push` and `pull` synchronise
-    that copy with the host's.
-    """
-
+    name: str
     times: dict[str, float]
     """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
-    learns_in_torch: bool
-    """Whether even a built-in agent is faster here as its torch definition than on the kernels."""
+
+    def compile(self, graph: Graph, stop: str | None = None) -> Program:
+        """`stop` names a flag. A run ends before any update that finds it set."""
+
+    def run(self, programs: Sequence[Any], first: int = 0) -> None:
+        """Run programs in turn, as updates numbered from `first`, on their bound arrays.
+
+        All their writes are in the host's arrays on return. Raise IndexError for a bad index.
+        """
+
+    def rows_changed(self, array: np.ndarray, rows: np.ndarray) -> None:
+        """Promise to tell of every change to this large array, so that only those are copied."""
 
     def torch_device(self) -> "TorchDevice":
-        """Return this device for torch to compute on. Raise DeviceError if torch cannot."""
-
-    def model(self, network: Network, parameters: np.ndarray) -> Model:
-        """Bind a network to `parameters`. Slices of one array share one copy on the device."""
-
-    def optimizer(
-        self, kind: OptimizerKind, parameters: np.ndarray, epsilon: float = EPSILON
-    ) -> Optimizer: ...
+        """Return where torch's tensors are. Raise DeviceError if this backend cannot learn."""
 
     def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 
-    def soft_update(self, target: np.ndarray, source: np.ndarray, tau: float) -> None:
-        """Do `target += tau * (source - target)` on the device."""
 
-    def push(self, *arrays: np.ndarray) -> None:
-        """Copy arrays to the device. Call this after changing them on the host."""
-
-    def pull(self, *arrays: np.ndarray) -> None:
-        """Copy arrays from the device. Call this before reading any that it may have changed."""
+def check_array(node: Node, array: np.ndarray, by_update: bool) -> None:
+    """Raise ValueError unless the array is the one that a graph's `input` describes."""
+    size = math.prod(array.shape[by_update:])
+    if size != node.size or array.dtype != node.dtype or not array.flags.c_contiguous:
+        raise ValueError(
+            f"{node.attribute} should be {node.size} contiguous numbers of {node.dtype}, and is "
+            f"{size} of {array.dtype}"
+        )

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from rollcast.accel.cpu.kernels import OPTIONS
+from rollcast.accel.cpu.numba_cache import OPTIONS
 from rollcast.accel.tree_shape import tree_shape
 
 

@@ -7,9 +7,10 @@ taken a few at a time, so that what is made for a matrix product is still in the
 import numpy as np
 from numba import njit
 
-from rollcast.accel.cpu.compiler import OPTIONS, compiled
+from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
 from rollcast.accel.cpu.conv.sparse import PANEL, add_sparse_product, empty_lists, list_nonzeros
-from rollcast.accel.cpu.matmul import RELU, SQUARE, multiply, transpose_square
+from rollcast.accel.cpu.code.loops import SQUARE
+from rollcast.accel.cpu.conv.matmul import rectified_product, transpose_square
 
 TABLE_TYPES = "u1", "i1", "f4"
 _PIXEL_WINDOWS = 12
@@ -68,11 +69,11 @@ def scatter_add(table: np.ndarray, windows: np.ndarray, patches: np.ndarray) -> 
 
 @compiled("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])")
 def _dense_layer(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
-    """Call `multiply`, whose code is long, so that all types of pixel share one copy of it."""
-    multiply(x[:, : len(weight)], weight, y, bias, True, RELU)
+    """Call the product, whose code is long, so that all types of pixel share one copy of it."""
+    rectified_product(x[:, : len(weight)], weight, y, bias)
 
 
-@compiled([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1], f4[::1])" for x in TABLE_TYPES])
+@compiled([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1], f4[::1])" for x in TABLE_TYPES[:2]])
 def convolve_pixels(
     table: np.ndarray, scale: float, windows: np.ndarray, weight: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:

@@ -12,8 +12,9 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rollcast.accel.cpu.compiler import OPTIONS, compiled
-from rollcast.accel.cpu.vectors import INDEX, Vectors, matrices_in, tile_shape
+from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
+from rollcast.accel.cpu.code.machine import vectors_for
+from rollcast.accel.cpu.conv.vectors import INDEX, Vectors, matrices_in
 
 PANEL = 64
 """The columns of the result that are summed in registers at a time."""
@@ -56,7 +57,7 @@ def _add_panel(
             matrix.strides = [matrix.shape[1], INDEX(1)]
         a_row, out_row, column = values[4:]
         triple, _, features = context.codegen().magic_tuple()
-        lanes, _ = tile_shape(triple, features)
+        lanes, _ = vectors_for(triple, features)
         vectors = Vectors(builder, PANEL)  # LLVM splits them among registers
         starts = [vectors.load(out.at(out_row, column))]
         starts += [vectors.constant(0)] * (_SUMS_IN_FLIGHT * lanes // PANEL - 1)

@@ -6,7 +6,7 @@ that grid give equal outputs, which makes the next layer's table and grid.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,11 +15,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rollcast.accel.cpu.conv import kernels
 from rollcast.accel.cpu.conv.unique_windows import unique_windows
-from rollcast.accel.network import Encoder, Tensor
-
-_IMAGES_PER_BLOCK = 128
-"""The images that share one table. More would add few repeats, and would overflow the cache."""
-_TABLE_TYPES = [np.dtype(name) for name in kernels.TABLE_TYPES]
 
 
 class _LayerTape(NamedTuple):
@@ -28,6 +23,7 @@ class _LayerTape(NamedTuple):
     inputs: np.ndarray
     windows: np.ndarray
     """For each row of `outputs`, the rows of `inputs` that it reads."""
+    weight: np.ndarray
     outputs: np.ndarray
 
 
@@ -35,133 +31,105 @@ class _Layer:
     """One convolution over a grid of square tiles, each `tile` pixels wide and channels first."""
 
     def __init__(
-        self,
-        weight: Tensor,
-        bias: Tensor,
-        stride: int,
-        tile: int,
-        grid: tuple[int, ...],
-        pixel_scale: float | None,
+        self, kernel: int, stride: int, tile: int, grid: tuple[int, ...], pixel_scale: float | None
     ) -> None:
         """`pixel_scale` is None for a layer that reads another's outputs."""
-        self._tensors = weight, bias
         self._pixel_scale = pixel_scale
-        channels_out, kernel, _, channels_in = weight.shape
+        self._tile = tile
         kernel = kernel // tile
         stride = stride // tile
-        self._tiled_weight_shape = channels_out, kernel, tile, kernel, tile, channels_in
         positions = np.arange(math.prod(grid), dtype=np.uint32).reshape(grid)
         windows = sliding_window_view(positions, (kernel, kernel))[::stride, ::stride]
         self.grid = windows.shape[:2]
         self._window_positions = windows.reshape(-1, kernel**2).copy()
 
     def forward(
-        self, parameters: np.ndarray, table: np.ndarray, grid: np.ndarray
+        self, weight: np.ndarray, bias: np.ndarray, table: np.ndarray, grid: np.ndarray
     ) -> tuple[_LayerTape, np.ndarray]:
         """Return the tape, whose `outputs` are the next layer's table, and that layer's grid."""
-        weight, bias = self._views(parameters)
         windows, ids = unique_windows(grid, self._window_positions)
+        matrix = np.ascontiguousarray(self._by_patch(weight)).reshape(len(weight), -1)
+        bias = np.ascontiguousarray(bias)
         if self._pixel_scale is None:
-            outputs = kernels.convolve_activations(table, windows, _matrix(weight), bias)
+            outputs = kernels.convolve_activations(table, windows, matrix, bias)
         else:
-            scale = self._pixel_scale
-            outputs = kernels.convolve_pixels(table, scale, windows, _matrix(weight), bias)
-        return _LayerTape(table, windows, outputs), ids
+            outputs = kernels.convolve_pixels(table, self._pixel_scale, windows, matrix, bias)
+        return _LayerTape(table, windows, matrix, outputs), ids
 
-    def backward_to_parameters(
-        self, tape: _LayerTape, d_outputs: np.ndarray, d_parameters: np.ndarray
-    ) -> None:
-        """Take `d_outputs` back through ReLU in place, and add to `d_parameters`."""
-        d_weight, d_bias = self._views(d_parameters)
+    def backward(
+        self, tape: _LayerTape, d_outputs: np.ndarray, d_weight: np.ndarray, d_bias: np.ndarray
+    ) -> np.ndarray | None:
+        """Fill the parameters' gradients. Return the inputs', unless they are pixels."""
+        d_bias[:] = 0
         kernels.relu_backward(d_outputs, tape.outputs, d_bias)
         scale = 1.0 if self._pixel_scale is None else self._pixel_scale
+        by_patch = self._by_patch(d_weight)
         gradient = kernels.weight_gradient(tape.inputs, scale, tape.windows, d_outputs)
-        d_weight += gradient.reshape(d_weight.shape)
-
-    def backward_to_inputs(
-        self, parameters: np.ndarray, tape: _LayerTape, d_outputs: np.ndarray
-    ) -> np.ndarray:
-        """Return the inputs' gradient, from the `d_outputs` that `backward_to_parameters` left."""
+        by_patch[...] = gradient.reshape(by_patch.shape)
+        if self._pixel_scale is not None:
+            return None
         d_inputs = np.zeros_like(tape.inputs)
-        weight = _matrix(self._views(parameters)[0])
-        kernels.add_table_gradient(d_inputs, tape.windows, weight, d_outputs)
+        kernels.add_table_gradient(d_inputs, tape.windows, tape.weight, d_outputs)
         return d_inputs
 
-    def _views(self, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the weight, in the order of a patch, and the bias."""
-        weight, bias = (parameters[tensor.start : tensor.stop] for tensor in self._tensors)
-        return weight.reshape(self._tiled_weight_shape).transpose(0, 1, 3, 5, 2, 4), bias
+    def _by_patch(self, weight: np.ndarray) -> np.ndarray:
+        """Return a view of an [out, in, height, width] weight, in the order of a patch."""
+        sides = weight.shape[2] // self._tile, self._tile
+        return weight.reshape(*weight.shape[:2], *sides, *sides).transpose(0, 2, 4, 1, 3, 5)
 
 
 class ConvStack:
-    """An encoder's convolutions, from [N, C, H, W] images to flat features."""
+    """Unpadded square convolutions, each with a ReLU, from [N, C, H, W] bytes to [N, h, w, out].
 
-    def __init__(self, encoder: Encoder, tensors: Sequence[Tensor], parameters: np.ndarray) -> None:
-        start = tensors[0].start
-        self._encoder = encoder
-        self._parameters = parameters[start : tensors[-1].stop]
-        shifted = (tensor._replace(start=tensor.start - start) for tensor in tensors)
-        # The largest tiles that the first layer's windows are made of.
-        self._tile = math.gcd(encoder.convs[0].kernel, encoder.convs[0].stride)
-        tile = self._tile
-        grid = tuple(side // tile for side in encoder.shape[1:])
-        scale: float | None = encoder.scale
-        self._layers: list[_Layer] = []
-        for conv in encoder.convs:
-            weight = next(shifted)
-            bias = next(shifted)
-            self._layers.append(_Layer(weight, bias, conv.stride, tile, grid, scale))
-            tile = 1
-            scale = None
-            grid = self._layers[-1].grid
+    Each pass takes the layers' weights and biases in turn, and then the array to fill.
+    """
 
-    def infer(self, x: np.ndarray) -> np.ndarray:
-        y = np.empty((len(x), self._encoder.flat_size), np.float32)
-        for block in _blocks(len(x), _IMAGES_PER_BLOCK):
-            self._convolve(x[block], y[block])
-        return y
+    def __init__(self, sides: Sequence[int], layers: Sequence[tuple[int, int]], scale: float) -> None:
+        """`layers` has each one's kernel and stride, and `scale` multiplies the pixels."""
+        self.keeps_tape = False
+        self._tapes: dict[int, Any] = {}
+        """By the address of each block's outputs."""
+        self._tile = math.gcd(*layers[0])  # the largest that the first layer's windows are made of
+        grid = tuple(side // self._tile for side in sides)
+        self._layers = [_Layer(*layers[0], self._tile, grid, scale)]
+        for layer in layers[1:]:
+            self._layers.append(_Layer(*layer, 1, self._layers[-1].grid, None))
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, Any]:
-        y = np.empty((len(x), self._encoder.flat_size), np.float32)
-        return y, [
-            self._convolve(x[block], y[block]) for block in _blocks(len(x), _IMAGES_PER_BLOCK)
-        ]
-
-    def backward(
-        self, tape: Any, d_y: np.ndarray, d_parameters: np.ndarray, to_input: bool
-    ) -> None:
-        d_parameters[:] = 0
-        d_y = np.require(d_y, np.float32, ["C", "W"])
-        for block, (tapes, ids) in zip(_blocks(len(d_y), _IMAGES_PER_BLOCK), tape, strict=True):
-            d_table = np.zeros_like(tapes[-1].outputs)
-            kernels.scatter_add(d_table, ids, d_y[block])
-            for depth, layer in reversed(list(enumerate(self._layers))):
-                layer.backward_to_parameters(tapes[depth], d_table, d_parameters)
-                if depth > 0:
-                    d_table = layer.backward_to_inputs(self._parameters, tapes[depth], d_table)
-
-    def _convolve(self, images: np.ndarray, y: np.ndarray) -> tuple[list[_LayerTape], np.ndarray]:
+    def forward(self, images: np.ndarray, *arrays: np.ndarray) -> None:
+        y = arrays[-1]
         table, grid = _unique_tiles(images, self._tile)
         tapes = []
-        for layer in self._layers:
-            tape, grid = layer.forward(self._parameters, table, grid)
+        for layer, weight, bias in zip(self._layers, arrays[::2], arrays[1::2], strict=False):
+            tape, grid = layer.forward(weight, bias, table, grid)
             tapes.append(tape)
             table = tape.outputs
         # In its default mode, `take` would write to a temporary buffer first.
         table.take(grid, axis=0, out=y.reshape(*grid.shape, -1), mode="clip")
-        return tapes, grid
+        if self.keeps_tape:
+            self._tapes[y.ctypes.data] = tapes, grid
+
+    def backward(self, y: np.ndarray, d_y: np.ndarray, *arrays: np.ndarray) -> None:
+        """Fill a flat array with the gradients for the pass that gave `y`, each channels last."""
+        *tensors, gradient = arrays
+        tapes, ids = self._tapes.pop(y.ctypes.data)
+        d_table: Any = np.zeros_like(tapes[-1].outputs)
+        kernels.scatter_add(d_table, ids, np.ascontiguousarray(d_y).reshape(len(y), -1))
+        parts = np.split(gradient, np.cumsum([tensor.size for tensor in tensors]))
+        for depth, layer in reversed(list(enumerate(self._layers))):
+            outputs, inputs, side, _ = tensors[2 * depth].shape
+            d_weight = parts[2 * depth].reshape(outputs, side, side, inputs).transpose(0, 3, 1, 2)
+            d_table = layer.backward(tapes[depth], d_table, d_weight, parts[2 * depth + 1])
 
 
 def _unique_tiles(images: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct square tiles of [N, C, H, W] images, and each image's grid of ids."""
-    dtype = images.dtype if images.dtype in _TABLE_TYPES else np.dtype(np.float32)
-    pixels = np.ascontiguousarray(images, dtype).reshape(len(images), -1)
+    pixels = np.ascontiguousarray(images).reshape(len(images), -1)
     channels, height, width = images.shape[1:]
     # Pixels are read in the largest words that no tile's edge cuts.
-    word = math.gcd(side, width, 8 // dtype.itemsize)
+    word = math.gcd(side, width, 8)
     positions = _tile_positions(channels, height, width // word, side, side // word)
-    table, grid = unique_windows(pixels.view(f"u{word * dtype.itemsize}"), positions)
-    return table.view(dtype), grid
+    table, grid = unique_windows(pixels.view(f"u{word}"), positions)
+    return table.view(images.dtype), grid
 
 
 @cache
@@ -172,11 +140,3 @@ def _tile_positions(
     positions = np.arange(channels * height * width, dtype=np.uint32).reshape(channels, height, -1)
     tiles = sliding_window_view(positions, (channels, tile_height, tile_width))
     return tiles[0, ::tile_height, ::tile_width].reshape(-1, tiles[0, 0, 0].size).copy()
-
-
-def _matrix(weight: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(weight).reshape(len(weight), -1)
-
-
-def _blocks(length: int, size: int) -> Iterator[slice]:
-    return (slice(first, first + size) for first in range(0, length, size))

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from rollcast.accel.cpu.compiler import OPTIONS
+from rollcast.accel.cpu.numba_cache import OPTIONS
 
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _HALF_WORD_BITS = np.uint64(32)

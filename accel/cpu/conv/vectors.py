@@ -6,24 +6,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-# tanh(x) is within 4e-7 of x * p(x^2) / q(x^2), for x clipped to the limit.
-TANH_LIMIT = 8.0
-TANH_P = (1.0, 1.344685324e-01, 3.574383231e-03, 2.194033632e-05, 1.529430997e-08)
-TANH_Q = (1.0, 4.678018256e-01, 2.617506672e-02, 3.415835327e-04, 8.548411789e-07)
-
 INDEX = ir.IntType(64)
 _LANE = ir.IntType(32)
 _FLOAT = ir.FloatType()
-
-
-def tile_shape(triple: str, features: str) -> tuple[int, tuple[int, ...]]:
-    """Return the floats in a vector, and the tile widths, in vectors, that the registers hold."""
-    flags = features.split(",")
-    if "+avx512f" in flags:
-        return 16, (4, 2)
-    if "+avx" in flags:
-        return 8, (2,)
-    return 4, ((4, 2) if triple.startswith(("aarch64", "arm64")) else (2,))
 
 
 class Strided:
@@ -84,32 +69,8 @@ class Vectors:
         else:
             self._call("masked.store", ".p0", value, pointer, _LANE(4), mask)
 
-    def prefetch(self, pointer: Any, for_writing: bool) -> None:
-        """Ask for a cache line ahead of its use. The address need not be valid."""
-        arguments = [pointer, _LANE(int(for_writing)), _LANE(3), _LANE(1)]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, arguments)
-
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self._call("fmuladd", "", a, b, c)
-
-    def replace(self, x: Any, comparison: str, bound: float) -> Any:
-        """Return `bound` where `x` compares so with it, and `x` elsewhere. NaN stays NaN."""
-        limit = self.constant(bound)
-        return self.builder.select(self.builder.fcmp_ordered(comparison, x, limit), limit, x)
-
-    def tanh(self, x: Any) -> Any:
-        x = self.replace(self.replace(x, ">", TANH_LIMIT), "<", -TANH_LIMIT)
-        square = self.builder.fmul(x, x)
-        numerator = self.builder.fmul(x, self._polynomial(TANH_P, square))
-        return self.builder.fdiv(numerator, self._polynomial(TANH_Q, square))
-
-    def _polynomial(self, coefficients: tuple[float, ...], x: Any) -> Any:
-        total = self.constant(coefficients[-1])
-        for coefficient in coefficients[-2::-1]:
-            total = self.multiply_add(total, x, self.constant(coefficient))
-        return total
 
     def _call(self, name: str, suffix: str, *arguments: Any) -> Any:
         result = ir.VoidType() if name == "masked.store" else self.kind

@@ -15,13 +15,7 @@ OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "nsz", "reassoc"},
 }
 _SHARED_SOURCES = (
-    "compiler.py",
-    "conv/sparse.py",
-    "elementwise.py",
-    "kernels.py",
-    "matmul.py",
-    "vectors.py",
-    "programs/kernel.py",
+    "numba_cache.py", "conv/sparse.py", "conv/matmul.py", "conv/vectors.py"
 )
 _CHECKSUM = zlib.crc32(b"".join((Path(__file__).parent / x).read_bytes() for x in _SHARED_SOURCES))
 

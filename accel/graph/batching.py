@@ -1,0 +1,44 @@
+"""Turns a graph for one row into a graph for any number, each of which is treated alike."""
+
+from collections.abc import Collection
+
+from rollcast.accel.graph.convolutions import expand_convolutions
+from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, tidy
+
+
+def with_rows(graph: Graph, rows: int, names: Collection[str]) -> Graph:
+    """Give the named arrays, and all that depends on them, a first axis of `rows`.
+
+    The graph must write only named arrays.
+    """
+    batched: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
+
+    def extended(view: View, step: int) -> View:
+        shape = rows, *view.shape
+        return View(view.node, shape, tidy(shape, (step, *view.strides)), view.offset)
+
+    def moved(view: View) -> View:
+        if node := batched.get(view.node):
+            return extended(view._replace(node=node), view.node.size)
+        return extended(view._replace(node=copies[view.node]), 0)
+
+    for node in nodes_of(graph):
+        is_named = node.op == "input" and node.attribute in names
+        if not (is_named or any(arg.node in batched for arg in node.args)):
+            args = tuple(arg._replace(node=copies[arg.node]) for arg in node.args)
+            copies[node] = Node(node.op, args, node.shape, node.dtype, node.attribute)
+            continue
+        attribute = node.attribute
+        if node.op.startswith("conv"):
+            images, *others = node.args
+            if node.op != "conv" or node.shape[0] > 1 or any(x.node in batched for x in others):
+                return with_rows(expand_convolutions(graph), rows, names)
+            args = moved(images).permute([0, 2, 3, 4]), *(x._replace(node=copies[x.node]) for x in others)
+            batched[node] = Node("conv", args, (rows, *node.shape[1:]), node.dtype, attribute)
+            continue
+        if node.op == "assemble":
+            attribute = tuple(extended(View(node, *place), node.size)[1:] for place in attribute)
+        args = tuple(map(moved, node.args))
+        batched[node] = Node(node.op, args, (rows, *node.shape), node.dtype, attribute)
+    return tuple(Write(moved(target), moved(value)) for target, value in graph)

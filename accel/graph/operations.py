@@ -1,0 +1,386 @@
+"""What ATen's products, reductions, indexing and windows mean, in the graph's few operations.
+
+A rule gets the real result, for its shape and type, and then the operation's own arguments with
+each tensor as a view. It may keep reduced axes, or leave its result to be broadcast. Scattering and
+sorting compare every pair, which suits the short axes that they are used on, and is deterministic.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from functools import reduce as fold
+from typing import Any
+
+from rollcast.accel.graph import build
+from rollcast.accel.graph.build import apply, cast, const, matmul, positions, reduce
+from rollcast.accel.graph.ir import Node, Shape, View
+from rollcast.accel.graph.pointwise import add, div, eq, exp, le, log, lt, mul, ne, sqrt, sub, where
+from rollcast.accel.graph.storages import dtype_of
+
+_MAX_PAIRS = 1 << 26
+
+
+def _axes(x: View, dim: Any) -> list[int]:
+    """Return the axes that `dim` names. None or an empty list is all of them."""
+    dims = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
+    return [axis % len(x.shape) for axis in dims if x.shape]
+
+
+def _last(x: View, dim: int) -> View:
+    (axis,) = _axes(x, dim)
+    return x.permute([*(n for n in range(len(x.shape)) if n != axis), axis])
+
+
+def _from_last(x: View, dim: int) -> View:
+    order = list(range(len(x.shape) - 1))
+    order.insert(dim % len(x.shape), len(order))
+    return x.permute(order)
+
+
+def _pairs(x: View) -> View:
+    if x.size > _MAX_PAIRS:
+        raise NotImplementedError("it scatters or sorts along too long an axis")
+    return x
+
+
+def _reduction(op: str, out: Any, x: View, dim: Any = None, *_: Any, **__: Any) -> View:
+    return reduce(op, [cast(x, dtype_of(out))], _axes(x, dim))
+
+
+def _mean(x: View, dim: Any, correction: float = 0) -> View:
+    axes = _axes(x, dim)
+    return div(reduce("sum", [x], axes), max(0, build.size_of(x.shape, axes) - correction))
+
+
+def _variance(_: Any, x: View, dim: Any = None, correction: Any = None, **__: Any) -> View:
+    centred = sub(x, _mean(x, dim))
+    return _mean(mul(centred, centred), dim, 1 if correction is None else correction)
+
+
+def _norm(out: Any, x: View, ord: float = 2, dim: Any = None, *_: Any, **__: Any) -> View:
+    size = apply("abs", cast(x, dtype_of(out)))
+    if ord not in (1, 2, math.inf):
+        raise NotImplementedError(f"it is of order {ord}")
+    total = reduce("sum" if ord < 3 else "amax", [mul(x, x) if ord == 2 else size], _axes(x, dim))
+    return sqrt(total) if ord == 2 else total
+
+
+def _arg_extreme(op: str, _: Any, x: View, dim: int | None = None, *__: Any) -> View:
+    x = x.reshape((x.size,)) if dim is None or not x.shape else x
+    return build.arg_extreme(op, x, (dim or 0) % len(x.shape))
+
+
+def _extreme(op: str, out: Any, x: View, dim: int | None = None, *_: Any) -> Any:
+    values = reduce(op, [x], _axes(x, dim))
+    return values if dim is None else (values, _arg_extreme(op, out, x, dim))
+
+
+def _log_softmax(_: Any, x: View, dim: int, *__: Any) -> View:
+    shifted = sub(x, reduce("amax", [x], [dim]))
+    return sub(shifted, log(reduce("sum", [exp(shifted)], [dim])))
+
+
+def _softmax(_: Any, x: View, dim: int, *__: Any) -> View:
+    powers = exp(sub(x, reduce("amax", [x], [dim])))
+    return mul(powers, div(1, reduce("sum", [powers], [dim])))
+
+
+def _cumsum(out: Any, x: View, dim: int, **_: Any) -> View:
+    x = _last(cast(x, dtype_of(out)), dim)
+    size = x.shape[-1]
+    square = size, size
+    is_before = le(positions(square, 1, "int32"), positions(square, 0, "int32"))
+    terms = _pairs(where(is_before, x.insert(len(x.shape) - 1, size), 0))
+    return _from_last(reduce("sum", [terms], [-1]).permute(range(len(x.shape))), dim)
+
+
+def _sorted(x: View, count: int, dim: int, descending: bool) -> tuple[View, View]:
+    """Return the first values in order, and their indexes. An element's rank is counted."""
+    x = _last(x, dim)
+    *outer, size = x.shape
+    key = where(ne(x, x), math.inf, x) if "float" in x.dtype else x
+    other = key.insert(len(outer), size)
+    own = key.insert(len(outer) + 1, size)
+    is_earlier = lt(positions((size, size), 1, "int32"), positions((size, size), 0, "int32"))
+    pair = (own, other) if descending else (other, own)
+    is_ahead = _pairs(where(is_earlier, le(*pair), lt(*pair)))
+    rank = reduce("sum", [cast(is_ahead, "int32")], [-1]).permute(range(len(x.shape)))
+    is_here = eq(rank.insert(len(outer), count), positions((count, size), 0, "int32"))
+    results = (
+        reduce("sum", [where(is_here, source, 0)], [-1]).permute(range(len(x.shape)))
+        for source in (x.insert(len(outer), count), positions((size,), 0, "int32"))
+    )
+    values, indexes = (_from_last(result, dim) for result in results)
+    return values, indexes
+
+
+def _gather(_: Any, x: View, dim: int, index: View, **__: Any) -> View:
+    (axis,) = _axes(x, dim)
+    strides = [x.strides[n] * (n != axis and size > 1) for n, size in enumerate(index.shape)]
+    source = View(x.node, (*index.shape, x.shape[axis]), (*strides, x.strides[axis]), x.offset)
+    return build.gather(source, [index])
+
+
+def _indexing(x: View, indices: Sequence[View | None]) -> tuple[list[int], list[View], int]:
+    """Return the indexed axes, the broadcast indexes, and where their axes go in the result."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    shape = fold(add, given).shape
+    indexes = [
+        index if index.node.op == "iota" else where(lt(index, 0), add(index, x.shape[axis]), index)
+        for axis, index in zip(axes, given, strict=True)
+    ]
+    at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    return axes, [index.expand(shape) for index in indexes], at
+
+
+def _take(x: View, axes: list[int], indexes: list[View], at: int) -> View:
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    sizes = [x.shape[axis] for axis in others]
+    rank = len(indexes[0].shape)
+    source = x.permute(others + axes).insert(at, *indexes[0].shape)
+    return build.gather(source, [i.insert(rank, *sizes[at:]).insert(0, *sizes[:at]) for i in indexes])
+
+
+def _put(x: View, is_here: View, values: View, axes: list[int], accumulates: bool) -> View:
+    """Combine into `x` the values that are flagged along some last axes. The last flagged wins."""
+    _pairs(is_here)
+    kept = range(len(x.shape))
+    if accumulates:
+        return add(x, reduce("sum", [where(is_here, values, 0)], axes).permute(kept))
+    shape = (*is_here.shape[: len(x.shape)], build.size_of(is_here.shape, axes))
+    numbers = positions(shape, len(x.shape), "int32")
+    values = values.expand(is_here.shape).reshape(shape)
+    last = reduce("amax", [where(is_here.reshape(shape), numbers, -1)], [-1])
+    chosen = reduce("sum", [where(eq(numbers, last), values, 0)], [-1])
+    return where(lt(last.permute(kept), 0), x, chosen.permute(kept))
+
+
+def _scatter(accumulates: bool, _: Any, x: View, dim: int, index: View, source: Any) -> View:
+    (axis,) = _axes(x, dim)
+    if any(n != axis and size != x.shape[n] for n, size in enumerate(index.shape)):
+        raise NotImplementedError("its index is smaller than the tensor")
+    source = source if isinstance(source, View) else const(source, x.dtype, index.shape)
+    for n, size in enumerate(index.shape):
+        source = source.narrow(n, 0, size)
+    index, source = (_last(y, axis).insert(axis, x.shape[axis]) for y in (index, source))
+    is_here = eq(index, positions(index.shape, axis))
+    return _put(x, is_here, source, [-1], accumulates)
+
+
+def _index_put(
+    _: Any, x: View, indices: list[Any], values: View, accumulate: bool = False, *__: Any
+) -> View:
+    axes, indexes, at = _indexing(x, indices)
+    sizes = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    own = indexes[0].shape
+    rank = len(sizes) + len(own)
+    values = cast(values, x.dtype)
+    values = values.permute(range(max(0, len(values.shape) - rank), len(values.shape)))
+    values = values.expand((*sizes[:at], *own, *sizes[at:]))
+    values = values.permute([*range(at), *range(at + len(own), rank), *range(at, at + len(own))])
+    for axis in axes:
+        values = values.insert(axis, x.shape[axis])
+    operands = [values, *(index.expand(values.shape) for index in indexes)]
+    rows = positions(own, 0) if len(own) == 1 else None
+    if rows and len(axes) > 1 and indexes[0].node.op == "iota" and indexes[0][1:] == rows[1:]:
+        if own[0] == x.shape[axes[0]]:  # as in x[arange(n), action], each row has one element
+            order = [len(x.shape) if n == axes[0] else n for n in range(len(x.shape))]
+            operands = [y.permute(order).insert(len(x.shape), 1) for y in operands]
+            del operands[1], axes[0]
+    values, *indexes = operands
+    matches = (eq(i, positions(i.shape, axis)) for axis, i in zip(axes, indexes, strict=True))
+    reduced = list(range(len(x.shape), len(values.shape)))
+    return _put(x, fold(partial(apply, "and"), matches), values, reduced, accumulate)
+
+
+def _placed(sizes: Shape, x: View, dim: int, start: int, step: int = 1) -> View:
+    """Return zeros of these sizes, with `x` along an axis from `start`."""
+    frame = build.frame(tuple(sizes))
+    start = max(0, start + sizes[dim] * (start < 0))
+    place = frame.narrow(dim % len(sizes), start, x.shape[dim], step)
+    return build.assemble(frame.shape, x.dtype, [(frame, const(0, x.dtype)), (place, x)])
+
+
+def _concatenate(out: Any, parts: list[View], dim: int = 0) -> View:
+    return build.concatenate([x for x in parts if x.size], dim % out.ndim, dtype_of(out))
+
+
+def _repeat(_: Any, x: View, counts: list[int]) -> View:
+    x = x.expand((*[1] * (len(counts) - len(x.shape)), *x.shape))
+    for axis, count in enumerate(counts):
+        x = x.insert(2 * axis, count)
+    return x
+
+
+def _flip(_: Any, x: View, dims: list[int]) -> View:
+    for axis in _axes(x, dims):
+        x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+def _triangle(is_upper: bool, _: Any, x: View, diagonal: int = 0) -> View:
+    pair = add(positions(x.shape[-2:], 0), diagonal), positions(x.shape[-2:], 1)
+    return where(le(*pair) if is_upper else le(*pair[::-1]), x, 0)
+
+
+def _plus_product(_: Any, bias: View, a: View, b: View, beta: Any = 1, alpha: Any = 1) -> View:
+    product = mul(matmul(a, b), alpha)
+    return add(product, mul(bias, beta)) if beta else product
+
+
+def _as_images(x: View, weight: View, stride: Any, padding: Any, *options: Any) -> Any:
+    """Return the padded images, the weight and the stride, with two axes of pixels."""
+    dilation, is_transposed, _, groups = options[:4]
+    if set(dilation) != {1} or is_transposed or groups != 1 or len(x.shape) > 4:
+        raise NotImplementedError("it is dilated, transposed, grouped or in three dimensions")
+    stride, padding = (list(y) * ((len(x.shape) - 2) // len(y)) for y in (stride, padding))
+    x = build.pad(x, [(n, n) for n in padding])
+    if len(x.shape) == 3:
+        return x.insert(2, 1), weight.insert(2, 1), (1, *stride)
+    return x, weight, tuple(stride)
+
+
+def _convolution(out: Any, x: View, weight: View, bias: View | None, *options: Any) -> View:
+    x, weight, stride = _as_images(x, weight, *options)
+    bias = bias or const(0, x.dtype, weight.shape[:1])
+    shape = (*out.shape[:2], *(1, *out.shape[2:])[-2:])
+    return Node("conv", (x, weight, bias), shape, x.dtype, stride).whole
+
+
+def _convolution_backward(_: Any, d_y: View, x: View, weight: View, __: Any, *options: Any) -> Any:
+    padded, weight, stride = _as_images(x, weight, *options)
+    d_y = d_y.insert(2, 1) if len(x.shape) == 3 else d_y
+    d_x = Node("conv_input_grad", (d_y, weight), padded.shape, x.dtype, stride).whole
+    extra = [a - b for a, b in zip(padded.shape[::-1], x.shape[:1:-1], strict=False)][::-1]
+    return (
+        build.pad(d_x, [(-n // 2, -n // 2) for n in extra]),
+        Node("conv_weight_grad", (d_y, padded), weight.shape, x.dtype, stride).whole,
+        reduce("sum", [d_y], [0, 2, 3]),
+    )
+
+
+def _pooling(kernel: Any, stride: Any = (), padding: Any = (0,), *options: Any) -> list[Shape]:
+    if options and (set(options[0]) != {1} or any(options[1:2])):
+        raise NotImplementedError("it is dilated, or has ceil_mode")
+    return [tuple(x) * (2 // len(x)) for x in (kernel, stride or kernel, padding)]
+
+
+def _max_pool(_: Any, x: View, *options: Any) -> tuple[View, View]:
+    kernel, stride, padding = _pooling(*options)
+    margins = [(n, n) for n in padding]
+    windows = build.windows(build.pad(x, margins, -math.inf), kernel, stride)
+    values = reduce("amax", [windows], [-2, -1])
+    pixels = math.prod(x.shape[-2:])
+    numbers = build.pad(positions((pixels,), 0, "int32").reshape(x.shape[-2:]), margins, pixels)
+    numbers = where(eq(windows, values), build.windows(numbers, kernel, stride), pixels)
+    return values, reduce("amin", [numbers], [-2, -1])
+
+
+def _max_pool_backward(_: Any, d_y: View, x: View, *options: Any) -> View:
+    """Each pixel looks at the windows that cover it, and takes from those that chose it."""
+    kernel, stride, padding = _pooling(*options[:-1])
+    sides = x.shape[-2:]
+    sizes = zip(sides, d_y.shape[-2:], kernel, stride, padding, strict=True)
+    margins = [(k - 1 - p, n + p - (m - 1) * s - 1) for n, m, k, s, p in sizes]
+    d_y, chosen = (
+        build.windows(build.pad(y, margins, blank, stride), kernel, (1, 1))
+        for y, blank in ((d_y, 0), (cast(options[-1], "int32"), -1))
+    )
+    numbers = positions((math.prod(sides),), 0, "int32").reshape((*sides, 1, 1))
+    return reduce("sum", [where(eq(chosen, numbers), d_y, 0)], [-2, -1])
+
+
+def _loss(
+    of_error: Callable[..., View], _: Any, x: View, y: View, reduction: int = 1, *options: Any
+) -> View:
+    losses = of_error(sub(x, cast(y, x.dtype)), *options)
+    return [losses, _mean(losses, None), reduce("sum", [losses], _axes(losses, None))][reduction]
+
+
+def _loss_gradient(
+    slope: Callable[..., View], _: Any, d: View, x: View, y: View, reduction: int, *options: Any
+) -> View:
+    return mul(slope(sub(x, cast(y, x.dtype)), *options), div(d, x.size) if reduction == 1 else d)
+
+
+def _within(error: View, delta: float) -> View:
+    return apply("min", apply("max", error, -delta), delta)
+
+
+def _huber(error: View, delta: float = 1.0) -> View:
+    return mul(_within(error, delta), sub(error, mul(_within(error, delta), 0.5)))
+
+
+def _typed(out: Any, x: Any) -> View:
+    return cast(x, dtype_of(out)) if isinstance(x, View) else const(x, dtype_of(out))
+
+
+def _arange(out: Any, *_: Any, **__: Any) -> View:
+    start = out[0].item()
+    if out.is_floating_point() or start < 0 or out[-1].item() != start + len(out) - 1:
+        return build.table(out.numpy())
+    return positions((start + len(out),), 0, dtype_of(out)).narrow(0, start, len(out))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), lambda _, x, **__: x),
+    "copy": lambda out, _, x, *__: _typed(out, x),
+    "fill": lambda out, _, x: _typed(out, x),
+    "zero": lambda out, _: _typed(out, 0),
+    "arange": _arange,
+    "where": lambda out, flag, a, b: where(flag, _typed(out, a), _typed(out, b)),
+    "masked_fill": lambda out, x, flag, value: where(flag, _typed(out, value), x),
+    "cat": _concatenate,
+    "stack": lambda out, xs, dim=0: _concatenate(out, [x.insert(dim % out.ndim, 1) for x in xs], dim),
+    "repeat": _repeat,
+    "flip": _flip,
+    "triu": partial(_triangle, True),
+    "tril": partial(_triangle, False),
+    "constant_pad_nd": lambda _, x, margins, value=0: build.pad(
+        x, list(zip(margins[::2], margins[1::2], strict=True))[::-1], value
+    ),
+    "slice_backward": lambda _, x, sizes, dim, start, __, step: _placed(sizes, x, dim, start, step),
+    "select_backward": lambda _, x, sizes, dim, index: _placed(
+        sizes, x.insert(dim % len(sizes), 1), dim, index
+    ),
+    **dict.fromkeys(("mm", "bmm"), lambda _, a, b: matmul(a, b)),
+    **dict.fromkeys(("addmm", "baddbmm"), _plus_product),
+    **dict.fromkeys(("mv", "dot"), lambda _, a, b: reduce("dot", [a, b.expand(a.shape)], [-1])),
+    **{name: partial(_reduction, name) for name in ("sum", "amax", "amin")},
+    "any": partial(_reduction, "amax"),
+    "all": partial(_reduction, "amin"),
+    "mean": lambda out, x, dim=None, *_, **__: _mean(_typed(out, x), dim),
+    "var": _variance,
+    "std": lambda *arguments, **options: sqrt(_variance(*arguments, **options)),
+    "var_mean": lambda out, x, dim=None, **y: (_variance(out, x, dim, **y), _mean(x, dim)),
+    "linalg_vector_norm": _norm,
+    **{name: partial(_extreme, f"a{name}") for name in ("max", "min")},
+    **{f"arg{name}": partial(_arg_extreme, f"a{name}") for name in ("max", "min")},
+    "_log_softmax": _log_softmax,
+    "_softmax": _softmax,
+    "_log_softmax_backward_data": lambda _, d, y, dim, __: sub(
+        d, mul(exp(y), reduce("sum", [d], [dim]))
+    ),
+    "_softmax_backward_data": lambda _, d, y, dim, __: mul(
+        y, sub(d, reduce("sum", [mul(d, y)], [dim]))
+    ),
+    "cumsum": _cumsum,
+    "sort": lambda _, x, dim=-1, descending=False, **__: _sorted(x, x.shape[dim], dim, descending),
+    "topk": lambda _, x, k, dim=-1, largest=True, *__: _sorted(x, k, dim, largest),
+    "gather": _gather,
+    **dict.fromkeys(("index", "_unsafe_index"), lambda _, x, at: _take(x, *_indexing(x, at))),
+    "index_select": lambda _, x, dim, index: _take(x, _axes(x, dim), [index], dim % len(x.shape)),
+    "embedding": lambda _, weight, index, *__: _take(weight, [0], [index], 0),
+    "scatter": partial(_scatter, False),
+    "scatter_add": partial(_scatter, True),
+    **dict.fromkeys(("index_put", "_index_put_impl", "_unsafe_index_put"), _index_put),
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    "max_pool2d_with_indices": _max_pool,
+    "max_pool2d_with_indices_backward": _max_pool_backward,
+    "mse_loss": partial(_loss, lambda error: mul(error, error)),
+    "mse_loss_backward": partial(_loss_gradient, lambda error: mul(error, 2)),
+    "huber_loss": partial(_loss, _huber),
+    "huber_loss_backward": partial(_loss_gradient, _within),
+}
