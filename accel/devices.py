@@ -94,7 +94,7 @@ def warn_once(text: str, local_rank: int) -> None:
 def load_backend(
     device: str = "cpu", *, threads: int = 1, learns: bool = True, bitstream: str | None = None
 ) -> Backend:
-    """Return the backend for a name from `choose_device`. Kernels compile on their first use."""
+    """Return the backend for a name from `choose_device`."""
     family, _, number = device.partition(":")
     if family == "cpu":
         if "KMP_DUPLICATE_LIB_OK" not in os.environ:  # importing threadpoolctl sets it
@@ -112,7 +112,7 @@ def load_backend(
 
     runtime = OpenClRuntime(_opencl_devices()[int(number)])
     if bitstream:
-        return BitstreamBackend(runtime, Path(bitstream))
+        return BitstreamBackend(runtime, Path(bitstream), load_backend(threads=threads))
     return PortableBackend(runtime, learns)
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from rollcast.accel.devices import choose_device, find_devices
 from rollcast.accel.fpga.design import TEMPLATES, Design
 from rollcast.accel.fpga.generate import opencl_source, project_files, write_project
-from rollcast.accel.fpga.manifest import Layer, dense_heads, describe
+from rollcast.accel.fpga.manifest import Layer, describe, heads_for_kernel, layers_of
 from rollcast.accel.fpga.specs import read_algo_spec, read_device_spec
-from rollcast.deploy.placement import network_of
+from rollcast.deploy.placement import acting_graph_of
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
@@ -53,7 +53,7 @@ def _policy(env: str | None, run: str | None) -> tuple[int, list[list[Layer]]]:
     if run:
         folder = RunFolder.find_one(run)
         agent, _ = trained_agent(for_test(folder, {}), folder.last_checkpoint())
-        return dense_heads(network_of(agent))
+        return layers_of(heads_for_kernel(acting_graph_of(agent)))
     for name, template in TEMPLATES.items():
         if (env or "").lower().removeprefix("ale/").startswith(name):
             return template

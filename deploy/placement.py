@@ -6,9 +6,9 @@ from typing import NamedTuple
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device
 from rollcast.accel.fpga.manifest import read_manifest
-from rollcast.accel.network import Network
+from rollcast.accel.graph.ir import Graph
+from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import Agent
-from rollcast.agents.common.neural import NeuralAgent
 from rollcast.deploy.device_check import choose_checked_device
 from rollcast.deploy.layout import LayoutConfig
 
@@ -50,7 +50,7 @@ def choose_placement(layout: LayoutConfig, agent: Agent, local_rank: int) -> Pla
 
 def _check_bitstream(binary: Path, agent: Agent) -> None:
     manifest = read_manifest(binary)
-    manifest.check_fits(network_of(agent), binary)
+    manifest.check_fits(acting_graph_of(agent), binary)
     if manifest.compiled_in:
         raise DeviceError(
             f"{binary} has {', '.join(manifest.compiled_in)} compiled in, so training would never "
@@ -58,11 +58,6 @@ def _check_bitstream(binary: Path, agent: Agent) -> None:
         )
 
 
-def network_of(agent: Agent) -> Network:
-    """Return the network that the agent acts with, for an FPGA kernel to run."""
-    if not isinstance(agent, NeuralAgent) or not agent.acting_network:
-        raise DeviceError(
-            f"{agent.config.name} has no network that a kernel could run. Use a built-in agent's "
-            "own networks."
-        )
-    return agent.acting_network
+def acting_graph_of(agent: Agent) -> Graph | None:
+    """Return the graph that the agent acts with, if it has one."""
+    return agent.acting_graph() if isinstance(agent, NeuralAgent) else None

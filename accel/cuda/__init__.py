@@ -1,1 +1,1 @@
-"""The CUDA backend: the portable kernels for dense networks, and torch for any other."""
+"""The CUDA backend: emitted kernels to act, and torch to learn."""

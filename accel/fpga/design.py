@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from rollcast.accel.fpga.manifest import Argument, Layer, Manifest
+from rollcast.accel.fpga.manifest import Argument, Layer, Manifest, tensor_names
 from rollcast.accel.fpga.specs import AlgoSpec, DeviceSpec
 from rollcast.runtime.errors import RollcastError
 
@@ -36,11 +36,11 @@ class Design:
             raise RollcastError(
                 f"N is {algo.envs}, and a kernel's batch is at most {MAX_BATCH}. Lower N."
             )
-        tensors = []
-        for number, head in enumerate(heads):
-            for index, layer in enumerate(head):
-                kinds = ["weight", "bias"] if layer.bias else ["weight"]
-                tensors.append([f"head.{number}.dense.{index}.{kind}" for kind in kinds])
+        tensors = [
+            tensor_names(number, index, layer.bias)
+            for number, head in enumerate(heads)
+            for index, layer in enumerate(head)
+        ]
         arguments = [
             Argument(name="In", holds=["observations"], layout="feature,env"),
             Argument(name="Out", holds=["outputs"], layout="feature,env"),

@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from rollcast.accel.backend import DeviceError
-from rollcast.accel.network import Activation, Dense, Encoder, Head, Network
+from rollcast.accel.graph.dense import Activation, DenseHeads, dense_heads
+from rollcast.accel.graph.ir import Graph
 from rollcast.runtime.config import OneOrMore, Section, broken_rule
 from rollcast.runtime.files import check_format
 
@@ -86,10 +87,13 @@ class Manifest(Section):
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        heads = (
-            Head(tuple(Dense(x.units, x.activation, bias=x.bias) for x in h)) for h in self.heads
-        )
-        return {t.name: t.shape for t in Network((Encoder((self.inputs,)),), tuple(heads)).tensors}
+        shapes: dict[str, tuple[int, ...]] = {}
+        for number, head in enumerate(self.heads):
+            for index, layer in enumerate(head):
+                weight = head[index - 1].units if index else self.inputs, layer.units
+                names = tensor_names(number, index, layer.bias)
+                shapes.update(zip(names, [weight, weight[1:]], strict=False))
+        return shapes
 
     @property
     def weights(self) -> list[Argument]:
@@ -113,9 +117,10 @@ class Manifest(Section):
         shapes = self._shapes | {name: (self.batch, width) for name, width in widths.items()}
         return sum(math.prod(shapes[name]) for name in argument.holds)
 
-    def check_fits(self, network: Network, binary: Path) -> None:
-        """Raise DeviceError unless the kernel computes exactly this network."""
-        policy = dense_heads(network)
+    def check_fits(self, graph: Graph | None, binary: Path, batched: bool = False) -> DenseHeads:
+        """Return an acting graph's heads. Raise DeviceError unless the kernel computes them."""
+        dense = heads_for_kernel(graph, batched)
+        policy = layers_of(dense)
         if policy != (self.inputs, self.heads):
             raise DeviceError(
                 f"{binary} does not fit the policy.\n"
@@ -123,6 +128,7 @@ class Manifest(Section):
                 f"  and the policy is {describe(*policy)}\nGenerate a kernel for this policy with "
                 f"`rollcast fpga generate --run RUN`, or train with {self.agent_settings}"
             )
+        return dense
 
     @property
     def agent_settings(self) -> str:
@@ -135,19 +141,28 @@ class Manifest(Section):
         return f"{' '.join(settings)} (and for DQN, agent.dueling={dueling})"
 
 
-def dense_heads(network: Network) -> tuple[int, list[list[Layer]]]:
-    """Return a dense policy's input width and layers. Raise DeviceError for any other policy."""
-    is_one_vector = network.encoders == (Encoder((network.encoded_width,)),)
-    if not is_one_vector or network.core or any(head.action_features for head in network.heads):
+def tensor_names(head: int, layer: int, has_bias: bool) -> list[str]:
+    """Return what a manifest calls a layer's weight and, if it has one, its bias."""
+    return [f"head.{head}.dense.{layer}.{kind}" for kind in ("weight", "bias")[: 1 + has_bias]]
+
+
+def heads_for_kernel(graph: Graph | None, batched: bool = False) -> DenseHeads:
+    """Return an acting graph's dense heads. Raise DeviceError for any other policy."""
+    if not graph or not (dense := dense_heads(graph, batched)):
         raise DeviceError(
-            "An FPGA kernel runs dense layers on one vector, and this policy has images, "
-            "recurrence, action features or its own network. Leave the bitstream out."
+            "An FPGA kernel runs dense layers on one vector, with tanh or ReLU between them. This "
+            "policy has images, recurrence, action features, other layers or code of its own. "
+            "Leave the bitstream out."
         )
-    heads = [
-        [Layer(units=x.units, activation=x.activation, bias=x.bias) for x in h.layers]
-        for h in network.heads
+    return dense
+
+
+def layers_of(dense: DenseHeads) -> tuple[int, list[list[Layer]]]:
+    """Return the width of the heads' input, and their layers as a manifest has them."""
+    return dense.width, [
+        [Layer(units=x.units, activation=x.activation, bias=x.bias) for x in head]
+        for head in dense.heads
     ]
-    return network.encoded_width, heads
 
 
 def describe(inputs: int, heads: list[list[Layer]]) -> str:

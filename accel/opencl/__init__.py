@@ -1,1 +1,1 @@
-"""The OpenCL backend: the portable kernels built from source, or an FPGA's prebuilt binary."""
+"""The OpenCL backend: graphs built from source, or an FPGA's prebuilt binary."""

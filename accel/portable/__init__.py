@@ -1,1 +1,1 @@
-"""Kernels that both OpenCL and CUDA compile, and the host code that launches them."""
+"""Compiles graphs to C that both OpenCL and CUDA build, and runs it."""

@@ -1,19 +1,14 @@
-"""The backend that runs the portable kernels, on an OpenCL or a CUDA runtime."""
+"""The backend that runs graphs as emitted C, on an OpenCL or a CUDA runtime."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollcast.accel.backend import (
-    EPSILON,
-    DeviceError,
-    Model,
-    Optimizer,
-    OptimizerKind,
-    SumTree,
-)
-from rollcast.accel.network import Network
-from rollcast.accel.portable.model import PortableModel, unsupported_feature
+from rollcast.accel.backend import SumTree
+from rollcast.accel.graph.ir import Graph
+from rollcast.accel.portable.mirror import Binding, Mirror
+from rollcast.accel.portable.program import PortableProgram
 from rollcast.accel.portable.runtime import Runtime
 from rollcast.accel.portable.sum_tree import PortableSumTree
 
@@ -22,78 +17,46 @@ if TYPE_CHECKING:
 
 
 class PortableBackend:
-    learns_in_torch = False
-
     def __init__(self, runtime: Runtime, learns: bool) -> None:
+        """Unless it `learns`, an array that a program only reads is copied once for each `bind`."""
         self.runtime = runtime
-        self._learns = learns
+        self.name = runtime.name
         self.times = runtime.times
+        self._learns = learns
+        self._mirror = Mirror(runtime)
+        self._rings: dict[int, Binding] = {}
 
-    def model(self, network: Network, parameters: np.ndarray) -> Model:
-        if feature := unsupported_feature(network, self._learns):
-            role = "learning" if self._learns else "inference"
-            raise DeviceError(
-                f"{self.runtime.name} has no kernel for {feature}, which this agent needs. Use "
-                f"layout.{role}=cpu or cuda."
-            )
-        return PortableModel(self.runtime, network, parameters)
+    def compile(self, graph: Graph, stop: str | None = None) -> PortableProgram:
+        return PortableProgram(self.runtime, graph, stop, self._learns)
+
+    def run(self, programs: Sequence[Any], first: int = 0) -> None:
+        distinct: list[PortableProgram] = list(dict.fromkeys(programs))
+        bindings = [binding for program in distinct for binding in program.bindings.values()]
+        mirror = self._mirror if self._learns or self._rings else distinct[0].mirror
+        mirror.copy_in([*self._rings.values(), *bindings])
+        for program in distinct:
+            program.point_to(mirror)
+        for update, program in enumerate(programs, first):
+            if flag := program.bindings.get(program.stop):
+                mirror.copy_out([flag])
+                if flag.array.any():
+                    break
+            program.run(update)
+        mirror.copy_out([binding for binding in bindings if binding.is_written])
+        for fault in filter(None, [program.take_fault() for program in distinct]):
+            raise fault
+
+    def rows_changed(self, array: np.ndarray, rows: np.ndarray) -> None:
+        ring = Binding(array, is_constant=True, changed_rows=np.zeros(len(array), bool))
+        changed_rows = self._rings.setdefault(array.ctypes.data, ring).changed_rows
+        assert changed_rows is not None
+        changed_rows[rows] = True
 
     def torch_device(self) -> "TorchDevice":
-        role = "learning" if self._learns else "inference"
-        raise DeviceError(
-            f"{self.runtime.name} runs only the built-in agents and networks, and not their torch "
-            f"code or yours. Use layout.{role}=cpu or cuda."
-        )
+        """Return the CPU, where torch records the code that this backend then runs."""
+        from rollcast.accel.pytorch.device import TorchDevice  # it loads torch
 
-    def optimizer(
-        self, kind: OptimizerKind, parameters: np.ndarray, epsilon: float = EPSILON
-    ) -> Optimizer:
-        return _Optimizer(self.runtime, kind, parameters, epsilon)
+        return TorchDevice()
 
     def sum_tree(self, size: int, fanout: int) -> SumTree:
         return PortableSumTree(self.runtime, size, fanout)
-
-    def soft_update(self, target: np.ndarray, source: np.ndarray, tau: float) -> None:
-        size = target.size
-        into = *self.runtime.mirror(target), size, 1.0 - tau
-        out_of = *self.runtime.mirror(source), size, float(tau)
-        self.runtime.for_each("combine", size, size, *into, *out_of)
-
-    def push(self, *arrays: np.ndarray) -> None:
-        self.runtime.push(*arrays)
-
-    def pull(self, *arrays: np.ndarray) -> None:
-        self.runtime.pull(*arrays)
-
-
-class _Optimizer:
-    """Adam or RMSprop, whose weights and moments stay on the device."""
-
-    def __init__(
-        self, runtime: Runtime, kind: OptimizerKind, parameters: np.ndarray, epsilon: float
-    ) -> None:
-        self._epsilon = epsilon
-        self._runtime = runtime
-        self._kind = kind
-        self._weights = runtime.mirror(parameters)
-        names = ("mean", "square") if kind == "adam" else ("square",)
-        self.state = {name: np.zeros_like(parameters) for name in names}
-        self._moments = [runtime.mirror(self.state[name])[0] for name in reversed(names)]
-        self.state["steps"] = np.zeros(1, np.int64)
-
-    def step(self, gradient: np.ndarray, lr: float, scale: float = 1.0) -> None:
-        self.state["steps"] += 1
-        bias_correction = []
-        steps = int(self.state["steps"][0])
-        if self._kind == "adam":
-            lr = lr / (1 - 0.9**steps)
-            bias_correction = [1 / (1 - 0.999**steps)]
-        step_arguments = self._runtime.send(gradient), float(scale), float(lr), self._epsilon
-        self._runtime.for_each(
-            self._kind,
-            gradient.size,
-            *self._weights,
-            *step_arguments,
-            *self._moments,
-            *bias_correction,
-        )

@@ -1,6 +1,5 @@
-"""The memory and kernel-launch interfaces that OpenCL and CUDA each implement."""
+"""The memory and kernel-launch interface that OpenCL and CUDA each implement."""
 
-import weakref
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -9,29 +8,36 @@ import numpy as np
 
 from rollcast.accel.backend import DeviceError
 
-SOURCE = Path(__file__).with_name("kernels.cl")
 Buffer = Any
+Function = Any
+"""A compiled device kernel."""
 
-# _LANES and _TILE must equal LANES and TILE in kernels.cl.
-_LANES = 8
-_TILE = 32
 _GROUP_SIZE = 64
-_MAX_ELEMENTS = 2**31 - 2**16
-"""The kernels index by 32-bit integers."""
+_MAX_ITEMS = 2**31 - 2**16
+"""Work-items are numbered by 32-bit integers."""
 
 
-class Memory(ABC):
-    """A device's buffers, including its copies of the host's arrays.
+def read_source(name: str) -> str:
+    """Return a `.cl` file of this folder, as text that is both OpenCL C and CUDA C."""
+    return "\n".join(Path(__file__).with_name(x).read_text() for x in ("dialects.cl", name))
 
-    Buffers come from a pool and return to it, so repeated work allocates nothing.
+
+class Runtime(ABC):
+    """A device's memory, and a way to compile kernels and launch them.
+
+    Buffers come from a pool and return to it, so repeated work allocates nothing. Their sizes and
+    offsets are in bytes.
     """
 
-    def __init__(self, name: str) -> None:
+    has_doubles = True
+
+    def __init__(self, name: str, *timed: str) -> None:
         self.name = name
-        self._mirrors: dict[int, Buffer] = {}
+        self.times = dict.fromkeys(timed, 0.0)
+        self._modules: dict[str, Any] = {}
 
     @abstractmethod
-    def allocate(self, count: int, dtype: Any) -> Buffer: ...
+    def allocate(self, size: int) -> Buffer: ...
 
     @abstractmethod
     def write(self, buffer: Buffer, array: np.ndarray, offset: int = 0) -> None:
@@ -39,72 +45,56 @@ class Memory(ABC):
 
     @abstractmethod
     def read(self, buffer: Buffer, out: np.ndarray, offset: int = 0) -> None:
-        """Wait for all queued work, and then copy from `buffer` into `out`."""
+        """Wait for all queued work, and then copy from `buffer` into a contiguous `out`."""
 
-    def empty(self, count: int, dtype: Any = np.float32) -> Buffer:
-        if count > _MAX_ELEMENTS:
+    @abstractmethod
+    def build(self, source: str) -> Any:
+        """Compile source into a module."""
+
+    @abstractmethod
+    def function_of(self, module: Any, name: str) -> Function: ...
+
+    @abstractmethod
+    def launch(self, function: Function, groups: int, group_size: int, *arguments: Any) -> None:
+        """Queue work-groups. The arguments are buffers and ints."""
+
+    def function(self, source: str, name: str) -> Function:
+        """Return a kernel by its name. Each source is compiled once."""
+        if source not in self._modules:
+            self._modules[source] = self.build(source)
+        return self.function_of(self._modules[source], name)
+
+    def for_each(self, function: Function, count: int, *arguments: Any) -> None:
+        """Launch a kernel on `count` work-items. `count` is also its first argument."""
+        if count > _MAX_ITEMS:
             raise DeviceError(
-                f"An array of {count:,} numbers is too large for {self.name}. Lower "
+                f"{count:,} numbers at once are too many for {self.name}. Lower "
                 "environment.count, agent.unroll or agent.minibatch."
             )
-        return self.allocate(max(1, count), dtype)
+        if count:
+            self.launch(function, -(-count // _GROUP_SIZE), _GROUP_SIZE, count, *arguments)
 
     def send(self, array: np.ndarray, dtype: Any = np.float32) -> Buffer:
         """Return a new buffer that holds a copy of `array`."""
-        buffer = self.empty(array.size, dtype)
-        self.write(buffer, np.ascontiguousarray(array, dtype))
+        array = np.ascontiguousarray(array, dtype)
+        buffer = self.allocate(array.nbytes)
+        self.write(buffer, array)
         return buffer
 
-    def fetch(self, buffer: Buffer, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-        """Return a new host array that holds a copy of `buffer`."""
-        out = np.empty(shape, dtype)
+    def fetch(self, buffer: Buffer, count: int, dtype: Any = np.float32) -> np.ndarray:
+        """Return a new host array that holds the first numbers of `buffer`."""
+        out = np.empty(count, dtype)
         self.read(buffer, out)
         return out
 
-    def mirror(self, view: np.ndarray) -> tuple[Buffer, int]:
-        """Return the device's copy of the array that `view` is a slice of, and `view`'s offset.
+    def copy_in(self, buffer: Buffer, array: np.ndarray, offset: int) -> None:
+        """Write a program's array. With no doubles, each float64's 8 bytes start with a float."""
+        if array.dtype == np.float64 and not self.has_doubles:
+            array = array.astype(np.float32).repeat(2)
+        self.write(buffer, array, offset)
 
-        The copy is made on the first call, and lives as long as that array.
-        """
-        base_array = view.base if isinstance(view.base, np.ndarray) else view
-        if id(base_array) not in self._mirrors:
-            self._mirrors[id(base_array)] = self.send(base_array)
-            weakref.finalize(base_array, self._mirrors.pop, id(base_array)).atexit = False
-        return self._mirrors[id(base_array)], (
-            view.ctypes.data - base_array.ctypes.data
-        ) // view.itemsize
-
-    def push(self, *arrays: np.ndarray) -> None:
-        for array in filter(self._is_mirrored, arrays):
-            buffer, offset = self.mirror(array)
-            self.write(buffer, array, offset)
-
-    def pull(self, *arrays: np.ndarray) -> None:
-        for array in filter(self._is_mirrored, arrays):
-            buffer, offset = self.mirror(array)
-            self.read(buffer, array, offset)
-
-    def _is_mirrored(self, view: np.ndarray) -> bool:
-        return id(view) in self._mirrors or id(view.base) in self._mirrors
-
-
-class Runtime(Memory):
-    """A device's memory, and a way to launch the portable kernels on it."""
-
-    times: dict[str, float]
-    """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
-
-    @abstractmethod
-    def launch(
-        self, kernel: str, groups: tuple[int, int], lanes: tuple[int, int], *arguments: Any
-    ) -> None:
-        """Queue `groups` work-groups of `lanes` items. Arguments are buffers, ints and floats."""
-
-    def for_each(self, kernel: str, count: int, *arguments: Any) -> None:
-        """Launch an elementwise kernel on `count` items. `count` is also its first argument."""
-        if count:
-            self.launch(kernel, (-(-count // _GROUP_SIZE), 1), (_GROUP_SIZE, 1), count, *arguments)
-
-    def tiled(self, kernel: str, rows: int, columns: int, *arguments: Any) -> None:
-        """Launch a matrix kernel, with a work-group for each tile of its output."""
-        self.launch(kernel, (-(-rows // _TILE), -(-columns // _TILE)), (_LANES, _LANES), *arguments)
+    def copy_out(self, buffer: Buffer, out: np.ndarray, offset: int) -> None:
+        """Read a program's array, which is stored as `copy_in` stores it."""
+        self.read(buffer, out, offset)
+        if out.dtype == np.float64 and not self.has_doubles:
+            out.flat = out.reshape(-1).view(np.float32)[::2].copy()

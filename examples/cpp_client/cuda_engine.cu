@@ -1,7 +1,6 @@
 #include <memory>
 #include <stdexcept>
 
-#include "kernels.cl"  // the same that Rollcast's own CUDA and OpenCL backends compile
 #include "policy.h"
 
 namespace {
@@ -16,6 +15,18 @@ std::shared_ptr<float> on_device(size_t count) {
   return {pointer, cudaFree};
 }
 
+constexpr int kBlock = 64;
+
+// Each thread computes one unit of a dense layer.
+__global__ void dense(Layer layer, const float *parameters, const float *x, float *y) {
+  const int unit = blockIdx.x * kBlock + threadIdx.x;
+  if (unit >= layer.units) return;
+  const float *column = parameters + layer.offset + unit;
+  float sum = layer.bias ? column[layer.inputs * layer.units] : 0.0f;
+  for (int i = 0; i < layer.inputs; i++) sum += x[i] * column[i * layer.units];
+  y[unit] = layer.activation == kTanh ? tanhf(sum) : layer.activation == kRelu && sum < 0 ? 0 : sum;
+}
+
 }  // namespace
 
 Engine cuda_engine(const Policy &policy) {
@@ -28,10 +39,8 @@ Engine cuda_engine(const Policy &policy) {
   return [layers = policy.layers, weights, activations](std::vector<float> &x) {
     check(cudaMemcpy(activations[0].get(), x.data(), x.size() * sizeof(float), cudaMemcpyHostToDevice));
     for (size_t n = 0; n < layers.size(); n++) {
-      const auto [inputs, units, offset, bias, activation] = layers[n];
-      product<<<dim3(1, (units + TILE - 1) / TILE), dim3(LANES, LANES)>>>(
-          activations[n].get(), inputs, 1, weights.get(), offset, units, 1, bias, activation,
-          activations[n + 1].get(), 0, 1, units, inputs);
+      dense<<<(layers[n].units + kBlock - 1) / kBlock, kBlock>>>(
+          layers[n], weights.get(), activations[n].get(), activations[n + 1].get());
       check(cudaGetLastError());
     }
     std::vector<float> y(layers.back().units);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-enum Activation { kLinear, kTanh, kRelu };  // numbered as the kernels number them
+enum Activation { kLinear, kTanh, kRelu };
 
 struct Layer {
   int inputs;

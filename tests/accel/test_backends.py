@@ -1,151 +1,99 @@
-"""The conformance suite: every backend that is here, against plain torch and its autograd."""
-
-from dataclasses import replace
-from itertools import pairwise
+"""The conformance suite: every backend that is here, against the torch code that was recorded."""
 
 import numpy as np
 import pytest
 import torch
-from backends import KERNELS, MODELS, backend_named, on
+from backends import KERNELS, backend_named, on, record
+from every_operation import arithmetic, gradients
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_reference import assert_close, reference
 
-from rollcast.accel.network import Conv, Core, Dense, Encoder, Head, Network, initial_parameters
-
-TOWER = (Dense(64, "tanh"), Dense(33, "tanh"))
-CONVS = (Conv(8, 8, 4), Conv(6, 3, 2))
-IMAGE = Encoder((3, 38, 45), CONVS, (Dense(20, "relu"),), scale=1 / 255)
-NETWORKS = {
-    "towers": Network((Encoder((4,)),), (Head((*TOWER, Dense(2)), 2), Head((*TOWER, Dense(1))))),
-    "wide": Network((Encoder((9,)),), (Head((Dense(256, "relu"), Dense(256, "relu"), Dense(3))),)),
-    "unbiased": Network(
-        (Encoder((7,)),), (Head((Dense(9, "relu", bias=False), Dense(1, bias=False))),)
-    ),
-    "scorer": Network(
-        (Encoder((5,), layers=TOWER),),
-        (Head((*TOWER, Dense(1)), action_features=6), Head((Dense(1),))),
-    ),
-    "mixed": Network((Encoder((5,), layers=TOWER), IMAGE), (Head((Dense(4),)), Head((Dense(1),)))),
-}
+from rollcast.accel.graph.recorder import call_on_host
 
 
-def check_against_torch(network, inputs, name, rng):
-    parameters = initial_parameters(network, rng) + rng.normal(0, 0.02, network.size).astype("f4")
-    has_convs = any(encoder.convs for encoder in network.encoders)
-    learns = name != "torch" and not (name in ("opencl", "cuda") and has_convs)
-    model = backend_named(name, learns).model(network, parameters)
-    outputs, tape = model.forward(inputs) if learns else (model.infer(inputs), None)
-    d_outputs = [rng.standard_normal(output.shape, np.float32) for output in outputs]
-
-    leaves = [
-        torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in (parameters, *inputs)
-    ]
-    expected = reference(network, leaves[0], leaves[1:])
-    torch.autograd.backward(expected, [torch.tensor(d, dtype=torch.float64) for d in d_outputs])
-    for output, inferred, right in zip(outputs, model.infer(inputs), expected, strict=True):
-        assert_close(output, right)
-        assert_close(inferred, right)
-    if not learns:
-        return
-    d_parameters, d_inputs = model.backward(tape, d_outputs, to_inputs=True)
-    np.testing.assert_equal(model.backward(model.forward(inputs)[1], d_outputs)[0], d_parameters)
-    for tensor in network.tensors:
-        span = slice(tensor.start, tensor.stop)
-        assert_close(d_parameters[span], leaves[0].grad[span])
-    assert_close(d_inputs[0], leaves[1].grad)
-
-
-def random_inputs(network, rows, rng):
-    return [
-        rng.integers(256, size=(rows, *encoder.shape), dtype=np.uint8)
-        if encoder.convs
-        else rng.standard_normal((rows, *encoder.shape), np.float32)
-        for encoder in network.encoders
-    ] + [
-        rng.standard_normal((rows, 7, h.action_features), np.float32)
-        for h in network.heads
-        if h.action_features
-    ]
-
-
-@on(*MODELS)
-@pytest.mark.parametrize("rows", [1, 2, 130, 300])
-@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
-def test_outputs_and_gradients_equal_autograd(network, rows, backend):
-    rng = np.random.default_rng(rows)
-    check_against_torch(network, random_inputs(network, rows, rng), backend, rng)
-
-
-@on(*MODELS)
-@pytest.mark.parametrize(("rows", "dtype"), [(2, "u1"), (150, "u1"), (70, "i1"), (5, "f4")])
-@pytest.mark.parametrize("convs", [CONVS, (Conv(5, 3, 2), Conv(4, 2, 3)), (Conv(4, 4, 6),)])
-def test_images_that_repeat_themselves_give_the_same_answer(convs, rows, dtype, backend):
-    network = replace(NETWORKS["mixed"], encoders=(Encoder((5,)), replace(IMAGE, convs=convs)))
-    rng = np.random.default_rng(0)
-    vectors, noise = random_inputs(network, rows, rng)
-    background = np.where(np.arange(45) < 20, noise[0], 7)
-    images = np.where(rng.random(noise.shape) < 0.001, noise, background).astype(dtype)
-    check_against_torch(network, [vectors, images], backend, rng)
+def compiled(backend, work, stop=None, **named):
+    graph, arrays, _ = record(work, **named)
+    program = backend.compile(graph, stop)
+    program.bind(arrays)
+    return program
 
 
 @on(*KERNELS)
-def test_tanh_is_accurate_everywhere_and_lets_nan_through(backend):
-    network = Network((Encoder((1,)),), (Head((Dense(1, "tanh"),)),))
-    x = np.append(np.linspace(-12, 12, 100_001), [1e30, -1e30, np.nan]).astype("f4")[:, None]
-    (y,) = backend_named(backend).model(network, np.array([1, 0], "f4")).infer([x])
-    np.testing.assert_allclose(y, np.tanh(x.astype("f8")), rtol=0, atol=4e-7)
-
-
-@on(*KERNELS)
-@pytest.mark.parametrize(
-    ("kind", "torch_optimizer"), [("adam", torch.optim.Adam), ("rmsprop", torch.optim.RMSprop)]
-)
-def test_optimizers_equal_torchs(kind, torch_optimizer, backend):
-    rng = np.random.default_rng(0)
-    ours = rng.standard_normal(107, np.float32)[7:]
+@pytest.mark.parametrize("case", [arithmetic, gradients])
+def test_every_operation_equals_torchs(case, backend):
+    graph, arrays, expected = case()
     backend = backend_named(backend)
-    theirs = torch.tensor(ours, requires_grad=True)
-    optimizer = backend.optimizer(kind, ours)
-    expected = torch_optimizer([theirs], 0.01, eps=1e-5)
-    for gradient in rng.standard_normal((30, 100), np.float32):
-        optimizer.step(gradient, 0.01, scale=0.5)
-        theirs.grad = torch.tensor(0.5 * gradient)
-        expected.step()
-    backend.pull(ours)
-    assert_close(ours, theirs)
+    program = backend.compile(graph)
+    program.bind(arrays)
+    backend.run([program])
+    for name, values in expected.items():
+        if values.dtype.kind == "f":
+            tolerance = 1e-4 if values.dtype == np.float32 else 1e-12
+            np.testing.assert_allclose(arrays[name], values, tolerance, tolerance / 100, True, name)
+        else:
+            np.testing.assert_array_equal(arrays[name], values, name)
 
 
-@on("cpu", "threads")
-@pytest.mark.parametrize(("kind", "layer"), [("gru", torch.nn.GRU), ("lstm", torch.nn.LSTM)])
-def test_a_core_equals_torchs_run_on_each_episode_alone(kind, layer, backend):
-    rng = np.random.default_rng(0)
-    core = Core(kind, 6)
-    network = Network((Encoder((4,)),), (Head((Dense(2),)),), core)
-    parameters = rng.normal(0, 0.5, network.size).astype("f4")
-    x = rng.standard_normal((3 * 5, 4), np.float32)
-    d_y = rng.standard_normal((3 * 5, 2), np.float32)
-    start = rng.standard_normal((3, core.state_size), np.float32)
-    first = np.zeros(15, bool)
-    first[[2, 5, 13]] = True
-    model = backend_named(backend).model(network, parameters)
-    (y, states), tape = model.forward([x, start, first])
-    d_parameters, _ = model.backward(tape, [d_y])
+@on(*KERNELS)
+def test_a_long_sum_keeps_its_small_terms(backend):
+    terms = torch.full((300_001,), 0.1)
+    total = torch.zeros(())
+    backend = backend_named(backend)
+    backend.run([compiled(backend, lambda: total.copy_(terms.sum()))])
+    assert total.item() == pytest.approx(30_000.1, rel=1e-4)
 
-    leaf = torch.tensor(parameters, requires_grad=True)
-    rnn = layer(4, 6)
-    outputs = []
-    *own, weight, bias = (leaf[t.start : t.stop].view(t.shape) for t in network.tensors)
-    own = dict(zip(dict(rnn.named_parameters()), own, strict=True))
-    for begin, end in pairwise([0, 2, 5, 10, 13, 15]):
-        state = torch.tensor(start[begin // 5][None] * ~first[begin])
-        arguments = torch.tensor(x[begin:end]), state if kind == "gru" else state.chunk(2, 1)
-        output, last = torch.func.functional_call(rnn, own, arguments)
-        assert_close(states[end - 1], (last if kind == "gru" else torch.cat(last, 1))[0])
-        outputs.append(output @ weight + bias)
-    torch.cat(outputs).backward(torch.tensor(d_y))
-    assert_close(y, torch.cat(outputs))
-    assert_close(d_parameters, leaf.grad)
+
+@on(*KERNELS)
+def test_programs_take_turns_on_shared_arrays_with_calls_until_one_is_stopped(backend):
+    total = torch.zeros(2)
+    term = torch.zeros(2)
+    seen = torch.zeros(2)
+    is_done = torch.tensor(False)
+    calls = []
+
+    def swap(values):
+        calls.append(values.tolist())
+        values[:] = values[::-1]
+
+    def add():
+        call_on_host(swap, total.add_(term))
+        is_done.copy_(seen.copy_(total).sum() > 30)
+
+    backend = backend_named(backend)
+    adding = compiled(backend, add, "is_done", term=term, seen=seen, is_done=is_done)
+    doubling = compiled(backend, lambda: total.mul_(2))
+    history = np.full((8, 2), -1, "f4")
+    adding.bind({"term": np.arange(16, dtype="f4").reshape(8, 2), "seen": history}, by_update=True)
+    calls.clear()
+    backend.run([adding, doubling] * 3, first=1)
+    # [2, 3] is swapped and doubled, [6, 7] is added, and the swapped sum is 23. Then comes 67.
+    assert calls == [[2, 3], [12, 11], [32, 35]]
+    assert history[1::2].tolist() == [[3, 2], [11, 12], [35, 32], [-1, -1]]
+    total.fill_(1)
+    backend.run([doubling, adding, doubling])
+    assert total.tolist() == [2, 2]
+    assert len(calls) == 3
+
+
+@on(*KERNELS)
+def test_a_ring_is_read_as_it_changes_and_an_index_beyond_it_raises(backend):
+    ring = torch.arange(12.0).view(6, 2)
+    rows = torch.tensor([5, 0, 3])
+    batch = torch.zeros(3, 2)
+    backend = backend_named(backend)
+    program = compiled(backend, lambda: batch.copy_(ring[rows]))
+    for changed in ([0], [5, 0], [2, 3]):
+        ring[changed] += 100
+        backend.rows_changed(ring.numpy(), np.array(changed))
+        backend.run([program])
+        assert batch.equal(ring[rows])
+    for row in (6, -7, 2**40):
+        rows[1] = row
+        with pytest.raises(IndexError, match="out of range"):
+            backend.run([program])
+    rows[1] = -2
+    backend.run([program])
+    assert batch.equal(ring[rows])
 
 
 @on(*KERNELS)
@@ -164,23 +112,3 @@ def test_a_sum_tree_finds_what_a_running_sum_does(backend, seed, size, fanout):
         expected = np.searchsorted(priorities.cumsum(), sums, "right")
         assert tree.find(sums).tolist() == expected.tolist()
         assert tree.find(np.array([tree.total + 1e-9])) == np.flatnonzero(priorities)[-1]
-
-
-@on(*MODELS)
-@pytest.mark.parametrize("network", NETWORKS.values(), ids=NETWORKS)
-def test_the_acting_slice_gives_the_first_head_for_each_version_of_the_weights(network, backend):
-    rng = np.random.default_rng(0)
-    acting = network.first_head()
-    parameters = initial_parameters(network, rng)
-    inputs = random_inputs(network, 5, rng)
-    backend = backend_named(backend, learns=False)
-    model = backend.model(acting, parameters[: acting.size])
-    before = parameters
-    parameters = initial_parameters(network, rng)
-    older = model
-    model = backend.model(acting, parameters[: acting.size])
-    for _ in range(5):  # enough for a graph to be captured
-        model.infer(random_inputs(network, 5, rng))
-    for version, weights in ((model, parameters), (older, before)):
-        expected = reference(network, torch.tensor(weights), [torch.tensor(x) for x in inputs])
-        assert_close(version.infer(inputs)[0], expected[0])

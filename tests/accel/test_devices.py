@@ -1,4 +1,4 @@
-"""Choosing a device, and the errors for one that is absent or cannot run the network."""
+"""Choosing a device, and the errors for one that is absent or cannot run the agent."""
 
 import re
 

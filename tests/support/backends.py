@@ -1,15 +1,14 @@
-"""The backends that tests run on. `torch` is the CUDA backend's torch side, on the CPU."""
+"""The backends that tests run on, and a way to record torch code for them."""
 
 from functools import cache
 
 import pytest
 import torch
-from torch_devices import DeviceBackend
 
 from rollcast.accel.devices import choose_device, load_backend
+from rollcast.accel.graph.recorder import Recorder
 
 KERNELS = "cpu", "opencl", "cuda"
-MODELS = *KERNELS, "threads", "torch"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 uses_opencl = pytest.mark.subprocess  # PoCL runs a linker for each kernel that it builds
 _MARKS = {"cuda": needs_gpu, "opencl": uses_opencl}
@@ -23,8 +22,15 @@ def on(*names):
 
 @cache
 def backend_named(name, learns=True):
-    if name == "torch":
-        return DeviceBackend()
-    if name == "threads":
-        return load_backend(threads=3)
     return load_backend(choose_device(name, heavy=False), learns=learns)
+
+
+def record(work, **named):
+    """Return the graph of `work()`, its arrays as they were, and what torch wrote to them."""
+    recorder = Recorder(named, torch.device("cpu"))
+    with recorder.recording():
+        work()
+    assert not recorder.obstacle, recorder.obstacle
+    written = {name: recorder.arrays[name].numpy().copy() for name in recorder.before}
+    recorder.undo()
+    return recorder.graph(), {name: x.numpy() for name, x in recorder.arrays.items()}, written

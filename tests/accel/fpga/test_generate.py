@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from fpga_designs import BOARD, SIZES, load_binary, network_of
-from torch_reference import assert_close, reference
+from fpga_designs import BOARD, SIZES, dense_outputs, layer_sizes, load_binary, run_heads
 
 from rollcast.accel.fpga.design import TEMPLATES, Design
 from rollcast.accel.fpga.generate import opencl_source, project_files, write_project
@@ -32,30 +31,25 @@ def compile_cpp(source):
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
 def test_the_kernel_equals_torch_as_cpp_and_as_a_loaded_binary(tmp_path, policy):
     design = Design.for_policy(BOARD, SIZES, *policy)
-    network = network_of(*policy)
+    inputs, heads = policy
+    sizes = layer_sizes(*policy)
     rng = np.random.default_rng(0)
     write_project(project_files(design), tmp_path, force=False)
-    versions = rng.normal(0, 0.1, (2, network.size)).astype("f4")
-    x = rng.random((19, policy[0]), "f4")
-    expected = [
-        reference(network, torch.tensor(weights), [torch.tensor(x)]) for weights in versions
-    ]
+    versions = rng.normal(0, 0.1, (2, sum(sizes))).astype("f4")
+    x = rng.random((19, inputs), "f4")
+    expected = torch.stack(
+        [dense_outputs(heads, weights, torch.tensor(x)) for weights in torch.tensor(versions)]
+    ).numpy()
 
-    layers = [
-        network.span(f"head.{h}.dense.{n}.")
-        for h, head in enumerate(policy[1])
-        for n in range(len(head))
-    ]
-    out = np.zeros((sum(y.shape[1] for y in expected[0]), 8), "f4")
-    arrays = [x[:8].T.copy(), out, *(versions[0][span] for span in layers)]
+    out = np.zeros((expected.shape[2], 8), "f4")
+    arrays = [x[:8].T.copy(), out, *np.split(versions[0], np.cumsum(sizes)[:-1])]
     compile_cpp(tmp_path / "top.cpp").top(*(array.ctypes for array in arrays))
-    assert_close(out.T, torch.cat(expected[0], 1)[:8])
+    np.testing.assert_allclose(out.T, expected[0, :8], 1e-4, 1e-4)
 
     backend = load_binary(opencl_source(tmp_path), tmp_path / "top.bin")
-    models = [backend.model(network, weights) for weights in versions]
-    for version, rows in [(0, 19), (1, 3), (0, 8)]:  # more than a batch, less, and exactly one
-        for ours, theirs in zip(models[version].infer([x[:rows]]), expected[version], strict=True):
-            assert_close(ours, theirs[:rows])
+    for rows in (19, 1, 8):  # more than a batch, less, and exactly one
+        ours = list(run_heads(backend, heads, versions, x[:rows]))
+        np.testing.assert_allclose(ours, expected[:, :rows], 1e-4, 1e-4)
 
 
 @pytest.mark.subprocess

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from backends import uses_opencl
-from fpga_designs import load_binary, network_of
+from fpga_designs import dense_graph, load_binary, run_heads
 from processes import ALONE
 
 from rollcast.accel.backend import DeviceError
@@ -45,11 +45,11 @@ def test_a_manifest_written_by_hand_drives_someone_elses_binary(tmp_path):
     rng = np.random.default_rng(0)
     weight = rng.random((3, 4), "f4")
     x = rng.random((5, 3), "f4")
-    model = backend.model(network_of(3, [[Layer(units=4)]]), np.append(weight, np.zeros(4, "f4")))
-    np.testing.assert_allclose(model.infer([x])[0], x @ weight + 0.25, 1e-5)
+    (y,) = run_heads(backend, [[Layer(units=4)]], [np.append(weight, np.zeros(4, "f4"))], x)
+    np.testing.assert_allclose(y, x @ weight + 0.25, 1e-5)
     assert read_manifest(binary).compiled_in == ["head.0.dense.0.bias"]
     with pytest.raises(DeviceError, match=r"computes 3 > 4 linear\n.*is 3 > 2 linear"):
-        backend.model(network_of(3, [[Layer(units=2)]]), np.zeros(8, "f4"))
+        backend.compile(dense_graph(3, [[Layer(units=2)]]))
 
     for change, message in [
         ({"arguments": FOREIGN_MANIFEST["arguments"][::2]}, "takes 3 arguments"),

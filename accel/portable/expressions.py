@@ -1,0 +1,79 @@
+"""Writes the graph's types, numbers and elementwise operations in C."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rollcast.accel.graph.ir import FLOAT_FUNCTIONS
+
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shift": ">>"}
+_OF_BOOLEANS = {"add": "or", "sub": "xor"}
+# Each keeps NaN, for the learner to detect it.
+_CHOICES = {
+    "copy": "{0}",
+    "where": "{0} ? {1} : {2}",
+    "max": "{0} < {1} || {1} != {1} ? {1} : {0}",
+    "min": "{1} < {0} || {1} != {1} ? {1} : {0}",
+    "relu": "{0} < 0 ? 0 : {0}",
+    "relu_grad": "{1} <= 0 ? 0 : {0}",
+}
+
+
+def c_type(dtype: str) -> str:
+    names = {"bool": "u8", "float32": "float", "float64": "double"}
+    return names.get(dtype) or dtype[0] + dtype.partition("int")[2]
+
+
+def literal(number: Any, dtype: str) -> str:
+    if "float" not in dtype:
+        return f"({c_type(dtype)}){int(number) % 2**64:#x}UL"
+    with np.errstate(over="ignore"):
+        number = float(np.array(number).astype(dtype))
+    if math.isfinite(number):
+        return f"{number!r}{'f' * (dtype == 'float32')}"
+    return f"FLOAT_FROM_BITS({np.float32(number).view('i4')})"
+
+
+def expression(op: str, dtype: str, *args: str) -> str:
+    """Return an operation on variables, of which the last has this type."""
+    a = args[0]
+    b = args[-1]
+    if op in _CHOICES:
+        return _CHOICES[op].format(*args)
+    if op in (*FLOAT_FUNCTIONS, "pow"):
+        return f"{op}({', '.join(args)})"
+    if "float" in dtype:
+        unary = {"neg": f"-{a}", "abs": f"fabs({a})"}
+        return unary.get(op) or f"{a} {_OPERATORS[op]} {b}"
+    # In C only unsigned arithmetic wraps, and a division can trap.
+    unsigned = "(u64)" if "64" in dtype else "(u32)"
+    negated = f"({c_type(dtype)})-{unsigned}{a}"
+    if dtype == "bool":
+        op = _OF_BOOLEANS.get(op, op)
+    if op in ("add", "sub", "mul"):
+        return f"{unsigned}{a} {_OPERATORS[op]} {unsigned}{b}"
+    if op == "div":
+        quotient = f"{a} / ({b} ? {b} : 1)"
+        return f"{b} == -1 ? {negated} : {quotient}" if dtype[0] == "i" else quotient
+    unary = {"neg": negated, "abs": f"{a} < 0 ? {negated} : {a}"}
+    return unary.get(op) or f"{a} {_OPERATORS[op]} {b}"
+
+
+def converted(value: str, source: str, dtype: str) -> str:
+    """Return a variable in a form that C's own conversion to `dtype` is right for."""
+    if dtype == "bool":
+        return f"{value} != 0"
+    if "float" in source and "float" not in dtype:  # out of range, C would define nothing
+        return f"fabs({value}) < 9.2e18f ? (i64){value} : {literal(-(2**63), 'int64')}"
+    return value
+
+
+def neutral(op: str, dtype: str) -> str:
+    """Return the number that `add`, `max` or `min` leaves any other unchanged with."""
+    if op == "add" or dtype == "bool":
+        return literal(op == "min", dtype)
+    if "float" in dtype:
+        return literal(math.inf if op == "min" else -math.inf, dtype)
+    return literal(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
