@@ -10,6 +10,7 @@ from rollcast.actors.messages import Carry, RolloutStats
 from rollcast.agents.common.interface import Context, NamedArrays, Policy
 from rollcast.agents.common.rollout import Rollout
 from rollcast.envserver.client.links import Link
+from rollcast.proto.codec import prefixed
 from rollcast.proto.connection import Waiting
 from rollcast.proto.frame_stack import stack_frames
 from rollcast.proto.spaces import Leaves
@@ -62,7 +63,7 @@ class Collector:
         self._taken = 0
         self._finals: list[Leaves] = []
         self._episodes: list[list[Any]] = []
-        self._steps_with_info: list[Step] = []
+        self._steps_with_info: dict[int, Step] = {}
         self._ages = [carry.age]
         self._steps: list[Step] = []
         self._recorded: list[NamedArrays] = []
@@ -119,12 +120,20 @@ class Collector:
         """Return the [T, B, ...] actions that the environments were given."""
         return tuple(map(np.array, zip(*self._actions, strict=True)))
 
+    def info(self, keys: Sequence[str]) -> NamedArrays:
+        """Return these keys' [T, B] numbers, to record. They are NaN where `info` had none."""
+        found = {key: np.full((self._taken, len(self._envs)), np.nan, np.float32) for key in keys}
+        for t, step in self._steps_with_info.items() if keys else ():
+            for key in step.info.keys() & found.keys():
+                found[key][t] = step.info[key]
+        return prefixed("info", found)
+
     def stats(self) -> RolloutStats:
         """Return the finished episodes, and the sums of the numbers in `info`."""
         stats = RolloutStats(self._episodes)
         every_step: defaultdict[str, list[np.ndarray]] = defaultdict(list)
         values: defaultdict[str, list[np.ndarray]] = defaultdict(list)
-        for step in self._steps_with_info:
+        for step in self._steps_with_info.values():
             for key, numbers in step.info.items():
                 every_step[key].append(numbers)
                 if step.episodes:
@@ -142,7 +151,7 @@ class Collector:
         for _, total, length in step.episodes:
             self._episodes.append([self._taken, total, length])
         if step.info:
-            self._steps_with_info.append(step)
+            self._steps_with_info[self._taken] = step
         self._taken += 1
 
     def _relabelled(self) -> NamedArrays:

@@ -20,6 +20,8 @@ class Job(Section):
     """The server of each group in the run. For an inline group, it is the actor that has it."""
     connect_timeout_s: float
     step_timeout_s: float
+    is_recorded: bool = False
+    """Whether the agent's acting comes with the weights, so that none of its code is needed."""
     recovery_steps: int = 0
     tasks: list[int | str] = []
     tracing: bool = False

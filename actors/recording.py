@@ -1,4 +1,4 @@
-"""The kernels that store a step of a dense policy's rollout, and choose the next actions.
+"""The kernels that store a step of a recorded policy's rollout, and choose the next actions.
 
 The policy's and the environments' kernels are called through pointers. So every layout runs the
 same machine code, and Numba's cache holds no copy of them that could go stale.
@@ -13,7 +13,8 @@ import numpy as np
 from numba import njit, typeof, types
 from numba.experimental import structref
 
-from rollcast.agents.acting.dense_kernels import ACT, ACTOR, DenseActor, act
+from rollcast.accel.cpu.numba_cache import versioned
+from rollcast.accel.cpu.scheduler import run_program
 
 
 class StepArrays(NamedTuple):
@@ -26,13 +27,13 @@ class StepArrays(NamedTuple):
     action: np.ndarray
 
     @classmethod
-    def empty(cls, unroll: int, size: int, actions: int) -> "StepArrays":
+    def empty(cls, unroll: int, size: int, action: np.ndarray) -> "StepArrays":
         return cls(
             age=np.empty((unroll + 1, size), np.int32),
             reward=np.empty((unroll, size), np.float32),
             terminated=np.empty((unroll, size), bool),
             truncated=np.empty((unroll, size), bool),
-            action=np.empty((unroll, size, actions)),
+            action=action,
         )
 
 
@@ -46,10 +47,43 @@ class Recording(structref.StructRefProxy):  # type: ignore[misc]
 
 
 structref.define_boxing(_RecordingType, Recording)
-_STEP_ARRAYS = typeof(StepArrays.empty(1, 1, 1))
-RECORDING = _RecordingType(
-    [("act", types.FunctionType(ACT)), ("actor", ACTOR), ("arrays", _STEP_ARRAYS)]
-)
+_STEP_ARRAYS = typeof(StepArrays.empty(1, 1, np.empty((1, 1, 1))))
+RECORDING = _RecordingType([("program", types.int64), ("arrays", _STEP_ARRAYS)])
+
+
+@njit((types.int64, _STEP_ARRAYS), cache=True, nogil=True)
+@versioned
+def begin(program: int, arrays: StepArrays) -> Any:
+    """Choose the first actions, and return the recording. The first step must be filled in."""
+    recording = structref.new(RECORDING)
+    recording.program = program
+    recording.arrays = arrays
+    run_program(program, 0, 0, 1)
+    return recording
+
+
+@njit(cache=True, nogil=True)
+@versioned
+def store_and_act(
+    recording: Any,
+    frames: np.ndarray,
+    t: int,
+    observation: np.ndarray,
+    reward: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    """Store the results of step `t`, and choose the actions of the next if there is one."""
+    arrays = recording.arrays
+    for env in range(len(observation)):
+        for index in range(observation.shape[1]):
+            frames[t + 1, env, index] = observation[env, index]
+        arrays.age[t + 1, env] = 0 if terminated[env] or truncated[env] else arrays.age[t, env] + 1
+        arrays.reward[t, env] = reward[env]
+        arrays.terminated[t, env] = terminated[env]
+        arrays.truncated[t, env] = truncated[env]
+    if t + 1 < len(arrays.reward):
+        run_program(recording.program, t + 1, 0, 1)
 
 
 @structref.register
@@ -68,55 +102,6 @@ def _point_to(function: Any) -> Any:
     return Pointer(function)
 
 
-def _pointer(function: Any, signature: Any) -> Pointer:
-    return njit((types.FunctionType(signature),), cache=True)(_point_to)(function)
-
-
-_ACT = _pointer(act, ACT)
-
-
-@njit((typeof(_ACT), ACTOR, _STEP_ARRAYS, types.float32[:, ::1]), cache=True)
-def _begin(pointer: Any, actor: DenseActor, arrays: StepArrays, observation: np.ndarray) -> Any:
-    """Choose the first actions, and return the recording. The first `age` must be filled in."""
-    recording = structref.new(RECORDING)
-    recording.act = pointer.function
-    recording.actor = actor
-    recording.arrays = arrays
-    for env in range(len(observation)):
-        for index in range(observation.shape[1]):
-            actor.inputs[env, index] = observation[env, index]
-    recording.act(actor, 0, arrays.age[0], arrays.action[0])
-    return recording
-
-
-begin = partial(_begin, _ACT)
-
-
-@njit(cache=True, nogil=True)
-def store_and_act(
-    recording: Any,
-    frames: np.ndarray,
-    t: int,
-    observation: np.ndarray,
-    reward: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
-) -> None:
-    """Store the results of step `t`, and choose the actions of the next if there is one."""
-    arrays = recording.arrays
-    actor = recording.actor
-    for env in range(len(observation)):
-        for index in range(observation.shape[1]):
-            frames[t + 1, env, index] = observation[env, index]
-            actor.inputs[env, index] = observation[env, index]
-        arrays.age[t + 1, env] = 0 if terminated[env] or truncated[env] else arrays.age[t, env] + 1
-        arrays.reward[t, env] = reward[env]
-        arrays.terminated[t, env] = terminated[env]
-        arrays.truncated[t, env] = truncated[env]
-    if t + 1 < len(arrays.reward):
-        recording.act(actor, t + 1, arrays.age[t + 1], arrays.action[t + 1])
-
-
 _CLOCK = time.CLOCK_MONOTONIC
 _clock_gettime = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.uintp))
 
@@ -127,6 +112,7 @@ def _now(timespec: np.ndarray) -> float:
     return timespec[0] + 1e-9 * timespec[1]
 
 
+@versioned
 def _play(
     step_envs: Any,
     envs: Any,
@@ -176,7 +162,7 @@ def load_play() -> Callable[..., tuple[int, int, bool, float]]:
     """Return `_play` less its first argument. Served groups never need to load its kernels."""
     from rollcast.envserver.compiled.kernels import ENVS, STEP_ENVS, step_envs
 
-    pointer = _pointer(step_envs, STEP_ENVS)
+    pointer = njit((types.FunctionType(STEP_ENVS),), cache=True)(_point_to)(step_envs)
     arrays = types.float32[:, :, ::1], types.float32[:, ::1], types.float64[:, ::1]
     signature = typeof(pointer), ENVS, RECORDING, *arrays, types.int64, types.int64
     return partial(njit(signature, cache=True, nogil=True)(_play), pointer)

@@ -14,9 +14,8 @@ from rollcast.actors.history import Played, Record, checksum_of
 from rollcast.actors.job import Job
 from rollcast.actors.messages import Carry, Credit, RolloutResult
 from rollcast.actors.recovery import SnapshotTimer, recover
+from rollcast.agents.bases.registry import make_agent, make_recorded_agent, with_trusted_code
 from rollcast.agents.common.interface import NamedArrays, Policy
-from rollcast.agents.common.off_policy import hindsight_option
-from rollcast.agents.common.registry import make_agent, with_trusted_code
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
 from rollcast.envserver.client.served_link import ServedLink
@@ -67,7 +66,6 @@ class RolloutWorker:
         `trusted` names the user's modules that this actor may import. If `supervised`, an inline
         step that overruns its time-out ends the process, so that the rank can replace it.
         """
-        settings = with_trusted_code(job.agent, trusted)
         self.job = job
         self._backend = backend
         self._inline = inline
@@ -75,8 +73,13 @@ class RolloutWorker:
         self.stopwatch = Stopwatch("wire", job.tracing)
         self._device_s = dict(backend.times)
         self._description = Description.from_data(job.description)
-        self._agent = make_agent(settings, self._description)
-        hindsight = hindsight_option(self._agent)
+        if job.is_recorded:
+            self._agent = make_recorded_agent(job.agent, self._description)
+        else:
+            self._agent = make_agent(with_trusted_code(job.agent, trusted), self._description)
+        hindsight: tuple[Any, ...] = ()
+        if "hindsight_goals" in job.agent and job.agent.get("hindsight"):
+            hindsight = job.agent["hindsight"], job.agent["hindsight_goals"]
         self._step_options = StepOptions(
             tasks=job.tasks,
             infos=bool(hindsight),
@@ -119,7 +122,8 @@ class RolloutWorker:
         version = self._versions[credit.version]
         if version.policy is None or version.settings != credit.agent_settings:
             agent = self._agent
-            if credit.agent_settings:  # rollouts that are under way keep their own settings
+            # Rollouts that are under way keep their own settings.
+            if credit.agent_settings and not self.job.is_recorded:
                 agent = copy(agent)
                 agent.config = updated(agent.config, **credit.agent_settings)
             with self.stopwatch("weight delivery"):
@@ -172,7 +176,7 @@ class RolloutWorker:
         return carry, None, snapshot
 
     def _collector(self, credit: Credit, link: Link, policy: Policy, carry: Carry) -> Collector:
-        from rollcast.actors.dense_collector import make_collector  # it loads kernels
+        from rollcast.actors.compiled_collector import make_collector  # it loads kernels
 
         job = self.job
         unroll = self._agent.config.unroll
@@ -184,6 +188,7 @@ class RolloutWorker:
         self, credit: Credit, collector: Collector, seeds: list[int] | None, snapshot: Snapshot
     ) -> RolloutResult:
         rollout = collector.rollout(credit.group, credit.version)
+        rollout.recorded.update(collector.info(self.job.agent.get("info_keys", ())))
         record = None
         if self.job.recovery_steps:
             played = Played(collector.actions(), credit.reset_options, checksum_of(rollout))

@@ -10,6 +10,9 @@ from rollcast.runtime.imports import lazy_attributes
 if TYPE_CHECKING:
     from rollcast.agents.a2c import A2C
     from rollcast.agents.apex import Apex
+    from rollcast.agents.bases.off_policy import OffPolicy
+    from rollcast.agents.bases.offline import Offline, OfflineConfig
+    from rollcast.agents.bases.on_policy import OnPolicy
     from rollcast.agents.bc import BC
     from rollcast.agents.common.batch import Batch, Networks
     from rollcast.agents.common.distributions import (
@@ -20,18 +23,16 @@ if TYPE_CHECKING:
         SquashedGaussian,
     )
     from rollcast.agents.common.interface import Agent, AgentConfig, Context, Learner, Policy, Rank
-    from rollcast.agents.common.neural import Fixed
-    from rollcast.agents.common.off_policy import OffPolicy
-    from rollcast.agents.common.offline import Offline, OfflineConfig
-    from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
+    from rollcast.agents.common.observation import FORBIDDEN
     from rollcast.agents.common.returns import gae, n_step, vtrace
     from rollcast.agents.common.rollout import Rollout
     from rollcast.agents.common.schedules import Schedule
+    from rollcast.agents.common.settings import Activation, Fixed, OnPolicyConfig
     from rollcast.agents.crossq import CrossQ
     from rollcast.agents.ddpg import DDPG
     from rollcast.agents.dqn import DQN, DQNConfig
     from rollcast.agents.impala import Impala
-    from rollcast.agents.networks.features import FORBIDDEN
+    from rollcast.agents.networks.layers import ACTIVATIONS
     from rollcast.agents.ppo import PPO
     from rollcast.agents.pqn import PQN
     from rollcast.agents.rainbow import Rainbow
@@ -42,7 +43,8 @@ if TYPE_CHECKING:
 
 # fmt: off
 __all__ = [
-    "A2C", "BC", "DDPG", "DQN", "FORBIDDEN", "PPO", "PQN", "SAC", "TD3", "TQC", "Agent",
+    "A2C", "ACTIVATIONS", "BC", "DDPG", "DQN", "FORBIDDEN", "PPO", "PQN", "SAC", "TD3", "TQC",
+    "Activation", "Agent",
     "AgentConfig", "Apex", "Batch", "Bernoulli", "Categorical", "Context", "CrossQ", "DQNConfig",
     "Fixed", "Gaussian", "Impala", "Learner", "MultiCategorical", "Networks", "OffPolicy",
     "Offline", "OfflineConfig", "OnPolicy", "OnPolicyConfig", "Policy", "Rainbow", "Rank",
@@ -59,15 +61,16 @@ _NAMES_BY_MODULE = {
         "SquashedGaussian",
     ],
     "common.interface": ["Agent", "AgentConfig", "Context", "Learner", "Policy", "Rank"],
-    "common.neural": ["Fixed"],
-    "common.offline": ["Offline", "OfflineConfig"],
-    "common.off_policy": ["OffPolicy"],
-    "common.on_policy": ["OnPolicy", "OnPolicyConfig"],
+    "common.settings": ["Activation", "Fixed", "OnPolicyConfig"],
+    "bases.offline": ["Offline", "OfflineConfig"],
+    "bases.off_policy": ["OffPolicy"],
+    "bases.on_policy": ["OnPolicy"],
     "common.returns": ["gae", "n_step", "vtrace"],
     "common.rollout": ["Rollout"],
     "common.schedules": ["Schedule"],
     "dqn": ["DQNConfig"],
-    "networks.features": ["FORBIDDEN"],
+    "common.observation": ["FORBIDDEN"],
+    "networks.layers": ["ACTIVATIONS"],
     "sac": ["SACConfig"],
 }
 _MODULES = {name: name.lower() for name in __all__}  # each algorithm's file is named after it

@@ -1,13 +1,13 @@
 """Advantage actor-critic: the synchronous form of A3C (Mnih et al., 2016)."""
 
+import torch
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
-from rollcast.accel.backend import OptimizerKind
+from rollcast.agents.bases.on_policy import OnPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.neural import Fixed, may_run_fused
-from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import gae, importance_weight
+from rollcast.agents.common.settings import Fixed, OnPolicyConfig, OptimizerKind
 from rollcast.runtime.config import Fraction
 
 
@@ -19,7 +19,6 @@ class A2CConfig(OnPolicyConfig):
     """1 gives the paper's n-step returns."""
 
 
-@may_run_fused
 def actor_critic_loss(agent: OnPolicy, nets: Networks, batch: Batch) -> Tensor:
     """Return the policy-gradient loss, with the value's error and an entropy bonus."""
     policy = nets["policy"](batch.observation)

@@ -5,14 +5,13 @@ Each environment explores with its own epsilon.
 
 from typing import Any
 
-import numpy as np
 from gymnasium import Space, spaces
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from torch import Tensor
 
+from rollcast.agents.bases.off_policy import OffPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor
-from rollcast.agents.common.neural import Fixed
-from rollcast.agents.common.off_policy import OffPolicy, QLearningConfig
+from rollcast.agents.common.settings import Fixed, QLearningConfig
 from rollcast.agents.dqn import q_learning_loss
 from rollcast.runtime.config import Fraction
 
@@ -52,7 +51,7 @@ class Apex(OffPolicy[ApexConfig]):
     def values(self, nets: Networks, observation: Any) -> Tensor:
         return nets["q"](observation)
 
-    def epsilon_by_env(self, place: np.ndarray) -> np.ndarray:
+    def epsilon_by_env(self, place: Tensor) -> Tensor:
         return self.config.epsilon ** (1 + self.config.epsilon_spread * place)
 
     def loss(self, nets: Networks, batch: Batch) -> Tensor:

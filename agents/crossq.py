@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from rollcast.agents import SAC, Batch, Fixed, Networks, SACConfig
+from rollcast.agents import ACTIVATIONS, SAC, Batch, Fixed, Networks, SACConfig
 
 _MOMENTUM = 0.01
 _EPSILON = 1e-3
@@ -83,8 +83,7 @@ class Critics(nn.Module):
 def _head(width: int, config: CrossQConfig) -> nn.Module:
     layers: list[nn.Module] = [BatchRenorm(width, config.renorm_warmup_updates)]
     for units in config.critic_hidden:
-        activation = nn.ReLU() if config.activation == "relu" else nn.Tanh()
-        layers += [nn.Linear(width, units, config.bias), activation]
+        layers += [nn.Linear(width, units, config.bias), ACTIVATIONS[config.activation]()]
         layers.append(BatchRenorm(units, config.renorm_warmup_updates))
         width = units
     return nn.Sequential(*layers, nn.Linear(width, 1, config.bias))

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from gymnasium import Space
+from torch import Tensor
 
+from rollcast.agents.bases.off_policy import OffPolicy, is_bounded_box
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicy, is_bounded_box
+from rollcast.agents.common.settings import ContinuousConfig
 
 
 class DDPG(OffPolicy[ContinuousConfig]):

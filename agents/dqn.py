@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import torch
 from gymnasium import Space, spaces
+from torch import Tensor
 
+from rollcast.agents.bases.off_policy import OffPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.off_policy import OffPolicy, QLearningConfig
+from rollcast.agents.common.settings import QLearningConfig
 from rollcast.runtime.config import Fraction
 
 

@@ -1,13 +1,13 @@
 """IMPALA (Espeholt et al., 2018): actors run asynchronously, and V-trace corrects for their lag."""
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from rollcast.agents.a2c import actor_critic_loss
+from rollcast.agents.bases.on_policy import OnPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor
-from rollcast.agents.common.neural import Fixed
-from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import vtrace
+from rollcast.agents.common.settings import Fixed, OnPolicyConfig
 
 
 class ImpalaConfig(OnPolicyConfig):

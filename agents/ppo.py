@@ -6,14 +6,15 @@ difference (Hilton et al., 2022). With no lag that weight is 1, unless observati
 normalised: a round updates the normaliser before the policy learns from it.
 """
 
+import torch
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
+from rollcast.agents.bases.on_policy import OnPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor, torch
-from rollcast.agents.common.neural import Fixed, may_run_fused
-from rollcast.agents.common.on_policy import OnPolicy, OnPolicyConfig
 from rollcast.agents.common.returns import gae, importance_weight
 from rollcast.agents.common.schedules import Schedule
+from rollcast.agents.common.settings import Fixed, OnPolicyConfig
 from rollcast.runtime.config import Fraction
 
 
@@ -25,7 +26,8 @@ class PPOConfig(OnPolicyConfig):
     clip: PositiveFloat = 0.2
     clip_schedule: Schedule = "constant"
     target_kl: PositiveFloat | None = None
-    """A round's updates stop once the KL divergence passes 1.5 times this."""
+    """A round's updates stop once the KL divergence passes 1.5 times this, unless the rate
+    is `adaptive`, which then steers towards it."""
 
 
 class PPO(OnPolicy[PPOConfig]):
@@ -48,7 +50,6 @@ class PPO(OnPolicy[PPOConfig]):
             "target": rollout.value + advantage,
         }
 
-    @may_run_fused
     def loss(self, nets: Networks, batch: Batch) -> Tensor:
         config = self.config
         policy = nets["policy"](batch.observation)
@@ -66,7 +67,9 @@ class PPO(OnPolicy[PPOConfig]):
             kl = (ratio - 1 - log_ratio).mean()
             self.log("train/approx_kl", kl)
             self.log("train/clip_fraction", (clipped != ratio).float().mean())
-        if config.target_kl:
+        if config.lr_schedule == "adaptive":
+            self.adapt_rate(self.mean_over_ranks(kl))
+        elif config.target_kl:
             self.stop_if(self.mean_over_ranks(kl) > 1.5 * config.target_kl)
         self.log("train/policy_gradient_loss", policy_loss)
         self.log("train/value_loss", value_loss)

@@ -3,7 +3,7 @@
 It learns from each round's Q(lambda) returns. Layer normalisation keeps that stable.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from gymnasium import Space, spaces
@@ -11,7 +11,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from rollcast.agents import (
+    ACTIVATIONS,
     FORBIDDEN,
+    Activation,
     Batch,
     Categorical,
     Fixed,
@@ -33,7 +35,7 @@ class PQNConfig(OnPolicyConfig):
     lr: PositiveFloat = 5e-4
     lr_schedule: Schedule = "linear"
     max_grad_norm: PositiveFloat | None = 10.0
-    activation: Fixed[Literal["tanh", "relu"]] = "relu"
+    activation: Fixed[Activation] = "relu"
     q_lambda: float = Field(default=0.65, ge=0, le=1)
     final_epsilon: float = Field(default=0.05, ge=0, lt=1)
     exploration_fraction: float = Field(default=0.1, gt=0, le=1)
@@ -54,7 +56,7 @@ class QNetwork(nn.Module):
         layers: list[nn.Module] = [encoder] if hidden else [encoder, nn.LayerNorm(width)]
         for units in hidden:
             layers += [nn.Linear(width, units, config.bias), nn.LayerNorm(units)]
-            layers.append(nn.ReLU() if config.activation == "relu" else nn.Tanh())
+            layers.append(ACTIVATIONS[config.activation]())
             width = units
         self.layers = nn.Sequential(*layers, nn.Linear(width, actions, config.bias))
         self.register_buffer("epsilon", torch.tensor(_FIRST_EPSILON))  # buffers reach the actors
@@ -114,7 +116,7 @@ class PQN(OnPolicy[PQNConfig]):
     def _set_epsilon(self, nets: Networks) -> None:
         config = self.config
         length = (config.schedule_steps or 0) * config.exploration_fraction
-        remaining = max(0.0, 1 - self.steps / length) if length else 0.0
+        remaining = (1 - self.scheduled("steps") / length).clamp(min=0) if length else 0.0
         epsilon = config.final_epsilon + remaining * (_FIRST_EPSILON - config.final_epsilon)
         nets["value"].get_buffer("epsilon").fill_(epsilon)
         self.log("rollout/exploration_rate", epsilon)

@@ -12,7 +12,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
-from rollcast.agents import DQN, FORBIDDEN, Batch, DQNConfig, Fixed, Networks
+from rollcast.agents import ACTIVATIONS, DQN, FORBIDDEN, Batch, DQNConfig, Fixed, Networks
 
 
 class RainbowConfig(DQNConfig):
@@ -60,12 +60,14 @@ class Head(nn.Module):
         super().__init__()
         noise = config.initial_noise * config.noisy
         self.layers = nn.ModuleList(NoisyLinear(*x, noise, config.bias) for x in pairwise(sizes))
-        self.activation = getattr(torch, config.activation)
+        self.activation = ACTIVATIONS[config.activation]()
+        norm = nn.LayerNorm if config.layer_norm else nn.Identity
+        self.norms = nn.ModuleList(map(norm, sizes[1:-1]))
 
     def forward(self, x: Tensor, noisy: bool) -> Tensor:
         *hidden, last = self.layers
-        for layer in hidden:
-            x = self.activation(layer(x, noisy))
+        for layer, norm in zip(hidden, self.norms, strict=True):
+            x = self.activation(norm(layer(x, noisy)))
         return last(x, noisy)
 
 

@@ -4,12 +4,12 @@ With no critic there is nothing to bootstrap from, so a truncation ends a return
 """
 
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
+from rollcast.agents.bases.on_policy import OnPolicy
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor
-from rollcast.agents.common.neural import Fixed
-from rollcast.agents.common.on_policy import OnPolicy, PolicyGradientConfig
 from rollcast.agents.common.returns import importance_weight
+from rollcast.agents.common.settings import Fixed, PolicyGradientConfig
 
 
 class ReinforceConfig(PolicyGradientConfig):

@@ -6,13 +6,16 @@ With Discrete actions, it sums over them in place of sampling one (Christodoulou
 import math
 from typing import Any, ClassVar
 
+import torch
 from gymnasium import spaces
 from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
 
+from rollcast.agents.bases.off_policy import OffPolicy
+from rollcast.agents.common import distributions
 from rollcast.agents.common.batch import Batch, Networks
-from rollcast.agents.common.lazy_torch import Tensor, distributions, modules, torch
-from rollcast.agents.common.neural import Fixed
-from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicy
+from rollcast.agents.common.settings import ContinuousConfig, Fixed
+from rollcast.agents.networks import modules
 
 _LOG_STD_RANGE = -20.0, 2.0
 _DISCRETE_ENTROPY_SHARE = 0.3

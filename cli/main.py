@@ -12,14 +12,12 @@ from rollcast.deploy.rank_restarts import fork_supervised
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.children import discard_spares, start_spare
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.extras import install_on_demand
 from rollcast.runtime.ownership import claim_process, without_gc_of_imports
 
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     arguments = read_options(command, program, words)
     claim_process()
-    install_on_demand()
     # Set before NumPy loads, so that OpenBLAS does not start threads that are never used.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

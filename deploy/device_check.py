@@ -1,6 +1,5 @@
 """Tries a GPU that `auto` has chosen on a few made-up steps, and compares it with the CPU."""
 
-import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.devices import choose_device, load_backend, warn_once
+from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import Agent, Context, Policy, Rank
-from rollcast.agents.common.neural import NeuralAgent
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.learner.collective import SingleRank
+from rollcast.proto.spaces import sample_leaves
 from rollcast.runtime.config import updated
 
 _UNROLL = 6
@@ -115,14 +115,8 @@ def _made_up_rollout(agent: NeuralAgent) -> Rollout:
     rng = np.random.default_rng(0)
 
     def frames(*shape: int) -> tuple[np.ndarray, ...]:
-        leaves = []
         state = [] if description.critic_state is None else [description.critic_state]
-        for space in copy.deepcopy(description.observation_leaves + state):
-            space.seed(int(rng.integers(2**31)))
-            leaf = np.array([space.sample() for _ in range(np.prod(shape))], space.dtype)
-            leaf = leaf.clip(-10, 10) if leaf.dtype.kind == "f" else leaf  # bounds may be huge
-            leaves.append(leaf.reshape(*shape, *space.shape))
-        return tuple(leaves)
+        return sample_leaves(description.observation_leaves + state, shape, rng)
 
     step = np.indices((_UNROLL + 1, _ENVS))[0]
     rollout = Rollout(

@@ -5,9 +5,9 @@ Apart from the replay buffer's, the estimates are lower bounds, so no run that w
 
 from collections.abc import Iterator
 
+from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import Agent
-from rollcast.agents.common.neural import MAX_POLICY_PARAMETERS, NeuralAgent
-from rollcast.agents.common.off_policy import OffPolicyConfig
+from rollcast.agents.common.settings import MAX_POLICY_PARAMETERS, OffPolicyConfig
 from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.deploy.layout import EnvPartition
 from rollcast.proto.codec import MAX_ARRAY_BYTES
@@ -74,5 +74,4 @@ def _needs(
 def _policy_size(agent: Agent) -> int:
     if isinstance(agent, TeamsAgent):
         return max(map(_policy_size, agent.agents.values()))
-    network = agent.acting_network if isinstance(agent, NeuralAgent) else None
-    return network.size if network else 0
+    return agent.policy_size() if isinstance(agent, NeuralAgent) else 0

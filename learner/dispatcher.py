@@ -5,7 +5,7 @@ and events come out. `Feed` connects this to a socket, a clock and the processes
 """
 
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -55,7 +55,10 @@ class Dispatcher:
         outages: Outages,
         join_handler: JoinHandler,
         guest_numbers: Iterator[int],
+        recording: Callable[[], NamedArrays] = dict,
     ) -> None:
+        """`recording` gives what the actors need, besides the weights, to act as the agent now does."""
+        self._recording = recording
         self.ledger = ledger
         self._outages = outages
         self._join_handler = join_handler
@@ -90,7 +93,7 @@ class Dispatcher:
         self.version += 1
         oldest = self.ledger.oldest_version
         self._published = {v: kept for v, kept in self._published.items() if v >= oldest}
-        self._published[self.version] = weights, changes or Changes()
+        self._published[self.version] = weights | self._recording(), changes or Changes()
 
     def older_weights(self) -> list[NamedArrays]:
         """Return the versions before the latest that the next rounds act with, oldest first."""

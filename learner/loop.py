@@ -14,7 +14,7 @@ import numpy as np
 
 from rollcast.actors.messages import RolloutResult
 from rollcast.agents.common.interface import DivergedError, Learner, NamedArrays
-from rollcast.agents.learning.metrics import mean_metrics
+from rollcast.agents.data.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
 from rollcast.learner.counters import Episode, RunCounters

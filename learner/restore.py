@@ -31,6 +31,7 @@ def init_weights_from(
 
     If the checkpoint is another agent's, `transfer` is used where its state does not fit as it is.
     """
+    learner.expect(checkpoint.state)
     fresh = learner.state()
     trained = checkpoint.state
     state = {name: x for name, x in trained.items() if not name.startswith(_NOT_INHERITED)}
@@ -49,6 +50,7 @@ def resume_from(
 
     `count` is the number of environments in the whole run.
     """
+    learner.expect(checkpoint.state)
     _restore(checkpoint, learner, checkpoint.state, checkpoint.counters.steps)
     if not (replay_envs and checkpoint.replay_envs):
         return

@@ -6,6 +6,7 @@ leaves, depth first in the space's own order.
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,20 @@ def unflatten(space: Space, leaves: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(unflatten(part, leaves) for part in space)
     return next(leaves)
+
+
+def sample_leaves(
+    leaves: Sequence[Any], shape: tuple[int, ...], rng: np.random.Generator
+) -> Leaves:
+    """Return random values of each leaf's space, with `shape` before their own axes."""
+    arrays = []
+    for space in deepcopy(leaves):
+        space.seed(int(rng.integers(2**31)))
+        with np.errstate(all="ignore"):
+            leaf = np.array([space.sample() for _ in range(math.prod(shape))], space.dtype)
+        leaf = leaf.clip(-10, 10) if leaf.dtype.kind == "f" else leaf  # bounds may be huge
+        arrays.append(leaf.reshape(*shape, *space.shape))
+    return tuple(arrays)
 
 
 def batch_of_one(space: Space, value: Any) -> Any:

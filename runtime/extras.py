@@ -1,13 +1,10 @@
 """The optional packages, and how one that is missing gets installed."""
 
 import importlib.util
-import inspect
 import os
 import shlex
 import subprocess
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any
 
 from rollcast.runtime.errors import RollcastError
 
@@ -39,40 +36,18 @@ def install_command(extra: str) -> str:
 
 
 def require(extra: str, user: str) -> None:
-    """Raise unless an extra is installed. `user` is what needs it, to begin the message."""
-    for module in EXTRAS[extra][0]:
-        if not importlib.util.find_spec(module):
-            raise RollcastError(
-                f"{user} needs the package {module}. Install it with:\n  {install_command(extra)}"
-            )
+    """Raise unless an extra is installed, or `scripts/rollcast` can install it now.
 
+    `user` is what needs it, to begin the message.
+    """
 
-class _Installer:
-    """The last finder of imports. It has `scripts/setup` install what is missing."""
+    def missing() -> list[str]:
+        return [module for module in EXTRAS[extra][0] if not importlib.util.find_spec(module)]
 
-    def __init__(self, setup: str) -> None:
-        self._setup = setup
-        self._parts = {
-            module: extra for extra, (modules, _) in EXTRAS.items() for module in modules
-        }
-        self._parts["torch"] = "torch"
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name not in self._parts or _is_imported_by_library():
-            return None
-        subprocess.run([self._setup, self._parts.pop(name)], stdin=subprocess.DEVNULL)
+    if missing() and (setup := os.environ.get("ROLLCAST_SETUP")):
+        subprocess.run([setup, extra], stdin=subprocess.DEVNULL)
         importlib.invalidate_caches()
-        return PathFinder.find_spec(name)
-
-
-def _is_imported_by_library() -> bool:
-    """Libraries look for many packages that they can do without."""
-    files = (frame.filename for frame in inspect.stack(0))
-    importer = next(x for x in files if "importlib" not in x and x != __file__)
-    return importer.startswith(sys.prefix + os.sep)
-
-
-def install_on_demand() -> None:
-    """Under `scripts/rollcast`, have torch and each extra installed when it is first needed."""
-    if setup := os.environ.get("ROLLCAST_SETUP"):
-        sys.meta_path.append(_Installer(setup))
+    if modules := missing():
+        raise RollcastError(
+            f"{user} needs the package {modules[0]}. Install it with:\n  {install_command(extra)}"
+        )

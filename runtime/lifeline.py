@@ -20,7 +20,6 @@ from typing import Any
 import msgpack
 
 from rollcast.runtime.errors import explain
-from rollcast.runtime.extras import install_on_demand
 from rollcast.runtime.imports import adopt_objects
 from rollcast.runtime.ownership import claim_process
 
@@ -81,7 +80,6 @@ def inherited_scratch() -> str | None:
 def run_child(main: Callable[[dict[str, Any], Channel], None]) -> None:
     """Run `main(spec, parent)` in a `Child` process, and report any exception to the parent."""
     claim_process()
-    install_on_demand()
     parent = Channel(Connection(int(sys.argv[1])))
     os.set_inheritable(parent.fileno(), False)
     try:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollcast.accel.pytorch.device import TorchDevice, as_tensor
-from rollcast.accel.pytorch.graphs import Work
+from rollcast.accel.pytorch.device import TorchDevice, Work, as_tensor
 
 
 class CudaCapturer:

@@ -1,18 +1,27 @@
 """A device that torch computes on. All that passes between it and the host goes through here."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollcast.accel.backend import Backend
-from rollcast.accel.pytorch.graphs import Capturer, Graphs
 from rollcast.runtime.global_generators import GENERATORS_LOCK
 from rollcast.runtime.ownership import may_change_process, undo_on_return
+
+Work = Callable[[], None]
+"""A function that reads and writes only tensors that outlive it."""
+
+
+class Capturer(Protocol):
+    def warm_up(self, work: Work) -> None:
+        """Run the work eagerly, as it would run in a capture."""
+
+    def capture(self, work: Work) -> Work:
+        """Record the work without doing it. Return a function that does it."""
 
 
 class TorchDevice:
@@ -22,18 +31,11 @@ class TorchDevice:
     """Whether reading a tensor's value is free."""
 
     def __init__(
-        self,
-        name: str = "cpu",
-        kernels: Backend | None = None,
-        threads: int = 1,
-        capturer: Capturer | None = None,
+        self, name: str = "cpu", threads: int = 1, capturer: Capturer | None = None
     ) -> None:
-        """`kernels` can run layers faster than torch does."""
         self.device = torch.device(name)
-        self.kernels = kernels
         self.threads = threads
-        self.graphs = Graphs(self.device, capturer)
-        self._kept: dict[Hashable, Tensor] = {}
+        self.capturer = capturer
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Return the array on the device. On the CPU they share their memory."""
@@ -42,24 +44,6 @@ class TorchDevice:
     def download(self, tensor: Tensor) -> np.ndarray:
         """Wait for the device, and return the tensor's values."""
         return tensor.detach().cpu().numpy()
-
-    def keep(self, name: Hashable, tensor: Tensor) -> Tensor:
-        """Return the tensor's values at an address that is fixed for `name`, as a graph needs."""
-        if not self.graphs.enabled:
-            return tensor
-        kept = self._kept.get(name)
-        if kept is None or (kept.shape, kept.dtype) != (tensor.shape, tensor.dtype):
-            if kept is not None:
-                self.graphs.clear()
-            kept = tensor.new_empty(tensor.shape)
-            self._kept[name] = kept
-        return kept.copy_(tensor)
-
-    def take(self, tensor: Tensor, rows: Tensor) -> Tensor:
-        """Return `tensor[rows]`. On the host, NumPy does that several times sooner than torch."""
-        if self.is_host:
-            return torch.from_numpy(tensor.detach().numpy().take(rows.numpy(), 0))
-        return tensor.index_select(0, rows)
 
     def free_memory(self) -> int:
         """Return the bytes that a copy of the replay buffer could take. The CPU needs no copy."""

@@ -1,7 +1,7 @@
 """Lays modules' trainable parameters out in one flat float32 buffer."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,34 +36,12 @@ def pack(entries: Sequence[Entry], tensors: Sequence[Tensor] | None = None) -> T
     return torch.cat(parts) if parts else torch.empty(0)
 
 
-def pack_gradients(entries: Sequence[Entry], gradients: Sequence[Tensor]) -> Tensor:
-    """Like `pack`, with no copy if the gradients already lie in a buffer as the parameters do."""
-    buffer = gradients[0]._base
-    start = entries[0].parameter.storage_offset()
-    is_laid_out = buffer is not None and buffer.shape == (size_of(entries),)
-    if is_laid_out and all(
-        x._base is buffer
-        and x.stride() == parameter.stride()
-        and x.storage_offset() == parameter.storage_offset() - start
-        for (parameter, _), x in zip(entries, gradients, strict=True)
-    ):
-        return cast(Tensor, buffer)
-    return pack(entries, gradients)
-
-
 def views(entries: Sequence[Entry], flat: Tensor) -> Iterator[Tensor]:
     """Yield each parameter's part of the buffer, in the parameter's shape."""
     parts = flat.split([entry.parameter.numel() for entry in entries])
     for (parameter, axes), part in zip(entries, parts, strict=True):
         stored = part.view([parameter.shape[axis] for axis in axes])
         yield stored.permute([axes.index(axis) for axis in range(len(axes))])
-
-
-def splitter(entries: Sequence[Entry]) -> Callable[[Tensor], list[Tensor]]:
-    """Return a quicker `views`, for buffers that begin at the start of their storage."""
-    parts = views(entries, torch.empty(size_of(entries), device="meta"))
-    places = [(part.shape, part.stride(), part.storage_offset()) for part in parts]
-    return lambda flat: [flat.as_strided(*place) for place in places]
 
 
 def load(entries: Sequence[Entry], flat: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Policies as actors run them: in NumPy, with torch loaded only for a user's own code."""
+"""Chooses actions: the step in torch, its recording, and the policies that run either."""

@@ -1,118 +1,207 @@
-"""The built-in agents' `act`, with the network on a backend's kernels and the rest in NumPy."""
+"""Policies that run a step on named arrays, with a row for each environment. This needs no torch.
 
-from __future__ import annotations
+A step takes `observation.N`, `age`, `place`, `memory.NAME` and the `key` of its random numbers. It
+gives `action.N`, `recorded.NAME` and `next_memory.NAME`.
+"""
 
-from typing import TYPE_CHECKING
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any, NamedTuple, Self
 
+import msgpack
 import numpy as np
 
-from rollcast.accel.backend import Backend
-from rollcast.accel.network import Network
-from rollcast.agents.acting import dense, dense_kernels, exploration
-from rollcast.agents.acting.dense import BuiltInPolicy
-from rollcast.agents.acting.samplers import CategoricalSampler, sampler_for
-from rollcast.agents.common.interface import Context, NamedArrays
+from rollcast.accel.backend import Backend, Program
+from rollcast.accel.graph.batching import with_rows
+from rollcast.accel.graph.ir import Graph, arrays_of
+from rollcast.accel.graph.serial import from_bytes, to_bytes
+from rollcast.agents.common.interface import Agent, Context, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.normalizing import scaled_rewards
+from rollcast.agents.common.returns import n_step
 from rollcast.agents.common.rollout import Rollout
-from rollcast.agents.fused.distributions import LOG_STD_RANGE
-from rollcast.agents.networks.features import masked
+from rollcast.proto.codec import numbered, prefixed
 from rollcast.proto.spaces import Leaves
 
-if TYPE_CHECKING:
-    from rollcast.agents.common.on_policy import OnPolicy
+RECORDING = "recording"
+"""The name of the array that brings an actor its steps, among the weights."""
+_MOST_ROWS = 256
+"""A larger batch is taken in parts."""
+
+Layout = dict[str, tuple[tuple[int, ...], str]]
+"""The shape of one row of each array, and its type."""
 
 
-class StochasticPolicy(BuiltInPolicy):
-    """Samples from the distribution that the policy head describes."""
+class RecordedStep(NamedTuple):
+    """One row's step. The graph's other arrays are the weights."""
 
-    def __init__(
-        self, agent: OnPolicy, network: Network, backend: Backend, weights: NamedArrays
-    ) -> None:
-        super().__init__(agent, network, backend, weights)
-        self._features = agent.features
-        self._sampler = sampler_for(agent.description.action_space)
-        self._core = network.core
+    graph: Graph
+    inputs: Layout
+    outputs: Layout
+
+
+class Priorities(NamedTuple):
+    """How an actor works out the TD errors that are its steps' first priorities."""
+
+    gamma: float
+    n_step: int
+
+
+class StepPolicy(Policy):
+    def __init__(self, weights: NamedArrays, priorities: Priorities | None) -> None:
+        self._weights = weights
+        self._priorities = priorities
+
+    @abstractmethod
+    def step(self, kind: str, given: NamedArrays) -> NamedArrays:
+        """Take a step of this kind. Memory that is not given starts as zeros."""
+
+    def for_kind(self, kind: str) -> "StepPolicy":
+        """Return the policy that takes this kind of step."""
+        return self
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        inputs = self._inputs(observation)
+        given = numbered("observation", observation) | prefixed("memory", context.memory)
+        given |= {"age": context.age, "place": context.place}
+        if context.rng:
+            given["key"] = draw_keys(context.rng, len(context.age))
+        action = []
         recorded = {}
-        if self._core:
-            zeros = np.zeros((len(context.age), self._core.state_size), np.float32)
-            state = context.memory.get("state", zeros)
-            recorded["state"] = state
-            params, context.memory["state"] = self._model.infer([*inputs, state, context.age == 0])
-        else:
-            (params,) = self._model.infer(inputs)
-        params = masked(params, self._features.mask(observation))
-        sample = self._sampler.sample(params, context.rng)
-        recorded["params"] = params
-        recorded["sample"] = sample
-        return self._sampler.to_action(sample), recorded
-
-    def _draw_noise(
-        self, shape: dense.Shape, rng: np.random.Generator, context: Context
-    ) -> tuple[int, np.ndarray]:
-        if isinstance(self._sampler, CategoricalSampler):
-            return dense_kernels.CATEGORICAL, rng.gumbel(size=shape)
-        return dense_kernels.GAUSSIAN, rng.standard_normal(shape, np.float32)
-
-
-class QPolicy(BuiltInPolicy):
-    """Acts epsilon-greedily on Q-values."""
-
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        agent = self._agent
-        best = self._values(observation).argmax(axis=1)
-        action = exploration.epsilon_greedy(agent, self._weights, best, observation, context)
-        choices = CategoricalSampler(agent.description.action_space)
-        return choices.to_action(action), {"action": action}
+        for name, array in self.step("explore" if context.rng else "greedy", given).items():
+            group, _, member = name.partition(".")
+            if group == "action":
+                action.append(array)
+            elif group == "recorded":
+                recorded[member] = array
+            elif group == "next_memory":
+                context.memory[member] = array
+        return tuple(action), recorded
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        return exploration.first_priorities(self._agent, self._weights, self._values, rollout)
-
-    def _draw_noise(
-        self, shape: dense.Shape, rng: np.random.Generator, context: Context
-    ) -> tuple[int, np.ndarray]:
-        epsilon = np.maximum(self._agent.epsilon_by_env(context.place), self._weights["epsilon"])
-        return dense_kernels.EPSILON_GREEDY, dense.epsilon_greedy_noise(shape, rng, epsilon)
+        """Return each step's n-step TD error under this network, if the agent asks for that."""
+        if not self._priorities:
+            return {}
+        truncated = rollout.truncated
+        values = self._values(rollout.observations()).reshape(*rollout.age.shape, -1)
+        next_value = values[1:].max(axis=2)
+        if truncated.any():
+            next_value[truncated] = self._values(rollout.final_observations(truncated)).max(axis=1)
+        moments = self._weights.get("return_moments")
+        target = n_step(
+            reward=rollout.reward if moments is None else scaled_rewards(rollout.reward, moments),
+            next_value=next_value,
+            terminated=rollout.terminated,
+            truncated=truncated,
+            gamma=self._priorities.gamma,
+            n=self._priorities.n_step,
+        )
+        taken = np.take_along_axis(values[:-1], rollout.recorded["action"][..., None], axis=2)
+        return {"error": taken[..., 0] - target}
 
     def _values(self, observation: Leaves) -> np.ndarray:
-        features = self._agent.features
-        values, *dueling = self._model.infer(self._inputs(observation))
-        if dueling:
-            values = dueling[0] + values - values.mean(axis=1, keepdims=True)
-        return masked(values, features.mask(observation))
+        zeros = np.zeros(len(observation[0]), np.int32)
+        given = numbered("observation", observation) | {"age": zeros, "place": zeros}
+        return self.step("values", given)["values"]
 
 
-class DeterministicPolicy(BuiltInPolicy):
-    """Squashes the actor's outputs, as DDPG and TD3 do."""
-
-    _kind = dense_kernels.DETERMINISTIC
-
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        agent = self._agent
-        action = self._choose(self._model.infer(self._inputs(observation))[0], context.rng)
-        action = exploration.with_noise(agent, self._weights, action, context)
-        scaled = exploration.scale_to_bounds(agent.description.action_space, action)
-        return (scaled,), {"action": action}
-
-    def _choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        return np.tanh(outputs)
-
-    def _draw_noise(
-        self, shape: dense.Shape, rng: np.random.Generator, context: Context
-    ) -> tuple[int, np.ndarray]:
-        warming_up = bool(self._weights["warming_up"][0])
-        return dense.squashed_noise(shape, rng, self._agent.config, self._kind, warming_up)
+def draw_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Drawing many steps' keys at once gives the same ones as drawing them step by step."""
+    return rng.bit_generator.random_raw(shape).view(np.int64)
 
 
-class SquashedGaussianPolicy(DeterministicPolicy):
-    """Samples from a Gaussian and then squashes, as SAC does."""
+def empty_arrays(layout: Layout, *rows: int) -> NamedArrays:
+    return {name: np.zeros((*rows, *shape), dtype) for name, (shape, dtype) in layout.items()}
 
-    _kind = dense_kernels.SQUASHED_GAUSSIAN
 
-    def _choose(self, outputs: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
-        mean, log_std = np.split(outputs, 2, axis=1)
-        if not rng:
-            return np.tanh(mean)
-        std = np.exp(log_std.clip(*LOG_STD_RANGE))
-        return np.tanh(mean + std * rng.standard_normal(mean.shape, np.float32))
+class _Batch:
+    """A step's program for one number of rows, with arrays of its own."""
+
+    def __init__(self, step: RecordedStep, rows: int, backend: Backend) -> None:
+        self.program = backend.compile(with_rows(step.graph, rows, step.inputs | step.outputs))
+        self.inputs = empty_arrays(step.inputs, rows)
+        self.outputs = empty_arrays(step.outputs, rows)
+        self.weights: NamedArrays | None = None
+        self.program.bind(self.inputs | self.outputs)
+
+
+class CompiledSteps:
+    """An agent's steps on one backend, which every version of its weights shares."""
+
+    def __init__(
+        self, find: Callable[[str], RecordedStep], priorities: Priorities | None, backend: Backend
+    ) -> None:
+        self.find = find
+        self.priorities = priorities
+        self.backend = backend
+        self._batches: dict[tuple[str, int], _Batch] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, backend: Backend) -> Self:
+        listed, priorities = msgpack.unpackb(data, use_list=False)
+        steps = {kind: RecordedStep(from_bytes(x[0]), *x[1:]) for kind, x in listed.items()}
+        return cls(steps.__getitem__, priorities and Priorities(*priorities), backend)
+
+    def batch(self, kind: str, rows: int, weights: NamedArrays) -> _Batch:
+        if (kind, rows) not in self._batches:
+            self._batches[kind, rows] = _Batch(self.find(kind), rows, self.backend)
+        batch = self._batches[kind, rows]
+        if batch.weights is not weights:
+            step = self.find(kind)
+            names = arrays_of(step.graph).keys() - step.inputs - step.outputs.keys()
+            batch.program.bind({name: np.require(weights[name], None, "C") for name in names})
+            batch.weights = weights
+        return batch
+
+    def run(self, kind: str, given: NamedArrays, weights: NamedArrays) -> NamedArrays:
+        count = len(given["age"])
+        if count > _MOST_ROWS:
+            spans = [slice(first, first + _MOST_ROWS) for first in range(0, count, _MOST_ROWS)]
+            parts = [self.run(kind, {k: x[at] for k, x in given.items()}, weights) for at in spans]
+            return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        with self._lock:
+            # Padding keeps the number of programs small, when batches vary in size.
+            batch = self.batch(kind, 1 << (count - 1).bit_length(), weights)
+            for name, array in batch.inputs.items():
+                array[:count] = given.get(name, 0)
+            if self.backend.name != "cpu":
+                batch.program.bind(batch.inputs)  # which tells a device that they have changed
+            self.backend.run([batch.program])
+            return {name: array[:count].copy() for name, array in batch.outputs.items()}
+
+
+def steps_as_bytes(steps: Mapping[str, RecordedStep], priorities: Priorities | None) -> np.ndarray:
+    listed = {kind: (to_bytes(step.graph), *step[1:]) for kind, step in steps.items()}
+    return np.frombuffer(msgpack.packb([listed, priorities]), np.uint8)
+
+
+class CompiledPolicy(StepPolicy):
+    def __init__(self, steps: CompiledSteps, weights: NamedArrays) -> None:
+        super().__init__(weights, steps.priorities)
+        self.steps = steps
+
+    def step(self, kind: str, given: NamedArrays) -> NamedArrays:
+        return self.steps.run(kind, given, self._weights)
+
+    def rollout_program(self, rows: int) -> Program:
+        """Return a CPU program that explores with these weights, for the caller to bind."""
+        return copy(self.steps.batch("explore", rows, self._weights).program)
+
+
+class RecordedAgent(Agent[Any]):
+    """Stands in for an agent in an actor, which is sent the agent's steps with each version."""
+
+    def __init__(self, config: Any, description: Any) -> None:
+        super().__init__(config, description)
+        self._compiled: dict[bytes, CompiledSteps] = {}
+
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
+        data = weights[RECORDING].tobytes()
+        if data not in self._compiled:
+            self._compiled.clear()  # a callback has changed a setting that acting reads
+            self._compiled[data] = CompiledSteps.from_bytes(data, backend)
+        return CompiledPolicy(self._compiled[data], weights)
+
+    def learner(self, rank: Rank) -> Learner:
+        raise TypeError("A recording only acts.")

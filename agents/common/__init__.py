@@ -1,1 +1,1 @@
-"""What the algorithms share, and what a new one is written with."""
+"""The interface, the settings and the maths that the other folders share."""

@@ -1,9 +1,9 @@
 """The tensors that an agent's methods are given."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from rollcast.agents.networks.observation import context_of, with_context_of
+from rollcast.agents.common.observation import context_of, with_context_of
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
@@ -11,6 +11,13 @@ if TYPE_CHECKING:
 
 Networks: TypeAlias = "dict[str, Module]"
 """An agent's modules, by name."""
+
+
+class Info(dict):
+    """The numbers from the steps' `info`, by key."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise RollcastError(f"The batch has no info[{key!r}]. Add that key to agent.info_keys.")
 
 
 class Batch:

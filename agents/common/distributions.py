@@ -14,8 +14,8 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from rollcast.agents.acting.action_parts import action_parts, has_parts
-from rollcast.agents.networks.features import FORBIDDEN
+from rollcast.agents.common.action_parts import action_parts, has_parts
+from rollcast.agents.common.observation import FORBIDDEN
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -148,6 +148,9 @@ class Learner(ABC):
         `parameters` is the flat buffer.
         """
 
+    def expect(self, state: NamedArrays) -> None:  # noqa: B027
+        """Lay the arrays out as in a checkpoint's `state`, which is about to be loaded."""
+
     def restore(self, state: NamedArrays, steps: int) -> None:
         """Load a checkpoint's `state`. This default works if `state()` returns the live arrays."""
         for name, array in self.state().items():
@@ -208,6 +211,10 @@ class Agent(ABC, Generic[C]):
     def rollout_policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         """Return the policy that collects rollouts. In self-play, it plays past versions too."""
         return self.policy(backend, weights)
+
+    def recorded_acting(self) -> NamedArrays | None:
+        """Return arrays that, with the weights, let an actor act without this agent's code."""
+        return None
 
     @abstractmethod
     def learner(self, rank: Rank) -> Learner: ...

@@ -103,11 +103,6 @@ def running_returns(
     return discounted_sums(terms[::-1], decay[::-1])[::-1]
 
 
-def explained_variance(prediction: np.ndarray, target: np.ndarray) -> float:
-    variance = float(target.var())
-    return 1 - float((target - prediction).var()) / variance if variance else float("nan")
-
-
 def _where(condition: Any, chosen: Any, other: Any) -> Any:
     if isinstance(other, np.ndarray):
         return np.where(condition, chosen, other)

@@ -7,6 +7,7 @@ import numpy as np
 
 from rollcast.proto.frame_stack import push_frame, stack_frames
 from rollcast.proto.spaces import Leaves
+from rollcast.runtime.errors import RollcastError
 
 STEP_ARRAYS = "age", "reward", "terminated", "truncated"
 
@@ -42,6 +43,16 @@ class Rollout:
     @property
     def ended(self) -> np.ndarray:
         return self.terminated | self.truncated
+
+    def info(self, key: str) -> np.ndarray:
+        """Return the [T, B] numbers that the steps' `info` had for one of `agent.info_keys`."""
+        values = self.recorded.get(f"info.{key}")
+        if values is None or not np.isfinite(values).all():
+            raise RollcastError(
+                f"agent.info_keys has {key!r}, and a step's info had no finite number under that "
+                "key. Have the environment give one at every step, such as 0."
+            )
+        return values
 
     def observations(self) -> Leaves:
         """Return the [(T + 1) * B, stack, ...] observations, time first.

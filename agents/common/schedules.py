@@ -34,14 +34,15 @@ def _checked(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 Schedule = Annotated[_Shape | _Points, WrapValidator(_checked)]
 """`linear` and `cosine` lower a value to 0. (step, value) points replace it."""
+RateSchedule = Annotated[_Shape | Literal["adaptive"] | _Points, WrapValidator(_checked)]
 
 
-def scheduled_value(value: float, schedule: _Shape | _Points, steps: int, progress: float) -> float:
+def scheduled_value(value: float, schedule: Any, steps: int, progress: float) -> float:
     """Return the value after `steps`, when the run's schedules are `progress` of the way through.
 
     Points are joined by straight lines, and the first and last values hold beyond them.
     """
-    if schedule == "constant":
+    if schedule in ("constant", "adaptive"):  # the trainer adapts a rate from this
         return value
     if schedule == "linear":
         return value * (1 - progress)

@@ -1,1 +1,1 @@
-"""From an observation to an agent's outputs: features, architectures and their torch modules."""
+"""The built-in torch networks, and the inputs that they read."""

@@ -1,14 +1,9 @@
-"""Which parts of an observation are images, and the encoder for each."""
+"""Which parts of an observation are images."""
 
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from rollcast.accel.network import Conv, Dense, Encoder
-
-_NATURE = (Conv(32, 8, 4), Conv(64, 4, 2), Conv(64, 3, 1)), (Dense(512, "relu"),)
-_SMALL = (Conv(16, 3, 1),), (Dense(128, "relu"),)
-"""The network of MinAtar's paper (Young and Tian, 2019)."""
 _MIN_LARGE_SIDE = 36  # the smallest that the Nature CNN accepts
 _MIN_SMALL_SIDE = 5
 
@@ -44,15 +39,3 @@ def image_in(space: Any, small_too: bool) -> Image | None:
     if len(space.shape) == 3 and middle in (first, last):
         image = as_last if middle == first else as_first
     return image if image.is_small and min(image.shape[1:]) >= _MIN_SMALL_SIDE else None
-
-
-def image_encoder(image: Image, stack: int, scale: float, cnn: str) -> Encoder:
-    channels, height, width = image.shape
-    shape = stack * channels, height, width
-    if image.is_small:
-        return Encoder(shape, *_SMALL, scale)
-    if cnn == "nature":
-        return Encoder(shape, *_NATURE, scale)
-    from rollcast.agents.networks.residual import residual_module  # it loads torch
-
-    return Encoder(shape, scale=scale, module=residual_module(shape))

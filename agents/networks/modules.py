@@ -1,51 +1,35 @@
 """The built-in networks: torch modules that are called on an observation."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
-from rollcast.accel.network import Encoder, Network, initial_parameters
-from rollcast.accel.pytorch import flat
-from rollcast.accel.pytorch.network import TorchNetwork
-from rollcast.agents.networks.features import FORBIDDEN, Features
+from rollcast.agents.common.observation import FORBIDDEN, ObservationContext, context_of
+from rollcast.agents.networks.features import HIDDEN, Features
 from rollcast.agents.networks.images import Image
-from rollcast.agents.networks.observation import ObservationContext, context_of
-from rollcast.proto.spaces import flatten
+from rollcast.agents.networks.layers import Head, Trunk
+from rollcast.proto.spaces import flatten, mask_size
 from rollcast.runtime.errors import RollcastError
 
-_initial_rng: ContextVar[np.random.Generator | None] = ContextVar("initial_rng", default=None)
-
-
-@contextmanager
-def initializing_from(rng: np.random.Generator) -> Iterator[None]:
-    """Give the networks made in this block the orthogonal weights that the fused learners get.
-
-    Elsewhere that work is skipped, since trained weights are about to be loaded.
-    """
-    token = _initial_rng.set(rng)
-    try:
-        yield
-    finally:
-        _initial_rng.reset(token)
+_CONTINUOUS_HIDDEN = 256, 256
 
 
 class ObservationEncoder(nn.Module):
     """Takes an observation, and any further inputs, to the features that heads read."""
 
-    def __init__(self, features: Features, network: TorchNetwork) -> None:
+    def __init__(self, features: Features, others: int = 0, is_recurrent: bool = False) -> None:
+        """`others` is the width of the further inputs."""
         super().__init__()
-        self.trunk = network.trunk
-        self.width = network.network.width
+        self.trunk = Trunk(features, others, is_recurrent)
+        self.width = self.trunk.width
         self._features = features
-        self._is_recurrent = network.network.core is not None
+        self._is_recurrent = is_recurrent
         leaves = features.mask_leaf, features.action_features_leaf
-        self._needs_context = self._is_recurrent or leaves != (None, None)
+        self._needs_context = is_recurrent or leaves != (None, None)
 
     def forward(self, observation: Any, *others: Tensor) -> Tensor:
         context = self.context(observation)
@@ -54,8 +38,8 @@ class ObservationEncoder(nn.Module):
                 "A recurrent network has a state only for the observations of whole sequences, "
                 "such as batch.observation in a loss. Use batch.next_value for the next ones."
             )
-        inputs = [*self.inputs(observation), *others]
-        encoded, context.states = self.trunk(inputs, context.state, context.first)
+        inputs = self.inputs(observation)
+        encoded, context.states = self.trunk(inputs, others, context.state, context.first)
         return encoded
 
     def inputs(self, observation: Any) -> list[Tensor]:
@@ -82,11 +66,10 @@ class ObservationEncoder(nn.Module):
 class PlainNetwork(nn.Module):
     """Takes an observation to [N, outputs]."""
 
-    def __init__(self, features: Features, architecture: Network) -> None:
+    def __init__(self, encoder: ObservationEncoder, heads: Sequence[Head]) -> None:
         super().__init__()
-        network = _build(architecture)
-        self.encoder = ObservationEncoder(features, network)
-        self.heads = network.heads
+        self.encoder = encoder
+        self.heads = nn.ModuleList(heads)
 
     def forward(self, observation: Any) -> Tensor:
         return self.heads[0](self.encoder(observation))
@@ -109,14 +92,12 @@ class QNetwork(PlainNetwork):
 class Critics(PlainNetwork):
     """Takes an observation and an action to [critics, N] values, or [critics, N, outputs]."""
 
-    def __init__(self, features: Features, architecture: Network, squeezes: bool) -> None:
-        super().__init__(features, architecture)
-        self._squeezes = squeezes
+    squeezes = True
 
     def forward(self, observation: Any, action: Tensor) -> Tensor:  # type: ignore[override]
         encoded = self.encoder(observation, action)
         values = torch.stack([head(encoded) for head in self.heads])
-        return values.squeeze(2) if self._squeezes else values
+        return values.squeeze(2) if self.squeezes else values
 
 
 class DiscreteCritics(PlainNetwork):
@@ -188,31 +169,80 @@ class StateValueNetwork(_HeadOnSharedEncoder):
 
 
 def policy_and_value(
-    features: Features, architecture: Network, distribution: Callable[[Tensor, Tensor | None], Any]
+    features: Features, has_critic: bool, distribution: Callable[[Tensor, Tensor | None], Any]
 ) -> dict[str, nn.Module]:
-    network = _build(architecture)
-    encoder = ObservationEncoder(features, network)
-    policy = PolicyNetwork(encoder, network.heads[0])
+    config = features.config
+    leaves = features.description.action_leaves
+    outputs = sum(mask_size(leaf) or math.prod(leaf.shape) for leaf in leaves)
+    log_stds = sum(math.prod(leaf.shape) for leaf in leaves if isinstance(leaf, spaces.Box))
+    encoder = ObservationEncoder(features, is_recurrent=bool(getattr(config, "recurrent", None)))
+    head = _action_head(features, encoder, outputs, 0.01)
+    if log_stds:
+        head.constants.append(torch.full([log_stds], math.log(getattr(config, "initial_std", 1))))
+    policy = PolicyNetwork(encoder, head)
     policy.distribution = distribution
-    if len(network.heads) == 1:
+    if not has_critic:
         return {"policy": policy}
-    if (state := features.description.critic_state) is not None:
-        inputs = Encoder((architecture.width + math.prod(state.shape),))
-        head = _build(Network((inputs,), architecture.heads[1:])).heads[0]
-        return {"policy": policy, "value": StateValueNetwork(encoder, head)}
-    return {"policy": policy, "value": ValueNetwork(encoder, network.heads[1])}
+    state = features.description.critic_state
+    width = encoder.width + (0 if state is None else math.prod(state.shape))
+    kind = ValueNetwork if state is None else StateValueNetwork
+    head = Head(config, width, features.hidden_sizes(), 1, 1.0)
+    return {"policy": policy, "value": kind(encoder, head)}
 
 
-def encoder_alone(features: Features, architecture: Network) -> ObservationEncoder:
-    return ObservationEncoder(features, _build(architecture))
+def q_network(features: Features, gain: float, dueling: bool = False) -> QNetwork:
+    encoder = ObservationEncoder(features)
+    heads = [_action_head(features, encoder, mask_size(features.description.action_space), gain)]
+    if dueling:
+        heads.append(Head(features.config, encoder.width, features.hidden_sizes(), 1, gain))
+    return QNetwork(encoder, heads)
 
 
-def _build(architecture: Network) -> TorchNetwork:
-    network = TorchNetwork(architecture)
-    if rng := _initial_rng.get():
-        parameters = torch.from_numpy(initial_parameters(architecture, rng))
-        flat.load(flat.trainable([network]), parameters)
+def actor(features: Features, outputs_per_action: int) -> PlainNetwork:
+    outputs = outputs_per_action * math.prod(features.description.action_space.shape or ())
+    return plain_network(features, outputs, 0.01, _CONTINUOUS_HIDDEN)
+
+
+def critics(features: Features, count: int, outputs: int | None) -> PlainNetwork:
+    """Return a head for each critic, over one encoding of an observation and any Box action."""
+    space: Any = features.description.action_space
+    if isinstance(space, spaces.Discrete):
+        encoder = ObservationEncoder(features)
+        heads = [_action_head(features, encoder, int(space.n), 0.1) for _ in range(count)]
+        return DiscreteCritics(encoder, heads)
+    encoder = ObservationEncoder(features, math.prod(space.shape))
+    sizes = encoder.width, features.hidden_sizes(_CONTINUOUS_HIDDEN), outputs or 1
+    network = Critics(encoder, [Head(features.config, *sizes, 0.1) for _ in range(count)])
+    network.squeezes = outputs is None
     return network
+
+
+def plain_network(
+    features: Features, outputs: int, gain: float, hidden: tuple[int, ...] | None = None
+) -> PlainNetwork:
+    encoder = ObservationEncoder(features)
+    head = Head(features.config, encoder.width, features.hidden_sizes(hidden), outputs, gain)
+    return PlainNetwork(encoder, [head])
+
+
+def encoder_alone(features: Features, owner: str) -> ObservationEncoder:
+    if features.features_per_action:
+        raise RollcastError(
+            f"{owner} cannot score actions by their action_features. Use ppo, a2c, impala, "
+            "reinforce, dqn, apex or sac, or rename that part of the observation."
+        )
+    return ObservationEncoder(features)
+
+
+def _action_head(
+    features: Features, encoder: ObservationEncoder, outputs: int, gain: float
+) -> Head:
+    """Return the head that chooses actions. With action features, it scores each action."""
+    if width := features.features_per_action:
+        head = Head(features.config, width, features.hidden_sizes(HIDDEN), 1, gain)
+        head.scores_actions = True
+        return head
+    return Head(features.config, encoder.width, features.hidden_sizes(), outputs, gain)
 
 
 def _as_rows(leaf: Tensor) -> Tensor:
@@ -220,15 +250,6 @@ def _as_rows(leaf: Tensor) -> Tensor:
 
 
 def _image_input(leaf: Tensor, layout: Image) -> Tensor:
-    """Return [N, stack * channels, height, width]. It keeps its bytes if it was not changed."""
-
-    def channels_first(x: Tensor) -> Tensor:
-        if layout.channels_last:
-            x = x.movedim(-1, -3)
-        return x.reshape(x.shape[0], -1, *layout.shape[1:])
-
-    image: Any = channels_first(leaf)
-    pixels = getattr(leaf, "rollcast_pixels", None)
-    if pixels is not None and not (leaf._version or leaf.requires_grad):
-        image.rollcast_pixels = channels_first(pixels)
-    return image
+    """Return [N, stack * channels, height, width]."""
+    x = leaf.movedim(-1, -3) if layout.channels_last else leaf
+    return x.reshape(x.shape[0], -1, *layout.shape[1:])

@@ -1,12 +1,11 @@
 """Loads a user's torch module as the encoder between an agent's features and its heads."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from rollcast.accel.network import Module, learned_parameters
 from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import unflatten
@@ -38,8 +37,8 @@ def load_user_module(
     kwargs: Mapping[str, Any],
     description: Description,
     shapes: Sequence[tuple[int, ...]],
-) -> Module:
-    """Import the module called `name`, and try it on a batch to find its output's width.
+) -> tuple[Callable[[int], torch.nn.Module], int]:
+    """Return a function that builds the module called `name` from a seed, and its output's width.
 
     `shapes` are those of one frame's leaves, once categories are one-hot.
     """
@@ -68,4 +67,4 @@ def load_user_module(
             f"torch.nn.Module that is made from the observation space, and takes [N, ...] tensors "
             f"of the shapes {shapes} to [N, features]."
         ) from None
-    return Module(build, tuple(tuple(p.shape) for p in learned_parameters(module)), y.shape[1])
+    return build, y.shape[1]

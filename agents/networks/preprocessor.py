@@ -1,9 +1,5 @@
-"""Turns raw observations into the float tensors that an agent's networks are called on.
+"""Turns raw observations into the float tensors that an agent's networks are called on."""
 
-It is the torch counterpart of `Features` and the normalisers. A test checks that they agree.
-"""
-
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,59 +7,48 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast.agents.common.interface import NamedArrays
-from rollcast.agents.learning.normalizers import CLIP, ImageCenterer, normalizers_for
-from rollcast.agents.networks.features import Features, byte_scale
-from rollcast.agents.networks.observation import ObservationContext, with_context
+from rollcast.agents.common.normalizing import CLIP, VARIANCE_FLOOR
+from rollcast.agents.common.observation import ObservationContext, with_context
+from rollcast.agents.networks.features import VECTOR_TABLE, Features, byte_scale
 from rollcast.proto.spaces import unflatten
 
 
 class Preprocessor(nn.Module):
     """Makes categories one-hot, scales bytes, and applies the normalisers."""
 
-    keeps_pixels = False
-    """Whether an image carries its bytes, for the CPU's kernels, which compare them."""
-
     def __init__(self, features: Features) -> None:
         super().__init__()
         self._features = features
         self._vectors = dict(features.vectors)
-        first_image = len(features.encoders) - len(features.images)
-        self._image_inputs = {leaf: first_image + n for n, leaf in enumerate(features.images)}
+        self._columns = {}
+        start = 0
         for leaf, vector in self._vectors.items():
+            self._columns[leaf] = slice(
+                start, start := start + features.description.stack * vector.size
+            )
             if vector.offsets is not None:
                 self._add(f"offsets_{leaf}", vector.offsets)
             elif vector.affine:
                 self._add(f"shift_{leaf}", vector.affine[0])
                 self._add(f"factor_{leaf}", vector.affine[1])
-        neutral = {
-            name: np.ones((3, math.prod(features.encoders[index].shape)))
-            for name, index in features.normalized_inputs.items()
-        }
-        for name, array in self.statistics(neutral).items():
-            self._add(name, array)
+        for name, size in features.table_sizes.items():
+            self._add(name.replace(".", "_"), np.ones((3, size)))
 
-    def statistics(self, tables: NamedArrays) -> NamedArrays:
-        """Return the values of this module's buffers by name, given the normalisers' tables."""
+    def tables(self) -> dict[str, Tensor]:
+        """Return each normaliser's count, mean and variance, by their name in the weights."""
+        return {name: self._table(name) for name in self._features.table_sizes}
+
+    def unnormalized(self, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Return what each normaliser would be given for [N, stack, ...] leaves, as [N, size]."""
         features = self._features
-        stack = features.description.stack
-        normalizers: dict[int, Any] = normalizers_for(features, tables)
-        arrays = {}
-        if 0 in normalizers and not isinstance(normalizers[0], ImageCenterer):
-            start = 0
-            for leaf, vector in self._vectors.items():
-                span = slice(start, start + stack * vector.size)
-                arrays[f"mean_{leaf}"] = normalizers[0].mean[span].reshape(stack, *vector.shape)
-                arrays[f"scale_{leaf}"] = normalizers[0].scale[span].reshape(stack, *vector.shape)
-                start = span.stop
-        for leaf, index in self._image_inputs.items():
-            if index in normalizers:
-                shape = features.description.observation_leaves[leaf].shape
-                half = normalizers[index].half.reshape(stack, *features.images[leaf].shape)
-                if features.images[leaf].channels_last:
-                    half = np.moveaxis(half, 1, -1)
-                arrays[f"half_{leaf}"] = half.reshape(stack, *shape).astype(np.float32)
-        return arrays
+        inputs = {}
+        for leaf, name in features.image_tables.items():
+            is_last = features.images[leaf].channels_last
+            inputs[name] = (leaves[leaf].movedim(-1, 2) if is_last else leaves[leaf]).flatten(1)
+        if VECTOR_TABLE in features.table_sizes:
+            vectors = [self._vector(n, self._typed(n, leaves[n])).flatten(1) for n in self._vectors]
+            inputs[VECTOR_TABLE] = torch.cat(vectors, 1)
+        return inputs
 
     def forward(
         self, leaves: Sequence[Tensor], state: Tensor | None = None, first: Tensor | None = None
@@ -86,36 +71,46 @@ class Preprocessor(nn.Module):
         return with_context(unflatten(description.observation_space, iter(tensors)), context)
 
     def _convert(self, index: int, leaf: Tensor) -> Tensor:
-        dtype = self._features.description.observation_leaves[index].dtype
-        if dtype.kind == "u" and leaf.dtype.is_signed:  # as `as_tensor` gives it
-            leaf = leaf.view(getattr(torch, dtype.name))
-        if index in self._image_inputs:
-            return self._image(index, leaf)
+        x = self._typed(index, leaf)
+        if index in self._features.images:
+            return self._image(index, x)
         if index in self._vectors:
-            leaf = self._vector(index, leaf)
-        return self._unstacked(leaf.float())
+            x = self._vector(index, x)
+            if VECTOR_TABLE in self._features.table_sizes:
+                _, mean, variance = self._table(VECTOR_TABLE)[:, self._columns[index]]
+                scale = (variance + VARIANCE_FLOOR).rsqrt().float().view(x.shape[1:])
+                x = ((x - mean.to(x.dtype).view(x.shape[1:])).float() * scale).clamp(-CLIP, CLIP)
+        return self._unstacked(x.float())
+
+    def _typed(self, index: int, leaf: Tensor) -> Tensor:
+        dtype = self._features.description.observation_leaves[index].dtype
+        is_disguised = dtype.kind == "u" and leaf.dtype.is_signed  # as `as_tensor` gives it
+        return leaf.view(getattr(torch, dtype.name)) if is_disguised else leaf
 
     def _vector(self, index: int, x: Tensor) -> Tensor:
+        """A float64 stays one, so that a large offset does not round its spread away."""
         buffers: dict[str, Any] = self._buffers
         if f"offsets_{index}" in buffers:
             columns = x.long().unsqueeze(-1).flatten(2) + buffers[f"offsets_{index}"]
             x = torch.zeros(*x.shape[:2], self._vectors[index].size, device=x.device)
             x = x.scatter(2, columns, 1.0)
-        x = x.float()
+        x = x if x.dtype == torch.float64 else x.float()
         if f"shift_{index}" in buffers:
             x = (x - buffers[f"shift_{index}"]) * buffers[f"factor_{index}"]
-        if f"mean_{index}" in buffers:
-            x = ((x - buffers[f"mean_{index}"]) * buffers[f"scale_{index}"]).clamp(-CLIP, CLIP)
         return x
 
     def _image(self, index: int, pixels: Tensor) -> Tensor:
-        if (half := self._buffers.get(f"half_{index}")) is not None:
+        """A centred image is halved to stay in bytes, whose windows the CPU can compare."""
+        features = self._features
+        if name := features.image_tables.get(index):
+            image = features.images[index]
+            half = (self._table(name)[1] / 2).floor().float().view(-1, *image.shape)
+            half = (half.movedim(1, -1) if image.channels_last else half).reshape(pixels.shape[1:])
             pixels = ((pixels.float() / 2).floor() - half).to(torch.int8)
-        pixels = self._unstacked(pixels)
-        image: Any = pixels.float() * self._features.encoders[self._image_inputs[index]].scale
-        if self.keeps_pixels:
-            image.rollcast_pixels = pixels
-        return image
+        return self._unstacked(pixels).float() * features.image_scales[index]
+
+    def _table(self, name: str) -> Tensor:
+        return self.get_buffer(name.replace(".", "_"))
 
     def _unstacked(self, x: Tensor) -> Tensor:
         return x.squeeze(1) if self._features.description.stack == 1 else x

@@ -4,11 +4,8 @@ import math
 
 from torch import Tensor, nn
 
-from rollcast.accel.network import Module
-from rollcast.accel.pytorch.device import TorchDevice
-
 _CHANNELS = 16, 32, 32
-_WIDTH = 256
+RESIDUAL_WIDTH = 256
 
 
 class _ResidualBlock(nn.Module):
@@ -21,19 +18,14 @@ class _ResidualBlock(nn.Module):
         return x + self.second(self.first(x.relu()).relu())
 
 
-def residual_module(shape: tuple[int, ...]) -> Module:
-    """Describe the network for images of (channels, height, width)."""
-
-    def build(seed: int) -> nn.Module:
-        channels, *sides = shape
-        layers: list[nn.Module] = []
-        with TorchDevice().seeded(seed):
-            for size in _CHANNELS:
-                layers += [nn.Conv2d(channels, size, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
-                layers += [_ResidualBlock(size), _ResidualBlock(size)]
-                channels = size
-                sides = [math.ceil(side / 2) for side in sides]
-            dense = nn.Linear(channels * math.prod(sides), _WIDTH)
-        return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), dense, nn.ReLU())
-
-    return Module(build, tuple(tuple(x.shape) for x in build(0).parameters()), _WIDTH)
+def residual_network(shape: tuple[int, ...]) -> nn.Module:
+    """Return the network for images of (channels, height, width)."""
+    channels, *sides = shape
+    layers: list[nn.Module] = []
+    for size in _CHANNELS:
+        layers += [nn.Conv2d(channels, size, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+        layers += [_ResidualBlock(size), _ResidualBlock(size)]
+        channels = size
+        sides = [math.ceil(side / 2) for side in sides]
+    dense = nn.Linear(channels * math.prod(sides), RESIDUAL_WIDTH)
+    return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), dense, nn.ReLU())

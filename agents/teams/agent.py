@@ -9,10 +9,9 @@ import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.agents.common.interface import Agent, AgentConfig, Learner, NamedArrays, Policy, Rank
-from rollcast.agents.common.on_policy import OnPolicy
 from rollcast.agents.teams.learner import TeamsLearner
 from rollcast.agents.teams.policy import Opponent, Seated, TeamsPolicy
-from rollcast.agents.teams.roster import Team, make_teams, sides_of, team_part
+from rollcast.agents.teams.roster import Team, make_teams, of_team, sides_of, team_part
 from rollcast.agents.teams.self_play import past_version
 from rollcast.agents.teams.team_learner import TeamLearner
 from rollcast.proto.description import Description
@@ -89,7 +88,8 @@ class TeamsAgent(Agent[Any]):
             return TeamsPolicy(self.description, seated)
         for team, policy, *_ in current:
             if team.name not in frozen:
-                policy = self.agents[team.name].policy(backend, team_part(team.name, past))
+                own = team_part(team.name, weights) | team_part(team.name, past)
+                policy = self.agents[team.name].policy(backend, own)
             seated.append(Seated(team, policy, is_past=True))
         everyone = np.arange(len(self.description.players))
         sides = [
@@ -98,6 +98,14 @@ class TeamsAgent(Agent[Any]):
         share = self.config.self_play.against_past
         opponent = Opponent(np.array(sides), share, past["rating"].item())
         return TeamsPolicy(self.description, seated, opponent)
+
+    def recorded_acting(self) -> NamedArrays | None:
+        arrays: NamedArrays = {}
+        for name, agent in self.agents.items():
+            if (own := agent.recorded_acting()) is None:
+                return None
+            arrays |= of_team(name, own)
+        return arrays
 
     def learner(self, rank: Rank) -> Learner:
         learners = {
@@ -126,11 +134,11 @@ def _why_unfit(agent: Agent) -> str | None:
         return "it learns from a data set of one player. Use ppo, impala or dqn."
     if getattr(agent, "whole_episodes", False):
         return "it needs whole episodes, and gets a player's in pieces. Use ppo, impala or dqn."
-    for key in ("recurrent", "hindsight"):
+    for key in ("recurrent", "hindsight", "info_keys"):
         if getattr(agent.config, key, None):
             return f"agent.{key} is set. Leave that out."
     return None
 
 
 def _has_critic(agent: Agent) -> bool:
-    return isinstance(agent, OnPolicy) and agent.has_critic and "value" not in agent.acts_with
+    return getattr(agent, "has_critic", False) and "value" not in getattr(agent, "acts_with", ())

@@ -73,6 +73,10 @@ class TeamsLearner(Learner):
             state |= of_team(name, self._learners[name].state())
         return self._with_joined_parameters(state)
 
+    def expect(self, state: NamedArrays) -> None:
+        for name, learner in self._learners.items():
+            learner.expect(team_part(name, state))
+
     def restore(self, state: NamedArrays, steps: int) -> None:
         for name, learner in self._learners.items():
             learner.restore(team_part(name, state), steps)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
-from rollcast.agents.common.off_policy import OffPolicyConfig
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.common.settings import OffPolicyConfig
 from rollcast.agents.teams.roster import Team
 from rollcast.agents.teams.transitions import OpenActions, packed, team_transitions
 from rollcast.proto.codec import prefixed, unprefixed
@@ -80,6 +80,9 @@ class TeamLearner(Learner):
 
     def state(self) -> NamedArrays:
         return self._learner.state()
+
+    def expect(self, state: NamedArrays) -> None:
+        self._learner.expect(state)
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         self._learner.restore(state, steps)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, find_devices, load_backend
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.bases.registry import make_agent
 from rollcast.deploy.layout import (
     EnvPartition,
     LayoutConfig,

@@ -157,7 +157,7 @@ class StageTimer:
     def _collector(
         self, link: Any, policy: Policy, carry: Carry, stopwatch: Stopwatch
     ) -> Collector:
-        from rollcast.actors.dense_collector import make_collector  # it loads kernels
+        from rollcast.actors.compiled_collector import make_collector  # it loads kernels
 
         unroll = self._agent.config.unroll
         return make_collector(link, policy, carry, unroll, self._rng, None, stopwatch)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from rollcast.accel.fpga.specs import read_algo_spec
-from rollcast.agents.common.registry import find_agent
+from rollcast.agents.bases.registry import find_agent
 from rollcast.experiments.config.overrides import Settings
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import yaml
 from gymnasium import spaces
 
-from rollcast.agents.common.neural import NeuralConfig
-from rollcast.agents.common.registry import is_same_agent
+from rollcast.agents.bases.registry import is_same_agent
+from rollcast.agents.common.settings import NeuralConfig
 from rollcast.agents.networks.images import Image, image_in
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.presets import tuning_for

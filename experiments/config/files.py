@@ -14,7 +14,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rollcast.agents.common.registry import built_in_agents, find_agent
+from rollcast.agents.bases.registry import built_in_agents, find_agent
 from rollcast.experiments.config.algo_specs import from_fgym, from_pearl, is_pearl_spec
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.mappings import read_mapping

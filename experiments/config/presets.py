@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rollcast.agents.common.registry import built_in_parent, find_agent
+from rollcast.agents.bases.registry import built_in_parent, find_agent
 from rollcast.runtime.errors import RollcastError, suggest
 
 DEFAULT_AGENT = "ppo"

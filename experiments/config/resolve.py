@@ -9,7 +9,7 @@ trained run's configuration.
 from pathlib import Path
 from typing import Any
 
-from rollcast.agents.common.registry import is_same_agent
+from rollcast.agents.bases.registry import is_same_agent
 from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
 from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, apply, unescaped

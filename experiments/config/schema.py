@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 from rollcast.agents.common.interface import AgentConfig
-from rollcast.agents.common.neural import NeuralConfig
+from rollcast.agents.common.settings import NeuralConfig
 from rollcast.deploy.layout import EnvPartition, LayoutConfig
 from rollcast.deploy.slurm import ExecutorConfig
 from rollcast.envserver.config import EnvironmentConfig

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollcast.agents.common.registry import find_agent
+from rollcast.agents.bases.registry import find_agent
 from rollcast.experiments.config.limits import check_integers
 from rollcast.experiments.config.schema import Config, section_of, walk_fields
 from rollcast.experiments.zoo.names import rollcast_name

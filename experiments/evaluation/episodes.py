@@ -12,7 +12,7 @@ import numpy as np
 
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents.common.interface import Policy
-from rollcast.agents.learning.datasets import Episode
+from rollcast.agents.data.datasets import Episode
 from rollcast.deploy.standalone_servers import StandaloneServers
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link

@@ -13,7 +13,7 @@ import numpy as np
 
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.interface import Policy
-from rollcast.agents.learning.datasets import new_dataset
+from rollcast.agents.data.datasets import new_dataset
 from rollcast.agents.teams.roster import make_teams
 from rollcast.deploy.device_check import choose_checked_device
 from rollcast.experiments.config.overrides import Settings

@@ -7,8 +7,8 @@ from os import PathLike, fspath
 from typing import Any
 
 from rollcast.accel.devices import load_backend
+from rollcast.agents.bases.registry import make_agent
 from rollcast.agents.common.interface import Agent, NamedArrays, Policy
-from rollcast.agents.common.registry import make_agent
 from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.agents.teams.roster import team_part
 from rollcast.experiments.config.python_values import settings_for_test

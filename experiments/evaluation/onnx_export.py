@@ -4,7 +4,6 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rollcast.accel.graph.recorder import without_distribution_checks
 from rollcast.accel.pytorch.device import TorchDevice
-from rollcast.agents.acting.action_parts import action_parts, has_parts
-from rollcast.agents.autograd.loaded import PolicyModule, next_state, state_size
-from rollcast.agents.autograd.networks import build_networks
+from rollcast.agents.acting.step import new_module, next_state, state_size, to_action
+from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import NamedArrays
-from rollcast.agents.common.neural import NeuralAgent
-from rollcast.agents.common.off_policy import OffPolicy
+from rollcast.agents.networks.building import copy_into, with_built_buffers
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import one_team, trained_agent
@@ -41,8 +39,10 @@ class _Graph(torch.nn.Module):
     def __init__(self, agent: NeuralAgent, weights: NamedArrays) -> None:
         super().__init__()
         device = TorchDevice()
-        self.policy = PolicyModule(agent, build_networks(agent, device), device)
-        self.policy.load(weights, device)
+        self.policy, tensors = new_module(agent, device)
+        copy_into(tensors, with_built_buffers(tensors, weights), device)
+        for parameter in self.policy.parameters():  # each is exported by itself
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
     def forward(self, *given: torch.Tensor) -> tuple[torch.Tensor, ...]:
         policy = self.policy
@@ -52,24 +52,9 @@ class _Graph(torch.nn.Module):
         observation = policy.observe(leaves, *given[count:])
         chosen = policy.agent.act(policy.nets, observation)
         greedy = chosen if isinstance(chosen, torch.Tensor) else chosen.mode
-        space = description.action_space
-        if has_parts(space):
-            action = [self._to_action(x.space, greedy[:, x.sample]) for x in action_parts(space)]
-        else:
-            action = [self._to_action(space, greedy)]
+        action = to_action(policy.agent, greedy)
         state = next_state(observation)
         return (*action,) if state is None else (*action, state)
-
-    def _to_action(self, space: Any, action: torch.Tensor) -> torch.Tensor:
-        agent = self.policy.agent
-        if isinstance(space, spaces.Box):
-            low, high = (_constant(x.ravel(), np.float32) for x in (space.low, space.high))
-            if isinstance(agent, OffPolicy):
-                action = (high / 2 + low / 2) + (high / 2 - low / 2) * action
-            action = action.maximum(low).minimum(high)
-        elif not isinstance(space, spaces.MultiBinary):
-            action = action.long() + _constant(np.ravel(space.start), np.int64)
-        return action.reshape(-1, *space.shape).to(getattr(torch, space.dtype.name))
 
 
 def export(
@@ -121,7 +106,7 @@ def _trace(
         logging.getLogger(library).setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:
-        with warnings.catch_warnings(action="ignore"), _without_distribution_checks():
+        with warnings.catch_warnings(action="ignore"), without_distribution_checks():
             program: Any = torch.onnx.export(
                 graph.eval(),
                 tuple(example),
@@ -140,18 +125,6 @@ def _trace(
     for node in model.graph.node:  # these hold stack traces, and so the paths of this machine
         del node.metadata_props[:]
     return model
-
-
-@contextmanager
-def _without_distribution_checks() -> Iterator[None]:
-    """The checks of `torch.distributions` branch on values, which a graph cannot do."""
-    distribution = torch.distributions.Distribution
-    before = distribution._validate_args
-    distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        distribution.set_default_validate_args(before)
 
 
 def _leaf_names(name: str, space: spaces.Space) -> Iterator[str]:

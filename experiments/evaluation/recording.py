@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rollcast.agents.common.interface import Context, NamedArrays, Policy
-from rollcast.agents.learning.datasets import Episode
+from rollcast.agents.data.datasets import Episode
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.steps import Step
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import Agent, Context, NamedArrays, Policy
-from rollcast.agents.common.neural import NeuralAgent
 from rollcast.proto.spaces import flatten, unflatten
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import import_also_from
@@ -69,7 +69,7 @@ class TrainedPolicy:
     @cached_property
     def module(self) -> "torch.nn.Module":
         """A module from a batch of raw observations to actions, or to a distribution over them."""
-        from rollcast.agents.autograd.loaded import trained_policy_module  # it loads torch
+        from rollcast.agents.training.trained import trained_policy_module  # it loads torch
 
         with self._own_code():
             return trained_policy_module(self._neural_agent(), self.networks, self._read_state())
@@ -77,7 +77,7 @@ class TrainedPolicy:
     @cached_property
     def networks(self) -> "Networks":
         """All the agent's modules by name, in evaluation mode. `module` shares them."""
-        from rollcast.agents.autograd.loaded import trained_networks
+        from rollcast.agents.training.trained import trained_networks
 
         with self._own_code():
             return trained_networks(self._neural_agent(), self._read_state())
@@ -92,7 +92,7 @@ class TrainedPolicy:
         self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
     ) -> np.ndarray:
         """Return the probability of each choice or bit, for one observation or a batch."""
-        from rollcast.agents.autograd.loaded import action_probabilities
+        from rollcast.agents.training.trained import action_probabilities
 
         compute = partial(action_probabilities, self._neural_agent())
         return self._compute(compute, observation, state, action_masks)
@@ -100,7 +100,7 @@ class TrainedPolicy:
     def _compute(
         self, function: Callable[..., Any], observation: Any, state: Any, masks: Any
     ) -> np.ndarray:
-        from rollcast.agents.autograd.loaded import call_on_leaves
+        from rollcast.agents.training.trained import call_on_leaves
 
         leaves, single = self._leaves(observation, masks)
         with self._own_code():

@@ -19,7 +19,7 @@ def describe_layout(
     Counts are for each rank, except `busy_workers`, which is for the whole run.
     """
     partition = config.partition
-    network = getattr(agent, "acting_network", None)
+    parameters = getattr(agent, "policy_size", int)()
     minibatch = config.agent.minibatch or partition.count * config.agent.unroll
     return {
         **config.layout.model_dump(include={"ranks", "actors", "workers", "threads", "envs"}),
@@ -27,7 +27,7 @@ def describe_layout(
         "lag": config.layout.lag_for(config.agent),
         "cores": cores,
         "heavy": agent.heavy,
-        "products": (network.size if network else 0) * minibatch // partition.ranks,
+        "products": parameters * minibatch // partition.ranks,
         "groups": partition.groups // partition.ranks,
         "group_size": partition.group_size,
         "given_servers": bool(config.environment.servers),

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollcast.agents.common.interface import AgentConfig
-from rollcast.agents.common.off_policy import ContinuousConfig, OffPolicyConfig
-from rollcast.agents.common.on_policy import PolicyGradientConfig
+from rollcast.agents.common.settings import ContinuousConfig, OffPolicyConfig, PolicyGradientConfig
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.schema import has_trait
 from rollcast.experiments.evaluation.evaluator import RESULTS

@@ -3,9 +3,11 @@
 import itertools
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 
 from rollcast.actors.job import Job
-from rollcast.agents.common.registry import user_modules
+from rollcast.agents.bases.registry import user_modules
+from rollcast.agents.common.interface import Agent, NamedArrays
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
 from rollcast.deploy.placement import Placement
 from rollcast.deploy.thread_supervisor import ThreadSupervisor
@@ -22,6 +24,7 @@ from rollcast.learner.feed import Feed, Supervisor
 from rollcast.learner.join_handler import JoinHandler
 from rollcast.learner.outages import Outages
 from rollcast.proto.addresses import Address
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -63,6 +66,7 @@ def start_actors(
 
 def make_feed(
     config: Config,
+    agent: Agent,
     rank: int,
     endpoint: RankEndpoint,
     envs: EnvServers,
@@ -80,7 +84,8 @@ def make_feed(
     servers_for_guests = envs.servers
     if isinstance(envs.own, LocalServer):
         servers_for_guests = [str(envs.own.addresses[-1].from_outside)] * partition.groups
-    job = _actor_job(config, envs, hold.run_id)
+    is_recorded = agent.recorded_acting() is not None
+    job = _actor_job(config, envs, hold.run_id, is_recorded)
     addresses = {
         actor: [str(bind.from_outside) for bind in binds] for actor, binds in actor_binds.items()
     }
@@ -104,11 +109,21 @@ def make_feed(
     )
     # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
-    dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers)
+    recording = partial(_recording, agent) if is_recorded else dict
+    dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers, recording)
     return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 
 
-def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
+def _recording(agent: Agent) -> NamedArrays:
+    if (arrays := agent.recorded_acting()) is None:
+        raise RollcastError(
+            "With the settings that a callback has given it, the agent's acting cannot be compiled. "
+            "Start the run with those settings, or with agent.fused=false."
+        )
+    return arrays
+
+
+def _actor_job(config: Config, envs: EnvServers, run_id: str, is_recorded: bool) -> Job:
     environment = config.environment
     is_debug = config.executor.type == "debug"  # a pause at a breakpoint is not a hang
     step_timeout_s = MAX_STEP_TIMEOUT_S if is_debug else environment.step_timeout_s
@@ -125,6 +140,7 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str) -> Job:
         servers=envs.servers,
         connect_timeout_s=connect_timeout_s,
         step_timeout_s=step_timeout_s,
+        is_recorded=is_recorded,
         recovery_steps=environment.recovery_steps,
         tracing=config.trace,
         tasks=match_task_sets(config.training.tasks, envs.description.task_sets),

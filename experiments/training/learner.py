@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from rollcast.accel.devices import load_backend
+from rollcast.agents.bases.neural import NeuralAgent
+from rollcast.agents.bases.offline import Offline
+from rollcast.agents.bases.registry import is_same_agent, make_agent
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
-from rollcast.agents.common.neural import NeuralAgent
-from rollcast.agents.common.offline import Offline
-from rollcast.agents.common.registry import is_same_agent, make_agent
+from rollcast.agents.training.trained import transferred_state
 from rollcast.deploy.layout import partition_envs
 from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
@@ -110,8 +111,6 @@ def _transfer(config: Config, agent: Agent) -> Transfer | None:
         return None
 
     def transfer(trained: NamedArrays, fresh: NamedArrays) -> NamedArrays:
-        from rollcast.agents.autograd.loaded import transferred_state  # it loads torch
-
         source = make_agent(saved, agent.description)
         if not isinstance(source, NeuralAgent):
             return trained  # which is then refused, with the array that does not fit

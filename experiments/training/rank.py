@@ -23,6 +23,7 @@ from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.event_log import append_event
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
+from rollcast.experiments.monitoring.notices import collecting_notices
 from rollcast.experiments.monitoring.profile import Profile, describe_layout
 from rollcast.experiments.monitoring.summaries import startup_summary, summarize_test
 from rollcast.experiments.run_folder import RunFolder
@@ -86,6 +87,7 @@ def train_rank(
     with ExitStack() as stack:
         # Entered first and left last, so that one Ctrl-C never cuts the clean-up short.
         stop = stack.enter_context(deferred_stop(at_once=True))
+        notices = stack.enter_context(collecting_notices())
         scratch = stack.enter_context(ipc_folder(inherited_scratch()))
 
         notify = on_all_ranks(world, lambda: notify or named_callbacks(config, world))
@@ -153,6 +155,7 @@ def train_rank(
         going_on = read_continuation(start.resumed, config, agent, conditions, world)
         feed = make_feed(
             config,
+            agent,
             world.rank,
             endpoint,
             envs,
@@ -196,6 +199,7 @@ def train_rank(
                 init_from=start.init_from,
             )
             logger.display.say(summary)
+            notices.send_to(logger.warn)
             trackers = stack.enter_context(closing(Trackers(saved, folder, logger.warn)))
             if config.training.validation.interval:
                 validator = Validator(config, folder, steps, stop, logger.log_message, logger.warn)

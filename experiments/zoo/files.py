@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from rollcast.agents.common.registry import built_in_parent, find_agent
+from rollcast.agents.bases.registry import built_in_parent, find_agent
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.presets import preset_layers

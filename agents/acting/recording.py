@@ -1,0 +1,269 @@
+"""Records an agent's steps, and makes its policies: compiled where it can be, and else eager."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rollcast.accel.backend import Backend, DeviceError
+from rollcast.accel.devices import load_backend
+from rollcast.accel.graph import build
+from rollcast.accel.graph.agreement import agrees
+from rollcast.accel.graph.convolutions import expand_convolutions
+from rollcast.accel.graph.dense import dense_heads
+from rollcast.accel.graph.ir import Graph, Node, View, nodes_of, rewrite
+from rollcast.accel.graph.noise import KeyedNoise
+from rollcast.accel.graph.recorder import Obstacle, Recorder, outside
+from rollcast.accel.graph.serial import to_bytes
+from rollcast.accel.pytorch.device import TorchDevice, as_tensor, use_threads
+from rollcast.agents.acting.policies import (
+    RECORDING,
+    CompiledPolicy,
+    CompiledSteps,
+    Priorities,
+    RecordedStep,
+    StepPolicy,
+    steps_as_bytes,
+)
+from rollcast.agents.acting.step import Tensors, memory_sizes, new_module, take_step
+from rollcast.agents.common.interface import NamedArrays, Policy
+from rollcast.agents.common.python_state import Dependencies
+from rollcast.agents.networks.building import copy_into, with_built_buffers
+from rollcast.proto.codec import numbered
+from rollcast.proto.spaces import sample_leaves
+
+if TYPE_CHECKING:
+    from rollcast.agents.bases.neural import NeuralAgent
+
+log = logging.getLogger(__name__)
+
+_TRIAL_ROWS = 8
+_MOST_CONSTANT_BYTES = 1 << 22
+"""Tensors that are not among the weights go to the actors inside the graph, with each version."""
+
+
+class Acting:
+    """One agent's ways to act. Copies of the agent that have other settings share it."""
+
+    def __init__(self, agent: NeuralAgent) -> None:
+        self._module, self._weights = new_module(agent, TorchDevice())
+        self.size = self._weights["parameters"].numel()
+        self._eager: dict[Backend, _EagerModule] = {}
+        self._dependencies = Dependencies(agent, ())
+        self._steps: dict[str, RecordedStep | Obstacle] = {}
+        self._compiled: dict[Backend, CompiledSteps] = {}
+        self._sent: NamedArrays | None = None
+
+    def policy(self, agent: NeuralAgent, backend: Backend, weights: NamedArrays) -> Policy:
+        """Raise KeyError or ValueError if the weights do not fit."""
+        weights = with_built_buffers(self._weights, weights)
+        for name, tensor in self._weights.items():
+            if weights[name].shape != tensor.shape:
+                raise ValueError(f"{name} is {tuple(tensor.shape)}, not {weights[name].shape}")
+        return _EitherPolicy(self, agent, backend, weights)
+
+    def step_policy(
+        self, agent: NeuralAgent, backend: Backend, weights: NamedArrays, kind: str
+    ) -> StepPolicy:
+        step = self._step(agent, kind)
+        if isinstance(step, RecordedStep):
+            if backend not in self._compiled:
+                steps: Any = self._steps
+                self._compiled[backend] = CompiledSteps(steps.get, _priorities(agent), backend)
+            return CompiledPolicy(self._compiled[backend], weights)
+        if not backend.name.startswith(("cpu", "cuda")):
+            raise DeviceError(f"{backend.name} needs compiled acting. {step}, or act on the cpu.")
+        if backend not in self._eager:
+            self._eager[backend] = _EagerModule(agent, backend.torch_device())
+        return _EagerPolicy(agent, self._eager[backend], weights)
+
+    def graph(self, agent: NeuralAgent) -> Graph | None:
+        step = self._step(agent, "greedy")
+        return step.graph if isinstance(step, RecordedStep) else None
+
+    def for_actors(self, agent: NeuralAgent) -> NamedArrays | None:
+        kinds = ["explore", "values"] if _priorities(agent) else ["explore"]
+        steps: dict[str, Any] = {kind: self._step(agent, kind) for kind in kinds}
+        if not self._sent and all(isinstance(x, RecordedStep) for x in steps.values()):
+            self._sent = {RECORDING: steps_as_bytes(steps, _priorities(agent))}
+        return self._sent
+
+    def dense_policy(self, agent: NeuralAgent) -> dict[str, Any] | None:
+        scale = agent.features.plain_scale
+        is_discrete = isinstance(
+            agent.description.action_space, spaces.Discrete | spaces.MultiBinary
+        )
+        step = self._step(agent, "explore")
+        if scale is None or not is_discrete or not isinstance(step, RecordedStep):
+            return None
+        dense = dense_heads(step.graph)
+        if not dense or self._dependencies.ran_users_code:  # which could do anything around them
+            return None
+        layers = [
+            {"units": x.units, "activation": x.activation, "bias": x.bias} for x in dense.heads[0]
+        ]
+        return {"inputs": dense.width, "scale": scale, "layers": layers}
+
+    def _step(self, agent: NeuralAgent, kind: str) -> RecordedStep | Obstacle:
+        if not self._dependencies.fits(agent.config):
+            self._steps = {}
+            self._compiled = {}
+            self._sent = None
+        if kind not in self._steps:
+            if not agent.config.fused:
+                return Obstacle("agent.fused", "is false", "Leave that out")
+            if not self._steps:
+                self._dependencies = Dependencies(agent, self._module.nets.values())
+            use_threads(1)
+            with TorchDevice().seeded(0), torch.no_grad():
+                self._steps[kind] = step = self._record(agent, kind)
+            if isinstance(step, Obstacle):
+                log.warning("Acting runs in eager torch, which is slower. %s.", step)
+        return self._steps[kind]
+
+    def _record(self, agent: NeuralAgent, kind: str) -> RecordedStep | Obstacle:
+        """Record one row. Then hold its compiled form to what torch does with a whole batch."""
+        batch = _made_up_inputs(agent, kind, _TRIAL_ROWS)
+        # The first call may set things up, and any error in it is the agent's own.
+        take_step(agent, self._module, kind, _as_tensors(batch) | self._weights)
+        if not self._steps:
+            self._dependencies = Dependencies(agent, self._module.nets.values())
+        owner = f"{type(agent).__name__}.act"
+        alone = "Compute each row's action from that row alone, for any number of rows"
+        try:
+            step, draws = self._record_row(agent, kind, batch, 0)
+            if self._dependencies.ran_users_code and isinstance(step, RecordedStep):
+                again: Any = self._record_row(agent, kind, batch, 1)[0]
+                if isinstance(again, Obstacle) or to_bytes(again.graph) != to_bytes(step.graph):
+                    return Obstacle(
+                        owner, "does other work at each call", "Keep its state in torch"
+                    )
+        except Exception as error:
+            return Obstacle(owner, f"fails on a batch of one: {error}".rstrip("."), alone)
+        if isinstance(step, Obstacle):
+            return step
+        tensors = _as_tensors(batch)
+        with KeyedNoise(tensors["key"][0], draws):
+            expected = take_step(agent, self._module, kind, tensors | self._weights)
+        steps = CompiledSteps(lambda _: step, None, load_backend())
+        found = steps.run(kind, batch, {name: x.numpy() for name, x in self._weights.items()})
+        if all(agrees(found[name], x.numpy()) for name, x in expected.items()):
+            return step
+        return Obstacle(owner, "gives a row another result in a batch than compiled alone", alone)
+
+    def _record_row(
+        self, agent: NeuralAgent, kind: str, batch: NamedArrays, row: int
+    ) -> tuple[RecordedStep | Obstacle, list[int]]:
+        """Return the step, and how many random numbers each of its draws has."""
+        rows = {name: x[row : row + 1].copy() for name, x in batch.items()}
+        named = _as_tensors(rows) | self._weights
+        inputs = {name: (x.shape[1:], named[name].numpy().dtype.name) for name, x in rows.items()}
+        outputs = {}
+        recorder = Recorder(named, torch.device("cpu"))
+        noise = KeyedNoise(named["key"])
+        with self._dependencies.following(), recorder.recording(), noise:
+            for name, result in take_step(agent, self._module, kind, named).items():
+                with outside():
+                    outputs[name] = torch.empty(result.shape, dtype=result.dtype)
+                outputs[name].copy_(result)
+        recorder.undo()
+        if obstacle := recorder.obstacle or self._dependencies.change:
+            return obstacle, []
+        owner = f"{type(agent).__name__}.act"
+        names = {x.untyped_storage(): name for name, x in (named | outputs).items()}
+        known = {key: names.get(x.untyped_storage()) for key, x in recorder.arrays.items()}
+        if any(known[key] not in outputs for key in recorder.before):
+            return Obstacle(owner, "changes a tensor that outlives it", "Leave those alone"), []
+        constants = [recorder.arrays[key] for key, name in known.items() if not name]
+        if sum(x.nbytes for x in constants) > _MOST_CONSTANT_BYTES:
+            fix = "Freeze them in networks(), to make them part of the weights"
+            return Obstacle(owner, "reads large tensors that the actors are not sent", fix), []
+
+        def renamed(node: Node, _: Node) -> View | None:
+            if node.op != "input":
+                return None
+            if name := known[node.attribute]:
+                return Node("input", (), node.shape, node.dtype, name).whole
+            return build.table(recorder.arrays[node.attribute].numpy())
+
+        graph = rewrite(recorder.graph(), renamed)
+        if any(node.op.startswith("conv_") for node in nodes_of(graph)):
+            graph = expand_convolutions(graph)
+        layout = {name: (tuple(x.shape[1:]), x.numpy().dtype.name) for name, x in outputs.items()}
+        return RecordedStep(graph, inputs, layout), noise.sizes
+
+
+class _EitherPolicy(StepPolicy):
+    """Records each kind of step when it is first needed."""
+
+    def __init__(
+        self, acting: Acting, agent: NeuralAgent, backend: Backend, weights: NamedArrays
+    ) -> None:
+        super().__init__(weights, _priorities(agent))
+        self._parts = acting, agent, backend
+        self._policies: dict[str, StepPolicy] = {}
+
+    def for_kind(self, kind: str) -> StepPolicy:
+        if kind not in self._policies:
+            acting, agent, backend = self._parts
+            self._policies[kind] = acting.step_policy(agent, backend, self._weights, kind)
+        return self._policies[kind]
+
+    def step(self, kind: str, given: NamedArrays) -> NamedArrays:
+        return self.for_kind(kind).step(kind, given)
+
+
+class _EagerModule:
+    """One module for every version of the weights, since building it may take long."""
+
+    def __init__(self, agent: NeuralAgent, device: TorchDevice) -> None:
+        self.device = device
+        self.module, self.tensors = new_module(agent, device)
+        self.loaded: NamedArrays | None = None
+
+
+class _EagerPolicy(StepPolicy):
+    def __init__(self, agent: NeuralAgent, shared: _EagerModule, weights: NamedArrays) -> None:
+        super().__init__(weights, None)
+        self._agent = agent
+        self._shared = shared
+
+    def step(self, kind: str, given: NamedArrays) -> NamedArrays:
+        shared = self._shared
+        device = shared.device
+        sizes = memory_sizes(self._agent, kind == "explore").items()
+        given = {f"memory.{k}": np.zeros((len(given["age"]), n), "f4") for k, n in sizes} | given
+        use_threads(1)
+        with device.seeded(int(given["key"][0]) if "key" in given else 0), torch.no_grad():
+            if shared.loaded is not self._weights:
+                copy_into(shared.tensors, self._weights, device)
+                shared.loaded = self._weights
+            tensors = {name: device.upload(x) for name, x in given.items()} | shared.tensors
+            results = take_step(self._agent, shared.module, kind, tensors)
+            return {name: device.download(tensor) for name, tensor in results.items()}
+
+
+def _priorities(agent: NeuralAgent) -> Priorities | None:
+    is_wanted = getattr(agent, "actors_set_priorities", False)
+    return Priorities(agent.config.gamma, agent.config.n_step) if is_wanted else None
+
+
+def _as_tensors(arrays: NamedArrays) -> Tensors:
+    return {name: as_tensor(array) for name, array in arrays.items()}
+
+
+def _made_up_inputs(agent: NeuralAgent, kind: str, rows: int) -> NamedArrays:
+    rng = np.random.default_rng(0)
+    description = agent.description
+    leaves = sample_leaves(description.observation_leaves, (rows, description.stack), rng)
+    sizes = memory_sizes(agent, kind == "explore").items()
+    return (
+        numbered("observation", leaves)
+        | {f"memory.{name}": rng.random((rows, size), np.float32) for name, size in sizes}
+        | {"age": np.arange(rows, dtype=np.int32), "place": rng.random(rows, np.float32)}
+        | {"key": np.full(rows, rng.integers(2**63))}
+    )

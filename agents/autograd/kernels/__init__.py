@@ -1,1 +1,0 @@
-"""Runs parts of a torch update on the fused CPU kernels."""

@@ -1,0 +1,94 @@
+"""The base of agents that learn from replay."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor
+
+from rollcast.agents.bases.neural import NeuralAgent
+from rollcast.agents.common.interface import Learner, Rank
+from rollcast.agents.common.settings import OffPolicyConfig
+from rollcast.agents.networks import modules
+from rollcast.agents.training.from_replay import ReplayLearner
+from rollcast.proto.spaces import leaf_bytes
+
+_SLOT_BYTES = 10
+"""What a replay slot takes besides its frame and action: the age, the reward and two flags."""
+_GOAL_BYTES = 6
+"""What a relabelled goal takes besides itself: its reward and flags."""
+_TREE_BYTES = 24
+"""The most that the sum tree takes for a slot: its leaf, and its share of the nodes above."""
+
+
+C = TypeVar("C", bound=OffPolicyConfig)
+
+
+class OffPolicy(NeuralAgent[C]):
+    """An algorithm gives `networks`, `act`, and `loss` or else `critic_loss` and `actor_loss`.
+
+    A Discrete action is an index from 0. A Box's actions are in [-1, 1], and only the environment
+    sees them in its own bounds.
+    """
+
+    Config: ClassVar[type[Any]] = OffPolicyConfig
+    target_networks: ClassVar[tuple[str, ...]] = ()
+    """The networks that have a slowly moving copy, which is `nets["target_NAME"]`."""
+    actors_set_priorities: ClassVar[bool] = False
+    """Whether a new step's priority is its TD error under the actor's `values`, not the largest."""
+
+    @classmethod
+    def handles(cls, action_space: Space) -> bool:
+        return isinstance(action_space, spaces.Discrete) or is_bounded_box(action_space)
+
+    def target_rate(self, update: int) -> float:
+        """Return how far the target networks move after this update. The first update is 1."""
+        return getattr(self.config, "tau", 0.005)
+
+    def is_due(self, network: str, update: int) -> bool:
+        """Return whether a network with a loss of its own, such as `actor`, is in this update."""
+        return True
+
+    def epsilon(self, steps: int) -> float:
+        """Return the share of Discrete actions that are random, once the warm-up is over."""
+        return 0.0
+
+    def epsilon_by_env(self, place: Tensor) -> Tensor | float:
+        """Return each environment's lowest epsilon, given its position among them from 0 to 1."""
+        return 0.0
+
+    def make_q_network(self, dueling: bool = False) -> torch.nn.Module:
+        """Return a new module that gives [N, actions] values. A forbidden action's is -1e30."""
+        return modules.q_network(self.features, 0.1, dueling)
+
+    def make_critics(self, count: int, outputs: int | None = None) -> torch.nn.Module:
+        """Return a new module from observations and actions to [count, N] values.
+
+        With `outputs`, it gives [count, N, outputs] for a Box. For Discrete actions it may be
+        called without them, and then gives [count, N, actions].
+        """
+        return modules.critics(self.features, count, outputs)
+
+    def set_priorities(self, errors: Tensor) -> None:
+        """Give the [N] TD errors of this batch. Prioritised replay samples by their size."""
+        self._training.set_priorities(errors)
+
+    def learner(self, rank: Rank) -> Learner:
+        return ReplayLearner(self, rank)
+
+    def buffer_bytes(self) -> int:
+        leaves = self.description.observation_leaves + self.description.action_leaves
+        slot = sum(leaf_bytes(leaves)) + _SLOT_BYTES + _TREE_BYTES * self.config.prioritized
+        slot += 4 * len(self.config.info_keys)
+        if self.config.hindsight and (goals := self.description.goal_leaves):
+            slot += self.config.hindsight_goals * (leaf_bytes(leaves)[goals[1]] + _GOAL_BYTES)
+        return self.config.buffer_size * slot
+
+
+def is_bounded_box(space: Space) -> bool:
+    """Return whether the space is a Box of floats with finite bounds."""
+    is_box = isinstance(space, spaces.Box) and space.is_bounded()
+    return is_box and np.dtype(space.dtype).kind == "f"

@@ -1,0 +1,66 @@
+"""What travels with a batch of observations, so that a network can be called on them alone.
+
+An observation is a tensor, or a dict or tuple of them. A built-in network may also need an action
+mask or a recurrent state, so these are attached to it. This file does not load torch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORBIDDEN = -1e30
+"""A forbidden action's score. With -inf, the entropy's 0 * log(0) would be NaN."""
+
+
+@dataclass
+class ObservationContext:
+    """What a built-in network needs besides an observation's own tensors."""
+
+    allowed: Tensor | None = None
+    """[N, choices] flags for the allowed actions."""
+    info_mask: Tensor | None = None
+    """The mask from `info` as an input, since it is no part of the observation space."""
+    action_features: Tensor | None = None
+    critic_state: Tensor | None = None
+    """[N, size], a game's global state."""
+    state: Tensor | None = None
+    """The recurrent state as each sequence starts. The rows are one sequence after another."""
+    first: Tensor | None = None
+    """[N] flags for the rows that begin an episode."""
+    states: Tensor | None = None
+    """Set by a recurrent network: its state after each row."""
+    encoded: dict[Any, Any] = field(default_factory=dict)
+    """A shared encoder's output, kept for the next head that reads it."""
+
+
+class _Dict(dict):
+    """Unlike a plain dict, it takes attributes."""
+
+
+class _Tuple(tuple):
+    """Unlike a plain tuple, it takes attributes."""
+
+
+def with_context(observation: Any, context: ObservationContext) -> Any:
+    """Return the observation with `context` attached. A tensor is changed in place."""
+    if isinstance(observation, dict):
+        observation = _Dict(observation)
+    elif isinstance(observation, tuple | list):
+        observation = _Tuple(observation)
+    observation.rollcast_context = context
+    return observation
+
+
+def context_of(observation: Any) -> ObservationContext | None:
+    return getattr(observation, "rollcast_context", None)
+
+
+def with_context_of(source: Any, observation: Any) -> Any:
+    """Return `observation` with a copy of the context that `source` has, if it has one."""
+    if (context := context_of(source)) is None:
+        return observation
+    return with_context(observation, replace(context, encoded={}))

@@ -1,0 +1,171 @@
+"""The settings that families of agents share. Reading them needs no torch."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from rollcast.agents.common.interface import AgentConfig
+from rollcast.agents.common.schedules import RateSchedule, Schedule, scheduled_value
+from rollcast.proto.codec import MAX_ARRAY_BYTES
+from rollcast.proto.step_options import MAX_GOALS, Strategy
+from rollcast.runtime.config import CodeName, Fraction, OneOrMore, Section, Trait
+
+MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
+"""Actors are sent the weights as one array of float32."""
+ACTOR_LR = "lr of the actor"
+"""The name under which `scheduled` gives the rate of each loss but the first. No key has it."""
+
+T = TypeVar("T")
+Fixed = Annotated[T, Trait.FIXED_IN_RUN]
+Added = Annotated[T, Trait.MAY_BE_ABSENT]
+Activation = Literal["tanh", "relu", "elu", "silu", "gelu"]
+OptimizerKind = Literal["adam", "adamw", "rmsprop"]
+
+
+class NeuralConfig(AgentConfig):
+    lr: PositiveFloat = 3e-4
+    lr_schedule: RateSchedule = "constant"
+    optimizer: Fixed[OptimizerKind] = "adam"
+    optimizer_epsilon: Added[Fixed[PositiveFloat]] = 1e-5
+    weight_decay: Added[NonNegativeFloat | None] = None
+    """None means 0.01 for `adamw`, and otherwise 0."""
+    network_lr: Added[Fixed[dict[str, PositiveFloat]]] = {}
+    """Networks with a rate of their own in place of `lr`, which follows `lr_schedule` as that does."""
+    max_grad_norm: PositiveFloat | None = 0.5
+    gamma: Fraction = 0.99
+    hidden: Fixed[tuple[PositiveInt, ...] | None] = None
+    """The widths of each head's hidden layers. None means the agent's default."""
+    activation: Fixed[Activation] = "tanh"
+    layer_norm: Added[Fixed[bool]] = False
+    """Whether each head's hidden layers are normalised before their activation."""
+    bias: Fixed[bool] = True
+    cnn: Added[Fixed[Literal["nature", "impala"]]] = "nature"
+    """The network for images of 36 by 36 or more."""
+    small_cnn: Added[Fixed[bool]] = False
+    """Whether smaller images go through a CNN of their own, and are not flattened."""
+    rescale_observations: Fixed[bool] = False
+    """Whether to map each bounded Box of floats to [-1, 1]."""
+    network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN] = None
+    """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
+    network_kwargs: Fixed[dict[str, Any]] = {}
+    fused: Fixed[bool] = True
+    """False acts and learns in plain, eager torch, with nothing compiled."""
+
+    @field_validator("hidden")
+    @classmethod
+    def _within_limit(cls, hidden: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if sum(a * b for a, b in pairwise((1, *(hidden or ())))) > MAX_POLICY_PARAMETERS:
+            raise ValueError(f"a policy may have at most {MAX_POLICY_PARAMETERS:,} parameters")
+        return hidden
+
+    @model_validator(mode="after")
+    def _has_a_kl_to_follow(self) -> Self:
+        if self.lr_schedule == "adaptive" and not getattr(self, "target_kl", None):
+            raise ValueError("lr_schedule=adaptive follows target_kl, so set that too, as PPO can")
+        return self
+
+    def progress(self, steps: int) -> float:
+        """Return how far schedules have run, from 0 to 1."""
+        return min(1.0, steps / self.schedule_steps) if self.schedule_steps else 0.0
+
+    def actor_learns(self, steps: int) -> bool:
+        return True
+
+    def scheduled(self, name: str, steps: int) -> float:
+        """Return a setting's value after `steps`, under its `NAME_schedule` if it has one."""
+        if name == "steps":
+            return steps
+        if name == ACTOR_LR:
+            return self.scheduled("lr", steps) if self.actor_learns(steps) else 0.0
+        schedule: Any = getattr(self, f"{name}_schedule", "constant")
+        return scheduled_value(getattr(self, name), schedule, steps, self.progress(steps))
+
+
+class PolicyGradientConfig(NeuralConfig):
+    entropy_coef: NonNegativeFloat = 0.0
+    entropy_coef_schedule: Schedule = "constant"
+    initial_std: Added[Fixed[PositiveFloat]] = 1.0
+    """The standard deviation that a Box's actions start with."""
+    info_keys: Added[Fixed[OneOrMore[str]]] = []
+    """The numbers in each step's `info` that a batch has, as `batch.info[KEY]`."""
+    normalize_observations: Fixed[bool] = False
+    center_images: Fixed[bool] = False
+    """Whether to subtract the mean image, so that a static background does not hide what moves."""
+
+
+class OnPolicyConfig(PolicyGradientConfig):
+    epochs: PositiveInt = 1
+    value_coef: NonNegativeFloat = 0.5
+    normalize_rewards: Fixed[bool] = False
+    recurrent: Fixed[Literal["gru", "lstm"] | None] = None
+    recurrent_size: Fixed[PositiveInt] = 64
+
+    @property
+    def smallest_share(self) -> int:
+        return self.unroll if self.recurrent else 1
+
+
+class OffPolicyConfig(NeuralConfig):
+    unroll: Fixed[PositiveInt] = 4
+    minibatch: Fixed[PositiveInt] = 256
+    activation: Fixed[Activation] = "relu"
+    max_grad_norm: PositiveFloat | None = 10.0
+    buffer_size: Fixed[PositiveInt] = 1_000_000
+    warmup_steps: NonNegativeInt = 1000
+    """Steps before the first update."""
+    random_warmup: Added[bool] = True
+    """Whether the warm-up's actions are random, and not the policy's."""
+    updates_per_step: PositiveFloat = 1.0
+    n_step: PositiveInt = 1
+    prioritized: Fixed[bool] = False
+    priority_alpha: Fixed[Fraction] = 0.6
+    priority_beta: Fraction = 0.4
+    """The importance-sampling exponent at the start. It rises to 1 over the schedule."""
+    fanout: Fixed[int] = Field(default=16, ge=2, le=1024)
+    info_keys: Added[Fixed[OneOrMore[str]]] = []
+    normalize_observations: Added[Fixed[bool]] = False
+    normalize_rewards: Added[Fixed[bool]] = False
+    hindsight: Added[Fixed[Strategy | None]] = None
+    """Which of an episode's achieved goals a step is also learned from, as if they were wanted."""
+    hindsight_goals: Added[Fixed[int]] = Field(default=4, ge=1, le=MAX_GOALS)
+    """How many such goals each step gets. A batch has that many for each real one."""
+
+
+class QLearningConfig(OffPolicyConfig):
+    lr: PositiveFloat = 1e-4
+    minibatch: Fixed[PositiveInt] = 32
+    updates_per_step: PositiveFloat = 0.25
+    target_every: PositiveInt = 250
+    """Updates between copies to the target network."""
+    huber_delta: PositiveFloat = 1.0
+    """The error beyond which the loss is linear."""
+    double: bool = False
+    dueling: Fixed[bool] = False
+
+
+class NoiseConfig(Section):
+    noise: Literal["gaussian", "ou"] = "gaussian"
+    noise_std: NonNegativeFloat = 0.1
+    """The (stationary) standard deviation of the noise, for actions in [-1, 1]."""
+    noise_decay: Fraction = 0.15
+    """The fraction by which Ornstein-Uhlenbeck noise decays in each step."""
+
+
+class ContinuousConfig(NoiseConfig, OffPolicyConfig):
+    lr: PositiveFloat = 1e-3
+    tau: Fraction = 0.005
+    """How far the targets move towards the learned networks at each update."""
+    critic_warmup_steps: Added[NonNegativeInt] = 0
+    """Steps after the warm-up in which only the critics learn, which spares a trained actor."""
+
+    def actor_learns(self, steps: int) -> bool:
+        return not self.critic_warmup_steps or steps >= self.warmup_steps + self.critic_warmup_steps

@@ -1,0 +1,58 @@
+"""The running statistics behind the normalisers.
+
+Statistics are merged in group order, so that every rank holds exactly the same ones.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollcast.agents.common.interface import Collective, Rank
+from rollcast.agents.common.normalizing import scaled_rewards
+from rollcast.agents.common.returns import running_returns
+from rollcast.agents.common.rollout import Rollout
+
+
+class Moments:
+    """The running count, mean and variance of D features, as the three rows of `table`."""
+
+    def __init__(self, size: int) -> None:
+        self.table = np.stack([np.zeros(size), np.zeros(size), np.ones(size)])
+
+    def merge(self, samples: np.ndarray, groups: int, collective: Collective) -> None:
+        """Add every rank's samples. This rank's are [T, B, D], from `groups` equal groups."""
+        steps, envs, size = samples.shape
+        by_group = samples.reshape(steps, groups, envs // groups, size).swapaxes(0, 1)
+        rows = np.ascontiguousarray(by_group, np.float64).reshape(groups, -1, size)
+        local = np.stack(
+            [np.full((groups, size), rows.shape[1]), rows.mean(1), rows.var(1)], axis=1
+        )
+        # Group g is number g // ranks of rank g % ranks.
+        all_groups = collective.gather(local).swapaxes(0, 1).reshape(-1, 3, size)
+        count, mean, variance = np.concatenate([self.table[None], all_groups]).swapaxes(0, 1)
+        total = count.sum(axis=0)
+        new_mean = (count * mean).sum(axis=0) / total
+        new_variance = (count * (variance + (mean - new_mean) ** 2)).sum(axis=0) / total
+        self.table[:] = total, new_mean, new_variance
+
+
+class RewardScaler:
+    """Divides rewards by the standard deviation of the discounted return."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.moments = Moments(1)
+        self._rank = rank
+        self.returns = np.zeros(rank.envs)
+        """Each environment's discounted return so far."""
+
+    def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
+        """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""
+        returns = []
+        for rollout in rollouts:
+            columns = self._rank.columns(rollout)
+            first = rollout.age[:-1] == 0
+            returns.append(running_returns(rollout.reward, first, self.returns[columns], gamma))
+            self.returns[columns] = returns[-1][-1]
+        self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
+        reward = np.hstack([rollout.reward for rollout in rollouts])
+        return scaled_rewards(reward, self.moments.table)

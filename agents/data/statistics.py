@@ -1,0 +1,61 @@
+"""The running statistics of observations and rewards that a learner keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rollcast.accel.pytorch.device import as_tensor
+from rollcast.agents.common.interface import NamedArrays, Rank
+from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.data.normalizers import Moments, RewardScaler
+from rollcast.agents.networks.preprocessor import Preprocessor
+
+if TYPE_CHECKING:
+    from rollcast.agents.bases.neural import NeuralAgent
+
+
+class Statistics:
+    def __init__(self, agent: NeuralAgent, rank: Rank) -> None:
+        self._agent = agent
+        self._collective = rank.collective
+        self._preprocess = Preprocessor(agent.features)
+        self._moments = {name: Moments(size) for name, size in agent.features.table_sizes.items()}
+        self.tables = {name: moments.table for name, moments in self._moments.items()}
+        """The observations' statistics, which a policy needs too."""
+        scales_rewards = getattr(agent.config, "normalize_rewards", False)
+        self._reward_scaler = RewardScaler(rank) if scales_rewards else None
+
+    def add_observations(self, rollout: Rollout, groups: int) -> None:
+        """Add a round's observations. `rollout` joins this rank's `groups` rollouts."""
+        if not self._moments:
+            return
+        leaves = [as_tensor(leaf[: rollout.reward.size]) for leaf in rollout.observations()]
+        for name, inputs in self._preprocess.unnormalized(leaves).items():
+            samples = inputs.numpy().reshape(*rollout.reward.shape, -1)
+            if samples.dtype == np.uint8:  # successive images are much alike, and large
+                samples = samples[:1]
+            self._moments[name].merge(samples, groups, self._collective)
+
+    def rewards(self, rollouts: Sequence[Rollout]) -> np.ndarray:
+        """Return a round's [T, B] rewards. If they are scaled, they join the statistics first."""
+        if self._reward_scaler:
+            return self._reward_scaler(rollouts, self._agent.config.gamma)
+        return np.hstack([rollout.reward for rollout in rollouts])
+
+    def state(self) -> NamedArrays:
+        scaler = self._reward_scaler
+        return self.tables | ({"return_moments": scaler.moments.table} if scaler else {})
+
+    def restore(self, state: NamedArrays) -> None:
+        for name, table in self.state().items():
+            table[...] = state[name]
+
+    def unfinished(self) -> NamedArrays:
+        return {"running_returns": self._reward_scaler.returns} if self._reward_scaler else {}
+
+    def restore_unfinished(self, unfinished: NamedArrays) -> None:
+        for name, array in self.unfinished().items():
+            array[...] = unfinished[name]

@@ -1,1 +1,0 @@
-"""The host's side of learning: rounds, episodes, replay and normalisers."""

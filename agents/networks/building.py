@@ -1,0 +1,90 @@
+"""Builds an agent's networks, and finds the tensors in them that are saved but not trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from rollcast.accel.pytorch import flat
+from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.agents.common.batch import Networks
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.networks.own_network import UnflattenObservation
+from rollcast.proto.codec import unprefixed
+from rollcast.runtime.errors import RollcastError
+
+if TYPE_CHECKING:
+    from rollcast.agents.bases.neural import NeuralAgent
+
+
+def build_networks(agent: NeuralAgent, device: TorchDevice, seed: int = 0) -> Networks:
+    """Return the agent's networks on the device, in evaluation mode. Raise if they cannot work."""
+    with device.seeded(seed):
+        nets = agent.networks()
+    owner = type(agent).__name__
+    if not isinstance(nets, dict) or not all(isinstance(x, nn.Module) for x in nets.values()):
+        raise RollcastError(
+            f"{owner}.networks() must return a dict of torch.nn.Module, not {nets!r:.200}. Put a "
+            "lone parameter in a torch.nn.ParameterList."
+        )
+    if not getattr(agent, "acts_with", None):
+        raise RollcastError(
+            f'{owner} does not say which networks it acts with. Give it acts_with = ("NAME",).'
+        )
+    for attribute in ("acts_with", "target_networks"):
+        names = getattr(agent, attribute, ())
+        if isinstance(names, str) or set(names) - set(nets):
+            raise RollcastError(
+                f"{owner}.{attribute} is {names!r}, and must be a tuple of names from its "
+                f"networks(): {', '.join(nets)}."
+            )
+    for name, net in nets.items():
+        for parameter, _ in flat.trainable([net]):
+            if nn.parameter.is_lazy(parameter) or parameter.dtype != torch.float32:
+                raise RollcastError(
+                    f"{owner}'s network {name!r} has a parameter that is lazy or not float32. Give "
+                    "each layer its sizes, and leave the parameters in float32."
+                )
+        net.to(device.device).eval()
+    return nets
+
+
+def buffers_of(nets: Networks, names: Iterable[str]) -> dict[str, Tensor]:
+    """Return these networks' buffers and frozen parameters by name. One that is shared comes once.
+
+    The parameters that `agent.network` itself freezes are left out: every process builds them
+    alike, and they may be a large pretrained model.
+    """
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name in names:
+        net = nets[name]
+        own_networks = [x for x in net.modules() if isinstance(x, UnflattenObservation)]
+        rebuilt = {
+            id(x) for own in own_networks for key, x in own.named_parameters() if key in own.frozen
+        }
+        frozen = [
+            (key, parameter)
+            for key, parameter in net.named_parameters()
+            if not parameter.requires_grad and id(parameter) not in rebuilt
+        ]
+        for key, tensor in [*net.named_buffers(), *frozen]:
+            found.setdefault(id(tensor), (f"{name}.{key}", tensor))
+    return {key: tensor.detach() for key, tensor in found.values()}
+
+
+def copy_into(tensors: dict[str, Tensor], arrays: NamedArrays, device: TorchDevice) -> None:
+    """Give each tensor its array's values. Raise KeyError or ValueError if one does not fit."""
+    for name, tensor in tensors.items():
+        if arrays[name].shape != tensor.shape:
+            raise ValueError(f"{name} is {tuple(tensor.shape)}, not {arrays[name].shape}")
+        tensor.copy_(device.upload(arrays[name]))
+
+
+def with_built_buffers(tensors: dict[str, Tensor], saved: NamedArrays) -> NamedArrays:
+    """Fill in the buffers for the first release, which saved none and never changed them."""
+    if unprefixed("buffers", saved):
+        return saved
+    return {name: x.cpu().numpy() for name, x in tensors.items() if "buffers." in name} | saved

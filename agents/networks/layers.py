@@ -1,0 +1,190 @@
+"""The layers of the built-in networks. Their parameters come in the order of the flat buffer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollcast.accel.pytorch import flat
+from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.agents.common.settings import NeuralConfig
+from rollcast.agents.networks.features import Features
+from rollcast.agents.networks.images import Image
+from rollcast.agents.networks.residual import RESIDUAL_WIDTH, residual_network
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+}
+# Each convolution's channels, kernel and stride, and then the width of the dense layer.
+_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
+_SMALL = ((16, 3, 1),), 128
+"""The network of MinAtar's paper (Young and Tian, 2019)."""
+
+_initial_rng: ContextVar[np.random.Generator | None] = ContextVar("initial_rng", default=None)
+M = TypeVar("M", bound=nn.Module)
+
+
+@contextmanager
+def initializing_from(rng: np.random.Generator) -> Iterator[None]:
+    """Give the built-in layers that are made in this block orthogonal weights and zero biases.
+
+    Elsewhere that work is skipped, since trained weights are about to be loaded.
+    """
+    token = _initial_rng.set(rng)
+    try:
+        yield
+    finally:
+        _initial_rng.reset(token)
+
+
+class Linear(nn.Linear):
+    weight_axes = (1, 0)
+    """The order of the weight's axes in the flat buffer."""
+
+
+class Conv2d(nn.Conv2d):
+    weight_axes = (0, 2, 3, 1)
+
+
+class FlattenChannelsLast(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+
+class Head(nn.Module):
+    """Dense layers, and then any learned outputs that ignore the input, such as a log deviation."""
+
+    scores_actions = False
+    """Whether it reads [N, actions, features] in place of the encoding, and scores each action."""
+
+    def __init__(
+        self, config: NeuralConfig, width: int, hidden: Sequence[int], outputs: int, gain: float
+    ) -> None:
+        super().__init__()
+        self.layers = nn.Sequential()
+        for units in hidden:
+            self.layers.append(_initialized(Linear(width, units, config.bias)))
+            self.layers.extend([nn.LayerNorm(units)] if config.layer_norm else [])
+            self.layers.append(ACTIVATIONS[config.activation]())
+            width = units
+        self.layers.append(_initialized(Linear(width, outputs, config.bias), gain))
+        # In a list, since a module's own parameters would come before those of its layers.
+        self.constants = nn.ParameterList()
+
+    def forward(self, x: Tensor, action_features: Tensor | None = None) -> Tensor:
+        if self.scores_actions:
+            assert action_features is not None
+            return self.layers(action_features.flatten(0, 1)).view(action_features.shape[:2])
+        y = self.layers(x)
+        for constants in self.constants:
+            y = torch.cat([y, constants.expand(y.shape[0], -1)], 1)
+        return y
+
+
+class Trunk(nn.Module):
+    """An encoder for the vector and for each image, and then any recurrent core."""
+
+    def __init__(self, features: Features, others: int, is_recurrent: bool) -> None:
+        super().__init__()
+        config: Any = features.config
+        parts = [_image_encoder(x, features) for x in features.images.values()]
+        if features.own_network:
+            parts.insert(0, (_rebuilt(features.own_network[0]), features.own_network[1]))
+        elif features.vector_size:
+            parts.insert(0, (nn.Sequential(), features.vector_size))
+        self.encoders = nn.ModuleList(encoder for encoder, _ in parts)
+        self.width = others + sum(width for _, width in parts)
+        if is_recurrent:
+            cell = nn.GRUCell if config.recurrent == "gru" else nn.LSTMCell
+            self.core = _initialized(cell(self.width, config.recurrent_size), 1.0)
+            self.width = config.recurrent_size
+
+    def forward(
+        self, inputs: Sequence[Tensor], others: Sequence[Tensor], state: Any, first: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the heads' input, and a core's state after each row."""
+        parts = [*(encoder(x) for encoder, x in zip(self.encoders, inputs, strict=True)), *others]
+        x = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return _unroll(self.core, x, state, first) if hasattr(self, "core") else (x, None)
+
+
+def _unroll(core: Any, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Run a cell over B sequences of T steps. Return its outputs and states for the B * T rows.
+
+    `first` flags the rows that begin an episode, where the state is zeroed. An LSTM's state is its
+    output and then its cell. The inputs' share of the gates is one product for all the steps.
+    """
+    sequences = state.shape[0]
+    gates = nn.functional.linear(x, core.weight_ih, core.bias_ih).unflatten(0, (sequences, -1))
+    keep = (~first).float().view(sequences, -1, 1)
+    output, *cell = state.split(core.hidden_size, 1)
+    steps = []
+    for given, kept in zip(gates.unbind(1), keep.unbind(1), strict=True):
+        output = output * kept
+        recalled = nn.functional.linear(output, core.weight_hh, core.bias_hh)
+        if cell:
+            write, forget, candidate, read = (given + recalled).chunk(4, 1)
+            cell = [forget.sigmoid() * (cell[0] * kept) + write.sigmoid() * candidate.tanh()]
+            output = read.sigmoid() * cell[0].tanh()
+        else:
+            reset, update, candidate = zip(given.chunk(3, 1), recalled.chunk(3, 1), strict=True)
+            new = (candidate[0] + (reset[0] + reset[1]).sigmoid() * candidate[1]).tanh()
+            output = new + (update[0] + update[1]).sigmoid() * (output - new)
+        steps.append((output, *cell))
+    states = [torch.stack(part, 1).flatten(0, 1) for part in zip(*steps, strict=True)]
+    return states[0], torch.cat(states, 1)
+
+
+def _image_encoder(image: Image, features: Features) -> tuple[nn.Module, int]:
+    channels, *sides = image.shape
+    channels *= features.description.stack
+    if not image.is_small and features.config.cnn == "impala":
+        return _rebuilt(partial(_seeded_residual, (channels, *sides))), RESIDUAL_WIDTH
+    convs, width = _SMALL if image.is_small else _NATURE
+    layers: list[nn.Module] = []
+    for outputs, kernel, stride in convs:
+        layers += [_initialized(Conv2d(channels, outputs, kernel, stride)), nn.ReLU()]
+        channels = outputs
+        sides = [(side - kernel) // stride + 1 for side in sides]
+    dense = _initialized(Linear(channels * math.prod(sides), width))
+    return nn.Sequential(*layers, FlattenChannelsLast(), dense, nn.ReLU()), width
+
+
+def _seeded_residual(shape: tuple[int, ...], seed: int) -> nn.Module:
+    with TorchDevice().seeded(seed):
+        return residual_network(shape)
+
+
+def _rebuilt(build: Callable[[int], nn.Module]) -> nn.Module:
+    """Build a module from the seed 0, so that what is not trained is the same in every process."""
+    module = build(0)
+    if rng := _initial_rng.get():
+        seeded = build(int(rng.integers(2**63)))
+        flat.load(flat.trainable([module]), flat.pack(flat.trainable([seeded])))
+    return module
+
+
+def _initialized(layer: M, gain: float = math.sqrt(2)) -> M:
+    if rng := _initial_rng.get():
+        for parameter, axes in flat.trainable([layer]):
+            stored = parameter.detach().permute(axes).zero_()
+            if stored.ndim > 1:
+                matrix = gain * _orthogonal(len(stored), stored[0].numel(), rng)
+                stored.copy_(torch.from_numpy(matrix).reshape(stored.shape))
+    return layer
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns)), np.float32))
+    q *= np.sign(np.diag(r))  # without this, QR is not uniform over orthogonal matrices
+    return q if rows >= columns else q.T

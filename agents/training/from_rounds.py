@@ -1,0 +1,169 @@
+"""The learner of `OnPolicy` agents that learn from each round."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.agents.acting.step import next_state, state_size
+from rollcast.agents.common.batch import check_shape
+from rollcast.agents.common.interface import Rank
+from rollcast.agents.common.rollout import Rollout, concatenate_rollouts
+from rollcast.agents.data.minibatches import minibatch_rows, sequence_rows
+from rollcast.agents.training.learner import TorchLearner
+from rollcast.agents.training.steps import Step, Tensors
+from rollcast.agents.training.stored_round import StoredRound
+
+_CHUNK_STEPS = 1 << 16
+_IMAGE_CHUNK_STEPS = 320
+"""The steps that are evaluated at once."""
+_FINALS_AT_ONCE = 16
+
+
+class StoringLearner(TorchLearner):
+    _stored: StoredRound | None = None
+
+    def store(self, rollouts: Sequence[Rollout]) -> tuple[Rollout, StoredRound]:
+        """Update the normalisers with a round, and upload it. Also return it as one rollout."""
+        rollout = concatenate_rollouts(rollouts)
+        unroll, envs = rollout.reward.shape
+        if not self._stored or self._stored.envs != envs or self._stored.most_steps < unroll:
+            most = max(unroll, self.agent.config.unroll)
+            self._stored = StoredRound(self.trainer, self.agent, most, envs)
+            self.trainer.runner.clear()
+        self.statistics.add_observations(rollout, len(rollouts))
+        self._stored.load(rollout, self.statistics.rewards(rollouts))
+        return rollout, self._stored
+
+
+class RoundLearner(StoringLearner):
+    """Evaluates a round, asks the agent for its targets, and makes several passes over it."""
+
+    _stored: StoredRound
+
+    def __init__(self, agent: Any, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        self._evaluated: dict[tuple[int, int], Tensors] = {}
+        """The rows of each chunk of environments and their results, by the round's shape."""
+
+    def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
+        trainer = self.trainer
+        config = self.agent.config
+        updates_before = trainer.updates
+        rollout, stored = self.store(rollouts)
+        minibatches = list(minibatch_rows(config, self.rank, *rollout.reward.shape, steps))
+        is_full = stored.unroll == stored.most_steps  # a team's round is often short
+        with trainer.round(steps, self.statistics.tables):
+            self._prepare(rollout, is_full)
+            share = (config.minibatch or 0) // self.rank.collective.size
+            for size, alike in groupby(minibatches, len):
+                rows = trainer.device.upload(np.stack(list(alike)))
+                step = Step(size, self._minibatch, is_usual=is_full or size == share)
+                trainer.run([step] * len(rows), {"rows": rows})
+            self.log_std()
+            metrics = trainer.finish_round()
+        samples = sum(map(len, minibatches[: trainer.updates - updates_before]))
+        return self.common_metrics(steps, samples) | metrics
+
+    def _prepare(self, rollout: Rollout, is_usual: bool) -> None:
+        """Add the values and the log-probabilities under the current weights, and the targets."""
+        trainer = self.trainer
+        stored = self._stored
+        upload = trainer.device.upload
+        chunks = self._chunks()
+        evaluate = Step("evaluate", self._evaluate, False, is_usual)
+        trainer.run(
+            [evaluate if is_usual else evaluate._replace(key=None)] * len(chunks["rows"]), chunks
+        )
+        final_values = stored.keep("final values", chunks["value"][0, :0])
+        truncated = np.flatnonzero(rollout.truncated)
+        if "value" in trainer.nets and len(truncated):
+            count = math.ceil(len(truncated) / _FINALS_AT_ONCE)
+            rows = upload(np.resize(truncated, (count, _FINALS_AT_ONCE)))
+            given = {"rows": rows, "value": final_values.new_empty(rows.shape)}
+            if "state" in chunks:
+                given["state"] = self._by_step("state")[rows]
+            trainer.run([Step("finals", self._evaluate_finals, False)] * count, given)
+            final_values[upload(truncated)] = given["value"].flatten()[: len(truncated)]
+        trainer.run([Step("targets" if is_usual else None, self._add_targets, False, is_usual)], {})
+
+    def _chunks(self) -> Tensors:
+        stored = self._stored
+        shape = stored.unroll, stored.envs
+        if shape not in self._evaluated:
+            length = stored.unroll + 1
+            most = max(1, (_IMAGE_CHUNK_STEPS if self.agent.heavy else _CHUNK_STEPS) // length)
+            count = math.ceil(stored.envs / most)
+            envs = np.resize(np.arange(stored.envs), (count, math.ceil(stored.envs / count)))
+            rows = np.stack([sequence_rows(chosen, length, stored.envs) for chosen in envs])
+            chunks = {"rows": self.trainer.device.upload(rows)}
+            chunks |= {
+                name: torch.zeros_like(chunks["rows"]).float() for name in ("log_prob", "value")
+            }
+            if size := state_size(self.agent):
+                chunks["state"] = chunks["value"].new_zeros(*rows.shape, size)
+            self._evaluated[shape] = chunks
+        return self._evaluated[shape]
+
+    def _by_step(self, name: str) -> Tensor:
+        """Return one of the evaluation's results as [(T + 1) * B, ...], time first."""
+        stored = self._stored
+        return stored.time_first(
+            self._chunks()[name].flatten(0, 1)[: (stored.unroll + 1) * stored.envs]
+        )
+
+    def _evaluate(self, given: Tensors) -> None:
+        stored = self._stored
+        rows = given["rows"]
+        observation = stored.observation(rows, stored.unroll + 1)
+        # No action was taken on the last observations, so those borrow the ones before.
+        acted = rows.where(rows < stored.unroll * stored.envs, rows - stored.envs)
+        policy = self.agent.act(self.trainer.nets, observation)
+        log_prob = policy.log_prob(stored.fields["action"][acted])
+        check_shape(self.agent, "policy's log_prob", log_prob, rows.shape)
+        given["log_prob"].copy_(log_prob)
+        if "value" in self.trainer.nets:
+            self._write_values(observation, given)
+        if (state := next_state(observation)) is not None:
+            given["state"].copy_(state)
+
+    def _evaluate_finals(self, given: Tensors) -> None:
+        self._write_values(self._stored.next_observation(given["rows"], given.get("state")), given)
+
+    def _write_values(self, observation: Any, given: Tensors) -> None:
+        value = self.agent.values(self.trainer.nets, observation)
+        check_shape(self.agent, "value network", value, given["rows"].shape)
+        given["value"].copy_(value)
+
+    def _add_targets(self, _: Tensors) -> None:
+        stored = self._stored
+        envs = stored.envs
+        stored.add(log_prob=self._by_step("log_prob")[:-envs])
+        if "value" in self.trainer.nets:
+            value = self._by_step("value")
+            finals = stored.keep("final values", value[:0])[: len(value) - envs]
+            next_value = finals.where(stored.fields["truncated"][: len(finals)], value[envs:])
+            stored.add(value=value[:-envs], next_value=next_value)
+        stored.replace_rewards()
+        rollout = stored.whole()
+        targets = self.agent.targets(self.trainer.nets, rollout)
+        for name, tensor in targets.items():
+            shape = stored.unroll, envs, *getattr(tensor, "shape", ())[2:]
+            check_shape(self.agent, f"targets[{name!r}]", tensor, shape)
+        if "target" in targets and "value" in rollout and targets["target"].ndim == 2:
+            variance = targets["target"].var(correction=0)
+            unexplained = (targets["target"] - rollout.value).var(correction=0) / variance
+            self.trainer.log(
+                "train/explained_variance", 1 - unexplained.where(variance > 0, np.nan)
+            )
+        # A target may be a view of a field that another replaces.
+        stored.add(**{name: x.flatten(0, 1).clone() for name, x in targets.items()})
+        self.trainer.metrics.add_pending()
+
+    def _minibatch(self, given: Tensors) -> None:
+        with self.trainer.training_mode():
+            self.trainer.minimize(self._stored.batch(given["rows"]), self.trainer.losses)

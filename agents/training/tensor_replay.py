@@ -1,0 +1,178 @@
+"""Reads batches from replay in torch, from a copy on the device or from the host's own arrays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollcast.accel.backend import Backend
+from rollcast.accel.pytorch.device import as_tensor
+from rollcast.agents.common.batch import Batch, Info
+from rollcast.agents.common.normalizing import CLIP, return_deviation
+from rollcast.agents.common.rollout import merge_time_and_envs
+from rollcast.agents.data.replay import Replay
+from rollcast.agents.training.stored_round import stack_frames
+from rollcast.agents.training.trainer import Trainer
+from rollcast.proto.codec import unprefixed
+
+_UPLOAD_BYTES = 1 << 26
+"""The most that goes to the device in one copy, since it is staged in pinned memory."""
+_MEMORY_SHARE = 0.6
+"""The share of a device's free memory that replay may take. The rest is for the networks."""
+
+
+def fits_on_device(trainer: Trainer, size: float) -> bool:
+    """Return whether a rank's replay of this many bytes fits on its device."""
+    return size <= _MEMORY_SHARE * trainer.device.free_memory() / trainer.reducer.ranks_on_device
+
+
+class TensorReplay:
+    """A view of a `Replay`, which goes on storing, sampling uniformly and saving the steps."""
+
+    def __init__(
+        self, replay: Replay, trainer: Trainer, stack: int, on_device: bool, backend: Backend
+    ) -> None:
+        self._backend = backend
+        self._replay = replay
+        self._trainer = trainer
+        self._stack = stack
+        self._on_device = on_device
+        if not (on_device or trainer.device.is_host):
+            trainer.runner.disable("its replay is on the host")
+        self._rings: dict[str, Tensor] = {}
+        """Each [slots, ...]."""
+        self._return_deviation: Tensor | None = None
+        self._changed: list[np.ndarray] = []
+        self._slots = replay.rings()["age"].size
+        self._envs = replay.rings()["age"].shape[1]
+
+    def mark_changed(self, *slots: np.ndarray) -> None:
+        if self._backend.name != "cpu":
+            self._changed += map(np.ravel, slots)
+
+    def refresh(self) -> None:
+        """Bring the tensors up to date. Only the slots that have changed are uploaded."""
+        if self._rings and not self._changed:
+            return
+        device = self._trainer.device
+        rings = {name: merge_time_and_envs(ring) for name, ring in self._replay.rings().items()}
+        if not self._rings:
+            place = (
+                partial(torch.zeros_like, device=device.device)
+                if self._on_device
+                else Tensor.detach
+            )
+            self._rings = {name: place(as_tensor(ring)) for name, ring in rings.items()}
+        changed = np.unique(np.concatenate([np.empty(0, np.int64), *self._changed]))
+        self._changed.clear()
+        if not self._on_device:
+            for ring in rings.values():
+                self._backend.rows_changed(ring, changed)
+            return
+        per_copy = max(1, _UPLOAD_BYTES // max(ring[0].nbytes for ring in rings.values()))
+        for first in range(0, len(changed), per_copy):
+            slots = changed[first : first + per_copy]
+            index = device.upload(slots)
+            for name, ring in rings.items():
+                self._rings[name].index_copy_(0, index, device.upload(ring[slots]))
+
+    def scale_rewards(self, moments: np.ndarray) -> None:
+        """Divide later batches' rewards by the deviation of the return that has these moments."""
+        if self._return_deviation is None:
+            self._return_deviation = torch.ones((), device=self._trainer.device.device)
+        self._return_deviation.fill_(float(return_deviation(moments)))
+
+    def like_slots(self, array: np.ndarray) -> Tensor:
+        """Return the array as a tensor where the rings are."""
+        return self._trainer.device.upload(array) if self._on_device else torch.from_numpy(array)
+
+    def read(
+        self,
+        slots: Tensor,
+        n_step: int,
+        gamma: float,
+        rewards: Callable[[Batch], Tensor],
+        goal_choice: Tensor | None = None,
+    ) -> Batch:
+        """Return the n-step transitions from these slots.
+
+        `rewards` gives each single step's.
+        """
+        goals = None
+        if goal_choice is not None:
+            goals = goal_choice.where(self._rings["hindsight.known"][slots], -1)
+        if n_step == 1:
+            batch = self._steps(slots, slots, goals)
+            batch.reward = rewards(batch)
+            batch.discount = gamma * ~batch.terminated
+            return batch
+        offsets = torch.arange(n_step, device=slots.device).unsqueeze(1)
+        ahead = (slots + self._envs * offsets) % self._slots
+        in_episode = (~self._rings["acted"][ahead]).cumsum(0) == 0
+        if goals is not None:
+            in_episode &= (goals < 0) | (offsets == 0)
+        ahead = ahead.where(in_episode, slots).flatten()
+        count = in_episode.sum(0)
+        batch = self._steps(slots, (slots + self._envs * (count - 1)) % self._slots, goals)
+        each = rewards(self._steps(ahead, ahead, None if goals is None else goals.repeat(n_step)))
+        discounted = gamma ** self._to_device(offsets) * each.view(n_step, -1)
+        batch.reward = discounted.where(self._to_device(in_episode), 0).sum(0)
+        batch.discount = gamma ** self._to_device(count) * ~batch.terminated
+        return batch
+
+    def _steps(self, first: Tensor, last: Tensor, goals: Tensor | None) -> Batch:
+        """Return the transitions that run from the steps in `first` to those in `last`.
+
+        `goals` has the index of each one's relabelled goal, or -1.
+        """
+
+        def relabel(name: str, real: Tensor) -> Tensor:
+            if goals is None:
+                return real
+            other = self._rings[f"hindsight.{name}"][first, goals.clamp(min=0)]
+            other = other.unsqueeze(1) if name == "goal" else other  # for the whole frame stack
+            return real.where((goals < 0).view(-1, *[1] * (real.ndim - 1)), other)
+
+        def observation(slots: Tensor) -> Any:
+            stacks = self._stacks(slots)
+            if hindsight := self._replay.hindsight:
+                leaf = hindsight.desired_leaf
+                stacks[leaf] = relabel("goal", stacks[leaf])
+            return self._trainer.preprocess(list(map(self._to_device, stacks)))
+
+        def field(name: str, slots: Tensor) -> Tensor:
+            return self._to_device(relabel(name, self._take(name, slots)))
+
+        rings: Any = self._rings
+        return Batch(
+            {
+                "observation": partial(observation, first),
+                "action": lambda: self._to_device(self._take("action", first)),
+                "reward": lambda: self._scaled(field("reward", first)),
+                "info": lambda: Info(
+                    {key: self._to_device(x[first]) for key, x in unprefixed("info", rings).items()}
+                ),
+                "terminated": partial(field, "terminated", last),
+                "next_observation": lambda: observation((last + self._envs) % self._slots),
+            }
+        )
+
+    def _stacks(self, slots: Tensor) -> list[Tensor]:
+        count = sum(name.startswith("frames.") for name in self._rings)
+        frames = (self._rings[f"frames.{leaf}"] for leaf in range(count))
+        age = self._rings["age"]
+        return [stack_frames(ring, slots, age, self._envs, self._stack) for ring in frames]
+
+    def _scaled(self, reward: Tensor) -> Tensor:
+        if self._return_deviation is None:
+            return reward
+        return (reward / self._return_deviation).clamp(-CLIP, CLIP)
+
+    def _take(self, name: str, slots: Tensor) -> Tensor:
+        return self._rings[name].index_select(0, slots)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._trainer.device.device)

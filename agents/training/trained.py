@@ -1,0 +1,113 @@
+"""An agent's networks with trained weights in them, to act, export or start another run from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rollcast.accel.pytorch.device import TorchDevice, as_tensor
+from rollcast.agents.acting.step import PolicyModule
+from rollcast.agents.common.batch import Networks
+from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.networks.building import build_networks, copy_into, with_built_buffers
+from rollcast.agents.training.losses import helpers_in
+from rollcast.agents.training.parameters import Parameters
+from rollcast.proto.codec import prefixed
+from rollcast.proto.spaces import Leaves, mask_size
+from rollcast.runtime.errors import RollcastError
+
+if TYPE_CHECKING:
+    from rollcast.agents.bases.neural import NeuralAgent
+
+
+def trained_networks(agent: NeuralAgent, state: NamedArrays) -> Networks:
+    """Return all of an agent's networks on the CPU, from a learner's `state`."""
+    return trained_parameters(agent, state).nets
+
+
+@torch.no_grad()
+def trained_parameters(agent: NeuralAgent, state: NamedArrays) -> Parameters:
+    device = TorchDevice()
+    parameters = Parameters(agent, build_networks(agent, device), device.device)
+    parameters.arrange(helpers_in(state, parameters.candidates))
+    tensors = {"parameters": parameters.flat} | prefixed("buffers", parameters.buffers())
+    copy_into(tensors, with_built_buffers(tensors, state), device)
+    return parameters
+
+
+def transferred_state(
+    source: NeuralAgent, trained: NamedArrays, agent: NeuralAgent, fresh: NamedArrays
+) -> NamedArrays:
+    """Return `fresh`, the agent's state, with each network that also fits the source's state.
+
+    Those that the agent acts with must fit. The normalisers' statistics come along.
+    """
+    theirs = trained_networks(source, trained)
+    ours = trained_parameters(agent, fresh)
+    for name, net in ours.nets.items():
+        if name in theirs and _shapes(theirs[name]) == _shapes(net):
+            net.load_state_dict(theirs[name].state_dict())
+        elif name in agent.acts_with:
+            raise RollcastError(
+                f"{agent.config.name} acts with a network {name!r}, and the {source.config.name} "
+                f"run of init_from has none of that shape. It has {', '.join(theirs)}. Choose an "
+                "agent that shares one, and leave its network's settings as that run had them."
+            )
+    tables = agent.features.table_sizes.keys()
+    if tables != source.features.table_sizes.keys():
+        raise RollcastError(
+            "The run of init_from normalised its observations in another way. Leave "
+            "agent.normalize_observations and agent.center_images out."
+        )
+    statistics = {*tables, "return_moments"} & trained.keys() & fresh.keys()
+    state = fresh | {name: trained[name] for name in statistics} | {"parameters": ours.flat.numpy()}
+    state |= prefixed("buffers", {name: x.numpy() for name, x in ours.buffers().items()})
+    return state | ({"target": state["parameters"]} if "target" in fresh else {})
+
+
+def _shapes(net: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in net.state_dict().items()}
+
+
+def trained_policy_module(agent: NeuralAgent, nets: Networks, state: NamedArrays) -> PolicyModule:
+    """Return the module for `trained_networks`, with the normalisers of the same `state`."""
+    device = TorchDevice()
+    module = PolicyModule(agent, nets, device)
+    copy_into(module.preprocess.tables(), state, device)
+    return module
+
+
+@torch.no_grad()
+def call_on_leaves(
+    module: Any,
+    nets: Networks,
+    function: Callable[[Networks, Any], Tensor],
+    leaves: Leaves,
+    state: np.ndarray | None,
+) -> np.ndarray:
+    """Return `function(nets, observation)` for [N, stack, ...] arrays, where the module is."""
+    device = next(module.parameters()).device
+    for net in nets.values():
+        net.to(device)
+    tensors = [as_tensor(leaf).to(device) for leaf in leaves]
+    observation = module.observe(tensors, None if state is None else as_tensor(state).to(device))
+    return function(nets, observation).cpu().numpy()
+
+
+def action_probabilities(agent: NeuralAgent, nets: Networks, observation: Any) -> Tensor:
+    """A policy that gives actions and not a distribution is certain of them."""
+    space = agent.description.action_space
+    if isinstance(space, spaces.Box | spaces.Dict | spaces.Tuple):
+        raise RollcastError(
+            f"Actions in a {type(space).__name__} have no probabilities. Call `policy.module` for "
+            "their distribution."
+        )
+    chosen = agent.act(nets, observation)
+    if isinstance(chosen, Tensor):
+        return nn.functional.one_hot(chosen, mask_size(space)).float()
+    return chosen.probs
