@@ -45,9 +45,9 @@ class CpuBackend:
         return CpuProgram(graph, self._threads, stop)
 
     def run(self, programs: Sequence[Any], first: int = 0) -> None:
-        work = max(1, programs[-1].work)
+        work = max(1, programs[-1].work) if programs else 1
         threads = self._threads if work * len(programs) >= _WORK_FOR_THREADS else 1
-        addresses = np.array([program.address for program in programs], np.int64)
+        addresses = np.array([x.address_for(n) for n, x in enumerate(programs, first)], np.int64)
         stride = max(1, _WORK_BETWEEN_SIGNALS // work)
         for start in range(0, len(programs), stride):
             for thread in range(1, threads):

@@ -39,7 +39,7 @@ class Layouts:
                     self._by_rows[view.node] = False
 
     def strides(self, node: Node, block: int = 0) -> tuple[Shape, int]:
-        """Return a node's strides and the elements that it takes, or that one `block` of it does."""
+        """Return a node's strides and the elements that it takes, or that one `block` does."""
         if (node, block) not in self._strides:
             rows = self._analysis.rows.get(node)
             shape = with_item(node.shape, rows.axis, block) if rows and block else node.shape

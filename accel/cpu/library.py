@@ -65,6 +65,8 @@ def _share_windows(graph: Graph) -> Graph:
         relus: list[Node] = []
         conv: Node | None = node
         while conv and _is_square(conv) and (relu := user(conv, "relu")):
+            if convs and conv.args[0].shape != convs[-1].shape:
+                break
             convs.append(conv)
             relus.append(relu)
             conv = user(relu, "conv")
@@ -160,8 +162,9 @@ def _bytes_behind(view: View) -> tuple[View, float] | None:
     if node.dtype in ("uint8", "int8"):
         return view, 1.0
     is_scaling = node.op in ("mul", "div") and node.args[1].node.op == "const"
+    is_scaling = is_scaling and 0 < abs(node.args[1].node.attribute) < math.inf
     is_same = node.op in ("copy", "cast") and "float" in node.dtype
     if not (is_scaling or is_same) or not (found := _bytes_behind(node.args[0])):
         return None
     factor = node.args[1].node.attribute if is_scaling else 1
-    return found[0].restride(*view[1:]), found[1] / factor if node.op == "div" else found[1] * factor
+    return found[0].restride(*view[1:]), found[1] * (1 / factor if node.op == "div" else factor)

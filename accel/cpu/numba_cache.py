@@ -15,7 +15,11 @@ OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "nsz", "reassoc"},
 }
 _SHARED_SOURCES = (
-    "numba_cache.py", "scheduler.py", "conv/sparse.py", "conv/matmul.py", "conv/vectors.py"
+    "numba_cache.py",
+    "scheduler.py",
+    "conv/sparse.py",
+    "conv/matmul.py",
+    "conv/vectors.py",
 )
 _CHECKSUM = zlib.crc32(b"".join((Path(__file__).parent / x).read_bytes() for x in _SHARED_SOURCES))
 

@@ -1,6 +1,7 @@
 """Compiles a graph into the tables that the scheduler runs."""
 
 import ctypes
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,6 +44,9 @@ class CpuProgram:
         self._slot_of = {name: number for number, name in enumerate(self._arrays, 2)}
         self._slots = np.zeros((len(self._arrays) + 2, 3), np.int64)
         self._bound: dict[str, np.ndarray] = {}
+        self._updates = dict.fromkeys(self._arrays, 0.0)
+        """How many updates each array has been bound for."""
+        self._most_updates = min(self._updates.values(), default=math.inf)
         self._stop = stop
         self._errors: list[BaseException] = []
         self._kept: list[Any] = []
@@ -51,6 +55,14 @@ class CpuProgram:
         self._header = self._tables()
         self.address = self._header.ctypes.data
 
+    def __copy__(self) -> "CpuProgram":
+        """Return a program that shares this one's code and memory, and is bound by itself."""
+        twin = object.__new__(CpuProgram)
+        own = {name: getattr(self, name).copy() for name in ("_slots", "_header", "_bound")}
+        vars(twin).update(vars(self), **own, address=own["_header"].ctypes.data)
+        twin._header[2] = twin._slots.ctypes.data
+        return twin
+
     def bind(self, arrays: Mapping[str, np.ndarray], by_update: bool = False) -> None:
         for name, array in arrays.items():
             if name == self._stop:
@@ -58,7 +70,16 @@ class CpuProgram:
             if slot := self._slot_of.get(name):
                 check_array(self._arrays[name], array, by_update)
                 self._slots[slot, 1:] = array.ctypes.data, array.strides[0] if by_update else 0
+                self._updates[name] = len(array) if by_update else math.inf
             self._bound[name] = array
+        self._most_updates = min(self._updates.values(), default=math.inf)
+
+    def address_for(self, update: int) -> int:
+        """Return the program's address. Raise ValueError if it has no array for this update."""
+        if update >= self._most_updates:
+            missing = [name for name, count in self._updates.items() if update >= count]
+            raise ValueError(f"Update {update} has no array bound for {', '.join(missing)}")
+        return self.address
 
     def check(self) -> None:
         """Raise what went wrong in the last run, if anything did."""
@@ -106,6 +127,8 @@ class CpuProgram:
     def _call_table(self, calls: list[Any], addresses: Mapping[Loops, int]) -> tuple[int, int]:
         words: list[int] = []
         for code, arguments in calls:
+            if len(arguments) > scheduler.MOST_ARGUMENTS:
+                raise ValueError(f"A kernel reads {len(arguments)} arrays, which is too many")
             words += addresses[code] if isinstance(code, Loops) else code, len(arguments)
             words += (word for argument in arguments for word in argument)
         return self._table(words)
@@ -127,31 +150,33 @@ class CpuProgram:
         """Return a kernel's code and arguments, for `size` of its rows or, with 0, for all."""
         rows = self._analysis.of_kernel(kernel) if size else None
         rank = len(kernel.shape)
-        accesses = []
+        accesses: list[Any] = []
         arguments = []
         gives_parts = getattr(kernel.call, "gives_parts", False)
         gives_parts |= kernel.target.node in self._analysis.partials
 
         def add(view: View, is_iota: bool = False, is_cut: bool = True) -> int:
-            if is_iota:
-                slot, offset, strides, by_thread, is_block = _NO_BASE, view.offset, view.strides, 0, 0
-            else:
-                slot, offset, strides, by_thread, is_block = self._locate(view)
+            place = (_NO_BASE, view.offset, view.strides, 0, 0) if is_iota else self._locate(view)
+            slot, offset, strides, by_thread, is_block = place
             by_block = 0
             if rows and is_cut and not is_block:
                 by_block = strides[rows.axis] * self._analysis.block_size(rows)
             if rows and gives_parts and view.node is kernel.target.node:
                 by_block = self._locate(view.node.whole)[2][0]
             arguments.append((slot, offset, by_block, by_thread))
-            shape = with_item(view.shape, rows.axis, size) if rows and is_cut else view.shape
-            indexed = tuple(zip(view.shape[rank:], strides[rank:], strict=True))
-            accesses.append((shape, strides, view.dtype) if kernel.call else Access(strides[:rank], indexed))
+            if kernel.call:
+                shape = with_item(view.shape, rows.axis, size) if rows and is_cut else view.shape
+                accesses.append((shape, strides, view.dtype))
+            else:
+                indexed = tuple(zip(view.shape[rank:], strides[rank:], strict=True))
+                accesses.append(Access(strides[:rank], indexed))
             return len(accesses) - 1
 
         if kernel.call:
             for number, view in enumerate(kernel.loads):
                 add(view, is_cut=number < getattr(kernel.call, "cut_arguments", 0))
-            add(kernel.target.permute([1]) if gives_parts else kernel.target, is_cut=not gives_parts)
+            target = kernel.target.permute([1]) if gives_parts else kernel.target
+            add(target, is_cut=not gives_parts)
             return self._callback(kernel.call, accesses), arguments
         add(kernel.target.insert(len(kernel.target.shape), *kernel.reduced))
         steps = []
@@ -189,11 +214,12 @@ class CpuProgram:
         def call(addresses: Any) -> None:
             try:
                 key = tuple(addresses[: len(places)])
-                if key not in known:
+                if not (arrays := known.get(key)):
                     if len(known) > scheduler.MOST_TASKS:
                         known.clear()
-                    known[key] = [_array_at(at, *x) for at, x in zip(key, places, strict=True)]
-                function(*known[key])
+                    arrays = [_array_at(at, *x) for at, x in zip(key, places, strict=True)]
+                    known[key] = arrays
+                function(*arrays)
             except BaseException as error:  # C cannot pass it on
                 errors.append(error)
                 fault[0] = 1

@@ -67,7 +67,7 @@ def follow(view: View, rows: Rows) -> tuple[int | None, bool]:
     if not moving:
         return None, False
     axis = max(moving, key=found[0].__getitem__)
-    return axis, len(moving) == 1 and view.shape[axis] == rows.size
+    return axis, len(moving) == 1 and found[0][axis] == 1 and view.shape[axis] == rows.size
 
 
 class RowAnalysis:
@@ -111,7 +111,7 @@ class RowAnalysis:
     def may_inline(self, kernel: Kernel, view: View) -> bool:
         """A node joins a kernel only if that leaves it cut as it would be alone."""
         rows = self.rows.get(view.node)
-        if not rows or kernel.target.node in self.partials and view == kernel.value:
+        if not rows or (kernel.target.node in self.partials and view == kernel.value):
             return True
         if rows.axis >= len(view.node.shape):
             return self.blocks(self.of_kernel(kernel)) == 1

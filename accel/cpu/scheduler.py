@@ -91,7 +91,8 @@ def _run_task(task: int, slots: int, thread: int) -> None:
         call += 2 * _WORD
         for number in range(count):
             address = _get(slots, 3 * _get(call, 0)) + _get(call, 1)
-            _put(arguments + number * _WORD, address + block * _get(call, 2) + thread * _get(call, 3))
+            address += block * _get(call, 2) + thread * _get(call, 3)
+            _put(arguments + number * _WORD, address)
             call += 4 * _WORD
         _call(function, arguments)
 

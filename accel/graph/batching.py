@@ -18,15 +18,18 @@ def with_rows(graph: Graph, rows: int, names: Collection[str]) -> Graph:
         shape = rows, *view.shape
         return View(view.node, shape, tidy(shape, (step, *view.strides)), view.offset)
 
+    def copied(view: View) -> View:
+        return view._replace(node=copies[view.node])
+
     def moved(view: View) -> View:
         if node := batched.get(view.node):
             return extended(view._replace(node=node), view.node.size)
-        return extended(view._replace(node=copies[view.node]), 0)
+        return extended(copied(view), 0)
 
     for node in nodes_of(graph):
         is_named = node.op == "input" and node.attribute in names
         if not (is_named or any(arg.node in batched for arg in node.args)):
-            args = tuple(arg._replace(node=copies[arg.node]) for arg in node.args)
+            args = tuple(map(copied, node.args))
             copies[node] = Node(node.op, args, node.shape, node.dtype, node.attribute)
             continue
         attribute = node.attribute
@@ -34,7 +37,7 @@ def with_rows(graph: Graph, rows: int, names: Collection[str]) -> Graph:
             images, *others = node.args
             if node.op != "conv" or node.shape[0] > 1 or any(x.node in batched for x in others):
                 return with_rows(expand_convolutions(graph), rows, names)
-            args = moved(images).permute([0, 2, 3, 4]), *(x._replace(node=copies[x.node]) for x in others)
+            args = (moved(images).permute([0, 2, 3, 4]), *map(copied, others))
             batched[node] = Node("conv", args, (rows, *node.shape[1:]), node.dtype, attribute)
             continue
         if node.op == "assemble":

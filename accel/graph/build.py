@@ -15,7 +15,8 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 def const(value: Any, dtype: str, shape: Shape = ()) -> View:
     with np.errstate(all="ignore"):
-        return Node("const", (), (), dtype, np.array(value).astype(dtype).item()).whole.expand(shape)
+        number = np.array(value).astype(dtype).item() if dtype in np.sctypeDict else value
+    return Node("const", (), (), dtype, number).whole.expand(shape)
 
 
 def table(array: np.ndarray) -> View:
@@ -51,7 +52,9 @@ def apply(op: str, *operands: Any, dtype: str | None = None) -> View:
     return _spread(Node(op, tuple(args), args[0].shape, dtype), axes, shape)
 
 
-def cast(x: View, dtype: str) -> View:
+def cast(x: View | float, dtype: str) -> View:
+    if not isinstance(x, View):
+        return const(x, dtype)
     return x if x.dtype == dtype else apply("cast", x, dtype=dtype)
 
 
@@ -69,8 +72,10 @@ def reduce(op: str, operands: Sequence[View], axes: Iterable[int]) -> View:
 
 def matmul(a: View, b: View) -> View:
     """Return the product of [..., M, K] and [..., K, N]."""
-    *batch, rows, _ = a.shape
+    *batch, rows, depth = a.shape
     columns = b.shape[-1]
+    if not depth:
+        return const(0, a.dtype, (*batch, rows, columns))
     pair = a.insert(len(batch) + 2, columns), b.insert(len(batch), rows)
     return reduce("dot", pair, [-2]).reshape((*batch, rows, columns))
 
@@ -92,6 +97,11 @@ def gather(source: View, indexes: Sequence[View]) -> View:
     indexed = range(len(shape), len(source.shape))
     args = source.permute([*axes, *indexed]), *(cast(x, "int64").permute(axes) for x in indexes)
     return _spread(Node("gather", args, args[1].shape, source.dtype), axes, shape)
+
+
+def checked(index: View, size: int) -> View:
+    """Return the index, by way of a gather that fails if it is out of range."""
+    return gather(positions((size,), 0).insert(0, *index.shape), [index])
 
 
 def assemble(shape: Shape, dtype: str, pieces: Sequence[tuple[View, View]]) -> View:
@@ -121,6 +131,8 @@ def pad(x: View, margins: Sequence[tuple[int, int]], value: Any = 0, steps: Shap
     first = len(x.shape) - len(margins)
     steps = steps or (1,) * len(margins)
     for axis, (before, after) in enumerate(margins, first):
+        if max(-before, -after) > x.shape[axis]:
+            raise NotImplementedError("it cuts off more than there is")
         x = x.narrow(axis, max(0, -before), x.shape[axis] + min(0, before) + min(0, after))
     margins = [(max(0, before), max(0, after)) for before, after in margins]
     sides = zip(x.shape[first:], margins, steps, strict=True)

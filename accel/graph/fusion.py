@@ -195,7 +195,7 @@ def add_writes(graph: Graph, kernels: list[Kernel]) -> Plan:
 
     def add(kernel: Kernel) -> None:
         earlier = makers[kernel.target.node]
-        wait(kernel, [x for x in earlier if _overlap(x.target, kernel.target)])
+        wait(kernel, [x for x in earlier if overlap(x.target, kernel.target)])
         for view in kernel.loads:
             wait(kernel, makers[view.node])
             readers[view.node].append((kernel, view))
@@ -215,14 +215,15 @@ def add_writes(graph: Graph, kernels: list[Kernel]) -> Plan:
     homes: dict[Node, View] = {}
     copies = []
     for target, value in graph:
-        old = [(x, view) for x, view in readers[target.node] if _overlap(view, target)]
+        old = [(x, view) for x, view in readers[target.node] if overlap(view, target)]
         own = makers[value.node]
         others = [x for x, _ in old if x not in own]
         fits = value.is_whole and value.node not in homes and _is_dense(target)
-        fits = fits and not any(_overlap(x, target) for x, _ in graph if x is not target)
+        fits = fits and not any(overlap(x, target) for x, _ in graph if x is not target)
         # A kernel may read each element just before it overwrites that one.
         same = value.node.whole._replace(node=target.node, offset=target.offset)
-        fits = fits and all(view == same and len(own) == 1 for x, view in old if x in own)
+        is_simple = len(own) == 1 and not (own[0].call and len(own[0].loads) > 1)
+        fits = fits and all(view == same and is_simple for x, view in old if x in own)
         if fits and not (others and any(set(others) & set(descendants(x)) for x in own)):
             homes[value.node] = target
             for kernel in own:
@@ -230,8 +231,8 @@ def add_writes(graph: Graph, kernels: list[Kernel]) -> Plan:
         else:
             copies.append((copy_kernel(target, value), [x for x, _ in old]))
     for kernel, old_readers in copies:
-        earlier_copies = [x for x in makers[kernel.target.node] if _overlap(x.target, kernel.target)]
-        wait(kernel, old_readers + earlier_copies + makers[kernel.value.node])
+        earlier = [x for x in makers[kernel.target.node] if overlap(x.target, kernel.target)]
+        wait(kernel, old_readers + earlier + makers[kernel.value.node])
         makers[kernel.target.node].append(kernel)
     return Plan(_in_order(needs), needs, homes)
 
@@ -267,7 +268,7 @@ def _is_dense(view: View) -> bool:
     return view.strides == row_major(view.shape)
 
 
-def _overlap(one: View, other: View) -> bool:
+def overlap(one: View, other: View) -> bool:
     if one.node is not other.node:
         return False
     return one.span[0] < other.span[1] and other.span[0] < one.span[1]

@@ -57,7 +57,9 @@ class KeyedNoise(QuickMode):
         numbers = torch.arange(first, first + size, dtype=torch.int32, device=key.device)
         if period != size:
             numbers = first + (numbers - first) % period
-        bits = _mixed(_mixed(numbers.view(shape) + key.int()) ^ (key >> 32).int())
+        # With only the high half here, neighbouring keys would give one stream, shifted.
+        salt = _mixed(key.int()) ^ (key >> 32).int()
+        bits = _mixed(_mixed(numbers.view(shape) + key.int()) ^ salt)
         return ((bits & (2**_BITS - 1)).float() + 0.5) * 2.0**-_BITS
 
 
@@ -97,6 +99,6 @@ _DRAWS: dict[str, Callable[..., Tensor]] = {
     "exponential_": lambda uniform, _, rate=1: uniform().log() * (-1 / rate),
     "randint": lambda uniform, *sizes: _integers(uniform, *sizes[:-1]),
     "randint_like": lambda uniform, _, *bounds: _integers(uniform, *bounds),
-    "randperm": lambda uniform, _: uniform().argsort(),
+    "randperm": lambda uniform, _: uniform().argsort(stable=True),
     "multinomial": _multinomial,
 }

@@ -6,7 +6,7 @@ sorting compare every pair, which suits the short axes that they are used on, an
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from functools import reduce as fold
 from typing import Any
@@ -58,11 +58,34 @@ def _variance(_: Any, x: View, dim: Any = None, correction: Any = None, **__: An
 
 
 def _norm(out: Any, x: View, ord: float = 2, dim: Any = None, *_: Any, **__: Any) -> View:
-    size = apply("abs", cast(x, dtype_of(out)))
-    if ord not in (1, 2, math.inf):
+    x = cast(x, dtype_of(out))
+    if ord == 2:
+        return sqrt(reduce("sum", [mul(x, x)], _axes(x, dim)))
+    if ord not in (1, math.inf):
         raise NotImplementedError(f"it is of order {ord}")
-    total = reduce("sum" if ord < 3 else "amax", [mul(x, x) if ord == 2 else size], _axes(x, dim))
-    return sqrt(total) if ord == 2 else total
+    return reduce("sum" if ord == 1 else "amax", [apply("abs", x)], _axes(x, dim))
+
+
+def _layer_norm(_: Any, x: View, shape: Shape, weight: Any, bias: Any, eps: float) -> Any:
+    axes = range(-len(shape), 0)
+    mean = _mean(x, axes)
+    scale = div(1, sqrt(add(_variance(_, x, axes, 0), eps)))
+    return add(mul(mul(sub(x, mean), scale), weight or 1), bias or 0), mean, scale
+
+
+def _layer_norm_backward(
+    _: Any, d_y: View, x: View, shape: Shape, mean: View, scale: View, weight: Any, *__: Any
+) -> Any:
+    axes = range(-len(shape), 0)
+    rows = range(len(x.shape) - len(shape))
+    normal = mul(sub(x, mean), scale)
+    d = mul(d_y, weight or 1)
+    d_x = mul(sub(sub(d, _mean(d, axes)), mul(normal, _mean(mul(d, normal), axes))), scale)
+    return d_x, reduce("sum", [mul(d_y, normal)], rows), reduce("sum", [d_y], rows)
+
+
+def _truth(op: str, _: Any, x: View, dim: Any = None, *__: Any) -> View:
+    return reduce(op, [cast(x, "bool")], [] if dim == [] else _axes(x, dim))
 
 
 def _arg_extreme(op: str, _: Any, x: View, dim: int | None = None, *__: Any) -> View:
@@ -85,6 +108,13 @@ def _softmax(_: Any, x: View, dim: int, *__: Any) -> View:
     return mul(powers, div(1, reduce("sum", [powers], [dim])))
 
 
+def _logsumexp(out: Any, x: View, dim: Any, *_: Any) -> View:
+    x = cast(x, dtype_of(out))
+    most = reduce("amax", [x], _axes(x, dim))
+    most = where(eq(apply("abs", most), math.inf), 0, most)
+    return add(log(reduce("sum", [exp(sub(x, most))], _axes(x, dim))), most)
+
+
 def _cumsum(out: Any, x: View, dim: int, **_: Any) -> View:
     x = _last(cast(x, dtype_of(out)), dim)
     size = x.shape[-1]
@@ -94,16 +124,29 @@ def _cumsum(out: Any, x: View, dim: int, **_: Any) -> View:
     return _from_last(reduce("sum", [terms], [-1]).permute(range(len(x.shape))), dim)
 
 
+def _cumprod(out: Any, x: View, dim: int, **_: Any) -> View:
+    """Double, at each step, the run of elements that each has been multiplied by."""
+    x = _last(cast(x, dtype_of(out)), dim)
+    for level in range((x.shape[-1] - 1).bit_length()):
+        x = mul(x, build.pad(x, [(1 << level, -1 << level)], 1))
+    return _from_last(x, dim)
+
+
+def _prod(out: Any, x: View, dim: int | None = None, *_: Any, **__: Any) -> View:
+    x = x.reshape((x.size,)) if dim is None else _last(x, dim)
+    return _cumprod(out, x, -1).narrow(len(x.shape) - 1, x.shape[-1] - 1, 1)
+
+
 def _sorted(x: View, count: int, dim: int, descending: bool) -> tuple[View, View]:
     """Return the first values in order, and their indexes. An element's rank is counted."""
     x = _last(x, dim)
     *outer, size = x.shape
-    key = where(ne(x, x), math.inf, x) if "float" in x.dtype else x
-    other = key.insert(len(outer), size)
-    own = key.insert(len(outer) + 1, size)
+    other = x.insert(len(outer), size)
+    own = x.insert(len(outer) + 1, size)
     is_earlier = lt(positions((size, size), 1, "int32"), positions((size, size), 0, "int32"))
-    pair = (own, other) if descending else (other, own)
-    is_ahead = _pairs(where(is_earlier, le(*pair), lt(*pair)))
+    low, high = (own, other) if descending else (other, own)
+    is_ahead = where(is_earlier, le(low, high), lt(low, high))
+    is_ahead = _pairs(where(ne(high, high), apply("or", is_earlier, eq(low, low)), is_ahead))
     rank = reduce("sum", [cast(is_ahead, "int32")], [-1]).permute(range(len(x.shape)))
     is_here = eq(rank.insert(len(outer), count), positions((count, size), 0, "int32"))
     results = (
@@ -121,15 +164,18 @@ def _gather(_: Any, x: View, dim: int, index: View, **__: Any) -> View:
     return build.gather(source, [index])
 
 
-def _indexing(x: View, indices: Sequence[View | None]) -> tuple[list[int], list[View], int]:
+def _indexing(
+    x: View, indices: list[Any], checks: bool = False
+) -> tuple[list[int], list[View], int]:
     """Return the indexed axes, the broadcast indexes, and where their axes go in the result."""
-    axes = [axis for axis, index in enumerate(indices) if index is not None]
-    given = [index for index in indices if index is not None]
-    shape = fold(add, given).shape
-    indexes = [
-        index if index.node.op == "iota" else where(lt(index, 0), add(index, x.shape[axis]), index)
-        for axis, index in zip(axes, given, strict=True)
-    ]
+    axes = [axis for axis, index in enumerate(indices) if index]
+    indexes = []
+    for axis in axes:
+        index = indices[axis]
+        if index.node.op != "iota":
+            index = where(lt(index, 0), add(index, x.shape[axis]), index)
+        indexes.append(build.checked(index, x.shape[axis]) if checks else index)
+    shape = fold(add, indexes).shape
     at = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
     return axes, [index.expand(shape) for index in indexes], at
 
@@ -139,7 +185,8 @@ def _take(x: View, axes: list[int], indexes: list[View], at: int) -> View:
     sizes = [x.shape[axis] for axis in others]
     rank = len(indexes[0].shape)
     source = x.permute(others + axes).insert(at, *indexes[0].shape)
-    return build.gather(source, [i.insert(rank, *sizes[at:]).insert(0, *sizes[:at]) for i in indexes])
+    indexes = [index.insert(rank, *sizes[at:]).insert(0, *sizes[:at]) for index in indexes]
+    return build.gather(source, indexes)
 
 
 def _put(x: View, is_here: View, values: View, axes: list[int], accumulates: bool) -> View:
@@ -163,15 +210,26 @@ def _scatter(accumulates: bool, _: Any, x: View, dim: int, index: View, source: 
     source = source if isinstance(source, View) else const(source, x.dtype, index.shape)
     for n, size in enumerate(index.shape):
         source = source.narrow(n, 0, size)
+    index = build.checked(index, x.shape[axis])
     index, source = (_last(y, axis).insert(axis, x.shape[axis]) for y in (index, source))
     is_here = eq(index, positions(index.shape, axis))
     return _put(x, is_here, source, [-1], accumulates)
 
 
+def _masked_put(x: View, indices: list[Any], value: View, accumulates: bool) -> View:
+    if len(indices) > 1 or value.size > 1 or accumulates:
+        raise NotImplementedError("only a single number can be put through a mask")
+    mask = cast(indices[0], "bool")
+    mask = mask.insert(len(mask.shape), *x.shape[len(mask.shape) :])
+    return where(mask, cast(value.reshape(()), x.dtype), x)
+
+
 def _index_put(
     _: Any, x: View, indices: list[Any], values: View, accumulate: bool = False, *__: Any
 ) -> View:
-    axes, indexes, at = _indexing(x, indices)
+    if any(index and index.dtype in ("bool", "uint8") for index in indices):
+        return _masked_put(x, indices, values, accumulate)
+    axes, indexes, at = _indexing(x, indices, checks=True)
     sizes = [size for axis, size in enumerate(x.shape) if axis not in axes]
     own = indexes[0].shape
     rank = len(sizes) + len(own)
@@ -182,12 +240,11 @@ def _index_put(
     for axis in axes:
         values = values.insert(axis, x.shape[axis])
     operands = [values, *(index.expand(values.shape) for index in indexes)]
-    rows = positions(own, 0) if len(own) == 1 else None
-    if rows and len(axes) > 1 and indexes[0].node.op == "iota" and indexes[0][1:] == rows[1:]:
-        if own[0] == x.shape[axes[0]]:  # as in x[arange(n), action], each row has one element
-            order = [len(x.shape) if n == axes[0] else n for n in range(len(x.shape))]
-            operands = [y.permute(order).insert(len(x.shape), 1) for y in operands]
-            del operands[1], axes[0]
+    is_by_row = indexes[0].node.op == "iota" and indexes[0][1:] == ((x.shape[axes[0]],), (1,), 0)
+    if is_by_row and len(axes) > 1:  # as in x[arange(n), action], each row has one element
+        order = [len(x.shape) if n == axes[0] else n for n in range(len(x.shape))]
+        operands = [y.permute(order).insert(len(x.shape), 1) for y in operands]
+        del operands[1], axes[0]
     values, *indexes = operands
     matches = (eq(i, positions(i.shape, axis)) for axis, i in zip(axes, indexes, strict=True))
     reduced = list(range(len(x.shape), len(values.shape)))
@@ -214,7 +271,7 @@ def _repeat(_: Any, x: View, counts: list[int]) -> View:
 
 
 def _flip(_: Any, x: View, dims: list[int]) -> View:
-    for axis in _axes(x, dims):
+    for axis in dims and _axes(x, dims):
         x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
     return x
 
@@ -277,18 +334,27 @@ def _max_pool(_: Any, x: View, *options: Any) -> tuple[View, View]:
     return values, reduce("amin", [numbers], [-2, -1])
 
 
-def _max_pool_backward(_: Any, d_y: View, x: View, *options: Any) -> View:
-    """Each pixel looks at the windows that cover it, and takes from those that chose it."""
-    kernel, stride, padding = _pooling(*options[:-1])
-    sides = x.shape[-2:]
-    sizes = zip(sides, d_y.shape[-2:], kernel, stride, padding, strict=True)
+def _covering(y: View, sides: Shape, blank: int, *options: Any) -> View:
+    """Return, for each pixel, the pooled values of the windows that might cover it."""
+    kernel, stride, padding = _pooling(*options)
+    sizes = zip(sides, y.shape[-2:], kernel, stride, padding, strict=True)
     margins = [(k - 1 - p, n + p - (m - 1) * s - 1) for n, m, k, s, p in sizes]
-    d_y, chosen = (
-        build.windows(build.pad(y, margins, blank, stride), kernel, (1, 1))
-        for y, blank in ((d_y, 0), (cast(options[-1], "int32"), -1))
-    )
+    return build.windows(build.pad(y, margins, blank, stride), kernel, (1, 1))
+
+
+def _max_pool_backward(_: Any, d_y: View, x: View, *options: Any) -> View:
+    sides = x.shape[-2:]
+    chosen = _covering(cast(options[-1], "int32"), sides, -1, *options[:-1])
     numbers = positions((math.prod(sides),), 0, "int32").reshape((*sides, 1, 1))
+    d_y = _covering(d_y, sides, 0, *options[:-1])
     return reduce("sum", [where(eq(chosen, numbers), d_y, 0)], [-2, -1])
+
+
+def _average_pool(_: Any, x: View, *options: Any) -> View:
+    kernel, stride, padding = _pooling(*options[:3])
+    if options[3:] != (False, True, None)[: len(options[3:])]:
+        raise NotImplementedError("it has ceil_mode, or a divisor other than the window's size")
+    return _mean(build.windows(build.pad(x, [(n, n) for n in padding]), kernel, stride), [-2, -1])
 
 
 def _loss(
@@ -304,6 +370,15 @@ def _loss_gradient(
     return mul(slope(sub(x, cast(y, x.dtype)), *options), div(d, x.size) if reduction == 1 else d)
 
 
+def _nll_loss(_: Any, x: View, target: View, weight: Any, reduction: int, ignored: int) -> Any:
+    counts = ne(target, ignored)
+    target = where(counts, target, 0)
+    weights = where(counts, _take(weight, [0], [target], 0), 0) if weight else cast(counts, x.dtype)
+    losses = where(counts, mul(build.gather(x, [target]), mul(weights, -1)), 0)
+    total, total_weight = (reduce("sum", [y], _axes(y, None)) for y in (losses, weights))
+    return [losses, div(total, total_weight), total][reduction], total_weight
+
+
 def _within(error: View, delta: float) -> View:
     return apply("min", apply("max", error, -delta), delta)
 
@@ -313,7 +388,7 @@ def _huber(error: View, delta: float = 1.0) -> View:
 
 
 def _typed(out: Any, x: Any) -> View:
-    return cast(x, dtype_of(out)) if isinstance(x, View) else const(x, dtype_of(out))
+    return cast(x, dtype_of(out))
 
 
 def _arange(out: Any, *_: Any, **__: Any) -> View:
@@ -324,15 +399,14 @@ def _arange(out: Any, *_: Any, **__: Any) -> View:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), lambda _, x, **__: x),
-    "copy": lambda out, _, x, *__: _typed(out, x),
-    "fill": lambda out, _, x: _typed(out, x),
+    **dict.fromkeys(("clone", "_to_copy", "convert_element_type"), lambda _, x, *__, **___: x),
+    **dict.fromkeys(("copy", "copy_to", "fill"), lambda out, _, x, *__: _typed(out, x)),
     "zero": lambda out, _: _typed(out, 0),
     "arange": _arange,
-    "where": lambda out, flag, a, b: where(flag, _typed(out, a), _typed(out, b)),
+    "where": lambda out, flag, a, b: where(cast(flag, "bool"), _typed(out, a), _typed(out, b)),
     "masked_fill": lambda out, x, flag, value: where(flag, _typed(out, value), x),
     "cat": _concatenate,
-    "stack": lambda out, xs, dim=0: _concatenate(out, [x.insert(dim % out.ndim, 1) for x in xs], dim),
+    "stack": lambda y, xs, dim=0: _concatenate(y, [x.insert(dim % y.ndim, 1) for x in xs], dim),
     "repeat": _repeat,
     "flip": _flip,
     "triu": partial(_triangle, True),
@@ -348,13 +422,17 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addmm", "baddbmm"), _plus_product),
     **dict.fromkeys(("mv", "dot"), lambda _, a, b: reduce("dot", [a, b.expand(a.shape)], [-1])),
     **{name: partial(_reduction, name) for name in ("sum", "amax", "amin")},
-    "any": partial(_reduction, "amax"),
-    "all": partial(_reduction, "amin"),
+    "any": partial(_truth, "amax"),
+    "all": partial(_truth, "amin"),
+    "prod": _prod,
+    "cumprod": _cumprod,
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
     "mean": lambda out, x, dim=None, *_, **__: _mean(_typed(out, x), dim),
     "var": _variance,
     "std": lambda *arguments, **options: sqrt(_variance(*arguments, **options)),
     "var_mean": lambda out, x, dim=None, **y: (_variance(out, x, dim, **y), _mean(x, dim)),
-    "linalg_vector_norm": _norm,
+    **dict.fromkeys(("linalg_vector_norm", "norm"), _norm),
     **{name: partial(_extreme, f"a{name}") for name in ("max", "min")},
     **{f"arg{name}": partial(_arg_extreme, f"a{name}") for name in ("max", "min")},
     "_log_softmax": _log_softmax,
@@ -365,6 +443,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "_softmax_backward_data": lambda _, d, y, dim, __: mul(
         y, sub(d, reduce("sum", [mul(d, y)], [dim]))
     ),
+    "logsumexp": _logsumexp,
     "cumsum": _cumsum,
     "sort": lambda _, x, dim=-1, descending=False, **__: _sorted(x, x.shape[dim], dim, descending),
     "topk": lambda _, x, k, dim=-1, largest=True, *__: _sorted(x, k, dim, largest),
@@ -379,6 +458,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "convolution_backward": _convolution_backward,
     "max_pool2d_with_indices": _max_pool,
     "max_pool2d_with_indices_backward": _max_pool_backward,
+    "avg_pool2d": _average_pool,
+    "avg_pool2d_backward": lambda _, d, x, *options: _mean(
+        _covering(d, x.shape[-2:], 0, *options[:3]), [-2, -1]
+    ),
+    "nll_loss_forward": _nll_loss,
     "mse_loss": partial(_loss, lambda error: mul(error, error)),
     "mse_loss_backward": partial(_loss_gradient, lambda error: mul(error, 2)),
     "huber_loss": partial(_loss, _huber),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from rollcast.accel.graph.build import apply, cast
+from rollcast.accel.graph.build import apply, cast, const
 from rollcast.accel.graph.ir import FLOAT_FUNCTIONS, View
 
 add, sub, mul, div, neg, where, lt, le, eq, ne, exp, log, sqrt, floor, maximum, minimum = (
@@ -19,10 +19,16 @@ add, sub, mul, div, neg, where, lt, le, eq, ne, exp, log, sqrt, floor, maximum, 
     )
 )
 absolute = partial(apply, "abs")
+cos = partial(apply, "cos")
 
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0
 """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+_STIRLING_SERIES = (
+    (1 / 1260, 0, -1 / 360, 0, 1 / 12, math.log(2 * math.pi) / 2),
+    (-1 / 252, 0, 1 / 120, 0, -1 / 12, -1 / 2, 0),
+    (1 / 42, 0, -1 / 30, 0, 1 / 6, 1 / 2, 1, 0),
+)
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -39,29 +45,35 @@ def _clamp(x: View, min: Any = None, max: Any = None) -> View:
 
 
 def _pow(x: View, power: Any) -> View:
-    if isinstance(power, View) or power not in (0, 0.5, 1, 2, 3, 4, -0.5, -1, -2):
-        return cast(apply("pow", *_floats(x, power)), x.dtype)
+    by_products = (0, 0.5, 1, 2, 3, 4, -0.5, -1, -2) if "float" in x.dtype else range(64)
+    if isinstance(power, View) or power not in by_products:
+        dtype = x.dtype if "float" in x.dtype else "float64"
+        return apply("pow", cast(x, dtype), cast(power, dtype))
     if power <= 0:
-        return div(1, _pow(x, -power)) if power else where(eq(x, x), cast(eq(x, x), x.dtype), 1)
+        return div(1, _pow(x, -power)) if power else const(1, x.dtype)
     return sqrt(x) if power == 0.5 else reduce(mul, [x] * int(power))
 
 
-def _floats(*operands: Any) -> list[Any]:
-    is_integer = "float" not in operands[0].dtype
-    return [cast(x, "float64") if is_integer and isinstance(x, View) else x for x in operands]
-
-
 def _divide(a: View, b: Any, rounding_mode: str | None = None) -> View:
-    quotient = div(a, b)
-    if rounding_mode is None:
-        return quotient
+    if rounding_mode == "floor":
+        return _divmod(floor, a, b)[0]
+    return _to_whole(_truncate, div(a, b)) if rounding_mode else div(a, b)
+
+
+def _divmod(rounded: Callable[[View], View], a: View, b: Any) -> tuple[View, View]:
+    """Return the quotient and remainder. Floats are widened, or 1 // 0.1 would round up to 10."""
     if "float" in a.dtype:
-        return floor(quotient) if rounding_mode == "floor" else _truncate(quotient)
-    if rounding_mode == "trunc":
-        return quotient
-    rest = sub(a, mul(quotient, b))
-    is_high = apply("and", ne(rest, 0), lt(apply("xor", rest, b), 0))
-    return sub(quotient, cast(is_high, a.dtype))
+        a, b = (cast(cast(x, a.dtype), "float64") for x in (a, b))
+    quotient = _to_whole(rounded, div(a, b))
+    if rounded is floor and "float" not in a.dtype:
+        rest = sub(a, mul(quotient, b))
+        is_high = apply("and", ne(rest, 0), lt(apply("xor", rest, b), 0))
+        quotient = sub(quotient, cast(is_high, a.dtype))
+    return quotient, where(eq(quotient, 0), a, sub(a, mul(quotient, b)))
+
+
+def _to_whole(rounded: Callable[[View], View], x: View) -> View:
+    return rounded(x) if "float" in x.dtype else x
 
 
 def _truncate(x: View) -> View:
@@ -95,6 +107,34 @@ def _expm1(x: View) -> View:
 def _erf(x: View) -> View:
     tail = _polynomial(_ERF_SERIES, div(1, add(mul(absolute(x), _ERF_SCALE), 1)))
     return mul(_sign(x), sub(1, mul(tail, exp(neg(mul(x, x))))))
+
+
+def _log_gamma(order: int, x: View) -> View:
+    """Return log gamma or its first or second derivative, by Stirling's series at x + 6."""
+    x = cast(x, "float64")
+    z = where(lt(x, 0), sub(1, x), x)
+    steps = [add(z, n) for n in range(6)]
+    far = add(z, 6)
+    series = _polynomial(_STIRLING_SERIES[order], div(1, far))
+    angle = mul(sub(x, floor(x)), math.pi)
+    mirror = div(math.pi, apply("sin", angle))
+    if order == 0:
+        value = add(sub(mul(sub(far, 0.5), log(far)), far), sub(series, log(reduce(mul, steps))))
+        return where(lt(x, 0), sub(log(mirror), value), value)
+    near = reduce(add, [_pow(step, -order) for step in steps])
+    if order == 1:
+        return sub(sub(add(log(far), series), near), where(lt(x, 0), mul(mirror, cos(angle)), 0))
+    return where(lt(x, 0), sub(mul(mirror, mirror), add(series, near)), add(series, near))
+
+
+def _gelu(x: View, approximate: str = "none") -> View:
+    cubic = _polynomial((0.044715, 0, 1, 0), x)
+    inner = apply("tanh", mul(cubic, math.sqrt(2 / math.pi)))
+    return mul(mul(x, 0.5), add(inner if approximate == "tanh" else _erf(mul(x, 0.5**0.5)), 1))
+
+
+def _elu(x: View, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> View:
+    return mul(where(lt(0, x), x, mul(_expm1(mul(x, input_scale)), alpha)), scale)
 
 
 def _softplus(x: View, beta: float = 1, threshold: float = 20) -> View:
@@ -133,8 +173,8 @@ ARITHMETIC: dict[str, Callable[..., View]] = {
     "rsub": lambda a, b, alpha=1: sub(b, mul(a, alpha)),
     "div": _divide,
     "floor_divide": partial(_divide, rounding_mode="floor"),
-    "remainder": lambda a, b: sub(a, mul(_divide(a, b, "floor"), b)),
-    "fmod": lambda a, b: sub(a, mul(_divide(a, b, "trunc"), b)),
+    "remainder": lambda a, b: _divmod(floor, a, b)[1],
+    "fmod": lambda a, b: _divmod(_truncate, a, b)[1],
     "addcmul": lambda x, a, b, value=1: add(x, mul(mul(a, value), b)),
     "addcdiv": lambda x, a, b, value=1: add(x, div(mul(a, value), b)),
     "reciprocal": partial(div, 1),
@@ -146,24 +186,33 @@ ARITHMETIC: dict[str, Callable[..., View]] = {
     "clamp_min": maximum,
     "clamp_max": minimum,
     "lerp": _lerp,
-    "ceil": lambda x: neg(floor(neg(x))),
-    "trunc": _truncate,
-    "round": _round,
+    "floor": partial(_to_whole, floor),
+    "ceil": lambda x: neg(_to_whole(floor, neg(x))),
+    "trunc": partial(_to_whole, _truncate),
+    "round": partial(_to_whole, _round),
     "sign": _sign,
     "sgn": _sign,
-    "copysign": lambda a, b: where(lt(b, 0), neg(absolute(a)), absolute(a)),
+    "copysign": lambda a, b: mul(absolute(a), _sign(add(b, div(1, cast(b, a.dtype))))),
     "nan_to_num": _nan_to_num,
     "log1p": _log1p,
     "expm1": _expm1,
     "log2": lambda x: div(log(x), math.log(2)),
     "log10": lambda x: div(log(x), math.log(10)),
-    "xlogy": lambda a, b: where(eq(a, 0), 0, mul(a, log(b))),
+    "xlogy": lambda a, b: where(eq(a, 0), 0, mul(a, log(cast(b, a.dtype)))),
     "atanh": lambda x: mul(sub(_log1p(x), _log1p(neg(x))), 0.5),
     "cosh": lambda x: mul(add(exp(x), exp(neg(x))), 0.5),
     "sinh": lambda x: mul(sub(_expm1(x), _expm1(neg(x))), 0.5),
     "erf": _erf,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
+    "elu": _elu,
+    "gelu": _gelu,
+    "mish": lambda x: mul(x, apply("tanh", _softplus(x))),
+    "leaky_relu": lambda x, slope=0.01: where(lt(0, x), x, mul(x, slope)),
+    "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
+    "lgamma": partial(_log_gamma, 0),
+    "digamma": partial(_log_gamma, 1),
+    "polygamma": lambda order, x: _log_gamma(int(order.node.attribute) + 1, x),
     "sigmoid_backward": lambda gradient, y: mul(gradient, mul(y, sub(1, y))),
     "tanh_backward": lambda gradient, y: mul(gradient, sub(1, mul(y, y))),
     "threshold_backward": _rectified,

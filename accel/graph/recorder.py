@@ -32,10 +32,11 @@ _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _ALIASES = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
 _BLANKS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_BLANKS |= {"_efficientzerotensor"}
 _FILLS = {f"{x}{y}" for x in ("zeros", "ones", "full") for y in ("", "_like")}
 _FILLS |= {"new_zeros", "new_ones", "new_full", "scalar_tensor"}
-_DECOMPOSED = {"native_batch_norm"}
-"""These change their arguments, and their schemas do not say so."""
+_CONSTANTS = {"lift_fresh", "linspace", "logspace", "eye"}
+_EXPORTS = {"tolist", "numpy", "__array__", "__dlpack__", "__float__", "__index__"}
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _KEEP_ON_DEVICE = "Keep values in tensors, and choose between them with torch.where"
@@ -69,7 +70,7 @@ class Recorder(QuickMode):
         self.before: dict[str, Tensor] = {}
         """The first values of each input that has been written."""
         self.is_paused = False
-        self._device = device
+        self.is_on_cpu = device.type == "cpu"
         self._storages = Storages(named)
         self.arrays = self._storages.arrays
 
@@ -81,6 +82,10 @@ class Recorder(QuickMode):
                 yield
         finally:
             _active.recorder = None
+        for name in self.before:
+            written = self.arrays[name].data_ptr(), self.arrays[name].nbytes
+            if sum(_overlaps(x, *written) for x in self.arrays.values()) > 1:
+                self.refuse("changes memory that two arrays share", "Make both from one tensor")
 
     def graph(self) -> Graph:
         return share_equal_nodes(self._storages.writes())
@@ -96,130 +101,132 @@ class Recorder(QuickMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = func.overloadpacket.__name__
-        is_alias = (func.is_view and name != "lift_fresh") or name in _ALIASES
-        if self.obstacle or self.is_paused or name.startswith("_record_function"):
+        name = func.overloadpacket.__name__ if func.namespace in ("aten", "prims") else str(func)
+        if self.obstacle or self.is_paused or func.namespace == "profiler":
             return func(*args, **kwargs)
         if _is_composite(func):  # autograd takes these apart, but not inside another mode
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        if is_alias or torch.Tag.inplace_view in func.tags:
+        is_view = func.is_view and name != "lift_fresh"
+        if is_view or name in _ALIASES or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if name in _DECOMPOSED and self._device.type == "cpu":
+        if name == "native_batch_norm" and self.is_on_cpu:  # its schema hides what it changes
             with self:
-                return decomposition_table[func](*args, **kwargs)
-        changed = kwargs.get("out", args[0] if func._schema.is_mutable and args else None)
-        for tensor in tree_leaves(changed) if changed is not None else ():
-            self._remember(tensor)
-        name = name.removesuffix("_") if changed is not None and name[-2:] != "__" else name
+                return _decomposition(func)(*args, **kwargs)
+        changed = _changed_by(func, args, kwargs)
+        name = name.removesuffix("_") if changed and name[-2:] != "__" else name
         values = None
-        if self._device.type == "cpu" and changed is not None and not _has_rule(name):
-            values = self._decomposed(func, name, args, kwargs)  # before its arguments change
+        with self._refusing_errors(name):
+            for tensor in changed:
+                self._remember(tensor)
+            if self.is_on_cpu and changed and not _has_rule(name):
+                values = self._decomposed(func, name, args, kwargs)  # before its arguments change
         result = func(*args, **kwargs)
-        if self._needs_host(func, name, args, result):
-            self.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
-            return result
-        try:
-            self._record(func, name, args, kwargs, result, values, changed is not None)
-        except NotImplementedError as error:
-            why = f", as {error}" if str(error) else ""
-            self.refuse(f"uses {name}, which does not compile{why}", "Use other operations")
+        with self._refusing_errors(name):
+            if self._needs_host(func, name, args, changed, result):
+                self.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
+            elif not self.is_on_cpu:
+                self._list(name, args, kwargs, changed + tree_leaves(result))
+            elif name.startswith("_foreach_"):
+                for number, tensor in enumerate(changed or result):
+                    own = [x[number] if _is_sequence(x) else x for x in args]
+                    self._record(None, name.removeprefix("_foreach_"), own, kwargs, tensor)
+            elif not (self.obstacle or name.startswith("_assert")):
+                self._record(func, name, args, kwargs, result, values)
         return result
 
+    @contextmanager
+    def _refusing_errors(self, name: str) -> Iterator[None]:
+        """Turn whatever goes wrong in recording an operation into an obstacle."""
+        try:
+            yield
+        except Exception as error:
+            reason = error if isinstance(error, NotImplementedError) else f"of {error!r}"
+            why = f", because {reason}" if str(reason) else ""
+            self.refuse(f"uses {name}, which does not compile{why}", "Use other operations")
+
     def _remember(self, tensor: Tensor) -> None:
-        name = self._storages.input_name(tensor)
-        if name is not None and name not in self.before and self._device.type == "cpu":
+        name = self._storages.input_name(tensor) if tensor.numel() else None
+        if name is not None and name not in self.before and self.is_on_cpu:
             self.before[name] = self.arrays[name].clone()
 
-    def _needs_host(self, func: Any, name: str, args: Any, result: Any) -> bool:
+    def _needs_host(self, func: Any, name: str, args: Any, changed: Any, result: Any) -> bool:
         """Return whether Python sees a value, or a shape that depends on values."""
-        if self._device.type != "cpu":
+        if not self.is_on_cpu:
             tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
-            # A host tensor with no axes is passed to a kernel as a constant.
-            is_on_host = any(x.device.type == "cpu" and x.ndim and x.numel() for x in tensors)
+            # A host tensor with no axes is passed to a kernel as a constant, so it may not change.
+            is_on_host = any(
+                x.is_cpu for x in changed + [x for x in tensors if x.ndim and x.numel()]
+            )
             comes_back = name == "_to_copy" and result.device != args[0].device
             if is_on_host or comes_back or name == "lift_fresh":
                 return True
         if name in ("index", "index_put", "_index_put_impl"):
-            return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+            has_mask = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+            return has_mask and (name == "index" or not self.is_on_cpu)
         return bool(_READ_VALUES.intersection(func.tags))
 
+    def _list(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> None:
+        listed = self._views(tree_leaves((args, kwargs)))
+        inputs = tuple(x for x in listed if isinstance(x, View))
+        constants = repr([... if isinstance(x, View) else x for x in listed])
+        for number, x in enumerate(results):
+            if isinstance(x, Tensor) and x.numel():
+                node = Node(name, inputs, tuple(x.shape), dtype_of(x), (number, constants))
+                self._storages.write(x, node.whole)
+
     def _record(
-        self, func: Any, name: str, args: Any, kwargs: Any, result: Any, values: Any, in_place: bool
+        self, func: Any, name: str, args: Any, kwargs: Any, result: Any, values: Any = None
     ) -> None:
-        results = list(result) if isinstance(result, tuple | list) else [result]
-        if self._device.type != "cpu":
-            listed = self._views(tree_leaves((args, kwargs)) if name not in _FILLS else args[1:])
-            inputs = tuple(x for x in listed if isinstance(x, View))
-            constants = repr([x for x in listed if not isinstance(x, View)])
-            results = tree_leaves(args[0] if in_place else results)
-            values = [
-                x if x is None else Node(name, inputs, tuple(x.shape), dtype_of(x), constants).whole
-                for x in results
-            ]
-        elif any(x is not None and dtype_of(x) not in DTYPES for x in results):
-            raise NotImplementedError("its type is not a float32, a float64 or an integer")
-        elif not any(x is not None and x.numel() for x in results):
-            if result is None and not name.startswith("_assert"):
-                raise NotImplementedError
+        if result is None:
+            raise NotImplementedError
+        if not any(x is not None and x.numel() for x in tree_leaves(result)):
             return
-        elif values is None and not self.obstacle:
-            values = self._lowered(func, name, args, kwargs, result)
-        if self.obstacle:
-            return
+        with torch._C.DisableTorchFunction():  # a rule may read a constant's values
+            values = values or self._lowered(func, name, args, kwargs, result)
         values = [values] if isinstance(values, View) else values
-        for tensor, value in zip(results, values, strict=True):
+        for tensor, value in zip(tree_leaves(result), values, strict=True):
             if tensor is not None and tensor.numel():
-                shape = tuple(tensor.shape)
-                value = value.reshape(shape) if value.size == tensor.numel() else value
-                store = self._storages.write if in_place else self._storages.create
-                store(tensor, build.cast(value, dtype_of(tensor)))
+                self._storages.write(tensor, value)
 
     def _lowered(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        kwargs = {key: x for key, x in kwargs.items() if key != "out"}
+        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        if any(x is not None and dtype_of(x) not in DTYPES for x in tensors + tree_leaves(result)):
+            raise NotImplementedError("its type is not a float32, a float64 or an integer")
         if name in _BLANKS or name in _FILLS:
             return build.const(name in _FILLS and result.flatten()[0].item(), dtype_of(result))
-        if name in ("lift_fresh", "linspace", "eye"):
-            return build.table(result.numpy())
-        if not _has_rule(name):
+        if not _has_rule(name) and name not in _CONSTANTS:
             return self._decomposed(func, name, args, kwargs)
+        if name == "lift_fresh" or (name != "arange" and not any(x.numel() for x in tensors)):
+            return [build.table(x.detach().numpy()) for x in tree_leaves(result)]
         views = self._views(args)
         options = dict(zip(kwargs, self._views(kwargs.values()), strict=True))
+        options.pop("out", None)
         if name in RULES:
-            rule = RULES[name]
-            views.insert(0, result)
-        else:
-            rule = ARITHMETIC.get(name) or PREDICATES[name]
-            kind = result.dtype if name in ARITHMETIC else torch.result_type(args[0], args[-1])
-            dtype = str(kind).removeprefix("torch.")
-            views = [build.cast(x, dtype) if isinstance(x, View) else x for x in views]
-            if not isinstance(views[0], View):
-                views[0] = build.const(views[0], dtype)
-        try:
-            return rule(*views, **options)
-        except TypeError:
-            raise NotImplementedError("it has options that are not supported") from None
+            return RULES[name](result, *views, **options)
+        kind = result.dtype if name in ARITHMETIC else torch.result_type(args[0], args[-1])
+        dtype = str(kind).removeprefix("torch.")
+        others = [build.cast(x, dtype) if isinstance(x, View) else x for x in views[1:]]
+        rule = ARITHMETIC.get(name) or PREDICATES[name]
+        return rule(build.cast(views[0], dtype), *others, **options)
 
     def _decomposed(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Record torch's own form of an operation in simpler ones. Return its results' values."""
-        plain = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
-        decomposition = decomposition_table.get(plain)
-        if not decomposition or torch.Tag.nondeterministic_seeded in func.tags or "out" in kwargs:
-            self.refuse(f"uses {name}, which does not compile", "Use other operations")
-            return None
+        plain = getattr(getattr(torch.ops.aten, name, None), func._overloadname or "default", None)
+        is_pure = plain in decomposition_table and not plain._schema.is_mutable
+        if (
+            not is_pure
+            or func.namespace != "aten"
+            or torch.Tag.nondeterministic_seeded in func.tags
+        ):
+            raise NotImplementedError
         with self:
-            results = decomposition(*args, **kwargs)
-        return None if self.obstacle else self._views(tree_leaves(results))
+            results = _decomposition(plain)(*args, **kwargs)
+        return self._views(tree_leaves(results))
 
     def _views(self, values: Any) -> list[Any]:
-        return [
-            self._storages.read(x)
-            if isinstance(x, Tensor)
-            else self._views(x)
-            if isinstance(x, list)
-            else x
-            for x in values
-        ]
+        lists = (self._views(x) if isinstance(x, list) else x for x in values)
+        return [self._storages.read(x) if isinstance(x, Tensor) else x for x in lists]
 
     def call(self, function: Callable[[np.ndarray], None], tensor: Tensor) -> None:
         def copy_and_call(given: np.ndarray, result: np.ndarray) -> None:
@@ -246,17 +253,21 @@ class _FunctionWatcher(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("tolist", "numpy", "__array__") and not self._recorder.is_paused:
+        if (name in _EXPORTS or _packs_tensors(name, args)) and not self._recorder.is_paused:
             self._recorder.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
-        if name != "lstm" and "attention" not in name:
+        if name in ("backward", "grad") and hasattr(torch.overrides, "redispatch_function"):
+            with self:  # a hook or a custom backward pass is watched too
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if name == "one_hot" and self._recorder.is_on_cpu:
+            return _one_hot(*args, **kwargs or {})
+        if not self._recorder.is_on_cpu or (name != "lstm" and "attention" not in name):
             return func(*args, **kwargs or {})
         with ExitStack() as stack:
             backends: Any = torch.backends
-            if args[0].device.type == "cpu":
-                stack.callback(backends.cuda.enable_flash_sdp, backends.cuda.flash_sdp_enabled())
-                stack.callback(setattr, backends.mkldnn, "enabled", backends.mkldnn.enabled)
-                backends.cuda.enable_flash_sdp(False)
-                backends.mkldnn.enabled = False
+            stack.callback(backends.cuda.enable_flash_sdp, backends.cuda.flash_sdp_enabled())
+            stack.callback(torch._C._set_mkldnn_enabled, backends.mkldnn.enabled)
+            backends.cuda.enable_flash_sdp(False)
+            torch._C._set_mkldnn_enabled(False)
             return func(*args, **kwargs or {})
 
 
@@ -303,8 +314,46 @@ def _is_composite(func: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
 
 
+def _decomposition(func: Any) -> Any:
+    """Return it without its promotion of types, which imports sympy, if it needs none."""
+    function = decomposition_table[func]
+    return inspect.unwrap(function) if function.__module__.startswith("torch._decomp") else function
+
+
+def _changed_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    schema = func._schema.arguments if func._schema.is_mutable else ()
+    given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
+    return [
+        x for x in tree_leaves([given.get(x.name) for x in schema if x.is_write]) if x is not None
+    ]
+
+
+def _is_sequence(x: Any) -> bool:
+    return isinstance(x, list) or (isinstance(x, Tensor) and x.ndim > 0)
+
+
+def _packs_tensors(name: str, args: Any) -> bool:
+    """Return whether torch will make a tensor from a list of them, which no mode sees it read."""
+    if name in ("__getitem__", "__setitem__"):
+        args = args[1] if isinstance(args[1], tuple) else args[1:2]
+    elif name not in ("tensor", "as_tensor", "asarray", "new_tensor"):
+        return False
+    leaves = tree_leaves([x for x in args if isinstance(x, list | tuple)])
+    return any(isinstance(x, Tensor) for x in leaves)
+
+
 def _has_rule(name: str) -> bool:
-    return name in RULES or name in ARITHMETIC or name in PREDICATES
+    return name in RULES or name in ARITHMETIC or name in PREDICATES or name.startswith("_foreach")
+
+
+def _overlaps(array: Tensor, start: int, size: int) -> bool:
+    return array.data_ptr() < start + size and start < array.data_ptr() + array.nbytes
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """Do as `F.one_hot` does, but leave the check of the range to the scatter."""
+    size = num_classes if num_classes >= 0 else int(input.max()) + 1
+    return input.new_zeros((*input.shape, size)).scatter(-1, input.unsqueeze(-1), 1)
 
 
 def _callers_line() -> str:

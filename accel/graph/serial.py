@@ -22,6 +22,7 @@ from rollcast.accel.graph.ir import (
 
 DTYPES = {"bool", "float32", "float64"}
 DTYPES |= {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_MAX_AXES = 32
 _MAX_BYTES = 1 << 28
 _MAX_ELEMENTS = 1 << 40
 
@@ -59,7 +60,9 @@ def from_bytes(data: bytes) -> Graph:
     _require(len(set(names)) == len(names), "two arrays have one name")
     for target, value in graph:
         fits = (target.shape, target.dtype) == (value.shape, value.dtype)
-        _require(fits and target.node.op == "input", "a write does not fit its array")
+        _require(
+            fits and target.node.op == "input" and _moves(target), "a write does not fit its array"
+        )
     return graph
 
 
@@ -70,7 +73,12 @@ def _require(condition: Any, problem: str) -> None:
 
 def _is_shape(shape: Any) -> bool:
     sizes_fit = type(shape) is tuple and all(type(size) is int and size > 0 for size in shape)
-    return sizes_fit and math.prod(shape) <= _MAX_ELEMENTS
+    return sizes_fit and len(shape) <= _MAX_AXES and math.prod(shape) <= _MAX_ELEMENTS
+
+
+def _moves(place: View) -> bool:
+    """Return whether each axis of a place to write to leads to other elements."""
+    return all(step or size == 1 for size, step in zip(place.shape, place.strides, strict=True))
 
 
 def _checked_view(node: Node, shape: Any, strides: Any, offset: Any) -> View:
@@ -101,8 +109,9 @@ def _fits_its_arguments(node: Node) -> bool:
         is_typed = indexes > 0 and dtypes == [node.dtype, *["int64"] * indexes]
         return is_typed and [shapes[0][:rank], *shapes[1:]] == [node.shape] * (indexes + 1)
     if op == "assemble":
-        places = [_checked_view(node, *place).shape for place in node.attribute]
-        return places == shapes and set(dtypes) == {node.dtype}
+        places = [_checked_view(node, *place) for place in node.attribute]
+        is_placed = [x[1:] for x in places if _moves(x)] == list(node.attribute)
+        return is_placed and [x.shape for x in places] == shapes and set(dtypes) == {node.dtype}
     if op == "conv":
         (count, inputs, *sides), (outputs, channels, *kernel), bias = shapes
         steps = zip(sides, kernel, node.attribute, strict=True)
@@ -110,11 +119,13 @@ def _fits_its_arguments(node: Node) -> bool:
         is_typed = set(dtypes) == {node.dtype} and _is_shape(node.attribute) and rank == 4
         return is_typed and (node.shape, inputs, bias) == (shape, channels, (outputs,))
     attribute = node.attribute
+    if op == "const":  # NumPy raises for an integer that does not fit
+        is_number = type(attribute) is type(np.zeros((), node.dtype).item())
+        return not (shapes or rank) and is_number and np.array(attribute, node.dtype).ndim == 0
+    size = node.size * np.dtype(node.dtype).itemsize
     leaves = {
         "input": type(attribute) is str,
-        "iota": "int" in node.dtype,
-        "const": not rank and type(attribute) is type(np.zeros((), node.dtype).item()),
-        "table": type(attribute) is bytes
-        and len(attribute) == node.size * np.dtype(node.dtype).itemsize,
+        "iota": "int" in node.dtype and node.size - 1 <= np.iinfo(node.dtype).max,
+        "table": type(attribute) is bytes and len(attribute) == size,
     }
     return not shapes and leaves.get(op, False)

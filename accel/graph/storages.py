@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from rollcast.accel.graph import build
@@ -49,32 +49,27 @@ class Storages:
         if not tensor.numel():
             return build.const(0, dtype_of(tensor), shape)
         pieces = self._pieces_of(tensor)
-        strides = tidy(shape, tensor.stride())
-        start = int(tensor.storage_offset())
-        stop = start + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        place = _place_of(tensor, pieces[0].value)
+        start, stop = place.span
         piece = next(x for x in reversed(pieces) if x.start < stop and start < x.stop)
         if start < piece.start or stop > piece.stop:
             piece = _Piece(0, _joined(pieces))
             if tensor.untyped_storage() not in self._inputs:
                 pieces[:] = [piece]
-        value = piece.value.restride(shape, strides, start - piece.start)
-        if value.dtype != dtype_of(tensor) and not _are_like_integers(value.dtype, tensor):
-            raise NotImplementedError("it reads the bytes of one type as another")
+        value = piece.value.restride(shape, place.strides, start - piece.start)
         return build.cast(value, dtype_of(tensor))
 
-    def create(self, tensor: Tensor, value: View) -> None:
-        """Give a new tensor its value."""
-        size = tensor.untyped_storage().nbytes() // tensor.itemsize
-        blank = build.const(0, value.dtype, (size,))
-        self._pieces[tensor.untyped_storage()] = [_Piece(0, blank)]
-        self.write(tensor, value)
-
     def write(self, tensor: Tensor, value: View) -> None:
-        if not tensor.numel():
-            return
-        pieces = self._pieces_of(tensor)
-        shape = tuple(tensor.shape)
-        place = View(value.node, shape, tidy(shape, tensor.stride()), int(tensor.storage_offset()))
+        """Give a tensor its value. Memory that has not been seen before is new."""
+        storage = tensor.untyped_storage()
+        blank = build.const(0, dtype_of(tensor), (storage.nbytes() // tensor.itemsize,))
+        pieces = self._pieces.setdefault(storage, [_Piece(0, blank)])
+        place = _place_of(tensor, pieces[0].value)
+        shape = place.shape
+        value = value.reshape(shape) if value.size == place.size else value
+        if np.broadcast_shapes(value.shape, shape) != shape:
+            raise NotImplementedError("its result has an unexpected shape")
+        value = build.cast(build.cast(value, dtype_of(tensor)), place.dtype)
         order = sorted(range(len(shape)), key=lambda axis: -place.strides[axis])
         place = place.permute(order)
         new = _Piece(place.offset, value.expand(shape).permute(order))
@@ -95,7 +90,7 @@ class Storages:
         storage = tensor.untyped_storage()
         if storage not in self._pieces:
             name = self._names.get(storage, str(len(self.arrays)))
-            self.arrays[name] = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+            self.arrays[name] = tensor.new_empty(0).set_(storage)
             node = Node("input", (), (self.arrays[name].numel(),), dtype_of(tensor), name)
             self._inputs[storage] = node
             self._pieces[storage] = [_Piece(0, node.whole)]
@@ -112,5 +107,12 @@ def _joined(pieces: list[_Piece], *more: tuple[View, View]) -> View:
     return build.assemble((size,), pieces[0].value.dtype, placed)
 
 
-def _are_like_integers(dtype: str, tensor: Tensor) -> bool:
-    return "int" in dtype and dtype.removeprefix("u") == dtype_of(tensor).removeprefix("u")
+def _place_of(tensor: Tensor, whole: View) -> View:
+    """Return where a tensor lies among its storage's elements."""
+    shape = tuple(tensor.shape)
+    place = View(whole.node, shape, tidy(shape, tensor.stride()), int(tensor.storage_offset()))
+    if whole.dtype.removeprefix("u") != dtype_of(tensor).removeprefix("u"):
+        raise NotImplementedError("it takes the bytes of one type as another")
+    if place.span[1] > whole.size:
+        raise NotImplementedError("a tensor has been resized")
+    return place

@@ -92,7 +92,8 @@ class Function:
         results = body(index, values) or []
         following = self.emit(f"add nuw nsw {index}, 1", "int64")
         for line, (start, end) in enumerate(zip(starts, [following, *results], strict=True), first):
-            self.lines[line] += f" {start.kind} [{start.text}, %{before}], [{end.text}, %{self._block}]"
+            sources = f"[{start.text}, %{before}], [{end.text}, %{self._block}]"
+            self.lines[line] += f" {start.kind} {sources}"
         goes_on = self.emit(f"icmp ult {following}, {count}", "bool")
         self._block = f"{head}.end"
         self.lines.append(f"br {goes_on}, label %{head}, label %{self._block}\n{self._block}:")
@@ -100,9 +101,13 @@ class Function:
 
     def intrinsic(self, name: str, result: Value | None, *arguments: Value, flag: str = "") -> Any:
         kind = result.kind if result else "void"
-        self.declarations.add(f"declare {kind} @llvm.{name}({', '.join(x.kind for x in arguments)})")
+        kinds = ", ".join(x.kind for x in arguments)
+        self.declarations.add(f"declare {kind} @llvm.{name}({kinds})")
         call = f"call {flag} {kind} @llvm.{name}({', '.join(map(str, arguments))})"
-        return self.emit(call, result.dtype, result.lanes) if result else self.lines.append(call)
+        if result:
+            return self.emit(call, result.dtype, result.lanes)
+        self.lines.append(call)
+        return None
 
     def splat(self, x: Value, lanes: int) -> Value:
         if x.lanes or not lanes:
@@ -121,7 +126,8 @@ class Function:
         if not step_bytes or index.text == "0":
             return pointer
         offset = self.apply("mul", index, step_bytes)
-        return self.emit(f"getelementptr i8, {pointer}, {offset}", "pointer", pointer.lanes or offset.lanes)
+        lanes = pointer.lanes or offset.lanes
+        return self.emit(f"getelementptr i8, {pointer}, {offset}", "pointer", lanes)
 
     def load(self, pointer: Value, dtype: str, lanes: int, step_bytes: int) -> Value:
         """Load elements that are `step_bytes` apart, from one address or from each lane's own."""
@@ -191,11 +197,17 @@ class Function:
             return self.intrinsic(f"{op.replace('abs', 'fabs')}.{a.suffix}", a, *args)
         if a.is_float:
             return self.emit(f"f{op} contract {a}, {b.text}", dtype, lanes)
-        if op == "div" and (given[1].text[0] == "%" or int(given[1].text) in (0, -1)):
+        if op == "div" and not (given[1].text.isdigit() and int(given[1].text)):
             # The CPU traps on a divisor of 0, and on -1 if the quotient overflows.
-            is_minus_one = self.apply("eq", b, -1)
+            is_minus_one = self.apply("and", self.apply("eq", b, -1), a.sign == "s")
             a = self.apply("where", is_minus_one, self.apply("neg", a), a)
             b = self.apply("where", self.apply("or", is_minus_one, self.apply("eq", b, 0)), 1, b)
+        most = int(a.element[1:]) - 1
+        if op == "shift" and not (given[1].text.isdigit() and int(given[1].text) <= most):
+            is_far = self.apply("or", self.apply("lt", b, 0), self.apply("lt", most, b))
+            sign_bits = self.apply("neg", self.cast(self.apply("lt", a, 0), dtype))
+            a = self.apply("where", is_far, sign_bits, a)
+            b = self.apply("where", is_far, 0, b)
         names = {"div": f"{a.sign}div", "shift": "ashr" if a.sign == "s" else "lshr"}
         name = "or" if (op, dtype) == ("add", "bool") else names.get(op, op)
         return self.emit(f"{name} {a}, {b.text}", dtype, lanes)
@@ -206,7 +218,7 @@ class Function:
             return x
         scalar = x._replace(lanes=0)
         if not x.is_float:
-            name = op if op == "add" else x.sign + op
+            name = x.sign + op if op != "add" else "or" if x.dtype == "bool" else op
             return self.intrinsic(f"vector.reduce.{name}.{x.suffix}", scalar, x)
         if op != "add":
             return self.intrinsic(f"vector.reduce.f{op}imum.{x.suffix}", scalar, x)
@@ -249,9 +261,11 @@ class Function:
     def _log(self, x: Value) -> Value:
         """Return the exponent's logarithm plus a series in the mantissa."""
         apply = self.apply
-        bits = self._bits_as(x, "int32")
+        is_subnormal = apply("lt", x, 2.0**-126)
+        bits = self._bits_as(apply("where", is_subnormal, apply("mul", x, 2.0**24), x), "int32")
         power = apply("shift", apply("sub", bits, _SQRT_HALF_BITS), _MANTISSA_BITS)
         bits = apply("sub", bits, apply("mul", power, 1 << _MANTISSA_BITS))
+        power = apply("where", is_subnormal, apply("sub", power, 24), power)
         mantissa = self._bits_as(bits, "float32")
         ratio = apply("div", apply("sub", mantissa, 1), apply("add", mantissa, 1))
         series = apply("mul", ratio, self._polynomial(_ATANH_SERIES, apply("mul", ratio, ratio)))

@@ -101,10 +101,9 @@ class _Emitter:
     def emit(self) -> None:
         function = self.function
         self._spare = function.emit(f"alloca [{8 * 8 * 64} x i8], align 64", "pointer")
-        *pointers, self._fault = (
-            function.load(function.advance(Value("%args", "pointer"), constant(n, "int64"), 8), "pointer", 0, 0)
-            for n in range(len(self._accesses) + 1)
-        )
+        numbers = (constant(n, "int64") for n in range(len(self._accesses) + 1))
+        slots = (function.advance(Value("%args", "pointer"), n, 8) for n in numbers)
+        *pointers, self._fault = (function.load(slot, "pointer", 0, 0) for slot in slots)
         axis = self._axis
         tile = self._tile_axis()
         if square := self._transposed_axes():
@@ -144,8 +143,10 @@ class _Emitter:
                 each = 2 * lanes if varies[-1] else access_cost(step.attribute, step.dtype)
                 each = 1 if step.op == "iota" else each
                 varies[-1] |= bool(self._accesses[step.attribute].strides[axis])
-            is_inner = number in self._reduced_steps
-            cost += each * terms / lanes if is_inner else each / lanes if axis < self._rank else each
+            if number in self._reduced_steps:
+                cost += each * terms / lanes
+            else:
+                cost += each / lanes if axis < self._rank else each
         return cost
 
     def _tile_axis(self) -> int | None:
@@ -181,7 +182,9 @@ class _Emitter:
         """Cover an axis in whole widths, and then the rest."""
         count, rest = divmod(self._shape[axis], width)
         if count:
-            self.function.loop(count, lambda n, _: body(self._moved(pointers, axis, n, width), width))
+            self.function.loop(
+                count, lambda n, _: body(self._moved(pointers, axis, n, width), width)
+            )
         if rest:
             body(self._moved(pointers, axis, constant(count, "int64"), width), rest)
 
@@ -285,7 +288,9 @@ class _Emitter:
                 value = function.apply("add", value, numbers)
         elif op == "load":
             pointer = pointers[attribute]
-            for index, (size, stride) in zip(values, self._accesses[attribute].indexed, strict=True):
+            for index, (size, stride) in zip(
+                values, self._accesses[attribute].indexed, strict=True
+            ):
                 pointer = function.advance(pointer, self._checked(index, size), stride)
             value = function.load(pointer, dtype, lanes, self._lane_step(attribute, lanes))
         elif op in ("cast", "copy"):
@@ -300,7 +305,8 @@ class _Emitter:
         function = self.function
         is_out = function.apply("le", size, index._replace(dtype="uint64"))
         any_out = function.reduce_lanes("max", is_out)
-        note = function.apply("where", any_out, self._fault, function.advance(self._spare, constant(1, "int64"), 4095))
+        unused = function.advance(self._spare, constant(1, "int64"), 4095)
+        note = function.apply("where", any_out, self._fault, unused)
         function.store(constant(1, "uint8"), note, 0, 0)
         return function.apply("where", is_out, 0, index)
 
@@ -324,14 +330,14 @@ class _Emitter:
             numbers = range(SQUARE)
             lines = [function.load(line(at, written, n)[1], "float32", SQUARE, 4) for n in numbers]
             for size, (upper, lower) in INTERLEAVINGS.items():
-                lines = [
-                    function.shuffle(lines[n & ~size], lines[n | size], lower if n & size else upper)
-                    for n in numbers
-                ]
+                pairs = [(lines[n & ~size], lines[n | size], n & size) for n in numbers]
+                lines = [function.shuffle(a, b, lower if odd else upper) for a, b, odd in pairs]
             for column, value in zip(INTERLEAVED_COLUMNS, lines, strict=True):
                 function.store(value, line(at, read, column)[0], SQUARE, 4)
 
-        self._chunks(written, SQUARE, pointers, lambda at, _: self._chunks(read, SQUARE, at, square))
+        self._chunks(
+            written, SQUARE, pointers, lambda at, _: self._chunks(read, SQUARE, at, square)
+        )
 
 
 def _neutral(op: str, dtype: str) -> float:

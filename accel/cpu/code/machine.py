@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable
 from functools import cache
+from itertools import count
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,6 +11,7 @@ import llvmlite.binding as llvm
 from rollcast.accel.cpu.code.loops import Loops, Vectors, emit_loops
 
 _addresses: dict[Loops, int] = {}
+_numbers = count()
 _lock = threading.Lock()
 
 
@@ -27,9 +29,10 @@ def addresses_of(kernels: Iterable[Loops]) -> dict[Loops, int]:
     with _lock:
         engine, vectors = _engine()
         new = [loops for loops in dict.fromkeys(kernels) if loops not in _addresses]
-        names = [f"kernel{len(_addresses) + number}" for number in range(len(new))]
+        names = [f"kernel{next(_numbers)}" for _ in new]
         if new:
-            engine.add_module(llvm.parse_assembly(module_text(dict(zip(names, new)), vectors)))
+            text = module_text(dict(zip(names, new, strict=True)), vectors)
+            engine.add_module(llvm.parse_assembly(text))
             engine.finalize_object()
             _addresses.update(zip(new, map(engine.get_function_address, names), strict=True))
         return _addresses

@@ -84,7 +84,9 @@ class ConvStack:
     Each pass takes the layers' weights and biases in turn, and then the array to fill.
     """
 
-    def __init__(self, sides: Sequence[int], layers: Sequence[tuple[int, int]], scale: float) -> None:
+    def __init__(
+        self, sides: Sequence[int], layers: Sequence[tuple[int, int]], scale: float
+    ) -> None:
         """`layers` has each one's kernel and stride, and `scale` multiplies the pixels."""
         self.keeps_tape = False
         self._tapes: dict[int, Any] = {}

@@ -1,109 +1,121 @@
-"""How a program's threads share its tasks, and a plain network's `Model` on a large batch."""
+"""How a program's threads share its tasks, and how a burst of updates is bound and stopped."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
+import torch
+from compiling import assert_compiles, backend, record
 
-from rollcast.accel.cpu.model import CpuModel
-from rollcast.accel.cpu.programs.kernel import Block, Integers, Kernel
-from rollcast.accel.cpu.programs.program import Program, split_rows
-from rollcast.accel.devices import load_backend
-from rollcast.accel.network import Dense, Encoder, Head, Network, initial_parameters
+from rollcast.accel.cpu import library
+from rollcast.accel.cpu.backend import CpuBackend
+from rollcast.accel.cpu.rows import BlockCall
+from rollcast.accel.cpu.scheduler import MOST_ARGUMENTS
+from rollcast.accel.graph.ir import Node, Write
+from rollcast.accel.graph.recorder import call_on_host
 
-UPDATES = 12
-ROWS = 3000
-BATCH = 1100  # so each epoch is three updates, and the last is short
-
-
-@Kernel
-def count_visits(block: Block, visits: Integers, amount: int) -> None:
-    for row in range(block.rows):
-        visits[block.position + row] += amount
+ROWS = 100_003
 
 
-class NeverRuns:
-    """A pool whose threads get no core."""
+def counting_program(cpu, on_host=None, stop=None):
+    """Return a program that adds `amount` to each of its visits, and the visits."""
+    named = {"visits": torch.zeros(ROWS, dtype=torch.int64), "amount": torch.tensor(1)}
 
-    def submit(self, *_):
-        pass
+    def work():
+        named["visits"].add_(named["amount"])
+        if on_host:
+            call_on_host(on_host, named["visits"])
 
-
-def counting_program(pool, visits, period=1):
-    program = Program(pool, 4)
+    recorder = record(work, named)
+    recorder.undo()
+    program = cpu.compile(recorder.graph(), stop)
     program.work = 10**9  # enough for every thread, and for a return to Python now and then
-    program.add_phase(split_rows(BATCH, 32, ROWS), [count_visits(visits, 1)])
-    program.add_phase(split_rows(BATCH, 32, ROWS), [count_visits(visits, 10)], period=period)
-    return program
+    program.bind({name: x.numpy() for name, x in named.items()})
+    assert program.phases[0][0].blocks > 3
+    return program, named["visits"].numpy()
 
 
 @pytest.mark.parametrize("has_threads", [True, False])
-def test_each_row_is_visited_once_whichever_threads_turn_up(has_threads):
-    visits = np.zeros(UPDATES // 3 * ROWS + 1, np.int64)
-    with ThreadPoolExecutor(3) as pool:
-        program = counting_program(pool if has_threads else NeverRuns(), visits, period=3)
-        for _ in range(50):
-            program.run(UPDATES, earlier_updates=1)
-    epoch = np.repeat([1, 11, 1], [BATCH, BATCH, ROWS - 2 * BATCH])
-    np.testing.assert_array_equal(visits, 50 * np.append(np.tile(epoch, UPDATES // 3), 0))
+def test_each_row_is_visited_once_whichever_threads_turn_up(has_threads, monkeypatch):
+    cpu = CpuBackend(4)
+    if not has_threads:
+        monkeypatch.setattr(cpu._pool, "submit", lambda *_: Future())
+    program, visits = counting_program(cpu)
+    for _ in range(20):
+        cpu.run([program] * 12)
+    assert (visits == 240).all()
 
 
-def test_bursts_are_right_whether_threads_are_awake_asleep_or_taken_over():
-    visits = np.zeros((2, UPDATES // 3 * ROWS), np.int64)
-    expected = np.zeros_like(visits)
+def test_bursts_are_right_whether_threads_are_awake_or_asleep():
+    cpu = backend(3)
+    programs, visits = zip(*(counting_program(cpu) for _ in range(2)), strict=True)
+    amounts = np.arange(1, 11)
+    for program in programs:
+        program.bind({"amount": amounts}, by_update=True)
+    expected = [0, 0]
     rng = np.random.default_rng(0)
-    with ThreadPoolExecutor(3) as pool:
-        programs = [counting_program(pool, own, period=3) for own in visits]
-        for which, epochs, earlier, pause in rng.integers([2, 2, 6, 8], size=(60, 4)).tolist():
-            amounts = [11 if (earlier + update + 1) % 3 == 0 else 1 for update in range(3)]
-            epoch = np.repeat(amounts, [BATCH, BATCH, ROWS - 2 * BATCH])
-            for _ in range(3):
-                programs[which].run(3 * (epochs + 1), earlier)
-                expected[which, : (epochs + 1) * ROWS] += np.tile(epoch, epochs + 1)
-                np.testing.assert_array_equal(visits, expected)
-                time.sleep(0 if pause else 0.01)
+    for first, count, pause in rng.integers([6, 5, 8], size=(60, 3)).tolist():
+        picks = rng.integers(2, size=count)
+        cpu.run([programs[n] for n in picks], first)
+        for update, n in enumerate(picks, first):
+            expected[n] += amounts[update]
+        assert all((x == total).all() for x, total in zip(visits, expected, strict=True))
+        time.sleep(0 if pause else 0.01)
 
 
-def test_an_interrupted_burst_stops_its_threads_between_two_phases():
-    visits = np.zeros(UPDATES // 3 * ROWS, np.int64)
-
-    def interrupt(update):
-        if update == 2:
+def test_an_interrupt_in_a_call_ends_the_burst_and_the_program_can_run_again():
+    def interrupt(visits):
+        if visits[0] == 3:
             raise KeyboardInterrupt
 
-    with ThreadPoolExecutor(3) as pool:  # it would wait for ever for a thread that still spun
-        program = counting_program(pool, visits)
-        program.add_host_step(interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            program.run(UPDATES)
-    np.testing.assert_array_equal(visits, 11 * (np.arange(len(visits)) < ROWS))
+    program, visits = counting_program(backend(3), interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        backend(3).run([program] * 12)
+    assert (visits == 3).all()
+    backend(3).run([program] * 2)
+    assert (visits == 5).all()
 
 
-def test_an_argument_of_the_wrong_type_is_refused():
-    with pytest.raises(TypeError, match="count_visits takes"):
-        count_visits(np.zeros(3, np.int32), 1)
+def test_a_burst_ends_before_the_update_that_finds_the_stop_flag_set():
+    flag = np.zeros(1, bool)
+    program, visits = counting_program(backend(2), lambda x: flag.fill(x[0] == 4), "stop")
+    program.bind({"stop": flag})
+    backend(2).run([program] * 12)
+    assert (visits == 4).all()
 
 
-def test_several_tapes_are_each_good_for_several_backward_passes():
-    heads = Head((Dense(19, "tanh"), Dense(6)), constants=2), Head((Dense(9, "relu"), Dense(1)))
-    network = Network((Encoder((3,)), Encoder((2,))), heads)
-    rng = np.random.default_rng(0)
-    parameters = initial_parameters(network, rng) + np.float32(0.1)
-    model = load_backend(threads=2).model(network, parameters)
-    reference = CpuModel(network, parameters)
+def test_an_array_that_is_missing_too_short_or_of_the_wrong_type_is_refused():
+    x = torch.ones(3)
+    program = backend(1).compile(record(lambda: x.mul_(2), {"x": x}).graph())
+    with pytest.raises(ValueError, match="Update 0 has no array bound for x"):
+        backend(1).run([program])
+    with pytest.raises(ValueError, match="float32"):
+        program.bind({"x": np.ones(3)})
+    program.bind({"x": np.ones((2, 3), np.float32)}, by_update=True)
+    with pytest.raises(ValueError, match="Update 2"):
+        backend(1).run([program] * 3)
 
-    def normal(*widths):
-        return [rng.standard_normal((601, width), np.float32) for width in widths]
 
-    model.forward(normal(3, 2))  # its buffers are used again
-    batches = [normal(3, 2) for _ in range(3)]
-    results = [model.forward(inputs) for inputs in batches]
-    for inputs, (outputs, tape) in 2 * list(zip(batches, results, strict=True)):
-        expected, expected_tape = reference.forward(inputs)
-        d_outputs = normal(8, 1)
-        gradient, d_inputs = model.backward(tape, d_outputs, to_inputs=True)
-        wanted, wanted_inputs = reference.backward(expected_tape, d_outputs, to_inputs=True)
-        pairs = [*outputs, gradient, *d_inputs], [*expected, wanted, *wanted_inputs]
-        for ours, theirs in zip(*pairs, strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+def test_a_sum_of_more_arrays_than_a_call_takes_is_cut_into_parts():
+    inputs = [torch.randn(3) for _ in range(MOST_ARGUMENTS + 9)]
+    assert_compiles(lambda *terms: (sum(terms), torch.stack(terms)), inputs)
+
+
+def test_a_call_with_too_many_arguments_is_refused():
+    x = Node("input", (), (1,), "float32", "x").whole
+    call = Node("call", (x,) * MOST_ARGUMENTS, (1,), "float32", print)
+    with pytest.raises(ValueError, match="too many"):
+        backend(1).compile((Write(x, call.whole),))
+
+
+def test_large_products_go_to_blas_and_wait_for_all_of_an_operand(monkeypatch):
+    def function(a, b):
+        c = a.sin() @ b.cos()
+        return c @ c.tanh(), b.copy_(a @ b)
+
+    monkeypatch.setattr(library, "_LARGE_MATRIX", 1000)
+    torch.manual_seed(0)
+    inputs = [torch.randn(300, 300) / 9, torch.randn(300, 300)]
+    program = assert_compiles(function, inputs, threads=(1, 3), tolerance=1e-4)
+    assert sum(isinstance(x.call, BlockCall) for x in program._plan.kernels) == 3
