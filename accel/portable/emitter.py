@@ -1,4 +1,4 @@
-"""Writes a kernel as the C that computes one element of its result.
+"""Writes a kernel as the C that computes one element of its result, or a tile of a product's.
 
 The text holds no addresses, which it reads from its task. So kernels that are alike, such as the
 steps of a recurrent core, share their code.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rollcast.accel.graph.fusion import Kernel
+from rollcast.accel.graph.fusion import Kernel, Step
 from rollcast.accel.graph.ir import REDUCTIONS, View
 from rollcast.accel.portable.expressions import c_type, converted, expression, literal, neutral
 
@@ -18,6 +18,7 @@ TASK_HEADER = 3
 _COMBINED_BY = {"sum": "add", "dot": "add", "amax": "max", "amin": "min"}
 _TERMS_IN_A_PART = 1024
 """A longer sum is made in parts, or its small terms would be rounded away."""
+_TILE_SIDE = 4
 
 
 class Emitter:
@@ -30,11 +31,21 @@ class Emitter:
         self._has_doubles = has_doubles
         self._pointers: list[str] = []
         self._lines: list[str] = []
-        shape = kernel.target.shape
-        for axis, size in enumerate(shape):
-            self._lines.append(f"i64 x{axis} = item / {math.prod(shape[axis + 1 :])} % {size};")
-        result = self._value(len(kernel.steps) - 1, {})
-        self._lines.append(f"{self._element(kernel.target)} = {result};")
+        sides = _tile_of(kernel)
+        counts = [size // side for size, side in zip(kernel.target.shape, sides, strict=True)]
+        self.items = math.prod(counts)
+        self._tile_size = math.prod(sides)
+        self._for_each_element = f'_Pragma("unroll") for (int t = 0; t < {self._tile_size}; t++) {{'
+        for axis, (count, side) in enumerate(zip(counts, sides, strict=True)):
+            first = f"(i64)(item / {math.prod(counts[axis + 1 :])} % {count} * {side})"
+            within = f"t / {math.prod(sides[axis + 1 :])} % {side}"
+            self._for_each_element += f"\ni64 x{axis} = {first} + {within};"
+        steps = kernel.steps
+        known = {n: self._reduce(step) for n, step in enumerate(steps) if step.op in REDUCTIONS}
+        # What follows a reduction is not unrolled, so that it compiles quickly.
+        self._lines.append(self._for_each_element.replace('"unroll"', '"unroll 1"'))
+        result = self._value(len(steps) - 1, known)
+        self._lines += f"{self._element(kernel.target)} = {result};", "}"
         self.text = "\n".join(self._pointers + self._lines)
 
     def _computed_as(self, dtype: str) -> str:
@@ -52,10 +63,8 @@ class Emitter:
         steps = self._kernel.steps
         op, dtype, inputs, attribute = steps[number]
         dtype = self._computed_as(dtype)
-        args = [] if op in REDUCTIONS else [self._value(n, known) for n in inputs]
-        if op in REDUCTIONS:
-            value = self._reduce(op, dtype, inputs)
-        elif op == "const":
+        args = [self._value(n, known) for n in inputs]
+        if op == "const":
             value = literal(attribute, dtype)
         elif op == "iota":
             value = f"{attribute.offset}{self._position(attribute, [], 1)}"
@@ -69,25 +78,28 @@ class Emitter:
         known[number] = self._declare(dtype, value)
         return known[number]
 
-    def _reduce(self, op: str, dtype: str, inputs: Sequence[int]) -> str:
+    def _reduce(self, step: Step) -> str:
+        """Emit the kernel's one reduction, and return its value for the tile's element `t`."""
         kernel = self._kernel
-        combine = _COMBINED_BY[op]
-        part = self._declare(dtype, neutral(combine, dtype))
-        total = self._declare(dtype, part)
+        dtype = self._computed_as(step.dtype)
+        combine = _COMBINED_BY[step.op]
+        each = f"for (int t = 0; t < {self._tile_size}; t++)"
+        self._lines.append(f"{c_type(dtype)} part[{self._tile_size}], total[{self._tile_size}];")
+        self._lines.append(f"{each} part[t] = total[t] = {neutral(combine, dtype)};")
         terms = self._declare("int32", "0")
         for axis, size in enumerate(kernel.reduced, len(kernel.target.shape)):
             self._lines.append(f"for (i64 x{axis} = 0; x{axis} < {size}; x{axis}++)")
-        self._lines.append("{")
+        self._lines += "{", self._for_each_element
         known: dict[int, str] = {}
-        args = [self._value(n, known) for n in inputs]
-        term = self._declare(dtype, expression("mul" if op == "dot" else "copy", dtype, *args))
-        self._lines.append(f"{part} = {expression(combine, dtype, part, term)};")
+        args = [self._value(n, known) for n in step.inputs]
+        term = self._declare(dtype, expression("mul" if args[1:] else "copy", dtype, *args))
+        self._lines += f"part[t] = {expression(combine, dtype, 'part[t]', term)};", "}"
         is_long = math.prod(kernel.reduced) > _TERMS_IN_A_PART
         if in_parts := is_long and combine == "add" and "float" in dtype:
-            is_full = f"++{terms} == {_TERMS_IN_A_PART}"
-            self._lines.append(f"if ({is_full}) {{ {total} += {part}; {part} = {terms} = 0; }}")
+            self._lines.append(f"if (++{terms} % {_TERMS_IN_A_PART} == 0)")
+            self._lines.append(f"{each} {{ total[t] += part[t]; part[t] = 0; }}")
         self._lines.append("}")
-        return f"{total} + {part}" if in_parts else part
+        return "(total[t] + part[t])" if in_parts else "part[t]"
 
     def _checked(self, index: str, size: int) -> str:
         """Return the index, or 0 with a fault noted if it is out of range."""
@@ -106,3 +118,14 @@ class Emitter:
         names = [*(f"x{axis}" for axis in range(len(view.shape) - len(indexes))), *indexes]
         pairs = zip(names, view.strides, strict=True)
         return "".join(f" + {name} * {stride * scale}" for name, stride in pairs if stride)
+
+
+def _tile_of(kernel: Kernel) -> list[int]:
+    """Return a work-item's extent on each axis. In a tile, each load serves several products."""
+    shape = kernel.target.shape
+    sides = [1] * len(shape)
+    for operand in (n for step in kernel.steps if step.op == "dot" for n in step.inputs):
+        strides = kernel.steps[operand].attribute.strides
+        if axes := [n for n, size in enumerate(shape) if not (strides[n] or size % _TILE_SIDE)]:
+            sides[axes[-1]] = _TILE_SIDE
+    return sides

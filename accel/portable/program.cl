@@ -1,5 +1,5 @@
-// Runs tasks that do not depend on each other, with a work-item for each element of their results.
-// A task is its number of elements, its length in words, its case, and then what that case reads.
+// Runs tasks that do not depend on each other. Each takes the next of the work-items.
+// A task is its number of work-items, its length in words, its case, and then what that case reads.
 // `own` starts with a word to set if an index is out of range, and `bound` has the host's arrays.
 KERNEL run(int count, int first_word, int update, GLOBAL char *own, GLOBAL char *bound) {
   int item = INDEX;

@@ -85,16 +85,16 @@ class PortableProgram:
     def _list_tasks(self) -> str:
         """Fill in the launches and the table, and return the source."""
         cases: dict[str, int] = {}
+        has_doubles = self._runtime.has_doubles
         self._word_count = 1
         for level in _levels(self._plan):
-            kernels = [kernel for kernel in level if not kernel.call]
-            self._launches.append((sum(x.target.size for x in kernels), self._word_count))
+            emitted = [Emitter(x, self._is_bound, has_doubles) for x in level if not x.call]
+            self._launches.append((sum(code.items for code in emitted), self._word_count))
             self._launches += [kernel for kernel in level if kernel.call]
-            for kernel in kernels:
-                code = Emitter(kernel, self._is_bound, self._runtime.has_doubles)
+            for code in emitted:
                 length = TASK_HEADER + 2 * len(code.views)
                 case = cases.setdefault(code.text, len(cases))
-                self._words += kernel.target.size, length, case, *code.views
+                self._words += code.items, length, case, *code.views
                 self._word_count += length
         text = "\n".join(f"case {case}: {{\n{code}\nbreak;\n}}" for code, case in cases.items())
         return read_source("program.cl").replace("CASES", text)

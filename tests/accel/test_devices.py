@@ -55,13 +55,26 @@ def test_a_device_that_cannot_be_used_is_refused_before_a_run_is_made(
     assert not list(cli.folder.glob("runs/*"))
 
 
+READS_VALUES = """
+from rollcast.agents.ppo import PPO
+
+class Reader(PPO):
+    def act(self, nets, observation):
+        return super().act(nets, observation * observation.max().item())
+
+    def loss(self, nets, batch):
+        return super().loss(nets, batch) * batch.observation.max().item()
+"""
+
+
 @pytest.mark.parametrize(("role", "launcher"), [("inference", ALONE), ("learning", RANKS)], ids=str)
-def test_a_network_that_a_device_cannot_run_is_an_error(shell, role, launcher):
-    settings = "agent.recurrent=gru", f"layout.{role}=opencl", "layout.envs=inline"
+def test_code_that_a_device_cannot_run_is_an_error(shell, role, launcher):
+    (shell.folder / "own.py").write_text(READS_VALUES)
+    settings = "agent=own.py:Reader", f"layout.{role}=opencl", "layout.envs=inline"
     run = shell.train(*settings, launcher=launcher, status=1)
     assert run.output.count("error: ") == 1
     assert "Restarting" not in run.output
-    assert re.search(rf"no kernel for a recurrent core.*layout.{role}=cpu", run.output)
+    assert re.search(r"opencl:\d needs compiled .*own.py:\d+ reads a tensor's values", run.output)
 
 
 @needs_gpu

@@ -47,20 +47,20 @@ def arithmetic():
 
 
 def gradients():
-    """A loss with a convolution, a norm, a recurrent core, indexing and noise, in odd sizes."""
+    """A loss with a convolution, a norm, a recurrent core, indexing and noise, in mixed sizes."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         images = torch.randint(256, (9, 3, 11, 12), dtype=torch.uint8)
-        rows = torch.randperm(9)[:7]
-        actions = torch.randint(5, (7, 1))
+        rows = torch.randperm(9)[:8]
+        actions = torch.randint(5, (8, 1))
         convs = nn.Conv2d(3, 4, 3, 2, 1), nn.ReLU(), nn.Conv2d(4, 3, 2, 2), nn.Flatten()
-        trunk = nn.Sequential(*convs, nn.Linear(27, 13), nn.LayerNorm(13), nn.Tanh())
-        core = nn.GRUCell(13, 5)
+        trunk = nn.Sequential(*convs, nn.Linear(27, 12), nn.LayerNorm(12), nn.Tanh())
+        core = nn.GRUCell(12, 5)
     key = torch.tensor(123456789012345)
 
     def compute():
         with KeyedNoise(key):
-            x = trunk(images[rows] / 255) + torch.randn(7, 13)
+            x = trunk(images[rows] / 255) + torch.randn(8, 12)
         loss = core(x, core(x)).log_softmax(1).gather(1, actions).mean()
         slopes = torch.autograd.grad(loss, [*trunk.parameters(), *core.parameters()])
         return loss, *slopes
