@@ -4,6 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
 
 from rollcast.accel.backend import Backend
 from rollcast.accel.devices import choose_device, load_backend, warn_once
@@ -30,6 +32,16 @@ _SMALL = {
 }
 _TOLERANCE = 0.1
 """How far an update may be from the CPU's, as a share of its length, beyond the effect of noise."""
+
+
+class _FixedNoise(TorchFunctionMode):
+    """In this block, `torch.randn_like` gives a fixed pattern and dropout does nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.randn_like:
+            like = args[0]
+            return torch.arange(like.numel(), device=like.device).sin().view(like.shape).to(like)
+        return args[0] if func is torch.nn.functional.dropout else func(*args, **kwargs or {})
 
 
 def choose_checked_device(
@@ -99,12 +111,10 @@ def _rank(backend: Backend) -> Rank:
 
 def _update(agent: Agent, backend: Backend, rollout: Rollout, noise_seed: int = 0) -> np.ndarray:
     """Return how a new learner's parameters change in one round."""
-    from rollcast.accel.pytorch.fixed_noise import FixedNoise  # it loads torch
-
     learner: Any = agent.learner(_rank(backend))
     learner.trainer.noise_seed = noise_seed
     before = learner.state()["parameters"].copy()
-    with FixedNoise():
+    with _FixedNoise():
         learner.update([rollout], 0)
     return learner.state()["parameters"] - before
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.common.interface import DivergedError, Learner, NamedArrays
+from rollcast.agents.common.interface import UpdateError, Learner, NamedArrays
 from rollcast.agents.data.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
@@ -163,7 +163,7 @@ class Loop:
         every = self.limits.validation.interval
         try:
             outcome = self._learn(self.feed.dispatcher.ledger.take())
-        except DivergedError as error:
+        except UpdateError as error:
             self.counters.exact = False  # a part of the round has been learned from
             return Outcome("error", str(error))
         if not outcome and every and self.counters.steps // every > before // every:

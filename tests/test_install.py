@@ -64,22 +64,20 @@ def test_each_part_is_installed_once_and_torch_falls_back_to_its_usual_build(she
     (shell.folder / "uv").write_text(FAKE_UV)
     (shell.folder / "uv").chmod(0o755)
     path = f"{shell.folder}:{shell.environment['PATH']}"
-    for part in ("base", "mujoco", "base", "torch", "torch"):
+    for part in ("base", "mujoco", "base", "mujoco"):
         shell.run("scripts/setup", part, PATH=path, NO_CPU_BUILD=no_cpu_build)
     _, *calls = (shell.folder / "calls").read_text().splitlines()
-    light = "--override .venv/without-torch.txt --editable"
     has_gpu = Path("/proc/driver/nvidia/version").exists() or shutil.which("nvidia-smi")
     torch = [] if has_gpu else ["--torch-backend cpu torch"]
-    torch += ["torch"] if has_gpu or no_cpu_build else []
-    wanted = [f"{light} .", f"{light} .[mujoco]", *torch]
+    wanted = [*torch, "--editable .", "--editable .[mujoco]"]
     assert [call.partition("constraints.txt ")[2] for call in calls] == wanted
 
 
-def test_a_missing_package_is_installed_when_the_users_code_imports_it(shell):
+def test_a_missing_package_is_installed_when_a_command_needs_it(shell):
     setup = shell.folder / "setup"
     setup.write_text("#!/bin/sh\necho \"part = '$1'\" > made_up.py\n")
     setup.chmod(0o755)
     code = "from rollcast.runtime import extras; extras.EXTRAS['new'] = ['made_up'], []\n"
-    code += "extras.install_on_demand(); import made_up; print(made_up.part)"
-    assert "No module named 'made_up'" in shell.run(sys.executable, "-c", code, status=1)
+    code += "extras.require('new', 'It'); import made_up; print(made_up.part)"
+    assert "needs the package made_up" in shell.run(sys.executable, "-c", code, status=1)
     assert shell.run(sys.executable, "-c", code, ROLLCAST_SETUP=setup) == "new\n"

@@ -78,6 +78,15 @@ def test_no_modules_import_each_other_in_a_circle():
     assert order.index("rollcast.runtime.errors") < order.index("rollcast.cli.main")
 
 
+def test_the_folders_of_agents_import_one_way():
+    order = ["common", "networks", "data", "acting", "training", "teams", "bases"]
+    assert {path.parent.name for path in ROOT.glob("agents/*/__init__.py")} == set(order)
+    for number, folder in enumerate(order):
+        for name in chain(*map(imports_of, (ROOT / "agents" / folder).glob("*.py"))):
+            if name.startswith("rollcast.agents."):
+                assert name.split(".")[2] in order[: number + 1], (folder, name)
+
+
 def test_no_folder_has_more_than_sixteen_modules_side_by_side():
     modules = [*SOURCES, *ROOT.glob("scripts/*.py"), *ROOT.glob("tests/**/test_*.py")]
     counts = Counter(path.parent for path in modules if path.name != "__init__.py")
@@ -102,8 +111,8 @@ def test_no_line_packs_several_assignments_into_a_tuple():
         ("import rollcast.cli.main", {"numpy", "pydantic"}),
         ("import rollcast.cli.envserver", {"torch", "numba", "mpi4py", "rich", "tensorboard"}),
         ("import rollcast.cli.viewer, rollcast.viewer.recorder", {"torch", "numba"}),
-        ("import rollcast.agents.ppo", {"zmq", "mpi4py", "torch"}),
-        ("import rollcast.actors.actor as a, rollcast.agents.ppo; a.load_backend()", {"torch"}),
+        ("import rollcast.agents.ppo", {"zmq", "mpi4py", "sympy", "torch._dynamo"}),
+        ("import rollcast.actors.actor as a, rollcast.agents.teams.agent; a.load_backend()", {"torch"}),
         ("import rollcast.accel.cpu.conv", {"torch"}),
     ],
 )

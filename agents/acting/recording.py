@@ -76,7 +76,9 @@ class Acting:
                 self._compiled[backend] = CompiledSteps(steps.get, _priorities(agent), backend)
             return CompiledPolicy(self._compiled[backend], weights)
         if not backend.name.startswith(("cpu", "cuda")):
-            raise DeviceError(f"{backend.name} needs compiled acting. {step}, or act on the cpu.")
+            raise DeviceError(
+                f"{backend.name} needs compiled acting. {step}, or set layout.inference=cpu."
+            )
         if backend not in self._eager:
             self._eager[backend] = _EagerModule(agent, backend.torch_device())
         return _EagerPolicy(agent, self._eager[backend], weights)

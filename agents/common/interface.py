@@ -117,8 +117,12 @@ class Rank:
         return rollout.group // self.collective.size * size + np.arange(size)
 
 
-class DivergedError(RollcastError):
-    """A gradient was not finite. Every rank raises this at once, before the weights change."""
+class UpdateError(RollcastError):
+    """Learning cannot go on. Every rank raises this at once, and its state is still sound."""
+
+
+class DivergedError(UpdateError):
+    """A gradient was not finite, and was not applied."""
 
     def __str__(self) -> str:
         return (

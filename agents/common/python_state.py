@@ -18,8 +18,9 @@ _DEPTH = 3
 """How far into nested containers a change is seen."""
 _LIBRARIES = {"rollcast", "torch", "numpy", "gymnasium", "pydantic", "pydantic_core", "sympy"}
 _LIBRARIES |= {"mpmath", "mpi4py", "typing_extensions", *sys.stdlib_module_names}
+_MADE_UP_MODULES = "namedtuple_", "__editable__"
 _NOT_STATE = {*vars(nn.Module()), "config", "_training", "_acting"}
-_FIX = "Keep it in a buffer and change that in place, or use self.scheduled"
+KEEP_IN_TORCH = "Keep it in a buffer and change that in place, or use self.scheduled"
 
 
 class Dependencies:
@@ -34,18 +35,15 @@ class Dependencies:
         self._config = agent.config
         self._keys_read: set[str] = set()
         self._holders = _holders(agent, nets)
+        self._sizes = [len(vars(holder)) for holder in self._holders]
         self._watched: dict[tuple[int, str], tuple[str, Mapping[str, Any], Any]] = {}
         """The label, the dict and the summary of each value, by that dict's id and its key."""
-        for holder in self._holders:
-            owner = getattr(holder, "__name__", type(holder).__name__)
-            self.watch(owner, vars(holder), _own_names(holder))
-            self.watch(owner, getattr(holder, "_buffers", {}))
 
     @property
     def ran_users_code(self) -> bool:
         return bool(self.place_of_users_code)
 
-    def watch(self, owner: str, values: Mapping[str, Any], names: Any = None) -> None:
+    def _watch(self, owner: str, values: Mapping[str, Any], names: Any = None) -> None:
         for name in values if names is None else names:
             if (id(values), name) not in self._watched and _holds_data(values[name]):
                 label = f"{owner}.{name}".lstrip(".")
@@ -56,6 +54,9 @@ class Dependencies:
         for (_, name), (label, values, summary) in self._watched.items():
             if _summary(values.get(name)) != summary:
                 return label
+        for holder, size in zip(self._holders, self._sizes, strict=True):
+            if len(vars(holder)) != size:
+                return f"{_name_of(holder)}.{next(reversed(vars(holder)))}"
         return None
 
     def fits(self, config: Any) -> bool:
@@ -71,14 +72,14 @@ class Dependencies:
         """Note what the block reads, and the line of users' code at which it changes anything."""
         self.change = None
         generators = _global_generators()
-        sizes = [len(vars(holder)) for holder in self._holders]
+        self._watch_holders()
         place = type(self._agent).__name__
 
         def look() -> None:
             if self.change:
                 return
             if label := self.changed_value():
-                self.change = Obstacle(place, f"changes {label} in Python", _FIX)
+                self.change = Obstacle(place, f"changes {label} in Python", KEEP_IN_TORCH)
             elif generators != _global_generators():
                 fix = "Use torch's random numbers"
                 self.change = Obstacle(place, "draws from `random` or `np.random`", fix)
@@ -86,7 +87,8 @@ class Dependencies:
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             nonlocal place
             if event == "call":
-                if str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+                module = str(frame.f_globals.get("__name__"))
+                if module.partition(".")[0] in _LIBRARIES or module.startswith(_MADE_UP_MODULES):
                     return None
                 self._watch_names_in(frame)
             look()
@@ -102,18 +104,22 @@ class Dependencies:
             sys.settrace(before)
             self._agent.config = self._config
         look()
-        if not self.change and sizes != [len(vars(holder)) for holder in self._holders]:
-            self.change = Obstacle(place, "sets a new attribute", _FIX)
+
+    def _watch_holders(self) -> None:
+        self._sizes = [len(vars(holder)) for holder in self._holders]
+        for holder in self._holders:
+            self._watch(_name_of(holder), vars(holder), _own_names(holder))
+            self._watch(_name_of(holder), getattr(holder, "_buffers", {}))
 
     def _watch_names_in(self, frame: FrameType) -> None:
         code = frame.f_code
         self.place_of_users_code = f"{code.co_filename}:{code.co_firstlineno}"
         names = [name for name in code.co_names if name in frame.f_globals]
-        self.watch("", frame.f_globals, names)
+        self._watch("", frame.f_globals, names)
         for name in names:
             value = frame.f_globals[name]
             if isinstance(value, ModuleType) and value.__name__.partition(".")[0] not in _LIBRARIES:
-                self.watch(name, vars(value), vars(value).keys() & set(code.co_names))
+                self._watch(name, vars(value), vars(value).keys() & set(code.co_names))
 
 
 class _NotingReads:
@@ -150,6 +156,10 @@ def _holders(agent: Any, nets: Iterable[nn.Module]) -> list[Any]:
     objects = [agent, *(inner for net in nets for inner in net.modules())]
     classes = {base for x in objects for base in type(x).__mro__ if _is_users(base)}
     return [*objects, *sorted(classes, key=repr)]
+
+
+def _name_of(holder: Any) -> str:
+    return (holder if isinstance(holder, type) else type(holder)).__name__
 
 
 def _own_names(holder: Any) -> list[str]:

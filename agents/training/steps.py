@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from rollcast.accel.backend import DeviceError
 from rollcast.accel.graph.agreement import agrees
 from rollcast.accel.graph.noise import KeyedNoise
 from rollcast.accel.graph.recorder import Obstacle, Recorder
 from rollcast.accel.graph.serial import to_bytes
 from rollcast.accel.pytorch.device import TorchDevice
-from rollcast.agents.common.interface import Rank
-from rollcast.agents.common.python_state import Dependencies
+from rollcast.agents.common.interface import Rank, UpdateError
+from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
 
 log = logging.getLogger(__name__)
 
@@ -76,21 +75,16 @@ class Steps:
         self._warned: set[str] = set()
         self._rounds = 0
         self._next_check = _RECHECK_GROWTH
+        if not agent.config.fused:
+            self._check_may_be_eager(Obstacle("agent.fused", "is false", "Leave that out"))
 
     def begin_round(self) -> None:
-        """Forget what was compiled if a setting or a Python value that it read has changed."""
         self._rounds += 1
+        if self._rounds == 1 and self._on_any_rank(not self.is_enabled):
+            self.disable("another rank does not capture it")
         if not (dependencies := self._dependencies):
             return
-        changed = self._on_any_rank(dependencies.ran_users_code and dependencies.changed_value())
-        if changed:
-            fix = "Keep it in a buffer and change that in place, or use self.scheduled"
-            place = dependencies.place_of_users_code
-            for key in self._compiled:
-                self._note_change(
-                    key, Obstacle(place, f"reads {changed}, which keeps changing", fix)
-                )
-        if changed or not dependencies.fits(self._agent.config):
+        if not dependencies.fits(self._agent.config):
             self.clear()
         elif self._rounds >= self._next_check:
             self._next_check *= _RECHECK_GROWTH
@@ -113,6 +107,7 @@ class Steps:
 
     def run(self, steps: Sequence[Step], given: Tensors) -> None:
         """Take the steps in turn. Each tensor has an item for each, and `key` keys its noise."""
+        self._forget_if_stale()
         taken = 0
         while taken < len(steps) and not (self.sees_halts and self._halted):
             step = steps[taken]
@@ -126,12 +121,28 @@ class Steps:
                 compiled.program()
             elif not self._is_worth_recording(step):
                 step.work(items)
+                if self._compiled and step.is_shared:
+                    self._forget_if_stale()
             else:
                 own = {name: item.clone() for name, item in items.items()}
                 (self._compile if self._device.is_host else self._capture)(step, own)
                 for name, item in items.items():
                     item.copy_(own[name])
             taken += 1
+
+    def _forget_if_stale(self) -> None:
+        """Forget what was compiled if a Python value that it may have read has changed."""
+        if not (dependencies := self._dependencies):
+            return
+        if changed := self._on_any_rank(
+            dependencies.ran_users_code and dependencies.changed_value()
+        ):
+            obstacle = Obstacle(
+                self._place(), f"may read {changed}, which keeps changing", KEEP_IN_TORCH
+            )
+            for key in self._compiled:
+                self._note_change(key, obstacle)
+            self.clear()
 
     def _is_worth_recording(self, step: Step) -> bool:
         is_repeated = step.is_usual and (step.is_update or self._device.is_host)
@@ -213,11 +224,9 @@ class Steps:
         with dependencies.following(), recorder.recording(), noise:
             step.work(given)
         change = dependencies.change
-        if not (change or recorder.obstacle) and (earlier := self._earlier.get(step.key)):
-            if to_bytes(recorder.graph()) != earlier:
-                fix = "Keep what changes in a buffer, or use self.scheduled"
-                change = Obstacle(self._place(), "does other work from call to call", fix)
-                self._next_check = self._rounds + 1
+        earlier = None if change or recorder.obstacle else self._earlier.get(step.key)
+        if earlier and to_bytes(recorder.graph()) != earlier:
+            change = Obstacle(self._place(), "does other work from call to call", KEEP_IN_TORCH)
         obstacle = self._on_any_rank(recorder.obstacle, step.is_shared)
         change = self._on_any_rank(change, step.is_shared)
         if obstacle:
@@ -225,6 +234,7 @@ class Steps:
         elif change:
             self._note_change(step.key, change)
         if change and step.is_shared:
+            self._next_check = min(self._next_check, self._rounds + _RECHECK_GROWTH)
             self.clear()
         return None if obstacle or change else recorder
 
@@ -234,11 +244,16 @@ class Steps:
             self._give_up(key, change)
 
     def _give_up(self, key: Hashable, obstacle: Obstacle) -> None:
-        name = self._rank.backend.name
-        if not name.startswith(("cpu", "cuda")):
-            raise DeviceError(f"{name} needs compiled learning. {obstacle}, or learn on the cpu.")
+        self._check_may_be_eager(obstacle)
         self._eager.add(key)
         self._warn(str(obstacle))
+
+    def _check_may_be_eager(self, obstacle: Obstacle) -> None:
+        name = self._rank.backend.name
+        if not name.startswith(("cpu", "cuda")):
+            raise UpdateError(
+                f"{name} needs compiled learning. {obstacle}, or set layout.learning=cpu."
+            )
 
     def _warn(self, why: str) -> None:
         if why not in self._warned and self._rank.collective.rank == 0:
@@ -251,7 +266,9 @@ class Steps:
 
     def _on_any_rank(self, problem: Any, is_shared: bool = True) -> Any:
         """Return this rank's problem or, if only others have one, a stand-in for theirs."""
-        if not is_shared or not self._rank.collective.gather(np.array([bool(problem)])).any():
+        collective = self._rank.collective
+        is_alone = collective.size == 1 or not is_shared
+        if is_alone or not collective.gather(np.array([bool(problem)])).any():
             return problem
         return problem or Obstacle(
             "Another rank", "could not compile it", "See that rank's machine"

@@ -8,28 +8,26 @@ import torch
 from backends import backend_named, needs_gpu, on
 from bandit import BANDIT_OVERRIDES
 from whole_updates import (
-    CASES,
     agent_of,
     assert_same_learning,
     each_case,
+    keyed_noise,
     learn,
     learner_of,
-    numpy_noise,
     rollouts_of,
 )
 
-from rollcast.accel.backend import DeviceError
-from rollcast.accel.pytorch.fixed_noise import FixedNoise
+from rollcast.agents.common.interface import UpdateError
 from rollcast.deploy.device_check import check_inference, check_learning
 
-DENSE = [case for case in CASES if not re.search("images|tree|lstm|gru", case)]
+ON_OPENCL = ["ppo box normalized", "ppo small images", "reinforce", "apex", "td3", "pqn"]
 
 
 @on("opencl")
-@pytest.mark.parametrize("case", DENSE)
+@pytest.mark.parametrize("case", ON_OPENCL)
 def test_opencl_learns_what_the_torch_definition_does(backend, case):
     learner = learner_of(agent_of(case), backend_named(backend))
-    with numpy_noise():
+    with keyed_noise():
         reference = learner_of(agent_of(case, fused=False))
         assert_same_learning(learner, reference, rollouts_of(case, rounds=3))
 
@@ -49,10 +47,10 @@ def test_a_checkpoint_of_the_cpu_loads_on_a_device(backend, case):
 @each_case
 def test_cuda_graphs_learn_what_the_cpu_does(case, caplog):
     learner = learner_of(agent_of(case), backend_named("cuda"))
-    with FixedNoise():
+    with keyed_noise():
         reference = learner_of(agent_of(case, fused=False))
         assert_same_learning(learner, reference, rollouts_of(case, rounds=5), 0.05)
-    assert "runs eagerly" not in caplog.text
+    assert "eager torch" not in caplog.text
 
 
 @needs_gpu
@@ -70,8 +68,8 @@ def test_ranks_with_a_cuda_device_each_learn_through_nccl(shell):
 
 
 @on("opencl")
-def test_opencl_refuses_an_agents_own_torch_code(backend):
-    with pytest.raises(DeviceError, match=r"only the built-in agents .* layout\.learning=cpu"):
+def test_opencl_refuses_eager_torch(backend):
+    with pytest.raises(UpdateError, match=r"needs compiled learning.* layout\.learning=cpu"):
         learner_of(agent_of("ppo", fused=False), backend_named(backend))
 
 

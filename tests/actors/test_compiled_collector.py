@@ -8,9 +8,9 @@ from processes import EXAMPLES
 from rollouts import agent_for, alone, recipe
 
 from rollcast.accel.devices import load_backend
-from rollcast.actors import dense_collector
+from rollcast.actors import compiled_collector
 from rollcast.actors.collector import Collector, reset_group
-from rollcast.actors.dense_collector import DenseCollector, make_collector
+from rollcast.actors.compiled_collector import CompiledCollector, make_collector
 from rollcast.agents.common.rollout import STEP_ARRAYS
 from rollcast.envserver.client import inline_link
 from rollcast.envserver.client.inline_link import InlineLink
@@ -31,6 +31,8 @@ CASES = {
     "deterministic": (PENDULUM, "td3", {"activation": "relu"}),
     "deterministic, warming up": (PENDULUM, "ddpg", OU | {"warmup_steps": 9}),
     "correlated noise": (PENDULUM, "ddpg", OU),
+    "recurrent": (CARTPOLE, "ppo", {"recurrent": "lstm", "recurrent_size": 5}),
+    "noisy layers": (CARTPOLE, "rainbow", {}),
     "squashed": (PENDULUM, "sac", {}),
     "squashed, warming up": (PENDULUM, "sac", {"noise_std": 0.2, "warmup_steps": 9}),
 }
@@ -51,7 +53,7 @@ def random_policy(env, name, settings):
     return agent.policy(load_backend(), weights)
 
 
-def play(link, policy, make=make_collector, expected=DenseCollector):
+def play(link, policy, make=make_collector, expected=CompiledCollector):
     """Return everything in two rollouts and their carries, and the random streams' next draws."""
     results = {}
     carry = wait_for(reset_group(link, [1, 2, 3], 1))
@@ -99,11 +101,11 @@ def test_every_layout_collects_the_same_bits(env, name, settings, monkeypatch):
     with thread_server(env, capacity=3) as address, link_to(address, 3) as served:
         expected = play(served, policy)
     with monkeypatch.context() as patch:  # an inline compiled group is never stepped from Python
-        patch.delattr(DenseCollector, "_store_and_act")
+        patch.delattr(CompiledCollector, "_store_and_act")
         np.testing.assert_equal(play(InlineLink(env, 3), policy), expected)
-        patch.setattr(dense_collector, "_LONGEST_CALL_S", 0)
+        patch.setattr(compiled_collector, "_LONGEST_CALL_S", 0)
         np.testing.assert_equal(play(InlineLink(env, 3), policy), expected)
-    monkeypatch.setattr(DenseCollector, "collect", Collector.collect)
+    monkeypatch.setattr(CompiledCollector, "collect", Collector.collect)
     np.testing.assert_equal(play(InlineLink(env, 3), policy), expected)
 
 
@@ -134,7 +136,7 @@ def test_a_python_environment_that_uses_the_global_generators_is_the_same_in_tur
 
 
 def test_numba_compiles_the_storing_of_a_step_outside_the_step_time_out(monkeypatch):
-    kernel = dense_collector.store_and_act
+    kernel = compiled_collector.store_and_act
     is_timed = []
 
     def not_yet_compiled(*arguments):
@@ -145,7 +147,7 @@ def test_numba_compiles_the_storing_of_a_step_outside_the_step_time_out(monkeypa
     alarms = [0]
     not_yet_compiled.signatures = []
     monkeypatch.setattr(inline_link, "set_watchdog", alarms.append)
-    monkeypatch.setattr(dense_collector, "store_and_act", not_yet_compiled)
+    monkeypatch.setattr(compiled_collector, "store_and_act", not_yet_compiled)
     env = Recipe("CartPole-v1", vectorize="scalar")
     play(InlineLink(env, 3, step_timeout_s=1), random_policy(env, "ppo", {}))
     assert is_timed == [False] + [True] * 39
@@ -154,9 +156,7 @@ def test_numba_compiles_the_storing_of_a_step_outside_the_step_time_out(monkeypa
 def test_a_policy_that_may_act_differently_is_asked_at_each_step():
     replaced = random_policy(CARTPOLE, "ppo", {})
     replaced.act = replaced.act
-    subclassed = random_policy(CARTPOLE, "ppo", {})
-    subclassed.__class__ = type("Own", (type(subclassed),), {"__module__": __name__})
-    for policy in (replaced, subclassed):
+    for policy in (replaced, random_policy(CARTPOLE, "ppo", {"fused": False})):
         play(InlineLink(CARTPOLE, 3), policy, expected=Collector)
 
 
@@ -164,9 +164,9 @@ def test_a_policy_that_may_act_differently_is_asked_at_each_step():
     ("observes", "takes"),
     [("discrete", "discrete"), ("multi_binary", "box"), ("box", "multi_discrete")],
 )
-def test_other_spaces_take_the_general_path(observes, takes):
+def test_other_spaces_are_compiled_too(observes, takes):
     env = recipe("Echo", observes=observes, takes=takes)
-    play(InlineLink(env, 3), random_policy(env, "ppo", {}), expected=Collector)
+    assert_matches_act(env, random_policy(env, "ppo", {}))
 
 
 def test_a_compiled_rollout_stops_at_the_step_that_gave_nan():

@@ -14,9 +14,10 @@ from rollouts import agent_for, alone, collect, play_and_learn, recipe
 from whole_updates import NORMALIZED, learn
 
 from rollcast.accel.devices import load_backend
+from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents import Context
-from rollcast.agents.acting.exploration import scale_to_bounds
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.acting.step import new_module, to_action
+from rollcast.agents.bases.registry import make_agent
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -102,34 +103,46 @@ def test_no_agent_takes_a_forbidden_action(masking, name):
 
 
 def test_a_q_target_never_bootstraps_from_a_forbidden_action():
-    agent = agent_for(recipe("Recall", masked="info"), "dqn", hidden=[])
-    learner = agent.learner(alone())
-    learner.state()["target"][:] = 0
-    learner.state()["target"][-4:] = 1, 2, 3, 4
-    masks = np.array([[[1, 1, 0, 0]], [[0, 0, 1, 1]]], np.int8)
-    after = np.zeros((2, 1), int), np.zeros((2, 1, 1), "f4"), masks
-    next_step = {"next_inputs": agent.features(after), "next_mask": agent.features.mask(after)}
-    batch = SimpleNamespace(**next_step, reward=10, discount=0.5)
-    assert learner.targets(batch).tolist() == [11, 12]
+    agent = agent_for(recipe("Recall", masked="info"), "dqn", hidden=[], huber_delta=100)
+    trainer = agent.learner(alone()).trainer
+    trainer.state()["parameters"][:] = 0
+    trainer.state()["target"][:] = 0
+    trainer.state()["target"][-4:] = 1, 2, 3, 4
+    masks = torch.tensor([[[1, 1, 0, 0]], [[0, 0, 1, 1]]], dtype=torch.int8)
+    seen = trainer.preprocess([torch.zeros(2, 1).long(), torch.zeros(2, 1, 1), masks])
+    batch = SimpleNamespace(observation=seen, next_observation=seen, action=torch.tensor([0, 2]))
+    vars(batch).update(reward=10, discount=0.5, weight=1)
+    with trainer.round(0, {}):
+        agent.loss(trainer.nets, batch)
+    assert trainer.errors.tolist() == [-11, -12]
+
+
+def evaluated(learner, rollout):
+    """Return what `targets` is given for a rollout. The learner's rate must be negligible."""
+    learner.update([rollout], 0)
+    whole = learner._stored.whole()
+    names = "log_prob", "behavior_log_prob", "value", "next_value"
+    return SimpleNamespace(**{name: getattr(whole, name).numpy().copy() for name in names})
 
 
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
-    agent = agent_for(recipe("Counter"), recurrent=recurrent)
+    agent = agent_for(recipe("Counter"), recurrent=recurrent, unroll=16, lr=1e-20, epochs=1)
     learner = agent.learner(alone())
-    learner.parameters += np.random.default_rng(0).normal(0, 0.2, len(learner.parameters))
+    parameters = learner.state()["parameters"]
+    parameters += np.random.default_rng(0).normal(0, 0.2, len(parameters))
     policy = agent.policy(load_backend(), learner.weights())
     rollout = collect(recipe("Counter"), policy=policy, rounds=2)[1]
     assert rollout.age[0].any()  # so its state was carried in
-    seen = learner.evaluate_round([rollout])
-    np.testing.assert_allclose(seen.log_ratio, 0, atol=1e-5)
+    seen = evaluated(learner, rollout)
+    np.testing.assert_allclose(seen.log_prob, seen.behavior_log_prob, atol=1e-5)
     # A truncated episode's last value equals what it would have been, had the episode gone on.
     t, env = np.argwhere(rollout.truncated)[0]
     frames = rollout.frames[0].copy()
     age = rollout.age.copy()
     frames[t + 1, env] = rollout.final_observations(rollout.truncated)[0][0, 0]
     age[t + 1, env] = age[t, env] + 1
-    longer = learner.evaluate_round([replace(rollout, frames=(frames,), age=age)])
+    longer = evaluated(learner, replace(rollout, frames=(frames,), age=age))
     assert seen.next_value[t, env] == pytest.approx(longer.value[t + 1, env], abs=1e-5)
 
 
@@ -146,14 +159,20 @@ def test_apex_gives_each_environment_an_epsilon_and_its_actors_errors_equal_the_
     np.testing.assert_allclose(epsilons, [0.4, 0.4**4.5, 0.4**8])
     (rollout,) = collect(recipe("Counter"), policy=policy)
     slots, _ = learner.replay.insert(rollout, np.arange(3))
-    _, errors = learner.learn(
-        learner._read(slots.ravel(), None), np.ones(slots.size, "f4"), 0, None
-    )
+    tables = learner.statistics.state()
+    with learner.trainer.round(0, tables):
+        learner._tensors.refresh()
+        if normalized:
+            learner._tensors.scale_rewards(tables["return_moments"])
+        batch = learner._tensors.read(torch.from_numpy(slots.ravel()), 3, 0.99, lambda x: x.reward)
+        agent.loss(learner.trainer.nets, batch.replace(weight=1))
+    errors = learner.trainer.errors
     np.testing.assert_allclose(rollout.recorded["error"].ravel(), errors, atol=1e-4)
 
 
 def test_continuous_actions_are_scaled_to_the_box():
-    corners = scale_to_bounds(SPACES["box"], np.array([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
+    agent = agent_for(recipe("Echo", observes="box", takes="box"), "sac")
+    (corners,) = to_action(agent, torch.tensor([[-1.0] * 4, [0.0] * 4, [1.0] * 4]))
     assert corners.reshape(3, 4).tolist() == [[-2] * 4, [-0.5, 0, 0.5, 1], [1, 2, 3, 4]]
 
 
@@ -171,12 +190,19 @@ def test_centred_images_lose_their_background_for_actor_and_learner_alike():
     learner, _ = play_and_learn(agent, echo)
     mean = learner.weights()["image_moments.0"][1].reshape(3, 40, 38)
     (rollout,) = collect(echo, unroll=4, policy=agent.policy(load_backend(), learner.weights()))
-    (images,) = agent.features(rollout.observations())
-    (centred,) = learner.statistics.inputs(rollout.observations())
+    (images,) = rollout.observations()
+    module, tensors = new_module(agent, TorchDevice())
+    for name, tensor in tensors.items():
+        tensor.copy_(torch.from_numpy(learner.weights()[name]))
+    centred = module.observe([torch.from_numpy(images)])
     assert mean.std() > 10
-    assert abs(centred - (images - mean) / 2).max() <= 1
-    acted = rollout.recorded["params"].reshape(12, 3)
-    np.testing.assert_allclose(learner.model.infer([centred])[0][:12], acted, atol=1e-5)
+    assert (
+        abs(centred.numpy() * 255 / 8 - (images[:, 0] - np.moveaxis(mean, 0, 2)) / 2).max() <= 1.001
+    )
+    with torch.no_grad():
+        sample = torch.from_numpy(rollout.recorded["sample"]).flatten()
+        log_prob = module.nets["policy"](centred[:12]).log_prob(sample)
+    np.testing.assert_allclose(log_prob, rollout.recorded["log_prob"].ravel(), atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "settings"), [("ppo", {}), ("dqn", {"dueling": True})])
@@ -184,12 +210,8 @@ def test_one_network_scores_every_described_action(name, settings):
     tetris = Recipe("TetrisSim-v0")
     agent = agent_for(tetris, name, unroll=40, hidden=[5], **settings)
     learner, _ = play_and_learn(agent, tetris, steps=2000, rounds=2)
-    assert [t.shape for t in agent.acting_network.tensors_in("head.0")] == [
-        (12, 5),
-        (5,),
-        (5, 1),
-        (1,),
-    ]
+    shapes = [x.shape for x in agent.networks()[agent.acts_with[0]].parameters()]
+    assert shapes[:4] == [(5, 12), (5,), (1, 5), (1,)]
     assert learner.state()["optimizer.mean"][:60].any()
 
 
@@ -212,7 +234,7 @@ def test_a_users_network_is_given_the_observations_tree():
         np.full((1, 1, 2, 36, 36), 255, "u1"),
     )
     policy = agent.policy(load_backend(), {"parameters": parameters})
-    _, recorded = policy.act(observation, Context(None, np.zeros(1), None))
+    _, recorded = policy.act(observation, Context(None, np.zeros(1), np.zeros(1)))
     assert recorded["sample"].tolist() == [2]  # the logits are 0, 0, 1, 0, 1, 1
     assert recorded["log_prob"] == pytest.approx(1 - np.log(3 + 3 * np.e))
     with pytest.raises(RollcastError, match=r"network=.*Inspector failed: .*torch\.nn\.Module"):
@@ -238,7 +260,9 @@ def test_normalisers_make_a_replay_agent_blind_to_units(name):
     assert np.linalg.norm(first - second) < 0.01 * np.linalg.norm(first)
     seen = rollouts[0].observations()
     chosen = [
-        agent.policy(load_backend(), learner.weights()).act(x, Context(None, np.zeros(27), None))[0]
+        agent.policy(load_backend(), learner.weights()).act(
+            x, Context(None, np.zeros(27), np.zeros(27))
+        )[0]
         for learner, x in zip(learners, [seen, (1000 * seen[0] + 50,)], strict=True)
     ]
     np.testing.assert_allclose(*chosen, atol=1e-3)
@@ -250,7 +274,8 @@ def test_only_the_critics_learn_in_their_warm_up():
     start = agent.learner(alone())
     early, late = (play_and_learn(agent, pendulum, rounds=n)[0] for n in (3, 4))
     assert (early.weights()["parameters"] == start.weights()["parameters"]).all()
-    assert early.temperature == 1 and (early.parameters != start.parameters).any()
+    assert early.state()["parameters"][-1] == 0  # the temperature's logarithm
+    assert (early.state()["parameters"] != start.state()["parameters"]).any()
     assert (late.weights()["parameters"] != start.weights()["parameters"]).any()
 
 
@@ -261,7 +286,7 @@ def test_only_the_critics_learn_in_their_warm_up():
 def test_each_cnn_learns(observes, settings):
     bandit = bandit_recipe(observes, takes="discrete")
     agent = agent_for(bandit, **{"lr": 3e-3, "unroll": 4, "epochs": 4} | settings)
-    assert agent.features.encoders[0].is_image
+    assert agent.features.images
     assert greedy_reward(agent, train(agent, bandit, 6)[0], bandit) > 0.75
 
 

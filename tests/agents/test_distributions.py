@@ -1,4 +1,4 @@
-"""Rollcast's distributions against torch's own, and the samples of the kernels' policies."""
+"""Rollcast's distributions against torch's own, and the samples of compiled policies."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,17 @@ from envs import SPACES
 from gymnasium import spaces
 from torch import distributions
 
-from rollcast.agents import Bernoulli, Categorical, Gaussian, MultiCategorical, SquashedGaussian
-from rollcast.agents.acting.samplers import sampler_for
+from rollcast.accel.devices import load_backend
+from rollcast.agents import (
+    PPO,
+    Bernoulli,
+    Categorical,
+    Context,
+    Gaussian,
+    MultiCategorical,
+    SquashedGaussian,
+)
+from rollcast.proto.description import Description
 
 OUTPUTS = torch.randn(64, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 ALLOWED = torch.arange(6) != torch.arange(64)[:, None] % 7
@@ -58,16 +67,24 @@ def test_a_squashed_gaussian_equals_torchs():
     torch.testing.assert_close(ours.log_prob(action), log_prob)
 
 
-def test_the_kernels_samples_follow_their_distribution_and_land_in_the_space():
-    rng = np.random.default_rng(0)
-    choice = sampler_for(SPACES["discrete"])
-    (actions,) = choice.to_action(choice.sample(np.log([[0.1, 0.3, 0.6]] * 20_000), rng))
+def explored(action_space, outputs):
+    """Return 20,000 actions, and their samples, of a policy whose parameters end with these."""
+    agent = PPO(PPO.Config(name="ppo", hidden=[]), Description("", SPACES["scalar"], action_space))
+    parameters = np.zeros(agent.policy_size(), np.float32)
+    parameters[-len(outputs) :] = outputs
+    zeros = np.zeros(20_000, np.int32)
+    policy = agent.policy(load_backend(), {"parameters": parameters})
+    context = Context(np.random.default_rng(0), zeros, zeros)
+    (actions,), recorded = policy.act((zeros[:, None].astype("f4"),), context)
+    return actions, recorded["sample"]
+
+
+def test_compiled_samples_follow_their_distribution_and_land_in_the_space():
+    actions, _ = explored(SPACES["discrete"], np.log([0.1, 0.3, 0.6]))
     shares = [np.mean(actions == action) for action in (-1, 0, 1)]
     np.testing.assert_allclose(shares, [0.1, 0.3, 0.6], atol=0.01)
-    bits = sampler_for(spaces.MultiBinary(2)).sample(np.log([[1 / 3, 9]] * 20_000), rng)
+    bits, _ = explored(spaces.MultiBinary(2), np.log([1 / 3, 9]))
     np.testing.assert_allclose(bits.mean(axis=0), [0.25, 0.9], atol=0.01)
-    normal = sampler_for(spaces.Box(-1, 5, (1,)))
-    samples = normal.sample(np.array([[3, np.log(2)]] * 20_000), rng)
+    actions, samples = explored(spaces.Box(-1, 5, (1,)), [3, np.log(2)])
     np.testing.assert_allclose([samples.mean(), samples.std()], [3, 2], atol=0.04)
-    assert normal.to_action(samples)[0].min() == -1
-    assert normal.to_action(samples)[0].max() == 5
+    assert (actions.min(), actions.max()) == (-1, 5)

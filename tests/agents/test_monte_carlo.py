@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_episodes import RandomEpisodes
 
-from rollcast.agents.learning.monte_carlo import ReturnAccumulator
+from rollcast.agents.data.monte_carlo import ReturnAccumulator
 
 seeds = st.integers(0, 2**32)
 

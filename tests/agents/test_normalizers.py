@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rollouts import alone
 
-from rollcast.agents.learning.normalizers import Moments, RewardScaler
+from rollcast.agents.data.normalizers import Moments, RewardScaler
 from rollcast.learner.collective import SingleRank
 
 seeds = st.integers(0, 2**32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.learning.priorities import Priorities
+from rollcast.agents.data.priorities import Priorities
 
 
 @pytest.mark.parametrize("fanout", [2, 3, 16])

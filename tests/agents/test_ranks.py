@@ -18,12 +18,12 @@ def test_two_ranks_mean_gradient_equals_one_ranks_on_the_whole_batch(shell):
                 saved[f"{name}.two_ranks"], expected, rtol=1e-3, atol=1e-4 * largest, err_msg=name
             )
         assert saved["paths"].tolist() == [
-            "fused CPU kernels",
-            "torch on cpu, since agent.fused is false",
-            "torch on cpu as CUDA graphs reduced by NCCL",
-            "torch on cpu with fused layers",
+            "compiled for cpu",
+            "eager torch on cpu",
+            "compiled for cuda as CUDA graphs, reduced by NCCL",
+            "eager torch on cpu",
         ]
-        for path in ("torch", "group"):
+        for path in ("fused", "group"):
             first, second = saved[f"running_mean.{path}"]
             assert first.any()
             np.testing.assert_array_equal(first, second)

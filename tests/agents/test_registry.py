@@ -6,7 +6,7 @@ from envs import SPACES
 from rollcast.accel.devices import load_backend
 from rollcast.actors.job import Job
 from rollcast.actors.rollout_worker import RolloutWorker
-from rollcast.agents.common.registry import built_in_agents, make_agent
+from rollcast.agents.bases.registry import built_in_agents, make_agent
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 

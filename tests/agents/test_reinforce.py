@@ -5,7 +5,7 @@ from configs import make_config
 from rollouts import agent_for, alone, collect, play_and_learn
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.bases.registry import make_agent
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 
@@ -21,9 +21,9 @@ def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():
     config = make_config({"agent": "reinforce", "environment": "pong"})
     pong = config.environment.recipe
     agent = make_agent(config.agent.model_dump() | {"episodes_per_update": 1}, describe(pong))
-    assert [tensor.shape for tensor in agent.acting_network.tensors] == [(6400, 200), (200, 1)]
+    assert [x.shape for x in agent.networks()["policy"].parameters()] == [(200, 6400), (1, 200)]
     learner = agent.learner(alone(envs=1))
-    before = learner.parameters.copy()
+    before = learner.state()["parameters"].copy()
     policy = agent.policy(load_backend(), learner.weights())
     (rollout,) = collect(pong, size=1, unroll=1500, policy=policy)
     changed = np.count_nonzero(rollout.frames[0], axis=2)
@@ -31,4 +31,4 @@ def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():
     assert 0 < np.median(changed) < 60
     assert learner.update([rollout], 0)["train/n_updates"] == 1
     assert learner.state().keys() == {"parameters", "optimizer.square", "optimizer.steps"}
-    assert (learner.parameters != before).any()
+    assert (learner.state()["parameters"] != before).any()

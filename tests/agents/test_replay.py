@@ -1,21 +1,39 @@
 """The compact replay buffer, against lists of whole transitions."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from random_episodes import RandomEpisodes
+from torch_devices import DeviceBackend, SeparateDevice
 
-from rollcast.agents.learning.replay import Replay
+from rollcast.accel.pytorch.device import TorchDevice
+from rollcast.agents.data.replay import Replay
+from rollcast.agents.training.tensor_replay import TensorReplay
 
 seeds = st.integers(0, 2**32)
 
 
-@given(seeds, st.integers(1, 4), st.integers(1, 5), st.integers(0, 12), st.integers(1, 4))
-def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spare_rows, n):
+@given(
+    seeds,
+    st.integers(1, 4),
+    st.integers(1, 5),
+    st.integers(0, 12),
+    st.integers(1, 4),
+    st.booleans(),
+)
+def test_every_step_in_the_replay_reads_as_it_happened(
+    seed, stack, unroll, spare_rows, n, on_device
+):
     rows = Replay.min_rows(unroll, stack) + spare_rows
     rng = np.random.default_rng(seed)
     replay = Replay(rows, 4, stack)
     sources = [RandomEpisodes(seed + group, 2, stack) for group in (0, 1)]
+    trainer = SimpleNamespace(device=SeparateDevice("cpu", 0) if on_device else TorchDevice())
+    trainer.preprocess = tuple
+    tensors = TensorReplay(replay, trainer, stack, on_device, DeviceBackend())
     held = {}
     for group in rng.integers(2, size=40):  # enough to go round the rings several times
         rollout = sources[group].rollout(unroll)
@@ -25,7 +43,11 @@ def test_every_step_in_the_replay_reads_as_it_happened(seed, stack, unroll, spar
         held = {slot: action for slot, action in (held | fresh).items() if slot not in emptied}
         assert set(replay.sample(50, rng)) <= held.keys()
 
-        batch = replay.read(np.array(list(held)), n, gamma=0.5)
+        tensors.mark_changed(slots, emptied)
+        tensors.refresh()
+        batch = tensors.read(torch.tensor(list(held)), n, 0.5, lambda steps: steps.reward)
+        names = "action", "reward", "discount", "observation", "next_observation"
+        batch = SimpleNamespace(**{name: np.array(getattr(batch, name)) for name in names})
         for row, (slot, action) in enumerate(held.items()):
             source = sources[slot % 4 // 2]
             episode, t = source.steps[action]

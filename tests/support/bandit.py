@@ -81,17 +81,8 @@ def train(agent, recipe, rounds, seed=0):
     """Return the learner and its last metrics. Each round is played by the latest weights."""
     backend = load_backend()
     learner = agent.learner(alone(ENVS, seed))
-    has_actor = "optimizer.actor.steps" in learner.state()
-    first_actor = learner.weights()["parameters"]
     unroll = agent.config.unroll
     for number in range(rounds):
-        if has_actor:
-            # An actor that follows an untrained critic saturates its tanh, and is then stuck for
-            # longer than a quick test lasts. So it starts afresh in each round.
-            state = learner.state()
-            state["parameters"][: len(first_actor)] = first_actor
-            for name in ("mean", "square", "steps"):
-                state[f"optimizer.actor.{name}"][:] = 0
         policy = agent.policy(backend, learner.weights())
         rollouts = collect(recipe, ENVS, unroll, policy=policy, seed=number * ENVS)
         metrics = learner.update(rollouts, number * ENVS * unroll)

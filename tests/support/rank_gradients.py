@@ -73,7 +73,7 @@ def main():
             arrays[f"{name}.{path}.one_rank"] = gradient(single)
             if name == "ppo":
                 arrays["paths"].append(shared.update_path)
-    for path in ("torch", "group"):
+    for path in ("fused", "group"):
         agent = agent_for(CARTPOLE, unroll=UNROLL, network="own_networks:Regularized", epochs=5)
         state = learn_once(agent, CARTPOLE, world, backends[path]()).state()
         (mean,) = (array for key, array in state.items() if key.endswith("running_mean"))

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollcast.accel.cpu.sum_tree import CpuSumTree
+from rollcast.accel.devices import load_backend
 from rollcast.accel.pytorch.device import TorchDevice, as_tensor
-from rollcast.accel.pytorch.inference import InferenceModel, SharedNetwork
 
 
 class Recorder(TorchDispatchMode):
@@ -47,7 +47,9 @@ class ReplayingCapturer:
                 return
             with torch.no_grad():
                 for func, args, kwargs, old in recorder.calls:
-                    if func.is_view or func.name() == "aten::_unsafe_view":
+                    if (
+                        func.is_view and "aten::to" not in func.name()
+                    ) or func.name() == "aten::_unsafe_view":
                         continue
                     new = func(*args, **kwargs)
                     for kept, fresh in zip(tree_leaves(old), tree_leaves(new), strict=True):
@@ -66,8 +68,7 @@ class SeparateDevice(TorchDevice):
     is_host = False
 
     def __init__(self, name, memory):
-        self.capturer = ReplayingCapturer() if name == "cpu" else None
-        super().__init__(name, capturer=self.capturer)
+        super().__init__(name, capturer=ReplayingCapturer() if name == "cpu" else None)
         self.memory = memory
         self.downloads = 0
 
@@ -98,22 +99,21 @@ class SeparateDevice(TorchDevice):
 class DeviceBackend:
     """Does what the CUDA backend does in torch, on a `SeparateDevice`."""
 
-    learns_in_torch = True
+    name = "cuda"
 
-    def __init__(self, name="cpu", memory=10**9):
-        self.name = name
+    def __init__(self, kind="cpu", memory=10**9):
+        self.kind = kind
         self.memory = memory
         self.times = {}
-        self._networks = {}
+        self.compile = load_backend().compile
+        self.run = load_backend().run
 
     def torch_device(self):
-        self.device = SeparateDevice(self.name, self.memory)
+        self.device = SeparateDevice(self.kind, self.memory)
         return self.device
 
-    def model(self, network, parameters):
-        if network not in self._networks:
-            self._networks[network] = SharedNetwork(network, self.torch_device())
-        return InferenceModel(self._networks[network], parameters)
+    def rows_changed(self, array, rows):
+        pass
 
     def sum_tree(self, size, fanout):
         return CpuSumTree(size, fanout)

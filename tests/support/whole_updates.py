@@ -6,13 +6,13 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-import torch
 from rollouts import collect, recipe
 
 from rollcast.accel.devices import load_backend
+from rollcast.accel.graph.noise import KeyedNoise
 from rollcast.agents import Rank
-from rollcast.agents.common.registry import make_agent
-from rollcast.agents.learning import replay_learner
+from rollcast.agents.bases.registry import make_agent
+from rollcast.agents.training.steps import Steps
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.learner.collective import SingleRank
@@ -67,22 +67,19 @@ CASES = {
     "sac": ("sac", PENDULUM, REPLAY | {"temperature": 0.5, "tau": 0.1, "lr": 3e-3}),
     "sac normalized": ("sac", PENDULUM, REPLAY | NORMALIZED | {"critic_warmup_steps": 20}),
     "sac fixed": ("sac", PENDULUM, REPLAY | {"learn_temperature": False, "optimizer": "rmsprop"}),
-}
-TORCH_ONLY = {
     "ppo residual": ("ppo", IMAGE, ROUND | {"cnn": "impala", "epochs": 4, "unroll": 2, "lr": 1e-4}),
     "sac discrete": ("sac", recipe("Recall", masked="info"), REPLAY | {"tau": 0.1}),
+    "sac layer norm": ("sac", PENDULUM, REPLAY | {"layer_norm": True, "activation": "silu"}),
     "tqc": ("tqc", PENDULUM, REPLAY | {"quantiles": 4}),
     "crossq": ("crossq", PENDULUM, REPLAY | {"critic_hidden": [8], "renorm_warmup_updates": 20}),
     "rainbow": ("rainbow", recipe("Recall", masked="info"), Q | {"atoms": 5}),
     "pqn": ("pqn", recipe("Recall", masked="info"), SCHEDULES | {"unroll": 8, "minibatch": 12}),
 }
-"""Cases that no fused learner repeats."""
-ALL_CASES = CASES | TORCH_ONLY
 each_case = pytest.mark.parametrize("case", CASES)
 
 
 def agent_of(case, agent_class=None, **changes):
-    name, environment, settings = ALL_CASES[case]
+    name, environment, settings = CASES[case]
     settings = {"name": name, **settings, **changes}
     if agent_class:
         return agent_class(agent_class.Config(**settings), describe(environment))
@@ -97,7 +94,7 @@ def rollouts_of(case, rounds=4, agent=None):
     """They are all played by the first weights, so later updates have to correct for a lag."""
     agent = agent or agent_of(case)
     policy = agent.policy(load_backend(), learner_of(agent).weights())
-    return collect(ALL_CASES[case][1], ENVS, agent.config.unroll, rounds, 1, policy)
+    return collect(CASES[case][1], ENVS, agent.config.unroll, rounds, 1, policy)
 
 
 def learn(learner, rollouts, steps=0):
@@ -110,19 +107,22 @@ def learn(learner, rollouts, steps=0):
 
 
 @contextmanager
-def numpy_noise():
-    """Make torch draw its Gaussian noise from the stream that a fused replay learner uses."""
-    streams = []
-    original = replay_learner.stream
+def keyed_noise():
+    """Give eager steps the random numbers that compiled ones have."""
+    run = Steps.run
 
-    def remembered(*key):
-        streams.append(original(*key))
-        return streams[-1]
+    def keyed(work):
+        def with_noise(given):
+            with KeyedNoise(given["key"]):
+                work(given)
 
-    def randn_like(x):
-        return torch.from_numpy(streams[-1].standard_normal(x.shape, np.float32)).to(x.device)
+        return with_noise
 
-    with patch.object(replay_learner, "stream", remembered), patch("torch.randn_like", randn_like):
+    def run_with_noise(self, steps, given):
+        is_keyed = self.is_enabled and self._device.is_host
+        run(self, steps if is_keyed else [x._replace(work=keyed(x.work)) for x in steps], given)
+
+    with patch.object(Steps, "run", run_with_noise):
         yield
 
 
@@ -135,8 +135,8 @@ def assert_same_learning(learner, reference, rollouts, tolerance=0.01):
     found = learn(learner, rollouts)
     expected = learn(reference, rollouts)
     for ours, theirs in zip(found, expected, strict=True):
-        assert theirs.keys() - ours.keys() <= {"train/loss", "train/temperature_loss"}
-        for name in ours.keys() & theirs.keys():
+        assert theirs.keys() == ours.keys()
+        for name in ours:
             close = pytest.approx(theirs[name], rel=tolerance, abs=tolerance / 10, nan_ok=True)
             assert ours[name] == close, name
     assert abs(reference.state()["parameters"] - start["parameters"]).max() > 5e-5

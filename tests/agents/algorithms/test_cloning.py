@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from processes import ENVS, InProcess
 
-from rollcast.agents.learning.datasets import Episode, new_dataset, read_dataset
+from rollcast.agents.data.datasets import Episode, new_dataset, read_dataset
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.experiments import load_policy

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rollcast.accel.devices import load_backend
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents import Rank
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.bases.registry import make_agent
 from rollcast.agents.common.returns import gae
 from rollcast.agents.teams.roster import scores_of
 from rollcast.agents.teams.self_play import expected_score, rating_change

@@ -9,10 +9,10 @@ from rollouts import agent_for, alone, collect, recipe
 from rollcast.accel.devices import load_backend
 from rollcast.agents.common.returns import gae
 from rollcast.agents.common.rollout import concatenate_rollouts
-from rollcast.agents.networks.architectures import policy_and_value
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.group import Group
 from rollcast.envserver.recipe import Recipe
+from rollcast.experiments import load_policy
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 VECTORIZATIONS = {
@@ -130,6 +130,4 @@ def test_the_learned_value_of_a_constant_reward(cli, terminates, value):
         "agent={epochs:5,normalize_observations:false,normalize_rewards:false}",
         "training.steps=6000",
     )
-    network = policy_and_value(agent_for(recipe("Constant")))
-    model = load_backend().model(network, run.checkpoint.state["parameters"])
-    assert model.infer([np.ones((1, 2), np.float32)])[1].item() == pytest.approx(value, rel=0.01)
+    assert load_policy(run.path).values(np.ones(2, np.float32)) == pytest.approx(value, rel=0.01)

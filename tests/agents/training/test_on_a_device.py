@@ -1,14 +1,10 @@
 """What a GPU would run: on `meta` for round trips to the host, and on `cpu` for the numbers."""
 
-import logging
-import random
-
-import numpy as np
 import pytest
 import torch
 from torch_devices import DeviceBackend
 from whole_updates import (
-    ALL_CASES,
+    CASES,
     ENVS,
     agent_of,
     assert_same_learning,
@@ -19,10 +15,9 @@ from whole_updates import (
 )
 
 from rollcast.agents import PPO
-from rollcast.runtime.config import updated
 
 
-@pytest.mark.parametrize("case", ALL_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_only_a_rounds_metrics_come_back_from_the_device(case):
     backend = DeviceBackend("meta")
     learner = learner_of(agent_of(case), backend)
@@ -42,7 +37,7 @@ def test_the_meta_device_finds_a_round_trip():
         learn(learner, rollouts_of("ppo", rounds=1))
 
 
-@pytest.mark.parametrize("case", ALL_CASES)
+@pytest.mark.parametrize("case", CASES)
 def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
     backend = DeviceBackend()
     learner = learner_of(agent_of(case), backend)
@@ -69,83 +64,8 @@ def test_a_learner_on_the_device_resumes_exactly(case):
 
 def test_replay_that_does_not_fit_stays_on_the_host(caplog):
     learner = learner_of(agent_of("apex"), DeviceBackend(memory=100))
-    assert "eagerly and not as a CUDA graph, since its replay is on the host" in caplog.text
+    assert "not captured as a CUDA graph, since its replay is on the host" in caplog.text
     assert_same_learning(learner, learner_of(agent_of("apex", fused=False)), rollouts_of("apex"))
-
-
-class ReadsAValue(PPO):
-    def loss(self, nets, batch):
-        loss = super().loss(nets, batch)
-        return loss / (1 + abs(loss.item()))
-
-
-class SelectsRows(PPO):
-    def loss(self, nets, batch):
-        good = nets["value"](batch.observation)[batch.advantage > 0]
-        return super().loss(nets, batch) + good.sum()
-
-
-class CountsItsCalls(PPO):
-    calls = 0
-
-    def loss(self, nets, batch):
-        self.calls += 1
-        extra = nets["value"](batch.observation).mean() if self.calls % 7 == 0 else 0
-        return super().loss(nets, batch) + extra
-
-
-class CountsInADict(PPO):
-    def loss(self, nets, batch):
-        counts = vars(self).setdefault("counts", {"calls": 0})
-        counts["calls"] += 1
-        return super().loss(nets, batch) * (5 if counts["calls"] % 7 == 0 else 1)
-
-
-class CountsInAModule(PPO):
-    def loss(self, nets, batch):
-        nets["value"].calls = getattr(nets["value"], "calls", 0) + 1
-        return super().loss(nets, batch) * (5 if nets["value"].calls % 7 == 0 else 1)
-
-
-class DrawsInPython(PPO):
-    def loss(self, nets, batch):
-        return super().loss(nets, batch) * (5 if random.random() < 0 else 1)
-
-
-class AnnealsInPython(PPO):
-    def loss(self, nets, batch):
-        return super().loss(nets, batch) + self.steps / 10 * nets["value"](batch.observation).mean()
-
-
-class KeepsATensorForEachRound(PPO):
-    def targets(self, nets, rollout):
-        self.kept = (*getattr(self, "kept", ()), rollout.value.mean())
-        return super().targets(nets, rollout)
-
-    def loss(self, nets, batch):
-        return super().loss(nets, batch) + self.kept[-1] * nets["value"](batch.observation).mean()
-
-
-@pytest.mark.parametrize(
-    ("agent_class", "reason"),
-    [
-        (ReadsAValue, "needs the host for aten::_local_scalar_dense"),
-        (SelectsRows, "needs the host for aten::index"),
-        (CountsItsCalls, "keeps state in Python, in self.calls"),
-        (CountsInADict, "in self.counts"),
-        (CountsInAModule, "in calls of module"),
-        (DrawsInPython, "in the random module"),
-        (AnnealsInPython, "keep changing"),
-        (KeepsATensorForEachRound, "keep changing"),
-    ],
-)
-def test_a_loss_that_a_graph_would_get_wrong_runs_eagerly(agent_class, reason, caplog):
-    caplog.set_level(logging.WARNING)
-    learner = learner_of(agent_of("ppo", agent_class), DeviceBackend())
-    eager = learner_of(agent_of("ppo", agent_class, fused=False))
-    assert_same_learning(learner, eager, rollouts_of("ppo", rounds=5), 1e-4)
-    assert caplog.text.count("runs eagerly") == 1
-    assert reason in caplog.text
 
 
 def test_a_failed_capture_falls_back(caplog):
@@ -159,19 +79,6 @@ def test_a_failed_capture_falls_back(caplog):
     backend.device.capturer.capture = fail
     assert_same_learning(learner, learner_of(agent_of("ppo", fused=False)), rollouts_of("ppo"))
     assert "its capture failed: operation not permitted when stream is capturing." in caplog.text
-
-
-def test_a_changed_setting_reaches_a_captured_update():
-    learners = (
-        learner_of(agent_of("ppo"), DeviceBackend()),
-        learner_of(agent_of("ppo", fused=False)),
-    )
-    rollouts = rollouts_of("ppo")
-    for learner in learners:
-        learn(learner, rollouts[:2])
-        learner.agent.config = updated(learner.agent.config, value_coef=50.0, max_grad_norm=None)
-        learn(learner, rollouts[2:])
-    np.testing.assert_allclose(*(x.state()["parameters"] for x in learners), atol=1e-6)
 
 
 @pytest.mark.parametrize("backend", [None, DeviceBackend()], ids=["cpu", "device"])

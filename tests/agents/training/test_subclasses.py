@@ -1,7 +1,6 @@
-"""What a subclass can change, which path it then takes, and what it is told when it errs."""
+"""What a subclass can change, and what it is told when it errs."""
 
 import copy
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,13 +10,13 @@ from whole_updates import (
     agent_of,
     assert_same_learning,
     fingerprint,
+    keyed_noise,
     learn,
     learner_of,
     rollouts_of,
 )
 
 from rollcast.agents import DQN, PPO, SAC, Reinforce, Schedule
-from rollcast.agents.common import definitions
 from rollcast.runtime.errors import RollcastError
 
 REGULARIZED = "own_networks:Regularized"
@@ -38,13 +37,12 @@ class WithPredictor(PPO):
         return super().loss(nets, batch) + self.scheduled("bonus") * error
 
 
-def test_an_added_network_is_trained_and_saved_and_actors_stay_on_the_kernels():
+def test_an_added_network_is_trained_and_saved_and_is_not_sent_to_the_actors():
     agent = agent_of("ppo", WithPredictor, lr=0.03)
     learner = learner_of(agent)
     plain = learner_of(agent_of("ppo"))
     assert len(learner.state()["parameters"]) == len(plain.state()["parameters"]) + 5
     np.testing.assert_array_equal(learner.weights()["parameters"], plain.weights()["parameters"])
-    assert agent.acting_network == plain.agent.acting_network
     history = learn(learner, rollouts_of("ppo"))
     assert history[-1]["train/predictor_error"] < history[0]["train/predictor_error"] / 4
     assert history[1]["train/bonus"] == pytest.approx(0.1 * (1 - 24 / 200))
@@ -66,18 +64,59 @@ def test_a_network_with_a_loss_of_its_own_has_its_own_optimiser():
     np.testing.assert_allclose(state["parameters"][:-5], plain.state()["parameters"], atol=1e-4)
 
 
-def test_methods_that_the_loss_calls_are_its_helpers():
-    class InParts(PPO):
-        def policy_loss(self, nets, batch):
-            return super().loss(nets, batch) / 2
+class InParts(PPO):
+    def policy_loss(self, nets, batch):
+        return super().loss(nets, batch) / 2
 
-        value_loss = policy_loss
+    def value_loss(self, nets, batch):
+        return super().loss(nets, batch) / 2
 
+    def loss(self, nets, batch):
+        return self.policy_loss(nets, batch) + self.value_loss(nets, batch)
+
+
+class Nested(InParts):
+    def loss(self, nets, batch):
+        return self.total(nets, batch)
+
+    def total(self, nets, batch):
+        return sum(getattr(self, f"{name}_loss")(nets, batch) for name in nets)
+
+
+class ThroughTheParent(InParts):
+    def loss(self, nets, batch):
+        return InParts.policy_loss(self, nets, batch) + super().value_loss(nets, batch)
+
+
+@pytest.mark.parametrize("agent_class", [InParts, Nested, ThroughTheParent])
+def test_methods_that_the_loss_reaches_in_any_way_are_its_helpers(agent_class):
+    learners = learner_of(agent_of("ppo", agent_class)), learner_of(agent_of("ppo"))
+    for learner in learners:
+        learn(learner, rollouts_of("ppo"))
+    found, expected = (learner.state() for learner in learners)
+    assert found.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, atol=1e-5)
+    resumed = learner_of(agent_of("ppo", agent_class))
+    resumed.expect(found)
+    resumed.restore(found, 0)
+    assert fingerprint(resumed) == fingerprint(learners[0])
+
+
+def test_a_checkpoint_that_gave_a_helper_its_own_optimiser_goes_on_with_its_moments():
+    class Apart(InParts):
         def loss(self, nets, batch):
-            return self.policy_loss(nets, batch) + self.value_loss(nets, batch)
+            return self.policy_loss(nets, batch)
 
-    learner = learner_of(agent_of("ppo", InParts))
-    assert_same_learning(learner, learner_of(agent_of("ppo")), rollouts_of("ppo"))
+    apart = learner_of(agent_of("ppo", Apart))
+    learn(apart, rollouts_of("ppo", 1))
+    state = {name: array.copy() for name, array in apart.state().items()}
+    squares = np.concatenate([state["optimizer.square"], state["optimizer.value.square"]])
+    joined = learner_of(agent_of("ppo", Nested, epochs=1, minibatch=None))
+    joined.expect(state)
+    joined.restore(state, 24)
+    assert learn(joined, rollouts_of("ppo", 1))[0]["train/n_updates"] == 10
+    assert (joined.state()["optimizer.square"] >= 0.998 * squares).all()
 
 
 def test_an_encoder_that_the_actor_shares_is_trained_by_the_critics_loss():
@@ -181,7 +220,8 @@ def test_rewards_replace_each_steps_own(case):
         return update([type(rollout)(**vars(rollout) | {"reward": shaped})], steps)
 
     reference.update = update_shaped
-    assert_same_learning(learner, reference, rollouts_of(case))
+    with keyed_noise():
+        assert_same_learning(learner, reference, rollouts_of(case))
 
 
 def test_the_next_observation_is_what_a_step_led_to_before_any_reset():
@@ -208,13 +248,12 @@ def test_a_changed_acting_network_is_the_one_that_acts():
             return nets
 
     agent = agent_of("dqn", Normed)
-    assert agent.acting_network is None
     eager = learner_of(agent_of("dqn", Normed, fused=False))
     assert_same_learning(learner_of(agent), eager, rollouts_of("dqn", agent=agent))
 
 
 @pytest.mark.parametrize("case", ["ppo", "ppo images"])
-def test_fused_layers_follow_a_changed_observation_and_a_gradient_of_a_gradient(case):
+def test_a_compiled_loss_follows_a_changed_observation_and_a_gradient_of_a_gradient(case):
     class Smooth(PPO):
         def loss(self, nets, batch):
             observation = (0.5 * batch.observation).requires_grad_()
@@ -250,16 +289,13 @@ def hooked(self, nets, batch):
         return PPO.loss(self, nets, batch)
 
 
-@pytest.mark.parametrize(
-    ("loss", "is_fused"),
-    [(scaled, 1), (reweighted, 1), (penalized, 1), (through_the_target, 0), (hooked, 0)],
-)
-def test_a_parents_loss_runs_fused_only_where_that_gives_the_same(loss, is_fused):
+@pytest.mark.parametrize("loss", [scaled, reweighted, penalized, through_the_target, hooked])
+def test_whatever_is_done_around_a_parents_loss_is_compiled(loss, caplog):
     child = type("Child", (PPO,), {"loss": loss})
     learner = learner_of(agent_of("ppo", child))
     eager = learner_of(agent_of("ppo", child, fused=False))
     assert_same_learning(learner, eager, rollouts_of("ppo", rounds=2))
-    assert bool(learner.trainer.fused_loss._program_for.cache_info().currsize) == is_fused
+    assert not caplog.text
 
 
 def test_a_replaced_observation_keeps_its_mask():
@@ -304,27 +340,6 @@ def test_batch_norm_and_dropout_train_are_saved_and_repeat(case):
     restored = learner_of(agent)
     restored.restore(state, 0)
     assert fingerprint(restored) == fingerprint(learners[0])
-
-
-def test_only_a_change_to_what_the_kernels_repeat_leaves_them(tmp_path):
-    class Tuned(PPO):
-        class Config(PPO.Config):
-            clip: float = 0.1
-
-        def helper(self):
-            pass
-
-    assert learner_of(agent_of("ppo", Tuned)).update_path == "fused CPU kernels"
-    with patch.object(PPO, "loss", lambda *given: None):
-        assert learner_of(agent_of("ppo")).update_path.endswith("since PPO.loss is patched")
-    with patch("rollcast.agents.ppo.gae"):
-        assert learner_of(agent_of("ppo")).update_path.endswith("since gae is patched")
-    for case, file in [("ppo", "agents/ppo.py"), ("apex", "agents/dqn.py")]:
-        with patch.dict(definitions.CHECKSUMS, {file: 0}):
-            definitions._is_edited.cache_clear()
-            path = learner_of(agent_of(case)).update_path
-        definitions._is_edited.cache_clear()
-        assert path.endswith(f"since {file} is edited")
 
 
 @pytest.mark.parametrize(
