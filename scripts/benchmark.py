@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
 import time
 from collections import defaultdict, deque
@@ -13,12 +14,12 @@ from pathlib import Path
 from peers.launch import Peers
 from safetensors.numpy import load_file
 from support.limits import environment_limit, flop_per_step, product_rate
-from support.runs import Timing, finish, peak_megabytes, seconds_for, summary_of, training
+from support.runs import Timing, finish, seconds_for, summary_of, training
 from support.speed_tables import START_UP, Row, print_tables
+from support.timed_run import time_and_stop
 from workloads import WORKLOADS, Workload
 
-from rollcast.runtime.progress import STEPS, ProgressReader
-from rollcast.runtime.run_files import LOG, PROGRESS
+from rollcast.runtime.run_files import LOG
 
 ROOT = Path(__file__).resolve().parents[1]
 _PEER_TURN_S = 2.5
@@ -27,28 +28,35 @@ _PEER_TURN_S = 2.5
 
 def time_rollcast(work: Workload, python: str, *overrides: str) -> tuple[Timing, str]:
     """Return one turn's timing, and the `layout.envs` that it ran with."""
-    for factor in 1, 2, 4:
-        with training([*work.scaled(factor).settings, *overrides], python) as (process, run):
-            megabytes = peak_megabytes(process)
-            summary = summary_of(run)
-            speed = summary["steps_per_second"]
-            # The first round is not timed. If it took most of the turn, take a longer one.
-            if not speed or (summary["steps"] - work.round_steps) / speed < work.seconds / 3:
-                continue
-            if work.update_path not in (run / LOG).read_text():
-                sys.exit(f"{work.agent} did not update by {work.update_path}.")
-            last_row = list(ProgressReader(run / PROGRESS).new_rows())[-1].by_column()
-            updates_per_step = float(last_row["train/n_updates"]) / float(last_row[STEPS])
-            saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))
-            envs = json.loads((run / "profile.json").read_text())["layout"]["envs"]
-            return Timing(speed, megabytes, updates_per_step, saved["parameters"].size), envs
-    sys.exit("The first round takes most of a turn on this machine. Raise --scale.")
+    with training([*work.settings, "training.seconds=null", *overrides], python) as (process, run):
+        timed, megabytes = time_and_stop(process, run, work.seconds, not work.uses_replay)
+        check_compiled(work, (run / LOG).read_text())
+        saved = load_file(max(run.glob("checkpoints/step-*/learner.safetensors")))
+        envs = json.loads((run / "profile.json").read_text())["layout"]["envs"]
+    speed = timed.steps / timed.seconds
+    return Timing(speed, megabytes, timed.updates / timed.steps, saved["parameters"].size), envs
+
+
+def check_compiled(work: Workload, log: str) -> None:
+    """Exit unless the log's `update` row says that the update was compiled."""
+    row = re.search(r"\bupdate {2,}(.*)", log)
+    if not row or "compiled" not in row[1]:
+        found = f"says {row[1]!r}" if row else "is missing"
+        sys.exit(f"{work.agent} on {work.env_id} was not compiled: its `update` row {found}.")
+
+
+def extra_parameters(work: Workload) -> int:
+    """Return how many more parameters Rollcast counts than a peer does, for the same networks."""
+    # Rollcast keeps the temperature among its parameters, and the peers keep it apart.
+    temperature = int(work.agent in ("sac", "tqc", "crossq"))
+    # With normalisation off, SBX's CrossQ actor still has an unused scale and shift for each input.
+    unused = 2 * work.observation[0] if work.agent == "crossq" else 0
+    return temperature - unused
 
 
 def check_same_work(work: Workload, ours: Timing, theirs: Timing) -> None:
     """Exit unless both sides trained networks of one size, with as many updates for each step."""
-    # Rollcast keeps SAC's temperature among its parameters.
-    same_size = ours.parameters - theirs.parameters == (work.agent == "sac")
+    same_size = ours.parameters - theirs.parameters == extra_parameters(work)
     if not same_size or not math.isclose(ours.updates_per_step, theirs.updates_per_step):
         sys.exit(f"The two sides did different work on {work.env_id}:\n{ours}\n{theirs}")
 
@@ -66,12 +74,10 @@ def compare(name: str, variants: list[str], peers: Peers, options: argparse.Name
             for side, varied in sides:
                 pair[side], envs = time_rollcast(varied, sys.executable)
             sides.rotate()  # a turn's speed can depend on what ran just before it
-            if envs == "server":
+            if options.served and envs == "server":
                 pair["Served"] = pair["Default"]
-            else:
+            elif options.served:
                 pair["Served"], _ = time_rollcast(work, sys.executable, "layout.envs=server")
-            if options.before:
-                pair["Before"], _ = time_rollcast(work, options.before)
             speeds = ", ".join(f"{side} {timing.speed:,.0f}" for side, timing in pair.items())
             print(f"{name}: {speeds}", file=sys.stderr)
             for side, timing in pair.items():
@@ -83,22 +89,22 @@ def compare(name: str, variants: list[str], peers: Peers, options: argparse.Name
         variant: {"peer": name, "turns": {"Peer": turns["Default"], "Default": turns.pop(variant)}}
         for variant in variants
     }
-    rows[name] = {
-        "peer": f"{peer.peer}{', channels last' if work.is_camera else ''}",
-        "turns": turns,
-        "envs": envs,
-        "product_rate": product_rate(),
-        # Emulated frames repeat themselves, so most of their products are skipped.
-        "flop_per_step": None if work.is_emulated else flop_per_step(work),
-        "environment_limit": environment_limit(work),
-    }
+    memory_format = ", channels last" if work.has_pixels else ""
+    rows[name] = {"peer": f"{peer.peer}{memory_format}", "turns": turns, "envs": envs}
+    if options.limits:
+        rows[name] |= {
+            "product_rate": product_rate(),
+            # Emulated frames repeat themselves, so most of their products are skipped.
+            "flop_per_step": None if work.is_emulated else flop_per_step(work),
+            "environment_limit": environment_limit(work),
+        }
     return rows
 
 
-def seconds_to_solve(seed: int, python: str) -> float:
+def seconds_to_solve(seed: int) -> float:
     """Return how long `rollcast train` takes to exit, or infinity if it misses its target."""
     started = time.perf_counter()
-    with training([f"seed={seed}"], python) as (process, run):
+    with training([f"seed={seed}"]) as (process, run):
         finish(process)
         seconds = time.perf_counter() - started
         return seconds if summary_of(run)["stop_reason"] == "target_return" else math.inf
@@ -111,13 +117,11 @@ def compare_start_up(peers: Peers, options: argparse.Namespace) -> Row:
     trial.close()
     peer = trial.peer
     zoo = sys.executable, str(ROOT / "scripts/peers/zoo.py")
-    pythons = {"Rollcast": sys.executable} | ({"Before": options.before} if options.before else {})
-    seconds_to_solve(0, sys.executable)  # its kernels compile once, on the first run
+    seconds_to_solve(0)  # its kernels compile once, on the first run
     seconds = defaultdict(list)
     for seed in range(options.pairs):
         seconds["Peer"].append(seconds_for(*zoo, str(seed), str(peer.threads)))
-        for side, python in pythons.items():
-            seconds[side].append(seconds_to_solve(seed, python))
+        seconds["Rollcast"].append(seconds_to_solve(seed))
         latest = ", ".join(f"{side} {times[-1]:.2f} s" for side, times in seconds.items())
         print(f"{START_UP}: {latest}", file=sys.stderr)
     return {"peer": str(peer), "seconds": seconds}
@@ -130,7 +134,8 @@ def read_options() -> argparse.Namespace:
     add("rows", nargs="*", help=f"all of {', '.join(names)} by default")
     add("--pairs", type=int, default=3, help="turns that each side takes (3)")
     add("--scale", type=float, default=1, help="multiplies each turn's length")
-    add("--before", metavar="PYTHON", help="also time the Rollcast that this Python has")
+    add("--no-served", dest="served", action="store_false", help="time only the default layout")
+    add("--no-limits", dest="limits", action="store_false", help="skip the machine's limits")
     add("--all-peers", action="store_true", help="try the slower peers too, and choose afresh")
     add("--report", action="store_true", help="time nothing, and print the stored results")
     add(

@@ -12,6 +12,10 @@ ENDLESS_STEPS = 10**9
 """A timed run is stopped by the clock. Over this many steps, its schedules barely move."""
 EXPLORATION_FRACTION = 1e-6
 """Of those steps. DQN then acts greedily, as it does for most of a real run."""
+REPLAY_STEPS = 100_000
+"""The size of a replay buffer, where the usual one would be too large or is not given."""
+_FIRST_ROUND_S = 5
+"""About the most that recording and compiling add to a run's first round."""
 
 
 class Workload(NamedTuple):
@@ -27,17 +31,21 @@ class Workload(NamedTuple):
     peers: tuple[str, ...]
     """The trainers that can do this work, with the usual winner first."""
     targets: tuple[float, ...]
-    """The ratios to reach: with the default layout, and then served."""
+    """The ratios to reach: with the default layout, and then served if that has one."""
     agent: str = "ppo"
+    subclass: str | None = None
+    """A user's class that Rollcast trains in place of `agent`."""
     hidden: tuple[int, ...] = (64, 64)
+    critic_hidden: tuple[int, ...] | None = None
+    """The critics' layers, if they differ from the actor's."""
+    lstm_size: int | None = None
+    """The width of an LSTM that the policy and the value share."""
     lr: float = 3e-4
     gamma: float = 0.99
     gae_lambda: float = 0.95
     overrides: tuple[str, ...] = ()
     seconds: float = 3
-    """How long a turn lasts."""
-    update_path: str = ""
-    """Text that the run's log must have, to show that it updated as this workload means it to."""
+    """How long a turn is timed for."""
     variant_of: str | None = None
     """A workload that does the same work another way, and that this one is compared with."""
 
@@ -50,16 +58,20 @@ class Workload(NamedTuple):
         return self.updates * self.minibatch // self.round_steps
 
     @property
+    def uses_replay(self) -> bool:
+        return self.agent not in ("ppo", "pqn")
+
+    @property
     def has_pixels(self) -> bool:
         return len(self.observation) == 3
 
     @property
-    def is_emulated(self) -> bool:
-        return self.env_id.startswith(("Pong", "Tetris"))
+    def is_atari(self) -> bool:
+        return "NoFrameskip" in self.env_id
 
     @property
-    def is_camera(self) -> bool:
-        return self.has_pixels and not self.is_emulated
+    def is_emulated(self) -> bool:
+        return self.is_atari or self.env_id.startswith("Tetris")
 
     def scaled(self, factor: float) -> "Workload":
         return self._replace(seconds=factor * self.seconds)
@@ -70,16 +82,21 @@ class Workload(NamedTuple):
         agent = {
             "unroll": self.unroll,
             "minibatch": self.minibatch,
-            "hidden": str(list(self.hidden)).replace(" ", ""),
+            "hidden": _as_list(self.hidden),
             "lr": self.lr,
             "gamma": self.gamma,
         }
-        if self.agent in ("dqn", "sac"):
+        if self.uses_replay:
             agent |= {"updates_per_step": self.updates / self.round_steps, "warmup_steps": 0}
         else:
-            agent |= {"epochs": self.epochs, "gae_lambda": self.gae_lambda}
+            trace = "q_lambda" if self.agent == "pqn" else "gae_lambda"
+            agent |= {"epochs": self.epochs, trace: self.gae_lambda}
+        if self.critic_hidden:
+            agent["critic_hidden"] = _as_list(self.critic_hidden)
+        if self.lstm_size:
+            agent |= {"recurrent": "lstm", "recurrent_size": self.lstm_size}
         return [
-            f"agent={self.agent}",
+            f"agent={self.subclass or self.agent}",
             f"environment.id={self.env_id}",
             f"environment.count={self.envs}",
             *(f"agent.{key}={value}" for key, value in agent.items()),
@@ -88,13 +105,13 @@ class Workload(NamedTuple):
 
     @property
     def settings(self) -> list[str]:
-        """Return the overrides of a run that lasts one turn."""
+        """Return the overrides of a run that lasts for its first round and about one turn."""
         exploration = [f"agent.exploration_fraction={EXPLORATION_FRACTION}"]
         return [
             *self.hyperparameters,
             *(exploration if self.agent == "dqn" else []),
             f"training.steps={ENDLESS_STEPS}",
-            f"training.seconds={self.seconds}",
+            f"training.seconds={_FIRST_ROUND_S + self.seconds}",
             "training.target_return=null",
             "checkpoint.replay=false",
         ]
@@ -105,6 +122,11 @@ class Workload(NamedTuple):
         return [*self.hyperparameters, f"training.steps={steps}", "training.target_return=null"]
 
 
+def _as_list(widths: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, widths))}]"
+
+
+_OWN_LOSS = f"{SUPPORT / 'own_loss.py'}:OwnLoss"
 _CARTPOLE_SMALL = Workload(
     "CartPole-v1",
     envs=8,
@@ -114,7 +136,7 @@ _CARTPOLE_SMALL = Workload(
     observation=(4,),
     actions=2,
     peers=("Rejax", "SBX", "Stable-Baselines3"),
-    targets=(1.5, 0.8),
+    targets=(2.3, 0.8),
     lr=1e-3,
     gamma=0.98,
     gae_lambda=0.8,
@@ -139,12 +161,35 @@ _CHEETAH = Workload(
     observation=(17,),
     actions=6,
     peers=("SBX", "Stable-Baselines3"),
-    targets=(7, 6),
+    targets=(6, 6),
     # The peers normalise nothing.
     overrides=(
         "agent.normalize_observations=false",
         "agent.normalize_rewards=false",
     ),
+)
+_CHEETAH_SAC = _CHEETAH._replace(
+    agent="sac",
+    unroll=4,
+    minibatch=256,
+    updates=32,
+    hidden=(256, 256),
+    targets=(1.7, 1.5),
+    overrides=("environment.max_group_size=4",),
+)
+# An id that names its package selects no preset.
+_CHEETAH_UNTUNED = _CHEETAH_SAC._replace(env_id="gymnasium:HalfCheetah-v5")
+_PENDULUM = Workload(
+    "gymnasium:Pendulum-v1",
+    envs=4,
+    unroll=1024,
+    minibatch=256,
+    updates=32,
+    observation=(3,),
+    actions=1,
+    peers=("RLtools",),
+    targets=(1.2,),
+    overrides=(SCALAR, "agent.activation=relu"),  # RLtools's activation
 )
 _PONG = Workload(
     "PongNoFrameskip-v4",
@@ -162,12 +207,6 @@ _PONG = Workload(
 )
 WORKLOADS = {
     "cartpole-ppo": _CARTPOLE,
-    "cartpole-ppo-own-loss": _CARTPOLE._replace(
-        agent=f"{SUPPORT / 'own_loss.py'}:OwnLoss",
-        update_path="torch on",
-        variant_of="cartpole-ppo",
-        targets=(0.5,),
-    ),
     "cartpole-ppo-callback": _CARTPOLE._replace(
         overrides=(*_CARTPOLE.overrides, f"callbacks=['{SUPPORT / 'idle_callback.py'}:Idle']"),
         variant_of="cartpole-ppo",
@@ -187,24 +226,16 @@ WORKLOADS = {
         updates=128,
         hidden=(256, 256),
         peers=("SBX", "Stable-Baselines3"),
-        targets=(1.5, 1.5),
+        targets=(2, 1.5),
         lr=2.3e-3,
         gamma=0.99,
         overrides=("agent.double=false", "agent.dueling=false"),
     ),
-    "cheetah-sac": _CHEETAH._replace(
-        agent="sac",
-        unroll=4,
-        minibatch=256,
-        updates=32,
-        hidden=(256, 256),
-        targets=(1.5, 1.5),
-        overrides=("environment.max_group_size=4",),
-    ),
+    "cheetah-sac": _CHEETAH_SAC,
     "cheetah-ppo": _CHEETAH,
     "pong-ppo": _PONG,
     "tetris-ppo": _PONG._replace(
-        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=40, targets=(2.5, 2.5)
+        env_id="TetrisA-v3", lr=2.5e-4, gae_lambda=0.95, seconds=24, targets=(2, 2)
     ),
     "camera-ppo": _PONG._replace(
         env_id=f"{SUPPORT / 'camera_env.py'}:Camera",
@@ -212,4 +243,61 @@ WORKLOADS = {
         gae_lambda=0.95,
         targets=(1, 1),
     ),
+    "own-loss": _CARTPOLE._replace(subclass=_OWN_LOSS, targets=(3,)),
+    "own-loss-small": _CARTPOLE_SMALL._replace(subclass=_OWN_LOSS, targets=(2,)),
+    "cartpole-pqn": _CARTPOLE_SMALL._replace(
+        agent="pqn",
+        envs=32,
+        minibatch=128,
+        updates=32,
+        peers=("Rejax",),
+        targets=(2,),
+        lr=5e-4,
+        gamma=0.99,
+        gae_lambda=0.65,
+        overrides=("agent.normalize_rewards=false",),
+    ),
+    "cheetah-tqc": _CHEETAH_UNTUNED._replace(agent="tqc", peers=("SBX",), targets=(1.6,)),
+    "cheetah-crossq": _CHEETAH_UNTUNED._replace(
+        agent="crossq", critic_hidden=(512, 512), peers=("SBX",), targets=(1.5,)
+    ),
+    "cheetah-td3": _CHEETAH_UNTUNED._replace(agent="td3", targets=(2,)),
+    "cartpole-lstm": _CARTPOLE_SMALL._replace(
+        envs=16,
+        unroll=128,
+        minibatch=512,
+        updates=16,
+        lstm_size=64,
+        peers=("sb3-contrib",),
+        targets=(10,),
+    ),
+    # The preset gives the episodes gymnax's time limit. Its CNN would change the work.
+    "minatar-ppo": Workload(
+        "MinAtar/Breakout-v1",
+        envs=64,
+        unroll=128,
+        minibatch=1024,
+        updates=32,
+        observation=(10 * 10 * 4,),
+        actions=3,
+        peers=("Rejax",),
+        targets=(2,),
+        hidden=(256, 256),
+        overrides=("agent.small_cnn=false", "agent.entropy_coef=0"),
+    ),
+    "breakout-dqn": _PONG._replace(
+        env_id="BreakoutNoFrameskip-v4",
+        agent="dqn",
+        unroll=4,
+        minibatch=32,
+        updates=8,
+        actions=4,
+        targets=(2.3,),
+        lr=1e-4,
+        seconds=3,
+        overrides=(f"agent.buffer_size={REPLAY_STEPS}", "agent.final_epsilon=0.05"),
+    ),
+    # RLtools updates once for a step of all its environments, so there can be only one.
+    "pendulum-sac": _PENDULUM._replace(agent="sac", envs=1, unroll=32, minibatch=100, targets=(2,)),
+    "pendulum-ppo": _PENDULUM,
 }

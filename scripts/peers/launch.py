@@ -18,8 +18,8 @@ from workloads import WORKLOADS, Workload
 from rollcast.runtime.machine import usable_cores
 
 _HERE = Path(__file__).resolve().parent
-_OWN_PYTHONS = {"SBX": sys.executable, "Rejax": "3.11"}
-"""The peers with an environment of their own. Stable-Baselines3 is in Rollcast's."""
+_OWN_PYTHONS = {"SBX": sys.executable, "Rejax": "3.11", "RLtools": "3.11"}
+"""The peers with an environment of their own. The others are in Rollcast's."""
 
 
 class Peer(NamedTuple):
@@ -62,8 +62,10 @@ def python_of(name: str, folder: Path) -> str:
     return python
 
 
-def _jax_settings(folder: Path) -> dict[str, str]:
-    """Keep JAX on the CPU, and keep what it compiles for later runs."""
+def _settings(name: str, folder: Path) -> dict[str, str]:
+    """Return the variables that keep a peer on the CPU, and keep what it compiles in `folder`."""
+    if name == "RLtools":  # it compiles into the temporary folder
+        return {"TMPDIR": str(folder / "rltools")}
     return {
         "JAX_PLATFORMS": "cpu",
         "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
@@ -77,7 +79,9 @@ class RunningPeer:
     def __init__(self, peer: Peer, workload: str, folder: Path) -> None:
         self.peer = peer
         module, *options = {
-            "Rejax": ["peers.rejax_ppo"],
+            "Rejax": ["peers.rejax_training"],
+            "RLtools": ["peers.rltools_training"],
+            "sb3-contrib": ["peers.stable_baselines", "sb3_contrib", *peer[2:]],
             "SBX": ["peers.stable_baselines", "sbx", peer.vector],
             "Stable-Baselines3": ["peers.stable_baselines", "stable_baselines3", *peer[2:]],
         }[peer.name]
@@ -85,7 +89,7 @@ class RunningPeer:
         self._process = subprocess.Popen(
             [python_of(peer.name, folder), "-m", module, workload, str(peer.threads), *options],
             cwd=_HERE.parent,
-            env=os.environ | _jax_settings(folder),
+            env=os.environ | _settings(peer.name, folder),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

@@ -1,10 +1,11 @@
-"""Trains one workload with Stable-Baselines3, or with SBX, which has the same interface.
+"""Trains one workload with Stable-Baselines3, or with SBX or sb3-contrib, which are like it.
 
 usage: python -m peers.stable_baselines WORKLOAD THREADS
-           stable_baselines3|sbx dummy|subprocess [DEVICE]
+           stable_baselines3|sbx|sb3_contrib dummy|subprocess [DEVICE]
 """
 
 import importlib
+import math
 import sys
 from functools import partial
 
@@ -16,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
 from support.plain_envs import FRAME_SKIP, plain_env
-from workloads import ENDLESS_STEPS, EXPLORATION_FRACTION, WORKLOADS, Workload
+from workloads import ENDLESS_STEPS, EXPLORATION_FRACTION, REPLAY_STEPS, WORKLOADS, Workload
 
 
 def make_envs(work: Workload, vector: str) -> VecEnv:
@@ -29,7 +30,7 @@ def make_envs(work: Workload, vector: str) -> VecEnv:
         # Forked processes start at once, and share the pages of torch.
         vec_env_kwargs={"start_method": "fork"} if vector == "subprocess" else {},
     )
-    if work.env_id.startswith("Pong"):
+    if work.is_atari:
         return VecFrameStack(make(wrapper_class=AtariWrapper), 4)
     if work.env_id.startswith("Tetris"):
         frames = make(wrapper_class=lambda env: WarpFrame(MaxAndSkipEnv(env, FRAME_SKIP)))
@@ -44,27 +45,39 @@ def make_model(library: str, work: Workload, env: VecEnv, device: str) -> BaseAl
     else:
         options |= {"train_freq": work.unroll, "gradient_steps": work.updates, "learning_starts": 0}
     if work.agent == "dqn":
-        options |= {"buffer_size": 100_000, "exploration_fraction": EXPLORATION_FRACTION}
-    algorithm = getattr(importlib.import_module(library), work.agent.upper())
+        options |= {"buffer_size": REPLAY_STEPS, "exploration_fraction": EXPLORATION_FRACTION}
+    name = "CrossQ" if work.agent == "crossq" else work.agent.upper()
     policy = "CnnPolicy" if work.has_pixels else "MlpPolicy"
     network = {"net_arch": list(work.hidden)}
+    if work.critic_hidden:
+        network["net_arch"] = {"pi": list(work.hidden), "qf": list(work.critic_hidden)}
+    if work.agent == "crossq":  # Rollcast normalises only the critics
+        network["batch_norm_actor"] = False
+    if work.lstm_size:
+        name, policy = "RecurrentPPO", "MlpLstmPolicy"
+        network |= {"lstm_hidden_size": work.lstm_size, "shared_lstm": True}
+        network["enable_critic_lstm"] = False
+    algorithm = getattr(importlib.import_module(library), name)
     model = algorithm(policy, env, policy_kwargs=network, device=device, seed=0, **options)
-    if work.is_camera:  # this row is against torch's convolutions at their best
+    if work.has_pixels:  # torch's convolutions are fastest this way
         model.policy.to(memory_format=torch.channels_last)
     return model
 
 
 def parameters_and_updates(model: BaseAlgorithm) -> tuple[int, int]:
-    """Return the size of the trained networks, and the steps that their optimiser has taken."""
+    """Return the size of the trained networks, and the steps that their optimiser has taken.
+
+    The steps are a critic's, since an actor may skip some updates.
+    """
     policy = model.policy
     if "jax" in sys.modules:
         import jax
 
-        names = "actor_state", "vf_state", "qf_state"
+        names = "vf_state", "qf_state", "qf1_state", "qf2_state", "actor_state"
         states = [getattr(policy, name) for name in names if hasattr(policy, name)]
         weights = jax.tree.leaves([state.params for state in states])
         return sum(array.size for array in weights), int(states[0].step)
-    owners = [policy.actor, policy.critic] if hasattr(policy, "critic") else [policy]
+    owners = [policy.critic, policy.actor] if hasattr(policy, "actor") else [policy]
     states = [item for owner in owners for item in owner.optimizer.state.items()]
     return sum(weight.numel() for weight, _ in states), int(states[0][1]["step"])
 
@@ -97,6 +110,9 @@ def main(name: str, threads: str, library: str, vector: str, device: str = "cpu"
     env = make_envs(work, vector)
     # By then JAX has compiled every branch, and DQN has stopped exploring.
     warm_up_rounds = 5 if is_jax else 1
+    if work.agent == "dqn":
+        exploring_steps = EXPLORATION_FRACTION * ENDLESS_STEPS
+        warm_up_rounds = max(warm_up_rounds, math.ceil(exploring_steps / work.round_steps))
     make_model(library, work, env, device).learn(ENDLESS_STEPS, TakeTurns(warm_up_rounds))
     env.close()
 

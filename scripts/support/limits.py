@@ -2,7 +2,7 @@
 
 import math
 import time
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,8 @@ from rollcast.runtime.machine import usable_cores
 _NATURE_CONVS = (32, 8, 4), (64, 4, 2), (64, 3, 1)
 """The channels, kernel and stride of each layer."""
 _NATURE_UNITS = 512
+_QUANTILES = 25
+_POLICY_DELAYS = {"td3": 2, "crossq": 3}
 
 
 def product_rate(size: int = 1536, repeats: int = 8) -> float:
@@ -47,6 +49,19 @@ def _training(layers: list[int]) -> int:
     return 3 * sum(layers) - layers[0]
 
 
+def _actor_critic_update(work: Workload, actor: list[int]) -> float:
+    """Return the multiplications for one sample in an update of an actor and two critics."""
+    outputs = _QUANTILES if work.agent == "tqc" else 1
+    hidden = work.critic_hidden or work.hidden
+    critic = _dense(work.observation[0] + work.actions, *hidden, outputs)
+    # CrossQ's targets are in the batch that its critics learn from.
+    target = _training(critic) if work.agent == "crossq" else sum(critic)
+    # Critics score the actor's action forward and backward. TD3 asks only one of them.
+    scoring = (1 if work.agent == "td3" else 2) * 2 * sum(critic)
+    actor_update = (_training(actor) + scoring) / _POLICY_DELAYS.get(work.agent, 1)
+    return sum(actor) + 2 * (target + _training(critic)) + actor_update
+
+
 def flop_per_step(work: Workload) -> float:
     """Return the operations in the matrix products that a step calls for, acting included."""
     samples = work.updates * work.minibatch / work.round_steps
@@ -54,14 +69,17 @@ def flop_per_step(work: Workload) -> float:
     if work.agent == "dqn":
         q = _dense(inputs, *work.hidden, work.actions)
         return 2 * (sum(q) + samples * (sum(q) + _training(q)))
-    if work.agent == "sac":
-        actor = _dense(inputs, *work.hidden, 2 * work.actions)
-        critic = _dense(inputs + work.actions, *work.hidden, 1)
-        # Each critic also gives a target, and scores the actor's action forward and backward.
-        update = sum(actor) + _training(actor) + 2 * (_training(critic) + 3 * sum(critic))
-        return 2 * (sum(actor) + samples * update)
+    if work.agent == "pqn":
+        q = _dense(inputs, *work.hidden, work.actions)
+        return 2 * (sum(q) + samples * _training(q))
+    if work.uses_replay:
+        actor = _dense(inputs, *work.hidden, (1 if work.agent == "td3" else 2) * work.actions)
+        return 2 * (sum(actor) + samples * _actor_critic_update(work, actor))
     if work.has_pixels:
         networks = [_nature_cnn(*work.observation[:2]) + _dense(_NATURE_UNITS, work.actions + 1)]
+    elif size := work.lstm_size:
+        heads = (_dense(size, *work.hidden, outputs) for outputs in (work.actions, 1))
+        networks = [[inputs * 4 * size, size * 4 * size, *chain(*heads)]]
     else:
         networks = [_dense(inputs, *work.hidden, outputs) for outputs in (work.actions, 1)]
     return 2 * sum(sum(layers) + samples * _training(layers) for layers in networks)
@@ -79,7 +97,7 @@ def environment_limit(work: Workload) -> float | None:
 def _environment_rate(work: Workload, seconds: float = 1.0) -> float:
     """Return the steps a second of one Gymnasium environment on one core, with no agent."""
     steps_per_call = 1.0
-    if work.env_id.startswith("Pong"):
+    if work.is_atari:
         env = gym.make(f"ale_py:{work.env_id}", frameskip=FRAME_SKIP, obs_type="grayscale")
     else:
         env = plain_env(work.env_id).unwrapped

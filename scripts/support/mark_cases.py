@@ -27,7 +27,7 @@ VARIANTS = {
     "timed-large": WORKLOADS["cartpole-ppo"].hyperparameters,
     "timed-scalar": WORKLOADS["cartpole-ppo-scalar"].hyperparameters,
     "timed": WORKLOADS["cartpole-dqn"].hyperparameters,
-    "timed-own-loss": WORKLOADS["cartpole-ppo-own-loss"].hyperparameters,
+    "timed-own-loss": WORKLOADS["own-loss"].hyperparameters,
 }
 
 

@@ -15,4 +15,8 @@ def plain_env(env_id: str) -> gym.Env:
         from nes_py.wrappers import JoypadSpace
 
         return JoypadSpace(gym.make(env_id, disable_env_checker=True), SIMPLE_MOVEMENT)
-    return gym.make(f"ale_py:{env_id}" if env_id.startswith("Pong") else env_id)
+    if env_id.startswith("MinAtar/") and env_id not in gym.registry:
+        from minatar.gym import register_envs
+
+        register_envs()
+    return gym.make(f"ale_py:{env_id}" if "NoFrameskip" in env_id else env_id)

@@ -93,17 +93,6 @@ def megabytes_of(pid: int) -> float:
     return 0.0
 
 
-def peak_megabytes(process: subprocess.Popen) -> float:
-    """Wait for a process to end, and return its tree's peak memory."""
-    peak = 0.0
-    while process.poll() is None:
-        peak = max(peak, megabytes_of(process.pid))
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(SAMPLE_EVERY_S)
-    finish(process)
-    return peak
-
-
 def speed_of(overrides: Sequence[str]) -> float:
     with trained(overrides) as run:
         return summary_of(run)["steps_per_second"]

@@ -17,7 +17,8 @@ def print_tables(rows: dict[str, Row]) -> None:
     timed = {name: rows[name] for name in WORKLOADS if name in rows}
     if timed:
         _print_speeds(timed)
-        _print_limits(timed)
+    if limited := {name: row for name, row in timed.items() if "product_rate" in row}:
+        _print_limits(limited)
     if START_UP in rows:
         _print_start_up(rows[START_UP])
 
@@ -33,7 +34,7 @@ def _ratios(ours: list[float], theirs: list[float]) -> str:
 
 
 def _print_speeds(rows: dict[str, Row]) -> None:
-    sides = ["Default", "Served", "Before"]
+    sides = ["Default", "Served"]
     sides = [side for side in sides if any(side in row["turns"] for row in rows.values())]
     table_row("Workload", "Best peer", "Its steps a second", *sides, "Target")
     table_row("---", "---", *["--:"] * (2 + len(sides)))
@@ -52,18 +53,17 @@ def _print_speeds(rows: dict[str, Row]) -> None:
 
 
 def _print_limits(rows: dict[str, Row]) -> None:
-    rate = max(row.get("product_rate", 0) for row in rows.values())
+    rate = max(row["product_rate"] for row in rows.values())
     shares = "Of the product rate", "Of the environments' rate"
     table_row("Workload", "`auto` chose", *shares, "Peak MB, peer / default / served")
     table_row("---", "---", *["--:"] * 3)
     for name, row in rows.items():
-        if WORKLOADS[name].variant_of:
-            continue
         speed = median(_values(row, "Default"))
         limits = row["flop_per_step"] and rate / row["flop_per_step"], row["environment_limit"]
         cells = [f"{speed / limit:.0%}" if limit else "" for limit in limits]
-        peaks = (max(_values(row, side, "megabytes")) for side in ("Peer", "Default", "Served"))
-        table_row(f"`{name}`", row["envs"], *cells, " / ".join(f"{mb:,.0f}" for mb in peaks))
+        samples = (_values(row, side, "megabytes") for side in ("Peer", "Default", "Served"))
+        peaks = " / ".join(f"{max(megabytes):,.0f}" for megabytes in samples if megabytes)
+        table_row(f"`{name}`", row["envs"], *cells, peaks)
     print(f"\nA large matrix product reaches {rate / 1e9:.0f} GFLOP/s on all cores.\n")
 
 
