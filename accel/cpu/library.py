@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from rollcast.accel.cpu.rows import BlockCall, call_block_size
 from rollcast.accel.graph import build
 from rollcast.accel.graph.convolutions import expand_convolutions
-from rollcast.accel.graph.ir import Graph, Node, View, nodes_of, rewrite, row_major
+from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, rewrite, row_major
 
 _LARGE_MATRIX = 1_000_000
 """With this many elements a matrix overflows the cache, and BLAS's repacking pays off."""
@@ -92,7 +93,7 @@ def _share_windows(graph: Graph) -> Graph:
                 rebuilt[node] = Node(node.op, args, node.shape, node.dtype, node.attribute).whole
         return rebuilt[view.node].restride(*view[1:])
 
-    return tuple(write._make(map(moved, write)) for write in graph)
+    return tuple(Write(moved(target), moved(value)) for target, value in graph)
 
 
 def _stack_replacements(
@@ -115,7 +116,7 @@ def _stack_replacements(
             made["outputs"] = Node("call", args, shape, "float32", call).whole
         return made["outputs"]
 
-    replacements = {relus[-1]: lambda moved: outputs(moved).permute(_CHANNELS_FIRST)}
+    replacements: dict[Node, Any] = {relus[-1]: lambda x: outputs(x).permute(_CHANNELS_FIRST)}
     slopes = [user(relus[-1], "relu_grad", 1)]
     for conv, relu in zip(convs[:0:-1], relus[-2::-1], strict=True):
         earlier = user(slopes[0], "conv_input_grad")
@@ -142,11 +143,11 @@ def _stack_replacements(
     for layer, (conv, slope) in enumerate(zip(convs, slopes, strict=True)):
         d_weight = user(slope, "conv_weight_grad")
         if d_weight and d_weight.args[1] == conv.args[0]:
-            replacements[d_weight] = lambda moved, n=2 * layer: gradient(moved, n)
+            replacements[d_weight] = partial(gradient, number=2 * layer)
         by_channel = build.reduce("sum", [slope.whole.reshape(conv.shape)], [0, 2, 3]).node.args[0]
         d_bias = user(slope, "sum", 0, by_channel)
         if d_bias and d_bias.shape == conv.shape[1:2]:
-            replacements[d_bias] = lambda moved, n=2 * layer + 1: gradient(moved, n)
+            replacements[d_bias] = partial(gradient, number=2 * layer + 1)
     return replacements
 
 

@@ -39,14 +39,13 @@ class CpuProgram:
         self.phases = split_into_phases(self._plan, analysis)
         self.work = sum(map(_work, self._plan.kernels))
         """About how many operations one run takes."""
-        self.calls_python = any(kernel.call for kernel in kernels)
         self._arrays = arrays_of(graph)
         self._slot_of = {name: number for number, name in enumerate(self._arrays, 2)}
         self._slots = np.zeros((len(self._arrays) + 2, 3), np.int64)
         self._bound: dict[str, np.ndarray] = {}
         self._updates = dict.fromkeys(self._arrays, 0.0)
         """How many updates each array has been bound for."""
-        self._most_updates = min(self._updates.values(), default=math.inf)
+        self._most_updates = 0 if self._updates else math.inf
         self._stop = stop
         self._errors: list[BaseException] = []
         self._kept: list[Any] = []

@@ -146,8 +146,9 @@ class RowAnalysis:
         shape = node.shape if node.size > 1 or node.op not in REDUCTIONS else node.args[0].shape
         if not (is_large or math.prod(shape) >= _BLOCK_ELEMENTS):
             return None
-        axis = next((n for n, size in enumerate(shape) if size >= 2 * LINE), None)
-        return None if axis is None else Rows(axis, shape[axis], False)
+        return next(
+            (Rows(n, size, False) for n, size in enumerate(shape) if size >= 2 * LINE), None
+        )
 
     def _inherited(self, node: Node) -> Rows | None:
         found = []

@@ -9,11 +9,11 @@ from rollcast.accel.graph.ir import Graph, Node, Shape, View, rewrite
 def expand_convolutions(graph: Graph) -> Graph:
     def expanded(node: Node, _: Node) -> View | None:
         if node.op == "conv":
-            return convolve(*node.args, node.attribute)
-        if node.op == "conv_weight_grad":
-            return _weight_gradient(*node.args, node.attribute, node.shape[2:])
-        if node.op == "conv_input_grad":
-            return _input_gradient(*node.args, node.attribute, node.shape[2:])
+            x, weight, bias = node.args
+            return convolve(x, weight, bias, node.attribute)
+        if node.op.startswith("conv"):
+            gradient = _weight_gradient if node.op == "conv_weight_grad" else _input_gradient
+            return gradient(node.args[0], node.args[1], node.attribute, node.shape[2:])
         return None
 
     return rewrite(graph, expanded)

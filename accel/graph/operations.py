@@ -357,19 +357,6 @@ def _average_pool(_: Any, x: View, *options: Any) -> View:
     return _mean(build.windows(build.pad(x, [(n, n) for n in padding]), kernel, stride), [-2, -1])
 
 
-def _loss(
-    of_error: Callable[..., View], _: Any, x: View, y: View, reduction: int = 1, *options: Any
-) -> View:
-    losses = of_error(sub(x, cast(y, x.dtype)), *options)
-    return [losses, _mean(losses, None), reduce("sum", [losses], _axes(losses, None))][reduction]
-
-
-def _loss_gradient(
-    slope: Callable[..., View], _: Any, d: View, x: View, y: View, reduction: int, *options: Any
-) -> View:
-    return mul(slope(sub(x, cast(y, x.dtype)), *options), div(d, x.size) if reduction == 1 else d)
-
-
 def _nll_loss(_: Any, x: View, target: View, weight: Any, reduction: int, ignored: int) -> Any:
     counts = ne(target, ignored)
     target = where(counts, target, 0)
@@ -379,12 +366,11 @@ def _nll_loss(_: Any, x: View, target: View, weight: Any, reduction: int, ignore
     return [losses, div(total, total_weight), total][reduction], total_weight
 
 
-def _within(error: View, delta: float) -> View:
-    return apply("min", apply("max", error, -delta), delta)
-
-
-def _huber(error: View, delta: float = 1.0) -> View:
-    return mul(_within(error, delta), sub(error, mul(_within(error, delta), 0.5)))
+def _huber_loss(out: Any, x: View, y: View, reduction: int = 1, delta: float = 1.0) -> View:
+    error = sub(_typed(out, x), _typed(out, y))
+    within = apply("min", apply("max", error, -delta), delta)
+    losses = mul(within, sub(error, mul(within, 0.5)))
+    return [losses, _mean(losses, None), reduce("sum", [losses], _axes(losses, None))][reduction]
 
 
 def _typed(out: Any, x: Any) -> View:
@@ -463,8 +449,5 @@ RULES: dict[str, Callable[..., Any]] = {
         _covering(d, x.shape[-2:], 0, *options[:3]), [-2, -1]
     ),
     "nll_loss_forward": _nll_loss,
-    "mse_loss": partial(_loss, lambda error: mul(error, error)),
-    "mse_loss_backward": partial(_loss_gradient, lambda error: mul(error, 2)),
-    "huber_loss": partial(_loss, _huber),
-    "huber_loss_backward": partial(_loss_gradient, _within),
+    "huber_loss": _huber_loss,
 }

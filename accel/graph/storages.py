@@ -42,7 +42,7 @@ class Storages:
     def input_name(self, tensor: Tensor) -> str | None:
         self._pieces_of(tensor)
         node = self._inputs.get(tensor.untyped_storage())
-        return node and node.attribute
+        return node.attribute if node else None
 
     def read(self, tensor: Tensor) -> View:
         shape = tuple(tensor.shape)
