@@ -66,6 +66,7 @@ class RolloutWorker:
         `trusted` names the user's modules that this actor may import. If `supervised`, an inline
         step that overruns its time-out ends the process, so that the rank can replace it.
         """
+        settings = job.agent if job.is_recorded else with_trusted_code(job.agent, trusted)
         self.job = job
         self._backend = backend
         self._inline = inline
@@ -73,10 +74,8 @@ class RolloutWorker:
         self.stopwatch = Stopwatch("wire", job.tracing)
         self._device_s = dict(backend.times)
         self._description = Description.from_data(job.description)
-        if job.is_recorded:
-            self._agent = make_recorded_agent(job.agent, self._description)
-        else:
-            self._agent = make_agent(with_trusted_code(job.agent, trusted), self._description)
+        make = make_recorded_agent if job.is_recorded else make_agent
+        self._agent = make(settings, self._description)
         hindsight: tuple[Any, ...] = ()
         if "hindsight_goals" in job.agent and job.agent.get("hindsight"):
             hindsight = job.agent["hindsight"], job.agent["hindsight_goals"]

@@ -1,9 +1,11 @@
 """Turns a graph for one row into a graph for any number, each of which is treated alike."""
 
+import math
 from collections.abc import Collection
+from itertools import count
 
 from rollcast.accel.graph.convolutions import expand_convolutions
-from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, tidy
+from rollcast.accel.graph.ir import REDUCTIONS, Graph, Node, View, Write, nodes_of, tidy
 
 
 def with_rows(graph: Graph, rows: int, names: Collection[str]) -> Graph:
@@ -45,3 +47,27 @@ def with_rows(graph: Graph, rows: int, names: Collection[str]) -> Graph:
         args = tuple(map(moved, node.args))
         batched[node] = Node(node.op, args, (rows, *node.shape), node.dtype, attribute)
     return tuple(Write(moved(target), moved(value)) for target, value in graph)
+
+
+def distinct_rows(graph: Graph) -> int:
+    """Return a number of rows that none of the graph's sizes is a multiple of."""
+    sizes = {
+        size for node in nodes_of(graph) for view in (node.whole, *node.args) for size in view.shape
+    }
+    primes = (n for n in count(5, 2) if all(n % factor for factor in range(3, n)))
+    return next(n for n in primes if all(size % n for size in sizes))
+
+
+def mixes_rows(graph: Graph, rows: int, names: Collection[str]) -> bool:
+    """Return whether a graph reduces across the named arrays' `distinct_rows`, or takes only some."""
+    batched = set()
+    for node in nodes_of(graph):
+        args = [arg for arg in node.args if arg.node in batched]
+        if args or (node.op == "input" and node.attribute in names):
+            batched.add(node)
+        for arg in args:
+            moving = [size if stride else 1 for size, stride in zip(*arg[1:3], strict=True)]
+            is_reduced = node.op in REDUCTIONS or node.op == "gather"
+            if math.prod(moving[: len(node.shape)] if is_reduced else moving) % rows:
+                return True
+    return False

@@ -91,7 +91,7 @@ class Recorder(QuickMode):
         return share_equal_nodes(self._storages.writes())
 
     def undo(self) -> None:
-        for name, values in self.before.items():
+        for name, values in reversed(self.before.items()):
             self.arrays[name].copy_(values)
 
     def refuse(self, what: str, fix: str) -> None:
@@ -102,7 +102,7 @@ class Recorder(QuickMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__ if func.namespace in ("aten", "prims") else str(func)
-        if self.obstacle or self.is_paused or func.namespace == "profiler":
+        if self.is_paused or func.namespace == "profiler":
             return func(*args, **kwargs)
         if _is_composite(func):  # autograd takes these apart, but not inside another mode
             with self:
@@ -119,9 +119,11 @@ class Recorder(QuickMode):
         with self._refusing_errors(name):
             for tensor in changed:
                 self._remember(tensor)
-            if self.is_on_cpu and changed and not _has_rule(name):
+            if self.is_on_cpu and changed and not (self.obstacle or _has_rule(name)):
                 values = self._decomposed(func, name, args, kwargs)  # before its arguments change
         result = func(*args, **kwargs)
+        if self.obstacle:  # from here on, it only keeps what `undo` needs
+            return result
         with self._refusing_errors(name):
             if self._needs_host(func, name, args, changed, result):
                 self.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
@@ -131,7 +133,7 @@ class Recorder(QuickMode):
                 for number, tensor in enumerate(changed or result):
                     own = [x[number] if _is_sequence(x) else x for x in args]
                     self._record(None, name.removeprefix("_foreach_"), own, kwargs, tensor)
-            elif not (self.obstacle or name.startswith("_assert")):
+            elif not name.startswith("_assert"):
                 self._record(func, name, args, kwargs, result, values)
         return result
 

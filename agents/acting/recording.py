@@ -13,6 +13,7 @@ from rollcast.accel.backend import Backend, DeviceError
 from rollcast.accel.devices import load_backend
 from rollcast.accel.graph import build
 from rollcast.accel.graph.agreement import agrees
+from rollcast.accel.graph.batching import distinct_rows, mixes_rows
 from rollcast.accel.graph.convolutions import expand_convolutions
 from rollcast.accel.graph.dense import dense_heads
 from rollcast.accel.graph.ir import Graph, Node, View, nodes_of, rewrite
@@ -31,7 +32,7 @@ from rollcast.agents.acting.policies import (
 )
 from rollcast.agents.acting.step import Tensors, memory_sizes, new_module, take_step
 from rollcast.agents.common.interface import NamedArrays, Policy
-from rollcast.agents.common.python_state import Dependencies
+from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
 from rollcast.agents.networks.building import copy_into, with_built_buffers
 from rollcast.proto.codec import numbered
 from rollcast.proto.spaces import sample_leaves
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_TRIAL_ROWS = 8
 _MOST_CONSTANT_BYTES = 1 << 22
 """Tensors that are not among the weights go to the actors inside the graph, with each version."""
 
@@ -129,28 +129,32 @@ class Acting:
 
     def _record(self, agent: NeuralAgent, kind: str) -> RecordedStep | Obstacle:
         """Record one row. Then hold its compiled form to what torch does with a whole batch."""
-        batch = _made_up_inputs(agent, kind, _TRIAL_ROWS)
+        pair = _made_up_inputs(agent, kind, 2)
         # The first call may set things up, and any error in it is the agent's own.
-        take_step(agent, self._module, kind, _as_tensors(batch) | self._weights)
+        take_step(agent, self._module, kind, _as_tensors(pair) | self._weights)
         if not self._steps:
             self._dependencies = Dependencies(agent, self._module.nets.values())
         owner = f"{type(agent).__name__}.act"
         alone = "Compute each row's action from that row alone, for any number of rows"
         try:
-            step, draws = self._record_row(agent, kind, batch, 0)
+            step, draws = self._record_row(agent, kind, pair, 0)
             if self._dependencies.ran_users_code and isinstance(step, RecordedStep):
-                again: Any = self._record_row(agent, kind, batch, 1)[0]
+                again: Any = self._record_row(agent, kind, pair, 1)[0]
                 if isinstance(again, Obstacle) or to_bytes(again.graph) != to_bytes(step.graph):
-                    return Obstacle(
-                        owner, "does other work at each call", "Keep its state in torch"
-                    )
+                    return Obstacle(owner, "does other work from call to call", KEEP_IN_TORCH)
         except Exception as error:
             return Obstacle(owner, f"fails on a batch of one: {error}".rstrip("."), alone)
         if isinstance(step, Obstacle):
             return step
+        rows = distinct_rows(step.graph)
+        batch = _made_up_inputs(agent, kind, rows)
         tensors = _as_tensors(batch)
-        with KeyedNoise(tensors["key"][0], draws):
-            expected = take_step(agent, self._module, kind, tensors | self._weights)
+        recorder = Recorder(tensors, torch.device("cpu"))
+        noise = KeyedNoise(tensors["key"][0].clone(), draws)
+        with recorder.recording(), noise:
+            expected = _kept(take_step(agent, self._module, kind, tensors | self._weights))
+        if recorder.obstacle or mixes_rows(recorder.graph(), rows, batch):
+            return recorder.obstacle or Obstacle(owner, "mixes the rows of a batch", alone)
         steps = CompiledSteps(lambda _: step, None, load_backend())
         found = steps.run(kind, batch, {name: x.numpy() for name, x in self._weights.items()})
         if all(agrees(found[name], x.numpy()) for name, x in expected.items()):
@@ -164,14 +168,10 @@ class Acting:
         rows = {name: x[row : row + 1].copy() for name, x in batch.items()}
         named = _as_tensors(rows) | self._weights
         inputs = {name: (x.shape[1:], named[name].numpy().dtype.name) for name, x in rows.items()}
-        outputs = {}
         recorder = Recorder(named, torch.device("cpu"))
         noise = KeyedNoise(named["key"])
         with self._dependencies.following(), recorder.recording(), noise:
-            for name, result in take_step(agent, self._module, kind, named).items():
-                with outside():
-                    outputs[name] = torch.empty(result.shape, dtype=result.dtype)
-                outputs[name].copy_(result)
+            outputs = _kept(take_step(agent, self._module, kind, named))
         recorder.undo()
         if obstacle := recorder.obstacle or self._dependencies.change:
             return obstacle, []
@@ -252,6 +252,13 @@ class _EagerPolicy(StepPolicy):
 def _priorities(agent: NeuralAgent) -> Priorities | None:
     is_wanted = getattr(agent, "actors_set_priorities", False)
     return Priorities(agent.config.gamma, agent.config.n_step) if is_wanted else None
+
+
+def _kept(results: Tensors) -> Tensors:
+    """Copy results into tensors from outside the recording, which then has them as its writes."""
+    with outside():
+        kept = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in results.items()}
+    return {name: tensor.copy_(results[name]) for name, tensor in kept.items()}
 
 
 def _as_tensors(arrays: NamedArrays) -> Tensors:

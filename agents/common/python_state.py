@@ -1,5 +1,6 @@
 """Finds state that an agent keeps in Python. A recording would freeze it, and a checkpoint lose it."""
 
+import gc
 import random
 import sys
 from collections import deque
@@ -9,7 +10,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor, nn, strided
 
 from rollcast.accel.graph.recorder import Obstacle
 from rollcast.runtime.global_generators import GENERATORS_LOCK
@@ -80,7 +81,7 @@ class Dependencies:
                 return
             if label := self.changed_value():
                 self.change = Obstacle(place, f"changes {label} in Python", KEEP_IN_TORCH)
-            elif generators != _global_generators():
+            elif self.ran_users_code and generators != _global_generators():
                 fix = "Use torch's random numbers"
                 self.change = Obstacle(place, "draws from `random` or `np.random`", fix)
 
@@ -97,12 +98,16 @@ class Dependencies:
 
         before = sys.gettrace()
         self._agent.config = _NotingReads(self._config, self._keys_read)
+        was_collecting = gc.isenabled()
+        gc.disable()  # it would run other code, at any point
         sys.settrace(trace)
         try:
             yield
         finally:
             sys.settrace(before)
             self._agent.config = self._config
+            if was_collecting:
+                gc.enable()
         look()
 
     def _watch_holders(self) -> None:
@@ -186,7 +191,11 @@ def _summary(value: Any, with_contents: bool = False, depth: int = _DEPTH) -> An
     if isinstance(value, int | float | str | np.generic | None):
         return repr(value)
     if isinstance(value, Tensor):
-        return id(value), with_contents and not value.is_inference() and value._version
+        return (
+            id(value),
+            with_contents and not value.is_inference() and value._version,
+            _address(value),
+        )
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
     if isinstance(value, np.random.Generator):
@@ -202,6 +211,10 @@ def _summary(value: Any, with_contents: bool = False, depth: int = _DEPTH) -> An
         items = value.values() if isinstance(value, dict) else value
         return [_summary(item, with_contents, depth - 1) for item in items]
     return None
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if tensor.layout == strided else 0
 
 
 def _is_users(kind: type) -> bool:

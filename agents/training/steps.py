@@ -21,6 +21,8 @@ from rollcast.accel.graph.serial import to_bytes
 from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.common.interface import Rank, UpdateError
 from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
+from rollcast.agents.training.metrics import Metrics
+from rollcast.agents.training.parameters import Parameters
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +57,21 @@ class _Compiled(NamedTuple):
 
 class Steps:
     def __init__(
-        self, agent: Any, rank: Rank, device: TorchDevice, halted: Tensor, watch: Callable[[], Any]
+        self,
+        agent: Any,
+        rank: Rank,
+        device: TorchDevice,
+        halted: Tensor,
+        parameters: Parameters,
+        metrics: Metrics,
     ) -> None:
-        """Once `halted` is set, steps change nothing. `watch` makes new `Dependencies`."""
+        """Once `halted` is set, steps change nothing."""
         self._agent = agent
         self._rank = rank
         self._device = device
         self._halted = halted
-        self._watch = watch
+        self._parameters = parameters
+        self._metrics = metrics
         self.is_enabled = agent.config.fused and (device.is_host or device.capturer is not None)
         self.sees_halts = device.is_host
         """Whether every rank can read `halted` for free, and so leave the other steps out."""
@@ -120,7 +129,7 @@ class Steps:
                     tensor.copy_(items[name])
                 compiled.program()
             elif not self._is_worth_recording(step):
-                step.work(items)
+                self._take(step, items)
                 if self._compiled and step.is_shared:
                     self._forget_if_stale()
             else:
@@ -129,6 +138,11 @@ class Steps:
                 for name, item in items.items():
                     item.copy_(own[name])
             taken += 1
+
+    def _take(self, step: Step, given: Tensors) -> None:
+        self._metrics.drop_pending()  # a failed capture leaves values that were not computed
+        step.work(given)
+        self._parameters.rebind()
 
     def _forget_if_stale(self) -> None:
         """Forget what was compiled if a Python value that it may have read has changed."""
@@ -206,29 +220,36 @@ class Steps:
         kept = {name: tensor.clone() for name, tensor in given.items()}
         problem = None
         try:
-            replay = capturer.capture(lambda: step.work(kept))
+            replay = capturer.capture(lambda: self._take(step, kept))
         except RuntimeError as error:
             problem = str(error).partition("\n")[0]
         if problem := self._on_any_rank(problem):
             self.disable(f"its capture failed: {problem}")
-            step.work(given)
+            self._take(step, given)
         else:
             self._compiled[step.key] = _Compiled(replay, kept, self._earlier.pop(step.key))
             replay()
 
     def _record(self, step: Step, given: Tensors) -> Recorder | None:
         """Take the step eagerly. Return its recording, unless it cannot stand for later calls."""
-        dependencies = self._dependencies = self._dependencies or self._watch()
+        dependencies = self._dependencies = self._dependencies or Dependencies(
+            self._agent, self._parameters.nets.values()
+        )
         recorder = Recorder(given | {"halted": self._halted}, self._device.device)
         noise = KeyedNoise(given["key"]) if self._device.is_host else nullcontext()
-        with dependencies.following(), recorder.recording(), noise:
-            step.work(given)
+        # On the CPU, later steps must get the same random numbers whether or not this was recorded.
+        seeded = self._device.seeded(0) if self._device.is_host else nullcontext()
+        with seeded, dependencies.following(), recorder.recording(), noise:
+            self._take(step, given)
         change = dependencies.change
         earlier = None if change or recorder.obstacle else self._earlier.get(step.key)
         if earlier and to_bytes(recorder.graph()) != earlier:
             change = Obstacle(self._place(), "does other work from call to call", KEEP_IN_TORCH)
         obstacle = self._on_any_rank(recorder.obstacle, step.is_shared)
         change = self._on_any_rank(change, step.is_shared)
+        if obstacle and not change and self._device.is_host:
+            recorder.undo()  # so that the step is taken as its later calls will be
+            self._take(step, given)
         if obstacle:
             self._give_up(step.key, change or obstacle)
         elif change:

@@ -15,7 +15,7 @@ from rollcast.accel.pytorch.device import use_threads
 from rollcast.agents.acting.policies import draw_keys
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
-from rollcast.agents.common.python_state import Dependencies, unsaved_state
+from rollcast.agents.common.python_state import unsaved_state
 from rollcast.agents.common.settings import ACTOR_LR
 from rollcast.agents.networks.building import buffers_of, build_networks, copy_into
 from rollcast.agents.networks.layers import initializing_from
@@ -56,11 +56,15 @@ class Trainer:
         device = self.device.device
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
         self._diverged = torch.zeros_like(self._halted)
-        self.runner = Steps(agent, rank, self.device, self._halted, self._dependencies)
+        self._parameters = self._make_parameters()
+        self.metrics = Metrics(device)
+        self.runner = Steps(agent, rank, self.device, self._halted, self._parameters, self.metrics)
         self.reducer = Reducer(rank.collective, self.device, self.runner.disable)
         self.runner.sees_halts = self.reducer.all_on_host
         self.preprocess = Preprocessor(agent.features).to(device)
-        self._parameters = self._make_parameters()
+        for tensor in (self._parameters.flat, *self._parameters.buffers().values()):
+            self.reducer.copy_from_rank_zero(tensor)  # another machine may round differently
+        self._parameters.add_targets(getattr(agent, "target_networks", ()))
         self.nets = self._parameters.nets
         self._optimizers: dict[str, FlatOptimizer | OwnOptimizer] = {}
         self._make_optimizers()
@@ -68,7 +72,6 @@ class Trainer:
         self._is_trial = False
         self.updates = 0
         """The steps of the first loss's optimiser, up to the end of the last round."""
-        self.metrics = Metrics(device)
         self.errors: Tensor | None = None
         """The TD errors that the agent last gave."""
         self._scheduled: dict[str, Tensor] = {}
@@ -260,19 +263,12 @@ class Trainer:
             tensors |= prefixed(state_prefix(loss), optimizer.state)
         return tensors | prefixed("buffers", parameters.buffers())
 
-    def _dependencies(self) -> Dependencies:
-        return Dependencies(self._agent, self.nets.values())
-
     def _make_parameters(self) -> Parameters:
         agent = self._agent
         seed = self._rank.seed
         with initializing_from(stream(seed, "weights")):
             nets = build_networks(agent, self.device, int(stream(seed, "modules").integers(2**63)))
-        parameters = Parameters(agent, nets, self.device.device)
-        for tensor in (parameters.flat, *parameters.buffers().values()):
-            self.reducer.copy_from_rank_zero(tensor)  # another machine may round differently
-        parameters.add_targets(getattr(agent, "target_networks", ()))
-        return parameters
+        return Parameters(agent, nets, self.device.device)
 
     @torch.no_grad()
     def _make_optimizers(self) -> None:

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from random_episodes import RandomEpisodes
+from torch.utils._pytree import tree_map
 from torch_devices import DeviceBackend, SeparateDevice
 
 from rollcast.accel.pytorch.device import TorchDevice
@@ -47,7 +48,9 @@ def test_every_step_in_the_replay_reads_as_it_happened(
         tensors.refresh()
         batch = tensors.read(torch.tensor(list(held)), n, 0.5, lambda steps: steps.reward)
         names = "action", "reward", "discount", "observation", "next_observation"
-        batch = SimpleNamespace(**{name: np.array(getattr(batch, name)) for name in names})
+        batch = SimpleNamespace(
+            **{name: tree_map(torch.Tensor.numpy, getattr(batch, name)) for name in names}
+        )
         for row, (slot, action) in enumerate(held.items()):
             source = sources[slot % 4 // 2]
             episode, t = source.steps[action]

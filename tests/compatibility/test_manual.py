@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from processes import ROOT
 
 from rollcast.agents import Agent, AgentConfig, Context, Learner, Policy, Rank, Rollout
-from rollcast.agents.common.registry import built_in_agents
+from rollcast.agents.bases.registry import built_in_agents
 from rollcast.cli.options import read_options
 from rollcast.envserver import RemoteEnv, RemoteVectorEnv
 from rollcast.experiments import RollcastError, load_policy, train

@@ -32,6 +32,31 @@ def test_a_new_algorithm_learns(cli):
     assert load_policy(run.path).values(np.zeros(4)).min() > 10
 
 
+def test_a_lagrangian_keeps_the_cost_near_its_limit(cli):
+    file = f"{EXAMPLES}/lagrangian_ppo.py"
+    run = cli.train(
+        f"agent={file}:Lagrangian", f"environment.id={file}:Road", "training.steps=60000"
+    )
+    assert "eager" not in run.output
+    # The best speed under a cost of 0.25 is a half, which makes 25. Full speed makes 49.
+    assert 20 < run.summary["mean_return"] < 28
+    assert float(run.progress[-1]["info/cost"]) == pytest.approx(0.25, abs=0.07)
+
+
+def test_a_missing_info_key_is_named(cli):
+    output = cli.run("rollcast", "train", "agent.info_keys=[cost]", "executor=debug", status=1)
+    assert "agent.info_keys has 'cost', and a step's info had no finite number" in output
+
+
+def test_simba_learns(cli):
+    small = "agent.actor_width=16", "agent.critic_width=32", "agent.minibatch=64", "agent.tau=0.02"
+    agent = f"agent={EXAMPLES}/simba.py:SimBa"
+    run = cli.train(agent, "environment=pendulum", *small, "agent.lr=2e-3", "training.steps=8000")
+    assert "eager" not in run.output
+    cli.run("rollcast", "test", run.path, "--episodes", 10)
+    assert run.read("test-results.json")["mean_return"] > -500  # at random it is -1200
+
+
 def test_a_subclass_has_its_parents_preset():
     own = make_config({"agent": PREDICTIVE[0].partition("=")[2]}).agent.model_dump()
     parents = make_config({"agent": "ppo"}).agent.model_dump()
@@ -47,7 +72,7 @@ def test_an_auxiliary_loss_learns_on_two_ranks_and_resumes_tests_and_exports(she
         "agent.schedule_steps=100000",
     )
     run = shell.train(*PREDICTIVE, *sizes, "training.steps=5000")
-    assert "torch on cpu with fused layers, since Predictive defines loss" in run.output
+    assert "compiled for cpu" in run.output and "eager" not in run.output
     resumed = Run(shutil.copytree(run.path, cli.folder / "resumed"))
     one_rank = "layout.ranks=1", "executor=debug"
     cli.run("rollcast", "train", "--resume", resumed.path, "training.steps=10000", *one_rank)

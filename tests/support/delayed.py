@@ -6,7 +6,7 @@ from gymnasium import spaces
 from rollouts import alone, collect
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.autograd.loaded import call_on_leaves, trained_networks, trained_policy_module
+from rollcast.agents.training.trained import call_on_leaves, trained_networks, trained_policy_module
 from rollcast.envserver.recipe import Recipe
 
 GAMMA = 0.7

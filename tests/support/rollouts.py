@@ -6,7 +6,7 @@ from processes import ENVS
 from rollcast.accel.devices import load_backend
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.agents import Policy, Rank
-from rollcast.agents.common.registry import make_agent
+from rollcast.agents.bases.registry import make_agent
 from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe

@@ -89,7 +89,7 @@ def test_two_ranks_clone(shell, demonstrations):
 
 
 def test_minari_reads_what_a_test_records(cli):
-    run = cli.train("training.steps=256")
+    run = cli.train("training.steps=256", "agent.lr=1e-9")  # so that the pole falls
     said = cli.run("rollcast", "test", run.path, "--record", "out/cart", "--episodes", 13)
     dataset = minari.MinariDataset(cli.folder / "out/cart/data")
     assert f"Recorded 13 episodes, of {dataset.total_steps:,} steps" in said

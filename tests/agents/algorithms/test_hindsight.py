@@ -13,6 +13,8 @@ from rollouts import agent_for, alone, collect
 from torch_devices import DeviceBackend
 from whole_updates import learner_of
 
+from rollcast.agents import DQN
+from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.step_options import StepOptions
@@ -29,17 +31,27 @@ def stored_walks(strategy, seed=0, stack=1, unroll=4, size=90, backend=None):
     learner = learner_of(agent_for(walk, "dqn", hidden=[], **keys), backend)
     options = StepOptions(infos=True, hindsight=(strategy, 2))
     for rollout in collect(walk, 3, unroll, 48 // unroll, stack, seed=seed, options=options):
-        learner.store(rollout)
+        learner._store(rollout)
         if backend:
             learner._tensors.refresh()
     return learner
 
 
-def assert_relabelled_rightly(replay, strategy, n_step=1):
+def read(learner, slots, choice, n_step=1):
+    """Return a batch as arrays, with each observation as its raw [N, stack, ...] leaves."""
+    learner.trainer.preprocess = lambda leaves: [leaf.numpy() for leaf in leaves]
+    learner._tensors.refresh()
+    given = torch.from_numpy(slots), n_step, GAMMA, lambda x: x.reward, torch.from_numpy(choice)
+    batch = learner._tensors.read(*given)
+    return batch.replace(reward=batch.reward.numpy(), discount=batch.discount.numpy())
+
+
+def assert_relabelled_rightly(learner, strategy, n_step=1):
     """Return the relabelled steps' goals, counted in steps from what each led to."""
+    replay = learner.replay
     slots = np.concatenate([replay.filled_slots(env) for env in range(3)]).repeat(3)
     choice = np.tile([-1, 0, 1], len(slots) // 3)
-    batch = replay.read(slots, n_step, GAMMA, goal_choice=choice)
+    batch = read(learner, slots, choice, n_step)
     before, goal, length = (leaf[:, -1, 0] for leaf in batch.observation)
     after = batch.next_observation[0][:, -1, 0]
     assert (batch.observation[1] == goal[:, None, None]).all()
@@ -73,31 +85,32 @@ def assert_relabelled_rightly(replay, strategy, n_step=1):
 def test_a_relabelled_step_has_a_goal_of_its_episode_and_the_environments_reward(
     strategy, seed, stack, unroll, size, n_step
 ):
-    assert_relabelled_rightly(
-        stored_walks(strategy, seed, stack, unroll, size).replay, strategy, n_step
-    )
+    assert_relabelled_rightly(stored_walks(strategy, seed, stack, unroll, size), strategy, n_step)
 
 
 def test_the_strategies_differ():
-    future, episode = (
-        assert_relabelled_rightly(stored_walks(x).replay, x) for x in ("future", "episode")
-    )
+    future, episode = (assert_relabelled_rightly(stored_walks(x), x) for x in ("future", "episode"))
     assert episode.min() < future.min() == 0 < future.max()
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
-def test_a_relabelled_batch_on_a_device_equals_one_in_numpy(n_step):
+def test_goals_are_relabelled_rightly_on_a_device(n_step):
     learner = stored_walks("episode", stack=2, backend=DeviceBackend())
-    slots = learner.replay.sample(200, np.random.default_rng(0))
-    (choice,) = learner.goal_choices(1, 200, 0)
-    assert (choice < 0).mean() == pytest.approx(1 / 3, abs=0.08)
-    expected = learner.replay.read(slots, n_step, GAMMA, goal_choice=choice)
-    given = torch.from_numpy(slots), n_step, GAMMA, lambda x: x.reward, torch.from_numpy(choice)
-    batch = learner._tensors.read(*given)
-    for name in ("observation", "next_observation"):
-        np.testing.assert_array_equal(list(getattr(batch, name).values()), getattr(expected, name))
-    np.testing.assert_allclose(batch.reward, expected.reward)
-    np.testing.assert_allclose(batch.discount, expected.discount)
+    assert learner.is_on_device
+    assert len(assert_relabelled_rightly(learner, "episode", n_step)) > 50
+
+
+def test_one_step_in_a_goal_more_keeps_its_own_goal():
+    class Counting(DQN):
+        def loss(self, nets, batch):
+            self.log("own", (batch.observation["desired_goal"] < 0).float())
+            return super().loss(nets, batch)
+
+    walk = Recipe(f"{FILE}:Walk", {"longest": 4})
+    config = Counting.Config(name="", hindsight="future", hindsight_goals=2, warmup_steps=0)
+    learner = learner_of(Counting(config, describe(walk)))
+    rollouts = collect(walk, unroll=200, options=StepOptions(infos=True, hindsight=("future", 2)))
+    assert learner.update(rollouts, 0)["own"] == pytest.approx(1 / 3, abs=0.03)
 
 
 def test_a_fixed_goal_does_not_make_the_normaliser_clip_the_relabelled_ones():
@@ -106,8 +119,11 @@ def test_a_fixed_goal_does_not_make_the_normaliser_clip_the_relabelled_ones():
     learner = learner_of(agent_for(walk, "dqn", **keys))
     options = StepOptions(infos=True, hindsight=("future", 4))
     learner.update(collect(walk, unroll=30, options=options), 0)
-    slots = learner.replay.filled_slots(0)
-    goals = learner._read(slots, np.zeros_like(slots)).inputs[0][:, 1]
+    slots = torch.from_numpy(learner.replay.filled_slots(0))
+    learner._tensors.refresh()
+    with learner.trainer.round(0, learner.statistics.tables):
+        batch = learner._tensors.read(slots, 1, GAMMA, lambda x: x.reward, 0 * slots)
+    goals = batch.observation["desired_goal"].numpy().ravel()
     assert abs(goals).max() < 5 and len(set(goals)) > 5
 
 
@@ -118,7 +134,7 @@ def assert_saved_replay_is_right(run):
     ).learner(alone())
     for env in range(3):
         learner.restore_experience(env, run.checkpoint.experience(env))
-    assert len(assert_relabelled_rightly(learner.replay, "future")) > 200
+    assert len(assert_relabelled_rightly(learner, "future")) > 200
 
 
 WALKS = "agent=dqn agent.hindsight=future agent.hindsight_goals=2 agent.buffer_size=300"
@@ -162,7 +178,7 @@ def test_a_reward_that_compute_reward_does_not_give_is_an_error():
 def test_replay_without_relabelled_goals_does_not_fit_a_run_with_them():
     walk = Recipe(f"{FILE}:Walk")
     plain = learner_of(agent_for(walk, "dqn", buffer_size=90))
-    plain.store(collect(walk, unroll=4)[0])
+    plain._store(collect(walk, unroll=4)[0])
     with pytest.raises(ValueError, match=r"agent\.hindsight"):
         stored_walks("future").restore_experience(0, plain.experience(0))
 

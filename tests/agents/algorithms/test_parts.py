@@ -62,7 +62,7 @@ def test_tqc_leaves_the_highest_quantiles_out_of_its_target():
     seen = torch.zeros(1, 3)
     ones = torch.ones(1)
     steps = {"observation": seen, "next_observation": seen, "action": None}
-    with trainer.round(0):
+    with trainer.round(0, {}):
         agent.critic_loss(nets, Batch({}, **steps, reward=ones, discount=ones / 2, weight=ones))
     assert trainer.errors.item() == pytest.approx(-(1 + (1 + 2 + 3 + 6) / 4 / 2))
 
@@ -127,7 +127,7 @@ def test_pqns_targets_are_pengs_q_lambda_returns():
         terminated=never,
         truncated=never,
     )
-    with trainer.round(50):
+    with trainer.round(50, {}):
         target = agent.targets(trainer.nets, rollout)["target"]
     last = 4 + 32 / 2
     middle = 2 + (0.75 * 16 + 0.25 * last) / 2

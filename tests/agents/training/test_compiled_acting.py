@@ -109,6 +109,16 @@ class Centred(DQN):
         return nets["q"](observation - observation.mean(0)).argmax(1)
 
 
+class FollowsTheFirst(DQN):
+    def act(self, nets, observation):
+        return nets["q"](observation[:1] + observation).argmax(1)
+
+
+class CountsTheRows(DQN):
+    def act(self, nets, observation):
+        return (nets["q"](observation).argmax(1) + torch.arange(len(observation))) % 2
+
+
 class Counting(DQN):
     calls = 0
 
@@ -125,7 +135,9 @@ class Squeezing(DQN):
 @pytest.mark.parametrize(
     ("agent_class", "reason"),
     [
-        (Centred, "gives a row another result in a batch"),
+        (Centred, "mixes the rows of a batch"),
+        (FollowsTheFirst, "mixes the rows of a batch"),
+        (CountsTheRows, "gives a row another result in a batch"),
         (Counting, f"{__file__}:{Counting.act.__code__.co_firstlineno + 1} changes Counting.calls"),
         (Squeezing, "fails on a batch of one"),
     ],

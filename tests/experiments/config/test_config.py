@@ -4,7 +4,7 @@ import pytest
 from configs import make_config
 from pydantic import ValidationError
 
-from rollcast.agents.common.registry import built_in_agents
+from rollcast.agents.bases.registry import built_in_agents
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.presets import presets
 from rollcast.experiments.config.schema import has_trait, keys_with
