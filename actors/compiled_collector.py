@@ -76,7 +76,7 @@ class CompiledCollector(Collector):
             by_step |= {f"memory.{name}": memory, f"next_memory.{name}": memory[1:]}
         self._program = policy.rollout_program(size)
         self._program.bind({"place": self._context.place.astype(np.float32)})
-        self._program.bind(outputs | _as_recorded(by_step), by_update=True)
+        self._program.bind(outputs | by_step, by_update=True)
         self._acting_s = 0.0
         """The policy's part of an inline turn, which the link charges to the environment."""
         self._recording = begin(self._program.address, self._arrays)
@@ -157,11 +157,3 @@ class CompiledCollector(Collector):
     def _stacked(self) -> dict[str, Any]:
         arrays = {name: getattr(self._arrays, name) for name in STEP_ARRAYS}
         return arrays | {"recorded": unprefixed("recorded", self._outputs)}
-
-
-def _as_recorded(arrays: NamedArrays) -> NamedArrays:
-    """Return views in the types that a recording has, where wide unsigned integers are signed."""
-    return {
-        name: x.view(f"i{x.itemsize}") if x.dtype.kind == "u" and x.itemsize > 1 else x
-        for name, x in arrays.items()
-    }

@@ -63,14 +63,15 @@ _active = _Active()
 class Recorder(QuickMode):
     """Records the block. The graph's inputs are the tensors that were there before it."""
 
-    def __init__(self, named: dict[str, Tensor], device: torch.device) -> None:
-        """Off the CPU, operations are only listed, since torch itself will capture them."""
+    def __init__(self, named: dict[str, Tensor], device: torch.device, lowers: bool = True) -> None:
+        """Off the CPU, or unless it `lowers` them, operations are only listed, since torch itself will capture them."""
         super().__init__()
         self.obstacle: Obstacle | None = None
         self.before: dict[str, Tensor] = {}
         """The first values of each input that has been written."""
         self.is_paused = False
-        self.is_on_cpu = device.type == "cpu"
+        self._is_on_cpu = device.type == "cpu"
+        self.lowers = lowers and self._is_on_cpu
         self._storages = Storages(named)
         self.arrays = self._storages.arrays
 
@@ -110,7 +111,7 @@ class Recorder(QuickMode):
         is_view = func.is_view and name != "lift_fresh"
         if is_view or name in _ALIASES or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        if name == "native_batch_norm" and self.is_on_cpu:  # its schema hides what it changes
+        if name == "native_batch_norm" and self.lowers:  # its schema hides what it changes
             with self:
                 return _decomposition(func)(*args, **kwargs)
         changed = _changed_by(func, args, kwargs)
@@ -119,7 +120,7 @@ class Recorder(QuickMode):
         with self._refusing_errors(name):
             for tensor in changed:
                 self._remember(tensor)
-            if self.is_on_cpu and changed and not (self.obstacle or _has_rule(name)):
+            if self.lowers and changed and not (self.obstacle or _has_rule(name)):
                 values = self._decomposed(func, name, args, kwargs)  # before its arguments change
         result = func(*args, **kwargs)
         if self.obstacle:  # from here on, it only keeps what `undo` needs
@@ -127,7 +128,7 @@ class Recorder(QuickMode):
         with self._refusing_errors(name):
             if self._needs_host(func, name, args, changed, result):
                 self.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
-            elif not self.is_on_cpu:
+            elif not self.lowers:
                 self._list(name, args, kwargs, changed + tree_leaves(result))
             elif name.startswith("_foreach_"):
                 for number, tensor in enumerate(changed or result):
@@ -149,12 +150,12 @@ class Recorder(QuickMode):
 
     def _remember(self, tensor: Tensor) -> None:
         name = self._storages.input_name(tensor) if tensor.numel() else None
-        if name is not None and name not in self.before and self.is_on_cpu:
+        if name is not None and name not in self.before and self.lowers:
             self.before[name] = self.arrays[name].clone()
 
     def _needs_host(self, func: Any, name: str, args: Any, changed: Any, result: Any) -> bool:
         """Return whether Python sees a value, or a shape that depends on values."""
-        if not self.is_on_cpu:
+        if not self._is_on_cpu:
             tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
             # A host tensor with no axes is passed to a kernel as a constant, so it may not change.
             is_on_host = any(
@@ -165,7 +166,7 @@ class Recorder(QuickMode):
                 return True
         if name in ("index", "index_put", "_index_put_impl"):
             has_mask = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-            return has_mask and (name == "index" or not self.is_on_cpu)
+            return has_mask and (name == "index" or not self.lowers)
         return bool(_READ_VALUES.intersection(func.tags))
 
     def _list(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> None:
@@ -260,9 +261,9 @@ class _FunctionWatcher(TorchFunctionMode):
         if name in ("backward", "grad") and hasattr(torch.overrides, "redispatch_function"):
             with self:  # a hook or a custom backward pass is watched too
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
-        if name == "one_hot" and self._recorder.is_on_cpu:
+        if name == "one_hot" and self._recorder.lowers:
             return _one_hot(*args, **kwargs or {})
-        if not self._recorder.is_on_cpu or (name != "lstm" and "attention" not in name):
+        if not self._recorder.lowers or (name != "lstm" and "attention" not in name):
             return func(*args, **kwargs or {})
         with ExitStack() as stack:
             backends: Any = torch.backends

@@ -165,6 +165,8 @@ class CompiledSteps:
             batch = self.batch(kind, 1 << (count - 1).bit_length(), weights)
             for name, array in batch.inputs.items():
                 array[:count] = given.get(name, 0)
+                if count < len(array):
+                    array[count:] = array[0]
             if self.backend.name != "cpu":
                 batch.program.bind(batch.inputs)  # which tells a device that they have changed
             self.backend.run([batch.program])

@@ -20,7 +20,7 @@ from rollcast.accel.graph.ir import Graph, Node, View, nodes_of, rewrite
 from rollcast.accel.graph.noise import KeyedNoise
 from rollcast.accel.graph.recorder import Obstacle, Recorder, outside
 from rollcast.accel.graph.serial import to_bytes
-from rollcast.accel.pytorch.device import TorchDevice, as_tensor, use_threads
+from rollcast.accel.pytorch.device import TorchDevice, use_threads
 from rollcast.agents.acting.policies import (
     RECORDING,
     CompiledPolicy,
@@ -262,7 +262,7 @@ def _kept(results: Tensors) -> Tensors:
 
 
 def _as_tensors(arrays: NamedArrays) -> Tensors:
-    return {name: as_tensor(array) for name, array in arrays.items()}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _made_up_inputs(agent: NeuralAgent, kind: str, rows: int) -> NamedArrays:

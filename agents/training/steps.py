@@ -235,7 +235,9 @@ class Steps:
         dependencies = self._dependencies = self._dependencies or Dependencies(
             self._agent, self._parameters.nets.values()
         )
-        recorder = Recorder(given | {"halted": self._halted}, self._device.device)
+        recorder = Recorder(
+            given | {"halted": self._halted}, self._device.device, self._device.is_host
+        )
         noise = KeyedNoise(given["key"]) if self._device.is_host else nullcontext()
         # On the CPU, later steps must get the same random numbers whether or not this was recorded.
         seeded = self._device.seeded(0) if self._device.is_host else nullcontext()

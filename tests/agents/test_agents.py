@@ -49,7 +49,7 @@ def update_twice(environment, name, **settings):
 POLICY_GRADIENT = {"unroll": 4, "entropy_coef": 0.05}
 REPLAY = {"unroll": 8, "buffer_size": 2000, "warmup_steps": 0, "updates_per_step": 0.25}
 Q_LEARNING = REPLAY | {"minibatch": 32, "hidden": [32], "warmup_steps": 128}
-ACTOR_CRITIC = REPLAY | {"minibatch": 16, "hidden": [64], "noise_std": 1.0}
+ACTOR_CRITIC = REPLAY | {"minibatch": 16, "hidden": [64], "noise_std": 1.0, "critic_warmup_steps": 512}
 BANDIT_RUNS = {  # rounds, and settings
     "a2c": (20, POLICY_GRADIENT | {"optimizer": "adam"}),
     "impala": (20, POLICY_GRADIENT),
@@ -57,9 +57,9 @@ BANDIT_RUNS = {  # rounds, and settings
     "reinforce": (20, POLICY_GRADIENT),
     "apex": (3, Q_LEARNING),
     "dqn": (3, Q_LEARNING),
-    "ddpg": (6, ACTOR_CRITIC),
-    "sac": (6, ACTOR_CRITIC | {"temperature": 0.02}),
-    "td3": (6, ACTOR_CRITIC),
+    "ddpg": (10, ACTOR_CRITIC),
+    "sac": (10, ACTOR_CRITIC | {"temperature": 0.02}),
+    "td3": (10, ACTOR_CRITIC),
 }
 
 
@@ -70,6 +70,8 @@ def solve_bandit(name, observes, seed=0):
     lr = 2e-3
     if observes == "discrete":  # with no CNN, a network needs larger steps
         lr = 2e-2 if name in CONTINUOUS else 5e-3
+    if name in CONTINUOUS:  # an actor that outruns its critic saturates its tanh, and is stuck
+        settings = settings | {"network_lr": {"actor": 2e-3 if observes == "discrete" else 1e-4}}
     agent = agent_for(bandit, name, lr=lr, **settings)
     before = agent.learner(alone(seed=seed)).state()["parameters"]
     learner, metrics = train(agent, bandit, rounds, seed)
