@@ -1,4 +1,4 @@
-"""Collects a recorded policy's rollout in compiled code: a call for each step, or one for them all."""
+"""Collects a recorded policy's rollout in compiled code: a call a step, or one for them all."""
 
 import time
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def make_collector(
     stopwatch = stopwatch or Stopwatch()
     if rng and isinstance(policy, StepPolicy) and len(carry.frames) == len(carry.frames[0]) == 1:
         with stopwatch("inference"):
-            explorer = policy.for_kind("explore")
+            explorer: Any = policy.for_kind("explore")
             # A function that is set on the policy may act in any way.
             is_plain = isinstance(explorer, CompiledPolicy) and "act" not in vars(policy)
             if is_plain and explorer.steps.backend.name == "cpu":

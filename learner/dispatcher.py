@@ -57,7 +57,7 @@ class Dispatcher:
         guest_numbers: Iterator[int],
         recording: Callable[[], NamedArrays] = dict,
     ) -> None:
-        """`recording` gives what the actors need, besides the weights, to act as the agent now does."""
+        """`recording` gives what actors need, besides the weights, to act as the agent does."""
         self._recording = recording
         self.ledger = ledger
         self._outages = outages

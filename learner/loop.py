@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.common.interface import UpdateError, Learner, NamedArrays
+from rollcast.agents.common.interface import Learner, NamedArrays, UpdateError
 from rollcast.agents.data.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig

@@ -180,12 +180,12 @@ def prefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     return {f"{prefix}.{name}": array for name, array in arrays.items()}
 
 
-def unprefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def unprefixed(prefix: str, arrays: Mapping[str, T]) -> dict[str, T]:
     """Return the arrays whose names start with `prefix.`, without it. This undoes `prefixed`."""
     start = f"{prefix}."
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
 
 
-def numbered(prefix: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def numbered(prefix: str, arrays: Sequence[T]) -> dict[str, T]:
     """Name a sequence of arrays `prefix.0`, `prefix.1` and so on."""
     return {f"{prefix}.{index}": array for index, array in enumerate(arrays)}

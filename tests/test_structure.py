@@ -112,7 +112,10 @@ def test_no_line_packs_several_assignments_into_a_tuple():
         ("import rollcast.cli.envserver", {"torch", "numba", "mpi4py", "rich", "tensorboard"}),
         ("import rollcast.cli.viewer, rollcast.viewer.recorder", {"torch", "numba"}),
         ("import rollcast.agents.ppo", {"zmq", "mpi4py", "sympy", "torch._dynamo"}),
-        ("import rollcast.actors.actor as a, rollcast.agents.teams.agent; a.load_backend()", {"torch"}),
+        (
+            "import rollcast.actors.actor as a, rollcast.agents.teams.agent; a.load_backend()",
+            {"torch"},
+        ),
         ("import rollcast.accel.cpu.conv", {"torch"}),
     ],
 )

@@ -59,7 +59,7 @@ def distinct_rows(graph: Graph) -> int:
 
 
 def mixes_rows(graph: Graph, rows: int, names: Collection[str]) -> bool:
-    """Return whether a graph reduces across the named arrays' `distinct_rows`, or takes only some."""
+    """Return whether a graph reduces across these arrays' `distinct_rows`, or takes only some."""
     batched = set()
     for node in nodes_of(graph):
         args = [arg for arg in node.args if arg.node in batched]

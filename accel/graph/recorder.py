@@ -64,7 +64,7 @@ class Recorder(QuickMode):
     """Records the block. The graph's inputs are the tensors that were there before it."""
 
     def __init__(self, named: dict[str, Tensor], device: torch.device, lowers: bool = True) -> None:
-        """Off the CPU, or unless it `lowers` them, operations are only listed, since torch itself will capture them."""
+        """Off the CPU, or without `lowers`, it only lists operations, for torch to capture."""
         super().__init__()
         self.obstacle: Obstacle | None = None
         self.before: dict[str, Tensor] = {}

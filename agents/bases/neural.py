@@ -170,7 +170,7 @@ class NeuralAgent(Agent[C]):
         return self._acting.size
 
     def dense_policy(self) -> dict[str, Any] | None:
-        """Describe the policy's layers, for another program to run, if that is all there is to it."""
+        """Describe the policy's layers, for another program to run, if it is no more than those."""
         return self._acting.dense_policy(self)
 
     @property

@@ -1,4 +1,4 @@
-"""Finds state that an agent keeps in Python. A recording would freeze it, and a checkpoint lose it."""
+"""Finds an agent's state in Python, which a recording would freeze and a checkpoint would lose."""
 
 import gc
 import random
@@ -29,7 +29,7 @@ class Dependencies:
 
     def __init__(self, agent: Any, nets: Iterable[nn.Module]) -> None:
         self.place_of_users_code = ""
-        """The `file:line` of the last function of a user's that the code called, if it called one."""
+        """The `file:line` of the last function of a user's that the code called, if any."""
         self.change: Obstacle | None = None
         """The first change that the code itself made to one of them."""
         self._agent = agent

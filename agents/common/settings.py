@@ -39,7 +39,7 @@ class NeuralConfig(AgentConfig):
     weight_decay: Added[NonNegativeFloat | None] = None
     """None means 0.01 for `adamw`, and otherwise 0."""
     network_lr: Added[Fixed[dict[str, PositiveFloat]]] = {}
-    """Networks with a rate of their own in place of `lr`, which follows `lr_schedule` as that does."""
+    """Networks' own rates, in place of `lr`. They follow `lr_schedule` as that does."""
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
     hidden: Fixed[tuple[PositiveInt, ...] | None] = None

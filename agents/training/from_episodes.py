@@ -21,7 +21,7 @@ _CHUNK_SIZES = 512, 64, 8, 1
 
 
 class EpisodeLearner(StoringLearner):
-    """Keeps steps on the host until their returns are known, and then takes one step on them all."""
+    """Keeps steps on the host until their returns are known, then takes one step on them all."""
 
     def __init__(self, agent: Any, rank: Rank) -> None:
         super().__init__(agent, rank)

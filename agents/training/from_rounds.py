@@ -55,7 +55,7 @@ class RoundLearner(StoringLearner):
         config = self.agent.config
         updates_before = trainer.updates
         rollout, stored = self.store(rollouts)
-        minibatches = list(minibatch_rows(config, self.rank, *rollout.reward.shape, steps))
+        minibatches = list(minibatch_rows(config, self.rank, stored.unroll, stored.envs, steps))
         is_full = stored.unroll == stored.most_steps  # a team's round is often short
         with trainer.round(steps, self.statistics.tables):
             self._prepare(rollout, is_full)

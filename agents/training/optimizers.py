@@ -1,4 +1,4 @@
-"""Applies a loss's gradient: by Adam or RMSprop on the flat buffer, or by the agent's own optimiser.
+"""Applies a loss's gradient: by Adam or RMSprop on the flat buffer, or by an agent's optimiser.
 
 A step is given a flag that says whether to take it. So a KL limit, or a gradient that is not
 finite, stops the updates without Python having to look.
@@ -154,7 +154,7 @@ class _Undoing(QuickMode):
 
 
 class _NumbersAsTensors(TorchFunctionMode):
-    """Keeps an optimiser's rate and count of steps in tensors, where a recording can follow them."""
+    """Keeps an optimiser's rate and count of steps in tensors, where a recording follows them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

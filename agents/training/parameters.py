@@ -48,7 +48,7 @@ class Parameters:
         self.arrange(())
 
     def arrange(self, helpers: Collection[str]) -> None:
-        """Lay the parameters out by loss, given the `candidates` that are the main loss's helpers."""
+        """Lay the parameters out by loss, given which `candidates` are the main loss's helpers."""
         self.helpers = set(helpers)
         by_loss: dict[str, list[torch.nn.Module]] = {}
         for name in self.trained:
@@ -75,7 +75,7 @@ class Parameters:
         """By the name of the loss's method, in the order in which the losses are taken."""
         self.flat = flat.pack(self.entries).to(self._device)
         flat.bind(self.entries, self.flat)
-        self._views = [(entry.parameter, entry.parameter.data) for entry in self.entries]
+        self._views: list[tuple[Tensor, Tensor]] = [(x, x.data) for x, _ in self.entries]
         acting = flat.trainable(self.nets[name] for name in self._agent.acts_with)
         self._acting_spans = _spans(entry.parameter for entry in acting)
         self._bind_targets()
@@ -91,7 +91,7 @@ class Parameters:
         self._bind_targets()
 
     def acting(self) -> Tensor:
-        """Return the parameters of the networks that the agent acts with, as the actors have them."""
+        """Return the parameters of the networks that act, as the actors have them."""
         parts = [self.flat[span] for span in self._acting_spans]
         return parts[0] if len(parts) == 1 else torch.cat([self.flat[:0], *parts])
 

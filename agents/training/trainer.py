@@ -199,9 +199,10 @@ class Trainer:
         """Average the gradient across ranks, clip it, and apply it unless the round is halted."""
         config = self._agent.config
         if self._adapted_lr is not None and not self._has_adapted:
+            name = type(self._agent).__name__
             raise RollcastError(
-                f"agent.lr_schedule=adaptive needs a KL divergence, and {type(self._agent).__name__} "
-                "gave none. Call self.adapt_rate(self.mean_over_ranks(kl)) in its loss."
+                f"agent.lr_schedule=adaptive needs a KL divergence, and {name} gave none. "
+                "Call self.adapt_rate(self.mean_over_ranks(kl)) in its loss."
             )
         gradient = self.reducer.average(gradient)  # one rank's NaN is then in every rank's
         norm = torch.linalg.vector_norm(gradient)
@@ -289,7 +290,7 @@ class Trainer:
                 )
 
     def find_helpers(self, work: Callable[[Tensors], None], given: Tensors) -> None:
-        """Try a step as far as its main loss, to see which `NAME_loss` methods are parts of that."""
+        """Try a step as far as its main loss, to see which `NAME_loss` methods that calls."""
         if self._knows_helpers:
             return
         changed = [self._halted, *self._state().values()]

@@ -117,7 +117,7 @@ def make_feed(
 def _recording(agent: Agent) -> NamedArrays:
     if (arrays := agent.recorded_acting()) is None:
         raise RollcastError(
-            "With the settings that a callback has given it, the agent's acting cannot be compiled. "
+            "With the settings that a callback gave it, the agent's acting cannot be compiled. "
             "Start the run with those settings, or with agent.fused=false."
         )
     return arrays

@@ -49,7 +49,12 @@ def update_twice(environment, name, **settings):
 POLICY_GRADIENT = {"unroll": 4, "entropy_coef": 0.05}
 REPLAY = {"unroll": 8, "buffer_size": 2000, "warmup_steps": 0, "updates_per_step": 0.25}
 Q_LEARNING = REPLAY | {"minibatch": 32, "hidden": [32], "warmup_steps": 128}
-ACTOR_CRITIC = REPLAY | {"minibatch": 16, "hidden": [64], "noise_std": 1.0, "critic_warmup_steps": 512}
+ACTOR_CRITIC = REPLAY | {
+    "minibatch": 16,
+    "hidden": [64],
+    "noise_std": 1.0,
+    "critic_warmup_steps": 512,
+}
 BANDIT_RUNS = {  # rounds, and settings
     "a2c": (20, POLICY_GRADIENT | {"optimizer": "adam"}),
     "impala": (20, POLICY_GRADIENT),
