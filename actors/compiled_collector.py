@@ -42,7 +42,7 @@ def make_collector(
             # A function that is set on the policy may act in any way.
             is_plain = isinstance(explorer, CompiledPolicy) and "act" not in vars(policy)
             if is_plain and explorer.steps.backend.name == "cpu":
-                return CompiledCollector(link, explorer, carry, unroll, rng, place, stopwatch)
+                return CompiledCollector(link, policy, carry, unroll, rng, place, stopwatch)
     return Collector(link, policy, carry, unroll, rng, place, stopwatch)
 
 
@@ -61,6 +61,7 @@ class CompiledCollector(Collector):
     ) -> None:
         super().__init__(link, policy, carry, unroll, None, place, stopwatch)
         size = len(carry.age)
+        policy = policy.for_kind("explore")
         step = policy.steps.find("explore")
         self._outputs = outputs = empty_arrays(step.outputs, unroll, size)
         self._flat_frames = self._frames[0].reshape(unroll + 1, size, -1)

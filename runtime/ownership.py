@@ -56,15 +56,23 @@ def undo_on_return(undo: Callable[..., Any], *arguments: Any) -> None:
 
 
 @contextmanager
+def collection_paused() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextmanager
 def without_gc_of_imports() -> Iterator[None]:
     """Pause garbage collection in this block, then exempt every existing object from it for good.
 
     Import users' code only after the block: their open files may be flushed only by the collection
     at exit.
     """
-    gc.disable()
-    try:
+    with collection_paused():
         yield
         gc.freeze()
-    finally:
-        gc.enable()

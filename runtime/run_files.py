@@ -15,6 +15,7 @@ from rollcast.runtime.files import check_format, read_json
 CONFIG = "config.yaml"
 PROGRESS = "progress.csv"
 SUMMARY = "summary.json"
+RESULTS = "test-results.json"
 LOG = "train.log"
 FAILURE = "failure.txt"
 LIVE = "live.json"

@@ -41,7 +41,7 @@ def test_it_trains_when_installed_elsewhere(shell, source):
     kernels = libraries / "rollcast/accel/cpu"
     if source == "git":
         shutil.copytree(ROOT / "accel/cpu/__pycache__", kernels / "__pycache__", dirs_exist_ok=True)
-        shutil.copystat(ROOT / "accel/cpu/kernels.py", kernels / "kernels.py")
+        shutil.copystat(ROOT / "accel/cpu/scheduler.py", kernels / "scheduler.py")
     executor = "executor=local" if source == "git" else "executor=debug"
     run = shell.train("training.steps=512", executor, launcher=(venv / "bin/rollcast", "train"))
     assert run.summary["steps"] == 512

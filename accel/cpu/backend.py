@@ -16,7 +16,7 @@ from rollcast.accel.cpu import scheduler
 from rollcast.accel.cpu.program import CpuProgram
 from rollcast.accel.graph.ir import Graph
 from rollcast.runtime.machine import keep_freed_memory
-from rollcast.runtime.ownership import undo_on_return
+from rollcast.runtime.ownership import may_change_process, undo_on_return
 
 if TYPE_CHECKING:
     from rollcast.accel.pytorch.device import TorchDevice
@@ -31,7 +31,8 @@ class CpuBackend:
     name = "cpu"
 
     def __init__(self, threads: int) -> None:
-        undo_on_return(threadpool_limits(1, "blas").restore_original_limits)
+        if may_change_process():
+            undo_on_return(threadpool_limits(1, "blas").restore_original_limits)
         keep_freed_memory()
         self.times: dict[str, float] = {}
         self._threads = threads

@@ -114,7 +114,7 @@ def _padded(shape: Shape, order: list[int]) -> tuple[Shape, int]:
         size *= shape[axis]
         if axis == order[-1] and size > 2 * LINE:
             size = (math.ceil(size / LINE) | 1) * LINE
-    return tidy(shape, strides), size
+    return tidy(shape, tuple(strides)), size
 
 
 class Location(NamedTuple):

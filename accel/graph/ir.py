@@ -7,7 +7,7 @@ argument is a view in that numbering, so reshaping, slicing and broadcasting nee
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import count
@@ -82,9 +82,8 @@ class View(NamedTuple):
     @property
     def span(self) -> tuple[int, int]:
         """The first element that it reaches, and one past the last."""
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low = sum(reach for reach in reaches if reach < 0)
-        return self.offset + low, self.offset + sum(reaches) - low + 1
+        low, high = _reach(self.shape, self.strides)
+        return self.offset + low, self.offset + high + 1
 
     @property
     def is_whole(self) -> bool:
@@ -138,7 +137,14 @@ def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) * (size > 1) for axis, size in enumerate(shape))
 
 
-def tidy(shape: Sequence[int], strides: Sequence[int]) -> Shape:
+@lru_cache(4096)
+def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
+
+
+@lru_cache(4096)
+def tidy(shape: Shape, strides: Shape) -> Shape:
     return tuple([stride * (size > 1) for size, stride in zip(shape, strides, strict=True)])
 
 

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from rollcast.accel.graph import build
 from rollcast.accel.graph.ir import Graph, Node, View, share_equal_nodes
@@ -129,7 +128,7 @@ class Recorder(QuickMode):
             if self._needs_host(func, name, args, changed, result):
                 self.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
             elif not self.lowers:
-                self._list(name, args, kwargs, changed + tree_leaves(result))
+                self._list(name, args, kwargs, changed + _leaves(result))
             elif name.startswith("_foreach_"):
                 for number, tensor in enumerate(changed or result):
                     own = [x[number] if _is_sequence(x) else x for x in args]
@@ -156,7 +155,7 @@ class Recorder(QuickMode):
     def _needs_host(self, func: Any, name: str, args: Any, changed: Any, result: Any) -> bool:
         """Return whether Python sees a value, or a shape that depends on values."""
         if not self._is_on_cpu:
-            tensors = [x for x in tree_leaves((args, result)) if isinstance(x, Tensor)]
+            tensors = [x for x in _leaves((args, result)) if isinstance(x, Tensor)]
             # A host tensor with no axes is passed to a kernel as a constant, so it may not change.
             is_on_host = any(
                 x.is_cpu for x in changed + [x for x in tensors if x.ndim and x.numel()]
@@ -170,7 +169,7 @@ class Recorder(QuickMode):
         return bool(_READ_VALUES.intersection(func.tags))
 
     def _list(self, name: str, args: Any, kwargs: Any, results: list[Any]) -> None:
-        listed = self._views(tree_leaves((args, kwargs)))
+        listed = self._views(_leaves((args, *kwargs.values())))
         inputs = tuple(x for x in listed if isinstance(x, View))
         constants = repr([... if isinstance(x, View) else x for x in listed])
         for number, x in enumerate(results):
@@ -183,25 +182,25 @@ class Recorder(QuickMode):
     ) -> None:
         if result is None:
             raise NotImplementedError
-        if not any(x is not None and x.numel() for x in tree_leaves(result)):
+        if not any(x is not None and x.numel() for x in _leaves(result)):
             return
         with torch._C.DisableTorchFunction():  # a rule may read a constant's values
             values = values or self._lowered(func, name, args, kwargs, result)
         values = [values] if isinstance(values, View) else values
-        for tensor, value in zip(tree_leaves(result), values, strict=True):
+        for tensor, value in zip(_leaves(result), values, strict=True):
             if tensor is not None and tensor.numel():
                 self._storages.write(tensor, value)
 
     def _lowered(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Any:
-        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-        if any(x is not None and dtype_of(x) not in DTYPES for x in tensors + tree_leaves(result)):
+        tensors = [x for x in _leaves(args) if isinstance(x, Tensor)]
+        if any(x is not None and dtype_of(x) not in DTYPES for x in tensors + _leaves(result)):
             raise NotImplementedError("its type is not a float32, a float64 or an integer")
         if name in _BLANKS or name in _FILLS:
             return build.const(name in _FILLS and result.flatten()[0].item(), dtype_of(result))
         if not _has_rule(name) and name not in _CONSTANTS:
             return self._decomposed(func, name, args, kwargs)
         if name == "lift_fresh" or (name != "arange" and not any(x.numel() for x in tensors)):
-            return [build.table(x.detach().numpy()) for x in tree_leaves(result)]
+            return [build.table(x.detach().numpy()) for x in _leaves(result)]
         views = self._views(args)
         options = dict(zip(kwargs, self._views(kwargs.values()), strict=True))
         options.pop("out", None)
@@ -225,7 +224,7 @@ class Recorder(QuickMode):
             raise NotImplementedError
         with self:
             results = _decomposition(plain)(*args, **kwargs)
-        return self._views(tree_leaves(results))
+        return self._views(_leaves(results))
 
     def _views(self, values: Any) -> list[Any]:
         lists = (self._views(x) if isinstance(x, list) else x for x in values)
@@ -324,11 +323,16 @@ def _decomposition(func: Any) -> Any:
 
 
 def _changed_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    schema = func._schema.arguments if func._schema.is_mutable else ()
+    if not func._schema.is_mutable:
+        return []
+    schema = func._schema.arguments
     given = dict(zip((x.name for x in schema), args, strict=False)) | kwargs
-    return [
-        x for x in tree_leaves([given.get(x.name) for x in schema if x.is_write]) if x is not None
-    ]
+    return [x for x in _leaves([given.get(x.name) for x in schema if x.is_write]) if x is not None]
+
+
+def _leaves(x: Any) -> list[Any]:
+    """Flatten an operation's arguments or results. Torch's general form is far slower."""
+    return [y for item in x for y in _leaves(item)] if isinstance(x, list | tuple) else [x]
 
 
 def _is_sequence(x: Any) -> bool:
@@ -341,7 +345,7 @@ def _packs_tensors(name: str, args: Any) -> bool:
         args = args[1] if isinstance(args[1], tuple) else args[1:2]
     elif name not in ("tensor", "as_tensor", "asarray", "new_tensor"):
         return False
-    leaves = tree_leaves([x for x in args if isinstance(x, list | tuple)])
+    leaves = _leaves([x for x in args if isinstance(x, list | tuple)])
     return any(isinstance(x, Tensor) for x in leaves)
 
 

@@ -84,7 +84,7 @@ def _moves(place: View) -> bool:
 def _checked_view(node: Node, shape: Any, strides: Any, offset: Any) -> View:
     is_listed = _is_shape(shape) and all(type(x) is int for x in (*strides, offset))
     _require(is_listed and len(shape) == len(strides), "a view is not one")
-    view = View(node, shape, tidy(shape, strides), offset)
+    view = View(node, shape, tidy(shape, tuple(strides)), offset)
     _require(view.span[0] >= 0 and view.span[1] <= node.size, "a view reaches past its node")
     return view
 

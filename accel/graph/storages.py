@@ -62,7 +62,12 @@ class Storages:
     def write(self, tensor: Tensor, value: View) -> None:
         """Give a tensor its value. Memory that has not been seen before is new."""
         storage = tensor.untyped_storage()
-        blank = build.const(0, dtype_of(tensor), (storage.nbytes() // tensor.itemsize,))
+        size = storage.nbytes() // tensor.itemsize
+        is_new = storage not in self._pieces and tensor.is_contiguous() and size == tensor.numel()
+        if is_new and value.shape == tensor.shape:  # as most results are
+            self._pieces[storage] = [_Piece(0, build.cast(value, dtype_of(tensor)))]
+            return
+        blank = build.const(0, dtype_of(tensor), (size,))
         pieces = self._pieces.setdefault(storage, [_Piece(0, blank)])
         place = _place_of(tensor, pieces[0].value)
         shape = place.shape

@@ -1,6 +1,5 @@
 """Finds an agent's state in Python, which a recording would freeze and a checkpoint would lose."""
 
-import gc
 import random
 import sys
 from collections import deque
@@ -14,6 +13,7 @@ from torch import Generator, Tensor, nn, strided
 
 from rollcast.accel.graph.recorder import Obstacle
 from rollcast.runtime.global_generators import GENERATORS_LOCK
+from rollcast.runtime.ownership import collection_paused
 
 _DEPTH = 3
 """How far into nested containers a change is seen."""
@@ -75,6 +75,7 @@ class Dependencies:
         generators = _global_generators()
         self._watch_holders()
         place = type(self._agent).__name__
+        importing: FrameType | None = None
 
         def look() -> None:
             if self.change:
@@ -86,9 +87,15 @@ class Dependencies:
                 self.change = Obstacle(place, "draws from `random` or `np.random`", fix)
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
-            nonlocal place
+            nonlocal place, importing
+            if importing:  # an import runs once, and may run any package's hooks
+                importing = None if (frame, event) == (importing, "return") else importing
+                return None
             if event == "call":
                 module = str(frame.f_globals.get("__name__"))
+                if module == "importlib._bootstrap":
+                    importing = frame
+                    return trace
                 if module.partition(".")[0] in _LIBRARIES or module.startswith(_MADE_UP_MODULES):
                     return None
                 self._watch_names_in(frame)
@@ -98,16 +105,13 @@ class Dependencies:
 
         before = sys.gettrace()
         self._agent.config = _NotingReads(self._config, self._keys_read)
-        was_collecting = gc.isenabled()
-        gc.disable()  # it would run other code, at any point
         sys.settrace(trace)
         try:
-            yield
+            with collection_paused():  # it would run other code, at any point
+                yield
         finally:
             sys.settrace(before)
             self._agent.config = self._config
-            if was_collecting:
-                gc.enable()
         look()
 
     def _watch_holders(self) -> None:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.common.batch import Networks
 from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.settings import MAX_POLICY_PARAMETERS
 from rollcast.agents.networks.own_network import UnflattenObservation
 from rollcast.proto.codec import unprefixed
 from rollcast.runtime.errors import RollcastError
@@ -20,9 +22,22 @@ if TYPE_CHECKING:
     from rollcast.agents.bases.neural import NeuralAgent
 
 
+class _LayerLimit(TorchFunctionMode):
+    """Refuses a layer that could never be sent to the actors, before its memory is taken."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        size = func(*args, device="meta").numel() if func is torch.empty and args else 0
+        if size > MAX_POLICY_PARAMETERS:
+            raise RollcastError(
+                f"A layer would have {size:,} weights, and the limit is {MAX_POLICY_PARAMETERS:,}. "
+                "Lower agent.hidden, or agent.recurrent_size if it is recurrent."
+            )
+        return func(*args, **kwargs or {})
+
+
 def build_networks(agent: NeuralAgent, device: TorchDevice, seed: int = 0) -> Networks:
     """Return the agent's networks on the device, in evaluation mode. Raise if they cannot work."""
-    with device.seeded(seed):
+    with device.seeded(seed), _LayerLimit():
         nets = agent.networks()
     owner = type(agent).__name__
     if not isinstance(nets, dict) or not all(isinstance(x, nn.Module) for x in nets.values()):

@@ -125,18 +125,20 @@ def _unroll(core: Any, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor,
     output and then its cell. The inputs' share of the gates is one product for all the steps.
     """
     sequences = state.shape[0]
-    gates = nn.functional.linear(x, core.weight_ih, core.bias_ih).unflatten(0, (sequences, -1))
     keep = (~first).float().view(sequences, -1, 1)
     output, *cell = state.split(core.hidden_size, 1)
+    bias = core.bias_ih + core.bias_hh if cell else core.bias_ih
+    gates = nn.functional.linear(x, core.weight_ih, bias).unflatten(0, (sequences, -1))
+    weight = core.weight_hh.t()
     steps = []
     for given, kept in zip(gates.unbind(1), keep.unbind(1), strict=True):
         output = output * kept
-        recalled = nn.functional.linear(output, core.weight_hh, core.bias_hh)
         if cell:
-            write, forget, candidate, read = (given + recalled).chunk(4, 1)
+            write, forget, candidate, read = torch.addmm(given, output, weight).chunk(4, 1)
             cell = [forget.sigmoid() * (cell[0] * kept) + write.sigmoid() * candidate.tanh()]
             output = read.sigmoid() * cell[0].tanh()
         else:
+            recalled = torch.addmm(core.bias_hh, output, weight)
             reset, update, candidate = zip(given.chunk(3, 1), recalled.chunk(3, 1), strict=True)
             new = (candidate[0] + (reset[0] + reset[1]).sigmoid() * candidate[1]).tanh()
             output = new + (update[0] + update[1]).sigmoid() * (output - new)
@@ -167,7 +169,8 @@ def _seeded_residual(shape: tuple[int, ...], seed: int) -> nn.Module:
 
 def _rebuilt(build: Callable[[int], nn.Module]) -> nn.Module:
     """Build a module from the seed 0, so that what is not trained is the same in every process."""
-    module = build(0)
+    with torch._C.DisableTorchFunction():  # its frozen layers are not sent, and may be of any size
+        module = build(0)
     if rng := _initial_rng.get():
         seeded = build(int(rng.integers(2**63)))
         flat.load(flat.trainable([module]), flat.pack(flat.trainable([seeded])))

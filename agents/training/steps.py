@@ -23,6 +23,7 @@ from rollcast.agents.common.interface import Rank, UpdateError
 from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
 from rollcast.agents.training.metrics import Metrics
 from rollcast.agents.training.parameters import Parameters
+from rollcast.runtime.ownership import collection_paused
 
 log = logging.getLogger(__name__)
 
@@ -172,6 +173,7 @@ class Steps:
         self._rank.backend.run(programs, first)
         return len(programs)
 
+    @collection_paused()
     def _compile(self, step: Step, given: Tensors) -> None:
         """Take the step, and compile it if that is right."""
         recorder = self._record(step, given)

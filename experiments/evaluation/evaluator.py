@@ -35,8 +35,8 @@ from rollcast.learner.restore import check_fits
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
+from rollcast.runtime.run_files import RESULTS
 
-RESULTS = "test-results.json"
 _RATIO_SUFFIXES = "_reduction", "_ratio"
 _LEARNING_ONLY = "fused", "entropy_coef_schedule"
 """Agent keys that a test ignores, and that the cache keys stored in format 1 leave out."""

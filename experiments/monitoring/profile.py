@@ -1,18 +1,20 @@
 """Adds up the time that a run's processes spend in each stage, for `profile.json`."""
 
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollcast.agents.common.interface import Agent
-from rollcast.deploy.placement import Placement
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.loop import Round
+
+if TYPE_CHECKING:  # it loads torch, which a reader of profiles does not need
+    from rollcast.deploy.placement import Placement
 
 PROFILE = "profile.json"
 
 
 def describe_layout(
-    config: Config, agent: Agent, placement: Placement, cores: int, workers: int
+    config: Config, agent: Agent, placement: "Placement", cores: int, workers: int
 ) -> dict[str, Any]:
     """Return the `layout` of `profile.json`, from which `bottleneck` works out its advice.
 
@@ -58,10 +60,13 @@ class Profile:
         self._rounds += 1
         if self._rounds == 2:
             self._clear()
+        # These actors had to wait for the first update, which is recorded and compiled.
+        follows_first_update = self._rounds == self._layout["lag"] + 2
         for process, times in latest.times:
             totals = self._rank_seconds if process.startswith("Rank") else self._actor_seconds
             for stage, seconds in times["seconds"].items():
-                totals[stage] += seconds
+                if not (follows_first_update and stage == "waiting for the learner"):
+                    totals[stage] += seconds
         lag = latest.metrics["train/policy_lag"]
         self._total_lag += lag
         self._max_lag = max(self._max_lag, lag)

@@ -17,14 +17,13 @@ from rollcast.agents.common.interface import AgentConfig
 from rollcast.agents.common.settings import ContinuousConfig, OffPolicyConfig, PolicyGradientConfig
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.schema import has_trait
-from rollcast.experiments.evaluation.evaluator import RESULTS
 from rollcast.experiments.run_folder import SWEEP, RunFolder
 from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.progress import RATING, RETURN, SECONDS, STEPS, ProgressReader, team_columns
-from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS
+from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RESULTS
 
 _FAMILIES: dict[str, type[AgentConfig]] = {
     "agent.noise_std": ContinuousConfig,

@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rollcast.experiments.config.schema import Config
-from rollcast.experiments.evaluation.evaluator import RESULTS
 from rollcast.experiments.launch.executors import Executor, JobsFromHere, run_jobs
 from rollcast.experiments.launch.jobs import (
     Ending,
@@ -25,7 +24,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader
-from rollcast.runtime.run_files import PROGRESS
+from rollcast.runtime.run_files import PROGRESS, RESULTS
 from rollcast.runtime.signals import StopRequest
 
 _MARKS = 10

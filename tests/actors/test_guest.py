@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from processes import ALONE, ENVS, EXAMPLES, RANKS, Run, free_port, until
 from small_runs import PACED, SHORT_ROUNDS, SMALL, assert_ctrl_c_saves
 
@@ -40,13 +41,15 @@ def test_guests_join_each_rank_leave_and_die_and_ctrl_c_ends_the_rest(shell):
     assert not (run.path / "live.json").exists()
 
 
-def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli):
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli, is_compiled):
     rank = f"127.0.0.1:{free_port()}"
     server = f"127.0.0.1:{free_port()}"
     network = EXAMPLES / "own_network.py"
     (shell.folder / "own_network.py").write_text(network.read_text())
     same = (
         f"agent.network={network}:Residual",
+        f"agent.fused={str(is_compiled).lower()}",
         "agent.epochs=1",
         "agent.unroll=16",
         "training.steps=256",
@@ -57,14 +60,21 @@ def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli):
     served = (f"environment.servers=[{server}]", "environment.connect_timeout_s=200")
     gate = shell.folder / "gate"
 
-    guest = shell.start("actor", rank, "--import", "own_network.py", "--connect-timeout", 200)
-    without_import = shell.start("actor", rank, "--connect-timeout", 200)
+    join = "actor", rank, "--connect-timeout", 200
+    if is_compiled:  # it needs neither the network's file nor torch
+        (shell.folder / "bare").mkdir()
+        (shell.folder / "bare/torch.py").write_text("raise SystemExit('It imported torch')")
+        guest = shell.start(*join, PYTHONPATH=shell.folder / "bare")
+    else:
+        guest = shell.start(*join, "--import", "own_network.py")
+        without_import = shell.start(*join)
     command = shell.start(
         *ALONE, "executor=debug", *same, *served, f"layout.bind={rank}", "run_dir=run"
     )
     shell.serve(f"{ENVS}:Gated", "--kwarg", f"gate={gate}", "--bind", server, "--workers", 1)
     command.wait_for("has joined")
-    assert f"pass --import {network}" in without_import.finish(1)
+    if not is_compiled:
+        assert f"pass --import {network}" in without_import.finish(1)
     gate.touch()
     command.finish()
     guest.finish()

@@ -44,11 +44,12 @@ EVERY_AGENT = (
     "max_grad_norm=3 gamma=0.5 hidden=[3] activation=relu bias=false rescale_observations=true "
     "network=mine:Net network_kwargs={a:1} fused=false optimizer_epsilon=0.5 "
     "cnn=impala small_cnn=true teams={red:[a]} self_play.pool=2 self_play.every_steps=3 "
+    "layer_norm=true weight_decay=0.5 network_lr={value:0.5} "
     "self_play.against_past=1 frozen={red:{run:/run,checkpoint:best,team:b,agent:{}}}"
 )
 STOCHASTIC = (
     f"{EVERY_AGENT} entropy_coef=0.5 entropy_coef_schedule=[[0,1],[9,0]] "
-    "normalize_observations=true center_images=true initial_std=0.5"
+    "normalize_observations=true center_images=true initial_std=0.5 info_keys=[cost]"
 )
 ACTOR_CRITIC = (
     f"{STOCHASTIC} epochs=3 value_coef=2 normalize_rewards=true recurrent=gru recurrent_size=3"
@@ -56,7 +57,7 @@ ACTOR_CRITIC = (
 REPLAY = (
     f"{EVERY_AGENT} updates_per_step=2 warmup_steps=3 buffer_size=999 n_step=2 prioritized=true "
     "priority_alpha=0.5 priority_beta=0.5 fanout=4 normalize_observations=true "
-    "normalize_rewards=true random_warmup=false hindsight=final hindsight_goals=2"
+    "normalize_rewards=true random_warmup=false hindsight=final hindsight_goals=2 info_keys=[cost]"
 )
 Q_LEARNING = f"{REPLAY} target_every=3 huber_delta=2 double=true dueling=true"
 CONTINUOUS = f"{REPLAY} tau=0.5 noise=ou noise_std=0.5 noise_decay=0.5 critic_warmup_steps=5"

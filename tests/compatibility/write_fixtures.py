@@ -2,9 +2,9 @@
 
 usage: python write_fixtures.py FOLDER
 
-Run it with the release's own Python. `format-1/` was written by commit 04dc276, and never changes.
-It uses only what the manual lists, so that it runs on any release. It needs `tests/support` on
-PYTHONPATH.
+Run it with the release's own Python. It needs `tests/support` on PYTHONPATH. `format-1/` was
+written by commit 04dc276 and `format-1-later/` by 60b8d1b, which also played `rounds/`. Each holds
+the runs that earlier ones lack, and none ever changes.
 """
 
 import json
@@ -18,8 +18,9 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from gymnasium.vector.utils import batch_space
+from stored_rounds import saving_round
 
-from rollcast.experiments import load_policy
+from rollcast.experiments import load_policy, train
 
 TINY = "environment.count=2 environment.max_episode_steps=20 agent.unroll=16 agent.minibatch=16"
 TINY += " agent.hidden=[8] agent.lr=0.01 training.steps=128 agent.schedule_steps=1000"
@@ -33,6 +34,13 @@ RUNS = {
     "sac": f"agent=sac environment=pendulum {REPLAY}",
     "dict-observation": "agent=a2c environment.wrappers=['TimeAwareObservation(flatten=False)']",
     "own-network": "agent.network=own_networks:Regularized agent.epochs=2",
+    "ppo-gru": "agent.recurrent=gru agent.recurrent_size=4 agent.epochs=2",
+    "reinforce": "agent=reinforce agent.minibatch=null agent.episodes_per_update=2",
+    "pqn": "agent=pqn agent.epochs=2",
+    "rainbow": f"agent=rainbow agent.atoms=5 {REPLAY}",
+    "td3": f"agent=td3 environment=pendulum agent.target_noise=0 {REPLAY}",
+    "tqc": f"agent=tqc environment=pendulum agent.quantiles=5 {REPLAY}",
+    "crossq": f"agent=crossq environment=pendulum agent.critic_hidden=[8] {REPLAY}",
 }
 RESUMED_STEPS = 160
 
@@ -62,18 +70,29 @@ def expected_of(run):
     rollcast("export", run, "policy.onnx")
     metadata = {entry.key: entry.value for entry in onnx.load("policy.onnx").metadata_props}
     shutil.copytree(run, "resumed")
-    rollcast("train", "--resume", "resumed", f"training.steps={RESUMED_STEPS}")
+    with saving_round(run):
+        train(f"training.steps={RESUMED_STEPS}", "executor=debug", run_dir="resumed", resume="auto")
     state = safetensors.numpy.load_file(max(Path("resumed").glob("checkpoints/*/learner.*")))
     shutil.rmtree("resumed")
     Path("policy.onnx").unlink()
     return {"steps": steps, "onnx_metadata": metadata, "resumed": plain(state["parameters"])}
 
 
+def write_run(name):
+    rollcast("train", *TINY.split(), *RUNS[name].split(), f"run_dir={name}")
+    rollcast("test", name)
+    Path(f"{name}.json").write_text(json.dumps(expected_of(name)) + "\n")
+
+
+def write_search():
+    few = "tune.trials=2", "tune.jobs=1", "tune.best=1", "tune.seeds=1"
+    rollcast("tune", *TINY.split(), "agent.gamma=uniform(0.9,0.99)", *few, "run_dir=search")
+
+
 def write_all():
-    for name, overrides in RUNS.items():
-        rollcast("train", *TINY.split(), *overrides.split(), f"run_dir={name}")
-        rollcast("test", name)
-        Path(f"{name}.json").write_text(json.dumps(expected_of(name)) + "\n")
+    for name in RUNS:
+        write_run(name)
+    write_search()
 
     # The second job is taken away, as if the sweep had been stopped before it.
     rollcast("train", "-m", *TINY.split(), "agent.epochs=1,2", "run_dir=sweep")
@@ -91,10 +110,14 @@ def write_all():
     rollcast("fpga", "generate", "device.in", "algo.in", "--run=dqn-replay", "--out=kernel")
     Path("kernel/top.manifest.json").rename("top.manifest.json")
     shutil.rmtree("kernel")
+    tidy()
+
+
+def tidy():
     for unwanted in [*Path().glob("*.in"), *Path().glob("**/returns.png")]:
         unwanted.unlink()
-    # A sweep records absolute paths, which should not be those of the machine that wrote it.
-    for file in Path("sweep").glob("**/*"):
+    # A run records absolute paths, which should not be those of the machine that wrote it.
+    for file in Path().glob("**/*"):
         if file.suffix in (".json", ".yaml", ".log"):
             file.write_text(file.read_text().replace(str(Path.cwd()), "/fixtures"))
 

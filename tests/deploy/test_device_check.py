@@ -14,12 +14,17 @@ CASES = ["ppo images", "ppo lstm", "reinforce", "apex", "td3", "sac"]
 
 
 class Crashing(DeviceBackend):
-    def torch_device(self):
+    def torch_device(self, *_):
         raise RuntimeError("CUDA error: no kernel image is available\nand much more")
+
+    run = torch_device
 
 
 class Scrambling(DeviceBackend):
-    """Its copies to the device come out in the wrong order."""
+    """Its copies to the device come out in the wrong order, and its kernels do nothing."""
+
+    def run(self, programs):
+        pass
 
     def torch_device(self):
         device = super().torch_device()

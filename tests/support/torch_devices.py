@@ -106,7 +106,9 @@ class DeviceBackend:
         self.memory = memory
         self.times = {}
         self.compile = load_backend().compile
-        self.run = load_backend().run
+
+    def run(self, programs):
+        load_backend().run(programs)
 
     def torch_device(self):
         self.device = SeparateDevice(self.kind, self.memory)

@@ -83,13 +83,17 @@ class Function:
         """Emit `carried = body(index, carried)` for each index below a count of at least 1."""
         if count == 1:
             return body(constant(0, "int64"), list(carried))
+        # From one block to the next, LLVM takes a vector apart unless its lanes are a power of 2.
+        lanes = [x.lanes for x in carried]
+        padded = [n and 1 << (n - 1).bit_length() for n in lanes]
+        starts = constant(0, "int64"), *map(self._resized, carried, padded)
         before = self._block
         self._block = head = f"loop{len(self.lines)}"
         self.lines.append(f"br label %{head}\n{head}:")
         first = len(self.lines)
-        starts = constant(0, "int64"), *carried
         index, *values = (self.emit("phi", x.dtype, x.lanes) for x in starts)
-        results = body(index, values) or []
+        results = body(index, list(map(self._resized, values, lanes))) or []
+        results = list(map(self._resized, results, padded))
         following = self.emit(f"add nuw nsw {index}, 1", "int64")
         for line, (start, end) in enumerate(zip(starts, [following, *results], strict=True), first):
             sources = f"[{start.text}, %{before}], [{end.text}, %{self._block}]"
@@ -97,7 +101,13 @@ class Function:
         goes_on = self.emit(f"icmp ult {following}, {count}", "bool")
         self._block = f"{head}.end"
         self.lines.append(f"br {goes_on}, label %{head}, label %{self._block}\n{self._block}:")
-        return results
+        return list(map(self._resized, results, lanes))
+
+    def _resized(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        taken = ", ".join(f"i32 {n if n < x.lanes else 'poison'}" for n in range(lanes))
+        return self.emit(f"shufflevector {x}, {x}, <{lanes} x i32> <{taken}>", x.dtype, lanes)
 
     def intrinsic(self, name: str, result: Value | None, *arguments: Value, flag: str = "") -> Any:
         kind = result.kind if result else "void"

@@ -3,11 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from envs import Counter
 from rollouts import agent_for, alone, collect, recipe
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.common.returns import gae
 from rollcast.agents.common.rollout import concatenate_rollouts
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.group import Group
@@ -50,15 +50,17 @@ def test_no_stored_step_spans_two_episodes(counting, native):
 
 @each_vectorization
 def test_no_advantage_crosses_an_episode_end(counting, native):
-    agent = agent_for(counting)
+    agent = agent_for(counting, unroll=16, epochs=1, lr=1e-12, gamma=1, gae_lambda=1)
     learner = agent.learner(alone(envs=6))
     policy = agent.policy(load_backend(), learner.weights())
     rollouts = [collect(counting, policy=policy, seed=seed)[0] for seed in (0, 10)]
-    batch = learner.evaluate_round(rollouts)
-    advantage = gae(**batch.transitions, gamma=1, lam=1)
+    learner.update(rollouts, 0)
+    stored = learner._stored.whole()
+    advantage = (stored.target - stored.value).numpy()
 
     def value(*observation):
-        return learner.model.infer([np.array([observation], np.float32)])[1].item()
+        batch = learner.trainer.preprocess([torch.tensor([[observation]]).float()])
+        return learner.trainer.nets["value"](batch).item()
 
     frames = concatenate_rollouts(rollouts).frames[0]
     for t, env in np.ndindex(advantage.shape):

@@ -1,0 +1,119 @@
+format: 1
+seed: 0
+experiment: default
+outputs: runs
+num_replicas: 1
+run_dir: pqn
+init_from: null
+algo_spec: null
+trace: false
+callbacks: []
+trackers: []
+environment:
+  id: CartPole-v1
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: 20
+  vectorize: auto
+  isolate: false
+  state: false
+  python: null
+  count: 2
+  group_size: 2
+  max_group_size: 64
+  servers: []
+  connect_timeout_s: null
+  step_timeout_s: 300.0
+  max_restarts: null
+  recovery_steps: 30000
+agent:
+  name: pqn
+  unroll: 16
+  minibatch: 16
+  schedule_steps: 1000
+  teams: {}
+  frozen: {}
+  self_play:
+    pool: 0
+    every_steps: 50000
+    against_past: 0.5
+  lr: 0.01
+  lr_schedule: linear
+  optimizer: adam
+  optimizer_epsilon: 1.0e-05
+  max_grad_norm: 10.0
+  gamma: 0.99
+  hidden:
+  - 8
+  activation: relu
+  bias: true
+  cnn: nature
+  small_cnn: false
+  rescale_observations: false
+  network: null
+  network_kwargs: {}
+  fused: true
+  entropy_coef: 0.0
+  entropy_coef_schedule: constant
+  initial_std: 1.0
+  normalize_observations: false
+  center_images: false
+  epochs: 2
+  value_coef: 0.5
+  normalize_rewards: true
+  recurrent: null
+  recurrent_size: 64
+  q_lambda: 0.95
+  final_epsilon: 0.05
+  exploration_fraction: 0.2
+layout:
+  ranks: 1
+  actors: 1
+  workers: null
+  threads: 1
+  lag: 1
+  bind: null
+  envs: auto
+  inference: auto
+  learning: auto
+  replay: auto
+  bitstream: null
+  mapping: null
+training:
+  steps: 128
+  episodes: null
+  seconds: null
+  target_return: 475.0
+  tasks: []
+  validation:
+    episodes: 10
+    tasks: []
+    episodes_per_task: 1
+    max_tasks: null
+    stochastic: false
+    every_steps: null
+    servers: []
+checkpoint:
+  every_s: 300.0
+  keep: 3
+  replay: true
+testing:
+  episodes: 4
+  tasks: []
+  episodes_per_task: 1
+  max_tasks: null
+  stochastic: false
+  after_training: false
+executor:
+  type: local
+  nodes: 1
+  partition: null
+  account: null
+  qos: null
+  time: '60'
+  cpus: null
+  gpus: 0
+  mem: null
+  setup: []
+  extra: {}
+  block: false

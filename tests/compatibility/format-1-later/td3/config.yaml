@@ -1,0 +1,127 @@
+format: 1
+seed: 0
+experiment: default
+outputs: runs
+num_replicas: 1
+run_dir: td3
+init_from: null
+algo_spec: null
+trace: false
+callbacks: []
+trackers: []
+environment:
+  id: Pendulum-v1
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: 20
+  vectorize: auto
+  isolate: false
+  state: false
+  python: null
+  count: 2
+  group_size: 2
+  max_group_size: 8
+  servers: []
+  connect_timeout_s: null
+  step_timeout_s: 300.0
+  max_restarts: null
+  recovery_steps: 30000
+agent:
+  name: td3
+  unroll: 16
+  minibatch: 16
+  schedule_steps: 1000
+  teams: {}
+  frozen: {}
+  self_play:
+    pool: 0
+    every_steps: 50000
+    against_past: 0.5
+  lr: 0.01
+  lr_schedule: linear
+  optimizer: adam
+  optimizer_epsilon: 1.0e-05
+  max_grad_norm: 10.0
+  gamma: 0.98
+  hidden:
+  - 8
+  activation: relu
+  bias: true
+  cnn: nature
+  small_cnn: false
+  rescale_observations: false
+  network: null
+  network_kwargs: {}
+  fused: true
+  buffer_size: 400
+  warmup_steps: 32
+  random_warmup: true
+  updates_per_step: 1.0
+  n_step: 1
+  prioritized: false
+  priority_alpha: 0.6
+  priority_beta: 0.4
+  fanout: 16
+  normalize_observations: false
+  normalize_rewards: false
+  hindsight: null
+  hindsight_goals: 4
+  noise: gaussian
+  noise_std: 0.1
+  noise_decay: 0.15
+  tau: 0.01
+  critic_warmup_steps: 0
+  policy_delay: 2
+  target_noise: 0.0
+  target_noise_clip: 0.5
+layout:
+  ranks: 1
+  actors: 1
+  workers: null
+  threads: 2
+  lag: 1
+  bind: null
+  envs: auto
+  inference: auto
+  learning: auto
+  replay: auto
+  bitstream: null
+  mapping: null
+training:
+  steps: 128
+  episodes: null
+  seconds: null
+  target_return: null
+  tasks: []
+  validation:
+    episodes: 10
+    tasks: []
+    episodes_per_task: 1
+    max_tasks: null
+    stochastic: false
+    every_steps: null
+    servers: []
+checkpoint:
+  every_s: 300.0
+  keep: 3
+  replay: true
+testing:
+  episodes: 4
+  tasks: []
+  episodes_per_task: 1
+  max_tasks: null
+  stochastic: false
+  after_training: false
+executor:
+  type: local
+  nodes: 1
+  partition: null
+  account: null
+  qos: null
+  time: '60'
+  cpus: null
+  gpus: 0
+  mem: null
+  setup: []
+  extra: {}
+  block: false
