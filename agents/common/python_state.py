@@ -76,6 +76,7 @@ class Dependencies:
         self._watch_holders()
         place = type(self._agent).__name__
         importing: FrameType | None = None
+        libraries: dict[int, Any] = {}
 
         def look() -> None:
             if self.change:
@@ -88,6 +89,8 @@ class Dependencies:
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             nonlocal place, importing
+            if id(frame.f_globals) in libraries:  # as for nearly every call, so it comes first
+                return None
             if importing:  # an import runs once, and may run any package's hooks
                 importing = None if (frame, event) == (importing, "return") else importing
                 return None
@@ -97,6 +100,7 @@ class Dependencies:
                     importing = frame
                     return trace
                 if module.partition(".")[0] in _LIBRARIES or module.startswith(_MADE_UP_MODULES):
+                    libraries[id(frame.f_globals)] = frame.f_globals
                     return None
                 self._watch_names_in(frame)
             look()
