@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rollcast.accel.pytorch.device import TorchDevice
 
 _WORK_FOR_THREADS = 4_000_000
+"""The operations in a program that repay moving its weights and gradients between cores."""
+_WORK_TO_WAKE = 20_000_000
 """The operations in a burst that repay waking other threads."""
 _WORK_BETWEEN_SIGNALS = 2_000_000_000
 """The operations after which Python gets a turn, to handle Ctrl-C."""
@@ -47,7 +49,8 @@ class CpuBackend:
 
     def run(self, programs: Sequence[Any], first: int = 0) -> None:
         work = max(1, programs[-1].work) if programs else 1
-        threads = self._threads if work * len(programs) >= _WORK_FOR_THREADS else 1
+        gains = work >= _WORK_FOR_THREADS and work * len(programs) >= _WORK_TO_WAKE
+        threads = self._threads if gains else 1
         addresses = np.array([x.address_for(n) for n, x in enumerate(programs, first)], np.int64)
         stride = max(1, _WORK_BETWEEN_SIGNALS // work)
         for start in range(0, len(programs), stride):

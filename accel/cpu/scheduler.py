@@ -28,7 +28,8 @@ MOST_ARGUMENTS = 256
 _WORD = 8
 _LINE = 128
 # The board's rows, each with cache lines to itself: the phase on offer and its number, how many
-# tasks are done, whether a burst is under way, and for each task the last phase that took it.
+# tasks are done, whether a burst is under way, and for each task twice the last phase that took
+# it, plus one if its owner did.
 _OFFER = 0
 _DONE = _LINE
 _RUNNING = 2 * _LINE
@@ -101,16 +102,23 @@ def _run_task(task: int, slots: int, thread: int) -> None:
 def _take_tasks(
     board: int, number: int, tasks: int, count: int, slots: int, thread: int, threads: int
 ) -> None:
-    own_first = count * thread // threads
-    own = count * (thread + 1) // threads - own_first
     finished = 0
-    for turn in range(count):
-        # Others' tasks are taken from the far end, which their owners reach last.
-        task = own_first + turn if turn < own else (own_first + own - 1 - turn) % count
-        taken = board + _TAKEN + task * _LINE
-        if _read(taken, 0) < number and _raise_to(taken, number) < number:
-            _run_task(tasks + 3 * _WORD * task, slots, thread)
-            finished += 1
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        first = count * owner // threads
+        end = count * (owner + 1) // threads
+        for index in range(end - first):
+            # Others' tasks are taken from the far end, which their owners reach last.
+            task = end - 1 - index if turn else first + index
+            taken = board + _TAKEN + task * _LINE
+            mark = _read(taken, 0)
+            if mark < 2 * number:
+                mark = _raise_to(taken, 2 * number + (turn == 0))
+            if mark < 2 * number:
+                _run_task(tasks + 3 * _WORD * task, slots, thread)
+                finished += 1
+            elif turn == 0 or mark > 2 * number:
+                break  # the two ends have met, and each further look would be a cache miss
     if finished:
         _add(board + _DONE, finished)
 

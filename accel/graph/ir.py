@@ -223,14 +223,3 @@ def rewrite(graph: Graph, replace: Callable[[Node, Node], View | None]) -> Graph
         new = Node(old.op, tuple(map(moved, old.args)), old.shape, old.dtype, old.attribute)
         rebuilt[old] = replace(new, old) or new.whole
     return tuple(Write(moved(target), moved(value)) for target, value in graph)
-
-
-def share_equal_nodes(graph: Graph) -> Graph:
-    """Return the graph with each repeated computation done once."""
-    seen: dict[Any, View] = {}
-
-    def first_of_its_kind(node: Node, _: Node) -> View:
-        attribute = repr(node.attribute) if node.op == "const" else node.attribute  # -0.0 and NaN
-        return seen.setdefault((node.op, node.args, node.shape, node.dtype, attribute), node.whole)
-
-    return rewrite(graph, first_of_its_kind)

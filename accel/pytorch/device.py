@@ -39,7 +39,7 @@ class TorchDevice:
 
     def upload(self, array: np.ndarray) -> Tensor:
         """Return the array on the device. On the CPU they share their memory."""
-        return as_tensor(array).to(self.device)
+        return as_tensor(array)
 
     def download(self, tensor: Tensor) -> np.ndarray:
         """Wait for the device, and return the tensor's values."""
@@ -76,7 +76,8 @@ class TorchDevice:
 
 def as_tensor(array: np.ndarray) -> Tensor:
     """Return a view of the array. Wide unsigned integers appear signed, which torch can index."""
-    array = np.require(array, None, ["C", "W"])
+    if not (array.flags.c_contiguous and array.flags.writeable):
+        array = array.copy()
     if array.dtype.kind == "u" and array.itemsize > 1:
         array = array.view(f"i{array.itemsize}")
     return torch.from_numpy(array)

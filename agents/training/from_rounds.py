@@ -79,9 +79,9 @@ class RoundLearner(StoringLearner):
         trainer.run(
             [evaluate if is_usual else evaluate._replace(key=None)] * len(chunks["rows"]), chunks
         )
-        final_values = stored.keep("final values", chunks["value"][0, :0])
         truncated = np.flatnonzero(rollout.truncated)
         if "value" in trainer.nets and len(truncated):
+            final_values = stored.keep("final values", chunks["value"][0, :0])
             count = math.ceil(len(truncated) / _FINALS_AT_ONCE)
             rows = upload(np.resize(truncated, (count, _FINALS_AT_ONCE)))
             given = {"rows": rows, "value": final_values.new_empty(rows.shape)}

@@ -84,6 +84,7 @@ class Steps:
         self._changes: dict[Hashable, int] = {}
         self._warned: set[str] = set()
         self._rounds = 0
+        self.eager_steps = 0
         self._next_check = _RECHECK_GROWTH
         if not agent.config.fused:
             self._check_may_be_eager(Obstacle("agent.fused", "is false", "Leave that out"))
@@ -101,6 +102,7 @@ class Steps:
             if self._on_any_rank(dependencies.ran_users_code):
                 self._earlier |= {key: x.recording for key, x in self._compiled.items()}
                 self._compiled.clear()
+        self._forget_if_stale()
 
     def clear(self) -> None:
         """Forget what was compiled, since the tensors or the values that it reads have changed."""
@@ -117,7 +119,6 @@ class Steps:
 
     def run(self, steps: Sequence[Step], given: Tensors) -> None:
         """Take the steps in turn. Each tensor has an item for each, and `key` keys its noise."""
-        self._forget_if_stale()
         taken = 0
         while taken < len(steps) and not (self.sees_halts and self._halted):
             step = steps[taken]
@@ -142,6 +143,7 @@ class Steps:
 
     def _take(self, step: Step, given: Tensors) -> None:
         self._metrics.drop_pending()  # a failed capture leaves values that were not computed
+        self.eager_steps += 1
         step.work(given)
         self._parameters.rebind()
 

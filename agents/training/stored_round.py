@@ -41,7 +41,6 @@ class StoredRound:
         """Tensors by name, whose first T * B rows are this round's."""
 
     def load(self, rollout: Rollout, reward: np.ndarray) -> None:
-        upload = self._trainer.device.upload
         recorded = rollout.recorded
         self.unroll = len(reward)
         self._leaves = range(len(rollout.frames))
@@ -51,10 +50,9 @@ class StoredRound:
         arrays |= {("info", key): rollout.info(key) for key in self._agent.config.info_keys}
         arrays |= {"state": recorded["state"][:1]} if "state" in recorded else {}
         for name, array in arrays.items():
-            self.keep(name, upload(merge_time_and_envs(array)))
-        ended_rows = upload(np.flatnonzero(rollout.ended))
-        for leaf, frames in enumerate(map(upload, rollout.final_frames)):
-            self.keep(("final", leaf), frames[:0]).index_copy_(0, ended_rows, frames)
+            self._put(name, merge_time_and_envs(array))
+        for leaf, frames in enumerate(rollout.final_frames):
+            self._put(("final", leaf), frames, np.flatnonzero(rollout.ended))
         arrays = {
             "action": recorded["sample"],
             "behavior_log_prob": recorded["log_prob"],
@@ -62,7 +60,19 @@ class StoredRound:
             "terminated": rollout.terminated,
             "truncated": rollout.truncated,
         }
-        self.add(**{name: upload(merge_time_and_envs(x)) for name, x in arrays.items()})
+        for name, array in arrays.items():
+            self.fields[name] = self._put(("field", name), merge_time_and_envs(array))
+
+    def _put(self, name: Any, array: np.ndarray, rows: np.ndarray | None = None) -> Tensor:
+        """Like `keep`, for an array. It goes into `rows`, if they are given."""
+        device = self._trainer.device
+        if device.is_host and name in self._tensors:  # torch takes several times as long
+            self._tensors[name].numpy()[slice(len(array)) if rows is None else rows] = array
+            return self._tensors[name]
+        tensor = device.upload(array)
+        if rows is None:
+            return self.keep(name, tensor)
+        return self.keep(name, tensor[:0]).index_copy_(0, device.upload(rows), tensor)
 
     def keep(self, name: Any, tensor: Tensor) -> Tensor:
         """Copy the tensor into the first rows of the one that has this name, and return that."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rollcast.accel.graph.recorder import outside
 from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import use_threads
-from rollcast.agents.acting.policies import draw_keys
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
 from rollcast.agents.common.python_state import unsaved_state
@@ -28,7 +28,7 @@ from rollcast.agents.training.reducer import Reducer
 from rollcast.agents.training.steps import Step, Steps, Tensors
 from rollcast.proto.codec import prefixed
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.seeding import stream
+from rollcast.runtime.seeding import random_words, stream
 
 if TYPE_CHECKING:
     from rollcast.agents.bases.neural import NeuralAgent
@@ -79,6 +79,7 @@ class Trainer:
         if agent.config.lr_schedule == "adaptive":
             self._adapted_lr = torch.full((1,), agent.config.lr, device=device)
         self._has_adapted = False
+        self._buffers_found_at = -1
         self._first_unsaved_state: dict[str, Any] | None = None
 
     # What the agent's methods call.
@@ -138,8 +139,8 @@ class Trainer:
             self._first_unsaved_state = unsaved_state(agent, self.nets.values())
         use_threads(self.device.threads if agent.heavy else 1)
         self.runner.begin_round()
-        self._rng = stream(self.noise_seed, "torch", self._rank.collective.rank, steps)
-        with self.device.seeded(int(self._rng.integers(2**63))), torch.no_grad():
+        self._draws = 0
+        with self.device.seeded(self._draw_keys(1).item()), torch.no_grad():
             copy_into(self.preprocess.tables(), tables, self.device)
             for name, tensor in self._scheduled.items():
                 tensor.fill_(agent.config.scheduled(name, steps))
@@ -161,7 +162,7 @@ class Trainer:
 
     def run(self, steps: Sequence[Step], given: Tensors) -> None:
         """Take these steps. Each tensor has an item for each."""
-        given = given | {"key": self.device.upload(draw_keys(self._rng, len(steps)))}
+        given = given | {"key": self.device.upload(self._draw_keys(len(steps)))}
         if steps and steps[0].is_update and not self._knows_helpers:
             self.find_helpers(steps[0].work, {name: x[0].clone() for name, x in given.items()})
         self.runner.run(steps, given)
@@ -228,6 +229,9 @@ class Trainer:
         return self.metrics.take_means(sums) | adapted
 
     def weights(self) -> NamedArrays:
+        if self._buffers_found_at != self.runner.eager_steps:  # only Python can replace a buffer
+            self._buffers_found_at = self.runner.eager_steps
+            self._acting_buffers = prefixed("buffers", buffers_of(self.nets, self._agent.acts_with))
         tensors = {"parameters": self._parameters.acting()} | self._acting_buffers
         return {name: self.device.download(tensor).copy() for name, tensor in tensors.items()}
 
@@ -247,11 +251,10 @@ class Trainer:
         copy_into(self._state(), state, self.device)
         self.updates = int(state[f"{state_prefix(self.losses[0])}.steps"][0])
 
-    @property
-    def _acting_buffers(self) -> Tensors:
-        if not self._parameters.has_buffers:
-            return {}
-        return prefixed("buffers", buffers_of(self.nets, self._agent.acts_with))
+    def _draw_keys(self, count: int) -> np.ndarray:
+        self._draws += 1
+        place = self._rank.collective.rank, self.steps, self._draws
+        return random_words(count, self.noise_seed, "torch", *place)
 
     def _state(self) -> Tensors:
         parameters = self._parameters

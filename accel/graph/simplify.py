@@ -1,0 +1,46 @@
+"""Takes out of a graph the work that is repeated, or that nothing reads."""
+
+from typing import Any
+
+from rollcast.accel.graph import build
+from rollcast.accel.graph.ir import Graph, Node, View, compose, rewrite, row_major
+
+_KEEPS_ZERO = {"mul": 2, "dot": 2, "sum": 1, "neg": 1, "copy": 1, "relu_grad": 1}
+"""The result is zero if any of this many first arguments is."""
+
+
+def simplify(graph: Graph) -> Graph:
+    """Compute equal nodes once, and read a stack's parts where they are made.
+
+    A part that is not read is then not computed. Nor is its gradient, which is a stack's zeros.
+    """
+    seen: dict[Any, View] = {}
+    zeros: set[Node] = set()
+
+    def simpler(node: Node, _: Node) -> View:
+        args = tuple(map(_part_behind, node.args))
+        for new, old in zip(args[: _KEEPS_ZERO.get(node.op, 0)], node.args, strict=False):
+            is_zero = new.node.op == "const" and new.node.attribute == 0
+            if old.node in zeros or (is_zero and new != old):
+                zeros.add((zero := build.const(0, node.dtype, node.shape)).node)
+                return zero
+        node.args = args
+        attribute = repr(node.attribute) if node.op == "const" else node.attribute  # -0.0 and NaN
+        return seen.setdefault((node.op, args, node.shape, node.dtype, attribute), node.whole)
+
+    return rewrite(graph, simpler)
+
+
+def _part_behind(view: View) -> View:
+    """Return the same elements from an `assemble`'s argument, if they all come from one."""
+    if view.node.op != "assemble":
+        return view
+    start, stop = view.span
+    for where, part in reversed(list(zip(view.node.attribute, view.node.args, strict=True))):
+        place = View(view.node, *where)
+        low, high = place.span
+        if start < high and low < stop:
+            is_inside = low <= start and stop <= high and place.strides == row_major(place.shape)
+            found = is_inside and compose(*view[1:3], view.offset - low, *part[1:3])
+            return View(part.node, view.shape, found[0], part.offset + found[1]) if found else view
+    return view
