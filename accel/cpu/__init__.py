@@ -1,1 +1,1 @@
-"""The CPU backend: Numba and BLAS, and torch for recurrent cores and users' modules."""
+"""The CPU backend: it compiles a graph into vector code, and runs that on threads."""

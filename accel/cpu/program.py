@@ -13,8 +13,8 @@ from rollcast.accel.cpu import scheduler
 from rollcast.accel.cpu.code.instructions import constant
 from rollcast.accel.cpu.code.loops import Access, Loops
 from rollcast.accel.cpu.code.machine import addresses_of
+from rollcast.accel.cpu.conv_calls import lower_convolutions
 from rollcast.accel.cpu.layout import Layouts, Memory
-from rollcast.accel.cpu.library import use_library_calls
 from rollcast.accel.cpu.phases import Strand, split_into_phases
 from rollcast.accel.cpu.rows import BlockCall, RowAnalysis
 from rollcast.accel.graph.fusion import Kernel, add_writes, fuse, with_stored_values
@@ -31,7 +31,7 @@ _Argument = tuple[int, int, int, int]
 
 class CpuProgram:
     def __init__(self, graph: Graph, threads: int, stop: str | None = None) -> None:
-        self._analysis = analysis = RowAnalysis(with_stored_values(use_library_calls(graph)))
+        self._analysis = analysis = RowAnalysis(with_stored_values(lower_convolutions(graph)))
         graph = analysis.graph
         kernels = fuse(graph, analysis.may_inline)
         self._layouts = Layouts(graph, kernels, analysis)

@@ -8,9 +8,7 @@ import pytest
 import torch
 from compiling import assert_compiles, backend, record
 
-from rollcast.accel.cpu import library
 from rollcast.accel.cpu.backend import CpuBackend
-from rollcast.accel.cpu.rows import BlockCall
 from rollcast.accel.cpu.scheduler import MOST_ARGUMENTS
 from rollcast.accel.graph.ir import Node, Write
 from rollcast.accel.graph.recorder import call_on_host
@@ -109,13 +107,22 @@ def test_a_call_with_too_many_arguments_is_refused():
         backend(1).compile((Write(x, call.whole),))
 
 
-def test_large_products_go_to_blas_and_wait_for_all_of_an_operand(monkeypatch):
+def test_a_product_waits_for_all_of_an_operand():
     def function(a, b):
         c = a.sin() @ b.cos()
         return c @ c.tanh(), b.copy_(a @ b)
 
-    monkeypatch.setattr(library, "_LARGE_MATRIX", 1000)
     torch.manual_seed(0)
     inputs = [torch.randn(300, 300) / 9, torch.randn(300, 300)]
-    program = assert_compiles(function, inputs, threads=(1, 3), tolerance=1e-4)
-    assert sum(isinstance(x.call, BlockCall) for x in program._plan.kernels) == 3
+    assert_compiles(function, inputs, threads=(1, 3, 7), tolerance=1e-4)
+
+
+def test_the_parts_of_a_stack_that_are_not_read_cost_no_products():
+    def function(x, *weights):
+        return torch.stack([(x @ weight).relu() @ weight for weight in weights])[1, 3:]
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(9, 9, requires_grad=True) for _ in range(4)]
+    kernels = assert_compiles(function, inputs)._plan.kernels
+    # Two layers, each with one product forward and two backward.
+    assert sum(step.op == "dot" for kernel in kernels for step in kernel.steps) == 6

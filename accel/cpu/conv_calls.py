@@ -1,4 +1,4 @@
-"""Replaces parts of a graph with calls to code that does them faster than emitted loops can."""
+"""Hands convolutions of large images of bytes to `conv/`, and turns the others into products."""
 
 import math
 from collections import defaultdict
@@ -6,42 +6,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from rollcast.accel.cpu.rows import BlockCall, call_block_size
 from rollcast.accel.graph import build
 from rollcast.accel.graph.convolutions import expand_convolutions
-from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, rewrite, row_major
+from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, row_major
 
-_LARGE_MATRIX = 1_000_000
-"""With this many elements a matrix overflows the cache, and BLAS's repacking pays off."""
 _LARGE_IMAGE = 1000
 """The pixels from which finding an image's repeated windows pays off."""
 _CHANNELS_FIRST = 0, 3, 1, 2
 _CHANNELS_LAST = 0, 2, 3, 1
 
 
-def use_library_calls(graph: Graph) -> Graph:
+def lower_convolutions(graph: Graph) -> Graph:
     if any(node.op.startswith("conv") for node in nodes_of(graph)):
         graph = expand_convolutions(_share_windows(graph))
-    return rewrite(graph, _by_blas)
-
-
-def _by_blas(node: Node, _: Node) -> View | None:
-    if node.op != "dot" or len(node.shape) != 2 or len(node.args[0].shape) != 3:
-        return None
-    a, b = sorted(node.args, key=lambda arg: arg.strides[1] != 0)
-    if a.strides[1] or b.strides[0] or not all(1 in x.strides for x in (a, b)):
-        return None
-    a = a.permute([0, 2])
-    b = b.permute([2, 1])
-    if max(a.size, b.size, node.size) < _LARGE_MATRIX or min(*node.shape, a.shape[1]) < 8:
-        return None
-    is_turned = node.shape[1] > node.shape[0]  # the longer axis is the one to cut
-    args = (b.permute([1, 0]), a.permute([1, 0])) if is_turned else (a, b)
-    call = BlockCall(np.matmul, 1, node.args[0].size)
-    result = Node("call", args, (args[0].shape[0], args[1].shape[1]), node.dtype, call).whole
-    return result.permute([1, 0]) if is_turned else result
+    return graph
 
 
 def _share_windows(graph: Graph) -> Graph:
