@@ -7,7 +7,6 @@ from pathlib import Path
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.evaluation.evaluator import (
-    RESULTS,
     evaluate,
     record_dataset,
     record_video,
@@ -18,6 +17,7 @@ from rollcast.experiments.monitoring.summaries import summarize_match, summarize
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.text import printable, printable_lines
 from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.run_files import RESULTS
 
 
 def run(arguments: Namespace) -> int:

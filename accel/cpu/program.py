@@ -19,6 +19,7 @@ from rollcast.accel.cpu.phases import Strand, split_into_phases
 from rollcast.accel.cpu.rows import BlockCall, RowAnalysis
 from rollcast.accel.graph.fusion import Kernel, add_writes, fuse, with_stored_values
 from rollcast.accel.graph.ir import Graph, View, arrays_of, with_item
+from rollcast.accel.graph.simplify import read_parts_directly
 
 _WORK_TO_SHARE = 60_000
 """The operations in a phase that repay offering it to other threads."""
@@ -31,7 +32,8 @@ _Argument = tuple[int, int, int, int]
 
 class CpuProgram:
     def __init__(self, graph: Graph, threads: int, stop: str | None = None) -> None:
-        self._analysis = analysis = RowAnalysis(with_stored_values(lower_convolutions(graph)))
+        graph = with_stored_values(lower_convolutions(read_parts_directly(graph)))
+        self._analysis = analysis = RowAnalysis(graph)
         graph = analysis.graph
         kernels = fuse(graph, analysis.may_inline)
         self._layouts = Layouts(graph, kernels, analysis)

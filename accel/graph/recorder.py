@@ -25,7 +25,7 @@ from rollcast.accel.graph.noise import QuickMode
 from rollcast.accel.graph.operations import RULES
 from rollcast.accel.graph.pointwise import ARITHMETIC, PREDICATES
 from rollcast.accel.graph.serial import DTYPES
-from rollcast.accel.graph.simplify import simplify
+from rollcast.accel.graph.simplify import share_equal_nodes
 from rollcast.accel.graph.storages import Storages, dtype_of
 
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
@@ -89,7 +89,7 @@ class Recorder(QuickMode):
                 self.refuse("changes memory that two arrays share", "Make both from one tensor")
 
     def graph(self) -> Graph:
-        return simplify(self._storages.writes())
+        return share_equal_nodes(self._storages.writes())
 
     def undo(self) -> None:
         for name, values in reversed(self.before.items()):

@@ -9,15 +9,25 @@ _KEEPS_ZERO = {"mul": 2, "dot": 2, "sum": 1, "neg": 1, "copy": 1, "relu_grad": 1
 """The result is zero if any of this many first arguments is."""
 
 
-def simplify(graph: Graph) -> Graph:
-    """Compute equal nodes once, and read a stack's parts where they are made.
-
-    A part that is not read is then not computed. Nor is its gradient, which is a stack's zeros.
-    """
+def share_equal_nodes(graph: Graph) -> Graph:
+    """Return the graph with each repeated computation done once."""
     seen: dict[Any, View] = {}
+
+    def first_of_its_kind(node: Node, _: Node) -> View:
+        attribute = repr(node.attribute) if node.op == "const" else node.attribute  # -0.0 and NaN
+        return seen.setdefault((node.op, node.args, node.shape, node.dtype, attribute), node.whole)
+
+    return rewrite(graph, first_of_its_kind)
+
+
+def read_parts_directly(graph: Graph) -> Graph:
+    """Read a stack's parts where they are made, so that one that is not read is not computed.
+
+    Nor is its gradient, which is the zeros of another stack.
+    """
     zeros: set[Node] = set()
 
-    def simpler(node: Node, _: Node) -> View:
+    def direct(node: Node, _: Node) -> View | None:
         args = tuple(map(_part_behind, node.args))
         for new, old in zip(args[: _KEEPS_ZERO.get(node.op, 0)], node.args, strict=False):
             is_zero = new.node.op == "const" and new.node.attribute == 0
@@ -25,10 +35,9 @@ def simplify(graph: Graph) -> Graph:
                 zeros.add((zero := build.const(0, node.dtype, node.shape)).node)
                 return zero
         node.args = args
-        attribute = repr(node.attribute) if node.op == "const" else node.attribute  # -0.0 and NaN
-        return seen.setdefault((node.op, args, node.shape, node.dtype, attribute), node.whole)
+        return None
 
-    return rewrite(graph, simpler)
+    return rewrite(graph, direct)
 
 
 def _part_behind(view: View) -> View:

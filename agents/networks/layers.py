@@ -139,8 +139,8 @@ def _unroll(core: Any, x: Tensor, state: Tensor, first: Tensor) -> tuple[Tensor,
             output = read.sigmoid() * cell[0].tanh()
         else:
             recalled = torch.addmm(core.bias_hh, output, weight)
-            reset, update, candidate = zip(given.chunk(3, 1), recalled.chunk(3, 1), strict=True)
-            new = (candidate[0] + (reset[0] + reset[1]).sigmoid() * candidate[1]).tanh()
+            reset, update, fresh = zip(given.chunk(3, 1), recalled.chunk(3, 1), strict=True)
+            new = (fresh[0] + (reset[0] + reset[1]).sigmoid() * fresh[1]).tanh()
             output = new + (update[0] + update[1]).sigmoid() * (output - new)
         steps.append((output, *cell))
     states = [torch.stack(part, 1).flatten(0, 1) for part in zip(*steps, strict=True)]

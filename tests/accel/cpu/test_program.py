@@ -119,7 +119,7 @@ def test_a_product_waits_for_all_of_an_operand():
 
 def test_the_parts_of_a_stack_that_are_not_read_cost_no_products():
     def function(x, *weights):
-        return torch.stack([(x @ weight).relu() @ weight for weight in weights])[1, 3:]
+        return torch.stack([(x @ weight).relu() @ weight for weight in weights])[1].sum(0)
 
     torch.manual_seed(0)
     inputs = [torch.randn(9, 9, requires_grad=True) for _ in range(4)]
