@@ -108,14 +108,14 @@ class Dependencies:
             return trace
 
         before = sys.gettrace()
-        self._agent.config = _NotingReads(self._config, self._keys_read)
-        sys.settrace(trace)
-        try:
-            with collection_paused():  # it would run other code, at any point
+        with collection_paused():  # it would run other code, at any point
+            self._agent.config = _NotingReads(self._config, self._keys_read)
+            sys.settrace(trace)
+            try:
                 yield
-        finally:
-            sys.settrace(before)
-            self._agent.config = self._config
+            finally:
+                sys.settrace(before)
+                self._agent.config = self._config
         look()
 
     def _watch_holders(self) -> None:

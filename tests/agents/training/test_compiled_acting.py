@@ -1,5 +1,7 @@
 """Compiled acting does what the agent's torch code says, or is not used."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from rollcast.agents.bases.registry import make_recorded_agent
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import sample_leaves
 
+COLLECTIONS = []
 OBSERVED = {name: space for name, space in SPACES.items() if name != "text"} | {
     "wide integers": spaces.Box(0, 60_000, (3,), np.uint16),
     "doubles": spaces.Box(-3, 5, (2, 2), np.float64),
@@ -148,3 +151,19 @@ def test_acting_that_a_recording_would_get_wrong_stays_eager(agent_class, reason
     assert "Acting runs in eager torch" in caplog.text
     assert reason in caplog.text
     assert len(rollouts_of("dqn", 1, agent)[0].recorded["action"]) == agent.config.unroll
+
+
+def test_a_callback_of_the_garbage_collector_is_not_taken_for_the_agents_code(caplog):
+    def count(*_):
+        COLLECTIONS.append(1)
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(count)
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        rollouts_of("ppo", rounds=1)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(count)
+    assert COLLECTIONS
+    assert not caplog.text
