@@ -17,8 +17,6 @@ from rollcast.runtime.errors import RollcastError
 DEFAULT_COUNT = 8
 _MAX_SCALAR_GROUP = 32
 """Stepping more environments than this one by one takes longer than messaging a second worker."""
-_SMALL_GROUP = 4
-"""Environments that are kept in groups this small are costly, so one core should not step all."""
 _MAX_DEFAULT_THREADS = 16
 _MAX_GROUPS_PER_RANK = 1 << 14
 _MAX_ROUND_STEPS = 1 << 28
@@ -97,8 +95,6 @@ def partition_envs(
     max_size = environment.max_group_size
     if environment.vectorize == "scalar":
         max_size = min(max_size, _MAX_SCALAR_GROUP)
-    if count <= max_size <= _SMALL_GROUP:
-        max_size = max(1, count // 2)
     causes = []
     fixes = []
 

@@ -159,7 +159,10 @@ class NeuralAgent(Agent[C]):
         return self._acting.policy(self, backend, weights)
 
     def recorded_acting(self) -> NamedArrays | None:
-        return self._acting.for_actors(self)
+        # A recording is of `act`, and would leave out what a user's `policy` does around that.
+        makers = self.policy, self.rollout_policy
+        is_ours = all(x.__module__.startswith("rollcast.") for x in makers)
+        return self._acting.for_actors(self) if is_ours else None
 
     def acting_graph(self) -> Graph | None:
         """Return the recording of one row's greedy action, if that can be recorded."""

@@ -64,11 +64,3 @@ def test_ranks_share_only_the_cores_that_they_have_in_common():
     assert cores_per_rank([("a", [0, 1])] * 8) == 1
     assert cores_per_rank([("a", range(8))] * 2 + [("b", range(8))]) == 4
     assert cores_per_rank([("a", [0, 1, 2]), ("a", [3, 4, 5])]) == 3
-
-
-@pytest.mark.parametrize(
-    ("count", "most", "size"), [(1, 4, 1), (3, 4, 1), (4, 4, 2), (8, 4, 4), (4, 64, 4), (8, 8, 8)]
-)
-def test_a_few_costly_environments_make_more_than_one_group(count, most, size):
-    environment = EnvironmentConfig(count=count, max_group_size=most)
-    assert partition_envs(environment, PPOConfig(name="ppo"), ranks=1).group_size == size

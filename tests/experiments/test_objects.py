@@ -76,7 +76,7 @@ class Mine(PPO):
     helper = beside
 
 os.remove(beside.__file__)
-train(agent=Mine, run_dir="run")
+train("agent.fused=false", agent=Mine, run_dir="run")  # so actors need the agent
 """
 BY_NAME = """
 double = lambda env: gym.wrappers.TransformReward(env, lambda reward: 2 * reward)

@@ -37,7 +37,9 @@ def learn_once(agent, recipe, collective, backend):
     learner = agent.learner(Rank(backend, collective, 0, ENVS // collective.size))
     if hasattr(learner, "replay"):  # the first four steps of each environment
         learner.replay.sample = lambda size, rng: np.arange(size)
-    policy = agent.policy(load_backend(), learner.weights())
+    # Eager acting draws other noise.
+    compiled = type(agent)(agent.config.model_copy(update={"fused": True}), agent.description)
+    policy = compiled.policy(load_backend(), learner.weights())
     rollouts = []
     for group in range(collective.rank, GROUPS, collective.size):
         (rollout,) = collect(recipe, GROUP_SIZE, UNROLL, policy=policy, seed=group * GROUP_SIZE)
