@@ -10,7 +10,7 @@ from rollcast.envserver.server.control import serve
 from rollcast.envserver.server.cpprl import PORT, serve_cpprl
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.presets import presets
-from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.config.resolve import resolve_environment
 from rollcast.experiments.monitoring.console import log_to_console
 from rollcast.proto.addresses import Address, parse_ports
 from rollcast.proto.sockets import key_to_listen
@@ -33,7 +33,7 @@ def recipe_of(arguments: Namespace) -> Recipe:
         "environment.state": arguments.state,
     }
     kwargs = {f"environment.kwargs.{key}": value for key, value in parse(arguments.kwarg).items()}
-    return resolve({key: x for key, x in given.items() if x} | kwargs).environment.recipe
+    return resolve_environment({key: x for key, x in given.items() if x} | kwargs).recipe
 
 
 def run(arguments: Namespace) -> int:

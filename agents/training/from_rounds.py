@@ -87,7 +87,8 @@ class RoundLearner(StoringLearner):
             given = {"rows": rows, "value": final_values.new_empty(rows.shape)}
             if "state" in chunks:
                 given["state"] = self._by_step("state")[rows]
-            trainer.run([Step("finals", self._evaluate_finals, False)] * count, given)
+            finals = Step("finals", self._evaluate_finals, False, is_shared=False)
+            trainer.run([finals] * count, given)
             final_values[upload(truncated)] = given["value"].flatten()[: len(truncated)]
         trainer.run([Step("targets" if is_usual else None, self._add_targets, False, is_usual)], {})
 

@@ -93,13 +93,15 @@ class Steps:
         self._rounds += 1
         if self._rounds == 1 and self._on_any_rank(not self.is_enabled):
             self.disable("another rank does not capture it")
-        if not (dependencies := self._dependencies):
+        if not self.is_enabled:
             return
-        if not dependencies.fits(self._agent.config):
+        # Ranks differ in what they have recorded, so each votes even if it has nothing.
+        dependencies = self._dependencies
+        if self._on_any_rank(dependencies and not dependencies.fits(self._agent.config)):
             self.clear()
         elif self._rounds >= self._next_check:
             self._next_check *= _RECHECK_GROWTH
-            if self._on_any_rank(dependencies.ran_users_code):
+            if self._on_any_rank(dependencies and dependencies.ran_users_code):
                 self._earlier |= {key: x.recording for key, x in self._compiled.items()}
                 self._compiled.clear()
         self._forget_if_stale()
@@ -132,7 +134,7 @@ class Steps:
                 compiled.program()
             elif not self._is_worth_recording(step):
                 self._take(step, items)
-                if self._compiled and step.is_shared:
+                if self.is_enabled and step.is_shared:
                     self._forget_if_stale()
             else:
                 own = {name: item.clone() for name, item in items.items()}
@@ -149,10 +151,9 @@ class Steps:
 
     def _forget_if_stale(self) -> None:
         """Forget what was compiled if a Python value that it may have read has changed."""
-        if not (dependencies := self._dependencies):
-            return
+        watched = self._dependencies if self._compiled else None
         if changed := self._on_any_rank(
-            dependencies.ran_users_code and dependencies.changed_value()
+            watched and watched.ran_users_code and watched.changed_value()
         ):
             obstacle = Obstacle(
                 self._place(), f"may read {changed}, which keeps changing", KEEP_IN_TORCH

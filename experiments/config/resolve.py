@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rollcast.agents.bases.registry import is_same_agent
+from rollcast.agents.common.interface import AgentConfig
 from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
+from rollcast.envserver.config import EnvironmentConfig
 from rollcast.experiments.config.conflicts import check_conflicts
 from rollcast.experiments.config.overrides import Settings, apply, unescaped
 from rollcast.experiments.config.presets import (
@@ -37,6 +39,13 @@ def resolve(settings: Settings, ranks: int | None = None, served: str | None = N
     if run := _run_to_resume(settings):
         return _resumed(run, settings, ranks)
     return _new(settings, served)
+
+
+def resolve_environment(settings: Settings) -> EnvironmentConfig:
+    """Return the `environment` section alone, for a process that must not load an agent."""
+    settings = dict(settings)
+    section = apply(_preset_layers(settings, None), settings)["environment"]
+    return validate({"environment": section, "agent": {"name": ""}}, AgentConfig).environment
 
 
 def seed_and_replicas(settings: Settings) -> tuple[int, int]:

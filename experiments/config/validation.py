@@ -12,11 +12,11 @@ from rollcast.runtime.config import broken_rule
 from rollcast.runtime.errors import RollcastError, nearest
 
 
-def validate(data: dict[str, Any]) -> Config:
-    """Return the `Config` for nested data. `agent.name` chooses the `agent` section's class."""
+def validate(data: dict[str, Any], agent_config: Any = None) -> Config:
+    """Return the `Config` for nested data. By default, `agent.name` chooses the agent's class."""
     if not isinstance(data.get("agent"), dict):
         raise RollcastError("`agent` must be a section with a `name`, such as ppo.")
-    agent_config = find_agent(str(data["agent"].get("name"))).Config
+    agent_config = agent_config or find_agent(str(data["agent"].get("name"))).Config
     fields = dict([*walk_fields(Config), *walk_fields(agent_config, "agent.")])
     keys = [key for key, field in fields.items() if not section_of(field)]
     try:

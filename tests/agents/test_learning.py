@@ -65,7 +65,8 @@ def test_without_memory_the_cue_is_a_guess(shell):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "agent=ppo agent.recurrent=lstm agent.epochs=2 environment.kwargs.masked=observation",
+        "agent=ppo agent.recurrent=lstm agent.epochs=4 agent.lr=2e-3 agent.entropy_coef=0.01 "
+        "training.steps=10000 environment.kwargs.masked=observation",
         "agent=impala agent.recurrent=gru agent.max_lag=0 environment.kwargs.masked=info",
     ],
     ids=["ppo", "impala"],

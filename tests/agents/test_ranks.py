@@ -23,6 +23,7 @@ def test_two_ranks_mean_gradient_equals_one_ranks_on_the_whole_batch(shell):
             "compiled for cuda as CUDA graphs, reduced by NCCL",
             "eager torch on cpu",
         ]
+        np.testing.assert_array_equal(*saved["truncated on one"])
         for path in ("fused", "group"):
             first, second = saved[f"running_mean.{path}"]
             assert first.any()

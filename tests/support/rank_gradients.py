@@ -80,6 +80,10 @@ def main():
         state = learn_once(agent, CARTPOLE, world, backends[path]()).state()
         (mean,) = (array for key, array in state.items() if key.endswith("running_mean"))
         arrays[f"running_mean.{path}"] = world.gather(mean)
+    # Only rank 1 has truncated episodes, and so final observations to evaluate.
+    recipe = Recipe("Pendulum-v1", max_episode_steps=9 if world.rank else 200)
+    learner = learn_once(agent_for(recipe, unroll=UNROLL), recipe, world, load_backend())
+    arrays["truncated on one"] = world.gather(learner.state()["parameters"])
     if world.rank == 0:
         np.savez("gradients.npz", **arrays)
 
