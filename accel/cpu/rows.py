@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 from rollcast.accel.graph import build
 from rollcast.accel.graph.fusion import Kernel
-from rollcast.accel.graph.ir import REDUCTIONS, Graph, Node, View, compose, nodes_of, rewrite
+from rollcast.accel.graph.ir import (
+    REDUCTIONS,
+    Graph,
+    Node,
+    Shape,
+    View,
+    compose,
+    rewrite,
+    row_major,
+)
 
 LINE = 16
 """The floats in a cache line, and in the widest vector."""
@@ -76,9 +85,7 @@ class RowAnalysis:
         self.partials: set[Node] = set()
         """Nodes that hold each block's part of a reduction across rows."""
         self._of_kernel: dict[Kernel, Rows | None] = {}
-        for node in nodes_of(graph):
-            if rows := self._choose(node):
-                self.rows[node] = rows
+        graph = rewrite(graph, self._find_rows)
         self._blocks = _block_sizes(self.rows)
         self.graph = rewrite(graph, self._reduce_by_blocks)
 
@@ -118,6 +125,24 @@ class RowAnalysis:
         is_light = not rows.is_batch and view.node.op not in REDUCTIONS
         own = self.along(view)
         return is_light or (own is not None and own == self.of_kernel(kernel))
+
+    def _find_rows(self, node: Node, _: Node) -> View:
+        """Note a node's rows. First give them an axis, if a reshape has joined them with others."""
+        for number in range(len(node.args) if node.op not in ("assemble", "call") else 0):
+            arg = node.args[number]
+            rows = self.rows.get(arg.node)
+            if not rows or not rows.is_batch or rows.axis >= len(arg.node.shape):
+                continue
+            step = arg.node.whole.strides[rows.axis]
+            shared = node.shape if node.op == "gather" else arg.shape
+            for axis, (size, stride) in enumerate(zip(shared, arg.strides, strict=False)):
+                inner = step // stride if stride > 0 and step % stride == 0 else 0
+                if inner and size > rows.size and size % (inner * rows.size) == 0:
+                    node = _split(node, axis, (size // inner // rows.size, rows.size, inner))
+                    break
+        if rows := self._choose(node):
+            self.rows[node] = rows
+        return node.whole
 
     def _choose(self, node: Node) -> Rows | None:
         rank = len(node.shape)
@@ -183,6 +208,21 @@ class RowAnalysis:
         self.partials.add(parts)
         total = build.reduce("sum" if node.op == "dot" else node.op, [parts.whole], [0])
         return total.reshape(node.shape)
+
+
+def _split(node: Node, axis: int, sizes: Shape) -> Node:
+    """Return the node with several axes in place of one of its own, or of those that it reduces."""
+    sizes = tuple(size for size in sizes if size > 1)
+
+    def split(view: View) -> View:
+        steps = (view.strides[axis] * step for step in row_major(sizes))
+        shape = (*view.shape[:axis], *sizes, *view.shape[axis + 1 :])
+        return view._replace(
+            shape=shape, strides=(*view.strides[:axis], *steps, *view.strides[axis + 1 :])
+        )
+
+    shape = split(node.whole).shape if axis < len(node.shape) else node.shape
+    return Node(node.op, tuple(map(split, node.args)), shape, node.dtype, node.attribute)
 
 
 def _work(node: Node) -> int:

@@ -97,7 +97,10 @@ class RoundLearner(StoringLearner):
         shape = stored.unroll, stored.envs
         if shape not in self._evaluated:
             length = stored.unroll + 1
-            most = max(1, (_IMAGE_CHUNK_STEPS if self.agent.heavy else _CHUNK_STEPS) // length)
+            steps = _IMAGE_CHUNK_STEPS if self.agent.heavy else _CHUNK_STEPS
+            if self.trainer.device.is_host:  # a recording holds every layer's outputs at once
+                steps = min(steps, 2 * (self.agent.config.minibatch or steps))
+            most = max(1, steps // length)
             count = math.ceil(stored.envs / most)
             envs = np.resize(np.arange(stored.envs), (count, math.ceil(stored.envs / count)))
             rows = np.stack([sequence_rows(chosen, length, stored.envs) for chosen in envs])

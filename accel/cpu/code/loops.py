@@ -159,6 +159,9 @@ class _Emitter:
             return None
         operands = [self._accesses[self._steps[n].attribute].strides for n in step.inputs]
         shared = [n for n in others if any(x[self._axis] and not x[n] for x in operands)]
+        tall = [n for n in shared if self._shape[n] >= _TILE_HEIGHT]
+        if tall and all(x[self._axis] for x in operands):  # read the larger one fewer times
+            return min(tall, key=self._shape.__getitem__)
         return max(shared, key=self._shape.__getitem__, default=None)
 
     def _moved(self, pointers: Pointers, axis: int, index: Value, step: int = 1) -> Pointers:

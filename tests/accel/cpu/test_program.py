@@ -117,6 +117,21 @@ def test_a_product_waits_for_all_of_an_operand():
     assert_compiles(function, inputs, threads=(1, 3, 7), tolerance=1e-4)
 
 
+@pytest.mark.parametrize(("rows", "tokens"), [(150, 7), (9, 33)])
+def test_attention_keeps_to_its_batchs_rows_through_every_reshape(rows, tokens):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(24, 3, 17, 0.0, batch_first=True)
+    order = torch.randperm(rows)
+
+    def function(x, *parameters):
+        named = dict(zip(dict(layer.named_parameters()), parameters, strict=True))
+        return torch.func.functional_call(layer, named, x[order].detach()).mean(1)
+
+    inputs = [torch.randn(rows, tokens, 24), *layer.parameters()]
+    program = assert_compiles(function, inputs, threads=(1, 3), tolerance=1e-3)
+    assert len(program.phases) <= 4  # each change of rows would start another
+
+
 def test_the_parts_of_a_stack_that_are_not_read_cost_no_products():
     def function(x, *weights):
         return torch.stack([(x @ weight).relu() @ weight for weight in weights])[1].sum(0)
