@@ -111,9 +111,13 @@ class CpuProgram:
             tasks = []
             for number, strand in enumerate(phase):
                 bounds = [self._call_table(calls, addresses) for calls in lists[id(strand)]]
+                target = strand.kernels[-1].target
+                is_part = len(target.node.shape) == 1 < len(target.shape) and strand.blocks > 1
                 for block in range(strand.blocks):
                     # A thread's share is the same blocks of each strand.
                     place = (block + (number + 0.5) / len(phase)) / strand.blocks
+                    if is_part:  # of a flat gradient, whose spans the threads then share out
+                        place = (target.offset + target.size * place) / target.node.size
                     tasks.append((place, *bounds[-(block == strand.blocks - 1)], block))
             kernels = [kernel for strand in phase for kernel in strand.kernels]
             is_shared = 1 < len(tasks) <= scheduler.MOST_TASKS

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollcast.accel.graph import build
-from rollcast.accel.graph.ir import Graph, Node, View, compose, rewrite, row_major
+from rollcast.accel.graph.ir import Graph, Node, Shape, View, compose, rewrite, row_major
 
 _KEEPS_ZERO = {"mul": 2, "dot": 2, "sum": 1, "neg": 1, "copy": 1, "relu_grad": 1}
 """The result is zero if any of this many first arguments is."""
@@ -35,9 +35,18 @@ def read_parts_directly(graph: Graph) -> Graph:
                 zeros.add((zero := build.const(0, node.dtype, node.shape)).node)
                 return zero
         node.args = args
+        if node.op == "assemble" and len(node.shape) == 1:
+            node.attribute, node.args = zip(*map(_unflattened, node.attribute, args), strict=True)
         return None
 
     return rewrite(graph, direct)
+
+
+def _unflattened(place: tuple[Shape, Shape, int], part: View) -> tuple[Any, View]:
+    """Give a flattened part its own shape, so that a gradient is computed straight into place."""
+    if part.is_whole and place[1] == (1,):
+        return (*part.node.whole[1:3], place[2]), part.node.whole
+    return place, part
 
 
 def _part_behind(view: View) -> View:
