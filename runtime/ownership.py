@@ -57,6 +57,7 @@ def undo_on_return(undo: Callable[..., Any], *arguments: Any) -> None:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
+    """Pause garbage collection in this block."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -12,7 +12,7 @@ def stream(seed: int, purpose: str, *key: int) -> np.random.Generator:
 
 
 def random_words(count: int, seed: int, purpose: str, *key: int) -> np.ndarray:
-    """Return random int64s for one use, in a tenth of the time that a generator takes to start."""
+    """Return random int64s for one use, without the cost of starting a generator."""
     digest = hashlib.shake_128(_name(seed, purpose, *key)).digest(8 * count)
     return np.frombuffer(bytearray(digest), np.int64)
 

@@ -51,8 +51,9 @@ class StoredRound:
         arrays |= {"state": recorded["state"][:1]} if "state" in recorded else {}
         for name, array in arrays.items():
             self._put(name, merge_time_and_envs(array))
+        ended_rows = np.flatnonzero(rollout.ended)
         for leaf, frames in enumerate(rollout.final_frames):
-            self._put(("final", leaf), frames, np.flatnonzero(rollout.ended))
+            self._put(("final", leaf), frames, ended_rows)
         arrays = {
             "action": recorded["sample"],
             "behavior_log_prob": recorded["log_prob"],
