@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from rollcast.cli.options import SUMMARIES, read_options
+from rollcast.cli.options import SUMMARIES, print_version, read_options
 from rollcast.deploy.launched import launched_ranks
 from rollcast.deploy.rank_restarts import fork_supervised
 from rollcast.proto.text import printable_lines
@@ -45,9 +45,11 @@ def rollcast() -> NoReturn:
     command, *words = sys.argv[1:] or ["--help"]
     if command in SUMMARIES:
         _run(command, f"rollcast {command}", words)
+    if command == "--version":
+        print_version()
     if command not in ("-h", "--help"):
         sys.exit(f"error: There is no command {command!r}. {suggest(command, SUMMARIES)}")
-    print("usage: rollcast COMMAND [--help] ...\n\ncommands:")
+    print("usage: rollcast [--version] COMMAND [--help] ...\n\ncommands:")
     print("\n".join(f"  {name:<11}{summary}" for name, summary in SUMMARIES.items()))
     sys.exit(0)
 

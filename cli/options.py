@@ -1,9 +1,13 @@
-"""Each command's options. Nothing here imports more than argparse, so `--help` is instant."""
+"""Each command's options. Nothing here imports a library, so `--help` is instant."""
 
 import argparse
+import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import NoReturn
+
+from rollcast.runtime.release import release
 
 _TRAIN_EXAMPLES = """examples:
   rollcast train                                   PPO on CartPole
@@ -36,6 +40,18 @@ SUMMARIES = {
     "devices": "List the devices that are here.",
     "fpga": "Generate a policy's kernel for an FPGA, or build one to try without a board.",
 }
+
+
+def print_version() -> NoReturn:
+    print(f"rollcast {release()}")
+    sys.exit(0)
+
+
+class _Version(argparse.Action):
+    """Reads the source for its digest only when asked, which argparse's own action cannot."""
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        print_version()
 
 
 def _count(text: str) -> int:
@@ -228,6 +244,9 @@ def read_options(command: str, program: str, words: Sequence[str]) -> argparse.N
         description=SUMMARIES[command],
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or a new option could break a script that shortened an old one
+    )
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="name this build"
     )
     if command == "fpga":
         _fpga(parser)

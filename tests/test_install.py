@@ -4,11 +4,14 @@ import re
 import shutil
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
 from packages import PACKAGES
 from processes import ROOT
+
+from rollcast.runtime.release import release, shipped_files
 
 
 def test_ci_installs_exactly_the_packages_that_tests_look_for():
@@ -24,6 +27,8 @@ def test_it_trains_when_installed_elsewhere(shell, source):
     if source == "wheel":
         shell.run("uv", "build", "--wheel", "--out-dir", "dist", copy)
         (package,) = (shell.folder / "dist").glob("*.whl")
+        in_wheel = [name for name in zipfile.ZipFile(package).namelist() if "-info/" not in name]
+        assert sorted(in_wheel) == [f"rollcast/{name}" for name in shipped_files(ROOT)]
     else:
         git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
@@ -37,6 +42,7 @@ def test_it_trains_when_installed_elsewhere(shell, source):
     (libraries / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = "import rollcast.cli.main as main; print(main.__file__)"
     assert shell.run(venv / "bin/python", "-c", where).startswith(str(libraries))
+    assert shell.run(venv / "bin/rollcast", "--version") == f"rollcast {release()}\n"
     # Compiling the kernels is most of a first run, so only the wheel's does, and in one process.
     kernels = libraries / "rollcast/accel/cpu"
     if source == "git":

@@ -1,4 +1,4 @@
-"""Writes `origin.json`: the git commit and the package versions at each start of a run."""
+"""Writes `origin.json`: the git commits and the package versions at each start of a run."""
 
 import platform
 import subprocess
@@ -10,6 +10,7 @@ from typing import Any
 
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.files import read_json
+from rollcast.runtime.release import release
 
 _ORIGIN = "origin.json"
 
@@ -24,7 +25,8 @@ def record_origin(run: RunFolder, steps: int) -> None:
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "git": _commit_of(Path.cwd()),
         "rollcast_git": _commit_of(checkout) if (checkout / ".git").exists() else None,
-        "packages": _installed_versions(),
+        # An editable install's metadata keeps the version that it was installed with.
+        "packages": _installed_versions() | {"rollcast": release()},
     }
     earlier = (read_json(run.path / _ORIGIN) or {}).get("starts", [])
     run.write_result(_ORIGIN, {"starts": [*earlier, start]})

@@ -10,6 +10,7 @@ from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.release import release
 
 
 @pytest.mark.needs("git")
@@ -24,6 +25,7 @@ def test_a_run_is_repeated_from_its_folder_and_records_its_origin(shell, cli):
         "modified": False,
     }
     assert "gymnasium" in origin["packages"]
+    assert origin["packages"]["rollcast"] == release()
     assert (
         cli.train("--config-path", first.path).summary["weights_sha256"]
         == first.summary["weights_sha256"]
