@@ -2,7 +2,6 @@
 
 import ast
 import importlib
-import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -12,7 +11,6 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 
 from rollcast.envserver.envs.packages import register_package_of, require_simulator
 from rollcast.envserver.games.lookup import find_game, require_package_of
-from rollcast.envserver.local.installed import packages_that_may_register
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.imports import load_module, registered_object
 
@@ -42,19 +40,8 @@ def find_environment(name: str) -> EnvSpec | Callable[..., Any]:
     match = nearest(short, [*gym.registry, *(dir(module) if module else [])])
     hint = f"Did you mean {match}? " if match else ""
     if not module:
-        hint = _package_hint(name) + hint
+        hint += f"An id from another package needs that in front, as PACKAGE:{name}. "
     raise RollcastError(f"There is no environment {name!r}. {hint}{_HOW_TO_NAME}")
-
-
-def _package_hint(env_id: str) -> str:
-    """Return a sentence that puts an installed package before the id, or "" if none may have it."""
-    unversioned = re.sub(r"-v\d+$", "", env_id).lower()
-    if any(
-        get_env_id(x.namespace, x.name, None).lower() == unversioned for x in gym.registry.values()
-    ):
-        return ""
-    ids = " or ".join(f"{package}:{env_id}" for package in packages_that_may_register(env_id))
-    return ids and f"An id needs the package that registers it in front: try {ids}. "
 
 
 def _find_spec(env_id: str) -> EnvSpec | None:

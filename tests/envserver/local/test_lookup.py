@@ -29,6 +29,7 @@ def test_environments_are_found_by_each_kind_of_name(name):
     ("broken", "message"),
     [
         (Recipe("cartpole-v1"), "Did you mean CartPole-v1"),
+        (Recipe("TinyMaze-5-v0"), "in front, as PACKAGE:TinyMaze-5-v0"),
         (Recipe("no_such_module:Env"), "Cannot import no_such_module"),
         (Recipe("nowhere.py:make_env"), f"no file {Path.cwd()}/nowhere.py"),
         (Recipe("builtins:object"), "not a gymnasium.Env"),
@@ -68,19 +69,6 @@ def packages(tmp_path, monkeypatch):
         yield tmp_path
     for file in tmp_path.glob("*.py"):
         sys.modules.pop(file.stem, None)
-
-
-def test_an_id_without_its_package_is_told_which_packages_may_have_it(packages):
-    (packages / "gym_tiny_maze.py").write_text("raise SystemExit")
-    for name, source in {"labyrinths": MAZES, "unrelated": "register = 1"}.items():
-        (packages / f"{name}.py").write_text(source)
-        metadata = packages / f"{name}-1.dist-info/METADATA"
-        metadata.parent.mkdir()
-        metadata.write_text(f"Name: {name}\nVersion: 1\nRequires-Dist: gymnasium>=1\n")
-    hint = r"try gym_tiny_maze:TinyMaze-5-v0 or labyrinths:TinyMaze-5-v0\. "
-    with pytest.raises(RollcastError, match=hint):
-        describe(Recipe("TinyMaze-5-v0"))
-    assert not {"labyrinths", "unrelated"} & set(sys.modules)
 
 
 def test_an_unsupported_key_comes_with_a_wrapper_that_works_when_pasted(packages):
