@@ -1,4 +1,4 @@
-"""Atari preprocessing: no-op starts, FIRE on reset, 4 frames a step, 84x84 grey, stacked 4 deep."""
+"""Atari preprocessing: no-op starts, FIRE for each life, 4 frames a step, 84x84 grey, stacked."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _FRAME_SKIP = 4
+_CONTINUOUS_FIRE = np.array([0, 0, 1], np.float32)
 _NATIVE_ARGUMENTS = {
     "game",
     "repeat_action_probability",
@@ -44,7 +45,10 @@ def atari_constructors(spec: EnvSpec, recipe: Recipe) -> EnvConstructors:
     threads = kwargs.pop("num_threads", 1)  # a server's workers usually fill the cores
 
     def scalar() -> gym.Env:
-        return recipe.with_time_limit(_Preprocessing(raw(frameskip=1), frame_skip=skip))
+        game = raw(frameskip=1)
+        if kwargs.get("continuous"):  # Gymnasium's no-op is the number 0
+            game = gym.wrappers.TransformAction(game, lambda x: np.full(3, x, np.float32), None)
+        return recipe.with_time_limit(_Preprocessing(game, frame_skip=skip))
 
     def vector(size: int) -> VectorEnv:
         from ale_py.vector_env import AtariVectorEnv
@@ -77,8 +81,13 @@ def _silence_ale() -> None:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
+def _index_of_fire(joystick: list[Any]) -> int | None:
+    names = [action.name for action in joystick]
+    return names.index("FIRE") if "FIRE" in names else None
+
+
 class _Preprocessing(gym.wrappers.AtariPreprocessing):
-    """Gymnasium's preprocessing, with FIRE after each reset, since some games wait for it.
+    """Gymnasium's preprocessing, with FIRE as each life begins, since some games wait for it.
 
     It saves the emulator's state, since a game would take seconds to play again.
     """
@@ -89,11 +98,20 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
         self._joystick = game.ale.getLegalActionSet()
         if len(self._joystick) != getattr(self.action_space, "n", len(self._joystick)):
             self._joystick = game.ale.getMinimalActionSet()
-        if "FIRE" in (meanings := game.get_action_meanings()) and not game.continuous:
-            observation, _, _, _, info = self.step(meanings.index("FIRE"))
+        self._fire = _CONTINUOUS_FIRE if game.continuous else _index_of_fire(self._joystick)
+        if self._fire is not None:
+            observation, _, _, _, info = self._play(self._fire)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        lives = self.ale.lives()
+        observation, reward, terminated, truncated, info = self._play(action)
+        if 0 < info["lives"] < lives and self._fire is not None and not (terminated or truncated):
+            observation, more, terminated, truncated, info = self._play(self._fire)
+            reward += more
+        return observation, reward, terminated, truncated, info
+
+    def _play(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         """Go straight to the emulator, since ale-py would copy each skipped frame in colour."""
         game: Any = self.unwrapped
         if game.continuous:
@@ -122,7 +140,8 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
 class _SingleFrames(VectorEnv):
     """ale-py's vector environment without its stack axis.
 
-    It is reset by mask, since its same-step mode replaces the last `info` of an episode.
+    It is reset by mask, since its same-step mode replaces the last `info` of an episode. It
+    cannot step one game alone, so FIRE takes the place of the action that follows a lost life.
     """
 
     takes_reset_mask = True
@@ -134,6 +153,9 @@ class _SingleFrames(VectorEnv):
         self.single_action_space = games.single_action_space
         frame_shape = games.single_observation_space.shape[1:]
         self.single_observation_space = gym.spaces.Box(0, 255, frame_shape, np.uint8)
+        self._fire = _index_of_fire(games.ale.get_action_set())
+        self._lives = np.zeros(self.num_envs, np.int64)
+        self._lost_life = np.zeros(self.num_envs, bool)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         if seed is not None:  # ale-py counts up from one seed, and takes only a C int
@@ -144,9 +166,16 @@ class _SingleFrames(VectorEnv):
                 else seed % seed_limit
             )
         frames, info = self._games.reset(seed=seed, options=options)
+        self._lives = info["lives"].copy()
+        self._lost_life[(options or {}).get("reset_mask", ...)] = False
         return frames[:, 0], info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
+        if self._fire is not None:
+            actions = np.where(self._lost_life, self._fire, actions)
         frames, reward, terminated, truncated, info = self._games.step(actions)
+        lives = info["lives"].copy()
+        self._lost_life = (lives > 0) & (lives < self._lives)
+        self._lives = lives
         del info["env_id"]
         return frames[:, 0], reward, terminated, truncated, info

@@ -79,3 +79,24 @@ def test_atari_keeps_raw_returns_apart_from_clipped_rewards_and_lost_lives(vecto
     frames = [group.step((np.zeros(2, np.int64),)).info["frame_number"][env] for _ in range(2)]
     assert frames[1] - frames[0] == 4
     group.close()
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe("BreakoutNoFrameskip-v4"),
+        Recipe("BreakoutNoFrameskip-v4", vectorize="scalar"),
+        Recipe("ALE/Breakout-v5", {"full_action_space": True, "life_loss_terminates": False}),
+        Recipe("ALE/Breakout-v5", {"continuous": True}),
+    ],
+    ids=["native", "scalar", "sticky", "continuous"],
+)
+def test_breakout_ends_though_the_player_never_fires(recipe):
+    with closing(Group(recipe, 2)) as group:
+        group.reset([1, 2])
+        (space,) = group.action_leaves
+        idle = np.zeros((2, *space.shape), space.dtype)
+        steps = [group.step((idle,)) for _ in range(350)]
+    # A ball that is missed takes about 25 steps, and there are five. So each plays two games.
+    assert sorted(env for step in steps for env, _, _ in step.episodes)[:3] == [0, 0, 1]
+    assert not idle.any()
