@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from rollcast.proto.access.refusals import HANDSHAKE_EVENTS, RefusalLog, log_failed_handshakes
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
-from rollcast.proto.refusals import HANDSHAKE_EVENTS, RefusalLog, log_failed_handshakes
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import allow_many_files, batch_scheduled_threads
 

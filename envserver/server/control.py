@@ -17,9 +17,9 @@ import zmq
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.allocator import GroupAllocator
+from rollcast.proto.access.refusals import RefusalLog
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.codec import Message, ProtocolError
-from rollcast.proto.refusals import RefusalLog
 from rollcast.proto.sockets import Listener, Request
 from rollcast.runtime.children import Child, started_despite_kills, stop_children
 from rollcast.runtime.errors import RollcastError

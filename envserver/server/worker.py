@@ -9,10 +9,10 @@ from typing import Any
 from rollcast.envserver.local.factory import describe, describe_built_in, make_group
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.group_host import GroupHost, GroupId
+from rollcast.proto.access.refusals import RefusalLog
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.polling import Poller
-from rollcast.proto.refusals import RefusalLog
 from rollcast.proto.shared.channel import ChannelClosedError, WorkerChannel
 from rollcast.proto.sockets import Listener, Request, error_reply
 from rollcast.runtime.lifeline import Channel, run_child, set_watchdog

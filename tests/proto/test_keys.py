@@ -14,11 +14,11 @@ from env_servers import RUN, ask, connected, link_to
 from processes import free_port, until
 
 from rollcast.envserver.client.servers import query_servers
+from rollcast.proto.access.refusals import RefusalLog
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, encode
 from rollcast.proto.connection import Connection, wait_for
 from rollcast.proto.keys import BadKeyError, load_key, make_key
-from rollcast.proto.refusals import RefusalLog
 from rollcast.proto.sockets import Listener
 
 

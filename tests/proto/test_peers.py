@@ -5,8 +5,8 @@ from contextlib import ExitStack, nullcontext
 import pytest
 from other_user import as_another_user, needs_root
 
-from rollcast.proto import peers
-from rollcast.proto.peers import is_own_peer
+from rollcast.proto.access import peers
+from rollcast.proto.access.peers import is_own_peer
 
 
 @pytest.fixture(params=["127.0.0.1", "::1", "unix"])

@@ -1,6 +1,6 @@
 """A server's log of refused clients, with no socket or clock."""
 
-from rollcast.proto.refusals import RefusalLog
+from rollcast.proto.access.refusals import RefusalLog
 
 
 def test_a_client_that_retries_is_logged_once_a_minute(caplog):

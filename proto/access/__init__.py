@@ -1,0 +1,1 @@
+"""Who may connect: this user on this machine, and holders of the key beyond it."""
