@@ -1,6 +1,8 @@
 """Runs the CUDA tests, and then times workloads on the GPU, on the CPU and in Stable-Baselines3.
 
-It ends within ten minutes: the tests get at most four, and no new turn starts after nine.
+The tests check that graphs learn what the CPU does and repeat bit for bit, a debug run's threads,
+and with two GPUs, NCCL. It ends within ten minutes: the tests get at most four, and no new turn
+starts after nine.
 """
 
 import argparse

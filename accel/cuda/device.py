@@ -1,5 +1,6 @@
 """A GPU as a device for torch: pinned copies, its generator, CUDA graphs and NCCL."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,6 +10,10 @@ import numpy as np
 import torch
 
 from rollcast.accel.pytorch.device import TorchDevice, Work, as_tensor
+from rollcast.runtime.ownership import collection_paused
+
+_CAPTURE_LOCK = threading.Lock()
+"""torch allows a process one capture at a time."""
 
 
 class CudaCapturer:
@@ -30,8 +35,9 @@ class CudaCapturer:
         # In the default mode, `global`, another thread of this process would break the capture by
         # allocating or by waiting for its own stream.
         capturing = torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local")
-        # The outer block puts the current stream back, which a failed capture does not.
-        with torch.cuda.stream(self._stream), capturing:
+        # Freeing a dead learner's graph, such as the trial's, would break the capture. The stream's
+        # block puts the current stream back, which a failed capture does not.
+        with _CAPTURE_LOCK, collection_paused(), torch.cuda.stream(self._stream), capturing:
             work()
         return graph.replay
 
@@ -60,7 +66,10 @@ class CudaDevice(TorchDevice):
         nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = timeout
-        return nccl(store, rank, size, options)
+        try:
+            return nccl(store, rank, size, options, device_id=self.device)
+        except TypeError:  # an older torch, which takes the GPU from the first tensor
+            return nccl(store, rank, size, options)
 
     def generators(self) -> list[torch.Generator]:
         return [torch.default_generator, torch.cuda.default_generators[self.device.index]]
@@ -68,5 +77,22 @@ class CudaDevice(TorchDevice):
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """This GPU is also the current one in the block, since a rank may use two."""
-        with torch.cuda.device(self.device), super().seeded(seed):
+        with torch.cuda.device(self.device), super().seeded(seed), _deterministic_kernels():
             yield
+
+
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    """Avoid atomic additions, as in `scatter_add`, whose order changes from run to run.
+
+    torch warns of an operation that has no other kernel, unless the caller has asked for an error.
+    """
+    settings: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode or "warn")
+    settings.fill_uninitialized_memory = False  # which would add a kernel to each allocation
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        settings.fill_uninitialized_memory = fills

@@ -1,6 +1,8 @@
 """Averages tensors across ranks: through NCCL if each rank has a GPU, and otherwise through MPI."""
 
+import os
 import socket
+import tempfile
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -72,20 +74,25 @@ def _release(stop_capturing: Callable[..., None], group: Any) -> None:
 
 
 def _open_store(collective: Collective) -> Any:
-    """Return the store in which NCCL's ranks find each other. Rank 0 serves it."""
-    hosts = _gather_text(collective, socket.gethostname())
-    is_one_machine = len(set(hosts)) == 1
-    host = "127.0.0.1" if is_one_machine else hosts[0]
-    port = np.zeros(1, np.int64)
-    descriptor = None
-    if collective.rank == 0:
-        listener = socket.create_server((host if is_one_machine else "", 0))
-        port[0] = listener.getsockname()[1]
-        descriptor = listener.detach()
-    collective.broadcast(port)
+    """Return the store in which NCCL's ranks find each other. Rank 0 makes it."""
     distributed: Any = torch.distributed
+    hosts = _gather_text(collective, socket.gethostname())
+    is_first = collective.rank == 0
+    if len(set(hosts)) == 1:
+        # Nothing then listens beyond loopback, and only this user can read NCCL's secret id.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        path = ""
+        if is_first:
+            descriptor, path = tempfile.mkstemp(prefix="rollcast-nccl-")
+            os.close(descriptor)
+        # The last rank to let go of it deletes the file.
+        return distributed.FileStore(_gather_text(collective, path)[0], collective.size)
+    listener = socket.create_server(("", 0)) if is_first else None
+    port = np.array([listener.getsockname()[1] if listener else 0], np.int64)
+    collective.broadcast(port)
+    listening = listener.detach() if listener else None
     return distributed.TCPStore(
-        host, int(port[0]), collective.size, collective.rank == 0, master_listen_fd=descriptor
+        hosts[0], int(port[0]), collective.size, is_first, master_listen_fd=listening
     )
 
 

@@ -1,6 +1,7 @@
 """Agents that act and learn on OpenCL and CUDA, against the same agents on the CPU."""
 
 import re
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from whole_updates import (
     agent_of,
     assert_same_learning,
     each_case,
+    fingerprint,
     keyed_noise,
     learn,
     learner_of,
     rollouts_of,
 )
 
+from rollcast.accel.cuda.device import CudaDevice
 from rollcast.agents.common.interface import UpdateError
 from rollcast.deploy.device_check import check_inference, check_learning
 
@@ -51,6 +54,37 @@ def test_cuda_graphs_learn_what_the_cpu_does(case, caplog):
         reference = learner_of(agent_of(case, fused=False))
         assert_same_learning(learner, reference, rollouts_of(case, rounds=5), 0.05)
     assert "eager torch" not in caplog.text
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", ["rainbow", "tqc", "ppo images"])
+def test_cuda_graphs_repeat_bit_for_bit_among_dead_ones(case, caplog):
+    """Each learner is garbage by the time that the next one captures."""
+    changes = {"atoms": 51, "minibatch": 512} if case == "rainbow" else {}
+    rollouts = rollouts_of(case, rounds=5, agent=agent_of(case, **changes))
+    found = []
+    for _ in range(3):
+        learner = learner_of(agent_of(case, **changes), backend_named("cuda"))
+        learn(learner, rollouts)
+        found.append(fingerprint(learner))
+    assert found[0] == found[1] == found[2]
+    assert "eager torch" not in caplog.text
+
+
+@needs_gpu
+def test_a_debug_run_acts_and_captures_on_cuda_in_one_process(shell):
+    on_cuda = "layout.learning=cuda", "layout.inference=cuda"
+    run = shell.train("executor=debug", *on_cuda, "training.steps=4096")
+    assert "as CUDA graphs" in run.output
+    assert "eager torch" not in run.output
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two CUDA devices")
+def test_nccl_reduces_on_a_cuda_device_that_is_not_the_ranks_number():
+    group = CudaDevice(1).process_group(torch.distributed.HashStore(), 0, 1, timedelta(minutes=1))
+    tensor = torch.ones(3, device="cuda:1")
+    group.allreduce([tensor]).wait()
+    assert tensor.tolist() == [1, 1, 1]
 
 
 @needs_gpu

@@ -4,7 +4,10 @@ For each agent and path, `gradients.npz` gets `NAME.two_ranks` and `NAME.one_ran
 read from Adam's mean, which after one step is a tenth of it.
 """
 
+import os
 from dataclasses import replace
+from pathlib import Path
+from tempfile import gettempdir
 
 import numpy as np
 from rollouts import agent_for, collect
@@ -53,6 +56,27 @@ def gradient(learner):
     return np.concatenate([10 * state[key] for key in sorted(state) if key.endswith(".mean")])
 
 
+def hindered_replays(world, hindrance):
+    """Return how many graphs this rank captures and replays, if only rank 1 is hindered."""
+
+    def fail(work):
+        work()  # an emulated capture does the all-reduce
+        raise RuntimeError("out of memory")
+
+    class Hindered(DeviceBackend):
+        def torch_device(self):
+            device = super().torch_device()
+            if world.rank and hindrance == "capture":
+                device.capturer.capture = fail
+            return device
+
+    backend = Hindered(memory=100 if world.rank and hindrance == "memory" else 10**9)
+    settings = REPLAY | {"unroll": UNROLL, "updates_per_step": 6}
+    learner = learn_once(agent_for(CARTPOLE, "dqn", **settings), CARTPOLE, world, backend)
+    assert learner.trainer.updates >= 6
+    return np.array([backend.device.capturer.captures, backend.device.capturer.replays])
+
+
 def main():
     world = MpiWorld()
     assert world.size == 2
@@ -75,6 +99,9 @@ def main():
             arrays[f"{name}.{path}.one_rank"] = gradient(single)
             if name == "ppo":
                 arrays["paths"].append(shared.update_path)
+            if (name, path) == ("ppo", "group"):
+                (store,) = Path(gettempdir()).glob("rollcast-nccl-*")
+                arrays["store's mode"] = store.stat().st_mode & 0o777
     for path in ("fused", "group"):
         agent = agent_for(CARTPOLE, unroll=UNROLL, network="own_networks:Regularized", epochs=5)
         state = learn_once(agent, CARTPOLE, world, backends[path]()).state()
@@ -84,6 +111,9 @@ def main():
     recipe = Recipe("Pendulum-v1", max_episode_steps=9 if world.rank else 200)
     learner = learn_once(agent_for(recipe, unroll=UNROLL), recipe, world, load_backend())
     arrays["truncated on one"] = world.gather(learner.state()["parameters"])
+    for hindrance in ("memory", "capture"):
+        arrays[f"replays without {hindrance}"] = world.gather(hindered_replays(world, hindrance))
+    arrays["interface"] = os.environ["NCCL_SOCKET_IFNAME"]
     if world.rank == 0:
         np.savez("gradients.npz", **arrays)
 

@@ -1,13 +1,12 @@
 """The parts of the CUDA runtime that need no GPU."""
 
 import ctypes
-from unittest.mock import MagicMock, create_autospec
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from every_operation import arithmetic, gradients
 
-from rollcast.accel.cuda.device import CudaCapturer
 from rollcast.accel.cuda.runtime import architecture_for, compile_kernels, pack_arguments
 from rollcast.accel.portable.program import PortableProgram
 from rollcast.accel.portable.runtime import read_source
@@ -37,10 +36,3 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     ptx = compile_kernels(read_source("sum_tree.cl"), architecture_for(990))
     assert b".entry tree_find" in ptx
     assert ptx.endswith(b"\0")  # the driver reads PTX as a C string
-
-
-def test_a_capture_lets_other_threads_use_the_gpu(monkeypatch):
-    cuda = MagicMock(graph=create_autospec(torch.cuda.graph))
-    monkeypatch.setattr(torch, "cuda", cuda)
-    CudaCapturer(torch.device("cuda:0")).capture(list)
-    assert cuda.graph.call_args.kwargs["capture_error_mode"] == "thread_local"
