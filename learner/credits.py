@@ -93,6 +93,8 @@ class Ledger:
         """Each group's position after the last of its rollouts that was taken."""
         self.inexact = ""
         """Why the rounds taken so far may not be those of an unbroken run, or ""."""
+        self.unknown = ""
+        """Why it cannot be known whether they are, or ""."""
         self._recovery_steps = recovery_steps
         self._states = {
             group: _GroupState(epoch, self.learned[group], rounds) for group in self.groups
