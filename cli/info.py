@@ -10,9 +10,11 @@ from rollcast.experiments.reports.aggregate import (
     method_caveats,
     read_scales,
     returns_by_method,
+    shared_environments,
 )
-from rollcast.experiments.reports.comparison import Study, caveats, compare, find_studies
+from rollcast.experiments.reports.comparison import caveats, compare
 from rollcast.experiments.reports.plots import plot_curves, plot_intervals
+from rollcast.experiments.reports.studies import Study, find_studies
 from rollcast.experiments.reports.tables import FORMATS, as_text
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
@@ -30,9 +32,9 @@ def run(arguments: Namespace) -> int:
         notes = [*_points_compared(studies, rows, axis), *method_caveats(returns), *notes]
         return _report_methods(aggregate(returns, scales), notes, arguments)
     print(FORMATS[arguments.format](rows))
-    methods = aggregate(returns, scales) if arguments.format == "table" else []
-    if methods and methods[0]["environments"] > 1 and (scales or len(methods) > 1):
-        print(f"\n{as_text(methods)}")
+    has_methods = len(shared_environments(returns)) > 1 and (scales or len(returns) > 1)
+    if arguments.format == "table" and has_methods:
+        print(f"\n{as_text(aggregate(returns, scales))}")
         notes += method_caveats(returns)
     if notes:
         print(printable(" ".join(notes)), file=sys.stderr)
@@ -46,10 +48,7 @@ def run(arguments: Namespace) -> int:
 def _points_compared(studies: list[Study], rows: list[dict[str, Any]], axis: str) -> list[str]:
     """Say what the table of configurations would have shown."""
     points = {x.env_id: row[axis] for x, row in zip(studies, rows, strict=True) if row[axis]}
-    notes = [f"{env_id} is compared at {x:,.0f} {axis}." for env_id, x in points.items()]
-    if failed := sum(run.state == "failed" for study in studies for run in study.runs):
-        notes.append(f"Failed runs are left out: {failed}.")
-    return notes
+    return [f"{env_id} is compared at {x:,.0f} {axis}." for env_id, x in points.items()]
 
 
 def _report_methods(methods: list[dict[str, Any]], notes: list[str], arguments: Namespace) -> int:

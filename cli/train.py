@@ -11,7 +11,8 @@ from rollcast.experiments.config.resolve import resolve, seed_and_replicas
 from rollcast.experiments.launch.jobs import dry_run, list_jobs, resolve_and_check
 from rollcast.experiments.launch.single_run import run_as_rank, start
 from rollcast.experiments.launch.sweep_executor import run_sweep
-from rollcast.experiments.reports.comparison import compare, find_studies
+from rollcast.experiments.reports.comparison import compare
+from rollcast.experiments.reports.studies import find_studies
 from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.run_folder import SWEEP, RunFolder
 from rollcast.experiments.sweep_folder import Job, Sweep

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollcast.experiments.reports.comparison import Study, values_at
 from rollcast.experiments.reports.methods import name_methods
+from rollcast.experiments.reports.studies import Study
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.user_files import read_lines
 
@@ -38,7 +38,7 @@ def returns_by_method(
     """`rows` are those of `compare`."""
     returns: Returns = {}
     for study, method, row in zip(studies, name_methods(studies), rows, strict=True):
-        if row[axis] is not None and (values := values_at(study.curves(axis), row[axis])):
+        if row[axis] is not None and (values := study.curves(axis).at(row[axis])):
             returns.setdefault(method, {}).setdefault(study.env_id, []).extend(values)
     return returns
 

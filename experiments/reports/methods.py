@@ -1,9 +1,10 @@
 """Finds which configurations on different environments are the same method."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rollcast.experiments.reports.comparison import Study
+from rollcast.experiments.reports.studies import Study
 
 
 def name_methods(studies: Sequence[Study]) -> list[str]:
@@ -28,15 +29,16 @@ def _names_for_one_agent(studies: Sequence[Study]) -> list[str]:
         *({x for peer in peers for x in _words(peer, varying)} for peers in by_environment.values())
     )
 
-    def shared(study: Study) -> list[str]:
-        return [word for word in _words(study, varying) if word in everywhere]
-
+    shared = [[word for word in _words(study, varying) if word in everywhere] for study in studies]
+    sizes = defaultdict(list)
+    for study, words in zip(studies, shared, strict=True):
+        sizes[study.env_id, *words].append(len(study.runs))
+    largest = {rivals: heapq.nlargest(2, counts) for rivals, counts in sizes.items()}
     names = []
-    for study in studies:
-        rivals = [x for x in by_environment[study.env_id] if x is not study]
-        is_clear = all(len(x.runs) < len(study.runs) for x in rivals if shared(x) == shared(study))
-        words = shared(study) if is_clear else _words(study, varying)
-        names.append(" ".join([study.agent, *words]))
+    for study, words in zip(studies, shared, strict=True):
+        runner_up = largest[study.env_id, *words][1:]
+        is_clear = all(count < len(study.runs) for count in runner_up)
+        names.append(" ".join([study.agent, *(words if is_clear else _words(study, varying))]))
     return names
 
 

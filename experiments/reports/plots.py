@@ -2,44 +2,50 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from rollcast.experiments.reports.comparison import AXES, Study, ci95
+from rollcast.experiments.reports.curves import ci95
+from rollcast.experiments.reports.studies import AXES, Study
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.progress import RETURN
 
+_MAX_LABELS = 40
+"""Ten colours cannot tell more lines apart, so they get no legend."""
+
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
     """Plot each study's or team's mean return, with its 95% interval. Return False for none."""
-    figure = _figure(11, 4.5, layout="constrained")
-    drawn = False
     lines = []
     for study in studies:
         by_team = [(study, f"{study.label}: {team}", x) for team, x in study.teams.items()]
         lines += by_team or [(study, study.label, RETURN)]
+    labelled = len(lines) if len(lines) <= _MAX_LABELS else 0
+    figure = _figure(11, 4.3 + 0.1 * labelled, layout="constrained")
+    drawn = False
     for axes, axis in zip(figure.subplots(1, 2, sharey=True), AXES, strict=True):
         for number, (study, name, column) in enumerate(lines):
             curves = study.curves(axis, column)
-            if not curves:
+            if not curves.count:
                 continue
-            start = max(curve.x[0] for curve in curves)
-            end = min(curve.x[-1] for curve in curves)
-            x = np.linspace(start, end, 200)
-            y = np.array([np.interp(x, curve.x, curve.returns) for curve in curves])
+            start = max(curve.x[0] for curve in curves.healthy or curves.failed)
+            x = np.linspace(start, max(start, curves.end), 200)
+            returns = [curves.at(point) for point in x]
             drawn = True
-            mean = y.mean(axis=0)
-            error = np.array([ci95(returns.tolist()) or 0 for returns in y.T])
+            mean = np.array(list(map(fmean, returns)))
+            error = np.array([ci95(values) or 0 for values in returns])
             label = printable(name).replace("$", r"\$") if axis == "steps" else None
-            marker = "o" if start == end else None  # a line through one point cannot be seen
+            marker = "o" if x[0] == x[-1] else None  # a line through one point cannot be seen
             axes.plot(x, mean, color=f"C{number}", label=label, marker=marker)
             axes.fill_between(x, mean - error, mean + error, color=f"C{number}", alpha=0.15, lw=0)
         _format_axes(axes, axis)
     if drawn:
         figure.axes[0].set_ylabel("Mean return of the last 100 episodes")
-        figure.legend(loc="outside lower center", ncols=2, fontsize="small")
+        if labelled:
+            figure.legend(loc="outside lower center", ncols=2, fontsize="small")
         _save(figure, out)
     return drawn
 

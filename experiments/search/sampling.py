@@ -8,7 +8,7 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from rollcast.experiments.reports.comparison import ci95
+from rollcast.experiments.reports.curves import ci95
 from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.search.folder import Search, Trial
 from rollcast.experiments.search.space import Range, as_words

@@ -10,7 +10,8 @@ from processes import ALONE, Run, until
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse, sweep_points
 from rollcast.experiments.launch.jobs import list_jobs
-from rollcast.experiments.reports.comparison import compare, find_studies
+from rollcast.experiments.reports.comparison import compare
+from rollcast.experiments.reports.studies import find_studies
 from rollcast.runtime.errors import RollcastError
 
 

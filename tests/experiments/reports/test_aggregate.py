@@ -66,6 +66,16 @@ def test_methods_are_compared_on_the_environments_that_they_share(info):
     assert "ppo has no return on Pendulum-v1" in notes and "compared at 10 steps" in notes
 
 
+def test_a_method_gains_nothing_by_failing(info, cli):
+    for name in "ppo-cartpole-0", "ppo-acrobot-0", "ppo-acrobot-1":
+        (cli.folder / "runs" / name / "progress.csv").unlink()
+        (cli.folder / "runs" / name / "failure.txt").touch()
+    output = info("--iqm", "--format", "json")
+    a2c, ppo = methods_in(output)
+    assert (ppo["environments"], ppo["runs"]) == (2, 4) and "3 failed" in output
+    assert (a2c["iqm"], ppo["iqm"]) == (0.375, 0)  # of 0, 0.25, 0.5, 1 and 0, 0, 0, 1
+
+
 @pytest.mark.parametrize(
     ("rates", "names"),
     [

@@ -3,50 +3,126 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 from configs import make_config
+from scipy.stats import sem
 
-from rollcast.experiments.reports.comparison import caveats, compare, find_studies
+from rollcast.experiments.reports import plots
+from rollcast.experiments.reports.comparison import caveats, compare
+from rollcast.experiments.reports.methods import name_methods
+from rollcast.experiments.reports.studies import Study, find_studies, label_studies
 from rollcast.experiments.reports.tables import as_csv, as_latex
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 
 
-def fake_run(path, seed, lr, curve, workers=1):
+def fake_run(path, seed, lr, curve, workers=1, failed=False):
     path.mkdir()
     run = RunFolder(path)
     run.write_config(make_config({"seed": seed, "agent.lr": lr, "layout.workers": workers}))
-    run.write_result("summary.json", {"stop_reason": "steps" if curve else "error"})
+    run.write_result("summary.json", {"stop_reason": "error" if failed else "steps"})
     (path / "train.log").touch()
-    rows = [f"{steps},{steps * lr},{value}" for steps, value in curve or [(1, -999)]]
+    rows = [f"{steps},{steps * lr},{value}" for steps, value in curve]
     (path / "progress.csv").write_text(
         "\n".join(["time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean", *rows])
     )
 
 
+def fake_test(path, mean, limit=None, **geometric_means):
+    how = {"environment_settings": {"max_episode_steps": limit}, "stochastic": False}
+    results = how | {"mean_return": mean, "geometric_means": geometric_means}
+    RunFolder(path).write_result("test-results.json", results)
+
+
 def test_runs_that_differ_in_seed_are_averaged_at_equal_steps_or_seconds(tmp_path):
     fake_run(tmp_path / "a", 0, 1.0, [(0, 0), (100, 10), (200, 99)])
     fake_run(tmp_path / "b", 1, 1.0, [(0, 0), (100, 14)])
-    fake_run(tmp_path / "c", 2, 1.0, None)
     fake_run(tmp_path / "d", 0, 0.25, [(0, 0), (200, 40)])
     studies = find_studies([str(tmp_path)])
     both, one = compare(studies, "steps", None)
-    assert (
-        both["configuration"] == "ppo on CartPole-v1 agent.lr=1.0"
-        and both["state"] == "2 done, 1 failed"
-    )
+    assert (both["configuration"], both["state"]) == ("ppo on CartPole-v1 agent.lr=1.0", "2 done")
     assert (both["steps"], both["return"], one["return"], one["return ci95"]) == (100, 12, 20, None)
     assert both["return ci95"] == pytest.approx(
         12.706 * 2, rel=1e-4
     )  # t of one degree, times the error
     assert [row["return"] for row in compare(studies, "seconds", None)] == [6, 40]
 
-    for name, limit, mean in [("a", None, 60), ("b", 5, 5), ("c", None, 0)]:
-        how = {"environment_settings": {"max_episode_steps": limit}, "stochastic": False}
-        results = how | {"mean_return": mean, "geometric_means": {}}
-        RunFolder(tmp_path / name).write_result("test-results.json", results)
+    fake_test(tmp_path / "a", 60)
+    fake_test(tmp_path / "b", 5, limit=5)
     both, _ = compare(studies, "steps", None)
     assert (both["test"], both["test (max_episode_steps=5)"]) == (60, 5)
+
+
+@pytest.mark.parametrize(
+    ("curve", "counts_as"),
+    [
+        ([(0, 5), (20, 30)], 30),
+        ([(0, 5), (20, 300)], 90),
+        ([(0, 5), (200, 15)], 10),
+        ([], -6),
+    ],
+    ids=["its last return", "no more than the worst", "it failed later", "the lowest logged"],
+)
+def test_a_failed_run_counts_in_the_table_and_the_curve(tmp_path, monkeypatch, curve, counts_as):
+    fake_run(tmp_path / "a", 0, 1.0, [(0, 0), (100, 90)])
+    fake_run(tmp_path / "b", 1, 1.0, [(0, 0), (100, 110)])
+    fake_run(tmp_path / "c", 2, 1.0, curve, failed=True)
+    fake_run(tmp_path / "d", 0, 0.5, [(0, -6), (100, 1)])
+    row, _ = rows = compare(studies := find_studies([str(tmp_path)]), "steps", None)
+    returns = [90, 110, counts_as]
+    assert (row["state"], row["steps"], row["runs"]) == ("2 done, 1 failed", 100, 3)
+    assert row["return"] == pytest.approx(np.mean(returns))
+    assert row["return ci95"] == pytest.approx(4.303 * sem(returns), rel=1e-3)
+    assert "1 failed" in caveats(studies, rows, "steps")[0]
+    assert compare(studies, "steps", 1000)[0]["return"] is None
+
+    figures = []
+    monkeypatch.setattr(plots, "_save", lambda figure, _: figures.append(figure))
+    plots.plot_curves(studies, tmp_path / "curves.png")
+    assert figures[0].axes[0].lines[0].get_xydata()[-1] == pytest.approx([100, row["return"]])
+
+
+def test_runs_that_all_failed_are_compared_where_the_last_did(tmp_path):
+    fake_run(tmp_path / "a", 0, 1.0, [(0, 0), (10, 4)], failed=True)
+    fake_run(tmp_path / "b", 1, 1.0, [(0, 0), (50, 8)], failed=True)
+    (row,) = compare(find_studies([str(tmp_path)]), "steps", None)
+    assert (row["steps"], row["runs"], row["return"]) == (50, 2, 6)
+
+
+@pytest.mark.parametrize(("ratios", "mean"), [({}, (120 + 20) / 2), ({"size_ratio": 3}, 3 / 2)])
+def test_a_failed_run_counts_in_the_test_score_with_or_without_a_test(tmp_path, ratios, mean):
+    fake_run(tmp_path / "a", 0, 1.0, [(0, 0), (100, 90)])
+    fake_run(tmp_path / "b", 1, 1.0, [(0, 0), (10, 20)], failed=True)
+    fake_test(tmp_path / "a", 120, **ratios)
+    studies = find_studies([str(tmp_path)])
+    assert compare(studies, "steps", None)[0]["test"] == mean
+    fake_test(tmp_path / "a", 120)
+    fake_test(tmp_path / "b", 40)
+    assert compare(studies, "steps", None)[0]["test"] == 80
+
+
+def test_naming_ten_times_the_configurations_takes_ten_times_the_work():
+    def comparisons_for(count):
+        made = []
+
+        class Rate(float):
+            __hash__ = float.__hash__
+
+            def __eq__(self, other):
+                made.append("eq")
+                return float(self) == float(other)
+
+            def __repr__(self):
+                made.append("repr")
+                return repr(float(self))
+
+        studies = [Study({"agent.name": "ppo", "agent.lr": Rate(n)}) for n in range(count)]
+        label_studies(studies)
+        assert len({study.label for study in studies}) == len({*name_methods(studies)}) == count
+        return len(made)
+
+    assert comparisons_for(100) <= 10 * comparisons_for(10)
 
 
 def test_a_row_is_named_by_what_is_unusual_and_a_short_run_is_pointed_out(tmp_path):
