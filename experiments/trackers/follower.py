@@ -42,11 +42,13 @@ class Follower:
 
     def send(self, is_over: bool) -> None:
         """Send what is new. After an exception, call this again: nothing is lost."""
-        if not self._service:
+        if not self._service or self._service.is_deleted():
             self._service = SERVICES[self._name](self._folder, self._settings, self._state["id"])
             if self._service.run_id != self._state["id"]:
                 started_in = os.path.relpath(Path.cwd(), self._folder)
                 self._remember(id=self._service.run_id, steps=-1, started_in=started_in)
+                self._reader = ProgressReader(self._folder / PROGRESS)
+                self._unsent = []
         rows = self._new_rows()
         while self._unsent or self._take(rows):
             self._service.log(self._unsent)

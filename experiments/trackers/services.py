@@ -17,10 +17,12 @@ _MLFLOW_PARAMS = 100
 class Service(Protocol):
     """Made from the run's folder, its flat settings, and any id that it already has.
 
-    If the tracker no longer knows that id, `run_id` is a new one.
+    If the tracker no longer has that run, `run_id` is a new one.
     """
 
     run_id: str
+
+    def is_deleted(self) -> bool: ...
 
     def log(self, rows: Sequence[Metrics]) -> None: ...
 
@@ -48,6 +50,9 @@ class Wandb:
         self._run.config.update(settings, allow_val_change=True)
         self.run_id = self._run.id
 
+    def is_deleted(self) -> bool:
+        return False  # its library queues rows and does not say
+
     def log(self, rows: Sequence[Metrics]) -> None:
         for row in rows:
             self._run.log(row, step=int(row[STEPS]), commit=True)
@@ -69,9 +74,7 @@ class Mlflow:
         client = self._client = MlflowClient()
         if run_id is None or not self._has_run(run_id):
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", f"rollcast-{settings['experiment']}")
-            known = client.get_experiment_by_name(name)
-            experiment = known.experiment_id if known else client.create_experiment(name)
-            run_id = client.create_run(experiment, run_name=_title(folder)).info.run_id
+            run_id = client.create_run(self._experiment(name), run_name=_title(folder)).info.run_id
         self.run_id = str(run_id)
         client.update_run(self.run_id, "RUNNING")
         # A parameter can never change, so one that a resume has changed becomes a tag.
@@ -83,11 +86,34 @@ class Mlflow:
             tags = [RunTag(f"resumed.{key}", x) for key, x in part if logged.get(key, x) != x]
             client.log_batch(self.run_id, params=params, tags=tags)
 
+    def is_deleted(self) -> bool:
+        return not self._has_run(self.run_id)
+
+    def _experiment(self, name: str) -> str:
+        """Return the id of `name` or else of `name-2` and so on, since a deleted name stays taken.
+
+        To restore that experiment would bring back the runs that were deleted with it.
+        """
+        from mlflow import MlflowException
+
+        number = 1
+        while True:
+            numbered = name if number == 1 else f"{name}-{number}"
+            if not (known := self._client.get_experiment_by_name(numbered)):
+                try:
+                    return self._client.create_experiment(numbered)
+                except MlflowException:  # another run of a sweep may just have made it
+                    if not (known := self._client.get_experiment_by_name(numbered)):
+                        raise
+            if known.lifecycle_stage == "active":
+                return known.experiment_id
+            number += 1
+
     def _has_run(self, run_id: str) -> bool:
         from mlflow import MlflowException
 
         try:
-            return bool(self._client.get_run(run_id))
+            return self._client.get_run(run_id).info.lifecycle_stage == "active"
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise

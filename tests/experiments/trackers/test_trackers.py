@@ -10,6 +10,7 @@ from small_runs import RankInProcess
 from wandb.proto.wandb_internal_pb2 import Record
 
 from rollcast.experiments.trackers import supervisor
+from rollcast.experiments.trackers.follower import Follower
 
 SETTINGS = "agent.epochs=1", "layout.envs=inline", "layout.workers=null"
 
@@ -85,6 +86,35 @@ def test_mlflows_default_store_is_found_from_another_folder_or_else_made_anew(sh
     second = run.read("tracker-mlflow.json")["id"]
     history = MlflowClient(other).get_metric_history(second, "time/iterations")
     assert {x.step for x in history} == {int(x["time/total_timesteps"]) for x in run.progress}
+
+
+def test_what_is_deleted_in_mlflow_stays_deleted_and_tracking_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
+    (tmp_path / "progress.csv").write_text("time/total_timesteps,loss\n10,3\n20,2\n")
+    client = MlflowClient()
+
+    def tracked_by(follower):
+        follower.send(is_over=False)
+        run = client.get_run(Run(tmp_path).read("tracker-mlflow.json")["id"]).info
+        assert [x.value for x in client.get_metric_history(run.run_id, "loss")] == [3, 2]
+        return run
+
+    def started():
+        return Follower("mlflow", tmp_path, {"experiment": "maze"})
+
+    client.delete_experiment(client.create_experiment("rollcast-maze"))
+    first = tracked_by(started())
+    client.delete_run(first.run_id)
+    resumed = started()
+    second = tracked_by(resumed)
+    assert client.get_experiment(second.experiment_id).name == "rollcast-maze-2"
+    client.delete_experiment(second.experiment_id)
+    third = tracked_by(resumed)
+    (experiment,) = client.search_experiments(filter_string="name LIKE 'rollcast%'")
+    assert experiment.name == "rollcast-maze-3"
+    assert [x.info.run_id for x in client.search_runs([experiment.experiment_id])] == [third.run_id]
 
 
 def test_a_tracker_that_never_answers_loses_nothing_and_gets_it_on_a_resume(
