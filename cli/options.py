@@ -175,6 +175,7 @@ def _envserver(parser: ArgumentParser) -> None:
     add("--bind", metavar="ADDRESS", help="loopback, on any free port")
     add("--worker-ports", metavar="FIRST-LAST", help="ports for the workers (any free ones)")
     add("--dialect", choices=["rollcast", "cpprl"], help="cpprl is pytorch-cpp-rl's, on port 10201")
+    add("--remove-normalizers", action="store_true", help="leave Normalize* wrappers to the agent")
 
 
 def _environment(parser: ArgumentParser, what: str) -> None:
