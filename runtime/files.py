@@ -3,21 +3,47 @@
 import errno
 import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError
 
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+"""The errors of a full disk, a spent quota and a limit on a file's size."""
+
+
+class WriteError(RollcastError, OSError):
+    """A file could not be written."""
+
+    def __str__(self) -> str:
+        fix = "Free some space" if self.errno in NO_ROOM else "Check the path, and who may write it"
+        return f"Cannot write {self.filename}: {self.strerror}. {fix}."
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an OSError in this block into a WriteError that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(error.errno, error.strerror or str(error), str(path)) from None
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace the file, so that a crash leaves either the old content or all of the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError:
+            partial.unlink(missing_ok=True)  # it would keep a full disk full
+            raise
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
@@ -41,8 +67,8 @@ def read_tail(path: Path, size: int) -> str:
 
 
 def append_whole(path: Path, text: str) -> None:
-    """Append `text` to the file. On a full disk, leave the file as it was and raise OSError."""
-    with path.open("ab", buffering=0) as file:
+    """Append `text` to the file. On a full disk, leave the file as it was and raise WriteError."""
+    with writing(path), path.open("ab", buffering=0) as file:
         end = file.tell()
         data = text.encode(errors="backslashreplace")
         if file.write(data) < len(data):

@@ -1,5 +1,6 @@
 """Draws charts of a run's profile, and of several configurations' learning curves."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from rollcast.experiments.reports.curves import ci95
 from rollcast.experiments.reports.studies import AXES, Study
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import write_atomically
 from rollcast.runtime.progress import RETURN
 
 _MAX_LABELS = 40
@@ -46,7 +48,7 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
         figure.axes[0].set_ylabel("Mean return of the last 100 episodes")
         if labelled:
             figure.legend(loc="outside lower center", ncols=2, fontsize="small")
-        _save(figure, out)
+        save_figure(figure, out)
     return drawn
 
 
@@ -64,7 +66,7 @@ def plot_intervals(rows: Sequence[dict[str, Any]], out: Path) -> None:
     axes.use_sticky_edges = False
     axes.set_xlabel("Interquartile mean of normalised returns")
     axes.grid(axis="x", alpha=0.25)
-    _save(figure, out)
+    save_figure(figure, out)
 
 
 def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> None:
@@ -81,7 +83,7 @@ def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> 
         axes.invert_yaxis()
     figure.align_ylabels()
     panels[-1].set_xlabel("Share of the role's time")
-    _save(figure, out)
+    save_figure(figure, out)
 
 
 def _figure(width: float, height: float, **options: Any) -> Any:
@@ -99,11 +101,14 @@ def _format_axes(axes: Any, axis: str) -> None:
     axes.grid(alpha=0.25)
 
 
-def _save(figure: Any, out: Path) -> None:
+def save_figure(figure: Any, out: Path) -> None:
+    """Write the chart in the format of the file's ending, whole or not at all."""
     from matplotlib import rc_context
 
+    data = io.BytesIO()
     try:
         with rc_context({"pdf.fonttype": 42}):  # many conferences refuse the default, Type 3
-            figure.savefig(out)
-    except (OSError, ValueError) as error:
-        raise RollcastError(f"Cannot write the chart {out}: {error}. Give another place.") from None
+            figure.savefig(data, format=out.suffix[1:] or "png")
+    except ValueError as error:
+        raise RollcastError(f"Cannot draw {out}: {error}. Give another name.") from None
+    write_atomically(out if out.suffix else out.with_name(f"{out.name}.png"), data.getvalue())
