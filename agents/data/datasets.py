@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +26,11 @@ from rollcast.proto.spaces import (
 )
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.extras import require
+from rollcast.runtime.files import writing
 
 _METADATA = "metadata.json"
+_HDF5_FILE = "main_data.hdf5"
+_HDF5_OVERHEAD_BYTES = 1 << 18
 
 
 class Episode(NamedTuple):
@@ -65,12 +68,19 @@ def read_dataset(name: str | None, description: Description) -> list[Rollout]:
             f"Cannot read the data set {name}: its {_METADATA} is not JSON. {error}. Mend that "
             "line, or copy the file again."
         ) from None
-    except (OSError, ValueError, LookupError, TypeError, AssertionError, AttributeError) as error:
+    except NotImplementedError as error:  # Minari does not know the kind of space
         raise RollcastError(
-            f"Cannot read the data set {name}: {error}. Copy or record it again."
+            f"Cannot read the data set {name}: {error}. Give a data set whose spaces are the "
+            f"environment's, which is {description}."
         ) from None
     except ImportError as error:  # another of Minari's formats
         raise RollcastError(f"Cannot read the data set {name}: {error}") from None
+    except RollcastError:
+        raise
+    except Exception as error:  # HDF5 and Minari raise any kind for a damaged file
+        raise RollcastError(
+            f"Cannot read the data set {name}: {error}. Copy or record it again."
+        ) from None
     if not episodes:
         raise RollcastError(f"The data set {name} has no steps. Record some episodes.")
     return [_as_rollout(episode, description) for episode in episodes]
@@ -103,25 +113,38 @@ def new_dataset(
             truncations=(is_last & episode.truncated).tolist(),
             infos={MASK_KEY: episode.frames[-1]} if description.masked else {},
         )
-        storage.update_episodes([buffer])
+        size = sum(array.nbytes for array in (*episode.frames, *episode.action, episode.reward))
+        with writing(folder):
+            _check_room(storage.data_path / _HDF5_FILE, 2 * size + _HDF5_OVERHEAD_BYTES)
+            storage.update_episodes([buffer])
 
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
-            data = Path(partial, "data")
+    name = re.sub(r"[^\w-]", "_", folder.absolute().name)
+    metadata = {
+        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
+        "minari_version": minari.__version__,
+        "algorithm_name": source,
+        "description": f"Episodes of {description.name}.",
+    }
+    with ExitStack() as stack:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            partial = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+            data = Path(stack.enter_context(partial), "data")
             storage = MinariStorage.new(
                 data, observations, description.action_space, spec, jpeg_encoding=False
             )
-            name = re.sub(r"[^\w-]", "_", folder.absolute().name)
-            dataset_id = name if re.search(r"-v\d+$", name) else f"{name}-v0"
-            about = {"algorithm_name": source, "description": f"Episodes of {description.name}."}
-            storage.update_metadata(
-                {"dataset_id": dataset_id, "minari_version": minari.__version__, **about}
-            )
-            yield add
+            storage.update_metadata(metadata)
+        yield add
+        with writing(folder):
             data.rename(folder / "data")
-    except OSError as error:
-        raise RollcastError(f"Cannot write {folder}: {error}. Give another folder.") from None
+
+
+def _check_room(path: Path, size: int) -> None:
+    """Raise OSError unless the file can grow by `size` bytes. HDF5 may crash on a full disk."""
+    with path.open("ab") as file:
+        end = file.tell()
+        file.write(bytes(size))
+        file.truncate(end)
 
 
 def _data_folder(name: str) -> Path:

@@ -7,6 +7,7 @@ import h5py
 import minari
 import numpy as np
 import pytest
+from full_disk import files_limited_to
 from processes import ENVS, InProcess
 
 from rollcast.agents.data.datasets import Episode, new_dataset, read_dataset
@@ -162,6 +163,15 @@ def without_spaces(data):
     (data / "metadata.json").write_text(json.dumps(metadata))
 
 
+def observing(space):
+    def damage(data):
+        metadata = json.loads((data / "metadata.json").read_text())
+        metadata["observation_space"] = json.dumps(space)
+        (data / "metadata.json").write_text(json.dumps(metadata))
+
+    return damage
+
+
 def with_nan(data):
     with h5py.File(data / "main_data.hdf5", "a") as file:
         file["episode_1/actions"][3] = np.nan
@@ -174,6 +184,11 @@ def with_nan(data):
         (lambda data: (data / "main_data.hdf5").write_bytes(b"half"), "Cannot read the data set"),
         (lambda data: (data / "metadata.json").write_text("{"), "Cannot read the data set"),
         (without_spaces, "does not list its spaces"),
+        (observing({"type": "Graph"}), "Graph. Give a data set whose spaces"),
+        (
+            observing({"type": "Text", "max_length": 3, "min_length": 1, "charset": "a"}),
+            "has the observations Text",
+        ),
         (with_nan, "episode 1's actions are not all finite"),
     ],
 )
@@ -182,6 +197,36 @@ def test_a_damaged_data_set_is_named(demonstrations, tmp_path, damage, message):
     damage(copied / "data")
     with pytest.raises(RollcastError, match=message):
         read_dataset(str(copied), describe(PENDULUM))
+
+
+def test_a_data_set_whose_end_is_zeroed_is_refused_or_read_rightly(tmp_path):
+    description = describe(PENDULUM)
+    seen = observations(3001, seed=0)
+    with new_dataset(tmp_path, description, None, "a rule") as add:
+        add(Episode((seen,), (rule(seen[:-1]),), np.ones(3000), True, False))
+    file = tmp_path / "data/main_data.hdf5"
+    whole = file.read_bytes()
+    for zeroed in range(1, len(whole), 997):
+        file.write_bytes(whole[:-zeroed] + bytes(zeroed))
+        try:
+            (episode,) = read_dataset(str(tmp_path), description)
+        except RollcastError as error:
+            assert "Copy or record it again" in str(error)
+        else:
+            assert episode.terminated[-1] and episode.reward.all(), zeroed
+            np.testing.assert_array_equal(episode.frames[0][:, 0], seen)
+
+
+def test_a_recording_that_fills_the_disk_says_so_and_leaves_nothing(tmp_path):
+    seen = observations(20_001, seed=0)
+    with (
+        files_limited_to(2 << 20),
+        pytest.raises(RollcastError, match=r"Cannot write .*: File too large\. Free"),
+        new_dataset(tmp_path, describe(PENDULUM), None, "a rule") as add,
+    ):
+        for _ in range(10):
+            add(Episode((seen,), (rule(seen[:-1]),), np.ones(20_000), False, True))
+    assert not list(tmp_path.iterdir())
 
 
 def test_cloning_asks_for_a_data_set(cli):
