@@ -23,6 +23,7 @@ from rollcast.experiments.search.trials import TrialRunner
 from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.extras import require
+from rollcast.runtime.files import WriteError
 from rollcast.runtime.signals import deferred_stop
 
 _MAY_CHANGE_ON_RESUME = "trials", "seconds", "jobs", "prune", "best", "seeds"
@@ -39,12 +40,17 @@ def run(arguments: Namespace) -> int:
         search = _new(_tune_config(tune), expand_files(typed), space)
     folder = search.working_folder if Path(search.working_folder).is_dir() else "."
     print(f"The search is in {search.path}", flush=True)
+    to_go_on = f"To go on: rollcast tune --resume {search.path}"
     with RunFolder(search.path).locked(), chdir(folder), deferred_stop() as stop:
         config = resolve(search.settings)
-        with closing(TrialRunner(search, config, stop)) as runner:
-            best = _best_of(runner, config)
+        try:
+            with closing(TrialRunner(search, config, stop)) as runner:
+                best = _best_of(runner, config)
+        except WriteError as error:
+            is_saved = (search.path / SEARCH).exists()
+            raise RollcastError(f"{error} {to_go_on}" if is_saved else str(error)) from None
     if stop.signal:
-        print(f"To go on: rollcast tune --resume {search.path}")
+        print(to_go_on)
         return 128 + stop.signal
     if not best:
         raise RollcastError(f"No trial finished. See each failure.txt in {search.path}.")

@@ -51,6 +51,11 @@ class Search:
     @classmethod
     def open(cls, path: Path) -> Self:
         if not (document := read_json(path / SEARCH)):
+            if (path / SEARCH).exists():
+                raise RollcastError(
+                    f"{path / SEARCH} is damaged, or cannot be read. Put back the file that "
+                    "Rollcast wrote."
+                )
             raise RollcastError(
                 f"There is no search in {path}. Give the folder that `rollcast tune` printed."
             )

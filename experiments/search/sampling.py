@@ -8,13 +8,15 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from rollcast.experiments.reports.curves import ci95
+from rollcast.experiments.reports.curves import ci95, with_failures
 from rollcast.experiments.reports.tables import as_text
 from rollcast.experiments.search.folder import Search, Trial
 from rollcast.experiments.search.space import Range, as_words
 from rollcast.experiments.search.trials import TrialRunner
+from rollcast.runtime.seeding import stream
 
-_STATES = {"done": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_STATES = {"done": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.PRUNED}
+"""TPE ranks pruned trials last. It ignores failed ones, and so would keep drawing their values."""
 _FRESH_SEEDS = 100_000
 """Added to the search's seed, to be clear of every trial's."""
 _UNPRUNED_TENTHS = 3
@@ -27,10 +29,11 @@ class _Sampler:
     def __init__(self, search: Search, seed: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         tune = search.tune
-        kind = optuna.samplers.TPESampler if tune.method == "tpe" else optuna.samplers.RandomSampler
+        samplers = optuna.samplers
+        self._kind = samplers.TPESampler if tune.method == "tpe" else samplers.RandomSampler
+        self._seed = seed
         median = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_TENTHS)
         self._study = optuna.create_study(
-            sampler=kind(seed=(seed + len(search.trials)) % 2**32),
             pruner=median if tune.prune else optuna.pruners.NopPruner(),
             direction=tune.direction,
         )
@@ -49,29 +52,35 @@ class _Sampler:
             )
             self._study.add_trial(finished)
 
-    def ask(self, folder: str, values: dict[str, Any] | None = None) -> dict[str, Any]:
-        if values:
-            self._study.enqueue_trial(values)
+    def draw(self, folder: str, number: int) -> dict[str, Any]:
+        """Return a trial's values. Each has a seed of its own, so a resume changes no draw."""
+        seed = stream(self._seed, "search", number).integers(2**32)
+        self._study.sampler = self._kind(seed=int(seed))
+        return self._ask(folder)
+
+    def resume(self, trial: Trial) -> None:
+        self._study.enqueue_trial(trial.values)
+        self._ask(trial.folder)
+
+    def prune_at(self, trial: Trial) -> int | None:
+        """Pass on the curve's new points, and return the first tenth at which to prune, if any."""
+        if asked := self._asked.get(trial.folder):
+            for tenth in range(self._reported[trial.folder] + 1, len(trial.curve) + 1):
+                asked.report(trial.curve[tenth - 1], tenth)
+                self._reported[trial.folder] = tenth
+                if asked.should_prune():
+                    return tenth
+        return None
+
+    def tell(self, trial: Trial) -> None:
+        if asked := self._asked.pop(trial.folder, None):
+            score = trial.score if trial.state == "done" else None
+            self._study.tell(asked, score, _STATES[trial.state])
+
+    def _ask(self, folder: str) -> dict[str, Any]:
         self._asked[folder] = self._study.ask(self._distributions)
         self._reported[folder] = 0
         return self._asked[folder].params
-
-    def should_prune(self, trial: Trial) -> bool:
-        return self._report(trial) and self._asked[trial.folder].should_prune()
-
-    def tell(self, trial: Trial) -> None:
-        if self._report(trial):
-            score = trial.score if trial.state == "done" else None
-            self._study.tell(self._asked.pop(trial.folder), score, _STATES[trial.state])
-
-    def _report(self, trial: Trial) -> bool:
-        """Pass on any new points of the curve. Return False for a trial that was not asked for."""
-        if not (asked := self._asked.get(trial.folder)):
-            return False
-        for tenth in range(self._reported[trial.folder], len(trial.curve)):
-            asked.report(trial.curve[tenth], tenth + 1)
-        self._reported[trial.folder] = len(trial.curve)
-        return True
 
 
 def search_by_sampling(runner: TrialRunner, seed: int) -> Trial | None:
@@ -86,15 +95,15 @@ def search_by_sampling(runner: TrialRunner, seed: int) -> Trial | None:
         for trial in search.named("trial-"):
             if trial.state == "running":
                 if trial.values:
-                    sampler.ask(trial.folder, trial.values)
+                    sampler.resume(trial)
                 yield trial
         for number in range(len(search.named("trial-")), search.tune.trials):
             if runner.is_out_of_time:
                 return
-            values = sampler.ask(f"trial-{number}") if number else {}
+            values = sampler.draw(f"trial-{number}", number) if number else {}
             yield Trial(f"trial-{number}", values, {"seed": seed + number})
 
-    runner.run(trials(), sampler.should_prune, sampler.tell)
+    runner.run(trials(), sampler.prune_at, sampler.tell)
     ranked = search.ranked("trial-")
     if runner.stop.signal or not ranked:
         return None
@@ -112,20 +121,35 @@ def _best_on_fresh_seeds(runner: TrialRunner, best: list[Trial], seed: int) -> T
             extra = {"seed": seed + _FRESH_SEEDS + number, "testing.after_training": True}
             checks.append(begun.get(folder) or Trial(folder, trial.values, extra))
     runner.run(check for check in checks if check.state == "running")
+    if runner.stop.signal or not best:
+        return None
     rows: list[dict[str, Any]] = []
     for trial in best:
-        if scores := [x.score or 0.0 for x in search.ranked(f"check/{trial.folder}/")]:
-            fresh = {"fresh seeds": fmean(scores), "fresh seeds ci95": ci95(scores)}
-            fresh["failed"] = len(search.named(f"check/{trial.folder}/")) - len(scores)
-            settings = " ".join(as_words(trial.values)) or "as given"
-            rows.append(
-                {"trial": trial.folder, "score": trial.score, **fresh, "settings": settings}
-            )
-    if runner.stop.signal or not rows:
-        return None
+        own = search.named(f"check/{trial.folder}/")
+        scores = _scores_of(own, search)
+        rows.append(
+            {
+                "trial": trial.folder,
+                "score": trial.score,
+                "fresh seeds": fmean(scores),
+                "fresh seeds ci95": ci95(scores),
+                "failed": sum(check.state == "failed" for check in own),
+                "settings": " ".join(as_words(trial.values)) or "as given",
+            }
+        )
     rows.sort(key=lambda row: (row["failed"], -search.tune.sign * row["fresh seeds"]))
     print(as_text(rows))
     return begun[rows[0]["trial"]]
+
+
+def _scores_of(checks: list[Trial], search: Search) -> list[float]:
+    """Return each check's score. One that failed before it had any gets the search's worst."""
+    sign = search.tune.sign
+    seen = (x for trial in search.trials for x in (*trial.curve, trial.score) if x is not None)
+    worst = min(sign * x for x in seen)
+    done = [sign * x.score for x in checks if x.score is not None]
+    failed = [sign * x.curve[-1] if x.curve else worst for x in checks if x.score is None]
+    return [sign * score for score in with_failures(done, failed)]
 
 
 def _distribution(values: Range) -> Any:

@@ -1,11 +1,13 @@
 """Runs a search's trials on its executor, and follows their curves."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.launch.executors import Executor, JobsFromHere, run_jobs
@@ -21,7 +23,7 @@ from rollcast.experiments.search.folder import Search, Trial
 from rollcast.experiments.search.space import as_words
 from rollcast.experiments.sweep_folder import Job
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import read_json
+from rollcast.runtime.files import NO_ROOM, WriteError, read_json, writing
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.progress import RETURN, SECONDS, STEPS, ProgressReader
 from rollcast.runtime.run_files import PROGRESS, RESULTS
@@ -65,10 +67,13 @@ class TrialRunner:
     def run(
         self,
         trials: Iterator[Trial],
-        should_prune: Callable[[Trial], bool] = lambda _: False,
+        prune_at: Callable[[Trial], int | None] = lambda _: None,
         on_end: Callable[[Trial], None] = lambda _: None,
     ) -> None:
-        """Train each trial. The next is asked for only when it can start."""
+        """Train each trial. The next is asked for only when it can start.
+
+        `prune_at` returns how many points of a trial's curve show that it should stop, or None.
+        """
 
         def next_job() -> PendingJob | None:
             while len(self._followed) < self._jobs and (trial := next(trials, None)):
@@ -77,15 +82,26 @@ class TrialRunner:
                 on_end(trial)
             return None
 
+        def prunes(followed: _Followed) -> bool:
+            """Follow a trial, and return whether it is to be pruned now."""
+            if followed.is_pruned:
+                return False
+            if self._read(followed) and (points := prune_at(followed.trial)):
+                # What it does before it stops is ignored, or later draws would depend on timing.
+                del followed.trial.curve[points:]
+                followed.latest = followed.trial.curve[-1]
+                followed.is_pruned = True
+            return followed.is_pruned
+
         for ending in run_jobs(self._executor, next_job, self.stop):
             if ending:
                 followed = self._followed.pop(ending.pending.job.folder)
+                prunes(followed)
                 self._finish(followed, ending)
                 if followed.trial.state != "running":
                     on_end(followed.trial)
             for followed in self._followed.values():
-                if self._read(followed) and not followed.is_pruned and should_prune(followed.trial):
-                    followed.is_pruned = True
+                if prunes(followed):
                     self._executor.cut_short(followed.pending)
 
     def close(self) -> None:
@@ -98,16 +114,10 @@ class TrialRunner:
             search.trials.append(trial)
         self._save()
         run = search.run_of(trial)
-        if trial.copy_of and not run.path.exists():
-            partial = search.path / ".partial"
-            shutil.rmtree(partial, ignore_errors=True)
-            source = search.path / trial.copy_of
-            # Another member's copy is a new run to a tracker.
-            theirs = () if source.name == run.path.name else ("tracker-*.json", "wandb")
-            shutil.copytree(source, partial, ignore=shutil.ignore_patterns(*theirs))
-            run.path.parent.mkdir(exist_ok=True)
-            partial.rename(run.path)
-        run.path.mkdir(parents=True, exist_ok=True)
+        with writing(run.path):
+            if trial.copy_of and not run.path.exists():
+                _copy_run(search.path / trial.copy_of, run.path, search.path / ".partial")
+            run.path.mkdir(parents=True, exist_ok=True)
         settings = search.settings_of(trial)
         job = Job(trial.folder, " ".join(as_words(trial.values)), settings)
         try:
@@ -140,11 +150,11 @@ class TrialRunner:
         trial = followed.trial
         job, run, _, config = followed.pending
         metric = self.search.tune.metric
-        self._read(followed)
         trial.score = followed.latest
-        if followed.is_pruned and ending.status:
+        if followed.is_pruned:
             trial.state = "pruned"
         elif ending.has_failed:
+            _raise_if_disk_was_full(ending.cause, run.path)
             self._fail(trial, job, ending.cause)
         elif ending.status:
             return  # it was interrupted, and goes on when the search is resumed
@@ -170,3 +180,25 @@ class TrialRunner:
     def _save(self) -> None:
         self.search.seconds = time.monotonic() - self._started
         self.search.save()
+
+
+def _copy_run(source: Path, target: Path, partial: Path) -> None:
+    """Copy a member's run by way of `partial`, so that it appears whole or not at all."""
+    # Another member's copy is a new run to a tracker.
+    theirs = () if source.name == target.name else ("tracker-*.json", "wandb")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        shutil.copytree(source, partial, ignore=shutil.ignore_patterns(*theirs))
+    except shutil.Error as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        _raise_if_disk_was_full(str(error), target)
+        raise
+    target.parent.mkdir(exist_ok=True)
+    partial.rename(target)
+
+
+def _raise_if_disk_was_full(cause: str, folder: Path) -> None:
+    """Stop the search, since a full disk says nothing of a trial's settings."""
+    for number in NO_ROOM:
+        if os.strerror(number) in cause:
+            raise WriteError(number, os.strerror(number), str(folder))

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 import yaml
+from full_disk import files_limited_to
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -117,14 +118,32 @@ def test_settings_that_fail_on_fresh_seeds_lose_to_those_that_do_not(cli):
     )
     space = "environment.id=shaky.py:make", "environment.kwargs.pay=uniform(2,3)"
     seed = "seed=0", "environment.kwargs.seed=${seed}"
-    cli.run(*TUNE, *SMALL, *space, *seed, "executor=debug", "tune.trials=2", "tune.seeds=2")
+    sizes = "tune.trials=2", "tune.seeds=2"
+    output = cli.run(*TUNE, *SMALL, *space, *seed, "executor=debug", *sizes)
     assert [x["state"] for x in trials_in(cli, "check/trial-1/")] == ["done", "failed"]
     assert "environment.kwargs.pay" not in best_of(cli)
+    pay = trials_in(cli)[1]["score"]
+    (shaky,) = [line.split() for line in output.splitlines() if "±" in line and "pay=" in line]
+    assert shaky[2] == f"{(pay + 0) / 2:.3f}"  # the failure counts as the worst score seen
 
 
 def test_a_search_whose_trials_all_fail_ends_early(cli):
     words = "environment.kwargs.pay=uniform(-2,-1)", "executor=debug"
     assert "The first 5 trials failed" in cli.run(*TUNE, *SMALL, *words, status=1)
+
+
+def test_a_full_disk_stops_a_search_and_fails_no_trial(cli):
+    words = "environment.kwargs.pay=uniform(0,1)", "executor=debug", "tune.trials=2", "tune.best=0"
+    with files_limited_to(1 << 20):  # which a checkpoint of this network is over
+        output = cli.run(*TUNE, *SMALL, *words, "agent.hidden=[256,256]", status=1)
+    assert "File too large" in output and "rollcast tune --resume" in output
+    cli.run(*TUNE, "--resume", "search")
+    assert [trial["state"] for trial in trials_in(cli)] == ["done", "done"]
+
+
+def test_a_damaged_search_is_named(cli):
+    (cli.folder / "search.json").write_bytes(b'{"format": 1, "tune": "\xe9')
+    assert "search.json is damaged" in cli.run(*TUNE, "--resume", ".", status=1)
 
 
 def test_a_population_spreads_its_best_members_weights_and_settings(cli):
