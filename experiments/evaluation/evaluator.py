@@ -35,11 +35,10 @@ from rollcast.learner.restore import check_fits
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import read_json
+from rollcast.runtime.release import release
 from rollcast.runtime.run_files import RESULTS
 
 _RATIO_SUFFIXES = "_reduction", "_ratio"
-_LEARNING_ONLY = "fused", "entropy_coef_schedule"
-"""Agent keys that a test ignores, and that the cache keys stored in format 1 leave out."""
 
 
 def evaluate(
@@ -133,19 +132,12 @@ def record_dataset(
 
 
 def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
-    """Hash the weights, and every section in which a test may change something."""
+    """Hash the weights, the release, and every section in which a test may change something."""
     sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
     weights = digest(*(array for _, array in sorted(checkpoint.weights.items())))
     tested = config.model_dump(include=sections)
     tested["weights"] = [checkpoint.counters.steps, weights]
-    for key in _LEARNING_ONLY:
-        tested["agent"].pop(key, None)
-    for key, default in config.agent.defaults_if_absent().items():
-        if tested["agent"][key] == default:  # as in the keys of runs that lack it
-            del tested["agent"][key]
-    for key in ("state", "recovery_steps"):  # only training reads these
-        del tested["environment"][key]
-    tested["layout"]["envs"] = "server"  # a test ignores it, and stored keys have this value
+    tested["release"] = release()
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 
 

@@ -58,12 +58,12 @@ def test_a_run_opens_and_acts_as_it_did(run, name, expected):
 @each_and_own
 def test_a_run_tests_the_same(cli, run):
     stored = run.read("test-results.json")
-    assert "were already in" in cli.run("rollcast", "test", run.path)
-    assert "results are in" in cli.run("rollcast", "test", run.path, "--no-cache")
+    assert "results are in" in cli.run("rollcast", "test", run.path)
     fresh = run.read("test-results.json")
     for key in ("returns", "mean_return"):
         assert fresh.pop(key) == pytest.approx(stored.pop(key), rel=1e-4)
-    assert fresh == stored
+    del stored["key"], stored["format"]
+    assert stored.items() <= fresh.items()
 
 
 @each_run
