@@ -1,8 +1,6 @@
 """The learner of a game: one for each team, with the pool of self-play and the teams' returns."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 import numpy as np
 
@@ -35,7 +33,8 @@ class TeamsLearner(Learner):
         if self_play.pool:
             self._pool = Pool(self_play, rank.seed, self._weights_of(self._learning))
         self._returns = np.zeros((rank.envs, sum(len(team.players) for team in teams)))
-        self._recent = {team.name: deque[float](maxlen=_RECENT_GAMES) for team in teams}
+        self._recent = np.zeros((0, len(teams)))
+        """Each team's return in the run's latest games, or NaN where a past version played."""
         self.update_path = "; ".join(f"{name}: {x.update_path}" for name, x in learners.items())
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
@@ -94,7 +93,7 @@ class TeamsLearner(Learner):
             learner.restore_experience(column, team_part(name, experience))
 
     def unfinished(self) -> NamedArrays | None:
-        saved = {"returns": self._returns}
+        saved = {"returns": self._returns, "recent": self._recent}
         for name in self._learning:
             if (own := self._learners[name].unfinished()) is None:
                 return None
@@ -103,6 +102,7 @@ class TeamsLearner(Learner):
 
     def restore_unfinished(self, unfinished: NamedArrays) -> None:
         self._returns[...] = unfinished["returns"]
+        self._recent = unfinished.get("recent", self._recent)
         for name in self._learning:
             self._learners[name].restore_unfinished(team_part(name, unfinished))
 
@@ -119,15 +119,14 @@ class TeamsLearner(Learner):
     def _count_games(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         """Add the finished games to each team's recent returns, and to the rating."""
         rated = np.zeros(2)
+        games = []
         for rollout in rollouts:
             columns = self._rank.columns(rollout)
             returns, self._returns[columns] = game_returns(rollout, self._returns[columns])
             is_current = rollout.recorded[IS_CURRENT][rollout.ended]
-            for team in self._teams:
-                own = is_current[:, team.players] | (team.name not in self._learning)
-                played = own.any(axis=1)
-                totals = (returns[:, team.players] * own).sum(axis=1)
-                self._recent[team.name].extend((totals[played] / own.sum(axis=1)[played]).tolist())
+            step, _ = rollout.ended.nonzero()
+            means = [self._mean_return(team, returns, is_current) for team in self._teams]
+            games.append(np.column_stack([step, np.full(len(step), rollout.group), *means]))
             against_past = ~is_current.all(axis=1)
             if self._pool and against_past.any():
                 scores = scores_of(returns[against_past], is_current[against_past])
@@ -136,4 +135,28 @@ class TeamsLearner(Learner):
                 rated += len(scores), (scores - expected).sum()
         if self._pool:
             self._pool.rating += rating_change(*self._rank.collective.gather(rated).sum(axis=0))
-        return {team_return(name): fmean(x) for name, x in self._recent.items() if x}
+        self._add_recent(np.vstack(games))
+        return {
+            team_return(team.name): float(np.nanmean(returns))
+            for team, returns in zip(self._teams, self._recent.T, strict=True)
+            if not np.isnan(returns).all()
+        }
+
+    def _mean_return(self, team: Team, returns: np.ndarray, is_current: np.ndarray) -> np.ndarray:
+        own = is_current[:, team.players] | (team.name not in self._learning)
+        with np.errstate(invalid="ignore"):
+            return (returns[:, team.players] * own).sum(axis=1) / own.sum(axis=1)
+
+    def _add_recent(self, games: np.ndarray) -> None:
+        """Add every rank's games, which are rows of the step, the group and each team's return.
+
+        They go in the order of the run's episodes, so that both means are of the same games.
+        """
+
+        def latest(games: np.ndarray) -> np.ndarray:
+            return games[np.lexsort((games[:, 1], games[:, 0]))[-_RECENT_GAMES:]]
+
+        blanks = np.full((_RECENT_GAMES, games.shape[1]), -1.0)
+        by_rank = self._rank.collective.gather(latest(np.vstack([blanks, games])))
+        games = latest(np.concatenate(by_rank))
+        self._recent = np.vstack([self._recent, games[games[:, 0] >= 0, 2:]])[-_RECENT_GAMES:]

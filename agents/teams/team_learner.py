@@ -9,6 +9,7 @@ import numpy as np
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.common.settings import OffPolicyConfig
+from rollcast.agents.teams.balance import evened_out
 from rollcast.agents.teams.roster import Team
 from rollcast.agents.teams.transitions import OpenActions, packed, team_transitions
 from rollcast.proto.codec import prefixed, unprefixed
@@ -60,14 +61,11 @@ class TeamLearner(Learner):
 
         # Every rank must take the same number of gradient steps, so all take the same rows.
         config = self._agent.config
-        count = len(waiting["reward"])
-        fewest = int(collective.gather(np.array([count])).min())
+        waiting, fewest = evened_out(waiting, self._width, collective)
         has_replay = isinstance(config, OffPolicyConfig)
         share = 1 if has_replay else (config.minibatch or 0) // collective.size or 1
         rows = rows_to_take(fewest, self._width, config.unroll, share)
-        # A rank that is always ahead of the others keeps no more than one round's worth.
-        kept_from = max(rows * self._width, count - config.unroll * self._width)
-        self._waiting = [{key: x[kept_from:] for key, x in waiting.items()}]
+        self._waiting = [{key: x[rows * self._width :] for key, x in waiting.items()}]
         if not rows:
             return self._metrics | {"train/samples": 0}
         rollout = packed(waiting, rows, self._width, collective.rank, self._unused_steps)

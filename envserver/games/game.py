@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from pettingzoo import AECEnv, ParallelEnv
 
+from rollcast.envserver.games.rewards import reward_as_number
 from rollcast.envserver.games.turns import Turn, turns_of
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import render
@@ -136,12 +137,7 @@ class Game(gym.Env):
             if seen.status is Status.ACTING or seen.observation is not None:
                 player.observe(seen.observation, seen.info)
         for name, reward in turn.rewards.items():
-            try:
-                rewards[self._player(name).index] = float(reward)
-            except (TypeError, ValueError):
-                raise RollcastError(
-                    f"The game gave {name} a reward of {reward!r:.80}. Give one number."
-                ) from None
+            rewards[self._player(name).index] = reward_as_number(name, reward)
         state = [np.asarray(self._env.state())] if self._has_state else []
         return status, rewards, *(x for arrays in self._arrays for x in arrays.rows), *state
 

@@ -1,14 +1,21 @@
 """Steps a parallel or a turn-based PettingZoo environment, and gives both one kind of result."""
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
+from gymnasium.utils.env_checker import data_equivalence
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils.conversions import aec_to_parallel, aec_to_parallel_wrapper
 
+from rollcast.envserver.games.rewards import Payments
 from rollcast.proto.description import Status
+from rollcast.proto.spaces import MASK_KEY
 from rollcast.runtime.errors import RollcastError
+
+_TRUSTED_PACKAGES = "pettingzoo.", "mpe2."
 
 
 class Seen(NamedTuple):
@@ -85,21 +92,32 @@ class AlternateTurns:
 
     def __init__(self, env: AECEnv) -> None:
         self.env = env
+        self._payments = Payments()
 
     def reset(self, seed: int | None, options: dict | None) -> Turn:
         self.env.reset(seed=seed, options=options)
-        return self._turn({})
+        self._payments = Payments()
+        return Turn(self._to_next_move(), {}, not self.env.agents)
 
     def step(self, actions: dict[Hashable, Any]) -> Turn:
-        self.env.step(actions[self.env.agent_selection])
-        return self._turn(dict(self.env.rewards))
+        seen = self._move(actions[self.env.agent_selection])
+        return Turn(seen, self._payments.take(), not self.env.agents)
 
     def truncate(self, turn: Turn) -> Turn:
         """Return the turn as the game's last."""
         cut = {x: self._see(x, self._ending(x) or Status.TRUNCATED) for x in self.env.agents}
-        return Turn(turn.seen | cut, turn.rewards, True)
+        rewards = Counter(turn.rewards)
+        rewards.update(self._payments.take())
+        return Turn(turn.seen | cut, rewards, True)
 
-    def _turn(self, rewards: dict[Hashable, Any]) -> Turn:
+    def _move(self, action: Any) -> dict[Hashable, Seen]:
+        mover = self.env.agent_selection
+        self.env.step(action)
+        self._payments.add_move(mover, self.env.rewards)
+        return self._to_next_move()
+
+    def _to_next_move(self) -> dict[Hashable, Seen]:
+        """Remove the players that have ended. Return what they see, and what the next one does."""
         env = self.env
         seen: dict[Hashable, Seen] = {}
         while env.agents:
@@ -112,9 +130,9 @@ class AlternateTurns:
             ending = self._ending(player)
             seen[player] = self._see(player, ending or Status.ACTING)
             if not ending:
-                return Turn(seen, rewards)
+                break
             env.step(None)
-        return Turn(seen, rewards, True)
+        return seen
 
     def _ending(self, player: Hashable) -> Status | None:
         if self.env.terminations[player]:
@@ -122,15 +140,81 @@ class AlternateTurns:
         return Status.TRUNCATED if self.env.truncations[player] else None
 
     def _see(self, player: Hashable, status: Status) -> Seen:
-        return Seen(status, self.env.observe(player), self.env.infos.get(player) or {})
+        env = self.env
+        if type(env).last is not AECEnv.last and player == env.agent_selection:
+            reward = env.last(observe=False)[1]
+        else:
+            reward = getattr(env, "_cumulative_rewards", {}).get(player, 0)
+        self._payments.correct(player, reward)
+        return Seen(status, env.observe(player), env.infos.get(player) or {})
+
+
+class CycleTurns(AlternateTurns):
+    """Every player of a turn-based game chooses at once, for as long as that changes nothing.
+
+    An action is played only if its player still sees what it chose it on. Once one does not, the
+    actions that are left have no effect, and the rest of the game goes one turn at a time.
+    """
+
+    def __init__(self, env: AECEnv) -> None:
+        super().__init__(env)
+        self._shown: dict[Hashable, Any] = {}
+        """What each player saw as the cycle began. It is empty once they take turns."""
+
+    def reset(self, seed: int | None, options: dict | None) -> Turn:
+        turn = super().reset(seed, options)
+        return turn._replace(seen=self._begin_cycle(turn.seen))
+
+    def step(self, actions: dict[Hashable, Any]) -> Turn:
+        if not (shown := self._shown):
+            return super().step(actions)
+        env = self.env
+        self._shown = {}
+        seen: dict[Hashable, Seen] = {}
+        while True:
+            mover = env.agent_selection
+            del shown[mover]
+            seen.pop(mover, None)
+            seen |= self._move(actions[mover])
+            if not any(x in env.agents and not self._ending(x) for x in shown):
+                seen = self._begin_cycle(seen)
+                break
+            player = env.agent_selection
+            if not data_equivalence(shown.get(player), _basis_of(seen[player]), exact=True):
+                break
+        return Turn(seen, self._payments.take(), not env.agents)
+
+    def _begin_cycle(self, seen: dict[Hashable, Seen]) -> dict[Hashable, Seen]:
+        live = [x for x in self.env.agents if not self._ending(x)]
+        seen = seen | {x: self._see(x, Status.ACTING) for x in live if x not in seen}
+        self._shown = {x: deepcopy(_basis_of(seen[x])) for x in live}
+        return seen
+
+
+def _basis_of(seen: Seen) -> tuple[Any, Any]:
+    """Return all that a policy chooses by."""
+    return seen.observation, seen.info.get(MASK_KEY)
+
+
+def _is_known_parallel(game: Any) -> bool:
+    kind = type(game)
+    if kind.__module__.startswith(_TRUSTED_PACKAGES):
+        return bool(getattr(kind, "metadata", {}).get("is_parallelizable"))
+    return isinstance(game, ParallelEnv)
 
 
 def turns_of(env: AECEnv | ParallelEnv) -> AlternateTurns | ParallelTurns:
-    """Step the game in parallel if it says that it can be."""
+    """Step the game in parallel if it can be. Only PettingZoo's own are taken at their word."""
+    is_trusted = _is_known_parallel(env.unwrapped)
     if not isinstance(env, ParallelEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
             return AlternateTurns(env)
+        if not is_trusted:
+            return CycleTurns(env)
         env = aec_to_parallel(env)
-    if type(env) is aec_to_parallel_wrapper:  # it would observe for each player, and discard that
+    if type(env) is aec_to_parallel_wrapper:
+        if not is_trusted:
+            return CycleTurns(env.aec_env)
+        # It would observe for each player, and discard that.
         env.aec_env.last = partial(env.aec_env.last, observe=False)
     return ParallelTurns(env)

@@ -153,3 +153,95 @@ class Steering(Cues):
         rewards = {x: -abs(actions[x].item() - cue / 2) for x, cue in self._cues.items()}
         self.agents = []
         return self._observations(), rewards, dict.fromkeys(rewards, True), {}, {}
+
+
+class PaidThroughLast(AECEnv):
+    """Two players each move twice, and each move pays the mover 1 and the other 10.
+
+    `keeps` says which of PettingZoo's two records of rewards is right, and how the other is wrong.
+    """
+
+    possible_agents = ("a", "b")
+
+    def __init__(self, keeps="both", flag=False):
+        self._keeps = keeps
+        self.metadata = {"is_parallelizable": flag}
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def observe(self, agent):
+        return 0
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.agent_selection = "a"
+        self.moves = 0
+        for name in ("rewards", "_cumulative_rewards", "terminations", "truncations"):
+            setattr(self, name, dict.fromkeys(self.agents, 0))
+        self.infos = {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        if self.terminations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves += 1
+        self.agent_selection = "b" if mover == "a" else "a"
+        self.terminations = dict.fromkeys(self.agents, self.moves == 4)
+        self.rewards = {mover: 1, self.agent_selection: 10}
+        if self._keeps != "rewards, never cleared":
+            self._cumulative_rewards[mover] = 0
+        if self._keeps != "rewards, never accumulated":
+            self._accumulate_rewards()
+        if self._keeps == "last" or (self._keeps == "last at the end" and self.moves == 4):
+            self._clear_rewards()
+        return None
+
+
+class OwnLast(PaidThroughLast):
+    """Its `last` pays 100 more at the end."""
+
+    def last(self, observe=True):
+        observation, reward, terminated, *rest = super().last(observe)
+        return observation, reward + 100 * terminated, terminated, *rest
+
+
+class Echo(PaidThroughLast):
+    """It claims to be parallelizable, but b must see a's move, and is paid for repeating it."""
+
+    render_mode = None
+
+    def __init__(self, moves=2):
+        super().__init__(flag=True)
+        self._length = moves
+
+    def observation_space(self, agent):
+        return spaces.Discrete(3)
+
+    def observe(self, agent):
+        return self._shown
+
+    def reset(self, seed=None, options=None):
+        super().reset()
+        self._shown = 2
+
+    def step(self, action):
+        if self.terminations[mover := self.agent_selection]:
+            return self._was_dead_step(action)
+        self.moves += 1
+        self.rewards = {"a": 0, "b": float(mover == "b" and action == self._shown)}
+        self._shown = action if mover == "a" else 2
+        self.agent_selection = "b" if mover == "a" else "a"
+        self.terminations = dict.fromkeys(self.agents, self.moves == self._length)
+        self._cumulative_rewards[mover] = 0
+        return self._accumulate_rewards()
+
+
+class Lottery(Cues):
+    """Every player gets the same random reward, whatever it does."""
+
+    def step(self, actions):
+        observations, rewards, *rest = super().step(actions)
+        return observations, dict.fromkeys(rewards, self._rng.normal()), *rest

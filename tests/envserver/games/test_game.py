@@ -6,7 +6,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from games import GAMES, NIM, Cues, ScriptedTurns
+from games import GAMES, NIM, Cues, Echo, OwnLast, PaidThroughLast, ScriptedTurns
+from pettingzoo.utils import aec_to_parallel
 from processes import ROOT
 
 from rollcast.envserver.check.random_play import random_action
@@ -89,6 +90,44 @@ def test_a_games_mistake_is_named(method, replacement, message):
 
     with pytest.raises(RollcastError, match=message):
         play()
+
+
+def rewards_by_step(env, choose=lambda seen: [0, 0], limit=None):
+    """Play two games, and return each step's rewards in the second."""
+    game = Game(env, Recipe("Mine", max_episode_steps=limit))
+    for _ in range(2):
+        observation, _ = game.reset()
+        rewards, ended = [], ()
+        while not any(ended):
+            observation, _, *ended, _ = game.step((np.array(choose(observation[2])),))
+            rewards.append(observation[1].tolist())
+    return rewards
+
+
+@pytest.mark.parametrize("flag", [False, True], ids=["in turns", "in parallel"])
+@pytest.mark.parametrize(
+    "keeps",
+    ["both", "last", "last at the end", "rewards, never cleared", "rewards, never accumulated"],
+)
+def test_each_reward_is_paid_once_whichever_record_has_it(keeps, flag):
+    rewards = rewards_by_step(PaidThroughLast(keeps, flag))
+    assert np.sum(rewards, axis=0).tolist() == [22, 22]
+    if flag:
+        assert rewards == [[11, 11], [11, 11]]
+    cut = rewards_by_step(PaidThroughLast(keeps, flag), limit=1)
+    assert cut == ([[11, 11]] if flag else [[1, 10]])
+
+
+def test_a_games_own_last_is_asked():
+    assert np.sum(rewards_by_step(OwnLast()), axis=0).tolist() == [122, 122]
+
+
+@pytest.mark.parametrize("convert", [lambda env: env, aec_to_parallel], ids=["aec", "converted"])
+@pytest.mark.parametrize("moves", [2, 3, 6])
+def test_a_player_sees_the_last_move_though_the_game_claims_to_be_parallel(moves, convert):
+    rewards = rewards_by_step(convert(Echo(moves)), lambda seen: [1, seen[1] % 2])
+    assert np.sum(rewards, axis=0).tolist() == [0, moves // 2]
+    assert len(rewards) == moves
 
 
 def test_a_state_that_is_asked_for_must_exist():
