@@ -32,12 +32,15 @@ def shares(profile: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 
 def diagnose(profile: dict[str, Any]) -> Diagnosis:
-    """Blame the longest stage of whichever side, ranks or actors, waits less for the other."""
+    """Blame the longest stage of whichever side, ranks or actors, waits less for the other.
+
+    Faults are to blame if the ranks lost more of their time to them than that stage takes.
+    """
     roles = shares(profile)
     rank = Counter(roles.get("ranks"))
     actor = Counter(roles.get("actors"))
     worker = Counter(roles.get("workers"))
-    if rank["waiting"] < actor["waiting for the learner"]:
+    if rank["waiting"] <= actor["waiting for the learner"]:
         stages = {
             "learning": rank["learning"],
             "replay": sum(rank[stage] for stage in _REPLAY_STAGES),
@@ -53,6 +56,7 @@ def diagnose(profile: dict[str, Any]) -> Diagnosis:
             "inference": inference,
             "wire": actor["wire"] + in_transit,
         }
+    stages["faults"] = rank["faults"]
     stage = max(stages, key=stages.__getitem__)
     return Diagnosis(stage, *_ADVISERS[stage](profile["layout"]))
 
@@ -143,6 +147,10 @@ def _logs_and_checkpoints(layout: Layout) -> Advice:
     return [], "Raise checkpoint.every_s, training.validation.every_steps or agent.unroll."
 
 
+def _faults(layout: Layout) -> Advice:
+    return [], "Put right what fails, before any setting. events.jsonl lists each fault."
+
+
 _ADVISERS: dict[str, Callable[[Layout], Advice]] = {
     "environment": _environment,
     "inference": _inference,
@@ -152,4 +160,5 @@ _ADVISERS: dict[str, Callable[[Layout], Advice]] = {
     "all-reduce": _all_reduce,
     "weight delivery": _weight_delivery,
     "logs and checkpoints": _logs_and_checkpoints,
+    "faults": _faults,
 }

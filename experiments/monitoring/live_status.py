@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rollcast.runtime.files import read_json
 from rollcast.runtime.run_files import LIVE, LIVE_FORMAT, identify_process
 
 _WRITE_EVERY_S = 1.0
@@ -19,6 +20,8 @@ class LiveStatusWriter:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / LIVE
+        self.left_behind = read_json(self._path) or {}
+        """The file of the run's last start. Only one that was killed leaves it."""
         self._process = identify_process(os.getpid())
         self._describe: Callable[[], dict[str, Any]] = _setting_up
         self._writing = threading.Lock()

@@ -1,6 +1,7 @@
 """Adds up the time that a run's processes spend in each stage, for `profile.json`."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rollcast.agents.common.interface import Agent
@@ -38,35 +39,51 @@ def describe_layout(
     }
 
 
+@dataclass
+class _Totals:
+    """The seconds in each stage, over some rounds."""
+
+    rounds: int = 0
+    ranks: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    actors: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+
 class Profile:
     """Sums the rounds' stage times and policy lag.
 
     Like `steps_per_second`, it leaves out the first round, which includes start-up, as soon as
-    there is a second.
+    there is a second. What the rounds around a fault take beyond the usual is the stage `faults`.
     """
 
     def __init__(self, layout: dict[str, Any]) -> None:
         self._layout = layout
         self._rounds = 0
+        self._last_disturbed_round = 0
         self._clear()
 
     def _clear(self) -> None:
-        self._rank_seconds: defaultdict[str, float] = defaultdict(float)
-        self._actor_seconds: defaultdict[str, float] = defaultdict(float)
+        self._usual = _Totals()
+        self._disturbed = _Totals()
         self._total_lag = 0.0
         self._max_lag = 0.0
+
+    def note_fault(self) -> None:
+        """Set apart the rounds that are being collected, and the next, whose actors will wait."""
+        self._last_disturbed_round = self._rounds + self._layout["lag"] + 2
 
     def add(self, latest: Round) -> None:
         self._rounds += 1
         if self._rounds == 2:
             self._clear()
+        totals = self._disturbed if self._rounds <= self._last_disturbed_round else self._usual
+        totals.rounds += 1
         # These actors had to wait for the first update, which is recorded and compiled.
         follows_first_update = self._rounds == self._layout["lag"] + 2
         for process, times in latest.times:
-            totals = self._rank_seconds if process.startswith("Rank") else self._actor_seconds
+            stages = totals.ranks if process.startswith("Rank") else totals.actors
             for stage, seconds in times["seconds"].items():
                 if not (follows_first_update and stage == "waiting for the learner"):
-                    totals[stage] += seconds
+                    stages[stage] += seconds
         lag = latest.metrics["train/policy_lag"]
         self._total_lag += lag
         self._max_lag = max(self._max_lag, lag)
@@ -76,11 +93,21 @@ class Profile:
         if not self._rounds:
             return None
         rounds = max(1, self._rounds - 1)
-        actors = dict(self._actor_seconds)
+        seconds = self._by_role(self._usual)
+        if self._disturbed.rounds:
+            scale = self._disturbed.rounds / max(1, self._usual.rounds)
+            for role, disturbed in self._by_role(self._disturbed).items():
+                delayed = ["waiting"] if role == "ranks" else list(disturbed)
+                seconds[role] = _with_faults(seconds[role], disturbed, scale, delayed)
+        lag = {"mean": self._total_lag / rounds, "most": self._max_lag}
+        return {"rounds": rounds, "seconds": seconds, "policy_lag": lag, "layout": self._layout}
+
+    def _by_role(self, totals: _Totals) -> dict[str, dict[str, float]]:
+        actors = dict(totals.actors)
         # Workers report their time for steps to the actors, which count it under this name.
         worker_step_s = actors.pop("served", 0.0)
         _split_inference(actors)
-        seconds = {"ranks": dict(self._rank_seconds), "actors": actors}
+        seconds = {"ranks": dict(totals.ranks), "actors": actors}
         if workers := self._layout["busy_workers"]:
             # Workers have no stopwatch. Each is taken to have run for as long as an average actor.
             actor_count = self._layout["actors"] * self._layout["ranks"]
@@ -89,8 +116,22 @@ class Profile:
                 "environment": worker_step_s,
                 "waiting and wire": max(0, worker_total_s - worker_step_s),
             }
-        lag = {"mean": self._total_lag / rounds, "most": self._max_lag}
-        return {"rounds": rounds, "seconds": seconds, "policy_lag": lag, "layout": self._layout}
+        return seconds
+
+
+def _with_faults(
+    usual: dict[str, float], disturbed: dict[str, float], scale: float, delayed: list[str]
+) -> dict[str, float]:
+    """Add up two sets of rounds' seconds, with any excess of the `delayed` stages as `faults`.
+
+    `scale` is the number of disturbed rounds for each usual one.
+    """
+    stages = defaultdict(float, usual)
+    for stage, seconds in disturbed.items():
+        excess = max(0.0, seconds - scale * usual.get(stage, 0.0)) if stage in delayed else 0.0
+        stages[stage] += seconds - excess
+        stages["faults"] += excess
+    return dict(stages)
 
 
 def _split_inference(stages: dict[str, float]) -> None:

@@ -15,6 +15,7 @@ from rollcast.learner.loop import Outcome
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
 from rollcast.proto.text import printable
+from rollcast.runtime.run_files import LOG
 
 
 def watch_command(run: Path) -> str:
@@ -103,6 +104,9 @@ def advice_after_ending(counters: RunCounters, outcome: Outcome, run: Path) -> s
             f"Nothing was trained. training.{outcome.reason} is for the whole run, over all its "
             "resumes: raise it, or set it to null."
         )
+    if not counters.episodes and counters.restarts:
+        restarts = _counted(counters.restarts, "restart")
+        return f"No episode has ended, after {restarts}. The faults are in {run / LOG}"
     if not counters.episodes:
         return "No episode has ended yet. If none ever does, set environment.max_episode_steps."
     return None
