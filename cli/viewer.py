@@ -1,4 +1,4 @@
-"""`viewer`: shows a run or an env server in a browser, or records it to a video."""
+"""`viewer`: shows a run, a sweep or an env server in a browser, or records it to a video."""
 
 import getpass
 import socket
@@ -9,6 +9,7 @@ from pathlib import Path
 from rollcast.experiments.monitoring.bottleneck import diagnose
 from rollcast.experiments.monitoring.console import find_target, log_to_console
 from rollcast.experiments.monitoring.profile import PROFILE
+from rollcast.experiments.monitoring.run_sets import open_overview
 from rollcast.proto.addresses import Address
 from rollcast.proto.previews import MAX_PREVIEWS
 from rollcast.runtime.errors import RollcastError
@@ -16,6 +17,7 @@ from rollcast.runtime.files import read_json
 from rollcast.runtime.signals import deferred_stop
 from rollcast.viewer.dashboard import Dashboard
 from rollcast.viewer.run_reader import Bottleneck, RunReader
+from rollcast.viewer.site import SingleSite, Site, SweepSite
 from rollcast.viewer.web import WebServer
 
 
@@ -23,13 +25,20 @@ def run(arguments: Namespace) -> int:
     if arguments.envs > MAX_PREVIEWS or not 1 <= arguments.fps <= 60:
         raise RollcastError(f"Give --envs up to {MAX_PREVIEWS}, and --fps from 1 to 60.")
     log_to_console()
+
+    def watch(target: Address | Path) -> Dashboard:
+        watched = target if isinstance(target, Address) else _run_reader(target)
+        return Dashboard(watched, arguments.envs, arguments.fps)
+
+    if not arguments.record and (overview := open_overview(Path(arguments.target).expanduser())):
+        _serve(SweepSite(overview, watch), arguments.port)
+        return 0
     target = find_target(arguments.target)
-    watched = target if isinstance(target, Address) else _run_reader(target.path)
-    with closing(Dashboard(watched, arguments.envs, arguments.fps)) as dashboard:
-        if arguments.record:
-            _record(dashboard, arguments.record, arguments.seconds)
-        else:
-            _serve(dashboard, arguments.port)
+    dashboard = watch(target if isinstance(target, Address) else target.path)
+    if arguments.record:
+        _record(dashboard, arguments.record, arguments.seconds)
+    else:
+        _serve(SingleSite(dashboard), arguments.port)
     return 0
 
 
@@ -46,17 +55,17 @@ def _run_reader(folder: Path) -> RunReader:
 def _record(dashboard: Dashboard, file: str, max_seconds: float | None) -> None:
     from rollcast.viewer.recorder import record  # the video encoder is slow to import
 
-    with deferred_stop() as stop:
+    with closing(dashboard), deferred_stop() as stop:
         seconds = record(dashboard, file, max_seconds, stop)
     print(f"Recorded {seconds:.1f} s to {file}")
 
 
-def _serve(dashboard: Dashboard, port: int) -> None:
-    with closing(WebServer(dashboard, port)) as web:
+def _serve(site: Site, port: int) -> None:
+    with closing(site), closing(WebServer(site, port)) as web:
         login = f"{getpass.getuser()}@{socket.gethostname()}"
         tunnel = f"ssh -L {web.port}:127.0.0.1:{web.port} {login}"
-        print(f"Watch at http://127.0.0.1:{web.port}/")
+        print(f"Watch at {web.url}")
         print(f"From another machine, first: {tunnel}", flush=True)
         with suppress(KeyboardInterrupt), deferred_stop(at_once=True):
             while True:
-                dashboard.update()
+                site.update()

@@ -17,16 +17,17 @@ from rollcast.runtime.progress import (
 )
 from rollcast.runtime.run_files import PROGRESS
 
-_MAX_POINTS = 600
+MAX_POINTS = 600
 
 Point = list[float | None]
 """Steps, seconds and mean return. A value that the row lacks is None."""
 
 
 class Curve:
-    """Keeps every n-th row of `progress.csv`, and doubles n to stay within `_MAX_POINTS`."""
+    """Keeps every n-th row of `progress.csv`, and doubles n to stay within `max_points`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_points: int) -> None:
+        self._max_points = max_points
         self._reader = ProgressReader(folder / PROGRESS)
         self._clear()
 
@@ -41,16 +42,16 @@ class Curve:
         """Return the kept rows, and always the latest."""
         return [[row.get(x) for x in (STEPS, SECONDS, RETURN)] for row in self._shown_rows()]
 
-    def game_curves(self) -> dict[str, Any]:
-        """Return [steps, value] points of each team's return, and of the rating in self-play."""
+    def points_of(self, column: str) -> list[list[float]]:
+        """Return the [steps, value] of each of those rows that has the column."""
         rows = self._shown_rows()
+        return [[row[STEPS], row[column]] for row in rows if column in row and STEPS in row]
 
-        def points_of(column: str) -> list[list[float]]:
-            return [[row[STEPS], row[column]] for row in rows if column in row and STEPS in row]
-
+    def game_curves(self) -> dict[str, Any]:
+        """Return the points of each team's return, and of the rating in self-play."""
         teams = team_columns(self._latest.columns if self._latest else ())
-        by_team = [[team, points_of(column)] for team, column in teams.items()]
-        return {"teams": by_team if len(teams) > 1 else [], "rating": points_of(RATING)}
+        by_team = [[team, self.points_of(column)] for team, column in teams.items()]
+        return {"teams": by_team if len(teams) > 1 else [], "rating": self.points_of(RATING)}
 
     def latest_metrics(self) -> dict[str, float]:
         return _finite_numbers(self._latest) if self._latest else {}
@@ -71,7 +72,7 @@ class Curve:
         self._latest = row
         if row.number % self._stride == 0:
             self._points.append(_finite_numbers(row))
-        if len(self._points) > _MAX_POINTS:
+        if len(self._points) > self._max_points:
             self._points = self._points[::2]
             self._stride *= 2
 

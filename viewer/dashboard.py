@@ -28,7 +28,6 @@ _GRID_PIXELS = 320
 _ENLARGED_PIXELS = 960
 _REQUEST_LASTS_S = 1.0
 _REFRESH_EVERY_S = 0.25
-_UNANSWERED_AFTER_S = 4.0
 _MIN_UPDATES_PER_S = 10
 
 
@@ -120,7 +119,10 @@ class Dashboard:
             _raise_if_never_accepted(self._server_pollers[self._target])
         self._shown_envs = _choose_envs(self._find_groups(servers), self._max_envs)
         self._start_and_stop_tasks()
-        unanswered = self._unanswered_groups(now)
+        overdue = {
+            x: s for x, poller in self._preview_pollers.items() if (s := poller.overdue_s(now))
+        }
+        unanswered = {x: s for x, s in overdue.items() if not self._may_be_starting(x)}
         tiles = [
             {
                 "id": group.tile_id(env),
@@ -131,11 +133,12 @@ class Dashboard:
             for group, envs in self._shown_envs.items()
             for env in envs
         ]
-        late = {group.server_index for group in unanswered}
+        delays = {group.server_index: "starting" if self._run else "busy" for group in overdue}
+        delays |= {group.server_index: "not answering" for group in unanswered}
         self.state = {
             "run": self._run,
             "servers": [
-                self._describe(x, index in late) | {"inline": x.inline}
+                self._describe(x, delays.get(index)) | {"inline": x.inline}
                 for index, x in enumerate(servers)
             ],
             "tiles": tiles,
@@ -161,13 +164,14 @@ class Dashboard:
                     self._groups[address, served.group] = _Group(index, served)
         return sorted(self._groups.values(), key=lambda x: (x.server_index, x.served.group))
 
-    def _unanswered_groups(self, now: float) -> dict[_Group, float]:
-        """Return the groups whose worker has long owed a picture, with the seconds."""
-        return {
-            group: now - since
-            for group, poller in self._preview_pollers.items()
-            if (since := poller.unanswered_since) and now - since > _UNANSWERED_AFTER_S
-        }
+    def _may_be_starting(self, group: _Group) -> bool:
+        """Return whether the group's worker may be making environments, which can take minutes."""
+        if self._run:
+            return self._run["health"]["status"] == "starting"
+        return any(
+            other.served.endpoint == group.served.endpoint and not poller.has_had_pictures
+            for other, poller in self._preview_pollers.items()
+        )
 
     def _start_and_stop_tasks(self) -> None:
         """Keep one poller running for each reachable server, and one for each group shown."""
@@ -205,7 +209,8 @@ class Dashboard:
     def _store_preview(self, group: _Group, env: int, preview: Preview) -> None:
         self.tiles[group.tile_id(env)] = Tile(next(self._serials), preview)
 
-    def _describe(self, server: _Server, is_late: bool) -> dict[str, Any]:
+    def _describe(self, server: _Server, delay: str | None) -> dict[str, Any]:
+        """`delay` is the state to show if one of the server's workers owes pictures."""
         host, address, _ = server
         if address is None:
             problem = "It listens only on its own machine. Start the run with 'layout.bind=*:*'."
@@ -216,7 +221,7 @@ class Dashboard:
         return {
             "address": host if address.path and host else str(address),
             "name": poller.name,
-            "state": "not answering" if is_late and poller.state == "serving" else poller.state,
+            "state": delay if delay and poller.state == "serving" else poller.state,
             "problem": str(poller.problem or ""),
             "envs": sum(group.size for group in poller.groups),
         }

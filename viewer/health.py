@@ -1,12 +1,12 @@
 """Puts a run's state into the words at the top of the page."""
 
-import re
+import math
 from typing import Any, NamedTuple
 
 from rollcast.runtime.run_files import STOP_MESSAGES, RunState, RunStatus
+from rollcast.viewer.events import with_exception_first
 
 _SILENT_AFTER_S = 5.0
-_BARE_TRACEBACK = re.compile(r"(?<!\n)Traceback \(most recent call last\):")
 _ACTIVITIES = {
     "learning": "An update",
     "saving": "Saving a checkpoint",
@@ -25,7 +25,8 @@ class Health(NamedTuple):
 MISSING = Health("missing", "The run's folder has been deleted or moved.")
 
 
-def running_health(run: RunStatus, events: list[dict[str, Any]]) -> Health:
+def running_health(run: RunStatus, unrecovered: str) -> Health:
+    """`unrecovered` is a fault from which the run has yet to come back, or ""."""
     if run.silent_s > _SILENT_AFTER_S:
         return Health(
             "silent",
@@ -43,10 +44,7 @@ def running_health(run: RunStatus, events: list[dict[str, Any]]) -> Health:
             return Health("finishing", "Training has ended, and its results are being written.")
         case {"name": name, "seconds": seconds, "overdue": True} if name in _ACTIVITIES:
             return Health("busy", f"{_ACTIVITIES[name]} has taken {seconds:.0f} s so far.")
-    turns = [event for event in events if event["kind"] in ("start", "fault", "recovery")]
-    if turns and turns[-1]["kind"] == "fault":
-        return Health("recovering", turns[-1]["text"].partition("\n")[0])
-    return Health("running")
+    return Health("recovering", unrecovered) if unrecovered else Health("running")
 
 
 def ended_health(state: RunState, summary: dict[str, Any]) -> Health:
@@ -55,13 +53,17 @@ def ended_health(state: RunState, summary: dict[str, Any]) -> Health:
         return Health("queued", "The run has not started yet.")
     if state == "stopped":
         return Health("stopped", "Interrupted. `rollcast train --resume` continues it.")
-    return Health("done", f"{STOP_MESSAGES.get(summary['stop_reason'], 'Finished')}.")
-
-
-def with_exception_first(text: str) -> str:
-    """Put a traceback's last line before it, unless a line of explanation is there already."""
-    exception = text.rpartition("\n")[2]
-    return _BARE_TRACEBACK.sub(lambda opening: f"{exception}\n{opening[0]}", text, count=1)
+    ending = STOP_MESSAGES.get(summary["stop_reason"], "Finished")
+    restarts = summary.get("restarts", 0)
+    episodes = summary.get("episodes", math.inf)
+    if restarts:
+        ending += f", after {restarts:,} restart{'s' * (restarts > 1)}"
+    if not episodes:
+        advice = "See the faults below" if restarts else "See environment.max_episode_steps"
+        return Health("no episodes", f"{ending}, but no episode ended. {advice}.")
+    if restarts >= episodes:
+        return Health("many faults", f"{ending}, and only {episodes:,} of its episodes ended.")
+    return Health("done", f"{ending}.")
 
 
 def failed_health(cause: str, left_live_file: bool) -> Health:

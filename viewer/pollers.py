@@ -5,6 +5,7 @@ was answered, so no queue can grow at either end.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -16,12 +17,16 @@ from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.connection import Connection, NoReplyError, Waiting
 from rollcast.proto.keys import BadKeyError
 from rollcast.proto.previews import Preview, previews_from_message
+from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 
 _REPLY_TIMEOUT_S = 3.0
 _POLL_EVERY_S = 0.5
 _RETRY_BAD_KEY_S = 3.0
 _RENDER_TIMEOUT_S = 60.0
+_MIN_OVERDUE_S = 4.0
+_OVERDUE_FACTOR = 3
+"""A picture is overdue once it has taken this many times the longest of the recent ones."""
 _MAX_RENDER_SHARE = 0.05
 """The largest share of a worker's time that pictures may take. Costly ones come less often."""
 
@@ -99,15 +104,28 @@ class PreviewPoller:
     current_request: Callable[[], PreviewRequest]
     on_preview: Callable[[int, Preview], None]
     """Called with an environment's index in the group, and its new picture."""
-    unanswered_since: float | None = None
+    _unanswered_since: float | None = None
     """When the worker was first asked for the pictures that it has yet to send."""
+    _recent_waits_s: deque[float] = field(default_factory=lambda: deque(maxlen=10))
+
+    @property
+    def has_had_pictures(self) -> bool:
+        return bool(self._recent_waits_s)
+
+    def overdue_s(self, now: float) -> float | None:
+        """Return how long the worker has owed pictures, if that is unusually long."""
+        waited_s = now - (self._unanswered_since or now)
+        usual_s = max(self._recent_waits_s, default=0.0)
+        return waited_s if waited_s > max(_MIN_OVERDUE_S, _OVERDUE_FACTOR * usual_s) else None
 
     def run(self) -> Waiting[None]:
         while True:
             try:
                 with closing(Connection(self.group.endpoint)) as worker:
                     yield from self._poll(worker)
-            except RollcastError:  # if the fault lasts, the server's poller reports it
+            except RollcastError as error:  # if the fault lasts, the server's poller reports it
+                if isinstance(error, RefusalError):  # an answer too, as before a first reset
+                    self._unanswered_since = None
                 yield from _sleep_until(time.monotonic() + _POLL_EVERY_S)
 
     def _poll(self, worker: Connection) -> Waiting[None]:
@@ -119,16 +137,17 @@ class PreviewPoller:
         while True:
             request = self.current_request()
             if request.envs:
-                self.unanswered_since = self.unanswered_since or time.monotonic()
+                self._unanswered_since = self._unanswered_since or time.monotonic()
                 seen = last_seen if request == last_request else None
                 reply = yield from self._fetch(worker, request, seen)
+                self._recent_waits_s.append(time.monotonic() - self._unanswered_since)
                 last_request = request
                 last_seen = reply.fields.get("at")
                 # Take the lesser of two costs, since a first picture also loads the renderer.
                 cost_s = _seconds_spent(reply)
                 render_s = min(last_cost_s, cost_s)
                 last_cost_s = cost_s
-            self.unanswered_since = None
+            self._unanswered_since = None
             min_interval_s = render_s * request.groups_on_worker / _MAX_RENDER_SHARE
             due = max(due + max(1 / self.fps, min_interval_s), time.monotonic())
             yield from _sleep_until(due)

@@ -1,6 +1,5 @@
 """Reads what the viewer shows of a run from its folder: what it is, how it does, and its events."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,28 +8,13 @@ from typing import Any
 
 import yaml
 
-from rollcast.runtime.files import check_format, read_json, read_tail
-from rollcast.runtime.run_files import (
-    CONFIG,
-    EVENTS,
-    EVENTS_FORMAT,
-    FAILURE,
-    LIVE,
-    LOG,
-    SUMMARY,
-    StatusReader,
-)
-from rollcast.viewer.curve import Curve
-from rollcast.viewer.health import (
-    MISSING,
-    Health,
-    ended_health,
-    failed_health,
-    running_health,
-    with_exception_first,
-)
+from rollcast.runtime.files import read_json, read_tail
+from rollcast.runtime.progress import STEPS
+from rollcast.runtime.run_files import CONFIG, FAILURE, LIVE, LOG, SUMMARY, RunStatus, StatusReader
+from rollcast.viewer.curve import MAX_POINTS, Curve
+from rollcast.viewer.events import EventHistory
+from rollcast.viewer.health import MISSING, Health, ended_health, failed_health, running_health
 
-_MAX_EVENTS = 100
 _TAIL_BYTES = 1 << 18
 _LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 
@@ -40,30 +24,24 @@ Bottleneck = dict[str, Any]
 
 class RunReader:
     def __init__(
-        self, folder: Path, find_bottleneck: Callable[[], Bottleneck | None] = lambda: None
+        self,
+        folder: Path,
+        find_bottleneck: Callable[[], Bottleneck | None] = lambda: None,
+        max_points: int = MAX_POINTS,
     ) -> None:
         self._folder = folder
         self._find_bottleneck = find_bottleneck
         self._status = StatusReader(folder)
-        self._curve = Curve(folder)
+        self._curve = Curve(folder, max_points)
         self._config = _CachedFile(folder / CONFIG, _read_config)
-        self._events = _CachedFile(folder / EVENTS, _read_events)
+        self._events = EventHistory(folder)
+        self._was_made = False
+        """Whether the folder has been seen. A sweep's job may have none until its turn."""
 
     def read(self) -> dict[str, Any]:
         """Return the run as the page's script expects it."""
-        status = self._status.read()
-        self._curve.update()
+        status, summary, health = self._update()
         latest = self._curve.latest_metrics()
-        summary = read_json(self._folder / SUMMARY) or {}
-        events = self._events.read() or []
-        if status.state == "running":
-            health = running_health(status, events)
-        elif not self._folder.exists():
-            health = MISSING
-        elif status.state == "failed" or (status.state == "stopped" and _ends_in_error(events)):
-            health = self._failure(events)
-        else:
-            health = ended_health(status.state, summary)
         return {
             "name": str(self._folder),
             "state": "missing" if health is MISSING else status.state,
@@ -73,7 +51,9 @@ class RunReader:
             "ranks": status.ranks,
             "curve": self._curve.points(),
             **self._curve.game_curves(),
-            "events": events,
+            "events": list(self._events.latest),
+            "event_count": self._events.count,
+            "marks": self._events.marks(),
             "bottleneck": self._find_bottleneck(),
             "speed": summary.get("steps_per_second", latest.get("time/fps")),
             "episodes": summary.get("episodes", latest.get("time/episodes")),
@@ -81,20 +61,47 @@ class RunReader:
             "seconds": summary.get("seconds", latest.get("time/time_elapsed")),
         }
 
-    def _failure(self, events: list[dict[str, Any]]) -> Health:
-        """Find why the run failed, in the most telling file that says."""
-        if _ends_in_error(events):
-            cause = events[-1]["text"]
+    def read_briefly(self, columns: list[str]) -> dict[str, Any]:
+        """Return what a sweep's page needs of the run, with the curves of some columns."""
+        *_, health = self._update()
+        return {
+            "status": health.status,
+            "headline": health.headline,
+            "steps": self._curve.latest_metrics().get(STEPS),
+            "curves": {column: self._curve.points_of(column) for column in columns},
+        }
+
+    def _update(self) -> tuple[RunStatus, dict[str, Any], Health]:
+        """Read what is new, and return the run's status, summary and health."""
+        status = self._status.read()
+        self._curve.update()
+        self._events.update()
+        summary = read_json(self._folder / SUMMARY) or {}
+        if status.state == "running":
+            health = running_health(status, self._events.unrecovered)
+        elif self._was_made and not self._folder.exists():
+            health = MISSING
+        elif status.state == "failed" or (status.state == "stopped" and self._last_error()):
+            health = self._failure()
         else:
-            cause = read_tail(self._folder / FAILURE, _TAIL_BYTES)
+            health = ended_health(status.state, summary)
+        self._was_made = self._was_made or self._folder.exists()
+        return status, summary, health
+
+    def _failure(self) -> Health:
+        """Find why the run failed, in the most telling file that says."""
+        cause = self._last_error() or read_tail(self._folder / FAILURE, _TAIL_BYTES)
         if not cause and (self._folder / SUMMARY).exists():  # from before there were events
             cause = "".join(_LOGGED_ERROR.findall(read_tail(self._folder / LOG, _TAIL_BYTES))[-1:])
         return failed_health(cause.strip(), left_live_file=(self._folder / LIVE).exists())
 
+    def _last_error(self) -> str:
+        """Return the last event's text if it is an error.
 
-def _ends_in_error(events: list[dict[str, Any]]) -> bool:
-    """A resume that fails as it sets up leaves the earlier summary, and only adds this event."""
-    return bool(events) and events[-1]["kind"] == "error"
+        A resume that fails as it sets up leaves the earlier summary, and only adds this event.
+        """
+        events = self._events.latest
+        return events[-1]["text"] if events and events[-1]["kind"] == "error" else ""
 
 
 class _CachedFile:
@@ -128,13 +135,3 @@ def _read_config(path: Path) -> dict[str, Any] | None:
             "target_return": config["training"]["target_return"],
         }
     return None
-
-
-def _read_events(path: Path) -> list[dict[str, Any]]:
-    events = []
-    for line in read_tail(path, _TAIL_BYTES).splitlines()[-_MAX_EVENTS:]:
-        with suppress(ValueError):  # the first line may be cut, and the last half written
-            event = json.loads(line)
-            check_format(path, event, EVENTS_FORMAT)
-            events.append(event | {"text": with_exception_first(event["text"])})
-    return events

@@ -1,4 +1,4 @@
-"""Serves the viewer's page over HTTP, on loopback only.
+"""Serves the viewer's page over HTTP, on loopback only, and only to the user who started it.
 
 The page asks for each frame, so a page that stops asking costs the run nothing.
 """
@@ -7,6 +7,8 @@ import base64
 import hashlib
 import json
 import math
+import secrets
+import socket
 import threading
 from contextlib import suppress
 from http import HTTPStatus
@@ -15,12 +17,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+from rollcast.proto.access.peers import is_own_peer
 from rollcast.proto.previews import Numbers
 from rollcast.runtime.errors import RollcastError
 from rollcast.viewer.dashboard import GRID, Dashboard
+from rollcast.viewer.site import Site
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_SCRIPTS = ("elements.js", "charts.js", "tiles.js", "run.js", "page.js")
+_SCRIPTS = ("elements.js", "charts.js", "tiles.js", "run.js", "overview.js", "page.js")
 
 
 def _build_page() -> tuple[bytes, str]:
@@ -56,11 +60,24 @@ def _numbers_as_text(numbers: Numbers) -> dict[str, Any]:
     return {"count": numbers.total, "values": numbers.as_text()}
 
 
-class WebServer(ThreadingHTTPServer):
-    """Serves `/`, `/state` and `/frames` from background threads, until it is closed."""
+def _can_tell_users_apart() -> bool:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+    ):
+        return is_own_peer(client) is not None
 
-    def __init__(self, dashboard: Dashboard, port: int) -> None:
-        self.dashboard = dashboard
+
+class WebServer(ThreadingHTTPServer):
+    """Serves `/`, `/state` and `/frames` from background threads, until it is closed.
+
+    Where the system does not say whose a connection is, they are below a secret path. A cookie
+    would not do, since browsers send it to every port of a host.
+    """
+
+    def __init__(self, site: Site, port: int) -> None:
+        self.site = site
+        self.root = "/" if _can_tell_users_apart() else f"/{secrets.token_urlsafe(16)}/"
         self.page, self.security_policy = _build_page()
         try:
             super().__init__(("127.0.0.1", port), _Handler)
@@ -70,6 +87,7 @@ class WebServer(ThreadingHTTPServer):
                 "none for any that is free."
             ) from None
         self.port = self.server_address[1]
+        self.url = f"http://127.0.0.1:{self.port}{self.root}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def close(self) -> None:
@@ -84,8 +102,22 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 30
 
     def handle(self) -> None:
+        self._is_stranger = is_own_peer(self.connection) is False
         with suppress(ConnectionError):  # the browser closed the tab
             super().handle()
+
+    def parse_request(self) -> bool:
+        """Refuse a stranger here, so that it holds for every method and path."""
+        if not super().parse_request():
+            return False
+        root = self.server.root.encode()
+        if self._is_stranger:
+            self.send_error(HTTPStatus.FORBIDDEN, "This viewer belongs to another user")
+        elif not secrets.compare_digest(self.path.encode()[: len(root)], root):
+            self.send_error(HTTPStatus.FORBIDDEN, "Open the whole address that the viewer printed")
+        else:
+            return True
+        return False
 
     def do_GET(self) -> None:
         try:
@@ -96,14 +128,16 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             self.send_error(HTTPStatus.BAD_REQUEST)
             return
+        route = url.path.removeprefix(self.server.root)
+        run = query.get("run", "")
         if host not in _LOOPBACK:  # guards against DNS rebinding by another site
             self.send_error(HTTPStatus.FORBIDDEN, "Open this page at 127.0.0.1 or localhost")
-        elif url.path == "/":
+        elif not route:
             self._send("text/html; charset=utf-8", self.server.page)
-        elif url.path == "/state":
-            self._send("application/json", json.dumps(self.server.dashboard.state).encode())
-        elif url.path == "/frames":
-            frames = _new_frames(self.server.dashboard, since, query.get("focus", GRID))
+        elif route == "state" and (state := self.server.site.state(run)):
+            self._send("application/json", json.dumps(state).encode())
+        elif route == "frames" and (dashboard := self.server.site.dashboard(run)):
+            frames = _new_frames(dashboard, since, query.get("focus", GRID))
             self._send("application/json", json.dumps(frames).encode())
         else:
             self.send_error(HTTPStatus.NOT_FOUND)

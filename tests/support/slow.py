@@ -1,11 +1,14 @@
-"""An environment and two agents that each sleep in one stage, which makes it a run's slowest.
+"""Environments and agents that each sleep in one stage, which makes it a run's slowest.
 
 Sleeping, unlike computing, takes the same time however busy the machine is.
 """
 
+import itertools
 import time
+from pathlib import Path
 
 from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.wrappers import TransformReward
 
 from rollcast.agents.ppo import PPO
 
@@ -24,6 +27,36 @@ def delayed(owner, method, seconds):
 
 def make_slow_env():
     return delayed(CartPoleEnv(), "step", 0.015)
+
+
+def make_env_that_hangs_and_fails():
+    def fail_at_twelfth_step(action):
+        if next(steps) == 12:
+            time.sleep(0.05)
+            raise TimeoutError("the simulator does not answer")
+        return env.observation_space.low.clip(0), 1.0, False, False, {}
+
+    env = CartPoleEnv()
+    steps = itertools.count(1)
+    env.step = fail_at_twelfth_step
+    return env
+
+
+def make_costly_env():
+    return TransformReward(CartPoleEnv(), lambda _: -123_456_789)
+
+
+class Gated(CartPoleEnv):
+    """Its reset waits for as long as a file exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def reset(self, **arguments):
+        while self.gate.exists():
+            time.sleep(0.02)
+        return super().reset(**arguments)
 
 
 class SlowInference(PPO):

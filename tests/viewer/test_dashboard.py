@@ -3,12 +3,16 @@
 import signal
 import time
 import urllib.error
+from contextlib import closing
 
 import pytest
 from processes import ALONE, ENVS, until
+from small_runs import SMALL
 from viewing import client_of, first_previews, get_json, start_viewer
 
 from rollcast.proto.addresses import Address
+from rollcast.viewer import pollers
+from rollcast.viewer.dashboard import Dashboard
 from rollcast.viewer.run_reader import RunReader
 
 PAINTERS = f"{ENVS}:Painter", "--envs=8", "--workers=1"
@@ -46,6 +50,34 @@ def test_a_server_renders_only_while_frames_are_being_read(shell):
 
     with pytest.raises(urllib.error.HTTPError, match="403"):
         get_json(f"{viewer.url}state", Host="rebound.invalid")
+
+
+def test_a_worker_that_is_slow_to_start_is_not_called_unanswering(shell, monkeypatch):
+    monkeypatch.setattr(pollers, "_MIN_OVERDUE_S", 0.2)
+    gate = shell.folder / "gate"
+    server = shell.serve(
+        f"{ENVS.with_name('slow.py')}:Gated", f"--kwarg=gate={gate}", "--workers=1"
+    )
+    gate.touch()
+    servers = f"environment.servers=[{server.address}]"
+    command = shell.start(*ALONE, servers, *SMALL[3:], "training.steps=32", "run_dir=run")
+    targets = {"starting": RunReader(shell.folder / "run"), "busy": Address.parse(server.address)}
+    for expected, target in targets.items():
+        with closing(Dashboard(target, max_envs=8, fps=30)) as dashboard:
+
+            def delay(dashboard=dashboard):
+                dashboard.request_pictures()
+                dashboard.update()
+                return {x["state"] for x in dashboard.state["servers"]} - {
+                    "connecting",
+                    "idle",
+                    "serving",
+                }
+
+            assert until(delay) == {expected}
+            assert {tile["unanswered_s"] for tile in dashboard.state["tiles"]} == {None}
+    gate.unlink()
+    command.finish()
 
 
 def test_a_renderer_that_raises_gives_way_to_observations_with_no_restart(shell):

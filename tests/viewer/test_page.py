@@ -5,6 +5,7 @@ import logging
 import re
 import shutil
 from contextlib import closing
+from urllib.error import HTTPError
 
 import numpy as np
 import psutil
@@ -13,7 +14,9 @@ from games import NIM
 from playwright.sync_api import expect, sync_playwright
 from processes import ALONE, ENVS, ROOT, free_port, until
 from small_runs import FRAGILE, PACED, SMALL
-from viewing import client_of, frames_of, start_viewer
+from viewing import client_of, frames_of, get_json, start_viewer
+
+from rollcast.experiments.monitoring.event_log import append_event
 
 pytestmark = [pytest.mark.subprocess, pytest.mark.needs("chromium")]
 
@@ -30,6 +33,8 @@ KEEP_NOTICES = """() => {
     new MutationObserver(() => notices.add(notice.textContent))
         .observe(notice, { childList: true, subtree: true });
 }"""
+FIRST_MARKS_X = "svg => svg.querySelector('.mark line').x1.baseVal.value"
+SLOW = ENVS.with_name("slow.py")
 SOON_MS = 20_000
 """Less than the 30 s after which any silent run is taken for dead."""
 HTML = "<img src=x onerror=alert(1)>"
@@ -197,10 +202,12 @@ def test_the_page_has_a_curve_for_each_team_and_for_the_rating(shell, cli, page)
     teams = "agent.teams={one: first, two: second}", "agent.self_play.pool=2"
     run = cli.train(f"environment.id={NIM}", *teams, "agent.epochs=1", "training.steps=4096")
     page.goto(start_viewer(shell, run.path).url)
-    titles = ["Return of one", "Return of two", "Elo rating against past versions"]
-    expect(page.locator(".game h2")).to_have_text(titles)
+    titles = ["Elo rating against past versions", "Return of one", "Return of two"]
+    expect(page.locator("#run h2:visible")).to_have_text(
+        [*titles, "Steps per second", "Limited by"]
+    )
     expect(page.locator(".game polyline")).to_have_count(3)
-    shown = float(page.locator(".game output").first.inner_text())
+    shown = float(page.locator(".game output").nth(1).inner_text())
     assert shown == pytest.approx(float(run.progress[-1]["teams/one/ep_rew_mean"]), abs=0.051)
     assert_fits_a_phone(page)
 
@@ -245,6 +252,92 @@ def test_the_page_tells_how_a_run_ended(shell, cli, page):
     expect(page.locator("#events .fault summary").first).to_contain_text(HTML)
     assert page.locator("img").count() == 0
     assert_fits_a_phone(page)
+
+
+def write_curve(folder, returns):
+    rows = [f"{1000 * n},{n},{value}\n" for n, value in enumerate(returns, 1)]
+    header = "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean\n"
+    (folder / "progress.csv").write_text("".join([header, *rows]))
+
+
+def test_a_curve_can_be_read_at_any_scale_with_all_its_faults(shell, page):
+    folder = shutil.copytree(ROOT / "tests/compatibility/format-1/sac", shell.folder / "run")
+    page.goto(start_viewer(shell, folder).url)
+    chart = page.locator("#return-chart")
+    for returns, labels in [
+        ([-12490.4, -12489.6], ["-12,490.4", "-12,490.2", "-12,490", "-12,489.8", "-12,489.6"]),
+        ([0, 19000], ["0", "5K", "10K", "15K", "20K"]),
+        ([1e-7, 3.4e-7], ["1E-7", "1.5E-7", "2E-7", "2.5E-7", "3E-7", "3.5E-7"]),
+        ([-12495, -12490.5, -12471], [f"-12,{n}" for n in range(495, 469, -5)]),
+    ]:
+        write_curve(folder, returns)
+        ticks = chart.locator(".y-tick")
+        expect(ticks.filter(has_text=labels[-1])).to_have_count(1, timeout=SOON_MS)
+        expect(ticks).to_have_text(labels, timeout=SOON_MS)
+        assert chart.evaluate("svg => svg.getBBox().x") >= 0  # no label is cut off
+
+    for number in range(125):
+        append_event(folder, "fault", f"Crash {number}. {HTML}\n" + "traceback\n" * 300, number)
+    expect(chart.locator(".mark")).to_have_count(125, timeout=SOON_MS)
+    expect(page.locator("#events-note")).to_have_text("the latest 100 of 125")
+
+    tooltip = page.get_by_role("tooltip")
+    box = chart.bounding_box()
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 50)
+    expect(tooltip).to_have_text("-12,490.5 at step 2,000")
+    page.mouse.move(box["x"] + chart.evaluate(FIRST_MARKS_X), box["y"] + 50)
+    expect(tooltip).to_contain_text(re.compile(r"fault at step \d, and \d+ more: Crash \d. <img"))
+    page.mouse.move(0, 0)
+    expect(tooltip).to_be_hidden()
+
+
+def test_a_tile_keeps_its_number_beside_a_long_caption(shell, page):
+    server = shell.serve(f"{SLOW}:make_costly_env", "--envs=16", "--workers=1")
+    with client_of(server):
+        page.goto(start_viewer(shell, server.address).url)
+        page.set_viewport_size({"width": 460, "height": 700})
+        tile = page.locator("#grid .tile").last
+        expect(tile).to_contain_text("return -123,456,789")
+        expect(tile.locator(".name")).to_have_text("env 15")
+        for part in (".name", ".caption"):
+            assert tile.locator(part).evaluate(
+                "x => 0 < x.clientWidth && x.scrollWidth <= x.clientWidth"
+            )
+
+
+def test_a_sweeps_and_a_searchs_runs_are_shown_together_with_a_way_into_each(shell, page):
+    sweep = shutil.copytree(ROOT / "tests/compatibility/format-1/sweep", shell.folder / "sweep")
+    listed = json.loads((sweep / "sweep.json").read_text())
+    listed["jobs"][1]["label"] = HTML
+    (sweep / "sweep.json").write_text(json.dumps(listed))
+    url = start_viewer(shell, sweep).url
+    page.goto(url)
+    links = page.locator("#runs a")
+    expect(links).to_have_text(["agent.epochs=1 · seed 0", f"{HTML} · seed 0"])
+    expect(page.locator("#state")).to_have_text("1 done, 1 queued")
+    shutil.copytree(sweep / "config-0", sweep / "config-1", dirs_exist_ok=True)
+    write_curve(sweep / "config-1/replica-0", [3, 77])
+    expect(page.locator("#state")).to_have_text("2 done")
+    expect(page.locator("#runs tr").last.locator(".number:visible")).to_have_text(["2,000", "77"])
+    expect(page.locator("#overview-chart polyline")).to_have_count(2)
+    assert_fits_a_phone(page)
+
+    links.last.click()
+    expect(page.locator("#title")).to_have_text(f"ppo on CartPole-v1 · {HTML}")
+    expect(page.locator("#return")).to_have_text("77")
+    page.get_by_role("link", name="The sweep").click()
+    expect(links).to_have_count(2)
+    with pytest.raises(HTTPError, match="404"):
+        get_json(f"{url}state?run=config-0")
+
+    search = shutil.copytree(ROOT / "tests/compatibility/format-1-later/search", shell.folder / "s")
+    trials = json.loads((search / "search.json").read_text())["trials"]
+    page.goto(start_viewer(shell, search).url)
+    expect(links).to_have_count(len(trials))
+    expect(links.first).to_contain_text("the starting settings")
+    ((key, value),) = trials[1]["values"].items()
+    expect(links.nth(1)).to_contain_text(f"{key}={value:.6g}")
+    expect(page.locator("#runs .score").nth(1)).to_have_text(f"{trials[1]['score']:.4g}")
 
 
 def test_recorded_grids_and_episodes_play_in_a_browser(shell, cli, page, caplog):

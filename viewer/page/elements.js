@@ -10,7 +10,7 @@ const WORDS_BY_TONE = {
   good: ["running", "serving", "collecting", "learning", "done", "recovery"],
   wait: [
     "connecting", "starting", "leaving", "private", "stopped", "busy", "recovering", "stalled", "silent",
-    "not answering", "stall", "warning",
+    "not answering", "no episodes", "many faults", "stall", "warning",
   ],
   bad: ["gone", "refused", "failed", "killed", "missing", "disconnected", "fault", "cause", "error"],
 };
@@ -21,8 +21,11 @@ function toneOf(word) {
 }
 
 function formatNumber(value) {
-  const digits = Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
-  return Number.isFinite(value) ? value.toLocaleString("en", digits) : "–";
+  if (!Number.isFinite(value)) return "–";
+  const size = Math.abs(value);
+  const notation = size >= 1e12 || (size > 0 && size < 1e-6) ? "scientific" : "standard";
+  const isWhole = size >= 1000 && notation === "standard";
+  return value.toLocaleString("en", isWhole ? { maximumFractionDigits: 0 } : { notation, maximumSignificantDigits: 4 });
 }
 
 function element(tag, className, ...children) {

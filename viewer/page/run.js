@@ -1,8 +1,8 @@
 
 // A run's cards: its curves, counters, bottleneck and events.
 
-const MARKED_EVENTS = ["fault", "stall", "error"];
-const gameCards = [];
+const RATING_TITLE = "Elo rating against past versions";
+const gameCards = new Map();
 const eventRows = new Map(); // kept from one reply to the next, so that an opened row stays open
 
 function formatClock(seconds) {
@@ -28,7 +28,7 @@ function formatSpeed(speed) {
   return speed?.toLocaleString("en", speed >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 }) ?? "–";
 }
 
-function showCurves({ curve, teams, rating, events, speed, health, config }) {
+function showCurves({ curve, teams, rating, marks, speed, health, config }) {
   // A point of the curve is [steps, seconds, return].
   const returns = curve.filter((point) => point[2] !== null).map((point) => [point[0], point[2]]);
   const speeds = stepsPerSecond(curve);
@@ -39,32 +39,35 @@ function showCurves({ curve, teams, rating, events, speed, health, config }) {
   setText($("speed"), speedWhile ?? formatSpeed(speed));
   setText($("speed-note"), speedWhile ? `now; the mean was ${formatSpeed(speed)}` : "on average");
 
-  // The curve lags by up to one row, so the latest start's events may lie beyond its end.
-  const latestEvents = events.slice(Math.max(0, events.findLastIndex(({ kind }) => kind === "start")));
-  const end = Math.max(1, curve.at(-1)?.[0] ?? 0, ...latestEvents.map(({ steps }) => steps));
-  const marked = events.filter(({ kind, steps }) => steps !== null && MARKED_EVENTS.includes(kind));
-  drawChart($("return-chart"), returns, { end, events: marked, fromZero: false });
-  drawChart($("speed-chart"), speeds, { end, events: marked, fromZero: true });
-  const gameCurves = teams.map(([team, points]) => [`Return of ${team}`, points]);
-  if (rating.length) gameCurves.push(["Elo rating against past versions", rating]);
-  showGameCurves(gameCurves, { end, events: marked, fromZero: false });
+  // The curve lags by up to one row, so a mark may lie beyond its end.
+  const options = { marks, end: Math.max(1, curve.at(-1)?.[0] ?? 0, ...marks.map(({ steps }) => steps)) };
+  // The players' mean return in a zero-sum game is 0 however well they play.
+  const isGame = teams.length > 0 || rating.length > 0;
+  $("return-card").hidden = isGame && returns.every(([, value]) => Math.abs(value) < 1e-6);
+  const teamCurves = teams.map(([team, points]) => [`Return of ${team}`, points]);
+  showGameCurves(rating.length ? [[RATING_TITLE, rating], ...teamCurves] : teamCurves, options);
+  if (!$("return-card").hidden) drawChart($("return-chart"), [{ points: returns }], options);
+  drawChart($("speed-chart"), [{ points: speeds }], { ...options, fromZero: true });
 }
 
-// Each [title, points] has a card, between the return's and the speed's.
+// Each [title, points] has a card. The rating's leads, and the teams' follow the return's.
 function showGameCurves(curves, options) {
-  while (gameCards.length > curves.length) gameCards.pop().remove();
-  curves.forEach(([title, points], index) => {
-    if (!gameCards[index]) {
-      const chart = svgElement("svg", { role: "img" });
-      gameCards.push(element("section", "card game", element("h2"), element("p", "", element("output")), chart));
-      $("speed-chart").parentElement.before(gameCards[index]);
+  for (const [title, card] of gameCards) {
+    if (!curves.some(([wanted]) => wanted === title)) {
+      card.remove();
+      gameCards.delete(title);
     }
-    const [heading, value, chart] = gameCards[index].querySelectorAll("h2, output, svg");
-    setText(heading, title);
+  }
+  for (const [title, points] of curves) {
+    if (!gameCards.has(title)) {
+      const chart = svgElement("svg", { role: "img", "aria-label": `${title}, against steps` });
+      gameCards.set(title, element("section", "card game", element("h2", "", title), element("p", "", element("output")), chart));
+      (title === RATING_TITLE ? $("return-card") : $("speed-chart").parentElement).before(gameCards.get(title));
+    }
+    const [value, chart] = gameCards.get(title).querySelectorAll("output, svg");
     setText(value, points.length ? formatNumber(points.at(-1)[1]) : "None yet");
-    chart.setAttribute("aria-label", `${title}, against steps`);
-    drawChart(chart, points, options);
-  });
+    drawChart(chart, [{ points }], options);
+  }
 }
 
 function showBottleneck(bottleneck) {
@@ -87,7 +90,7 @@ function makeEventRow({ time, steps, kind, text }) {
 }
 
 // Lists the newest event first.
-function showEvents(events) {
+function showEvents(events, count) {
   const byKey = new Map(events.map((event) => [`${event.time} ${event.kind} ${event.text}`, event]));
   for (const [key, row] of eventRows) {
     if (!byKey.has(key)) {
@@ -100,13 +103,15 @@ function showEvents(events) {
       eventRows.set(key, makeEventRow(event));
       $("events").prepend(eventRows.get(key));
     }
+    eventRows.get(key).classList.toggle("discarded", Boolean(event.discarded));
   }
+  setText($("events-note"), count > events.length ? `the latest ${events.length} of ${formatNumber(count)}` : "");
   $("events-card").hidden = !events.length;
 }
 
 function showRun(run) {
   $("run").hidden = !run || !(run.curve.length || run.state === "running");
-  showEvents(run?.events ?? []);
+  showEvents(run?.events ?? [], run?.event_count);
   if ($("run").hidden) return;
   showCounters(run);
   showBottleneck(run.bottleneck);

@@ -22,7 +22,7 @@ function makeTile(id, name, tag, mostNumbers) {
   const kind = Object.assign(element("span", "kind", "observation"), { hidden: true });
   const warning = element("span", "unanswered");
   const caption = element("span", "caption", element("span", "name", name), step, total);
-  const tile = { id, name, node: element(tag, "tile", image, numbers, kind, warning, caption) };
+  const tile = { id, name, node: element(tag, "tile", element("span", "picture", image, numbers, kind, warning), caption) };
   tile.show = (frame) => {
     tile.frame = frame;
     image.hidden = Boolean(frame.numbers);
