@@ -13,14 +13,21 @@ from typing import Any
 _is_owned = False
 _library_calls = 0
 """How many are in progress. They may be nested, or on several threads."""
+_calls_begun = 0
 _undo = ExitStack()
 _lock = threading.RLock()
 
 
 def claim_process() -> None:
     """Declare that this process is Rollcast's own, and not a program that calls it."""
-    global _is_owned
+    global _is_owned, _calls_begun
     _is_owned = True
+    _calls_begun += 1
+
+
+def call_number() -> int:
+    """Return a number that is new for each command, and for each outermost library call."""
+    return _calls_begun
 
 
 def owns_process() -> bool:
@@ -36,8 +43,9 @@ def may_change_process() -> bool:
 @contextmanager
 def library_call() -> Iterator[None]:
     """Allow changes in this block. They are undone when no such block is left running."""
-    global _library_calls
+    global _library_calls, _calls_begun
     with _lock:
+        _calls_begun += not _library_calls
         _library_calls += 1
     try:
         yield

@@ -44,6 +44,25 @@ def test_library_calls_leave_the_process_as_it_was_and_train_as_the_command_does
     assert summary["weights_sha256"] == cli.train(*settings).summary["weights_sha256"]
 
 
+EDITED_AGENT = """
+from rollcast.agents import PPO
+
+class Fixed(PPO):
+    def loss(self, nets, batch):
+        return super().loss(nets, batch) * {}
+"""
+
+
+def test_a_second_call_trains_the_agent_as_it_was_edited(tmp_path):
+    def weights(file, scale):
+        (tmp_path / file).write_text(EDITED_AGENT.format(scale))
+        settings = "training.steps=64", "agent.unroll=8", "agent.hidden=[8]", "executor=debug"
+        run = train(*settings, agent=f"{tmp_path / file}:Fixed", outputs=tmp_path)
+        return run.summary["weights_sha256"]
+
+    assert weights("mine.py", 1) != weights("mine.py", 0) == weights("fresh.py", 0)
+
+
 def test_an_agent_of_ones_own_may_import_a_neighbouring_file_as_it_acts(tmp_path):
     example = (EXAMPLES / "own_agent.py").read_text()
     act = "    def act(self, observation, context):\n"

@@ -9,13 +9,13 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.ownership import owns_process, undo_on_return
+from rollcast.runtime.imports.sources import loading, stale_modules
+from rollcast.runtime.ownership import call_number, owns_process, undo_on_return
 
 SCRIPT = "__main__:"
 """Begins the name of an object that no other process can import."""
@@ -24,6 +24,9 @@ _objects: dict[str, Any] = {}
 _pickles: dict[str, bytes] = {}
 """Each is loaded on first use, so that an env worker never imports torch for a network."""
 _callers_path: list[str] = []
+_files: dict[str, ModuleType] = {}
+_refreshed: dict[str, int] = {}
+"""The call in which each name was last looked at for edits. A call keeps the code that it got."""
 
 
 class UnpicklableError(RollcastError):
@@ -40,6 +43,8 @@ def register_object(code: Any) -> str:
     name = f"{module}:{short}" if has_address else SCRIPT + short
     while _objects.setdefault(name, code) is not code:
         name += "_"
+    if has_address:
+        stale_modules(module)  # this notes the code as it is, or as the caller has reloaded it
     undo_on_return(_objects.pop, name, None)
     return name
 
@@ -70,6 +75,12 @@ def pickle_object(name: str, prepare: Callable[[], None] | None = None) -> None:
     """
     if (code := registered_object(name)) is None:
         return
+    if not name.startswith(SCRIPT) and (edited := stale_modules(module_of(name))):
+        raise RollcastError(
+            f"{edited[0]} was edited after this process imported it, so the run's other processes "
+            f"would get other code. Reload {', then '.join(edited)}, and pass the new "
+            f"{name.rpartition(':')[2]}. Or give it by its name, {name!r}, which does that."
+        )
     import cloudpickle
 
     module = sys.modules.get(str(getattr(code, "__module__", None)))
@@ -124,18 +135,46 @@ def _is_importable(module: str) -> bool:
 
 
 def load_module(name: str) -> ModuleType:
-    """Import an installed module, one in the working folder, or a `.py` file."""
+    """Import an installed module, one in the working folder, or a `.py` file.
+
+    What was edited since an earlier call is loaded again, since that is what children will get.
+    """
     if name.endswith(".py"):
-        path = Path(name).expanduser().absolute()
-        import_also_from(str(path.parent))
-        return _load_file(path)
-    import_also_from(str(Path.cwd()))
+        name = str(Path(name).expanduser().absolute())
+    import_also_from(str(Path(name).parent if name.endswith(".py") else Path.cwd()))
+    if _refreshed.get(name) == call_number():
+        return _import(name)
+    importlib.invalidate_caches()
+    with loading(name) as stale:
+        for edited in stale:
+            _reload(edited)
+        module = _import(name)
+    _refreshed[name] = call_number()
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    if name.endswith(".py"):
+        return _files.get(name) or _files.setdefault(name, _load_file(Path(name)))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise RollcastError(
             f"Cannot import {name}: {error}. Install it, or start in the folder that holds it."
         ) from None
+
+
+def _reload(name: str) -> None:
+    _files.pop(name, None)
+    if module := sys.modules.get(name):
+        with suppress(OSError):  # its bytecode would hide an edit in the second of the last one
+            Path(getattr(module, "__cached__", None) or "").unlink()
+        importlib.reload(module)
+
+
+def module_of(name: str) -> str:
+    """Return the module of `module:Name`, the absolute path of `file.py:Name`, or else ""."""
+    return with_absolute_path(name).rpartition(":")[0] if ":" in name else ""
 
 
 def import_also_from(folder: str) -> None:
@@ -155,13 +194,13 @@ def module_name_of_file(path: Path) -> str:
     return f"_rollcast_file_{path.stem}"
 
 
-@cache
 def _load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name_of_file(path), path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise RollcastError(f"There is no file {path}. Give its path from the working folder.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Not through the loader, whose bytecode hides an edit in the second of the last one.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -1,0 +1,197 @@
+"""Follows the imports of users' code, to tell whether any of it has been edited.
+
+Code is named by its module, or by the absolute path of its `.py` file. Imports are read from the
+source and nothing is run, so every process gets the same answer.
+"""
+
+import ast
+import hashlib
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from rollcast.runtime.release import release
+
+_ENTRY_POINT = re.compile(r"([\w.]+):\w+")
+
+
+@dataclass
+class _Source:
+    file: str
+    digest: str
+    is_users: bool
+    """False for Rollcast and an installed package, whose imports are not followed."""
+    imports: tuple[str, ...] = ()
+    spec: ModuleSpec | None = None
+    """That of the loaded module. A reload replaces it."""
+    generation: int = 0
+    """It rises with each load of edited code. A module is stale if it imports a later one."""
+
+
+_noted: dict[str, _Source] = {}
+"""The code as this process has loaded it."""
+
+
+def digests_of(names: Iterable[str]) -> dict[str, str]:
+    """Return a digest of each of these modules and of all that they import, as loaded here."""
+    digests = {}
+    waiting = list(names)
+    while waiting:
+        name = waiting.pop()
+        if name not in _noted:
+            stale_modules(name)
+        if name not in digests and name in _noted:
+            digests[name] = _noted[name].digest
+            waiting += _noted[name].imports
+    return digests
+
+
+def label_of(name: str) -> str:
+    """Return a name for messages and checkpoints, which stays the same if the folder moves."""
+    return Path(name).name
+
+
+def is_installed(name: str) -> bool:
+    """Return whether a module is Rollcast's or an installed package's, and so not a user's."""
+    return bool(digests_of([name])) and not _noted[name].is_users
+
+
+def stale_modules(root: str) -> list[str]:
+    """List `root` and its imports that have been edited since they were loaded, or import such.
+
+    Each comes after those that it imports. Code that is new to this process is noted as it is now.
+    """
+    return _stale(_read_all(root))
+
+
+@contextmanager
+def loading(root: str) -> Iterator[list[str]]:
+    """Give `stale_modules` to a block that loads them again, and then loads `root`."""
+    on_disk = _read_all(root)
+    stale = _stale(on_disk)
+    for name in stale:
+        if on_disk[name].file != _noted[name].file:  # it is another module of the same name
+            sys.modules.pop(name, None)
+    try:
+        yield stale
+        generation = _latest_generation() + 1
+        _noted.update({name: replace(on_disk[name], generation=generation) for name in stale})
+    finally:
+        for name in on_disk:
+            _noted[name].spec = _spec_of(name)
+
+
+def _stale(on_disk: dict[str, _Source]) -> list[str]:
+    def generation_of_imports(name: str) -> int:
+        noted = (_noted[x] for x in on_disk[name].imports if x in _noted)
+        return max((source.generation for source in noted), default=0)
+
+    stale = set()
+    next_generation = _latest_generation() + 1
+    for name, source in on_disk.items():
+        source.spec = _spec_of(name)
+        noted = _noted.get(name, source)
+        is_edited = noted.is_users and (noted.file, noted.digest) != (source.file, source.digest)
+        is_absent = not (source.spec or name.endswith(".py"))
+        if noted is source or is_absent or (noted.spec and noted.spec is not source.spec):
+            # This process has it as it is now: it is new, or its caller has reloaded it.
+            own = next_generation if is_edited else noted.generation
+            _noted[name] = replace(source, generation=max(own, generation_of_imports(name)))
+        elif is_edited or generation_of_imports(name) > noted.generation:
+            stale.add(name)
+        _noted[name].spec = source.spec
+    while more := {x for x in on_disk.keys() - stale if stale.intersection(on_disk[x].imports)}:
+        stale |= more
+    return [name for name in on_disk if name in stale]
+
+
+def _latest_generation() -> int:
+    return max((source.generation for source in _noted.values()), default=0)
+
+
+def _read_all(root: str) -> dict[str, _Source]:
+    """Read `root` and all that it imports. Each module comes after its own imports."""
+    read: dict[str, _Source | None] = {}
+    ordered = {}
+    stack = [(root, False)]
+    while stack:
+        name, has_imports_done = stack.pop()
+        if has_imports_done:
+            ordered[name] = read[name]
+        elif name not in read:
+            source = read[name] = _read(name)
+            stack += [(name, True), *((x, False) for x in (source.imports if source else ()))]
+    return {name: source for name, source in ordered.items() if source}
+
+
+def _read(name: str) -> _Source | None:
+    """Return what a new process would import by this name. None is for Python's own modules too."""
+    if name.endswith(".py"):
+        return _read_file(name, "")
+    top = name.partition(".")[0]
+    if top == "rollcast":
+        return _Source(top, release(), is_users=False)
+    if top in sys.stdlib_module_names or top == "__main__" or not (spec := _find(top)):
+        return None
+    place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    if {"site-packages", "dist-packages"} & set(Path(place).parts):
+        return _Source(place, _installed_digest(top, place), is_users=False)
+    for part in name.split(".")[1:]:
+        if not (spec := PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))):
+            return None
+    parent = name.rpartition(".")[0]
+    package = parent if spec.submodule_search_locations is None else name
+    return _read_file(spec.origin, package, parent) if spec.origin else None
+
+
+def _find(top: str) -> ModuleSpec | None:
+    specs = (finder.find_spec(top, None) for finder in sys.meta_path)
+    return next(filter(None, specs), None) or _spec_of(top)
+
+
+def _spec_of(name: str) -> ModuleSpec | None:
+    return getattr(sys.modules.get(name), "__spec__", None)
+
+
+def _read_file(file: str, package: str, parent: str = "") -> _Source | None:
+    try:
+        content = Path(file).read_bytes()
+    except OSError:
+        return None
+    imports = {parent}
+    with suppress(SyntaxError, ValueError):  # it is native, or importing it will say what is wrong
+        imports.update(_imports_in(ast.parse(content), package))
+    return _Source(file, hashlib.sha256(content).hexdigest(), True, tuple(sorted(imports - {""})))
+
+
+def _imports_in(tree: ast.AST, package: str) -> Iterator[str]:
+    """Yield every name that may be of a module that this code imports, or gives to Gymnasium."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                yield from (alias.name for alias in names)
+            case ast.ImportFrom(module, names, level):
+                above = package.rsplit(".", level - 1)[0] if level else ""
+                base = ".".join(filter(None, [above, module]))
+                yield from (base, *(f"{base}.{alias.name}" for alias in names))
+            case ast.Constant(str(text)) if entry_point := _ENTRY_POINT.fullmatch(text):
+                yield entry_point[1]
+
+
+@cache
+def _installed_digest(top: str, file: str) -> str:
+    """Digest the hashes that the installer listed for a package's files, or else its first file."""
+    from importlib.metadata import distributions
+
+    records = (found.read_text("RECORD") or "" for found in distributions(name=top))
+    lines = next(records, "").splitlines()
+    listed = sorted(x for x in lines if x.startswith(f"{top}/") and "__pycache__" not in x)
+    content = "".join(listed).encode()
+    with suppress(OSError):
+        content = content or Path(file).read_bytes()
+    return hashlib.sha256(content).hexdigest()
