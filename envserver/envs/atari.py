@@ -1,5 +1,6 @@
 """Atari preprocessing: no-op starts, FIRE for each life, 4 frames a step, 84x84 grey, stacked."""
 
+from collections import deque
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +13,8 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _FRAME_SKIP = 4
+_STRETCH_STEPS = 64
+"""No action sticks for this long."""
 _CONTINUOUS_FIRE = np.array([0, 0, 1], np.float32)
 _NATIVE_ARGUMENTS = {
     "game",
@@ -89,7 +92,9 @@ def _index_of_fire(joystick: list[Any]) -> int | None:
 class _Preprocessing(gym.wrappers.AtariPreprocessing):
     """Gymnasium's preprocessing, with FIRE as each life begins, since some games wait for it.
 
-    It saves the emulator's state, since a game would take seconds to play again.
+    It saves the emulator's state, since a game would take seconds to play again. That state
+    leaves out the action that sticks, which only the emulator's generator and the latest actions
+    decide. So it also keeps the latest stretches of actions, each with the state before it.
     """
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
@@ -99,6 +104,9 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
         if len(self._joystick) != getattr(self.action_space, "n", len(self._joystick)):
             self._joystick = game.ale.getMinimalActionSet()
         self._fire = _CONTINUOUS_FIRE if game.continuous else _index_of_fire(self._joystick)
+        self._stretches: deque[tuple[Any, list[Any]]] = deque(maxlen=2)
+        if game.ale.getFloat("repeat_action_probability"):
+            self._begin_stretch()
         if self._fire is not None:
             observation, _, _, _, info = self._play(self._fire)
         return observation, info
@@ -114,6 +122,10 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
     def _play(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         """Go straight to the emulator, since ale-py would copy each skipped frame in colour."""
         game: Any = self.unwrapped
+        if self._stretches:
+            if len(self._stretches[-1][1]) == _STRETCH_STEPS:
+                self._begin_stretch()
+            self._stretches[-1][1].append(action)
         if game.continuous:
             return super().step(action)
         ale = game.ale
@@ -127,13 +139,27 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
         ended = ale.game_over(with_truncation=False), ale.game_truncated()
         return self._get_obs(), reward, *ended, game._get_info()
 
+    def _begin_stretch(self) -> None:
+        self._stretches.append((self.ale.cloneState(include_rng=True), []))
+
     def save_state(self) -> bytes:
-        return pack([self.ale.cloneState(include_rng=True).serialize(), self.obs_buffer])
+        stretches = [(start.serialize(), actions) for start, actions in self._stretches]
+        emulator = self.ale.cloneState(include_rng=True).serialize()
+        return pack([emulator, self.obs_buffer, *stretches])
 
     def load_state(self, state: bytes) -> None:
         from ale_py import ALEState
 
-        emulator, self.obs_buffer = unpack(state)
+        emulator, self.obs_buffer, *stretches = unpack(state)
+        self.ale.reset_game()  # no action sticks now, as before a game's first stretch
+        for start, actions in stretches:
+            self.ale.restoreState(ALEState(start))
+            for action in actions:
+                for _ in range(self.frame_skip):
+                    self.unwrapped.step(action)
+        if stretches:
+            self._stretches.clear()
+            self._stretches += ((ALEState(start), actions) for start, actions in stretches)
         self.ale.restoreState(ALEState(emulator))
 
 

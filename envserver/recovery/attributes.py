@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import os
 import random
 import sys
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import cache
 from types import SimpleNamespace
@@ -33,7 +32,7 @@ _MAX_ARRAY_BYTES = 1 << 20
 
 def find_generators(env: Any) -> dict[str, Any]:
     """Return the generators in the environment and its wrappers by path, always in one order."""
-    return {path: value for path, value in _values_in(env) if isinstance(value, _GENERATORS)}
+    return {path: x for path, x in _numbered(_values_in(env)) if isinstance(x, _GENERATORS)}
 
 
 def generator_state(generator: Any) -> Any:
@@ -65,13 +64,17 @@ def save_generators(generators: Iterable[Any]) -> str:
 
 
 def load_generators(generators: Iterable[Any], saved: str) -> None:
-    for generator, state in zip(generators, json.loads(saved), strict=False):
-        _set_generator_state(generator, state)
+    """Load what `save_generators` gave, unless it is of others. Checksums then show the effect."""
+    generators = list(generators)
+    states = json.loads(saved)
+    if len(generators) == len(states):
+        for generator, state in zip(generators, states, strict=True):
+            _set_generator_state(generator, state)
 
 
 def attribute_checksums(env: Any) -> dict[str, int]:
     """Return a checksum of all in the environment that can be compared, by its path."""
-    return {path: checksum(value) for path, value in _values_in(env)}
+    return {path: checksum(value) for path, value in _numbered(_values_in(env))}
 
 
 def checksum(value: Any) -> int:
@@ -92,6 +95,14 @@ def _twister_bytes(key: np.ndarray, **position: Any) -> bytes:
     return key.tobytes() + repr(position).encode()  # an array's `repr` is slow
 
 
+def _numbered(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Tell equal paths apart, such as those in two wrappers of one class."""
+    counts = Counter[str]()
+    for path, value in values:
+        counts[path] += 1
+        yield path if counts[path] == 1 else f"{path} (number {counts[path]})", value
+
+
 def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
     """Yield the path and the value of all that can be compared, the shallowest first."""
     queue = deque([(type(env).__name__, env)])
@@ -104,8 +115,6 @@ def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
             yield path, value
         elif isinstance(value, itertools.count):
             yield path, repr(value)
-        elif isinstance(value, itertools.cycle):
-            yield path, os.urandom(8)  # its place cannot be read, so it never counts as the same
         elif isinstance(value, np.ndarray):
             if value.dtype.kind in "biuf" and value.nbytes <= _MAX_ARRAY_BYTES:
                 yield path, value

@@ -38,6 +38,8 @@ class RecordedEnv:
         self._keywords: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
         self._states_at_start: list[Any] = []
+        self._emulator = None if self._saver else _atari_emulator(env)
+        self._emulator_at_start: Any = None
         self._first_checksums: dict[str, int] = {}
         self._first_world: Any = None
         self._globals: GlobalGenerators | None = None
@@ -68,6 +70,8 @@ class RecordedEnv:
         self._episode += 1
         self._keywords = keywords and {"options": dict(keywords["options"])}  # it may pop them
         self._states_at_start = list(map(generator_state, self._generators.values()))
+        if self._emulator:
+            self._emulator_at_start = self._emulator.cloneState(include_rng=True)
         if self._trial_steps:
             self._end_trial()
         if not self._globals:
@@ -93,6 +97,7 @@ class RecordedEnv:
                 "keywords": self._keywords,
                 "generators": states_as_json(self._states_at_start),
                 "own_globals": bool(self._globals),
+                "emulator": self._emulator_at_start and self._emulator_at_start.serialize(),
             }
         return saved | {
             "state": saved_state(self._saver),
@@ -112,6 +117,10 @@ class RecordedEnv:
         if self._saver or not saved["episode"]:
             self._episode = saved["episode"]
             return None
+        if saved.get("emulator"):
+            from ale_py import ALEState
+
+            _atari_emulator(self._env).restoreState(ALEState(saved["emulator"]))
         self._trial_steps = 0
         if not saved["own_globals"]:
             self._share_globals()
@@ -168,6 +177,12 @@ def _find_saver(env: Any) -> tuple[Any, list[Any]]:
             return None, []
         env = env.env
     return env, limits
+
+
+def _atari_emulator(env: Any) -> Any:
+    """An emulator has the generator of its sticky actions, which no reset seeds again."""
+    emulator = vars(env.unwrapped).get("ale")
+    return emulator if type(emulator).__name__ == "ALEInterface" else None
 
 
 def _box2d_world(env: Any) -> Any:

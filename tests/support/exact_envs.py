@@ -92,7 +92,7 @@ class Tallying(Wander):
 
     def __init__(self, kind):
         super().__init__()
-        kinds = {"list": [0] * 100, "count": itertools.count(), "cycle": itertools.cycle("ab")}
+        kinds = {"list": [0] * 100, "count": itertools.count()}
         self.tally = kinds[kind]
 
     def reset(self, **keywords):
@@ -110,3 +110,38 @@ class SavingToFiles(Wander):
         raise NotImplementedError
 
     load_state = save_state
+
+
+EPISODES = [0]
+
+
+class Hiding(Wander):
+    """Counts its episodes where no attribute shows it."""
+
+    __slots__ = ("slot",)
+
+    def __init__(self, place):
+        import torch
+
+        super().__init__()
+        self.slot = 0
+        self.tensor = torch.zeros(())
+        self.hides_in = place
+
+    def reset(self, **keywords):
+        if self.hides_in == "global":
+            EPISODES[0] += 1
+        else:
+            setattr(self, self.hides_in, getattr(self, self.hides_in) + 1)
+        return super().reset(**keywords)
+
+
+class Jitter(gym.ObservationWrapper):
+    """Has a generator of its own."""
+
+    def __init__(self, env, seed):
+        super().__init__(env)
+        self.rng = np.random.default_rng(seed)
+
+    def observation(self, observation):
+        return observation + np.float32(self.rng.normal())

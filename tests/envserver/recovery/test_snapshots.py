@@ -43,7 +43,7 @@ def assert_goes_on_alike(recipe, gaps):
         restoring = group.restore(snapshot.data)
         while not restoring.done:
             restoring = group.restore(None)
-        assert restoring == (True, "", "")
+        assert restoring[:3] == (True, "", "")
     group.close()
     unbroken.close()
 
@@ -69,6 +69,27 @@ def assert_goes_on_alike(recipe, gaps):
 )
 def test_each_kind_of_group_is_restored(recipe):
     assert_goes_on_alike(recipe, [7, 130, 40])
+
+
+def test_two_wrappers_of_one_class_each_get_their_own_generator_back():
+    wrappers = [f"{EXACT_ENVS}:Jitter({seed})" for seed in (1, 2)]
+    assert_goes_on_alike(Recipe(f"{EXACT_ENVS}:Wander", wrappers=wrappers), [30, 30, 5])
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "wrappers", "gaps"),
+    [
+        ({}, [], [1, 140, 3, 3]),
+        ({"continuous": True}, [], [20, 3]),
+        ({}, ["ClipReward(-1, 1)"], [70, 10]),
+        ({"obs_type": "ram"}, [], [70, 10]),
+    ],
+    ids=["saved", "continuous", "wrapped", "raw"],
+)
+def test_an_atari_game_keeps_its_sticky_actions(kwargs, wrappers, gaps):
+    kwargs = kwargs | {"repeat_action_probability": 0.8}
+    limit = 30 if gaps[0] == 70 else None  # these are played again, from a later episode's start
+    assert_goes_on_alike(Recipe("ALE/Freeway-v5", kwargs, wrappers, limit), gaps)
 
 
 @settings(max_examples=30)
@@ -99,7 +120,7 @@ def test_an_episode_past_the_limit_cannot_be_saved_until_it_ends():
         ([f"{EXACT_ENVS}:TiringUnsaved"], "NOT exact, since TiringUnsaved.episodes was not"),
         *(
             ([f"{EXACT_ENVS}:Tallying", f"--kwarg=kind={x}"], "NOT exact, since Tallying.tally")
-            for x in ("list", "count", "cycle")
+            for x in ("list", "count")
         ),
         (["BipedalWalker-v3", "--max-episode-steps=20"], "NOT exact, since its Box2D world"),
     ],
