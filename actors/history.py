@@ -70,8 +70,11 @@ class History:
         return replace(self, played=played, steps=self.steps + steps, problem=problem)
 
     @classmethod
-    def begin(cls, seeds: list[int], first: Played) -> Self:
-        return cls(seeds, first.reset_options, None, (first,), len(first.actions[0]))
+    def begin(cls, seeds: list[int], first: Record) -> Self:
+        played, snapshot, problem = first
+        return cls(
+            seeds, played.reset_options, snapshot, (played,), len(played.actions[0]), problem
+        )
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:

@@ -40,7 +40,7 @@ def recover(link: Link, history: History, carry: Carry) -> Waiting[tuple[Carry, 
     link.set_reset_options(history.reset_options)
     yield from link.reset(history.seeds)
     seq = 0
-    restoring = Restoring(done=not history.snapshot)
+    restoring = Restoring(not history.snapshot, unknown=f"a group was not saved: {history.problem}")
     while not (restoring.done or restoring.mismatch):
         seq += 1
         restoring = yield from link.restore(history.snapshot if seq == 1 else None, seq)
@@ -69,9 +69,13 @@ class SnapshotTimer:
         started = time.monotonic()
         if started < self._due_at and 2 * unsaved_steps < self._max_steps:
             return carry, Snapshot(None)
-        snapshot = yield from link.save(carry.seq + 1)
+        taken = yield from self.take(link, carry)
         cost_s = time.monotonic() - started
         self._due_at = started + max(_MIN_SNAPSHOT_GAP_S, _GAP_PER_SNAPSHOT_SECOND * cost_s)
+        return taken
+
+    def take(self, link: Link, carry: Carry) -> Waiting[tuple[Carry, Snapshot]]:
+        snapshot = yield from link.save(carry.seq + 1)
         if snapshot is None:
             return carry, Snapshot(None, "its env server takes no snapshots")
         return replace(carry, seq=carry.seq + 1), snapshot

@@ -143,7 +143,7 @@ class RolloutWorker:
                 if restoring.mismatch:
                     self.close_link(credit.group)
                     return Message("mismatch", about | {"cause": restoring.mismatch})
-                tell_rank(Message("recovered", about | {"doubt": restoring.doubt}))
+                tell_rank(Message("recovered", about | restoring._asdict()))
             link.set_reset_options(credit.reset_options)
             carry, seeds, snapshot = yield from self._prepare(credit, link, carry)
             collector = self._collector(credit, link, policy, carry)
@@ -162,17 +162,20 @@ class RolloutWorker:
     def _prepare(
         self, credit: Credit, link: Link, carry: Carry | None
     ) -> Waiting[tuple[Carry, list[int] | None, Snapshot]]:
-        """Reset the group if it has no carry, and otherwise take any snapshot that is due."""
+        """Reset the group if it has no carry, and take any snapshot that is due."""
         job = self.job
+        seeds = None
         if carry is None:
             seeds = env_seeds(job.group_size, job.seed, "reset", *credit.stream_key)
             carry = yield from reset_group(link, seeds, self._description.stack)
-            return carry, seeds, Snapshot(None)
         if not job.recovery_steps:
-            return carry, None, Snapshot(None)
+            return carry, seeds, Snapshot(None)
         timer = self._snapshot_timers[credit.group]
-        carry, snapshot = yield from timer.take_if_due(link, carry, credit.unsaved_steps)
-        return carry, None, snapshot
+        if seeds:  # a snapshot names the code that plays, so every history needs one
+            carry, snapshot = yield from timer.take(link, carry)
+        else:
+            carry, snapshot = yield from timer.take_if_due(link, carry, credit.unsaved_steps)
+        return carry, seeds, snapshot
 
     def _collector(self, credit: Credit, link: Link, policy: Policy, carry: Carry) -> Collector:
         from rollcast.actors.compiled_collector import make_collector  # it loads kernels

@@ -147,7 +147,7 @@ class Ledger:
             return
         history = state.position.history
         if result.record and result.seeds:
-            history = History.begin(result.seeds, result.record.played)
+            history = History.begin(result.seeds, result.record)
         elif result.record and history:
             history = history.after(result.record, self._recovery_steps)
         position = Position(state.position.reset_epoch, result.index + 1, result.carry, history)

@@ -29,6 +29,8 @@ class RecoveryReport(NamedTuple):
     """How many had ended by the time of the snapshot."""
     seconds: float = 0.0
     """How long the reset and the restore took."""
+    unknown: str = ""
+    """Why a run could not be sure of a recovery, or ""."""
 
 
 @preserved_global_generators()
@@ -64,4 +66,4 @@ def try_recovery(recipe: Recipe, description: Description) -> RecoveryReport:
         problem = restoring.mismatch
         if not problem and any(step_fingerprint(group.step(x)) != then for x, then in later):
             problem = NOT_REPEATED
-    return RecoveryReport(problem or restoring.doubt, episodes, seconds)
+    return RecoveryReport(problem or restoring.doubt, episodes, seconds, restoring.unknown)

@@ -14,6 +14,7 @@ from rollcast.envserver.local.observations import BadValueError, ObservationRead
 from rollcast.envserver.local.render import Frames, render
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.attributes import load_generators, save_generators
+from rollcast.envserver.recovery.code import code_of
 from rollcast.envserver.recovery.snapshots import Restoring, Snapshot, pack, unpack
 from rollcast.proto.description import Description
 from rollcast.proto.previews import Preview
@@ -35,6 +36,7 @@ class CompiledGroup:
         self.action_leaves = [env.action_space]
         self.infos: list[dict] = [{} for _ in range(size)]
         self._env = env
+        self._recipe = recipe
         self._kernels = kernels
         self._functions = [_compiled(env, *entry) for entry in kernels.SIGNATURES.items()]
         self._gives_infos = step_options.infos
@@ -139,7 +141,12 @@ class CompiledGroup:
     def snapshot(self) -> Snapshot:
         arrays = {name: getattr(self.arrays, name) for name in _SAVED_ARRAYS}
         generators = save_generators(dict.fromkeys(self._generators))
-        return Snapshot(pack(arrays | {"generators": generators, "steps": self.steps}))
+        rest = {
+            "generators": generators,
+            "steps": self.steps,
+            "code": code_of(self._recipe).digests,
+        }
+        return Snapshot(pack(arrays | rest))
 
     def restore(self, snapshot: bytes | None) -> Restoring:
         saved = unpack(snapshot or b"")
@@ -147,7 +154,7 @@ class CompiledGroup:
             getattr(self.arrays, name)[...] = saved[name]
         load_generators(dict.fromkeys(self._generators), saved["generators"])
         self.steps = saved["steps"]
-        return Restoring()
+        return code_of(self._recipe).judge(Restoring(), saved.get("code"), saves_itself=True)
 
     def close(self) -> None:
         close_env(self._env)

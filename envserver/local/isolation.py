@@ -126,8 +126,8 @@ class IsolatedGroup:
         self._restoring |= zip(
             requests, map(Restoring.from_message, self._ask(requests)), strict=True
         )
-        done, mismatches, doubts = zip(*self._restoring.values(), strict=True)
-        return Restoring(all(done), max(mismatches), max(doubts))
+        done, *causes = zip(*self._restoring.values(), strict=True)
+        return Restoring(all(done), *map(max, causes))
 
     def close(self) -> None:
         stop_children(self._children)

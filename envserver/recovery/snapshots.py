@@ -51,6 +51,8 @@ class Restoring(NamedTuple):
     """Why the environments are not where they were. The group is then of no use."""
     doubt: str = ""
     """Why they may go another way later, though all their observations were the same."""
+    unknown: str = ""
+    """Why it cannot be known that they are where they were, though nothing was seen to differ."""
 
     def to_message(self) -> Message:
         return Message("restored", self._asdict())
@@ -58,7 +60,8 @@ class Restoring(NamedTuple):
     @classmethod
     def from_message(cls, message: Message) -> Self:
         texts = message.field("mismatch", str), message.field("doubt", str)
-        return cls(message.field("done", bool), *texts)
+        unknown = message.fields.get("unknown", "its env server does not say")
+        return cls(message.field("done", bool), *texts, str(unknown))
 
 
 def has_state_methods(env: Any) -> bool:

@@ -101,6 +101,7 @@ def make_feed(
         positions=continuation.positions,
         rounds=len(continuation.older_weights),
     )
+    ledger.unknown = continuation.unknown
     outages = Outages(
         servers={group: envs.servers[group] for group in groups if envs.servers},
         last_heard=hold.last_heard,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from rollcast.actors.history import History
 from rollcast.actors.messages import Carry
+from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays
 from rollcast.deploy.placement import Placement
 from rollcast.envserver.recovery.snapshots import pack, unpack
@@ -20,14 +21,18 @@ from rollcast.learner.credits import RUNS_FREE, Position
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.proto.description import Description
 from rollcast.runtime.files import check_format
+from rollcast.runtime.imports import module_of
+from rollcast.runtime.imports.sources import digests_of, label_of
+from rollcast.runtime.release import release
 
 _FORMAT = 1
+_SCRIPT = "__main__"
 _PATH = re.compile(r"(?<=')/[^']*")
 _ENVIRONMENT_KEYS = (
     *("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "state"),
     *("count", "group_size"),
 )
-_NUMERICAL_PACKAGES = "rollcast", "numpy", "numba", "torch"
+_NUMERICAL_PACKAGES = "numpy", "numba", "torch"
 
 
 class Conditions(NamedTuple):
@@ -50,6 +55,8 @@ class Continuation(NamedTuple):
     """None if the groups start new episodes."""
     older_weights: list[NamedArrays] = []
     unfinished: NamedArrays | None = None
+    unknown: str = ""
+    """Why it cannot be known whether it does, though nothing was seen to have changed."""
 
 
 def conditions_of(
@@ -68,6 +75,9 @@ def conditions_of(
     for name in _NUMERICAL_PACKAGES:
         with suppress(PackageNotFoundError):  # a light install may lack torch
             learning[f"the release of {name}"] = version(name)
+    learning["the release of rollcast"] = release()
+    for module, digest in digests_of(_users_modules(config) - {_SCRIPT}).items():
+        learning[f"the code of {label_of(module)}"] = digest
     learning |= {
         "seed": config.seed,
         "layout.lag": config.layout.lag_for(config.agent),
@@ -76,6 +86,11 @@ def conditions_of(
         "the kind of processor": _processor(),
     }
     return Conditions(_as_text(episodes), _as_text(learning), str(folder.resolve()))
+
+
+def _users_modules(config: Config) -> set[str]:
+    """Return the modules of the agent and its network, and of any frozen teams'."""
+    return {module_of(f"{x}:") for x in user_modules(config.agent.model_dump()).values()}
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
@@ -96,6 +111,7 @@ def pack_continuation(
             "positions": positions,
             "older_weights": [] if rank else dispatcher.older_weights(),
             "unfinished": learner.unfinished(),
+            "eager": getattr(learner, "update_path", "").startswith("eager"),
         }
     )
 
@@ -122,7 +138,7 @@ def read_continuation(
     older = first["older_weights"]
     older = older[max(0, len(older) - config.layout.lag_for(config.agent)) :]
     inexact = max(world.gather_objects(_why_inexact(own, config, conditions)))
-    return Continuation(inexact, positions, older, own["unfinished"])
+    return Continuation(inexact, positions, older, own["unfinished"], _why_unknown(own, config))
 
 
 def _read(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
@@ -148,11 +164,18 @@ def _why_episodes_end(
 def _why_inexact(saved: dict[str, Any], config: Config, now: Conditions) -> str:
     if config.agent.lag_bound is not None:
         return RUNS_FREE
+    return _first_change(Conditions(*saved["conditions"]), now, "learning")
+
+
+def _why_unknown(saved: dict[str, Any], config: Config) -> str:
+    modules = _users_modules(config)
     if config.callbacks:
         return "checkpoints do not hold the callbacks' own state"
-    if saved["unfinished"] is None:
+    if _SCRIPT in modules:
+        return "an agent or a network from a script or a notebook has no file to compare"
+    if saved["unfinished"] is None or (modules and saved.get("eager")):
         return "the agent may keep state that checkpoints do not hold"
-    return _first_change(Conditions(*saved["conditions"]), now, "learning")
+    return ""
 
 
 def _first_change(before: Conditions, now: Conditions, kind: str) -> str:

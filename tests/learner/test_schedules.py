@@ -129,7 +129,8 @@ class Run:
         if credit.history:
             actor.recover(credit)
             self.happened["recovered"] += 1
-            self.in_flight.append(Request(actor.peer, Message("recovered", about | {"doubt": ""})))
+            recovered = Message("recovered", about | {"doubt": "", "unknown": ""})
+            self.in_flight.append(Request(actor.peer, recovered))
         answer = actor.collect(credit, takes_snapshot=self.rng.random() < 0.2)
         if fails:
             del actor.envs[credit.group, credit.epoch]
