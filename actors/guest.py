@@ -5,7 +5,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from importlib.metadata import version
 
 from rollcast.accel.backend import Backend
 from rollcast.actors.actor import serve_rank
@@ -17,6 +16,7 @@ from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.release import release
 from rollcast.runtime.signals import deferred_stop
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def run_guest(
 def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:
     """Connect to the rank that `address` directs this guest to, and get its job."""
     rank = stack.enter_context(closing(Connection(address)))
-    enquiry = Message("enquire", {"release": version("rollcast")})
+    enquiry = Message("enquire", {"release": release()})
     directed = wait_for(rank.ask(enquiry, _CONNECT_S, patient=True))
     if other_rank := directed.fields.get("address"):
         rank = stack.enter_context(closing(Connection(Address.parse(other_rank))))

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version
 
 from rollcast.actors.job import Job
 from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.sockets import RefusalError
+from rollcast.runtime.release import release
 
 
 @dataclass
@@ -19,6 +19,8 @@ class JoinHandler:
     actor_addresses: Mapping[int, Sequence[str]] = field(default_factory=dict)
     """Where each actor with inline environments listens: on this machine, and then for TCP."""
     _guests_directed: int = 0
+    _release: str = field(default_factory=release)
+    """Taken as the run starts, since the source may be edited before a guest comes."""
 
     def answer(self, request: Message, groups: Sequence[int], hosts: Mapping[int, int]) -> Message:
         """Return the reply. The actor must be able to reach the servers of `groups`.
@@ -41,12 +43,12 @@ class JoinHandler:
             return Message("job", {"job": job, "needs": list(needed)})
         raise ProtocolError("This is a learner's address, which is for `actor ADDRESS`.")
 
-    def _check_guest(self, release: str) -> None:
-        if release != version("rollcast"):
+    def _check_guest(self, guests_release: str) -> None:
+        if guests_release != self._release:
             raise RefusalError(
                 "release",
-                f"The run is on Rollcast {version('rollcast')}, and this actor is on "
-                f"{release!r:.40}. Install the same release on both.",
+                f"The run is on Rollcast {self._release}, and this actor is on "
+                f"{guests_release!r:.40}. Install the same release on both.",
             )
 
     def _next_rank(self) -> str | None:

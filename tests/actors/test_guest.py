@@ -64,7 +64,8 @@ def test_roles_start_in_any_order_and_a_guest_changes_no_weight(shell, cli, is_c
     if is_compiled:  # it needs neither the network's file nor torch
         (shell.folder / "bare").mkdir()
         (shell.folder / "bare/torch.py").write_text("raise SystemExit('It imported torch')")
-        guest = shell.start(*join, PYTHONPATH=shell.folder / "bare")
+        path = f"{shell.folder / 'bare'}:{shell.environment.get('PYTHONPATH', '')}"
+        guest = shell.start(*join, PYTHONPATH=path.rstrip(":"))
     else:
         guest = shell.start(*join, "--import", "own_network.py")
         without_import = shell.start(*join)

@@ -1,7 +1,6 @@
 """What a rank tells its actors, and how it meets their failures, with no socket or clock."""
 
 import itertools
-from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from rollcast.learner.outages import Outages
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request
 from rollcast.runtime.lifeline import START_UP_S
+from rollcast.runtime.release import VERSION, release
 
 OWN = b"own"
 GUEST = b"guest"
@@ -265,7 +265,7 @@ def test_an_actor_that_dies_under_a_guests_rollout_is_one_incident_and_one_new_c
 
 def test_guests_are_directed_to_each_rank_in_turn():
     rank = joined(other_ranks=["second", "third"])
-    replies = [rank.hear(GUEST, "enquire", release=version("rollcast")) for _ in range(4)]
+    replies = [rank.hear(GUEST, "enquire", release=release()) for _ in range(4)]
     assert [reply.message.fields["address"] for reply in replies] == [None, "second", "third", None]
 
 
@@ -277,7 +277,7 @@ def test_a_guest_from_outside_is_given_addresses_that_it_can_reach():
 @pytest.mark.parametrize(
     ("servers", "kind", "fields", "code"),
     [
-        (("a", "b"), "enquire", {"release": "0.0"}, "release"),
+        (("a", "b"), "enquire", {"release": f"{VERSION}+another.build"}, "release"),
         (("a", "b"), "hello", {}, "bad_request"),
         (("a", "b"), "ready", {}, "bad_request"),
     ],
