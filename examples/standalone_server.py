@@ -3,7 +3,8 @@
     python standalone_server.py CartPole-v1 --envs 8 --bind tcp://127.0.0.1:5555
 
 It needs Python 3.8 or later, pyzmq, msgpack and NumPy, beside the environment's own packages.
-Spaces are Box or Discrete. It uses no key, so it listens only on this machine.
+Spaces are Box or Discrete. It uses no key, so it listens only on this machine, and on Linux
+only to this user.
 """
 
 import argparse
@@ -15,10 +16,13 @@ import re
 import runpy
 import shutil
 import signal
+import socket
+import struct
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 
 import msgpack
 import numpy as np
@@ -391,6 +395,62 @@ def exit_with_parent(address):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def is_own_peer(connection):
+    """Return whether Linux lists the other end of a TCP connection as this user's, or root's."""
+    ends = [
+        f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}"
+        for host, port in (connection.getpeername(), connection.getsockname())
+    ]
+    for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
+        with open(table) as lines:
+            for row in map(str.split, lines):
+                # An IPv6 socket's address ends with the IPv4 one. A closed socket has inode 0.
+                if [end[-13:] for end in row[1:3]] == ends and row[9] != "0":
+                    return int(row[7]) in (os.geteuid(), 0)
+    return False
+
+
+def keep_out_other_users(events, questions):
+    """Cut off other users' connections, and let a handshake finish only when none is left.
+
+    ZeroMQ asks about each handshake (its RFC 27), but does not say whose connection it is.
+    """
+    strangers = set()
+    while True:
+        readable, _, _ = zmq.select([events] if strangers else [events, questions], [], [])
+        if events.poll(0):
+            packed, address = events.recv_multipart()
+            kind, descriptor = struct.unpack("=Hi", packed)
+            strangers.discard(descriptor)
+            if kind == zmq.EVENT_ACCEPTED:
+                strangers.add(descriptor)
+                with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+                    name = connection.getsockname()  # the descriptor may have been used again
+                    if address.decode() == "tcp://" + ":".join(map(str, name)):
+                        if is_own_peer(connection):
+                            strangers.remove(descriptor)
+                        else:
+                            connection.shutdown(socket.SHUT_RDWR)
+        elif questions in readable:
+            questions.send_multipart([*questions.recv_multipart()[:2], b"200", b"", b"", b""])
+
+
+def listen(address):
+    """Return a bound socket that only this user can reach, except over TCP on macOS."""
+    context = zmq.Context()
+    router = context.socket(zmq.ROUTER)
+    if address.startswith("tcp://") and os.path.exists("/proc/net/tcp"):
+        router.zap_domain = b"users"
+        events = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        questions = context.socket(zmq.REP)
+        questions.bind("inproc://zeromq.zap.01")
+        threading.Thread(target=keep_out_other_users, args=[events, questions], daemon=True).start()
+    mask = os.umask(0o077)  # for an ipc socket's file
+    router.bind(address)
+    os.umask(mask)
+    return router
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("env")
@@ -400,7 +460,7 @@ def main():
     parser.add_argument("--max-episode-steps", type=int, default=0)
     parser.add_argument("--supervised", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not re.match(r"ipc://|tcp://127\.[\d.]+:", options.bind):
+    if not re.match(r"ipc://[^@]|tcp://127\.[\d.]+:", options.bind):
         parser.error(
             "--bind must be ipc://PATH or tcp://127.0.0.1:PORT. Use an SSH tunnel to go further."
         )
@@ -413,15 +473,14 @@ def main():
         server = Server(options.env, options.kwargs, options.max_episode_steps, options.envs)
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}. Install it for {sys.executable}, or check {options.env}.")
-    socket = zmq.Context().socket(zmq.ROUTER)
-    socket.bind(options.bind)
+    router = listen(options.bind)
     print(
-        f"Serving {options.env} at {socket.last_endpoint.decode()} (--envs {options.envs})",
+        f"Serving {options.env} at {router.last_endpoint.decode()} (--envs {options.envs})",
         flush=True,
     )
     while True:
-        peer, *frames = socket.recv_multipart()
-        socket.send_multipart([peer, *handle(server, frames)])
+        peer, *frames = router.recv_multipart()
+        router.send_multipart([peer, *handle(server, frames)])
 
 
 if __name__ == "__main__":

@@ -5,15 +5,17 @@ on, or None to give others a turn. Its driver resumes it when that is readable, 
 `TICK_S`.
 """
 
-import struct
 import time
-from collections.abc import Generator, Sequence
-from contextlib import suppress
-from socket import create_connection
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from socket import AF_UNIX, create_connection
+from socket import socket as os_socket
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import zmq
 
+from rollcast.proto.access.monitor import Monitor
+from rollcast.proto.access.peers import is_stranger
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
@@ -21,6 +23,7 @@ from rollcast.proto.polling import Pollable, Poller, core_count
 from rollcast.proto.sockets import (
     RefusalError,
     configure_for_address,
+    must_check_user,
     new_socket,
     receive_frames,
     send_frames,
@@ -28,7 +31,10 @@ from rollcast.proto.sockets import (
 from rollcast.runtime.errors import RollcastError
 
 TICK_S = 0.1
-_READABLE = int(zmq.POLLIN)
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_DIALLING_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED
+_NEVER_MS = 10**9
+"""As the wait before ZeroMQ connects again. Turning that off would drop unread messages."""
 _MAX_FAILED_HANDSHAKES = 3
 """This many failed handshakes in a row mean a wrong key. Fewer may be a dropped link."""
 
@@ -44,21 +50,34 @@ class Connection:
     """A connection to one peer, with one request in flight at a time.
 
     It uses the cluster key for any address beyond loopback, and on loopback if the peer requires
-    it.
+    it. With no key, nothing passes either way until the peer is known not to be another user of
+    this machine. ZeroMQ would connect again unseen, so `check` does that instead.
     """
+
+    _held: list[list[bytes]] | None
+    """The messages that wait for the check of the peer's user, or None once they need not."""
+    _checks_user: bool
+    _connected: bool
+    _has_failed: bool
+    _retry_at: float
+    _monitor: Monitor
 
     def __init__(self, address: Address) -> None:
         self.address = address
         self._last_id = 0
         self._failed_handshakes = 0
+        self._descriptor = -1
         self._connect(None if address.is_private or is_insecure() else load_key())
 
     def send(self, message: Message) -> None:
         self._last_id += 1
-        send_frames(self.socket, encode(message, self._last_id))
+        if self._held is None:
+            send_frames(self.socket, encode(message, self._last_id))
+        else:
+            self._held.append([bytes(frame) for frame in encode(message, self._last_id)])
 
     def receive(self) -> Message | None:
-        frames = receive_frames(self.socket)
+        frames = receive_frames(self.socket) if self._held is None else None
         return None if frames is None else decode(frames)
 
     def ask(self, message: Message, timeout_s: float, patient: bool = False) -> Waiting[Message]:
@@ -70,13 +89,16 @@ class Connection:
         deadline = time.monotonic() + timeout_s
         while True:
             socket = self.socket
-            yield socket
+            was_held = self._held is not None
+            yield self._monitor.socket if was_held else socket
             reply = self.receive()
             if reply is None:
                 self.check()
                 if self.socket is not socket:  # reconnected, which dropped the request
                     self.send(message)
-                elif time.monotonic() > deadline and not (patient and self._connected):
+                elif was_held and self._held is None:  # the request has only now been sent
+                    deadline = time.monotonic() + max(timeout_s, TICK_S)
+                if time.monotonic() > deadline and not (patient and self._connected):
                     raise NoReplyError(f"{self.address} did not answer in {timeout_s:g} s.")
             # An error has id 0 if the peer could not read the request at all.
             elif reply.kind == "error" and reply.fields["id"] in (0, self._last_id):
@@ -86,39 +108,48 @@ class Connection:
                 return reply
 
     def check(self) -> None:
-        """Raise NoReplyError if the peer has gone. After a failed handshake, replace `socket`."""
-        while zmq.zmq_poll([(self._events, _READABLE)], 0):
-            (event,) = struct.unpack_from("=H", self._events.recv_multipart()[0])
-            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self._connected = True
-                self._failed_handshakes = 0
+        """Raise NoReplyError if the peer has gone. After a failure to connect, replace `socket`."""
+        for kind, value in self._monitor:
+            if self._has_failed:
+                continue
+            if kind == zmq.EVENT_CONNECTED:
+                self._descriptor = value
+            elif kind == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._release_held()
             elif self._connected:
                 self._connected = False
+                self._has_failed = self._checks_user
                 raise NoReplyError(f"The connection to {self.address} was lost.")
             else:
-                key = self._key_to_try()
-                self.close()
-                self._connect(key)
-                return
+                self._has_failed = True
+                if kind == zmq.EVENT_DISCONNECTED:
+                    self._key = self._key_to_try()
+        if self._has_failed and time.monotonic() >= self._retry_at:
+            self.close()
+            self._connect(self._key)
 
     def close(self) -> None:
         if not self.socket.closed:
             self.socket.disable_monitor()
-            self._events.close()
+            self._monitor.socket.close()
             self.socket.close()
 
     def _connect(self, key: Key | None) -> None:
         self.socket = new_socket(zmq.DEALER)
         self._key = key
         self._connected = False
+        self._has_failed = False
+        self._retry_at = time.monotonic() + TICK_S / 2
+        self._checks_user = not key and must_check_user(self.address)
+        self._held = [] if self._checks_user else None
         configure_for_address(self.socket, self.address)
         self.socket.sndhwm = 0  # credits bound the queue, and nothing may be dropped
         if key:
             self.socket.curve_serverkey = self.socket.curve_publickey = key.public
             self.socket.curve_secretkey = key.secret
-        self._events: zmq.Socket = self.socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        )
+        if self._checks_user:
+            self.socket.reconnect_ivl = _NEVER_MS
+        self._monitor = Monitor(self.socket, _EVENTS | _DIALLING_EVENTS * self._checks_user)
         try:
             self.socket.connect(str(self.address))
         except zmq.ZMQError as error:
@@ -128,13 +159,29 @@ class Connection:
                 "the port that it listens on, such as node1:5555."
             ) from None
 
+    def _release_held(self) -> None:
+        """Start to use a new connection. A stranger's is cut off, and counts as a failed one."""
+        if self._held is not None:
+            if not self._monitor.is_own(self._descriptor):
+                return
+            for frames in self._held:
+                send_frames(self.socket, frames)
+        self._held = None
+        self._connected = True
+        self._failed_handshakes = 0
+
     def _key_to_try(self) -> Key | None:
         """Return the key to retry a failed handshake with, or raise BadKeyError if none will do.
 
         ZeroMQ does not always say why a handshake failed, so this reads the peer's greeting.
         """
-        wanted = _security_mechanism_at(self.address)
+        wanted, is_another_user = _greeting_at(self.address)
         path = key_path()
+        if wanted == b"NULL" and self._checks_user and is_another_user:
+            raise BadKeyError(
+                f"{self.address} belongs to another user of this machine. Give your own server or "
+                "run another address. To share theirs, both ends need a key or --insecure."
+            )
         if wanted == b"NULL" and self._key:
             raise BadKeyError(
                 f"{self.address} uses no key, so nothing proves who it is. Start it without "
@@ -156,17 +203,26 @@ class Connection:
         return key
 
 
-def _security_mechanism_at(address: Address) -> bytes | None:
-    """Return the mechanism, NULL or CURVE, in a listener's ZMTP 3 greeting, or None without one."""
-    if address.host:
-        with (
-            suppress(OSError),
-            create_connection((address.host.strip("[]"), address.port), 1) as peer,
-        ):
-            peer.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
-            with peer.makefile("rb") as stream:
-                return stream.read(32)[12:].rstrip(b"\0")
-    return None
+def _greeting_at(address: Address) -> tuple[bytes | None, bool]:
+    """Return the mechanism in a listener's ZMTP 3 greeting, and whether that is a stranger's.
+
+    The mechanism is NULL or CURVE, or None without a greeting.
+    """
+    with suppress(OSError), _dial(address) as peer:
+        peer.sendall(b"\xff" + bytes(8) + b"\x7f\x03")
+        with peer.makefile("rb") as stream:
+            return stream.read(32)[12:].rstrip(b"\0"), is_stranger(peer)
+    return None, False
+
+
+@contextmanager
+def _dial(address: Address) -> Iterator[os_socket]:
+    host = address.host.strip("[]")
+    with create_connection((host, address.port), 1) if host else os_socket(AF_UNIX) as peer:
+        if address.path:
+            peer.settimeout(1)
+            peer.connect(address.path)
+        yield peer
 
 
 class Scheduler:

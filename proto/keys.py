@@ -36,7 +36,7 @@ def key_path() -> Path:
 
 
 def allow_insecure() -> None:
-    """Turn the key off, in this process and in every process that it starts."""
+    """Turn off the key and the check of users, here and in every process that this one starts."""
     os.environ[_INSECURE_VARIABLE] = "1"
 
 
@@ -64,12 +64,14 @@ def load_key() -> Key | None:
     """Read the key at `key_path()`, or return None if there is no such file."""
     path = key_path()
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
+        with path.open(encoding="utf-8-sig") as file:
             found = re.fullmatch(
                 rf"\s*{_LABEL}\s+([0-9a-f]{{64}})\s*", file.read(_MAX_FILE_BYTES), re.I
             )
     except FileNotFoundError:
         return None
+    except UnicodeDecodeError:
+        found = None
     except OSError as error:
         raise BadKeyError(f"Cannot read the key {path}: {error.strerror}.") from None
     if not found:

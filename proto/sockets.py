@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from rollcast.proto.access.refusals import HANDSHAKE_EVENTS, RefusalLog, log_failed_handshakes
+from rollcast.proto.access.gate import Doorway, Gate
+from rollcast.proto.access.peers import is_in_own_folder
+from rollcast.proto.access.refusals import RefusalLog, log_failed_handshakes
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_ARRAY_BYTES, Message, ProtocolError, decode, encode
 from rollcast.proto.keys import BadKeyError, Key, is_insecure, key_path, load_key
@@ -50,6 +52,11 @@ def _context() -> zmq.Context:
     with batch_scheduled_threads():
         context.socket(zmq.PAIR).close()
     return context
+
+
+@cache
+def _gate() -> Gate:
+    return Gate(_context())
 
 
 def new_socket(kind: int, context: zmq.Context | None = None) -> zmq.Socket:
@@ -102,7 +109,10 @@ class Request(NamedTuple):
 
 
 class Listener:
-    """A bound socket that many peers send requests to. Beyond loopback, they need the key."""
+    """A bound socket that many peers send requests to.
+
+    Beyond loopback they need the key, and otherwise they must be this user's.
+    """
 
     def __init__(
         self, *addresses: Address, ports: Sequence[int] = (), refusals: RefusalLog | None = None
@@ -117,15 +127,16 @@ class Listener:
         self._refusals = refusals
         self._envelope: Any = None
         """The frame that ZeroMQ put before the latest message. It knows that peer's host."""
-        self._handshake_logger: threading.Thread | None = None
+        self._doorway: Doorway | None = None
         try:
-            if refusals and any(address.host for address in addresses):
-                keyed = any(map(key_to_listen, addresses))
-                arguments = self.socket.get_monitor_socket(HANDSHAKE_EVENTS), keyed, refusals
-                self._handshake_logger = threading.Thread(
-                    target=log_failed_handshakes, args=arguments, daemon=True
+            keyed = any(map(key_to_listen, addresses))
+            guarded = any(address.is_private and must_check_user(address) for address in addresses)
+            if guarded or (refusals and any(address.host for address in addresses)):
+                self._doorway = Doorway(self.socket, _gate() if guarded else None)
+                self._event_reader = threading.Thread(
+                    target=log_failed_handshakes, args=(self._doorway, keyed, refusals), daemon=True
                 )
-                self._handshake_logger.start()
+                self._event_reader.start()
             for address in addresses:
                 self.addresses.append(bind(self.socket, address, () if address.path else ports))
         except BaseException:
@@ -163,9 +174,10 @@ class Listener:
         return send_frames(self.socket, [peer, *encode(message, request_id)])
 
     def close(self) -> None:
-        if self._handshake_logger and not self.socket.closed:
+        if self._doorway and not self.socket.closed:
             self.socket.disable_monitor()
-            self._handshake_logger.join()
+            self._event_reader.join()
+            self._doorway.close()
         self.socket.close()
         for address in self.addresses:
             if address.path:
@@ -180,7 +192,7 @@ def bind(socket: zmq.Socket, address: Address, ports: Sequence[int] = ()) -> Add
     """
     configure_for_address(socket, address)
     if key := key_to_listen(address):
-        _admit_only(key.public)
+        _gate().public_key = key.public
         socket.curve_secretkey = key.secret
         socket.curve_server = True
     else:
@@ -215,27 +227,9 @@ def key_to_listen(address: Address) -> Key | None:
     )
 
 
-class _KeyCheck(NamedTuple):
-    """The credentials provider for pyzmq's authenticator, which accepts one public key."""
-
-    public: bytes
-
-    def callback(self, _domain: str, client: bytes) -> bool:
-        return client == self.public
-
-
-@cache
-def _authenticator() -> Any:
-    from zmq.auth.thread import ThreadAuthenticator  # it loads asyncio
-
-    authenticator = ThreadAuthenticator(_context())
-    authenticator.start()
-    return authenticator
-
-
-def _admit_only(public: bytes) -> None:
-    """Accept only clients with this key. CURVE alone accepts any that knows the server's key."""
-    _authenticator().configure_curve_callback("*", _KeyCheck(public))
+def must_check_user(address: Address) -> bool:
+    """Return whether a peer that shows no key at this address could be another user."""
+    return not (is_insecure() or (address.path and is_in_own_folder(address.path)))
 
 
 def _bindable(address: Address) -> Address:

@@ -6,8 +6,9 @@ truncation, no final observations and no errors, and the server speaks first.
 
 import itertools
 import logging
+import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,23 +16,23 @@ import msgpack
 import numpy as np
 import zmq
 from gymnasium import spaces
-from zmq.utils.monitor import recv_monitor_message
 
 from rollcast.envserver.envs.tetris import ROM_IDS
 from rollcast.envserver.local.factory import AnyGroup, describe, make_group
 from rollcast.envserver.recipe import Recipe
+from rollcast.proto.access.gate import STRANGER, Doorway, Gate
+from rollcast.proto.access.refusals import ANOTHER_USER, RefusalLog
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import MAX_HEADER_BYTES
 from rollcast.proto.frame_stack import push_frame
 from rollcast.proto.keys import is_insecure
-from rollcast.proto.sockets import bind, new_socket
+from rollcast.proto.sockets import bind, must_check_user, new_socket
 from rollcast.runtime.errors import RollcastError, explain
 
 log = logging.getLogger(__name__)
 
 PORT = 10201
 _GREETING = b"Connection established"
-_CONNECTION_EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _TETRIS_DEFAULTS = {"rgb": True, "stack": 1, "frameskip": 1}
 """The Tetris trainer's network is sized for single, whole colour frames."""
 
@@ -144,36 +145,46 @@ def serve_cpprl(
     """Serve one client after another, until interrupted."""
     if not (address.is_private or is_insecure()):
         raise RollcastError("cpprl clients cannot use a key. Bind to loopback, or pass --insecure.")
+    refusals = RefusalLog()
     with closing(Session(recipe, capacity)) as session:
         for clients_served in itertools.count():
             # A PAIR ignores for good a client that came before the last had gone, so each gets a
             # new socket. Ending its context frees the port.
-            with zmq.Context() as context, new_socket(zmq.PAIR, context) as socket:
+            with ExitStack() as stack:
+                context = zmq.Context()
+                stack.callback(context.term)
+                socket = stack.enter_context(new_socket(zmq.PAIR, context))
                 socket.maxmsgsize = MAX_HEADER_BYTES
                 socket.sndtimeo = 1000
-                with socket.get_monitor_socket(_CONNECTION_EVENTS) as events:
-                    address = bind(socket, address)
-                    if not clients_served:
-                        ready([address])
-                    with suppress(zmq.Again):
-                        _serve_client(session, socket, events)
+                gate = Gate(context) if must_check_user(address) else None
+                doorway = stack.enter_context(closing(Doorway(socket, gate)))
+                stack.callback(socket.disable_monitor)
+                address = bind(socket, address)
+                if not clients_served:
+                    ready([address])
+                with suppress(zmq.Again):
+                    _serve_client(session, socket, doorway, refusals)
             session.close()
 
 
-def _serve_client(session: Session, socket: zmq.Socket, events: zmq.Socket) -> None:
+def _serve_client(
+    session: Session, socket: zmq.Socket, doorway: Doorway, refusals: RefusalLog
+) -> None:
     """Answer the first client that connects, until it disconnects."""
     client = None
     greeted = False
     while True:
-        readable, _, _ = zmq.select([events, socket], [], [], 0.5)
-        if events in readable:
-            event = recv_monitor_message(events)
-            if event["event"] == zmq.EVENT_ACCEPTED and client is None:
-                client = event["value"]
-            elif event["event"] == zmq.EVENT_DISCONNECTED and event["value"] == client:
+        readable, _, _ = zmq.select([doorway.fileno, socket], [], [], 0.5)
+        if readable == [socket]:
+            socket.send(msgpack.packb(session.answer(socket.recv())))
+            continue
+        for kind, value in doorway.events():
+            if kind == STRANGER:
+                refusals.add("", ANOTHER_USER, time.monotonic())
+            elif kind == zmq.EVENT_ACCEPTED and client is None:
+                client = value
+            elif kind == zmq.EVENT_DISCONNECTED and value == client:
                 return
-            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED and not greeted:
+            elif kind == zmq.EVENT_HANDSHAKE_SUCCEEDED and not greeted:
                 greeted = True
                 socket.send(_GREETING)
-        elif readable:
-            socket.send(msgpack.packb(session.answer(socket.recv())))

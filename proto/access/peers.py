@@ -5,6 +5,7 @@ Docker and WSL carry a user's own connections.
 """
 
 import errno
+import ipaddress
 import os
 import socket
 import struct
@@ -12,6 +13,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -38,6 +40,23 @@ def is_own_peer(connection: socket.socket) -> bool | None:
         return is_own and is_own(connection.getpeername()[:2], connection.getsockname()[:2])
     except OSError:
         return False
+
+
+def is_stranger(connection: socket.socket) -> bool:
+    """Return whether the other end is on this machine, and is known not to be this user's."""
+    if connection.family != socket.AF_UNIX:
+        hosts = {connection.getsockname()[0], connection.getpeername()[0]}
+        if len(hosts) > 1 and not any(ipaddress.ip_address(host).is_loopback for host in hosts):
+            return False
+    return is_own_peer(connection) is False
+
+
+def is_in_own_folder(path: str) -> bool:
+    """Return whether a file's folder is closed to other users, so that they cannot reach it."""
+    with suppress(OSError):
+        folder = Path(path).parent.stat()
+        return is_own_user(folder.st_uid) and not folder.st_mode & 0o077
+    return False
 
 
 def is_own_user(uid: int) -> bool:

@@ -3,25 +3,27 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
+
+from rollcast.proto.access.gate import STRANGER, Doorway
+from rollcast.proto.access.monitor import Event
 
 log = logging.getLogger(__name__)
 
 _WINDOW_S = 60.0
 _MOST_LINES = 20
 _MOST_CHARACTERS = 300
+ANOTHER_USER = "It belongs to another user. Only --insecure lets other users in."
 _RETRY_S = 1.0
 """How long a client may take to follow a failed handshake with a good one."""
-HANDSHAKE_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
-    | zmq.EVENT_MONITOR_STOPPED
-)
+_OUTCOMES = {
+    STRANGER,
+    zmq.EVENT_HANDSHAKE_SUCCEEDED,
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH,
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL,
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL,
+}
 
 
 class RefusalLog:
@@ -49,30 +51,30 @@ class RefusalLog:
             log.warning("%s", line)
 
 
-def log_failed_handshakes(monitor: zmq.Socket, keyed: bool, refusals: RefusalLog) -> None:
-    """Read a socket's `HANDSHAKE_EVENTS` until its monitor stops, and log the failures."""
-    events: list[Any] = []
+def log_failed_handshakes(doorway: Doorway, keyed: bool, refusals: RefusalLog | None) -> None:
+    """Read a socket's events until its monitor stops, and log the failures if there is a log."""
+    outcomes: list[Event] = []
     deadline = 0.0
     stopped = False
-    with monitor:
-        while not stopped:
-            wait_ms = max(0, int(1000 * (deadline - time.monotonic()))) if events else None
-            if monitor.poll(wait_ms):
-                event = recv_monitor_message(monitor)
-                stopped = event["event"] == zmq.EVENT_MONITOR_STOPPED
-                if not stopped and (events or event["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED):
-                    deadline = deadline if events else time.monotonic() + _RETRY_S
-                    events.append(event)
-            if events and (stopped or time.monotonic() >= deadline):
-                if reason := _why_refused(events, keyed):
-                    refusals.add("", reason, time.monotonic())
-                events = []
+    while not stopped:
+        for event in doorway.events(max(0, deadline - time.monotonic()) if outcomes else _RETRY_S):
+            stopped = event.kind == zmq.EVENT_MONITOR_STOPPED
+            if outcomes and event.kind in _OUTCOMES:
+                outcomes.append(event)
+            elif event.kind in _OUTCOMES - {zmq.EVENT_HANDSHAKE_SUCCEEDED}:
+                outcomes = [event]
+                deadline = time.monotonic() + _RETRY_S
+        if outcomes and (stopped or time.monotonic() >= deadline):
+            if refusals and (reason := _why_refused(outcomes, keyed)):
+                refusals.add("", reason, time.monotonic())
+            outcomes = []
 
 
-def _why_refused(events: Sequence[Any], keyed: bool) -> str | None:
+def _why_refused(outcomes: Sequence[Event], keyed: bool) -> str | None:
     """Return the reason for a failed handshake, given it and those that came just after it."""
-    outcomes = [(event["event"], event["value"]) for event in events]
     kinds = {kind for kind, _ in outcomes}
+    if STRANGER in kinds:
+        return ANOTHER_USER
     unreadable = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL, zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC
     if zmq.EVENT_HANDSHAKE_FAILED_AUTH in kinds or unreadable in outcomes:
         return "It has the wrong key."

@@ -24,7 +24,7 @@ def test_one_process_can_connect_to_hundreds_of_groups():
         listener = stack.enter_context(closing(Listener(Address("127.0.0.1"))))
         many = [stack.enter_context(closing(Connection(listener.address))) for _ in range(400)]
         many[-1].send(Message("hello"))
-        assert until(listener.receive).message.kind == "hello"
+        assert until(lambda: many[-1].check() or listener.receive()).message.kind == "hello"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")

@@ -1,12 +1,17 @@
 """Acts as a second user of this machine, which only root can do."""
 
 import os
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from rollcast.proto.addresses import Address
+
 NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="Only root can act as a second user.")
+needs_root = pytest.mark.needs(root=True)
 
 
 @contextmanager
@@ -17,3 +22,17 @@ def as_another_user():
         yield
     finally:
         os.seteuid(0)
+
+
+@contextmanager
+def tunnel(target, uid=NOBODY, at=None):
+    """Yield an address that leads to `target`. Both ends of it have that user for their peer."""
+    at = at or Address("127.0.0.1")
+    ends = [end.path or str(end.port) for end in (at, Address.parse(str(target)))]
+    command = sys.executable, "-IS", Path(__file__).with_name("relay.py"), str(uid), *ends
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as relay:
+        try:
+            port = relay.stdout.readline()
+            yield at if at.path else Address(at.host, int(port))
+        finally:
+            relay.kill()
