@@ -2,6 +2,8 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollcast.experiments.config.files import expand_files
@@ -17,6 +19,7 @@ from rollcast.experiments.monitoring.summaries import summarize_match, summarize
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.text import printable, printable_lines
 from rollcast.runtime.errors import RollcastError, explain
+from rollcast.runtime.ownership import library_call
 from rollcast.runtime.run_files import RESULTS
 
 
@@ -43,9 +46,10 @@ def run(arguments: Namespace) -> int:
             raise RollcastError("--against only counts games. Give --video or --record by itself.")
         opponent = arguments.against, arguments.against_checkpoint
         for folder in runs:
-            match = play_against(
-                folder, settings, arguments.checkpoint, *opponent, EvaluationProgress()
-            )
+            with _own_imports():
+                match = play_against(
+                    folder, settings, arguments.checkpoint, *opponent, EvaluationProgress()
+                )
             heading = f"{printable(str(folder.path))}\n" if len(runs) > 1 else ""
             print(heading + summarize_match(match))
         return 0
@@ -62,9 +66,10 @@ def run(arguments: Namespace) -> int:
     failed = False
     for folder in runs:
         try:
-            results, kept = evaluate(
-                folder, settings, arguments.checkpoint, arguments.no_cache, EvaluationProgress()
-            )
+            with _own_imports():
+                results, kept = evaluate(
+                    folder, settings, arguments.checkpoint, arguments.no_cache, EvaluationProgress()
+                )
         except Exception as error:
             if len(runs) == 1:
                 raise
@@ -77,3 +82,14 @@ def run(arguments: Namespace) -> int:
         path = printable(str(folder.path / RESULTS))
         print(f"The results {'were already' if kept else 'are'} in {path}")
     return int(failed)
+
+
+@contextmanager
+def _own_imports() -> Iterator[None]:
+    """Keep one run's modules from standing in for another's of the same names."""
+    folders = list(sys.path)
+    try:
+        with library_call():
+            yield
+    finally:
+        sys.path[:] = folders

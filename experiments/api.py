@@ -115,7 +115,6 @@ def evaluate(
     if against is not None:
         settings = settings_for_test(overrides, keys)
         return play_against(folder, settings, checkpoint, fspath(against), against_checkpoint)
-    # Never from the cache, since an object's code can change under the same name.
     return evaluator.evaluate(folder, settings_for_test(overrides, keys), checkpoint, again=True)[0]
 
 

@@ -1,7 +1,9 @@
-"""Tests a run's checkpoint, and caches the result until the checkpoint or the settings change."""
+"""Tests a run's checkpoint, or reuses a result that nothing can have changed."""
 
 import hashlib
 import json
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,11 +14,14 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.accel.devices import load_backend
+from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Policy
 from rollcast.agents.data.datasets import new_dataset
 from rollcast.agents.teams.roster import make_teams
 from rollcast.deploy.device_check import choose_checked_device
-from rollcast.experiments.config.overrides import Settings
+from rollcast.deploy.layout import LayoutConfig
+from rollcast.envserver.recovery.code import code_of
+from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.config.schema import Config, keys_with
 from rollcast.experiments.evaluation.device_comparison import ComparedPolicy
@@ -28,15 +33,14 @@ from rollcast.experiments.evaluation.episodes import (
     play,
 )
 from rollcast.experiments.evaluation.loading import trained_agent
+from rollcast.experiments.evaluation.results import keep_results, kept_results
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig
 from rollcast.learner.restore import check_fits
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import read_json
 from rollcast.runtime.release import release
-from rollcast.runtime.run_files import RESULTS
 
 _RATIO_SUFFIXES = "_reduction", "_ratio"
 
@@ -55,15 +59,21 @@ def evaluate(
     config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
     key = _cache_key(config, checkpoint)
-    if not again and _is_cacheable(config):
-        cached = read_json(run.path / RESULTS)
-        if cached and cached.get("key") == key:
-            return cached, True
-    results = score(config, checkpoint, config.testing, "test", progress) | {"key": key}
+    cached = [x for x in kept_results(run) if x.get("key") == key]
+    is_reused = bool(cached) and not again and _is_cacheable(config)
+    results = (
+        cached[-1] if is_reused else score(config, checkpoint, config.testing, "test", progress)
+    )
+    results.pop("format", None)
+    results["key"] = key
     results["environment_settings"] = config.environment_settings("json")
     results["stochastic"] = config.testing.stochastic
-    run.write_result(RESULTS, results)
-    return results, False
+    results["overrides"] = _overrides(run, config, settings)
+    if which is not None and checkpoint.path != run.checkpoint().path:
+        name = str(which).strip().lower()
+        results["overrides"]["checkpoint"] = name if name == "last" else checkpoint.counters.steps
+    keep_results(run, results)
+    return results, is_reused
 
 
 def score(
@@ -131,20 +141,41 @@ def record_dataset(
         return play(envs, policy, config.testing, config.seed, "record", None, progress, add)
 
 
+def _overrides(run: RunFolder, config: Config, settings: Settings) -> dict[str, Any]:
+    """Return a test's settings that differ from the run's, but for those with their own fields."""
+    trained = flatten(run.read_config() | {"layout": LayoutConfig().model_dump()})
+    tested = flatten(config.model_dump(mode="json"))
+    have_fields = *keys_with(Trait.DEFINES_ENVIRONMENT), "testing.stochastic"
+    return {
+        key: value
+        for key, value in tested.items()
+        if (key in settings or key.startswith("testing.")) and not key.startswith(have_fields)
+        if value != trained.get(key, value)
+    }
+
+
 def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
-    """Hash the weights, the release, and every section in which a test may change something."""
+    """Hash the weights, the installed code, and every section that a test may change."""
     sections = {key.partition(".")[0] for key in keys_with(Trait.MAY_CHANGE_IN_TEST)}
     weights = digest(*(array for _, array in sorted(checkpoint.weights.items())))
     tested = config.model_dump(include=sections)
     tested["weights"] = [checkpoint.counters.steps, weights]
     tested["release"] = release()
+    tested["packages"] = sorted(
+        {x.name for path in sys.path for x in Path(path).glob("*.dist-info")}
+    )
     return hashlib.sha256(json.dumps(tested, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _is_cacheable(config: Config) -> bool:
-    """A server, a bitstream and a folder of LLVM programs can all change under the same key."""
+    """Return whether the key covers all that a test reads. Users' code may read anything."""
     environment = config.environment
-    return not (environment.servers or config.layout.bitstream or environment.kwargs.get("folder"))
+    is_elsewhere = environment.servers or environment.python or environment.isolate
+    if is_elsewhere or config.layout.bitstream or user_modules(config.agent.model_dump()):
+        return False
+    texts = (x for x in flatten(environment.kwargs).values() if isinstance(x, str))
+    names_a_file = any(map(os.path.exists, map(os.path.expanduser, texts)))
+    return not names_a_file and code_of(environment.recipe).is_known
 
 
 def _open_envs_and_policy(
