@@ -75,7 +75,8 @@ def _describe_recovery(report: RecoveryReport) -> str:
             "and the actions, or add save_state and load_state."
         )
     untried = "" if report.episodes else ", though only its first episode was tried"
-    return f"exact, in {report.seconds:.2g} s{untried}"
+    unsure = report.unknown and f". A run cannot be sure of it, since {report.unknown}."
+    return f"exact, in {report.seconds:.2g} s{untried}{unsure}"
 
 
 def _space_rows(description: Description) -> list[tuple[str, str]]:

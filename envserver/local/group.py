@@ -23,6 +23,7 @@ from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.attributes import find_generators, load_generators, save_generators
+from rollcast.envserver.recovery.code import code_of
 from rollcast.envserver.recovery.snapshots import (
     SAVE_FAILED,
     Restoring,
@@ -164,9 +165,8 @@ class Group:
         if None in states:
             return Snapshot(None, SAVE_FAILED)
         counts = {"steps": self._steps, "episode_start": self._episode_start}
-        return Snapshot(
-            pack({"envs": envs, "returns": self._returns, "lives": self._lives} | counts)
-        )
+        saved = {"envs": envs, "returns": self._returns, "lives": self._lives} | counts
+        return Snapshot(pack(saved | {"code": code_of(self._recipe).digests}))
 
     def restore(self, snapshot: bytes | None) -> Restoring:
         """Start to load a snapshot, just after the first reset. Given None, go on with that."""
@@ -181,13 +181,15 @@ class Group:
         self._episode_start[:] = saved["episode_start"]
         self._returns[:] = saved["returns"]
         self._lives[:] = saved["lives"]
+        restoring = Restoring()
         if self._journal:
-            return (yield from self._journal.load(saved["envs"], self._returns.tolist()))
-        if isinstance(self._batch, NativeBatch):
+            restoring = yield from self._journal.load(saved["envs"], self._returns.tolist())
+        elif isinstance(self._batch, NativeBatch):
             state, generators = saved["envs"]
             self._batch.vector.load_state(state)
             load_generators(find_generators(self._batch.vector).values(), generators)
-        return Restoring()
+        saves_itself = not (self._journal and self._journal.keeps_steps)
+        return code_of(self._recipe).judge(restoring, saved.get("code"), saves_itself)
 
     def _lengths(self) -> np.ndarray:
         return np.maximum(0, self._steps - self._episode_start)
