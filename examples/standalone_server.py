@@ -41,6 +41,18 @@ def require(condition, code, message):
         raise RefusalError(code, message)
 
 
+def normalizers_of(env):
+    """Report the wrappers that keep running statistics, which no checkpoint would have."""
+    kinds = {"NormalizeObservation": "observations", "NormalizeReward": "rewards"}
+    found = {}
+    while env is not None:
+        if type(env).__name__ in kinds and vars(env).get("_update_running_mean", True):
+            found[kinds[type(env).__name__]] = "kept"
+        inner = getattr(env, "env", None)
+        env = None if inner is env else inner
+    return found
+
+
 def make(name, kwargs):
     """Make an environment from a gym id, `module:Id`, `module:Class` or `file.py:make_env`."""
     source, _, short = name.rpartition(":")
@@ -262,6 +274,7 @@ class Server:
         env = self.make()
         self.observations = describe(env.observation_space)
         self.actions = describe(env.action_space)
+        normalizers = normalizers_of(env)
         close(env)
         # Customized, since Gymnasium's environment of the same name need not be this one.
         self.description = {
@@ -269,6 +282,7 @@ class Server:
             "observation_space": self.observations,
             "action_space": self.actions,
             "customized": True,
+            "normalizers": normalizers,
         }
         self.run = None
         self.last_heard = 0.0

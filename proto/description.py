@@ -21,6 +21,8 @@ from rollcast.proto.spaces import (
 )
 
 MAX_STACK = 256
+NORMALIZERS = {"observations": "NormalizeObservation", "rewards": "NormalizeReward"}
+"""Gymnasium's wrappers that keep running statistics, by what they normalise."""
 STATUS_LEAF = 0
 REWARD_LEAF = 1
 """A game's observation begins with each player's status, and its reward from the last step."""
@@ -76,6 +78,10 @@ class Description:
     """Whether Numba compiles the stepping of a whole group. Such a group is `native` too."""
     relabels: bool = False
     """Whether it is a goal environment whose episodes can be relabelled, for hindsight replay."""
+    removed_normalizers: tuple[str, ...] = ()
+    """The `NORMALIZERS` that were taken off the environment, whose work the agent must do."""
+    kept_normalizers: tuple[str, ...] = ()
+    """Those that are still on it."""
     roles: tuple[Role, ...] = ()
     """If it is a game, its players. The spaces then hold a row for each: see `layouts`."""
     critic_state: Any = None
@@ -161,6 +167,8 @@ class Description:
         )
 
     def to_data(self) -> dict[str, Any]:
+        normalizers = dict.fromkeys(self.removed_normalizers, "removed")
+        normalizers |= dict.fromkeys(self.kept_normalizers, "kept")
         return {
             "name": self.name,
             "observation_space": space_to_data(self.observation_space),
@@ -173,6 +181,7 @@ class Description:
             "task_sets": self.task_sets,
             **({"compiled": True} if self.compiled else {}),
             **({"relabels": True} if self.relabels else {}),
+            **({"normalizers": normalizers} if normalizers else {}),
             **({"roles": list(map(_role_to_data, self.roles))} if self.roles else {}),
         }
 
@@ -186,6 +195,7 @@ class Description:
             raise ProtocolError(f"A frame stack is 1 to {MAX_STACK} deep, not {data['stack']}.")
         fps = data.get("fps")
         roles = given.field("roles", list) if "roles" in data else []
+        normalizers = given.field("normalizers", dict) if "normalizers" in data else {}
         description = cls(
             name=given.field("name", str),
             observation_space=space_from_data(given.field("observation_space", dict)),
@@ -198,6 +208,8 @@ class Description:
             task_sets=given.field("task_sets", dict),
             compiled=data.get("compiled") is True,
             relabels=data.get("relabels") is True,
+            removed_normalizers=tuple(x for x in NORMALIZERS if normalizers.get(x) == "removed"),
+            kept_normalizers=tuple(x for x in NORMALIZERS if normalizers.get(x) == "kept"),
             roles=tuple(_role_from_data(role, given.field("name", str)) for role in roles),
         )
         if description.roles:
