@@ -35,8 +35,8 @@ class RunCounters:
     episodes: int = 0
     restarts: int = 0
     seconds: float = 0.0
-    exact: bool = True
-    """Whether the weights are known to be those of a run with no faults and no resume."""
+    exact: bool | None = True
+    """Whether the weights are those of a run with no faults and no resume. None if unknown."""
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
     _first_round: tuple[int, float] | None = None
     """The steps and seconds after the first round since the run was started or resumed."""
@@ -61,7 +61,7 @@ class RunCounters:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        counters = cls(seconds=float(data["seconds"]), exact=data.get("exact") is True)
+        counters = cls(seconds=float(data["seconds"]), exact=data.get("exact"))
         for name in _COUNTERS:
             setattr(counters, name, int(data[name]))
         counters.recent.extend(Episode(*episode) for episode in data["recent_episodes"])

@@ -173,6 +173,17 @@ class Loop:
                 outcome = _outcome_of(self._validate())
         return outcome or self._limit_reached()
 
+    def _judge_exactness(self, reports: list[dict[str, Any]]) -> None:
+        """Lower `exact` from true to null or false, or from null to false, as the ranks report."""
+        inexact = max(report["inexact"] for report in reports)
+        if inexact and self.counters.exact is not False:
+            self._lose_exactness(inexact)
+        elif self.counters.exact and (cause := max(report["unknown"] for report in reports)):
+            self.counters.exact = None
+            announce(
+                self.reporter, "news", f"It cannot be known whether the run is exact: {cause}."
+            )
+
     def _lose_exactness(self, cause: str) -> None:
         self.counters.exact = False
         text = f"The run is not exact: {cause}. Its weights may differ from an unbroken run's."
@@ -276,8 +287,7 @@ class Loop:
 
         reports = self.world.gather_objects(self._rank_report(results, metrics))
         latest = self._count_round(reports, len(rollouts[0].reward), finished - self._started)
-        if self.counters.exact and (cause := max(report["inexact"] for report in reports)):
-            self._lose_exactness(cause)
+        self._judge_exactness(reports)
         answer = self.steering.report(
             "round", self.counters, ended=latest.episodes, metrics=latest.metrics, info=latest.info
         )
@@ -323,6 +333,7 @@ class Loop:
             "info": [result.stats.sums for result in results],
             "recovering": self.feed.dispatcher.is_recovering,
             "inexact": self.feed.dispatcher.ledger.inexact,
+            "unknown": self.feed.dispatcher.ledger.unknown,
         }
 
 
