@@ -116,11 +116,5 @@ class CrossQ(SAC):
         self.set_priorities(errors[0])
         return (batch.weight * errors.square()).mean(1).sum()
 
-    def actor_loss(self, nets: Networks, batch: Batch) -> Tensor:
-        nets["critic"].eval()  # the actor's actions alone must not move the statistics
-        loss = super().actor_loss(nets, batch)
-        nets["critic"].train()
-        return loss
-
     def is_due(self, network: str, update: int) -> bool:
         return update % self.config.policy_delay == 0 and super().is_due(network, update)

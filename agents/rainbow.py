@@ -14,6 +14,9 @@ from torch import Tensor, nn
 
 from rollcast.agents import ACTIVATIONS, DQN, FORBIDDEN, Batch, DQNConfig, Fixed, Networks
 
+_CLIPPED = "train/clipped_returns"
+_MOST_CLIPPED = 0.05
+
 
 class RainbowConfig(DQNConfig):
     double: bool = True
@@ -148,13 +151,25 @@ class Rainbow(DQN):
             returns = batch.reward.unsqueeze(1) + batch.discount.unsqueeze(1) * next_returns
         taken = nets["q"](batch.observation, True)[rows, batch.action]
         if config.distributional:
-            target = project(returns, after.softmax(1), config.min_return, config.max_return)
+            ends = config.min_return, config.max_return
+            target = project(returns, after.softmax(1), *ends)
+            mean = (returns * after.softmax(1)).sum(1)
+            self.log(_CLIPPED, (mean != mean.clamp(*ends)).float().mean())
             losses = -(target * taken.log_softmax(1)).sum(1)
             self.set_priorities(losses + target.xlogy(target).sum(1))  # the KL divergence
         else:
             losses = nn.functional.huber_loss(taken, returns, "none", config.huber_delta)[:, 0]
             self.set_priorities((taken - returns)[:, 0])
         return (batch.weight * losses).mean()
+
+    def problems_in(self, metrics: dict[str, float]) -> list[str]:
+        if metrics.get(_CLIPPED, 0) < _MOST_CLIPPED:
+            return []
+        return [
+            f"Returns fall outside the atoms, from {self.config.min_return:g} to "
+            f"{self.config.max_return:g}, so their values are clipped. Widen agent.min_return and "
+            "agent.max_return, or set agent.normalize_rewards=true."
+        ]
 
     def _atoms(self, like: Tensor) -> Tensor:
         config = self.config

@@ -9,9 +9,10 @@ from rollcast.experiments.monitoring.bottleneck import diagnose, shares, verdict
 from rollcast.experiments.monitoring.profile import PROFILE
 from rollcast.experiments.reports.plots import plot_profile
 from rollcast.experiments.reports.tables import as_text
-from rollcast.experiments.run_folder import FORMAT, RunFolder
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json
+from rollcast.runtime.migration import FORMAT
 
 _XRT_TITLES = {"kernels": "Kernels", "pcie": "PCIe", "ddr": "DDR and other memory"}
 

@@ -19,10 +19,9 @@ from rollcast.experiments.relocation import relocated, write_location
 from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
+from rollcast.runtime.migration import FORMAT, migrated_config
 from rollcast.runtime.run_files import CONFIG, FAILURE, PROGRESS, SUMMARY, RunState, read_status
 
-FORMAT = 1
-"""The version of the whole folder: `config.yaml`, the CSV files and the JSON results."""
 SWEEP = "sweep.json"
 SLURM_JOB = "slurm-job.json"
 _LOCK = ".lock"
@@ -183,6 +182,10 @@ class RunFolder:
         write_location(self.path)
 
     def read_config(self) -> dict[str, Any]:
+        return relocated(migrated_config(self.stored_config()), self.path)
+
+    def stored_config(self) -> dict[str, Any]:
+        """Return `config.yaml` as its release wrote it."""
         path = self.path / CONFIG
         try:
             data = path.read_bytes()
@@ -195,8 +198,7 @@ class RunFolder:
         except (yaml.YAMLError, RecursionError) as error:
             raise RollcastError(f"{path} is not valid YAML. Put this right: {error}") from None
         check_format(path, document, FORMAT)
-        del document["format"]
-        return relocated(document, self.path)
+        return document
 
     def write_result(self, name: str, result: dict[str, Any]) -> None:
         """Write a JSON file in the folder, with the format's version."""

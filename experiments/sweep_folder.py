@@ -7,9 +7,10 @@ from typing import NamedTuple, Self
 from rollcast.experiments.config.overrides import Settings, as_stored
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.relocation import relocated, write_location
-from rollcast.experiments.run_folder import FORMAT, SWEEP, RunFolder, dated_folder, unwritable_error
+from rollcast.experiments.run_folder import SWEEP, RunFolder, dated_folder, unwritable_error
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, read_json, write_json
+from rollcast.runtime.migration import FORMAT
 
 
 class Job(NamedTuple):

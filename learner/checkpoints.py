@@ -5,22 +5,23 @@ import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from rollcast.agents.common.interface import Learner, NamedArrays
+from rollcast.agents.common.interface import Agent, Learner, NamedArrays
+from rollcast.agents.common.layout import Place, misplaced
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.steering import Changes
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import check_format, write_atomically, write_json
+from rollcast.runtime.migration import FORMAT, migrated_arrays, migrated_checkpoint
 
-FORMAT = 1
 _DOCUMENT = "checkpoint.json"
 _LEARNER = "learner.safetensors"
 _POLICY = "policy.safetensors"
@@ -104,6 +105,7 @@ class CheckpointSaver:
                 "environment": self.description.to_data(),
                 "dense_policy": self.dense_policy,
                 **counters.to_data(),
+                "layout": self.learner.layout(),
             }
             write_json(partial / _DOCUMENT, document)
             return {
@@ -182,23 +184,37 @@ class Checkpoint:
     description: Description
     weights_sha256: str
     checksums: dict[str, str] | None
+    layout: dict[str, Place]
+    format: int
+    built_buffers: NamedArrays = field(default_factory=dict)
+    """The agent's new ones, which stand in if a checkpoint of format 1 has none."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
         with _reading(path):
             return cls._open(path)
 
+    def open_for(self, agent: Agent) -> None:
+        """Make ready to be loaded by this agent. Raise if its parameters would be mixed up."""
+        inventory = agent.inventory()
+        self.built_buffers.update(inventory.buffers)
+        if problem := misplaced(self.layout, inventory.roles):
+            raise RollcastError(
+                f"{self.path} does not fit this agent: {problem}. Restore the network to what it "
+                "was in training, or start a new run from this one's weights with init_from."
+            )
+
     @property
     def weights(self) -> NamedArrays:
         """What a policy needs in order to act."""
         with _reading(self.path):
-            return self._load(_POLICY)
+            return self._migrated(self._load(_POLICY))
 
     @property
     def state(self) -> NamedArrays:
         """What a learner needs in order to resume, apart from replay."""
         with _reading(self.path):
-            return self._load_state()
+            return self._migrated(self._load_state())
 
     @property
     def changes(self) -> Changes:
@@ -250,9 +266,14 @@ class Checkpoint:
             check_format(path / _CHECKSUMS, listing, FORMAT)
             checksums = dict(listing["sha256"])
             _check_digest(_DOCUMENT, _document_digest(document), checksums[_DOCUMENT])
+        document = migrated_checkpoint(document)
         description = Description.from_data(document["environment"])
         counters = RunCounters.from_data(document)
-        return cls(path, counters, description, document["weights_sha256"], checksums)
+        stored = document["weights_sha256"], checksums, document["layout"], document["format"]
+        return cls(path, counters, description, *stored)
+
+    def _migrated(self, arrays: NamedArrays) -> NamedArrays:
+        return arrays if self.format == FORMAT else migrated_arrays(arrays, self.built_buffers)
 
     def _load(self, name: str) -> NamedArrays:
         self._check(name)

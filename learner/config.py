@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from rollcast.runtime.config import OneOrMore, Section
+from rollcast.runtime.config import OneOrMore, Section, Trait
 
 _DEFAULT_VALIDATION_STEPS = 100_000
 
@@ -49,7 +49,9 @@ class TrainingConfig(Section):
     episodes: PositiveInt | None = None
     seconds: PositiveFloat | None = None
     target_return: float | None = None
-    """Compared with the mean return of the last 100 episodes, once there have been 100."""
+    """Once the last 100 episodes have this mean, the weights are given a trial against it."""
+    stretch_schedules: Annotated[bool, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = False
+    """Set if `agent.schedule_steps` was left out, which then follows `steps` on a resume."""
     tasks: Tasks = []
     validation: ValidationConfig = ValidationConfig()
 

@@ -10,7 +10,7 @@ from rollcast.learner.config import TrainingConfig
 
 RECENT_EPISODES = 100
 """The number of recent episodes that the mean return and length are taken over."""
-_COUNTERS = "steps", "rounds", "episodes", "restarts"
+_COUNTERS = "steps", "rounds", "episodes", "restarts", "next_trial"
 _TOTAL = attrgetter("total")
 _LENGTH = attrgetter("length")
 
@@ -34,6 +34,8 @@ class RunCounters:
     rounds: int = 0
     episodes: int = 0
     restarts: int = 0
+    next_trial: int = 0
+    """The count of episodes before which there is no trial, since the last one failed."""
     seconds: float = 0.0
     exact: bool | None = True
     """Whether the weights are those of a run with no faults and no resume. None if unknown."""
@@ -61,7 +63,7 @@ class RunCounters:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        counters = cls(seconds=float(data["seconds"]), exact=data.get("exact"))
+        counters = cls(seconds=float(data["seconds"]), exact=data["exact"])
         for name in _COUNTERS:
             setattr(counters, name, int(data[name]))
         counters.recent.extend(Episode(*episode) for episode in data["recent_episodes"])
@@ -83,14 +85,16 @@ class RunCounters:
             return None
         return (self.steps - first_steps) / (self._last_round_s - first_s)
 
+    def meets(self, target: float | None) -> bool:
+        """Return whether there are enough recent episodes, and their mean return is the target."""
+        is_full = len(self.recent) == RECENT_EPISODES
+        return is_full and target is not None and (self.mean_return or 0.0) >= target
+
     def reached(self, limits: TrainingConfig) -> str | None:
-        """Return the name of a limit that has been reached, or None.
+        """Return the name of a count whose limit has been reached, or None.
 
         The time limit is not checked here. The ranks' clocks differ, so they vote on it.
         """
-        target = limits.target_return if len(self.recent) == RECENT_EPISODES else None
-        if target is not None and (self.mean_return or 0.0) >= target:
-            return "target_return"
         if limits.steps and self.steps >= limits.steps:
             return "steps"
         if limits.episodes and self.episodes >= limits.episodes:

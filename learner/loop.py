@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from rollcast.actors.messages import RolloutResult
-from rollcast.agents.common.interface import Learner, NamedArrays, UpdateError
+from rollcast.agents.common.interface import DivergedError, Learner, NamedArrays, UpdateError
 from rollcast.agents.data.metrics import mean_metrics
 from rollcast.learner.collective import CollectiveError, World
 from rollcast.learner.config import TrainingConfig
@@ -22,6 +22,7 @@ from rollcast.learner.events import Event
 from rollcast.learner.feed import Feed
 from rollcast.learner.restarts import EventLog, RestartBudget, announce
 from rollcast.learner.steering import Answer, Changes, Steering
+from rollcast.learner.trial import Trial
 from rollcast.runtime.signals import StopRequest
 from rollcast.runtime.stopwatch import Stopwatch
 
@@ -77,6 +78,7 @@ class Outcome(NamedTuple):
     signal: int = 0
     rounds: int = 0
     """The rounds since the run was started or resumed."""
+    saves: bool = True
 
 
 class _Vote(NamedTuple):
@@ -106,6 +108,9 @@ class Loop:
     steering: Steering
     counters: RunCounters
     stopwatch: Stopwatch
+    envs: int
+    """How many the whole run has."""
+    has_checkpoint: bool = False
     validate: Validator | None = None
     """Set on rank 0 only."""
     inexact_resume: str = ""
@@ -121,6 +126,7 @@ class Loop:
         self._started = now - self.counters.seconds
         self._learning_s = 0.0
         first_round = self.counters.rounds
+        self._trial: Trial | None = None
         outcome = self._obey(self.steering.start(self.counters)) or self._limit_reached()
         if outcome is None:
             if self.inexact_resume:
@@ -128,10 +134,11 @@ class Loop:
             for weights in self.older_weights:
                 self.feed.dispatcher.publish(weights, self.steering.changes)
             self.feed.publish(self.learner.weights(), self.steering.changes)
+            self._begin_any_trial()
         while outcome is None:
             outcome = self._iterate()
         self.counters.seconds = time.monotonic() - self._started
-        problems = [outcome.error, self._save()]
+        problems = [outcome.error, self._save() if outcome.saves else None]
         if self.limits.validation.interval and self.counters.rounds > first_round:
             problems.append(None if any(problems) else self._validate().error)
         answer = self.steering.report("end", self.counters)
@@ -161,17 +168,67 @@ class Loop:
             return None
         before = self.counters.steps
         every = self.limits.validation.interval
+        results = self.feed.dispatcher.ledger.take()
         try:
-            outcome = self._learn(self.feed.dispatcher.ledger.take())
+            if self._trial:
+                return self._try(self._trial, results)
+            outcome = self._learn(results)
         except UpdateError as error:
-            self.counters.exact = False  # a part of the round has been learned from
-            return Outcome("error", str(error))
+            return self._failure(error)
         if not outcome and every and self.counters.steps // every > before // every:
             if problem := self._save():
                 announce(self.reporter, "warning", problem)
             else:
                 outcome = _outcome_of(self._validate())
+        if not outcome:
+            self._begin_any_trial()
         return outcome or self._limit_reached()
+
+    def _failure(self, error: UpdateError) -> Outcome:
+        """A state that has diverged is saved only if it is still sound, and displaces nothing."""
+        self.counters.exact = False  # a part of the round has been learned from
+        if not isinstance(error, DivergedError) or (error.is_sound and not self.has_checkpoint):
+            return Outcome("error", str(error))
+        start = "the last checkpoint" if self.has_checkpoint else "the start"
+        advice = f"Nothing more was saved, so a resume goes on from {start}."
+        return Outcome("error", f"{error} {advice}", saves=False)
+
+    @property
+    def _is_trial_due(self) -> bool:
+        counters = self.counters
+        may_try = counters.episodes >= counters.next_trial
+        return may_try and counters.meets(self.limits.target_return)
+
+    def _begin_any_trial(self) -> None:
+        if not self._is_trial_due:
+            return
+        # A trial is not counted, so this is the checkpoint until it ends, and a resume repeats it.
+        self._save_and_go_on(aloud=False)
+        assert self.limits.target_return is not None
+        version = self.feed.dispatcher.version
+        usual_length = self.counters.mean_length or 0.0
+        self._trial = Trial(self.limits.target_return, version, self.envs, usual_length)
+
+    def _try(self, trial: Trial, results: Sequence[RolloutResult]) -> Outcome | None:
+        """Play a round with the weights as they are. Return the outcome if the run is over."""
+        self.reporter.report_activity("validating")
+        rollouts = [result.rollout for result in results]
+        self.learner.observe(rollouts, self.counters.steps)
+        dispatcher = self.feed.dispatcher
+        own = trial.episodes_in(results), dispatcher.is_recovering
+        found, recovering = zip(*self.world.gather_objects(own), strict=True)
+        verdict = trial.verdict([x for some in found for x in some], len(rollouts[0].reward))
+        self.feed.publish(self.learner.weights(), self.steering.changes)
+        if not any(recovering):
+            self.restarts.all_are_back(time.monotonic())
+        if verdict is None:
+            return None
+        self._trial = None
+        self.reporter.log_message(str(trial), aloud=verdict)
+        if verdict:
+            return Outcome("target_return")
+        self.counters.next_trial = self.counters.episodes + max(1, len(trial.returns))
+        return self._limit_reached()
 
     def _judge_exactness(self, reports: list[dict[str, Any]]) -> None:
         """Lower `exact` from true to null or false, or from null to false, as the ranks report."""
@@ -190,7 +247,8 @@ class Loop:
         announce(self.reporter, "warning", text)
 
     def _limit_reached(self) -> Outcome | None:
-        reason = self.counters.reached(self.limits)
+        """A trial that is due comes first."""
+        reason = not self._is_trial_due and self.counters.reached(self.limits)
         return Outcome(reason) if reason else None
 
     def _obey(self, answer: Answer) -> Outcome | None:
@@ -239,6 +297,7 @@ class Loop:
         self.reporter.report_activity("saving")
         try:
             self.save(self.counters, self.steering.changes)
+            self.has_checkpoint = True
         except CollectiveError as error:
             return str(error)
         finally:
@@ -302,8 +361,9 @@ class Loop:
     def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> Round:
         """Add every rank's report to the counters, and return them merged."""
         steps = sum(report["steps"] for report in reports)
-        # Sorted by step and then group, so that the order does not depend on the layout.
-        ended = sorted(episode for report in reports for episode in report["episodes"])
+        # Sorted by step and then group, so that the order does not depend on the layout. Sorting
+        # by the return too would put the best episodes last, where the recent mean is taken.
+        ended = sorted((x for report in reports for x in report["episodes"]), key=lambda x: x[:2])
         episodes = [
             Episode(self.counters.steps + (t + 1) * steps // unroll, total, length, actor)
             for t, _group, total, length, actor in ended

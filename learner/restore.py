@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.agents.teams.learner import TeamsLearner
 from rollcast.learner.checkpoints import Checkpoint, digest
-from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 
@@ -25,11 +24,14 @@ def check_fits(checkpoint: Checkpoint, description: Description) -> None:
 
 
 def init_weights_from(
-    checkpoint: Checkpoint, learner: Learner, transfer: Transfer | None = None
+    checkpoint: Checkpoint,
+    learner: Learner,
+    transfer: Transfer | None = None,
+    is_misplaced: bool = False,
 ) -> None:
     """Load the weights and normalisers for a new run, and leave the optimisers and any pool fresh.
 
-    If the checkpoint is another agent's, `transfer` is used where its state does not fit as it is.
+    `transfer` is used if the state has other sizes, or is known to be in another order.
     """
     learner.expect(checkpoint.state)
     fresh = learner.state()
@@ -38,7 +40,7 @@ def init_weights_from(
     state |= {name: x for name, x in fresh.items() if name.startswith(_NOT_INHERITED)}
     if isinstance(learner, TeamsLearner):
         state = learner.with_own_frozen_teams(state)
-    if transfer and _shapes(state) != _shapes(fresh):
+    if transfer and (is_misplaced or _shapes(state) != _shapes(fresh)):
         state = transfer(trained, fresh)
     _restore(checkpoint, learner, state, 0)
 
@@ -73,10 +75,7 @@ def _shapes(state: NamedArrays) -> dict[str, tuple[int, ...]]:
 
 def _restore(checkpoint: Checkpoint, learner: Learner, state: NamedArrays, steps: int) -> None:
     """Load `state`, checking that its shapes fit and that the learner really took it."""
-    built = learner.state()
-    if not unprefixed("buffers", state):  # the first release saved none, and never changed them
-        state = prefixed("buffers", unprefixed("buffers", built)) | state
-    ours = _shapes(built)
+    ours = _shapes(learner.state())
     theirs = _shapes(state)
     if different := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         raise RollcastError(

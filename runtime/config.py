@@ -51,8 +51,6 @@ class Trait(Enum):
     """An agent's key that is read once, to size a network or a buffer. A callback cannot set it."""
     MAY_CHANGE_IN_TEST = auto()
     """`rollcast test`, `rollcast export` and `load_policy` may override it."""
-    MAY_BE_ABSENT = auto()
-    """An agent's key that older runs lack. Its default must do what those runs did."""
     NOT_COMPARED = auto()
     """Runs that differ only in such keys are averaged together by `rollcast info`."""
 

@@ -18,7 +18,6 @@ from rollcast.accel.graph.batching import with_rows
 from rollcast.accel.graph.ir import Graph, arrays_of
 from rollcast.accel.graph.serial import from_bytes, to_bytes
 from rollcast.agents.common.interface import Agent, Context, Learner, NamedArrays, Policy, Rank
-from rollcast.agents.common.normalizing import scaled_rewards
 from rollcast.agents.common.returns import n_step
 from rollcast.agents.common.rollout import Rollout
 from rollcast.proto.codec import numbered, prefixed
@@ -87,9 +86,8 @@ class StepPolicy(Policy):
         next_value = values[1:].max(axis=2)
         if truncated.any():
             next_value[truncated] = self._values(rollout.final_observations(truncated)).max(axis=1)
-        moments = self._weights.get("return_moments")
         target = n_step(
-            reward=rollout.reward if moments is None else scaled_rewards(rollout.reward, moments),
+            reward=(rollout.reward / self._weights.get("reward_scale", 1)).astype(np.float32),
             next_value=next_value,
             terminated=rollout.terminated,
             truncated=truncated,

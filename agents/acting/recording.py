@@ -33,7 +33,7 @@ from rollcast.agents.acting.policies import (
 from rollcast.agents.acting.step import Tensors, memory_sizes, new_module, take_step
 from rollcast.agents.common.interface import NamedArrays, Policy
 from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
-from rollcast.agents.networks.building import copy_into, with_built_buffers
+from rollcast.agents.networks.building import copy_into
 from rollcast.proto.codec import numbered
 from rollcast.proto.spaces import sample_leaves
 
@@ -60,7 +60,6 @@ class Acting:
 
     def policy(self, agent: NeuralAgent, backend: Backend, weights: NamedArrays) -> Policy:
         """Raise KeyError or ValueError if the weights do not fit."""
-        weights = with_built_buffers(self._weights, weights)
         for name, tensor in self._weights.items():
             if weights[name].shape != tensor.shape:
                 raise ValueError(f"{name} is {tuple(tensor.shape)}, not {weights[name].shape}")

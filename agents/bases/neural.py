@@ -17,9 +17,11 @@ from rollcast.accel.graph.recorder import Obstacle, current_recorder
 from rollcast.agents.acting.recording import Acting
 from rollcast.agents.common.batch import Batch, Networks
 from rollcast.agents.common.interface import Agent, NamedArrays, Policy
+from rollcast.agents.common.layout import Inventory
 from rollcast.agents.common.observation import context_of
 from rollcast.agents.common.settings import NeuralConfig
 from rollcast.agents.networks import modules
+from rollcast.agents.networks.building import inventory_of
 from rollcast.agents.networks.features import Features
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
@@ -167,6 +169,9 @@ class NeuralAgent(Agent[C]):
     def acting_graph(self) -> Graph | None:
         """Return the recording of one row's greedy action, if that can be recorded."""
         return self._acting.graph(self)
+
+    def inventory(self) -> Inventory:
+        return inventory_of(self)
 
     def policy_size(self) -> int:
         """Return the number of parameters that the actors are sent."""

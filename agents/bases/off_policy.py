@@ -60,6 +60,10 @@ class OffPolicy(NeuralAgent[C]):
         """Return each environment's lowest epsilon, given its position among them from 0 to 1."""
         return 0.0
 
+    def problems_in(self, metrics: dict[str, float]) -> list[str]:
+        """Return what a round's metrics show to be wrong. The run warns of each once."""
+        return []
+
     def make_q_network(self, dueling: bool = False) -> torch.nn.Module:
         """Return a new module that gives [N, actions] values. A forbidden action's is -1e30."""
         return modules.q_network(self.features, 0.1, dueling)

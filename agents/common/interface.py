@@ -10,6 +10,7 @@ from gymnasium import Space
 from pydantic import PositiveInt
 
 from rollcast.accel.backend import Backend
+from rollcast.agents.common.layout import Inventory, Place
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.common.team_settings import Frozen, SelfPlayConfig, TeamName
 from rollcast.proto.description import Description
@@ -31,19 +32,10 @@ class AgentConfig(Section):
     """Steps in one gradient update. None means a whole round."""
     schedule_steps: PositiveInt | None = None
     """The length of every schedule, in steps. None means `training.steps`."""
-    teams: Annotated[dict[TeamName, OneOrMore[str]], Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = {}
+    teams: Annotated[dict[TeamName, OneOrMore[str]], Trait.FIXED_IN_RUN] = {}
     """The patterns of each team's players. If empty, players with the same spaces are a team."""
-    frozen: Annotated[dict[TeamName, Frozen], Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = {}
-    self_play: Annotated[SelfPlayConfig, Trait.FIXED_IN_RUN, Trait.MAY_BE_ABSENT] = SelfPlayConfig()
-
-    @classmethod
-    def defaults_if_absent(cls) -> dict[str, Any]:
-        """Return the keys that an older run may lack, each with the value that it then has."""
-        return {
-            key: field.default.model_dump() if isinstance(field.default, Section) else field.default
-            for key, field in cls.model_fields.items()
-            if Trait.MAY_BE_ABSENT in field.metadata
-        }
+    frozen: Annotated[dict[TeamName, Frozen], Trait.FIXED_IN_RUN] = {}
+    self_play: Annotated[SelfPlayConfig, Trait.FIXED_IN_RUN] = SelfPlayConfig()
 
     @property
     def smallest_share(self) -> int:
@@ -118,17 +110,19 @@ class Rank:
 
 
 class UpdateError(RollcastError):
-    """Learning cannot go on. Every rank raises this at once, and its state is still sound."""
+    """Learning cannot go on. Every rank raises this at once."""
 
 
 class DivergedError(UpdateError):
-    """A gradient was not finite, and was not applied."""
+    """Learning has run away. The state may have been on its way there for some rounds."""
 
-    def __str__(self) -> str:
-        return (
-            "A gradient was not finite, so training stopped before applying it. Lower agent.lr, "
-            "or scale the environment's observations and rewards down."
+    def __init__(self, sign: str, is_sound: bool) -> None:
+        super().__init__(
+            f"{sign}, so training stopped. Lower agent.lr, or scale the environment's observations "
+            "and rewards down."
         )
+        self.is_sound = is_sound
+        """Whether the state's numbers are still of an ordinary size."""
 
 
 class Learner(ABC):
@@ -141,6 +135,12 @@ class Learner(ABC):
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         """Learn from this rank's share of a round, `steps` into the run. Return metrics."""
 
+    def observe(self, rollouts: Sequence[Rollout], steps: int) -> None:
+        """Take a round as `update` does, so that the next follows on, and change no weight."""
+        before = {name: array.copy() for name, array in self.state().items()}
+        self.update(rollouts, steps)
+        self.restore(before, steps)
+
     @abstractmethod
     def weights(self) -> NamedArrays:
         """Return a copy of the arrays that a policy is built from."""
@@ -151,6 +151,10 @@ class Learner(ABC):
 
         `parameters` is the flat buffer.
         """
+
+    def layout(self) -> dict[str, Place]:
+        """Return where each named tensor lies in `parameters`, if that is known."""
+        return {}
 
     def expect(self, state: NamedArrays) -> None:  # noqa: B027
         """Lay the arrays out as in a checkpoint's `state`, which is about to be loaded."""
@@ -204,6 +208,10 @@ class Agent(ABC, Generic[C]):
     def uses_threads(self) -> bool:
         """Whether the learner gets a thread for each core by default."""
         return self.heavy
+
+    def inventory(self) -> Inventory:
+        """Return what its networks hold when they are new, if that is known."""
+        return Inventory()
 
     def buffer_bytes(self) -> int:
         """Return the memory that the full replay buffers take, over all ranks."""

@@ -26,7 +26,6 @@ ACTOR_LR = "lr of the actor"
 
 T = TypeVar("T")
 Fixed = Annotated[T, Trait.FIXED_IN_RUN]
-Added = Annotated[T, Trait.MAY_BE_ABSENT]
 Activation = Literal["tanh", "relu", "elu", "silu", "gelu"]
 OptimizerKind = Literal["adam", "adamw", "rmsprop"]
 
@@ -35,28 +34,30 @@ class NeuralConfig(AgentConfig):
     lr: PositiveFloat = 3e-4
     lr_schedule: RateSchedule = "constant"
     optimizer: Fixed[OptimizerKind] = "adam"
-    optimizer_epsilon: Added[Fixed[PositiveFloat]] = 1e-5
-    weight_decay: Added[NonNegativeFloat | None] = None
+    optimizer_epsilon: Fixed[PositiveFloat] = 1e-5
+    weight_decay: NonNegativeFloat | None = None
     """None means 0.01 for `adamw`, and otherwise 0."""
-    network_lr: Added[Fixed[dict[str, PositiveFloat]]] = {}
+    network_lr: Fixed[dict[str, PositiveFloat]] = {}
     """Networks' own rates, in place of `lr`. They follow `lr_schedule` as that does."""
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
     hidden: Fixed[tuple[PositiveInt, ...] | None] = None
     """The widths of each head's hidden layers. None means the agent's default."""
     activation: Fixed[Activation] = "tanh"
-    layer_norm: Added[Fixed[bool]] = False
+    layer_norm: Fixed[bool] = False
     """Whether each head's hidden layers are normalised before their activation."""
     bias: Fixed[bool] = True
-    cnn: Added[Fixed[Literal["nature", "impala"]]] = "nature"
+    cnn: Fixed[Literal["nature", "impala"]] = "nature"
     """The network for images of 36 by 36 or more."""
-    small_cnn: Added[Fixed[bool]] = False
+    small_cnn: Fixed[bool] = False
     """Whether smaller images go through a CNN of their own, and are not flattened."""
     rescale_observations: Fixed[bool] = False
     """Whether to map each bounded Box of floats to [-1, 1]."""
     network: Annotated[CodeName | None, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN] = None
     """A user's `torch.nn.Module`, which reads observations in place of the built-in encoders."""
     network_kwargs: Fixed[dict[str, Any]] = {}
+    save_frozen: Fixed[bool] = False
+    """Whether the parameters that `network` freezes are saved and sent, and not built anew."""
     fused: Fixed[bool] = True
     """False acts and learns in plain, eager torch, with nothing compiled."""
 
@@ -93,9 +94,9 @@ class NeuralConfig(AgentConfig):
 class PolicyGradientConfig(NeuralConfig):
     entropy_coef: NonNegativeFloat = 0.0
     entropy_coef_schedule: Schedule = "constant"
-    initial_std: Added[Fixed[PositiveFloat]] = 1.0
+    initial_std: Fixed[PositiveFloat] = 1.0
     """The standard deviation that a Box's actions start with."""
-    info_keys: Added[Fixed[OneOrMore[str]]] = []
+    info_keys: Fixed[OneOrMore[str]] = []
     """The numbers in each step's `info` that a batch has, as `batch.info[KEY]`."""
     normalize_observations: Fixed[bool] = False
     center_images: Fixed[bool] = False
@@ -122,7 +123,7 @@ class OffPolicyConfig(NeuralConfig):
     buffer_size: Fixed[PositiveInt] = 1_000_000
     warmup_steps: NonNegativeInt = 1000
     """Steps before the first update."""
-    random_warmup: Added[bool] = True
+    random_warmup: bool = True
     """Whether the warm-up's actions are random, and not the policy's."""
     updates_per_step: PositiveFloat = 1.0
     n_step: PositiveInt = 1
@@ -131,12 +132,12 @@ class OffPolicyConfig(NeuralConfig):
     priority_beta: Fraction = 0.4
     """The importance-sampling exponent at the start. It rises to 1 over the schedule."""
     fanout: Fixed[int] = Field(default=16, ge=2, le=1024)
-    info_keys: Added[Fixed[OneOrMore[str]]] = []
-    normalize_observations: Added[Fixed[bool]] = False
-    normalize_rewards: Added[Fixed[bool]] = False
-    hindsight: Added[Fixed[Strategy | None]] = None
+    info_keys: Fixed[OneOrMore[str]] = []
+    normalize_observations: Fixed[bool] = False
+    normalize_rewards: Fixed[bool] = False
+    hindsight: Fixed[Strategy | None] = None
     """Which of an episode's achieved goals a step is also learned from, as if they were wanted."""
-    hindsight_goals: Added[Fixed[int]] = Field(default=4, ge=1, le=MAX_GOALS)
+    hindsight_goals: Fixed[int] = Field(default=4, ge=1, le=MAX_GOALS)
     """How many such goals each step gets. A batch has that many for each real one."""
 
 
@@ -164,7 +165,7 @@ class ContinuousConfig(NoiseConfig, OffPolicyConfig):
     lr: PositiveFloat = 1e-3
     tau: Fraction = 0.005
     """How far the targets move towards the learned networks at each update."""
-    critic_warmup_steps: Added[NonNegativeInt] = 0
+    critic_warmup_steps: NonNegativeInt = 0
     """Steps after the warm-up in which only the critics learn, which spares a trained actor."""
 
     def actor_learns(self, steps: int) -> bool:

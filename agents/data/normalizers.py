@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollcast.agents.common.interface import Collective, Rank
-from rollcast.agents.common.normalizing import scaled_rewards
 from rollcast.agents.common.returns import running_returns
 from rollcast.agents.common.rollout import Rollout
+
+_LARGEST_RETURN = 10.0
+_VARIANCE_FLOOR = 1e-8
 
 
 class Moments:
@@ -37,13 +39,23 @@ class Moments:
 
 
 class RewardScaler:
-    """Divides rewards by the standard deviation of the discounted return."""
+    """Divides rewards by the standard deviation of the discounted return, or by more.
+
+    No return is scaled beyond 10. A clip would do that too, and make unequal rewards equal.
+    """
 
     def __init__(self, rank: Rank) -> None:
         self.moments = Moments(1)
+        self.peak = np.zeros(1)
+        """The largest size that a discounted return has had."""
         self._rank = rank
         self.returns = np.zeros(rank.envs)
         """Each environment's discounted return so far."""
+
+    @property
+    def scale(self) -> float:
+        deviation = np.sqrt(self.moments.table[2, 0] + _VARIANCE_FLOOR)
+        return float(max(deviation, self.peak[0] / _LARGEST_RETURN))
 
     def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
         """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""
@@ -53,6 +65,9 @@ class RewardScaler:
             first = rollout.age[:-1] == 0
             returns.append(running_returns(rollout.reward, first, self.returns[columns], gamma))
             self.returns[columns] = returns[-1][-1]
-        self.moments.merge(np.hstack(returns)[..., None], len(rollouts), self._rank.collective)
+        joined = np.hstack(returns)
+        collective = self._rank.collective
+        self.moments.merge(joined[..., None], len(rollouts), collective)
+        self.peak[:] = collective.gather(np.maximum(self.peak, abs(joined).max())).max()
         reward = np.hstack([rollout.reward for rollout in rollouts])
-        return scaled_rewards(reward, self.moments.table)
+        return (reward / np.float64(self.scale)).astype(np.float32)

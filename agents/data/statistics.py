@@ -45,9 +45,14 @@ class Statistics:
             return self._reward_scaler(rollouts, self._agent.config.gamma)
         return np.hstack([rollout.reward for rollout in rollouts])
 
+    @property
+    def reward_scale(self) -> float:
+        return self._reward_scaler.scale if self._reward_scaler else 1.0
+
     def state(self) -> NamedArrays:
-        scaler = self._reward_scaler
-        return self.tables | ({"return_moments": scaler.moments.table} if scaler else {})
+        if not (scaler := self._reward_scaler):
+            return self.tables
+        return self.tables | {"return_moments": scaler.moments.table, "return_peak": scaler.peak}
 
     def restore(self, state: NamedArrays) -> None:
         for name, table in self.state().items():

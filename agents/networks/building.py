@@ -13,9 +13,10 @@ from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.common.batch import Networks
 from rollcast.agents.common.interface import NamedArrays
+from rollcast.agents.common.layout import Inventory, Role
 from rollcast.agents.common.settings import MAX_POLICY_PARAMETERS
 from rollcast.agents.networks.own_network import UnflattenObservation
-from rollcast.proto.codec import unprefixed
+from rollcast.proto.codec import prefixed
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ class _LayerLimit(TorchFunctionMode):
 
 
 def build_networks(agent: NeuralAgent, device: TorchDevice, seed: int = 0) -> Networks:
-    """Return the agent's networks on the device, in evaluation mode. Raise if they cannot work."""
+    """Return the agent's networks on the device. Raise if they cannot work."""
     with device.seeded(seed), _LayerLimit():
         nets = agent.networks()
     owner = type(agent).__name__
@@ -63,7 +64,7 @@ def build_networks(agent: NeuralAgent, device: TorchDevice, seed: int = 0) -> Ne
                     f"{owner}'s network {name!r} has a parameter that is lazy or not float32. Give "
                     "each layer its sizes, and leave the parameters in float32."
                 )
-        net.to(device.device).eval()
+        net.to(device.device)
     return nets
 
 
@@ -90,16 +91,30 @@ def buffers_of(nets: Networks, names: Iterable[str]) -> dict[str, Tensor]:
     return {key: tensor.detach() for key, tensor in found.values()}
 
 
+def named_parameters(nets: Networks) -> dict[str, Tensor]:
+    """Return the networks' parameters by name. One that is shared comes once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, net in nets.items():
+        for key, parameter in net.named_parameters(name):
+            found.setdefault(id(parameter), (key, parameter))
+    return dict(found.values())
+
+
+def inventory_of(agent: NeuralAgent) -> Inventory:
+    nets = build_networks(agent, TorchDevice())
+    buffers = buffers_of(nets, nets)
+    roles: dict[str, Role] = {
+        name: "trained" if x.requires_grad else "frozen" if name in buffers else "rebuilt"
+        for name, x in named_parameters(nets).items()
+    }
+    for name in getattr(agent, "target_networks", ()):
+        buffers |= {f"target_{key}": x for key, x in buffers_of(nets, [name]).items()}
+    return Inventory(roles, prefixed("buffers", {name: x.numpy() for name, x in buffers.items()}))
+
+
 def copy_into(tensors: dict[str, Tensor], arrays: NamedArrays, device: TorchDevice) -> None:
     """Give each tensor its array's values. Raise KeyError or ValueError if one does not fit."""
     for name, tensor in tensors.items():
         if arrays[name].shape != tensor.shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, not {arrays[name].shape}")
         tensor.copy_(device.upload(arrays[name]))
-
-
-def with_built_buffers(tensors: dict[str, Tensor], saved: NamedArrays) -> NamedArrays:
-    """Fill in the buffers for the first release, which saved none and never changed them."""
-    if unprefixed("buffers", saved):
-        return saved
-    return {name: x.cpu().numpy() for name, x in tensors.items() if "buffers." in name} | saved

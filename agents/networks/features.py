@@ -59,7 +59,9 @@ class Features:
         """What builds the user's `network` from a seed, and the width of its output."""
         if network:
             shapes = [vector.shape for _, vector in self.vectors]
-            self.own_network = load_user_module(network, config.network_kwargs, description, shapes)
+            self.own_network = load_user_module(
+                network, config.network_kwargs, description, shapes, config.save_frozen
+            )
         normalizes = getattr(config, "normalize_observations", False) and self.vector_size
         self.table_sizes = {VECTOR_TABLE: self.vector_size} if normalizes else {}
         """How many features each normaliser has, by the name of its statistics in the weights."""

@@ -37,6 +37,7 @@ def load_user_module(
     kwargs: Mapping[str, Any],
     description: Description,
     shapes: Sequence[tuple[int, ...]],
+    saves_frozen: bool,
 ) -> tuple[Callable[[int], torch.nn.Module], int]:
     """Return a function that builds the module called `name` from a seed, and its output's width.
 
@@ -52,12 +53,16 @@ def load_user_module(
         with TorchDevice().seeded(seed):
             module = UnflattenObservation(make(description.stacked_space, **kwargs), frame, shapes)
             if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+                modes = [(x, x.training) for x in module.modules()]
                 module.eval()(example)
-        module.frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
-        return module.eval()
+                for inner, was_training in modes:
+                    inner.training = was_training
+        if not saves_frozen:
+            module.frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
+        return module
 
     try:
-        module = build(0)
+        module = build(0).eval()
         y = module(example)
         if not isinstance(module.module, torch.nn.Module) or y.ndim != 2 or len(y) != 2:
             raise TypeError(f"a {type(module.module).__name__} gave {tuple(y.shape)} for 2 rows")

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollcast.agents.common.normalizing import CLIP, VARIANCE_FLOOR
 from rollcast.agents.common.observation import ObservationContext, with_context
 from rollcast.agents.networks.features import VECTOR_TABLE, Features, byte_scale
 from rollcast.proto.spaces import unflatten
+
+_CLIP = 10.0
+"""The most that a normalised observation can be."""
+_VARIANCE_FLOOR = 1e-8
 
 
 class Preprocessor(nn.Module):
@@ -78,8 +81,8 @@ class Preprocessor(nn.Module):
             x = self._vector(index, x)
             if VECTOR_TABLE in self._features.table_sizes:
                 _, mean, variance = self._table(VECTOR_TABLE)[:, self._columns[index]]
-                scale = (variance + VARIANCE_FLOOR).rsqrt().float().view(x.shape[1:])
-                x = ((x - mean.to(x.dtype).view(x.shape[1:])).float() * scale).clamp(-CLIP, CLIP)
+                scale = (variance + _VARIANCE_FLOOR).rsqrt().float().view(x.shape[1:])
+                x = ((x - mean.to(x.dtype).view(x.shape[1:])).float() * scale).clamp(-_CLIP, _CLIP)
         return self._unstacked(x.float())
 
     def _typed(self, index: int, leaf: Tensor) -> Tensor:

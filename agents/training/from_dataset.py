@@ -54,5 +54,4 @@ class DatasetLearner(TorchLearner):
         trainer = self.trainer
         rewards = partial(self.agent.rewards, trainer.nets)
         batch = self._tensors.read(given["slots"], 1, self.agent.config.gamma, rewards)
-        with trainer.training_mode():
-            trainer.minimize(batch, trainer.losses)
+        trainer.minimize(batch, trainer.losses)

@@ -39,20 +39,19 @@ class EpisodeLearner(StoringLearner):
 
     def restore_unfinished(self, unfinished: NamedArrays) -> None:
         super().restore_unfinished(unfinished)
-        # Earlier releases saved the action as `sample`.
-        renamed = {name.replace(".sample", ".action"): x for name, x in unfinished.items()}
-        self._episodes.restore_unfinished(renamed)
+        self._episodes.restore_unfinished(unfinished)
 
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         trainer = self.trainer
         config = self.agent.config
         stored = self.store(rollouts)[1]
         with trainer.round(steps, self.statistics.tables):
+            self.follow_statistics([np.arange(stored.unroll * stored.envs)])
             trainer.run([Step(("rewards", stored.unroll), self._replace_rewards, False)], {})
             rewards = trainer.device.download(stored.whole().reward).copy()
             for rollout, reward in zip(rollouts, np.hsplit(rewards, len(rollouts)), strict=True):
                 recorded = rollout.recorded
-                kept = {"action": recorded["sample"], "behavior_log_prob": recorded["log_prob"]}
+                kept = {"sample": recorded["sample"], "behavior_log_prob": recorded["log_prob"]}
                 kept |= prefixed("info", {key: rollout.info(key) for key in config.info_keys})
                 kept = {name: merge_time_and_envs(x) for name, x in kept.items()}
                 self._episodes.add(replace(rollout, reward=reward), kept, config)
@@ -77,8 +76,9 @@ class EpisodeLearner(StoringLearner):
         mean_size = float(self.rank.collective.gather(np.array([size])).mean())
         if not mean_size:
             return
-        names = ["action", "behavior_log_prob", *(x for x in finished if x.startswith("info."))]
+        names = ["behavior_log_prob", *(x for x in finished if x.startswith("info."))]
         fields = {name: upload(finished[name]) for name in names}
+        fields["action"] = upload(finished["sample"])
         fields["returns"] = upload(finished["return"].astype(np.float32))
         fields |= self.agent.targets(trainer.nets, self._batch(fields))
         trainer.metrics.add_pending()
@@ -113,9 +113,7 @@ class EpisodeLearner(StoringLearner):
     def _add_gradient(self, loss: str, given: Tensors) -> None:
         trainer = self.trainer
         batch = self._batch({k: x for k, x in given.items() if k not in ("share", "key")})
-        with trainer.training_mode():
-            gradient = trainer.gradient(loss, batch)
-        self._gradients[loss] += given["share"] * gradient
+        self._gradients[loss] += given["share"] * trainer.gradient(loss, batch)
         trainer.metrics.add_pending(given["share"])
 
     def _apply(self, loss: str, _: Tensors) -> None:

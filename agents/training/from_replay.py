@@ -1,5 +1,6 @@
 """The learner of `OffPolicy` agents."""
 
+import logging
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,8 @@ from rollcast.agents.training.tensor_replay import TensorReplay, fits_on_device
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
+
+log = logging.getLogger(__name__)
 
 
 def updates_due(steps: int, config: OffPolicyConfig) -> int:
@@ -74,11 +77,12 @@ class ReplayLearner(TorchLearner):
         elif config.prioritized:
             tree = (rank.replay_backend or rank.backend).sum_tree(slots, config.fanout)
             self.priorities = Priorities(tree, config.priority_alpha)
+        self._problems: set[str] = set()
         self._explores_alike = not torch.as_tensor(agent.epsilon_by_env(torch.zeros(1))).any()
 
     def weights(self) -> NamedArrays:
-        tables = {name: table.copy() for name, table in self.statistics.state().items()}
-        return self.trainer.weights() | tables | self._exploration()
+        scale = {"reward_scale": np.array([self.statistics.reward_scale])}
+        return super().weights() | scale | self._exploration()
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         super().restore(state, steps)
@@ -112,9 +116,16 @@ class ReplayLearner(TorchLearner):
         done = updates_due(steps - self._empty_at, config)
         count = updates_due(self.steps - self._empty_at, config) - done
         metrics = self._learn(count, size, steps) if count else {}
+        for problem in set(self.agent.problems_in(metrics)) - self._problems:
+            self._problems.add(problem)
+            log.warning(problem)
         if self._explores_alike and (epsilon := self._exploration().get("epsilon")) is not None:
             metrics["rollout/exploration_rate"] = float(epsilon[0])
         return self.common_metrics(steps, size * count) | metrics
+
+    def observe(self, rollouts: Sequence[Rollout], steps: int) -> None:
+        for rollout in rollouts:
+            self._store(rollout)
 
     def _exploration(self) -> NamedArrays:
         config = self.agent.config
@@ -147,11 +158,10 @@ class ReplayLearner(TorchLearner):
         key = self.rank.collective.rank, steps
         rng = stream(self.rank.seed, "replay", *key)
         beta = config.priority_beta + (1 - config.priority_beta) * config.progress(steps)
-        tables = self.statistics.state()
-        with trainer.round(steps, tables):
+        with trainer.round(steps, self.statistics.tables):
             self._tensors.refresh()
-            if "return_moments" in tables:
-                self._tensors.scale_rewards(tables["return_moments"])
+            if config.normalize_rewards:
+                self._tensors.scale_rewards(self.statistics.reward_scale)
             updates, rates = self._plan(count)
             given = {"target_rate": trainer.device.upload(rates)}
             if self.replay.hindsight:  # the index of each step's relabelled goal, or -1 for its own
@@ -210,8 +220,7 @@ class ReplayLearner(TorchLearner):
         )
         batch.weight = weight
         trainer.errors = None
-        with trainer.training_mode():
-            trainer.minimize(batch, losses, given["target_rate"] if moves_targets else None)
+        trainer.minimize(batch, losses, given["target_rate"] if moves_targets else None)
         if not self.priorities:
             return
         if trainer.errors is None:

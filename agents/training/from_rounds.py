@@ -1,7 +1,7 @@
 """The learner of `OnPolicy` agents that learn from each round."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -25,7 +25,43 @@ _FINALS_AT_ONCE = 16
 
 
 class StoringLearner(TorchLearner):
+    """Keeps each round on the device. A `policy` is learned from just as it acted.
+
+    With dropout or a batch's own statistics, it would be another policy than the one that was
+    sampled, and the ratio of the two would not start at 1.
+    """
+
     _stored: StoredRound | None = None
+
+    def __init__(self, agent: Any, rank: Rank) -> None:
+        super().__init__(agent, rank)
+        trainer = self.trainer
+        trainer.as_they_act = [net for name, net in trainer.nets.items() if name == "policy"]
+        self._has_statistics = any(map(trainer.modes.has_statistics, trainer.as_they_act))
+
+    def follow_statistics(self, minibatches: list[np.ndarray]) -> None:
+        """Move the policy's running statistics first, as the normalisers' are."""
+        if self._has_statistics:
+            self.run_on_rows(self._in_training_mode, minibatches, is_update=False)
+
+    def run_on_rows(
+        self, work: Callable[[Tensors], None], minibatches: list[np.ndarray], is_update: bool
+    ) -> None:
+        stored = self._stored
+        assert stored
+        share = (self.agent.config.minibatch or 0) // self.rank.collective.size
+        for size, alike in groupby(minibatches, len):
+            rows = self.trainer.device.upload(np.stack(list(alike)))
+            is_usual = stored.unroll == stored.most_steps or size == share
+            step = Step((size, is_update), work, is_update, is_usual)
+            self.trainer.run([step] * len(rows), {"rows": rows})
+
+    def _in_training_mode(self, given: Tensors) -> None:
+        trainer = self.trainer
+        assert self._stored
+        observation = self._stored.batch(given["rows"]).observation
+        with trainer.modes.training(trainer.as_they_act), torch.enable_grad():
+            self.agent.act(trainer.nets, observation)
 
     def store(self, rollouts: Sequence[Rollout]) -> tuple[Rollout, StoredRound]:
         """Update the normalisers with a round, and upload it. Also return it as one rollout."""
@@ -58,16 +94,16 @@ class RoundLearner(StoringLearner):
         minibatches = list(minibatch_rows(config, self.rank, stored.unroll, stored.envs, steps))
         is_full = stored.unroll == stored.most_steps  # a team's round is often short
         with trainer.round(steps, self.statistics.tables):
+            self.follow_statistics(minibatches)
             self._prepare(rollout, is_full)
-            share = (config.minibatch or 0) // self.rank.collective.size
-            for size, alike in groupby(minibatches, len):
-                rows = trainer.device.upload(np.stack(list(alike)))
-                step = Step(size, self._minibatch, is_usual=is_full or size == share)
-                trainer.run([step] * len(rows), {"rows": rows})
+            self.run_on_rows(self._minibatch, minibatches, is_update=True)
             self.log_std()
             metrics = trainer.finish_round()
         samples = sum(map(len, minibatches[: trainer.updates - updates_before]))
         return self.common_metrics(steps, samples) | metrics
+
+    def observe(self, rollouts: Sequence[Rollout], steps: int) -> None:
+        """Each round stands alone."""
 
     def _prepare(self, rollout: Rollout, is_usual: bool) -> None:
         """Add the values and the log-probabilities under the current weights, and the targets."""
@@ -169,5 +205,4 @@ class RoundLearner(StoringLearner):
         self.trainer.metrics.add_pending()
 
     def _minibatch(self, given: Tensors) -> None:
-        with self.trainer.training_mode():
-            self.trainer.minimize(self._stored.batch(given["rows"]), self.trainer.losses)
+        self.trainer.minimize(self._stored.batch(given["rows"]), self.trainer.losses)

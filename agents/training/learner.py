@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.layout import Place
 from rollcast.agents.data.statistics import Statistics
 from rollcast.agents.training.trainer import Trainer
 
@@ -26,6 +27,9 @@ class TorchLearner(Learner):
 
     def state(self) -> NamedArrays:
         return self.trainer.state() | self.statistics.state()
+
+    def layout(self) -> dict[str, Place]:
+        return self.trainer.layout()
 
     def expect(self, state: NamedArrays) -> None:
         self.trainer.expect(state)

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from rollcast.accel.pytorch import flat
 from rollcast.agents.common.batch import Networks
-from rollcast.agents.networks.building import buffers_of
+from rollcast.agents.common.layout import Place
+from rollcast.agents.networks.building import buffers_of, named_parameters
 from rollcast.agents.training.losses import main_loss
+from rollcast.agents.training.modes import Modes
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ class LossGroup(NamedTuple):
 
     entries: list[flat.Entry]
     span: slice
+    nets: list[torch.nn.Module]
 
 
 class Parameters:
@@ -32,6 +35,7 @@ class Parameters:
         """The agent's networks and, once `add_targets` is called, its target networks."""
         self.trained = list(nets)
         """The names of the networks that are no targets."""
+        self.modes = Modes(nets.values())
         self.has_buffers = bool(buffers_of(nets, nets))
         self.main = main_loss(agent, nets)
         self.candidates = [
@@ -66,7 +70,7 @@ class Parameters:
             start = flat.size_of(self.entries)
             self.entries += entries
             if entries:
-                groups[loss] = LossGroup(entries, slice(start, flat.size_of(self.entries)))
+                groups[loss] = LossGroup(entries, slice(start, flat.size_of(self.entries)), nets)
         if not groups:
             raise RollcastError(
                 f"{type(self._agent).__name__}'s networks have no parameters to train."
@@ -89,6 +93,14 @@ class Parameters:
         self._copies = {a.parameter: b.parameter.requires_grad_(False) for a, b in pairs}
         self.nets |= {f"target_{name}": net for name, net in zip(names, copies, strict=True)}
         self._bind_targets()
+
+    def layout(self) -> dict[str, Place]:
+        axes: dict[Tensor, tuple[int, ...]] = dict(self.entries)
+        return {
+            name: Place(start=int(x.storage_offset()), shape=list(x.shape), axes=list(axes[x]))
+            for name, x in named_parameters(self.nets).items()
+            if x in axes
+        }
 
     def acting(self) -> Tensor:
         """Return the parameters of the networks that act, as the actors have them."""

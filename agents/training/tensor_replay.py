@@ -11,7 +11,6 @@ from torch import Tensor
 from rollcast.accel.backend import Backend
 from rollcast.accel.pytorch.device import as_tensor
 from rollcast.agents.common.batch import Batch, Info
-from rollcast.agents.common.normalizing import CLIP, return_deviation
 from rollcast.agents.common.rollout import merge_time_and_envs
 from rollcast.agents.data.replay import Replay
 from rollcast.agents.training.stored_round import stack_frames
@@ -44,7 +43,7 @@ class TensorReplay:
             trainer.runner.disable("its replay is on the host")
         self._rings: dict[str, Tensor] = {}
         """Each [slots, ...]."""
-        self._return_deviation: Tensor | None = None
+        self._reward_scale: Tensor | None = None
         self._changed: list[np.ndarray] = []
         self._slots = replay.rings()["age"].size
         self._envs = replay.rings()["age"].shape[1]
@@ -79,11 +78,11 @@ class TensorReplay:
             for name, ring in rings.items():
                 self._rings[name].index_copy_(0, index, device.upload(ring[slots]))
 
-    def scale_rewards(self, moments: np.ndarray) -> None:
-        """Divide later batches' rewards by the deviation of the return that has these moments."""
-        if self._return_deviation is None:
-            self._return_deviation = torch.ones((), device=self._trainer.device.device)
-        self._return_deviation.fill_(float(return_deviation(moments)))
+    def scale_rewards(self, scale: float) -> None:
+        """Divide later batches' rewards by this."""
+        if self._reward_scale is None:
+            self._reward_scale = torch.ones((), device=self._trainer.device.device)
+        self._reward_scale.fill_(scale)
 
     def like_slots(self, array: np.ndarray) -> Tensor:
         """Return the array as a tensor where the rings are."""
@@ -167,9 +166,7 @@ class TensorReplay:
         return [stack_frames(ring, slots, age, self._envs, self._stack) for ring in frames]
 
     def _scaled(self, reward: Tensor) -> Tensor:
-        if self._return_deviation is None:
-            return reward
-        return (reward / self._return_deviation).clamp(-CLIP, CLIP)
+        return reward if self._reward_scale is None else reward / self._reward_scale
 
     def _take(self, name: str, slots: Tensor) -> Tensor:
         return self._rings[name].index_select(0, slots)

@@ -14,10 +14,11 @@ from rollcast.accel.pytorch.device import TorchDevice, as_tensor
 from rollcast.agents.acting.step import PolicyModule
 from rollcast.agents.common.batch import Networks
 from rollcast.agents.common.interface import NamedArrays
-from rollcast.agents.networks.building import build_networks, copy_into, with_built_buffers
+from rollcast.agents.common.layout import Place, parameter_at
+from rollcast.agents.networks.building import build_networks, copy_into, named_parameters
 from rollcast.agents.training.losses import helpers_in
 from rollcast.agents.training.parameters import Parameters
-from rollcast.proto.codec import prefixed
+from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.proto.spaces import Leaves, mask_size
 from rollcast.runtime.errors import RollcastError
 
@@ -36,27 +37,32 @@ def trained_parameters(agent: NeuralAgent, state: NamedArrays) -> Parameters:
     parameters = Parameters(agent, build_networks(agent, device), device.device)
     parameters.arrange(helpers_in(state, parameters.candidates))
     tensors = {"parameters": parameters.flat} | prefixed("buffers", parameters.buffers())
-    copy_into(tensors, with_built_buffers(tensors, state), device)
+    copy_into(tensors, state, device)
     return parameters
 
 
 def transferred_state(
-    source: NeuralAgent, trained: NamedArrays, agent: NeuralAgent, fresh: NamedArrays
+    source: NeuralAgent,
+    trained: NamedArrays,
+    layout: dict[str, Place],
+    agent: NeuralAgent,
+    fresh: NamedArrays,
+    whole: bool,
 ) -> NamedArrays:
     """Return `fresh`, the agent's state, with each network that also fits the source's state.
 
-    Those that the agent acts with must fit. The normalisers' statistics come along.
+    Those that the agent acts with must fit or, if `whole`, all. The normalisers come along.
     """
-    theirs = trained_networks(source, trained)
+    theirs = _by_name(source, trained, layout) if layout else trained_networks(source, trained)
     ours = trained_parameters(agent, fresh)
     for name, net in ours.nets.items():
         if name in theirs and _shapes(theirs[name]) == _shapes(net):
             net.load_state_dict(theirs[name].state_dict())
-        elif name in agent.acts_with:
+        elif whole or name in agent.acts_with:
             raise RollcastError(
-                f"{agent.config.name} acts with a network {name!r}, and the {source.config.name} "
-                f"run of init_from has none of that shape. It has {', '.join(theirs)}. Choose an "
-                "agent that shares one, and leave its network's settings as that run had them."
+                f"The {source.config.name} run of init_from does not fit this agent: it has no "
+                f"network {name!r} of that shape. It has {', '.join(theirs)}. Choose an agent that "
+                "shares one, and leave its network's settings as that run had them."
             )
     tables = agent.features.table_sizes.keys()
     if tables != source.features.table_sizes.keys():
@@ -64,10 +70,33 @@ def transferred_state(
             "The run of init_from normalised its observations in another way. Leave "
             "agent.normalize_observations and agent.center_images out."
         )
-    statistics = {*tables, "return_moments"} & trained.keys() & fresh.keys()
+    statistics = {*tables, "return_moments", "return_peak"} & trained.keys() & fresh.keys()
     state = fresh | {name: trained[name] for name in statistics} | {"parameters": ours.flat.numpy()}
     state |= prefixed("buffers", {name: x.numpy() for name, x in ours.buffers().items()})
+    targets = (name for name in fresh if name.startswith("buffers.target_"))
+    state |= {name: state.get(name.replace("target_", "", 1), fresh[name]) for name in targets}
     return state | ({"target": state["parameters"]} if "target" in fresh else {})
+
+
+@torch.no_grad()
+def _by_name(agent: NeuralAgent, state: NamedArrays, layout: dict[str, Place]) -> Networks:
+    """Return trained networks, whatever their code now freezes."""
+    device = TorchDevice()
+    nets = build_networks(agent, device)
+    tensors = named_parameters(nets)
+    tensors |= {key: x for name, net in nets.items() for key, x in net.named_buffers(name)}
+    arrays = {
+        name: parameter_at(place, state["parameters"]).copy() for name, place in layout.items()
+    }
+    for name, array in arrays.items():
+        if name not in tensors or tensors[name].shape != array.shape:
+            raise RollcastError(
+                f"The run of init_from does not fit this agent: its code no longer has {name}, of "
+                f"the shape {list(array.shape)}. Restore that code."
+            )
+    arrays |= unprefixed("buffers", state)
+    copy_into({name: x for name, x in tensors.items() if name in arrays}, arrays, device)
+    return nets
 
 
 def _shapes(net: nn.Module) -> dict[str, torch.Size]:

@@ -15,6 +15,7 @@ from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import use_threads
 from rollcast.agents.common.batch import Batch
 from rollcast.agents.common.interface import DivergedError, NamedArrays, Rank
+from rollcast.agents.common.layout import Place
 from rollcast.agents.common.python_state import unsaved_state
 from rollcast.agents.common.settings import ACTOR_LR
 from rollcast.agents.networks.building import buffers_of, build_networks, copy_into
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 _ADAPTIVE_FACTOR = 1.5
 _ADAPTIVE_RANGE = 1e-5, 1e-2
 """These are rsl_rl's."""
+_MOST_GROWTH = 1e5
+"""Weights whose norm grows this many times have diverged, even if their gradients are finite."""
 
 
 class _HelpersFound(Exception):  # noqa: N818
@@ -66,6 +69,10 @@ class Trainer:
             self.reducer.copy_from_rank_zero(tensor)  # another machine may round differently
         self._parameters.add_targets(getattr(agent, "target_networks", ()))
         self.nets = self._parameters.nets
+        self.modes = self._parameters.modes
+        self.as_they_act: list[torch.nn.Module] = []
+        """The networks that are in evaluation mode in every loss."""
+        self._greatest_norm = _MOST_GROWTH * (1 + float(self._parameters.flat.norm()))
         self._optimizers: dict[str, FlatOptimizer | OwnOptimizer] = {}
         self._make_optimizers()
         self._knows_helpers = not self._parameters.candidates
@@ -148,18 +155,6 @@ class Trainer:
             self._diverged.zero_()
             yield
 
-    @contextmanager
-    def training_mode(self) -> Iterator[None]:
-        """Switch dropout and batch statistics on. Target networks never use them."""
-        nets = [self.nets[name] for name in self._parameters.trained]
-        for net in nets:
-            net.train()
-        try:
-            yield
-        finally:
-            for net in nets:
-                net.eval()
-
     def run(self, steps: Sequence[Step], given: Tensors) -> None:
         """Take these steps. Each tensor has an item for each."""
         given = given | {"key": self.device.upload(self._draw_keys(len(steps)))}
@@ -182,13 +177,15 @@ class Trainer:
     def gradient(self, loss: str, batch: Batch) -> Tensor:
         """Return a loss's gradient for its own parameters, as one flat tensor."""
         if self._is_trial:
-            raise _HelpersFound(helpers_called(self._agent, self._parameters, batch))
-        value = loss_value(self._agent, loss, self.nets, batch)
-        self.log(f"train/{loss}", value)
-        entries = self._parameters.groups[loss].entries
-        self._parameters.check_trainable()
-        parameters = [entry.parameter for entry in entries]
-        gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
+            with self.modes.training(self.nets[name] for name in self._parameters.trained):
+                raise _HelpersFound(helpers_called(self._agent, self._parameters, batch))
+        entries, _, nets = self._parameters.groups[loss]
+        with self.modes.training(nets, but=self.as_they_act):
+            value = loss_value(self._agent, loss, self.nets, batch)
+            self.log(f"train/{loss}", value)
+            self._parameters.check_trainable()
+            parameters = [entry.parameter for entry in entries]
+            gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
         self._parameters.rebind()
         return flat.pack(entries, gradients)
 
@@ -216,15 +213,20 @@ class Trainer:
         self._optimizers[loss].step(gradient, lr, ~self._halted, config)
 
     def finish_round(self) -> dict[str, float]:
-        """Return the round's mean metrics. Raise if a gradient was not finite."""
+        """Return the round's mean metrics. Raise if learning has diverged."""
         self._agree_on_buffers()
         self.metrics.add_pending()
         steps = self._optimizers[self.losses[0]].state["steps"]
-        parts = [steps, self._diverged.view(1), self.scheduled("lr").view(1), *self.metrics.sums()]
-        updates, diverged, lr, *sums = self.device.download(torch.cat(parts)).tolist()
+        weights = self._parameters.flat
+        scalars = self._diverged, weights.dot(weights), self.scheduled("lr")
+        parts = [steps, *(x.view(1) for x in scalars), *self.metrics.sums()]
+        updates, diverged, square, lr, *sums = self.device.download(torch.cat(parts)).tolist()
         self.updates = int(updates)
+        if not square**0.5 < self._greatest_norm:
+            raise DivergedError("The weights have grown without bound", is_sound=False)
         if diverged:
-            raise DivergedError
+            is_sound = not any(x.isnan().any() for x in self._parameters.buffers().values())
+            raise DivergedError("A gradient was not finite, and was not applied", is_sound)
         adapted = {} if self._adapted_lr is None else {"train/learning_rate": lr}
         return self.metrics.take_means(sums) | adapted
 
@@ -237,6 +239,9 @@ class Trainer:
 
     def state(self) -> NamedArrays:
         return {name: self.device.download(x.contiguous()) for name, x in self._state().items()}
+
+    def layout(self) -> dict[str, Place]:
+        return self._parameters.layout()
 
     def has_unsaved_state(self) -> bool:
         """Return whether learning has changed something in Python, which a resume would lose."""
@@ -278,7 +283,7 @@ class Trainer:
     def _make_optimizers(self) -> None:
         config = self._agent.config
         self._optimizers = {}
-        for loss, (entries, span) in self._parameters.groups.items():
+        for loss, (entries, span, _) in self._parameters.groups.items():
             own_rates = self._parameters.own_rates(entries, config.network_lr)
             own = self._agent.optimizer(loss.removesuffix("_loss"), [x.parameter for x in entries])
             if own is None:
@@ -319,7 +324,7 @@ class Trainer:
             return
 
         def moments() -> Iterator[tuple[Any, Tensor]]:
-            for loss, (entries, _) in parameters.groups.items():
+            for loss, (entries, *_) in parameters.groups.items():
                 state = self._optimizers[loss].state
                 for name in state.keys() & {"mean", "square"}:
                     keys = ((entry.parameter, name) for entry in entries)

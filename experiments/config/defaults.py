@@ -24,7 +24,8 @@ from rollcast.proto.spaces import leaf_index_of
 from rollcast.runtime.config import updated
 
 _NETWORK_KEYS = (
-    *("hidden", "activation", "bias", "cnn", "small_cnn", "network", "network_kwargs"),
+    *("hidden", "activation", "bias", "layer_norm", "cnn", "small_cnn"),
+    *("network", "network_kwargs"),
     *("rescale_observations", "normalize_observations", "center_images", "normalize_rewards"),
 )
 """What two agents must agree on, for a network of one to work in the other."""
@@ -121,10 +122,7 @@ def _from_source(config: Config, source: dict[str, Any]) -> dict[str, Any]:
         keys += _SAME_AGENT_KEYS
     elif "critic_warmup_steps" in fields and "dataset" in source:
         spared = {key: x for key, x in _AFTER_CLONING.items() if key in fields}
-    absent = {"center_images": False} | config.agent.defaults_if_absent()
-    if "dataset" in source:  # a clone has learned from no rewards, so any scale of them will do
-        absent.pop("normalize_rewards", None)
-    known = absent | source
+    known = {"center_images": False} | source
     return spared | {key: known[key] for key in keys if key in known and key in fields}
 
 

@@ -14,7 +14,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rollcast.agents.bases.registry import built_in_agents, find_agent
+from rollcast.agents.bases.registry import built_in_agents
 from rollcast.experiments.config.algo_specs import from_fgym, from_pearl, is_pearl_spec
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.mappings import read_mapping
@@ -22,11 +22,12 @@ from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.presets import DEFAULT_AGENT, presets
 from rollcast.experiments.config.schema import FIELDS, SECTIONS, has_trait, keys_with
 from rollcast.experiments.relocation import relocated
-from rollcast.experiments.run_folder import FORMAT, RunFolder
+from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.zoo.files import with_zoo_recipe
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError, nearest, suggest
 from rollcast.runtime.files import check_format
+from rollcast.runtime.migration import FORMAT, migrated_config
 from rollcast.runtime.run_files import CONFIG
 from rollcast.runtime.user_files import read_text
 
@@ -169,19 +170,9 @@ def _read_config_path(path: str, typed: Settings) -> Settings:
             raise RollcastError(f"{file} cannot name another by config_path. Copy its keys in.")
         return flatten(document)
     check_format(file, document, FORMAT)
-    del document["format"]
-    saved = flatten(relocated(document, file.parent))
-    saved = absent_agent_keys(str(typed.get("agent.name", saved.get("agent.name")))) | saved
+    saved = flatten(relocated(migrated_config(document), file.parent))
     stale = _stale_keys(saved, typed)
     return {key: value for key, value in saved.items() if key not in stale}
-
-
-def absent_agent_keys(name: str) -> Settings:
-    """Return what an older run did for keys that it lacks, so that no newer tuning sets them."""
-    try:
-        return flatten({"agent": find_agent(name).Config.defaults_if_absent()})
-    except RollcastError:  # `resolve` says so, unless another agent has been typed
-        return {}
 
 
 def _stale_keys(saved: Settings, typed: Settings) -> set[str]:
@@ -192,7 +183,7 @@ def _stale_keys(saved: Settings, typed: Settings) -> set[str]:
     if "executor.nodes" in typed or typed.get("layout.mapping") == "auto":
         # The whole layout is chosen again, except the lag, which is part of the algorithm.
         stale.update(key for key in saved if key.startswith("layout.") and key != "layout.lag")
-    if saved.get("agent.schedule_steps") == saved.get("training.steps"):
+    if saved.get("training.stretch_schedules"):
         stale.add("agent.schedule_steps")
     if (saved | typed).get("environment.servers"):
         stale.update(keys_with(Trait.SET_ON_SERVER))

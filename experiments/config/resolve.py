@@ -14,6 +14,7 @@ from rollcast.agents.common.interface import AgentConfig
 from rollcast.deploy.layout import EnvPartition, LayoutConfig, choose_processes, choose_threads
 from rollcast.envserver.config import EnvironmentConfig
 from rollcast.experiments.config.conflicts import check_conflicts
+from rollcast.experiments.config.extension import extended
 from rollcast.experiments.config.overrides import Settings, apply, unescaped
 from rollcast.experiments.config.presets import (
     DEFAULT_AGENT,
@@ -25,6 +26,7 @@ from rollcast.experiments.config.schema import Config, has_trait, keys_with
 from rollcast.experiments.config.validation import validate
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import list_checkpoints
+from rollcast.learner.counters import RunCounters
 from rollcast.proto.description import Description
 from rollcast.runtime.config import Trait, updated
 from rollcast.runtime.errors import RollcastError
@@ -93,9 +95,11 @@ def with_sizes(config: Config, partition: EnvPartition, cores: int) -> Config:
     """Fill in the counts and the schedules' length. `cores` is what each rank has to itself."""
     actors, workers = choose_processes(config.layout, partition, cores)
     schedule_steps = config.agent.schedule_steps or config.training.steps
+    stretches = config.training.stretch_schedules or not config.agent.schedule_steps
     return updated(
         config,
         agent=updated(config.agent, schedule_steps=schedule_steps),
+        training=updated(config.training, stretch_schedules=stretches),
         environment=updated(
             config.environment, count=partition.count, group_size=partition.group_size
         ),
@@ -207,9 +211,10 @@ def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
     config = validate(apply([saved.model_dump()], defaults | typed))
     if not is_same_agent(config.agent.name, saved.agent.name):
         raise _mismatch(run, "agent", saved.agent.name)
-    if _extends_past_its_target(run, saved, config) and "training.target_return" not in typed:
-        return updated(config, training=updated(config.training, target_return=None))
-    return config
+    has_begun = list_checkpoints(run.checkpoints)
+    return extended(
+        config, saved, typed, run.last_checkpoint().counters if has_begun else RunCounters()
+    )
 
 
 def _with_moved_agent(saved: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -243,13 +248,3 @@ def _mismatch(run: RunFolder, section: str, name: str | None) -> RollcastError:
         f"The run in {run.path} has the {section} {name}. Leave {section} out to continue it, "
         "give a new run_dir, or start from its weights with init_from."
     )
-
-
-def _extends_past_its_target(run: RunFolder, saved: Config, config: Config) -> bool:
-    """Return whether a run that has met its target return is being given more steps."""
-    if not list_checkpoints(run.checkpoints):
-        return False
-    counters = run.last_checkpoint().counters
-    steps = config.training.steps
-    longer = steps is not None and steps != saved.training.steps and steps > counters.steps
-    return longer and counters.reached(config.training) == "target_return"

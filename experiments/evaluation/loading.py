@@ -25,6 +25,7 @@ from rollcast.runtime.ownership import library_call
 def trained_agent(config: Config, checkpoint: Checkpoint) -> tuple[Agent, Policy]:
     """Return a run's agent, and its policy on the CPU with the checkpoint's weights."""
     agent = make_agent(config.agent.model_dump(), checkpoint.description)
+    checkpoint.open_for(agent)
     if ":" not in config.agent.name:
         checkpoint.verify_built_in_policy()
     try:

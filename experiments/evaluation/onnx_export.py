@@ -16,7 +16,7 @@ from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.acting.step import new_module, next_state, state_size, to_action
 from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.common.interface import NamedArrays
-from rollcast.agents.networks.building import copy_into, with_built_buffers
+from rollcast.agents.networks.building import copy_into
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import one_team, trained_agent
@@ -40,7 +40,7 @@ class _Graph(torch.nn.Module):
         super().__init__()
         device = TorchDevice()
         self.policy, tensors = new_module(agent, device)
-        copy_into(tensors, with_built_buffers(tensors, weights), device)
+        copy_into(tensors, weights, device)
         for parameter in self.policy.parameters():  # each is exported by itself
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from rollcast.deploy import slurm
-from rollcast.experiments.config.files import absent_agent_keys
 from rollcast.experiments.config.overrides import Settings, escaped, flatten, is_dry_run
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import has_trait, keys_with
@@ -31,6 +30,7 @@ from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.children import discard_spares
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.migration import predates_defaults
 from rollcast.runtime.signals import StopRequest, deferred_stop
 
 
@@ -94,13 +94,14 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
 
 
 def _as_first_queued(run: RunFolder) -> Settings:
-    """Return the agent's settings for a job that an older release queued, and for no other.
+    """Return the agent's settings for a job that the first release queued, and for no other.
 
     Newer tuning and defaults would make it unlike the sweep's finished jobs.
     """
-    saved = flatten({"agent": run.read_config().get("agent", {})}) if run.exists else {}
-    absent = absent_agent_keys(str(saved.pop("agent.name", None)))
-    return absent | saved if absent.keys() - saved.keys() else {}
+    if not (run.exists and predates_defaults(run.stored_config())):
+        return {}
+    saved = flatten({"agent": run.read_config().get("agent", {})})
+    return {key: value for key, value in saved.items() if key != "agent.name"}
 
 
 def _run_side_by_side(jobs: list[PendingJob], stop: StopRequest) -> None:

@@ -12,8 +12,6 @@ from statistics import multimode
 
 import numpy as np
 
-from rollcast.agents.common.interface import AgentConfig
-from rollcast.agents.common.settings import ContinuousConfig, OffPolicyConfig, PolicyGradientConfig
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.schema import has_trait
 from rollcast.experiments.reports.curves import Curve, Curves
@@ -24,12 +22,6 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.progress import RATING, RETURN, SECONDS, STEPS, ProgressReader, team_columns
 from rollcast.runtime.run_files import CONFIG, LOG, PROGRESS, RunState
 
-_FAMILIES: dict[str, type[AgentConfig]] = {
-    "agent.noise_std": ContinuousConfig,
-    "agent.buffer_size": OffPolicyConfig,
-    "agent.entropy_coef": PolicyGradientConfig,
-}
-"""The settings that agents share, by a key that shows which they have."""
 log = logging.getLogger(__name__)
 AXES = {"steps": STEPS, "seconds": SECONDS}
 
@@ -216,12 +208,6 @@ def _read_settings(runs: Sequence[RunFolder]) -> dict[RunFolder, Settings]:
 
 def _compared_settings(run: RunFolder) -> Settings:
     saved = flatten(run.read_config()) if run.exists else {}
-    # An older run lacks some keys. A report imports no user's agent, so go by the keys it has.
-    if family := _FAMILIES.get(next((key for key in _FAMILIES if key in saved), "")):
-        saved = flatten({"agent": family.defaults_if_absent()}) | saved
-    if saved:
-        absent = {"agent": AgentConfig.defaults_if_absent(), "environment": {"state": False}}
-        saved = flatten(absent) | saved
     return {key: value for key, value in saved.items() if not has_trait(key, Trait.NOT_COMPARED)}
 
 

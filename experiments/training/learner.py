@@ -5,9 +5,8 @@ from collections.abc import Callable
 from rollcast.accel.devices import load_backend
 from rollcast.agents.bases.neural import NeuralAgent
 from rollcast.agents.bases.offline import Offline
-from rollcast.agents.bases.registry import is_same_agent, make_agent
+from rollcast.agents.bases.registry import make_agent
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
-from rollcast.agents.training.trained import transferred_state
 from rollcast.deploy.layout import partition_envs
 from rollcast.deploy.memory import check_memory
 from rollcast.deploy.placement import Placement
@@ -19,9 +18,10 @@ from rollcast.experiments.evaluation.validation import check_validation
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.experiments.training.frozen_teams import load_frozen_teams
 from rollcast.experiments.training.start_point import StartPoint
+from rollcast.experiments.training.transfer import start_from
 from rollcast.learner.checkpoints import CheckpointSaver
 from rollcast.learner.collective import TimedCollective, World, on_all_ranks
-from rollcast.learner.restore import Transfer, check_fits, init_weights_from, resume_from
+from rollcast.learner.restore import check_fits, resume_from
 from rollcast.proto.description import Description
 from rollcast.runtime.machine import available_memory
 from rollcast.runtime.stopwatch import Stopwatch
@@ -52,6 +52,8 @@ def make_checked_agent(
         agent.episodes()  # a rank that cannot read them must say so before any collective call
     if checkpoint := start.resumed or start.init_from:
         check_fits(checkpoint, description)
+    if start.resumed:
+        start.resumed.open_for(agent)
     load_frozen_teams(agent, start.resumed)
     return agent
 
@@ -80,7 +82,7 @@ def make_learner(
         if unfinished is not None:
             learner.restore_unfinished(unfinished)
     elif source := start.init_from:
-        on_all_ranks(world, lambda: init_weights_from(source, learner, _transfer(config, agent)))
+        on_all_ranks(world, lambda: start_from(source, config, agent, learner))
     return learner
 
 
@@ -102,21 +104,6 @@ def make_saver(
         dense_policy=agent.dense_policy() if isinstance(agent, NeuralAgent) else None,
         recovery=recovery if config.environment.recovery_steps else None,
     )
-
-
-def _transfer(config: Config, agent: Agent) -> Transfer | None:
-    """Return what takes networks from `init_from`'s run, if that is of another agent."""
-    saved = RunFolder.find_one(config.init_from or "").read_config()["agent"]
-    if not isinstance(agent, NeuralAgent) or is_same_agent(saved["name"], config.agent.name):
-        return None
-
-    def transfer(trained: NamedArrays, fresh: NamedArrays) -> NamedArrays:
-        source = make_agent(saved, agent.description)
-        if not isinstance(source, NeuralAgent):
-            return trained  # which is then refused, with the array that does not fit
-        return transferred_state(source, trained, agent, fresh)
-
-    return transfer
 
 
 def _replay_envs(config: Config, world: World) -> list[int]:

@@ -53,6 +53,7 @@ from rollcast.experiments.training.inline_envs import as_saved, needs_servers, t
 from rollcast.experiments.training.kernels import load_kernels
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
+from rollcast.experiments.training.transfer import with_saved_frozen
 from rollcast.learner.checkpoints import digest
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.events import FaultDeduplicator
@@ -133,6 +134,9 @@ def train_rank(
         )
         resumed = folder if start.resumed else None
         config = on_all_ranks(world, lambda: with_frozen_teams(config, envs.description, resumed))
+        config = on_all_ranks(
+            world, lambda: with_saved_frozen(config, envs.description, start.init_from)
+        )
         agent = on_all_ranks(
             world,
             lambda: make_checked_agent(config, settings, envs.description, start, node.local_ranks),
@@ -224,6 +228,8 @@ def train_rank(
             steering=steering,
             counters=start.counters,
             stopwatch=stopwatch,
+            envs=config.partition.count,
+            has_checkpoint=bool(start.resumed),
             validate=validator,
             inexact_resume=going_on.inexact,
             older_weights=going_on.older_weights,

@@ -166,11 +166,10 @@ def test_apex_gives_each_environment_an_epsilon_and_its_actors_errors_equal_the_
     np.testing.assert_allclose(epsilons, [0.4, 0.4**4.5, 0.4**8])
     (rollout,) = collect(recipe("Counter"), policy=policy)
     slots, _ = learner.replay.insert(rollout, np.arange(3))
-    tables = learner.statistics.state()
-    with learner.trainer.round(0, tables):
+    with learner.trainer.round(0, learner.statistics.tables):
         learner._tensors.refresh()
         if normalized:
-            learner._tensors.scale_rewards(tables["return_moments"])
+            learner._tensors.scale_rewards(learner.statistics.reward_scale)
         batch = learner._tensors.read(torch.from_numpy(slots.ravel()), 3, 0.99, lambda x: x.reward)
         agent.loss(learner.trainer.nets, batch.replace(weight=1))
     errors = learner.trainer.errors

@@ -31,7 +31,7 @@ KEYS = {
     "recovery_steps=5",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin",
-    "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a]",
+    "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a] stretch_schedules=true",
     "training.validation.": f"{EPISODES} every_steps=5 servers=[127.0.0.1:5556]",
     "testing.": f"{EPISODES} after_training=true",
     "checkpoint.": "every_s=1 keep=2 replay=false",
@@ -43,6 +43,7 @@ EVERY_AGENT = (
     "unroll=3 minibatch=12 lr=0.5 lr_schedule=linear schedule_steps=9 optimizer=rmsprop "
     "max_grad_norm=3 gamma=0.5 hidden=[3] activation=relu bias=false rescale_observations=true "
     "network=mine:Net network_kwargs={a:1} fused=false optimizer_epsilon=0.5 "
+    "save_frozen=true "
     "cnn=impala small_cnn=true teams={red:[a]} self_play.pool=2 self_play.every_steps=3 "
     "layer_norm=true weight_decay=0.5 network_lr={value:0.5} "
     "self_play.against_past=1 frozen={red:{run:/run,checkpoint:best,team:b,agent:{}}}"

@@ -43,7 +43,7 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, sav
 @pytest.mark.parametrize(
     ("name", "contents", "cause"),
     [
-        ("checkpoint.json", '{"format": 2}', "format 2.*Upgrade"),
+        ("checkpoint.json", '{"format": 3}', "format 3.*Upgrade"),
         ("checkpoint.json", '{"format": 1', "damaged"),
         ("checksums.json", '{"format": 1', "damaged"),
         ("policy.safetensors", "short", "damaged"),

@@ -142,8 +142,8 @@ def test_the_same_command_starts_continues_and_extends_a_run_with_its_replay(she
     elsewhere = ("-n", 1, "-wdir", "elsewhere", "learner", *same)
     assert "see different checkpoints" in shell.run("mpirun", *here, ":", *elsewhere, status=1)
 
-    assert "raise agent.schedule_steps" in shell.run(*RANKS, *same, "training.steps=4096")
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["agent"]["schedule_steps"] == 2048
+    shell.run(*RANKS, *same, "training.steps=4096")
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["agent"]["schedule_steps"] == 4096
     assert (run.summary["ranks"], run.summary["steps"]) == (2, 4096)
     assert float(run.progress[-1]["train/n_updates"]) == (4096 - 1000) // 4
     for env, old in enumerate(replay_before):

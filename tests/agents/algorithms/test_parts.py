@@ -2,6 +2,7 @@
 
 import ast
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import ROOT
 from rollouts import agent_for, play_and_learn, recipe
-from whole_updates import CARTPOLE, PENDULUM, learner_of
+from whole_updates import CARTPOLE, PENDULUM, agent_of, learn, learner_of, rollouts_of
 
 from rollcast import agents
-from rollcast.agents import Batch
+from rollcast.agents import Batch, Rainbow
 from rollcast.agents.crossq import BatchRenorm
 from rollcast.agents.rainbow import project
 from rollcast.agents.tqc import quantile_loss
@@ -113,6 +114,15 @@ def test_rainbow_explores_by_noise_or_by_epsilon_and_not_when_greedy(noisy):
     assert len({agent.act(nets, seen).sample().item() for _ in range(40)}) == 1 + noisy
     assert len({agent.act(nets, seen).mode.item() for _ in range(10)}) == 1
     assert agent.epsilon(0) == (0 if noisy else 1)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_rainbow_says_when_returns_leave_its_atoms_and_normalised_ones_do_not(normalized, caplog):
+    agent = agent_of("dqn", Rainbow, normalize_rewards=normalized, lr=0.02, gamma=0.5)
+    rollouts = [replace(x, reward=x.reward * 50) for x in rollouts_of("dqn", 6, agent)]
+    clipped = learn(learner_of(agent), rollouts)[-1]["train/clipped_returns"]
+    assert clipped == (0 if normalized else 1)
+    assert caplog.text.count("Returns fall outside the atoms") == (not normalized)
 
 
 def test_pqns_targets_are_pengs_q_lambda_returns():

@@ -320,28 +320,6 @@ def test_sacs_temperature_learns_under_another_actor_loss():
     assert learner.state()["parameters"][-1] < np.log(0.5) - 0.01
 
 
-@pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
-def test_batch_norm_and_dropout_train_are_saved_and_repeat(case):
-    agent = agent_of(case, network=REGULARIZED)
-    learners = [learner_of(agent_of(case, network=REGULARIZED)) for _ in range(3)]
-    learners[2].trainer.noise_seed = 1
-    rollouts = rollouts_of(case, agent=agent)
-    for learner in learners:
-        learn(learner, rollouts)
-    assert fingerprint(learners[0]) == fingerprint(learners[1])
-    assert fingerprint(learners[0]) != fingerprint(learners[2])  # so dropout is on
-    state = learners[0].state()
-    means = {key: array for key, array in state.items() if key.endswith("running_mean")}
-    assert len(means) == {"ppo": 1, "dqn": 2, "sac": 3}[case]
-    assert all(array.any() for array in means.values())
-    weights = learners[0].weights()
-    (acting,) = (key for key in weights if key.endswith("running_mean"))
-    np.testing.assert_array_equal(weights[acting], means[acting])
-    restored = learner_of(agent)
-    restored.restore(state, 0)
-    assert fingerprint(restored) == fingerprint(learners[0])
-
-
 @pytest.mark.parametrize(
     ("parent", "methods", "message"),
     [

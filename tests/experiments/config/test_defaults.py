@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -86,10 +87,13 @@ def test_a_run_from_before_these_defaults_keeps_its_settings(cli, how):
     assert {key: agent[key] for key in kept} == {key: config["agent"][key] for key in kept}
 
 
+FIRST_RELEASES_DQN = "compatibility/format-1/dqn-replay/config.yaml"
+
+
 def as_an_older_release_wrote_it(run):
     config = yaml.safe_load((run / "config.yaml").read_text())
-    for key in DQN.Config.defaults_if_absent():
-        del config["agent"][key]
+    first = yaml.safe_load((Path(__file__).parents[2] / FIRST_RELEASES_DQN).read_text())
+    config |= {"format": 1, "agent": {key: config["agent"][key] for key in first["agent"]}}
     (run / "config.yaml").write_text(yaml.safe_dump(config))
 
 

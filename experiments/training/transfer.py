@@ -1,0 +1,66 @@
+"""Starts a run from the weights of `init_from`'s, whose networks may be arranged in another way."""
+
+from contextlib import suppress
+
+from rollcast.agents.bases.neural import NeuralAgent
+from rollcast.agents.bases.registry import is_same_agent, make_agent
+from rollcast.agents.common.interface import Agent, Learner, NamedArrays
+from rollcast.agents.common.layout import misplaced
+from rollcast.agents.training.trained import transferred_state
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.run_folder import RunFolder
+from rollcast.learner.checkpoints import Checkpoint
+from rollcast.learner.restore import init_weights_from
+from rollcast.proto.codec import unprefixed
+from rollcast.proto.description import Description
+from rollcast.runtime.config import updated
+from rollcast.runtime.errors import RollcastError
+
+
+def with_saved_frozen(
+    config: Config, description: Description, source: Checkpoint | None
+) -> Config:
+    """Have frozen parameters saved if the source learned them, since they cannot be built anew."""
+    if not (source and getattr(config.agent, "network", None)):
+        return config
+    agent = make_agent(config.agent.model_dump(), description)
+    learned = {*_trained_names(config, agent, source), *unprefixed("buffers", source.state)}
+    if learned.isdisjoint(agent.inventory().named("rebuilt")):
+        return config
+    return updated(config, agent=updated(config.agent, save_frozen=True))
+
+
+def start_from(source: Checkpoint, config: Config, agent: Agent, learner: Learner) -> None:
+    """Take the source's state whole if it fits, and otherwise its networks by name."""
+    if not isinstance(agent, NeuralAgent):
+        source.open_for(agent)
+        return init_weights_from(source, learner)
+    inventory = agent.inventory()
+    source.built_buffers.update(inventory.buffers)
+
+    def transfer(trained: NamedArrays, fresh: NamedArrays) -> NamedArrays:
+        theirs = _source_agent(config, agent)
+        if not isinstance(theirs, NeuralAgent):
+            return trained  # which is then refused, with the array that does not fit
+        is_same = is_same_agent(theirs.config.name, config.agent.name)
+        return transferred_state(theirs, trained, source.layout, agent, fresh, whole=is_same)
+
+    is_misplaced = bool(misplaced(_trained_names(config, agent, source), inventory.roles))
+    return init_weights_from(source, learner, transfer, is_misplaced)
+
+
+def _source_agent(config: Config, agent: Agent) -> Agent:
+    """Where the source names the same code as this run does, it is found where it is now."""
+    saved = RunFolder.find_one(config.init_from or "").read_config()["agent"]
+    for key in ("name", "network"):
+        ours = getattr(config.agent, key, None)
+        if ours and ours.rpartition("/")[2] == str(saved.get(key)).rpartition("/")[2]:
+            saved[key] = ours
+    return make_agent(saved, agent.description)
+
+
+def _trained_names(config: Config, agent: Agent, source: Checkpoint) -> list[str]:
+    if not source.layout:
+        with suppress(RollcastError):  # its code has gone, so only the sizes can tell
+            return _source_agent(config, agent).inventory().named("trained")
+    return list(source.layout)

@@ -1,0 +1,80 @@
+"""Brings what a run stored in format 1 up to format 2, in memory. The files are never rewritten.
+
+A key that is added to the settings goes here too, with the value that does what older runs did.
+"""
+
+from typing import Any
+
+import numpy as np
+
+FORMAT = 2
+"""The version of a run's folder and of its checkpoints."""
+
+_ADDED_KEYS: dict[str, dict[str, Any]] = {
+    "environment": {"state": False, "recovery_steps": 30_000},
+    "agent": {
+        "teams": {},
+        "frozen": {},
+        "self_play": {"pool": 0, "every_steps": 50_000, "against_past": 0.5},
+    },
+}
+_ADDED_AGENT_KEYS: dict[str, dict[str, Any]] = {
+    "rescale_observations": {
+        "optimizer_epsilon": 1e-5,
+        "weight_decay": None,
+        "network_lr": {},
+        "layer_norm": False,
+        "cnn": "nature",
+        "small_cnn": False,
+        "save_frozen": False,
+        "fused": True,
+    },
+    "center_images": {"entropy_coef_schedule": "constant", "initial_std": 1.0, "info_keys": []},
+    "fanout": {
+        "random_warmup": True,
+        "info_keys": [],
+        "normalize_observations": False,
+        "normalize_rewards": False,
+        "hindsight": None,
+        "hindsight_goals": 4,
+    },
+    "noise_decay": {"critic_warmup_steps": 0},
+}
+"""Each family's, under a key that only it has. The agent's own class may be out of reach."""
+
+
+def migrated_config(document: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings in a `config.yaml`. A broken section is left for validation to name."""
+    settings = {key: x for key, x in document.items() if key != "format"}
+    sections = (settings.get(name) for name in ("environment", "agent", "training"))
+    if document["format"] > 1 or not all(isinstance(x, dict) for x in sections):
+        return settings
+    settings = {"callbacks": [], "trackers": []} | settings
+    settings |= {name: added | settings[name] for name, added in _ADDED_KEYS.items()}
+    for mark, added in _ADDED_AGENT_KEYS.items():
+        if mark in settings["agent"]:
+            settings["agent"] = added | settings["agent"]
+    length = settings["agent"].get("schedule_steps")
+    follows = length is not None and length == settings["training"].get("steps")
+    return settings | {"training": {"stretch_schedules": follows} | settings["training"]}
+
+
+def predates_defaults(document: dict[str, Any]) -> bool:
+    """Return whether a `config.yaml` is from before agents had defaults by kind of environment."""
+    return document["format"] == 1 and "teams" not in document.get("agent", {})
+
+
+def migrated_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
+    """Return a `checkpoint.json`. Format 1 does not say which tensor lies where."""
+    added = {"exact": None, "next_trial": 0, "layout": {}}
+    return added | document if document["format"] == 1 else document
+
+
+def migrated_arrays(
+    stored: dict[str, np.ndarray], built_buffers: dict[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Return a policy's or a learner's arrays of format 1. Runs that saved no buffer moved none."""
+    scalers = (name for name in stored if name.startswith("return_moments"))
+    peaks = {name.replace("moments", "peak", 1): np.zeros(1) for name in scalers}
+    has_buffers = any(name.startswith("buffers.") for name in stored)
+    return stored | peaks | ({} if has_buffers else built_buffers)
