@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -258,9 +259,9 @@ class _FunctionWatcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if (name in _EXPORTS or _packs_tensors(name, args)) and not self._recorder.is_paused:
             self._recorder.refuse(f"reads a tensor's values ({name})", _KEEP_ON_DEVICE)
-        if name in ("backward", "grad") and hasattr(torch.overrides, "redispatch_function"):
+        if name in ("backward", "grad"):
             with self:  # a hook or a custom backward pass is watched too
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return _redispatch(func, types, args, kwargs or {})
         if name == "one_hot" and self._recorder.lowers:
             return _one_hot(*args, **kwargs or {})
         if not self._recorder.lowers or (name != "lstm" and "attention" not in name):
@@ -272,6 +273,16 @@ class _FunctionWatcher(TorchFunctionMode):
             backends.cuda.enable_flash_sdp(False)
             torch._C._set_mkldnn_enabled(False)
             return func(*args, **kwargs or {})
+
+
+def _redispatch(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a function's own body, though a mode is active that it would hand itself to."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    # torch 2.11 has no way to ask for that, so this is a copy of the function that sees no mode.
+    unseen = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    body = FunctionType(func.__code__, func.__globals__ | unseen, argdefs=func.__defaults__)
+    return body(*args, **kwargs)
 
 
 def current_recorder() -> Recorder | None:

@@ -90,7 +90,7 @@ def test_a_tensor_that_is_made_outside_the_recording_is_an_input():
 def through_numpy_in_backward(x):
     y = x.requires_grad_() * 2
     y.register_hook(lambda gradient: torch.from_numpy(gradient.numpy() * 2))
-    y.square().sum().backward()
+    return y.square().sum()
 
 
 OBSTACLES = {
@@ -128,8 +128,10 @@ def test_an_obstacle_names_the_users_line_and_the_code_runs_on(name):
     assert torch.equal(x, expected + 1)
 
 
-def test_values_that_leave_torch_in_a_backward_pass_are_an_obstacle():
-    assert "numpy" in record(lambda: through_numpy_in_backward(torch.ones(2))).obstacle.what
+@pytest.mark.parametrize("backward", [torch.autograd.grad, lambda loss, _: loss.backward()])
+def test_values_that_leave_torch_in_a_backward_pass_are_an_obstacle(backward):
+    x = torch.ones(2)
+    assert "numpy" in record(lambda: backward(through_numpy_in_backward(x), x)).obstacle.what
 
 
 def test_a_write_to_memory_that_two_arrays_share_is_an_obstacle():
