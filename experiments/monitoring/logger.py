@@ -156,6 +156,8 @@ class RunLogger:
 
     def record_event(self, kind: LoggedKind, text: str) -> None:
         """Add an entry to `events.jsonl`."""
+        if kind == "fault":
+            self._profile.note_fault()
         if kind in ("recovery", "error"):  # by now a server has logged how its worker ended
             for cause in self._worker_exits.take():
                 append_event(self._folder.path, "cause", cause, self._steps)
@@ -230,7 +232,7 @@ class RunLogger:
 
     def _describe_live(self) -> dict[str, Any]:
         activity = self._stalls.check(time.monotonic())
-        return {**self._addresses, "ranks": self._ranks, "activity": activity}
+        return {**self._addresses, "steps": self._steps, "ranks": self._ranks, "activity": activity}
 
     def _log_stall(self, kind: LoggedKind, text: str) -> None:
         self.display.record(text)

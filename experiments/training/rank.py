@@ -20,7 +20,7 @@ from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
 from rollcast.experiments.monitoring.display import EvaluationProgress
-from rollcast.experiments.monitoring.event_log import append_event
+from rollcast.experiments.monitoring.event_log import append_event, record_kill
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
 from rollcast.experiments.monitoring.logger import NullLogger, RunLogger
 from rollcast.experiments.monitoring.notices import collecting_notices
@@ -113,6 +113,10 @@ def train_rank(
         stack.enter_context(_recording_errors(config, folder, world))
         start = find_start_point(config, folder, world)
         steps = start.counters.steps
+        if death := cause_of_restart():
+            start.counters.restarts += 1
+        if live and (death or live.left_behind):
+            record_kill(folder.path, death, steps, live.left_behind)
 
         # The environments, and the agent for their spaces.
         processes = ProcessSupervisor(lambda actor: folder.log_path(f"actor-{actor}"), scratch)
@@ -210,9 +214,6 @@ def train_rank(
                 stack.callback(validator.close)
 
         reporter = logger or NullLogger()
-        if death := cause_of_restart():
-            start.counters.restarts += 1
-            reporter.record_event("fault", death)
         deduplicator = FaultDeduplicator(window=config.layout.lag_for(config.agent) + 2)
         recovery = partial(pack_continuation, conditions, feed.dispatcher, learner, world.rank)
         loop = Loop(
