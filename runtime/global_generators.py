@@ -4,13 +4,13 @@ Rollcast never draws from them, but an environment may. Groups in one process st
 depends on timing, so each needs generators of its own for a run to repeat.
 """
 
-import ctypes
 import random
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from ctypes import string_at
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,19 +19,28 @@ from rollcast.runtime.seeding import stream
 GENERATORS_LOCK = threading.RLock()
 """The generators belong to the process, and an actor may be a thread beside the learner."""
 
-# A step cannot say beforehand whether it will draw, so every step swaps the states. Copying their
-# bytes takes a small fraction of the time of `getstate` and `setstate`.
-_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
-_PYTHON_STATE_BYTES = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
 _NUMPY_STATE_BYTES = 4 * (624 + 1)  # the Mersenne Twister's words, and its position among them
 
 
-def _memory_of(generator: random.Random) -> Any:
-    """Return a view of a generator's state, which in CPython follows the object's header."""
-    return (ctypes.c_char * _PYTHON_STATE_BYTES).from_address(id(generator) + object.__basicsize__)
+class _PythonState(NamedTuple):
+    """A state of `random`, with the word that it gives next, or None if that cannot identify it.
+
+    A step cannot say beforehand whether it will draw, so every step swaps the states. `getstate`
+    costs as much as a cheap step, while one draw shows that a state is still the same.
+    """
+
+    state: Any
+    next_word: int | None = None
 
 
-_PYTHON_MEMORY = _memory_of(_PYTHON)
+def _take_state(generator: Any, last: _PythonState) -> _PythonState:
+    """Return the state of `random` or of a `Random`, which then needs a `setstate`."""
+    word = generator.getrandbits(32)
+    if word == last.next_word:
+        return last
+    version, twister, normal = generator.getstate()
+    rewound = *twister[:-1], twister[-1] - 1  # the last is the position
+    return _PythonState((version, rewound, normal), word if normal is None else None)
 
 
 class GlobalGenerators:
@@ -47,13 +56,12 @@ class GlobalGenerators:
         key = [seed for seed in seeds if seed is not None]
         rng = stream(key[0], purpose, *key[1:]) if key else np.random.default_rng()
         python_seed, numpy_seed, self._torch_seed = rng.integers(2**63, size=3).tolist()
-        seeded = random.Random(python_seed)
-        self._python_state = _memory_of(seeded).raw
-        self._python_normal = None
+        self._outer_python = _PythonState(None)
+        self._python_state = _take_state(random.Random(python_seed), self._outer_python)
         self._bit_generator = np.random.MT19937(numpy_seed)
-        address = self._bit_generator.ctypes.state_address
-        self._numpy_memory = (ctypes.c_char * _NUMPY_STATE_BYTES).from_address(address)
-        self._numpy_state = self._numpy_memory.raw
+        self._numpy_words = self._bit_generator.ctypes.state_address
+        """NumPy's own way to a state without a copy. It is only read, to notice a draw."""
+        self._numpy_state = string_at(self._numpy_words, _NUMPY_STATE_BYTES)
         self._numpy_with_normal: Any = None
         """NumPy's whole state, if it holds the second of a pair of normal draws."""
         self._torch_state: Any = None
@@ -73,6 +81,8 @@ class GlobalGenerators:
         self._depth += 1
         if self._depth == 1:
             GENERATORS_LOCK.acquire()
+            self._outer_python = _take_state(random, self._outer_python)
+            self._outer_numpy = np.random.get_bit_generator()
             self._swap_in()
         if not self._torch and "torch" in sys.modules:
             self._swap_torch_in()
@@ -81,13 +91,23 @@ class GlobalGenerators:
         self._depth -= 1
         if not self._depth:
             self._swap_out()
+            random.setstate(self._outer_python.state)
+            np.random.set_bit_generator(self._outer_numpy)
             GENERATORS_LOCK.release()
 
+    def hand_over(self, other: Self) -> None:
+        """End this set's only block and begin one of `other`'s, at half the cost of two swaps."""
+        self._swap_out()
+        self._depth = 0
+        other._depth = 1
+        other._outer_python = self._outer_python
+        other._outer_numpy = self._outer_numpy
+        other._swap_in()
+        if "torch" in sys.modules:
+            other._swap_torch_in()
+
     def _swap_in(self) -> None:
-        self._outer_python = _PYTHON_MEMORY.raw, _PYTHON.gauss_next
-        self._outer_numpy = np.random.get_bit_generator()
-        _PYTHON_MEMORY.raw = self._python_state
-        _PYTHON.gauss_next = self._python_normal
+        random.setstate(self._python_state.state)
         np.random.set_bit_generator(self._bit_generator)  # this drops any normal draw that it held
         if self._numpy_with_normal:
             np.random.set_state(self._numpy_with_normal)
@@ -105,15 +125,15 @@ class GlobalGenerators:
                 self._torch.set_state(self._torch_state)
 
     def _swap_out(self) -> None:
-        self._python_state = _PYTHON_MEMORY.raw
-        self._python_normal = _PYTHON.gauss_next
-        numpy_state = self._numpy_memory.raw
+        if self._python_state is self._first_states[0]:
+            self._python_state = _take_state(random, self._python_state)
+        else:  # it has drawn before, and so will probably go on
+            self._python_state = _PythonState(random.getstate())
+        numpy_state = string_at(self._numpy_words, _NUMPY_STATE_BYTES)
         if self._numpy_with_normal or numpy_state != self._numpy_state:
             self._numpy_state = numpy_state
             whole: Any = np.random.get_state(legacy=False)
             self._numpy_with_normal = whole if whole["has_gauss"] else None
-        _PYTHON_MEMORY.raw, _PYTHON.gauss_next = self._outer_python
-        np.random.set_bit_generator(self._outer_numpy)
         if self._torch:
             self._torch_state = self._torch.get_state()
             self._torch.set_state(self._outer_torch)

@@ -122,9 +122,33 @@ def test_draws_between_steps_go_on_as_if_the_environments_were_not_there():
         assert draws() == outside
 
 
+@pytest.mark.parametrize("words", [0, 1, 623, 624, 625])
+def test_swaps_change_neither_of_pythons_streams_wherever_they_stand(words):
+    def draws():
+        return [random.getrandbits(32 * words), random.gauss()]
+
+    with preserved_global_generators():
+        expected_outside = [draws() for _ in range(4)]
+    with GlobalGenerators("play"):
+        expected_inside = [draws() for _ in range(4)]
+    generators = GlobalGenerators("play")
+    for turn, (outside, inside) in enumerate(zip(expected_outside, expected_inside, strict=True)):
+        with generators:
+            pass
+        assert generators.were_drawn_from == (turn > 0)
+        assert draws() == outside
+        with generators:
+            assert draws() == inside
+
+
+def test_the_streams_are_those_that_stored_histories_were_played_with():
+    with GlobalGenerators("episode", [3, 1]):
+        assert (random.getrandbits(32), np.random.randint(2**31)) == (3145392119, 273458674)
+
+
 @pytest.mark.parametrize("quiet", [0, 3])
 def test_steps_through_channels_draw_what_steps_by_message_do(quiet):
-    recipe = Recipe(DRAWS, {"quiet": quiet})
+    recipe = Recipe(DRAWS, {"quiet": quiet, "torch": True})
     host = GroupHost(recipe)
     seen = [[], []]
     for group in [0, 0, 0, 1, 1, 0, 1, 1, 1, 0, 0, 1]:
