@@ -5,14 +5,12 @@ import io
 import time
 from pathlib import Path
 
-import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import append_whole, write_atomically
+from rollcast.runtime.files import append_whole, write_atomically, writing
 from rollcast.runtime.progress import ProgressReader, read_columns
-
-_TFRECORD_MASK = 0xA282EAD8
 
 
 def drop_rows_after(table: Path, steps: int) -> None:
@@ -70,12 +68,16 @@ class ProgressTable:
 
 
 class EventFile:
-    """Writes a TensorBoard event file. Each start or resume of a run has its own."""
+    """Writes a TensorBoard event file. Each start or resume of a run has its own.
+
+    TensorBoard's `EventFileWriter` would write on a thread, which a full disk ends for good.
+    """
 
     def __init__(self, folder: Path, steps: int) -> None:
         # Finer than seconds, or a quick resume would write over the previous start's file.
         path = folder / f"events.out.tfevents.{time.time():.6f}.rollcast"
-        self._file = path.open("wb")
+        with writing(path):
+            self._records = RecordWriter(path.open("wb"))
         self._write(Event(file_version="brain.Event:2"))
         # This event makes TensorBoard hide what earlier files hold for steps after `steps`.
         self._write(Event(step=steps + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -85,19 +87,11 @@ class EventFile:
         for name, value in row.items():
             event.summary.value.add(tag=name, simple_value=value)
         self._write(event)
-        self._file.flush()
+        self._records.flush()
 
     def close(self) -> None:
-        self._file.close()
+        self._records.close()
 
     def _write(self, event: Event) -> None:
-        """Write a TFRecord. TensorBoard's own writer loads slowly, and checksums in Python."""
         event.wall_time = time.time()
-        data = event.SerializeToString()
-        self._file.write(_with_checksum(len(data).to_bytes(8, "little")) + _with_checksum(data))
-
-
-def _with_checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    masked = ((crc >> 15 | crc << 17) + _TFRECORD_MASK) % 2**32
-    return data + masked.to_bytes(4, "little")
+        self._records.write(event.SerializeToString())
