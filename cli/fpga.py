@@ -15,6 +15,7 @@ from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import write_atomically
 
 
 def run(arguments: Namespace) -> int:
@@ -72,5 +73,6 @@ def _emulate(arguments: Namespace) -> None:
     from rollcast.accel.opencl.runtime import OpenClRuntime  # PyOpenCL is an extra
 
     device = next(device for device in find_devices("opencl") if device.name == name)
-    (binary := folder / "top.bin").write_bytes(OpenClRuntime(device).build(source).binaries[0])
+    binary = folder / "top.bin"
+    write_atomically(binary, OpenClRuntime(device).build(source).binaries[0])
     print(f"Built for {device.model}. Use layout.inference={name} layout.bitstream={binary}")

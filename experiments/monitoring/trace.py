@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from rollcast.learner.loop import Round
-from rollcast.runtime.files import append_whole
+from rollcast.runtime.files import append_whole, write_atomically
 
 MAX_SPANS = 1_000_000
 
@@ -18,7 +18,7 @@ class Trace:
         self._path = path
         self._started = time.time()
         self._pids: dict[str, int] = {}
-        path.write_text('[{"ph": "M", "name": "rollcast", "pid": 0, "args": {"format": 1}}')
+        write_atomically(path, b'[{"ph": "M", "name": "rollcast", "pid": 0, "args": {"format": 1}}')
 
     def add(self, latest: Round) -> None:
         events: list[dict] = []
