@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.experiments.reports.curves import ci95
+from rollcast.experiments.reports.figures import load_matplotlib
 from rollcast.experiments.reports.studies import AXES, Study
 from rollcast.proto.text import printable
 from rollcast.runtime.errors import RollcastError
@@ -48,7 +49,7 @@ def plot_curves(studies: Sequence[Study], out: Path) -> bool:
         figure.axes[0].set_ylabel("Mean return of the last 100 episodes")
         if labelled:
             figure.legend(loc="outside lower center", ncols=2, fontsize="small")
-        save_figure(figure, out)
+        _save(figure, out)
     return drawn
 
 
@@ -66,7 +67,7 @@ def plot_intervals(rows: Sequence[dict[str, Any]], out: Path) -> None:
     axes.use_sticky_edges = False
     axes.set_xlabel("Interquartile mean of normalised returns")
     axes.grid(axis="x", alpha=0.25)
-    save_figure(figure, out)
+    _save(figure, out)
 
 
 def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> None:
@@ -83,31 +84,26 @@ def plot_profile(shares: dict[str, dict[str, float]], title: str, out: Path) -> 
         axes.invert_yaxis()
     figure.align_ylabels()
     panels[-1].set_xlabel("Share of the role's time")
-    save_figure(figure, out)
+    _save(figure, out)
 
 
 def _figure(width: float, height: float, **options: Any) -> Any:
-    from matplotlib.figure import Figure  # slow to import, and most reports are only text
-
-    return Figure(figsize=(width, height), dpi=110, **options)
+    return load_matplotlib().figure.Figure(figsize=(width, height), dpi=110, **options)
 
 
 def _format_axes(axes: Any, axis: str) -> None:
-    from matplotlib.ticker import EngFormatter
-
     axes.set_xlabel("Environment steps" if axis == "steps" else "Seconds")
     if axis == "steps":
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.xaxis.set_major_formatter(load_matplotlib().ticker.EngFormatter(sep=""))
     axes.grid(alpha=0.25)
 
 
-def save_figure(figure: Any, out: Path) -> None:
+def _save(figure: Any, out: Path) -> None:
     """Write the chart in the format of the file's ending, whole or not at all."""
-    from matplotlib import rc_context
-
     data = io.BytesIO()
     try:
-        with rc_context({"pdf.fonttype": 42}):  # many conferences refuse the default, Type 3
+        # Many conferences refuse the default, Type 3.
+        with load_matplotlib().rc_context({"pdf.fonttype": 42}):
             figure.savefig(data, format=out.suffix[1:] or "png")
     except ValueError as error:
         raise RollcastError(f"Cannot draw {out}: {error}. Give another name.") from None

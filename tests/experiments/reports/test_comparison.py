@@ -78,7 +78,7 @@ def test_a_failed_run_counts_in_the_table_and_the_curve(tmp_path, monkeypatch, c
     assert compare(studies, "steps", 1000)[0]["return"] is None
 
     figures = []
-    monkeypatch.setattr(plots, "save_figure", lambda figure, _: figures.append(figure))
+    monkeypatch.setattr(plots, "_save", lambda figure, _: figures.append(figure))
     plots.plot_curves(studies, tmp_path / "curves.png")
     assert figures[0].axes[0].lines[0].get_xydata()[-1] == pytest.approx([100, row["return"]])
 

@@ -2,35 +2,20 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
+from matplotlib import image, rc_context
 
-from rollcast.experiments.reports.returns_chart import plot_returns, ticks_around, trailing_mean
+from rollcast.experiments.reports.returns_chart import plot_returns, trailing_mean
 
 
 def chart_of(folder, rows, title="ppo"):
     episodes = folder / "episodes.csv"
     episodes.write_text("steps,return,length,actor\n" + "".join(f"{row}\n" for row in rows))
     plot_returns(episodes, title, folder / "returns.png")
-    with Image.open(folder / "returns.png") as image:
-        return np.asarray(image).astype(int)
+    return 255 * image.imread(folder / "returns.png")[..., :3]
 
 
 def test_the_trailing_mean_starts_with_what_there_is():
     assert trailing_mean(np.array([2, 4, 9, 1]), 2).tolist() == [2, 3, 6.5, 5]
-
-
-def test_ticks_are_round_numbers():
-    assert ticks_around(np.array([9, 480])).tolist() == [0, 100, 200, 300, 400, 500]
-
-
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=3))
-def test_a_few_ticks_span_any_values(values):
-    ticks = ticks_around(np.array(values))
-    rounding = (ticks[1] - ticks[0]) * 1e-6
-    assert ticks[0] - rounding <= min(values) <= max(values) <= ticks[-1] + rounding
-    assert 2 <= len(ticks) <= 10
 
 
 def test_an_actor_that_improves_gets_a_rising_line(tmp_path):
@@ -44,3 +29,9 @@ def test_an_actor_that_improves_gets_a_rising_line(tmp_path):
 @pytest.mark.parametrize("rows", [[], ["5,1,5,0"], ["5,nan,5,0", "9,-inf,4,0", "12,1e308,3,1"]])
 def test_a_chart_is_drawn_with_little_or_nothing_to_show(tmp_path, rows):
     assert chart_of(tmp_path, rows, "two\nlines, $x^$ 日本 \udcff").shape == (440, 1100, 3)
+
+
+def test_a_users_style_does_not_change_the_chart(tmp_path):
+    plain = chart_of(tmp_path, ["5,1,5,0"])
+    with rc_context({"text.usetex": True, "figure.facecolor": "black"}):
+        np.testing.assert_array_equal(chart_of(tmp_path, ["5,1,5,0"]), plain)
