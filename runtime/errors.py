@@ -3,10 +3,19 @@
 import difflib
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class RollcastError(Exception):
     """A problem that the user can fix. The message names the cause and the fix."""
+
+
+def not_utf8_error(file: str | Path, error: UnicodeDecodeError) -> RollcastError:
+    """Return the error for a file in another encoding. It quotes the text up to the bad byte."""
+    before = error.object[max(0, error.start - 30) : error.start + 1].splitlines()[-1]
+    return RollcastError(
+        f"{file} must be UTF-8, and is not at {repr(before)[1:]}. Save it as UTF-8."
+    )
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from rollcast.runtime.errors import RollcastError, not_utf8_error
+
 # The columns that curves are drawn from.
 STEPS = "time/total_timesteps"
 SECONDS = "time/time_elapsed"
@@ -56,7 +58,8 @@ class ProgressReader:
     def new_rows(self, *, include_unfinished: bool = False) -> Iterator[Row]:
         """Yield the rows that were added since the last call. A missing file has none.
 
-        If the file was rewritten or cut back, the rows start again from number 0.
+        If the file was rewritten or cut back, the rows start again from number 0. A line that is
+        not UTF-8 raises RollcastError, at every call.
 
         A last line with no line ending may be half written, so it is left for a later call. Set
         `include_unfinished` to read a file just once, since editors often save one that way.
@@ -70,12 +73,17 @@ class ProgressReader:
                 self._start_over()
             file.seek(self._bytes_read)
             lines = self._read_lines(file, include_unfinished)
-            for cells in csv.reader(lines, skipinitialspace=True):
-                if not self.columns:
-                    self.columns = cells
-                elif cells:
-                    self.row_count += 1
-                    yield Row(self.row_count - 1, self.columns, cells)
+            try:
+                for cells in csv.reader(lines, skipinitialspace=True):
+                    if not self.columns:
+                        self.columns = cells
+                    elif cells:
+                        self.row_count += 1
+                        yield Row(self.row_count - 1, self.columns, cells)
+            except csv.Error as error:
+                raise RollcastError(
+                    f"Cannot read {self._path}: {error}. Put back the file that Rollcast wrote."
+                ) from None
 
     def _was_only_appended_to(self, file: BinaryIO) -> bool:
         """Check that the first and last lines that were read are still in their places."""
@@ -88,16 +96,11 @@ class ProgressReader:
         for line in file:
             if not (line.endswith(b"\n") or include_unfinished):
                 return
-            encoding = "utf-8" if self._first_line else "utf-8-sig"
+            try:  # some spreadsheets end lines with CR
+                parts = [part.decode("utf-8-sig") for part in line.splitlines(keepends=True)]
+            except UnicodeDecodeError as error:
+                raise not_utf8_error(self._path, error) from None
             self._first_line = self._first_line or line
             self._last_line = line
             self._bytes_read += len(line)
-            for part in line.splitlines(keepends=True):  # some spreadsheets end lines with CR
-                yield part.decode(encoding, "replace")
-
-
-def read_columns(path: Path) -> list[str]:
-    """Return the names in the file's header, without reading the rest of it."""
-    reader = ProgressReader(path)
-    next(reader.new_rows(include_unfinished=True), None)
-    return reader.columns
+            yield from parts

@@ -10,20 +10,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollcast.runtime.errors import RollcastError, nearest
+from rollcast.runtime.errors import RollcastError, nearest, not_utf8_error
 
 _DECIMAL = re.compile(r"[+-]?\d*(?P<mark>[.,])\d+([eE][+-]?\d+)?")
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 """A number such as 1,234 or 1.234, whose meaning depends on the country."""
+_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,eE+-]*")
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
+_DELIMITERS = "\t;,"
+"""The comma comes last, since a column's name may have one."""
+_SNIFFED_CHARACTERS = 2000
 
 
 def read_text(file: str | Path, max_bytes: int = 1 << 16) -> str:
     """Return a small UTF-8 file's text. Raise if it is unreadable, binary or too long."""
     try:
-        with Path(file).expanduser().open(encoding="utf-8-sig", errors="replace") as stream:
+        with Path(file).expanduser().open(encoding="utf-8-sig") as stream:
             text = stream.read(max_bytes + 1)
     except OSError as error:
         raise RollcastError(f"Cannot read {file}: {error.strerror}. Check its path.") from None
+    except UnicodeDecodeError as error:
+        raise not_utf8_error(file, error) from None
     if len(text) > max_bytes or "\0" in text:
         raise RollcastError(
             f"{file} must be UTF-8 text of up to {max_bytes >> 10:,} KB. Save it as that."
@@ -135,23 +142,49 @@ class Line(NamedTuple):
         )
 
 
-def read_lines(file: str, names: list[str], max_bytes: int = 1 << 16) -> list[Line]:
-    """Return the lines of a CSV file that are not blank.
+def read_table(file: str, names: list[str]) -> tuple[Line, list[int], list[Line]]:
+    """Return a table's header, the indices of the named columns, and its rows.
 
-    Its delimiter is the comma, semicolon or tab that sets apart most of the columns in `names`.
-    `csv.Sniffer` is no use here: decimal commas mislead it, as do tables of different widths.
+    Any title above the header is skipped, as is a spreadsheet's row of totals or averages.
     """
+    lines = read_lines(file, names)
+    start = max(range(len(lines)), key=lambda n: sum(map(lines[n].count_of, names)), default=0)
+    rows = [row for row in lines[start + 1 :] if not any(map(_SUMMARY.fullmatch, row.cells))]
+    if not rows:
+        raise RollcastError(
+            f"{file} has no rows. Give a header with {', '.join(names)}, and the rows under it."
+        )
+    header = lines[start]
+    columns = header.columns(names)
+    for title in lines[:start]:
+        numbers = [column for column in columns if _NUMBER.fullmatch(title.text(column))]
+        if len(numbers) > len(columns) / 2:
+            raise title.error("this row is above the header. Move it below, or delete it.")
+    return header, columns, rows
+
+
+def read_lines(file: str, names: list[str], max_bytes: int = 1 << 16) -> list[Line]:
+    """Return the lines of a CSV file that are not blank. `names` help to find its header."""
     text = read_text(file, max_bytes)
     wanted = set(map(normalized_name, names))
-    readings = {delimiter: list(_split(file, text, delimiter)) for delimiter in ",;\t"}
 
-    def names_found(delimiter: str) -> int:
-        cells = {cell for line in readings[delimiter] for cell in line.cells}
-        return len(wanted.intersection(map(normalized_name, cells)))
+    def names_in(line: str) -> int:
+        return len(wanted.intersection(map(normalized_name, re.split(f'[{_DELIMITERS}"]', line))))
 
-    delimiter = max(readings, key=names_found)
-    mark = _decimal_mark(readings[delimiter], delimiter)
-    return [line._replace(decimal_mark=mark) for line in readings[delimiter]]
+    # Only the header is sniffed, since titles and decimal commas would mislead the sniffer.
+    header = max(text.split("\n"), key=names_in)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        delimiter = sniffer.sniff(header[:_SNIFFED_CHARACTERS], _DELIMITERS).delimiter
+    except csv.Error:
+        raise RollcastError(
+            f"{file} has no table. Give one with a header, and with commas, semicolons or tabs "
+            "between the cells."
+        ) from None
+    lines = list(_split(file, text, delimiter))
+    mark = _decimal_mark(lines, delimiter)
+    return [line._replace(decimal_mark=mark) for line in lines]
 
 
 def _split(file: str, text: str, delimiter: str) -> Iterator[Line]:

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.user_files import Line, normalized_name, read_lines
+from rollcast.runtime.user_files import normalized_name, read_table
 
 _OPERATIONS = "RP-update", "RP-insert", "RP-sample", "LN"
 _PAIR = "device 1, device 2"
@@ -37,12 +36,13 @@ class DeviceLink(NamedTuple):
 def read_latencies(file: str) -> dict[str, Latencies]:
     """Return each device's times, by its name in upper case."""
     names = [*_OPERATIONS, *(f"RPLN-{name}" for name in _OPERATIONS)]
-    header, columns, rows = _read_table(file, names, allow_unnamed=True)
-    # `read_lines` trims empty cells from a line's end, so put back a possible unnamed last column.
+    header, columns, rows = read_table(file, names)
+    # Empty cells are trimmed from a line's end, so put back a possible unnamed last column.
     titles = [*map(normalized_name, header.cells), ""]
     device_column = titles.index("device" if "device" in titles else "")
     devices = {}
     for row in rows:
+        row.check_width(max(len(header.cells), device_column + 1))
         device = normalized_name(row.text(device_column)).upper()
         if not device or device in devices:
             raise row.error("each row needs a device name of its own, in a column named Device.")
@@ -57,10 +57,11 @@ def read_latencies(file: str) -> dict[str, Latencies]:
 
 def read_links(file: str) -> dict[frozenset[str], DeviceLink]:
     """Return each link by the names of its ends. A device's link to itself has only one."""
-    _, columns, rows = _read_table(file, [_PAIR, _LATENCY, _BANDWIDTH])
+    header, columns, rows = read_table(file, [_PAIR, _LATENCY, _BANDWIDTH])
     pair, latency, bandwidth = columns
     links: dict[frozenset[str], DeviceLink] = {}
     for row in rows:
+        row.check_width(len(header.cells))
         ends = normalized_name(row.text(pair)).upper().split(",")
         if len(ends) != 2:
             raise row.error('a link is two devices in quotes, such as "CPU,GPU1".')
@@ -70,24 +71,3 @@ def read_links(file: str) -> dict[frozenset[str], DeviceLink]:
         if links.setdefault(frozenset(ends), link) != link:
             raise row.error(f"{','.join(ends)} is listed twice. Keep one.")
     return links
-
-
-def _read_table(
-    file: str, names: list[str], allow_unnamed: bool = False
-) -> tuple[Line, list[int], list[Line]]:
-    """Return a table's header, the indices of the named columns, and its rows. Skip any title."""
-    lines = read_lines(file, names)
-    start = max(range(len(lines)), key=lambda n: sum(map(lines[n].count_of, names)), default=0)
-    if len(lines) < start + 2:
-        raise RollcastError(f"{file} has no rows. Give a header, and under it a row for each.")
-    header, *rows = lines[start:]
-    columns = header.columns(names)
-    for title in lines[:start]:
-        if len(title.cells) >= len(names):
-            raise title.error("this row is above the header. Move it below, or delete it.")
-    width = len(header.cells)
-    if allow_unnamed and not (header.count_of("") or header.count_of("Device")):
-        width += 1  # for an unnamed last column
-    for row in rows:
-        row.check_width(width)
-    return header, columns, rows

@@ -10,7 +10,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import append_whole, write_atomically, writing
-from rollcast.runtime.progress import ProgressReader, read_columns
+from rollcast.runtime.progress import ProgressReader
 
 
 def drop_rows_after(table: Path, steps: int) -> None:
@@ -43,10 +43,12 @@ class ProgressTable:
     def __init__(self, path: Path, steps: int) -> None:
         """An existing file keeps its rows up to `steps`, the point from which training resumes."""
         self._path = path
-        self._columns: list[str] = []
+        reader = ProgressReader(path)
+        for _ in reader.new_rows(include_unfinished=True):
+            pass  # a file that could not be rewritten later is refused now
+        self._columns = reader.columns
         if path.exists():
             drop_rows_after(path, steps)
-            self._columns = read_columns(path)
 
     def write(self, row: dict[str, float]) -> None:
         if new_columns := [name for name in row if name not in self._columns]:

@@ -8,7 +8,7 @@ import numpy as np
 from rollcast.experiments.reports.methods import name_methods
 from rollcast.experiments.reports.studies import Study
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.user_files import read_lines
+from rollcast.runtime.user_files import read_table
 
 _RESAMPLES = 10_000
 _COLUMNS = ["environment", "low", "high"]
@@ -81,10 +81,7 @@ def method_caveats(returns: Returns) -> list[str]:
 
 
 def read_scales(file: str) -> Scales:
-    if not (table := read_lines(file, _COLUMNS)):
-        raise RollcastError(f"{file} is empty. Give it the columns {', '.join(_COLUMNS)}.")
-    header, *lines = table
-    name, *ends = header.columns(_COLUMNS)
+    header, (name, *ends), lines = read_table(file, _COLUMNS)
     scales = {}
     for line in lines:
         line.check_width(len(header.cells))

@@ -1,6 +1,5 @@
 """Finds runs, groups those that differ only in their seed, and reads their curves."""
 
-import csv
 import logging
 import math
 from collections import defaultdict
@@ -136,7 +135,10 @@ def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
                 points.append([float(cell) for cell in cells])
         if reader.columns and STEPS not in reader.columns:
             raise ValueError(f"its first line has no {STEPS} between commas")
-    except (OSError, ValueError, csv.Error) as error:
+    except RollcastError as error:
+        log.warning("A run's returns are left out. %s", error)
+        points = []
+    except (OSError, ValueError) as error:
         log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
         points = []
     names = [*columns, *extras]

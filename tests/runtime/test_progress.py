@@ -2,7 +2,8 @@
 
 import pytest
 
-from rollcast.runtime.progress import ProgressReader, read_columns
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.progress import ProgressReader
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def test_a_missing_or_empty_file_has_no_rows(table):
     assert new_rows(reader) == []
     table.touch()
     assert new_rows(reader) == []
-    assert read_columns(table) == []
+    assert reader.columns == []
 
 
 def test_each_row_is_given_once(table):
@@ -80,9 +81,17 @@ def test_a_changed_file_is_read_again_from_its_start(table, rewritten, expected)
 def test_a_file_reads_the_same_however_it_was_saved(table, saved):
     table.write_bytes(saved)
     assert new_rows(ProgressReader(table), include_unfinished=True) == [(0, {"a": "1", "b": "2"})]
-    assert read_columns(table) == ["a", "b"]
 
 
 def test_a_column_name_may_hold_a_comma_or_a_line_break(table):
     table.write_bytes(b'"a,b","c\nd"\r\n1,2\r\n')
     assert new_rows(ProgressReader(table)) == [(0, {"a,b": "1", "c\nd": "2"})]
+
+
+@pytest.mark.parametrize("saved", [b"a,caf\xe9\n1,2\n", b"a,b\n1,2\n3,\xa0\n"])
+def test_bytes_that_are_not_utf_8_are_refused_each_time(table, saved):
+    table.write_bytes(saved)
+    reader = ProgressReader(table)
+    for _ in range(2):
+        with pytest.raises(RollcastError, match=r"progress.csv must be UTF-8"):
+            new_rows(reader)

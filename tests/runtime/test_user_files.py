@@ -39,3 +39,17 @@ def test_a_number_is_read_if_it_or_its_file_shows_the_decimal_mark(tmp_path, tex
 def test_a_number_that_may_be_in_thousands_is_never_guessed(tmp_path, text, fix):
     with pytest.raises(RollcastError, match=f"line 2: b is .*{fix}"):
         last_number(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a,b\ncafé,1".encode("cp1252"), r"table.csv must be UTF-8, and is not at 'caf\\xe9'"),
+        ("a,b\n1,1".encode("utf-16"), "table.csv must be UTF-8"),
+        (b"a|b\n1|2", "commas, semicolons or tabs"),
+    ],
+)
+def test_a_file_that_cannot_be_read_rightly_is_refused(tmp_path, data, message):
+    (tmp_path / "table.csv").write_bytes(data)
+    with pytest.raises(RollcastError, match=message):
+        read_lines(str(tmp_path / "table.csv"), ["a", "b"])[0].columns(["a", "b"])

@@ -54,6 +54,7 @@ def test_replay_and_the_learner_are_placed_first_and_then_the_storage(latencies,
         lambda text: resaved(text, ";", decimal=","),
         lambda text: resaved(text, ",", decimal=","),
         lambda text: "sep=;\nMy table, from May\n" + resaved(text, ";"),
+        lambda text: text + "Total,1,1" + (",1" * 6 if "LN" in text else ""),
     ],
     ids=[
         "Windows",
@@ -64,6 +65,7 @@ def test_replay_and_the_learner_are_placed_first_and_then_the_storage(latencies,
         "; and 0,5",
         "quoted 0,5",
         "title",
+        "total",
     ],
 )
 def test_tables_read_the_same_however_they_were_saved(tmp_path, latencies, links, untidy):

@@ -100,6 +100,7 @@ def test_a_method_is_the_same_on_environments_whose_presets_differ(cli, rates, n
     [
         "environment,low,high\nCartPole-v1,0,1000\nAcrobot-v1,-500.0,500\n",
         "\ufeffHigh; Low; Environment\r\n1000;0;CartPole-v1\r\n\r\n500;-500,0;Acrobot-v1 \r\n",
+        "Scores, May, 2024\n\nenvironment,low,high\nCartPole-v1,0,1e3\nAcrobot-v1,-500,500",
     ],
 )
 def test_a_file_gives_each_environment_a_fixed_scale(info, cli, text):
