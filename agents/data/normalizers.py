@@ -12,7 +12,6 @@ from rollcast.agents.common.returns import running_returns
 from rollcast.agents.common.rollout import Rollout
 
 _LARGEST_RETURN = 10.0
-_VARIANCE_FLOOR = 1e-8
 
 
 class Moments:
@@ -54,8 +53,8 @@ class RewardScaler:
 
     @property
     def scale(self) -> float:
-        deviation = np.sqrt(self.moments.table[2, 0] + _VARIANCE_FLOOR)
-        return float(max(deviation, self.peak[0] / _LARGEST_RETURN))
+        deviation = np.sqrt(self.moments.table[2, 0])
+        return float(max(deviation, self.peak[0] / _LARGEST_RETURN)) or 1.0
 
     def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
         """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""

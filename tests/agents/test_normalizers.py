@@ -32,7 +32,9 @@ def test_rewards_are_scaled_by_the_spread_of_returns_that_stop_at_episode_starts
     np.testing.assert_allclose(scaled, ones / np.std([1, 1.5, 1.75, 1]), rtol=1e-6)
 
 
-@pytest.mark.parametrize("rewards", [[6, 7] * 50, [1000, 1001] * 50, [0] * 99_998 + [1, 5]])
+@pytest.mark.parametrize(
+    "rewards", [[6, 7] * 50, [6e-9, 7e-9] * 50, [1000, 1001] * 50, [0] * 99_998 + [1, 5]]
+)
 def test_scaled_rewards_keep_their_ratios_and_no_return_passes_ten(rewards):
     reward = np.array(rewards, float)[:, None]
     age = np.zeros((len(reward) + 1, 1))
