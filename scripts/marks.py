@@ -10,6 +10,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+from zlib import crc32
 
 from support.mark_cases import CASES, PAPER_CASES, VARIANTS, Case
 from support.mark_curves import plot_curves
@@ -18,6 +19,7 @@ from support.runs import ROLLCAST, output_of, summary_of, table_row, trained
 from rollcast.experiments import evaluate
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.resolve import resolve
+from rollcast.runtime.release import release
 
 _TEACHER = Case("ppo", "lunarlander", 1_000_000)
 
@@ -170,14 +172,15 @@ def main() -> None:
         "--keep",
         type=Path,
         metavar="DIR",
-        help="keep the runs, and go on from any that are there (runs/marks, with --papers)",
+        help="keep the runs, and go on from any that are there (under runs/marks, with --papers)",
     )
     add("--plot", type=Path, metavar="FILE", help="draw the curves of the runs that are kept")
     options = parser.parse_intermixed_args()
-    options.keep = options.keep or (Path("runs/marks") if options.papers else None)
+    overrides = [word for word in options.words if "=" in word]
+    if options.papers and not options.keep:  # other code's or settings' runs must not stand in
+        options.keep = Path("runs/marks", f"{release()}-{crc32(repr(overrides).encode()):08x}")
     if options.plot and not options.keep:
         parser.error("--plot needs --keep")
-    overrides = [word for word in options.words if "=" in word]
     wanted = [word for word in options.words if "=" not in word] or [""]
     known = PAPER_CASES if options.papers else CASES
     cases = [case for case in known if case.name in wanted]
