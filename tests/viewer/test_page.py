@@ -188,6 +188,18 @@ def test_the_page_tells_what_goes_wrong_with_a_runs_processes(shell, cli, page):
     expect(state).to_have_text("running")
 
     (rank,) = psutil.Process(command.pid).children()
+    reached = run.read("live.json")["steps"]
+    rank.kill()
+    expect(page.locator("#events .start")).to_have_count(2)
+    expect(state).to_have_text("running")
+    # With no checkpoint the run began again, so the worker's death and the stall are discarded.
+    (mark,) = get_json(f"{viewer.url}state")["run"]["marks"]
+    assert "killed by signal 9" in mark["text"]
+    assert mark["steps"] >= reached > 0
+    expect(page.locator("#return-chart .mark")).to_have_count(1)
+    expect(page.locator("#events .fault.discarded")).to_contain_text("worker died")
+
+    (rank,) = psutil.Process(command.pid).children()
     rank.suspend()
     expect(state).to_have_text("silent", timeout=SOON_MS)
     expect(page.locator("#processes .good")).to_have_count(0)

@@ -1,5 +1,6 @@
 """What the viewer reads from a run's folder."""
 
+import json
 from contextlib import closing
 from unittest.mock import patch
 
@@ -51,6 +52,58 @@ def test_a_run_is_recovering_from_a_fault_until_it_says_otherwise(tmp_path):
         assert tuple(reader.read()["health"].values()) == ("recovering", "Group 0 failed.", "")
         append_event(tmp_path, "recovery", "Recovered.", steps=6)
         assert reader.read()["health"]["status"] == "running"
+
+
+def marks_of(reader):
+    return [(mark["steps"], mark["kind"]) for mark in reader.read()["marks"]]
+
+
+def test_a_resume_discards_the_marks_past_its_checkpoint_and_marks_the_kill(cli):
+    settings = "agent.unroll=4", "agent.hidden=[8]", "agent.epochs=1", "agent.schedule_steps=999"
+    run = cli.train(*settings, "training.steps=64")
+    reader = RunReader(run.path)
+    # What a start leaves that went on from that checkpoint, and was killed at step 900.
+    append_event(run.path, "fault", "Before the checkpoint.", steps=32)
+    append_event(run.path, "stall", "After it.", steps=96)
+    with (run.path / "episodes.csv").open("a") as episodes:
+        episodes.write("900,20.0,20,0\n")
+    live = {"format": 1, "time": 0, "steps": 800, "learner": None, "servers": [], "ranks": []}
+    (run.path / "live.json").write_text(json.dumps(live))
+    assert marks_of(reader) == [(32, "fault"), (96, "stall")]
+
+    cli.run("rollcast", "train", "--resume", run.path, "executor=debug", "training.steps=128")
+    assert marks_of(reader) == marks_of(RunReader(run.path)) == [(32, "fault"), (900, "fault")]
+    events = reader.read()["events"]
+    assert [event["text"] for event in events if event.get("discarded")] == ["After it."]
+    assert "The trainer was killed. The run goes on from step 64." in str(events)
+
+
+def test_any_number_of_faults_is_marked_in_a_bounded_list(tmp_path):
+    for steps in range(2000):
+        append_event(tmp_path, "fault", "Crashed.", steps)
+    marks = RunReader(tmp_path).read()["marks"]
+    assert [(mark["steps"], mark["count"]) for mark in marks] == [(n, 4) for n in range(0, 2000, 4)]
+
+
+@pytest.mark.parametrize(
+    ("episodes", "restarts", "status", "ending"),
+    [
+        (
+            0,
+            125,
+            "no episodes",
+            ", after 125 restarts, but no episode ended. See the faults below.",
+        ),
+        (0, 0, "no episodes", ", but no episode ended. See environment.max_episode_steps."),
+        (2, 125, "many faults", ", after 125 restarts, and only 2 of its episodes ended."),
+        (900, 1, "done", ", after 1 restart."),
+    ],
+)
+def test_a_run_is_done_only_if_its_episodes_ended(tmp_path, episodes, restarts, status, ending):
+    summary = {"format": 1, "stop_reason": "steps", "episodes": episodes, "restarts": restarts}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    health = RunReader(tmp_path).read()["health"]
+    assert (health["status"], health["headline"]) == (status, f"Reached the step limit{ending}")
 
 
 def test_a_failed_run_of_the_first_release_shows_the_cause_in_its_log(tmp_path):

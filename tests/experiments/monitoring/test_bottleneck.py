@@ -4,6 +4,8 @@ import pytest
 from processes import ENVS
 
 from rollcast.experiments.monitoring.bottleneck import diagnose
+from rollcast.experiments.monitoring.profile import Profile
+from rollcast.learner.loop import Round
 
 SLOW = ENVS.with_name("slow.py")
 FOUR_SMALL_ROUNDS = (
@@ -51,3 +53,43 @@ def test_a_slow_wire_calls_for_inline_environments_only_where_they_are_possible(
     seconds = {"ranks": {"waiting": 1}, "actors": {"wire": 1}}
     layout = {"given_servers": False, "groups": 2, "group_size": 4} | layout
     assert diagnose({"seconds": seconds, "layout": layout})[:2] == ("wire", [advice])
+
+
+def profile_of(waits_s, learning_s=0.1):
+    """Profile served rounds that take 1 s to collect. A longer wait is for a killed worker."""
+    layout = {"lag": 0, "actors": 1, "ranks": 1, "workers": 1, "busy_workers": 1, "groups": 2}
+    layout |= {"envs": "server", "given_servers": False, "group_size": 4, "heavy": False}
+    profile = Profile(layout | {"products": 1, "learning": "cpu"})
+    for wait_s in waits_s:
+        if wait_s > 1:
+            profile.note_fault()
+        rank = {"waiting": wait_s, "learning": learning_s}
+        actor = {"waiting for environments": wait_s - 0.3, "served": 0.6, "wire": 0.3}
+        actor["waiting for the learner"] = learning_s
+        times = [("Rank 0", {"seconds": rank}), ("Actor 0", {"seconds": actor})]
+        profile.add(Round({"train/policy_lag": 0}, [], [], times))
+    return profile.to_data()
+
+
+@pytest.mark.parametrize(
+    ("waits_s", "learning_s", "lost_s", "stage"),
+    [
+        ([1] * 5 + [31] + [1] * 5, 0.1, 30, "faults"),
+        ([1] * 5 + [5] + [1] * 5, 0.1, 4, "environment"),  # 6 s, against 4 s on the wire
+        ([2] * 11, 0.1, 20, "faults"),  # no round shows what is usual
+        ([2] * 11, 3, 20, "learning"),
+    ],
+)
+def test_time_lost_to_faults_is_a_stage_of_its_own(waits_s, learning_s, lost_s, stage):
+    profile = profile_of(waits_s, learning_s)
+    ranks = profile["seconds"]["ranks"]
+    assert ranks["faults"] == pytest.approx(lost_s)
+    assert sum(ranks.values()) == pytest.approx(sum(waits_s[1:]) + 10 * learning_s)
+    assert diagnose(profile).stage == stage
+
+
+def test_an_environment_that_keeps_failing_is_not_blamed_for_being_slow(cli):
+    failing = f"environment.id={SLOW}:make_env_that_hangs_and_fails", "layout.lag=0"
+    run = cli.train(*FOUR_SMALL_ROUNDS, *failing)
+    assert "limited by   faults. Put right what fails" in run.output
+    assert f"No episode has ended, after {run.summary['restarts']} restarts" in run.output
