@@ -2,16 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
+from rollcast.experiments.evaluation.results import current_results, overrides_of, shared_overrides
 from rollcast.experiments.reports.curves import Curves, ci95, with_failures
 from rollcast.experiments.reports.studies import Study
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.runtime.files import read_json
 from rollcast.runtime.progress import RATING
-from rollcast.runtime.run_files import RESULTS
 
 
 def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[str, Any]]:
@@ -25,7 +24,8 @@ def compare(studies: Sequence[Study], axis: str, at: float | None) -> list[dict[
         by_environment[study.env_id].healthy += curves.healthy
         by_environment[study.env_id].failed += curves.failed
     points = {env_id: at or curves.end for env_id, curves in by_environment.items()}
-    rows = [_row_of(study, axis, points[study.env_id]) for study in studies]
+    shared = shared_overrides(run for study in studies for run in study.runs)
+    rows = [_row_of(study, axis, points[study.env_id], shared) for study in studies]
     empty_row = dict.fromkeys(key for row in rows for key in row)
     return [empty_row | row for row in rows]
 
@@ -57,7 +57,7 @@ def caveats(studies: Sequence[Study], rows: Sequence[dict[str, Any]], axis: str)
     return notes
 
 
-def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
+def _row_of(study: Study, axis: str, x: float, shared: Container[str]) -> dict[str, Any]:
     returns = study.curves(axis).at(x)
     scores = {"return": returns}
     for team, column in study.teams.items():
@@ -73,13 +73,13 @@ def _row_of(study: Study, axis: str, x: float) -> dict[str, Any]:
     }
     if returns:
         row[axis] = round(x) if axis == "steps" else float(x)
-    for name, values in (scores | _test_scores(study)).items():
+    for name, values in (scores | _test_scores(study, shared)).items():
         row[name] = fmean(values) if values else None
         row[f"{name} ci95"] = ci95(values)
     return row
 
 
-def _test_scores(study: Study) -> dict[str, list[float]]:
+def _test_scores(study: Study, shared: Container[str]) -> dict[str, list[float]]:
     """Return the runs' test scores by column title.
 
     A task set's score is its first geometric mean if it has one, and otherwise its mean return.
@@ -88,7 +88,7 @@ def _test_scores(study: Study) -> dict[str, list[float]]:
     by_title: defaultdict[str, dict[RunFolder, float]] = defaultdict(dict)
     geometric = set()
     for run in study.runs:
-        for title, task_set in _tested_sets(study, run):
+        for title, task_set in _tested_sets(study, run, shared):
             means = task_set["geometric_means"]
             by_title[title][run] = next(iter(means.values()), task_set["mean_return"])
             if means:
@@ -107,17 +107,22 @@ def _test_scores(study: Study) -> dict[str, list[float]]:
     }
 
 
-def _tested_sets(study: Study, run: RunFolder) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each task set's title and results. The title names any settings of the test's own."""
-    if not (results := read_json(run.path / RESULTS)):
-        return
-    differences = [
-        f"{key}={value}"
-        for key, value in results["environment_settings"].items()
-        if value != study.settings.get(f"environment.{key}")
-    ]
-    if results["stochastic"]:
-        differences.append("stochastic")
-    for name, task_set in results.get("sets", {"test": results}).items():
-        title = name if name.endswith("test") else f"test {name}"
-        yield f"{title} ({' '.join(differences)})" if differences else title, task_set
+def _tested_sets(
+    study: Study, run: RunFolder, shared: Container[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the title and the results of each task set, in each of a run's tests.
+
+    The title names any settings of the test's own, but for the `shared` overrides.
+    """
+    for results in current_results(run):
+        differences = [
+            f"{key}={value}"
+            for key, value in results["environment_settings"].items()
+            if value != study.settings.get(f"environment.{key}")
+        ]
+        differences += [f"{k}={x}" for k, x in overrides_of(results).items() if k not in shared]
+        if results["stochastic"]:
+            differences.append("stochastic")
+        for name, task_set in results.get("sets", {"test": results}).items():
+            title = name if name.endswith("test") else f"test {name}"
+            yield f"{title} ({' '.join(differences)})" if differences else title, task_set
