@@ -8,23 +8,27 @@ import sys
 
 from rollcast.runtime.errors import RollcastError
 
+_POCL = "pocl-binary-distribution>=3; sys_platform == 'linux' and platform_machine == 'x86_64'"
 EXTRAS = {
     "box2d": (["Box2D"], ["gymnasium[box2d]"]),
-    "llvm": (["llvmlite"], ["llvmlite>=0.45"]),
+    "llvm": (["llvmlite"], ["llvmlite>=0.50"]),
     "minari": (["minari", "h5py"], ["minari[hdf5]>=0.6"]),
     "minatar": (["minatar"], ["minatar>=1.0.15"]),
-    "minigrid": (["minigrid"], ["minigrid>=3"]),
-    "mlflow": (["mlflow"], ["mlflow-skinny>=3", "alembic", "sqlalchemy"]),
+    "minigrid": (["minigrid"], ["minigrid>=3.1"]),
+    "mlflow": (["mlflow"], ["mlflow-skinny>=3.7", "alembic>=1.13", "sqlalchemy>=2"]),
     "mpe": (["mpe2"], ["mpe2>=1.2"]),
     "mujoco": (["mujoco", "imageio"], ["gymnasium[mujoco]"]),
-    "onnx": (["onnx", "onnxscript"], ["onnx>=1.17", "onnxscript>=0.3"]),
-    "opencl": (["pyopencl"], ["pyopencl[pocl]>=2025.1"]),
+    "onnx": (["onnx", "onnxscript"], ["onnx>=1.17", "onnxscript>=0.7"]),
+    "opencl": (["pyopencl"], ["pyopencl>=2025.1", _POCL]),
     "pettingzoo": (["pettingzoo"], ["pettingzoo>=1.28"]),
     "robotics": (["gymnasium_robotics"], ["gymnasium-robotics>=1.4"]),
     "tune": (["optuna"], ["optuna>=4"]),
-    "wandb": (["wandb"], ["wandb>=0.19"]),
+    "wandb": (["wandb"], ["wandb>=0.19.10"]),
 }
-"""Each extra's modules, and its requirements as `pyproject.toml` has them."""
+"""Each extra's modules, and its requirements as `pyproject.toml` has them.
+
+Box2D's has no marker here, so that where it has no wheel the installer says why.
+"""
 
 
 def install_command(extra: str) -> str:

@@ -4,19 +4,67 @@ import re
 import shutil
 import sys
 import sysconfig
+import tomllib
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 import pytest
 from packages import PACKAGES
+from packaging.requirements import Requirement
 from processes import ROOT
 
+from rollcast.runtime.extras import EXTRAS
 from rollcast.runtime.release import release, shipped_files
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def test_ci_installs_exactly_the_packages_that_tests_look_for():
     listed = re.search(r"packages=\(([^)]*)\)", (ROOT / ".ci/run").read_text())[1]
     assert set(listed.split()) == set(PACKAGES)
+
+
+def test_the_commands_install_what_the_extras_do():
+    extras = dict(PROJECT["optional-dependencies"])
+    del extras["bench"], extras["dev"]
+    extras["box2d"] = [x.partition(";")[0] for x in extras["box2d"]]
+    assert {name: requirements for name, (_, requirements) in EXTRAS.items()} == extras
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [
+        ("gymnasium", "1.2.1"),
+        ("minigrid", "3.0.0"),  # it installs pygame over pygame-ce
+        ("mlflow-skinny", "3.6.0"),  # its default store is not mlflow.db
+        ("numba", "0.67.0"),  # it types a constant `terminated` as a literal
+        ("onnxscript", "0.6.2"),  # it prints to the console, and before 0.6 torch cannot import it
+        ("opencv-python-headless", "4.10.0.82"),
+    ],
+)
+def test_a_version_that_is_known_to_fail_is_not_allowed(name, version):
+    listed = chain(PROJECT["dependencies"], *PROJECT["optional-dependencies"].values())
+    (bound,) = (x.specifier for x in map(Requirement, listed) if x.name == name and x.specifier)
+    assert version not in bound
+
+
+@pytest.mark.parametrize(
+    ("platform", "machine", "python", "wheels"),
+    [
+        ("linux", "x86_64", "3.13", {"box2d", "pocl"}),
+        ("linux", "x86_64", "3.14", {"pocl"}),
+        ("linux", "aarch64", "3.13", set()),
+        ("darwin", "arm64", "3.13", {"box2d"}),
+    ],
+)
+def test_box2d_and_pocl_are_asked_for_only_where_they_have_wheels(
+    platform, machine, python, wheels
+):
+    where = {"sys_platform": platform, "platform_machine": machine, "python_version": python}
+    listed = map(Requirement, chain(*PROJECT["optional-dependencies"].values()))
+    asked = " ".join(str(x) for x in listed if not x.marker or x.marker.evaluate(where))
+    assert set(re.findall("box2d|pocl", asked)) == wheels
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.needs("git"))])
