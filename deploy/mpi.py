@@ -8,11 +8,12 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import IO
 
 from rollcast.deploy import shared_memory
 from rollcast.deploy.launched import launched_ranks
+from rollcast.deploy.one_machine import block_launchers_port, is_one_machine, without_network
 from rollcast.deploy.rank_watcher import RankWatcher
 from rollcast.deploy.slurm import srun_options
 from rollcast.learner.collective import MpiWorld
@@ -21,6 +22,8 @@ from rollcast.runtime.lifeline import when_parent_goes
 from rollcast.runtime.machine import under_slurm
 from rollcast.runtime.signals import STOP_SIGNALS, handle_stop_signals
 
+_MPIRUN = f"{sysconfig.get_path('scripts')}/mpirun"
+"""The one that is installed with Rollcast's MPI library."""
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
 """Set in the environment of ranks that `launch` started."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -45,11 +48,15 @@ def join_world(stack: ExitStack) -> MpiWorld | None:
     launched = launched_ranks() or 1
     if launched == 1:
         return None
+    is_local = is_one_machine(launched)
+    if is_local:
+        block_launchers_port()
     if "OMPI_COMM_WORLD_SIZE" not in os.environ:
-        _fit_shared_memory(launched)
+        _fit_shared_memory(launched, is_local)
     watcher = RankWatcher(next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "?"))
     stack.callback(watcher.close)
-    world = _start_mpi()
+    with without_network() if is_local else nullcontext():
+        world = _start_mpi()
     stack.callback(world.close)
     # Every rank has mapped the files by now, and the memory lasts until the last one exits.
     shared_memory.remove(shared_memory.mapped_files(os.getpid()))
@@ -57,7 +64,7 @@ def join_world(stack: ExitStack) -> MpiWorld | None:
     if world.size != launched:
         raise RollcastError(
             f"The launcher started {launched} ranks, but MPI sees {world.size}, so each would "
-            f"train alone. Use the mpirun of the library in use (Rollcast's own is {mpiexec()}), "
+            f"train alone. Use the mpirun of the library in use (Rollcast's own is {_MPIRUN}), "
             "or `srun --mpi=pmi2`."
         )
     # Rank 0 gets the launcher's standard input, which closes if the process in `launch` dies.
@@ -66,9 +73,9 @@ def join_world(stack: ExitStack) -> MpiWorld | None:
     return world
 
 
-def _fit_shared_memory(launched: int) -> None:
+def _fit_shared_memory(launched: int, is_local: bool) -> None:
     on_this_machine = int(os.environ.get("MPI_LOCALNRANKS", launched))
-    os.environ.update(shared_memory.settings_to_fit(on_this_machine, count_used=False))
+    os.environ.update(shared_memory.settings_to_fit(on_this_machine, is_local, count_used=False))
     try:
         shared_memory.check_room()
     except RollcastError as error:
@@ -95,7 +102,7 @@ def _start_mpi() -> MpiWorld:
         cause = f"MPI4PY_LIBMPI is {library} ({lines[-1]})" if library else lines[0]
         raise RollcastError(
             f"Cannot load the launcher's MPI library: {cause}. Load its module, name it in "
-            f"MPI4PY_LIBMPI, or use {mpiexec()}."
+            f"MPI4PY_LIBMPI, or use {_MPIRUN}."
         ) from None
 
 
@@ -111,19 +118,18 @@ def launch(
     The ranks inherit `descriptors`, which keeps them on this machine, and `variables`.
     """
     environment = launcher_environment() | {_OUR_LAUNCH: "1"} | (variables or {})
-    environment |= shared_memory.settings_to_fit(ranks, count_used=True)
+    is_local = allocated_nodes() == 1 or bool(descriptors)
+    environment |= shared_memory.settings_to_fit(ranks, is_local, count_used=True)
     if sys.stdout.isatty():  # the ranks' own output is a pipe
         columns = str(shutil.get_terminal_size().columns)
         environment |= {"TTY_COMPATIBLE": "1", "COLUMNS": columns}
-    # Slurm signals every process of a step, and mpiexec's would die. A container may have no srun.
+    # Slurm warns only the processes of a step. A container may have no srun.
     has_srun = allocated_nodes() > 1 or (under_slurm() and shutil.which("srun"))
     by_srun = has_srun and not descriptors
     launcher = _srun(ranks) if by_srun else mpiexec_command(ranks)
     learner = [sys.executable, "-P", "-m", "rollcast.cli.main", "learner", *arguments]
-    # Each launcher dies of some signals, so those are swapped for one that it passes to its ranks.
-    swapped: dict[int, int] = dict.fromkeys(STOP_SIGNALS, signal.SIGUSR2)
-    if not by_srun:
-        swapped = dict.fromkeys((signal.SIGUSR2, signal.SIGHUP), signal.SIGTERM)
+    # srun dies of some signals, so those are swapped for one that it passes to its ranks.
+    swapped: dict[int, int] = dict.fromkeys(STOP_SIGNALS if by_srun else (), signal.SIGUSR2)
     # The launcher gets its own session. Otherwise it would get Ctrl-C from both the terminal and
     # this process, and a second Ctrl-C makes it kill the ranks.
     with (
@@ -150,7 +156,7 @@ def launch(
 
 
 def _relay(output: IO[bytes]) -> None:
-    """Copy a launcher's output, since it kills its ranks if it writes to a closed terminal."""
+    """Copy the ranks' output, since writing to a closed terminal would end them or srun."""
     while text := os.read(output.fileno(), 1 << 16):
         with suppress(OSError), open(1, "wb", closefd=False) as ours:
             ours.write(text)
@@ -177,14 +183,5 @@ def _srun(ranks: int) -> list[str]:
 
 
 def mpiexec_command(ranks: int) -> list[str]:
-    """Return the words that start ranks on this machine. Under Slurm, mpiexec would use srun."""
-    here = ["-launcher", "fork", "-hosts", "localhost"] if under_slurm() else []
-    return [mpiexec(), *here, "-n", str(ranks)]
-
-
-def mpiexec() -> str:
-    """Return the path of `mpiexec`, preferring the one installed with Rollcast's MPI library."""
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    if found := shutil.which("mpiexec", path=path):
-        return found
-    raise RollcastError("There is no mpiexec. Install one with `pip install mpich`.")
+    """Return the words that start ranks on this machine."""
+    return [sys.executable, "-P", "-m", "rollcast.deploy.mpiexec", str(ranks)]

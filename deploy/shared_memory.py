@@ -17,10 +17,9 @@ _USUAL_BYTES = 6 << 20
 _BUFFERS = "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS"
 _BUFFER_BYTES = 16 << 10
 _USUAL_BUFFERS = 64
-_SMALL_SETTINGS = {_BUFFERS: "4", "UCX_TLS": "^posix"}
 
 
-def settings_to_fit(ranks: int, count_used: bool) -> dict[str, str]:
+def settings_to_fit(ranks: int, is_one_machine: bool, count_used: bool) -> dict[str, str]:
     """Return the variables, if any, to add so that this many ranks fit in this machine's /dev/shm.
 
     All of them need the same. Ranks that each ask for themselves must not `count_used` space,
@@ -32,7 +31,8 @@ def settings_to_fit(ranks: int, count_used: bool) -> dict[str, str]:
     room = usage.free if count_used else usage.total
     if not usage.total or room >= ranks * _USUAL_BYTES:  # a size of 0 means that it has no limit
         return {}
-    return {name: value for name, value in _SMALL_SETTINGS.items() if name not in os.environ}
+    small = {_BUFFERS: "4", "UCX_TLS": "self,sysv" if is_one_machine else "^posix"}
+    return {name: value for name, value in small.items() if name not in os.environ}
 
 
 def check_room() -> None:

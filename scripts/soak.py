@@ -39,7 +39,7 @@ _ROLES = {
 def role_of(process: psutil.Process, root: int, has_mpi: bool) -> str | None:
     """Return None for the small processes that only watch a rank."""
     words = process.cmdline()
-    if process.pid == root or Path(words[0]).name.startswith(("mpiexec", "hydra")):
+    if process.pid == root or "rollcast.deploy.mpiexec" in words:
         return "launchers"
     if "train" in words:
         return "launchers" if has_mpi else "ranks"
