@@ -1,11 +1,11 @@
 """Follows a run's learning curve in `progress.csv`, thinned out to what a chart can show."""
 
-import csv
 import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.progress import (
     RATING,
     RETURN,
@@ -32,7 +32,7 @@ class Curve:
         self._clear()
 
     def update(self) -> None:
-        with suppress(OSError, csv.Error):
+        with suppress(OSError, RollcastError):
             for row in self._reader.new_rows():
                 self._add(row)
         if not self._reader.row_count:  # a resume has cut off every row

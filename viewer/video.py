@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import av
 import numpy as np
 
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import writing
 
 _MIN_PIXELS = 400
 """Smaller pictures are enlarged by a whole factor, until their longer side is at least this."""
@@ -47,15 +49,24 @@ class Video:
         )
         frame.pts = max(self.frames, frame_number)
         self.frames = frame.pts + 1
-        self._container.mux(self._stream.encode(frame))
+        try:
+            with writing(self._path):
+                self._container.mux(self._stream.encode(frame))
+        except OSError:
+            self._stream = None  # FFmpeg crashes if it is given more after a failed write
+            raise
 
     def close(self) -> None:
-        if self._stream:
-            self._container.mux(self._stream.encode())
-        self._container.close()
-        if self._stream:
-            self._partial.replace(self._path)
-        self._partial.unlink(missing_ok=True)
+        try:
+            if self._stream:
+                with writing(self._path):
+                    self._container.mux(self._stream.encode())
+                    self._container.close()
+                    self._partial.replace(self._path)
+        finally:
+            with suppress(OSError):
+                self._container.close()
+            self._partial.unlink(missing_ok=True)
 
     def _open_stream(self, height: int, width: int) -> Any:
         stream = self._container.add_stream("libx264", self._rate, {"preset": "veryfast"})

@@ -128,3 +128,8 @@ def test_a_run_that_raised_or_could_not_set_up_shows_why(cli):
     with patch("rollcast.agents.ppo.PPO.loss", side_effect=bug), pytest.raises(OverflowError):
         cli.run("rollcast", "train", "executor=debug", "agent.unroll=4", "run_dir=bug")
     assert headline(Run(cli.folder / "bug")) == "The run failed: OverflowError: in the loss"
+
+
+def test_a_table_with_bad_bytes_keeps_its_earlier_points(tmp_path):
+    (tmp_path / "progress.csv").write_bytes(b"time/total_timesteps\n1\n\xa02\n")
+    assert RunReader(tmp_path).read()["curve"] == [[1, None, None]]
