@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.deploy.mpi import launcher_environment, mpiexec_command
+from rollcast.deploy.one_machine import without_network
 from rollcast.learner.collective import MpiWorld
 from rollcast.runtime.errors import RollcastError
 
@@ -49,7 +50,8 @@ def time_all_reduce(ranks: int, floats: int) -> float:
 
 
 if __name__ == "__main__":
-    world = MpiWorld()
+    with without_network():
+        world = MpiWorld()
     gradient = np.zeros(int(sys.argv[1]), np.float32)
     seconds = _median_seconds(lambda: world.average(gradient), 25)
     if world.rank == 0:
