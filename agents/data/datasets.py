@@ -128,7 +128,7 @@ def new_dataset(
     with ExitStack() as stack:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            partial = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
+            partial = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.absolute())
             data = Path(stack.enter_context(partial), "data")
             storage = MinariStorage.new(
                 data, observations, description.action_space, spec, jpeg_encoding=False
