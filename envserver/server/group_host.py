@@ -5,7 +5,6 @@ answered from the last reply.
 """
 
 import logging
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.proto.steps import Step, read_leaves, step_to_message
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.global_generators import GlobalGenerators
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class GroupHost:
         self._recipe = recipe
         self._hosted: dict[tuple[str, int], _HostedGroup] = {}
         self._stepping: _HostedGroup | None = None
-        self._generators = ExitStack()
-        """Keeps the global generators of `_stepping` in place until anything else is done."""
+        self._generators: GlobalGenerators | None = None
+        """Those of `_stepping`, which stay in place until anything else is done."""
 
     def admit(self, run: str, group: int, epoch: int, size: int) -> None:
         """Accept requests for a group. A new epoch discards its environments, which may be bad."""
@@ -130,10 +130,13 @@ class GroupHost:
         if group.epoch != hosted.epoch or seq != hosted.seq + 1:
             return None
         if hosted is not self._stepping:
-            self._stop_stepping()
             self._stepping = hosted
             if isinstance(hosted.group, SeededGroup):
-                self._generators.enter_context(hosted.group.generators)
+                if self._generators:
+                    self._generators.hand_over(hosted.group.generators)
+                else:
+                    hosted.group.generators.__enter__()
+                self._generators = hosted.group.generators
         try:
             step = hosted.group.step(action)
         except Exception as error:
@@ -144,9 +147,10 @@ class GroupHost:
         return step
 
     def _stop_stepping(self) -> None:
-        if self._stepping:
-            self._stepping = None
-            self._generators.close()
+        self._stepping = None
+        if self._generators:
+            self._generators.__exit__()
+            self._generators = None
 
     def _reset(self, hosted: _HostedGroup, request: Message) -> Message:
         seeds = request.field("seeds", list)
