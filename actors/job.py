@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from rollcast.agents.bases.registry import user_modules
 from rollcast.runtime.config import Section
+from rollcast.runtime.imports import module_of
+from rollcast.runtime.imports.sources import digests_of
 
 
 class Job(Section):
@@ -22,8 +25,15 @@ class Job(Section):
     step_timeout_s: float
     is_recorded: bool = False
     """Whether the agent's acting comes with the weights, so that none of its code is needed."""
+    code: dict[str, str] = {}
+    """The rank's `agent_code`, unless the acting is recorded."""
     recovery_steps: int = 0
     tasks: list[int | str] = []
     tracing: bool = False
     server_log: str = ""
     """The path of the env server's log, if the run started that server."""
+
+
+def agent_code(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the digests of the user's modules that an agent's settings name, and their imports."""
+    return digests_of(module_of(f"{module}:") for module in user_modules(settings).values())

@@ -11,7 +11,7 @@ import numpy as np
 from rollcast.accel.backend import Backend, DeviceError
 from rollcast.actors.collector import Collector, reset_group
 from rollcast.actors.history import Played, Record, checksum_of
-from rollcast.actors.job import Job
+from rollcast.actors.job import Job, agent_code
 from rollcast.actors.messages import Carry, Credit, RolloutResult
 from rollcast.actors.recovery import SnapshotTimer, recover
 from rollcast.agents.bases.registry import make_agent, make_recorded_agent, with_trusted_code
@@ -29,6 +29,7 @@ from rollcast.proto.description import Description
 from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import explain
+from rollcast.runtime.imports.sources import first_change
 from rollcast.runtime.ownership import owns_process
 from rollcast.runtime.seeding import env_seeds, stream
 from rollcast.runtime.stopwatch import Stopwatch
@@ -76,6 +77,7 @@ class RolloutWorker:
         self._description = Description.from_data(job.description)
         make = make_recorded_agent if job.is_recorded else make_agent
         self._agent = make(settings, self._description)
+        self._code_change = first_change(job.code, agent_code(settings)) if job.code else ""
         hindsight: tuple[Any, ...] = ()
         if "hindsight_goals" in job.agent and job.agent.get("hindsight"):
             hindsight = job.agent["hindsight"], job.agent["hindsight_goals"]
@@ -143,7 +145,10 @@ class RolloutWorker:
                 if restoring.mismatch:
                     self.close_link(credit.group)
                     return Message("mismatch", about | {"cause": restoring.mismatch})
-                tell_rank(Message("recovered", about | restoring._asdict()))
+                doubt = restoring.doubt or self._code_change
+                tell_rank(
+                    Message("recovered", about | {"doubt": doubt, "unknown": restoring.unknown})
+                )
             link.set_reset_options(credit.reset_options)
             carry, seeds, snapshot = yield from self._prepare(credit, link, carry)
             collector = self._collector(credit, link, policy, carry)

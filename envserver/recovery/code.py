@@ -10,7 +10,7 @@ from rollcast.envserver.local.lookup import find_environment
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.snapshots import Restoring
 from rollcast.runtime.imports import module_of
-from rollcast.runtime.imports.sources import digests_of, is_installed, label_of
+from rollcast.runtime.imports.sources import digests_of, first_change, is_installed
 
 _KNOWN_PACKAGES = {
     *("rollcast", "gymnasium", "gymnasium_robotics", "ale_py"),
@@ -31,8 +31,8 @@ class EnvironmentCode(NamedTuple):
         """Add what the code says to a finished restore. `saved` is the snapshot's `digests`."""
         if saved is None or self.digests is None:
             return restoring._replace(unknown="the environment's code cannot be compared")
-        if edited := [name for name, digest in saved.items() if self.digests.get(name) != digest]:
-            return restoring._replace(doubt=f"the code of {edited[0]} has changed")
+        if change := first_change(saved, self.digests):
+            return restoring._replace(doubt=change)
         if saves_itself or self.is_known:
             return restoring
         return restoring._replace(
@@ -46,8 +46,7 @@ def code_of(recipe: Recipe) -> EnvironmentCode:
     if "__main__" in modules:
         return EnvironmentCode(None, is_known=False)
     is_known = all(x.partition(".")[0] in _KNOWN_PACKAGES and is_installed(x) for x in modules)
-    digests = {label_of(name): digest for name, digest in digests_of(modules).items()}
-    return EnvironmentCode(digests, is_known)
+    return EnvironmentCode(digests_of(modules), is_known)
 
 
 def _modules_of(recipe: Recipe) -> list[str]:

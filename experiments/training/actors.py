@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 
-from rollcast.actors.job import Job
+from rollcast.actors.job import Job, agent_code
 from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Agent, NamedArrays
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
@@ -142,6 +142,7 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str, is_recorded: bool)
         connect_timeout_s=connect_timeout_s,
         step_timeout_s=step_timeout_s,
         is_recorded=is_recorded,
+        code={} if is_recorded else agent_code(config.agent.model_dump()),
         recovery_steps=environment.recovery_steps,
         tracing=config.trace,
         tasks=match_task_sets(config.training.tasks, envs.description.task_sets),

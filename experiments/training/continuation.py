@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollcast.actors.history import History
+from rollcast.actors.job import agent_code
 from rollcast.actors.messages import Carry
 from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays
@@ -21,12 +22,9 @@ from rollcast.learner.credits import RUNS_FREE, Position
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.proto.description import Description
 from rollcast.runtime.files import check_format
-from rollcast.runtime.imports import module_of
-from rollcast.runtime.imports.sources import digests_of, label_of
 from rollcast.runtime.release import release
 
 _FORMAT = 1
-_SCRIPT = "__main__"
 _PATH = re.compile(r"(?<=')/[^']*")
 _ENVIRONMENT_KEYS = (
     *("kwargs", "wrappers", "max_episode_steps", "vectorize", "isolate", "state"),
@@ -76,8 +74,8 @@ def conditions_of(
         with suppress(PackageNotFoundError):  # a light install may lack torch
             learning[f"the release of {name}"] = version(name)
     learning["the release of rollcast"] = release()
-    for module, digest in digests_of(_users_modules(config) - {_SCRIPT}).items():
-        learning[f"the code of {label_of(module)}"] = digest
+    for module, digest in agent_code(config.agent.model_dump()).items():
+        learning[f"the code of {module}"] = digest
     learning |= {
         "seed": config.seed,
         "layout.lag": config.layout.lag_for(config.agent),
@@ -86,11 +84,6 @@ def conditions_of(
         "the kind of processor": _processor(),
     }
     return Conditions(_as_text(episodes), _as_text(learning), str(folder.resolve()))
-
-
-def _users_modules(config: Config) -> set[str]:
-    """Return the modules of the agent and its network, and of any frozen teams'."""
-    return {module_of(f"{x}:") for x in user_modules(config.agent.model_dump()).values()}
 
 
 def _as_text(values: dict[str, Any]) -> dict[str, str]:
@@ -168,10 +161,10 @@ def _why_inexact(saved: dict[str, Any], config: Config, now: Conditions) -> str:
 
 
 def _why_unknown(saved: dict[str, Any], config: Config) -> str:
-    modules = _users_modules(config)
+    modules = user_modules(config.agent.model_dump()).values()
     if config.callbacks:
         return "checkpoints do not hold the callbacks' own state"
-    if _SCRIPT in modules:
+    if "__main__" in modules:
         return "an agent or a network from a script or a notebook has no file to compare"
     if saved["unfinished"] is None or (modules and saved.get("eager")):
         return "the agent may keep state that checkpoints do not hold"

@@ -8,6 +8,7 @@ import ast
 import hashlib
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -38,7 +39,10 @@ _noted: dict[str, _Source] = {}
 
 
 def digests_of(names: Iterable[str]) -> dict[str, str]:
-    """Return a digest of each of these modules and of all that they import, as loaded here."""
+    """Return a digest of each of these modules and of all that they import, as loaded here.
+
+    A file goes by its name alone, since its folder may move.
+    """
     digests = {}
     waiting = list(names)
     while waiting:
@@ -48,12 +52,16 @@ def digests_of(names: Iterable[str]) -> dict[str, str]:
         if name not in digests and name in _noted:
             digests[name] = _noted[name].digest
             waiting += _noted[name].imports
-    return digests
+    labelled: defaultdict[str, str] = defaultdict(str)
+    for name in sorted(digests, key=digests.__getitem__):
+        labelled[Path(name).name] += digests[name]
+    return dict(labelled)
 
 
-def label_of(name: str) -> str:
-    """Return a name for messages and checkpoints, which stays the same if the folder moves."""
-    return Path(name).name
+def first_change(before: dict[str, str], now: dict[str, str]) -> str:
+    """Say which module differs between two results of `digests_of`, or return ""."""
+    changed = sorted(name for name, digest in before.items() if now.get(name, digest) != digest)
+    return f"the code of {changed[0]} has changed" if changed else ""
 
 
 def is_installed(name: str) -> bool:

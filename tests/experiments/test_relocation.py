@@ -41,7 +41,7 @@ def test_a_project_tests_and_resumes_its_runs_somewhere_else(project, tmp_path, 
     assert there.train("--config-path", run.path).summary["steps"] == 128
     there.run(*ALONE, "--resume", run.path, "executor=debug", "training.steps=256")
     assert (run.summary["exact"], run.summary["weights_sha256"]) == (
-        True,
+        None,  # and not False: the code has moved, but is the same
         unbroken["weights_sha256"],
     )
     assert str(project.folder) not in (run.path / "config.yaml").read_text()

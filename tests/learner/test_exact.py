@@ -8,6 +8,8 @@ import pytest
 from processes import ALONE, ENVS, EXAMPLES
 
 from rollcast.actors import recovery
+from rollcast.experiments.training import continuation
+from rollcast.runtime.release import VERSION
 
 SIZES = "environment.count=4", "environment.group_size=2", "agent.unroll=8"
 SMALL = *SIZES, "agent.hidden=[8]", "agent.schedule_steps=640"
@@ -44,8 +46,9 @@ def resume(cli, run, *overrides):
     return cli.run(*ALONE, "--resume", run.path, "executor=debug", *overrides)
 
 
-def assert_same(run, unbroken):
-    assert run.summary["exact"] is unbroken.summary["exact"] is True
+def assert_same(run, unbroken, exact=True):
+    assert unbroken.summary["exact"] is True
+    assert run.summary["exact"] is exact
     assert run.episodes == unbroken.episodes
     np.testing.assert_equal(run.checkpoint.state, unbroken.checkpoint.state)
 
@@ -55,6 +58,18 @@ def assert_inexact(run, cause):
     (said,) = [line for line in lines if "not exact" in line]
     assert cause in said
     assert run.summary["exact"] is False
+
+
+def assert_unknown(run, cause):
+    lines = (run.path / "train.log").read_text().splitlines()
+    (said,) = [line for line in lines if "cannot be known" in line]
+    assert cause in said
+    assert run.summary["exact"] is None
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
 
 
 RESUMED = {
@@ -87,13 +102,18 @@ RESUMED = {
 }
 
 
-@pytest.mark.parametrize("settings", RESUMED.values(), ids=RESUMED)
-def test_a_run_that_is_resumed_twice_mid_episode_ends_as_an_unbroken_one(cli, settings):
+KNOWN = "self-play", "compiled", "box2d", "mujoco", "save_state"
+"""The other environments are the user's own, and have no `save_state`."""
+
+
+@pytest.mark.parametrize("case", RESUMED)
+def test_a_run_that_is_resumed_twice_mid_episode_ends_as_an_unbroken_one(cli, case):
+    settings = RESUMED[case]
     unbroken = cli.train(*settings, *SMALL, "training.steps=640")
     run = cli.train(*settings, *SMALL, "training.steps=288")
     resume(cli, run, "training.steps=320")
     resume(cli, run, "training.steps=640")
-    assert_same(run, unbroken)
+    assert_same(run, unbroken, case in KNOWN or None)
 
 
 @with_and_without_snapshots
@@ -124,7 +144,7 @@ def test_faults_change_nothing_even_in_the_middle_of_a_recovery(train_with_fault
     settings = f"environment.id=exact_envs:{env}", *PPO, *NORMALIZED
     run = train_with_faults({3, 150, 160, 500}, *settings)
     assert run.summary["restarts"] == 4
-    assert_same(run, train_with_faults((), *settings))
+    assert_same(run, train_with_faults((), *settings), env == "Saving" or None)
 
 
 def test_reset_options_are_played_again_as_they_were_given(train_with_faults, cli):
@@ -135,7 +155,7 @@ def test_reset_options_are_played_again_as_they_were_given(train_with_faults, cl
         "        run.set_reset_options({'start': run.steps / 1000})\n"
     )
     settings = WANDER, *PPO, "callbacks=[moving.py:Moving]"
-    assert_same(train_with_faults({300, 700}, *settings), train_with_faults((), *settings))
+    assert_same(train_with_faults({300, 700}, *settings), train_with_faults((), *settings), None)
 
 
 def test_any_number_of_faults_are_survived_unless_a_limit_is_set(train_with_faults):
@@ -188,8 +208,6 @@ def test_a_step_that_fails_again_cuts_the_episodes_and_counts_once(train_with_fa
         (PPO, ["environment.kwargs.length=9"], "cut, since environment.kwargs has changed"),
         (PPO, ["environment.group_size=4"], "cut, since environment.group_size has changed"),
         ((*PPO, "environment.kwargs.noise=unseeded"), [], "gave other observations"),
-        ((*PPO, "agent=exact_agents:CountingPPO"), [], "state that checkpoints do not hold"),
-        ((*PPO, "callbacks=[rollcast.experiments:Callback]"), [], "callbacks' own state"),
         (("agent=dqn", *REPLAY), ["checkpoint.replay=false"], "replay buffer was not restored"),
         (("agent=impala",), [], "runs free"),
     ],
@@ -201,6 +219,70 @@ def test_a_resume_that_cannot_be_exact_says_why_and_is_remembered(cli, settings,
     assert_inexact(run, cause)
     resume(cli, run, "training.steps=192")
     assert run.summary["exact"] is False
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        *(
+            (("environment.id=exact_envs:Hiding", f"environment.kwargs.place={x}"), "no save_state")
+            for x in ("global", "tensor", "slot")
+        ),
+        (("agent=exact_agents:CountingPPO",), "state that checkpoints do not hold"),
+        (("agent=exact_agents:NoisyPPO", "agent.fused=false"), "checkpoints do not hold"),
+        (("callbacks=[rollcast.experiments:Callback]",), "callbacks' own state"),
+    ],
+)
+def test_a_resume_is_not_called_exact_if_state_may_be_hidden(cli, settings, cause):
+    run = cli.train(
+        *SMALL, *PPO, "environment.id=exact_envs:Saving", *settings, "training.steps=96"
+    )
+    resume(cli, run, "training.steps=160")
+    resume(cli, run, "training.steps=192")
+    assert_unknown(run, cause)
+    resume(cli, run, "training.steps=224", "seed=5")
+    assert_inexact(run, "seed has changed")
+
+
+OWN_CODE = {
+    "own_loss.py": (
+        "from rollcast.agents import PPO\n"
+        "from loss_scale import SCALE\n"
+        "class Scaled(PPO):\n"
+        "    def loss(self, nets, batch):\n"
+        "        return super().loss(nets, batch) * SCALE * 1\n"
+    ),
+    "loss_scale.py": "SCALE = 1\n",
+    "own_env.py": (
+        "import exact_envs, late_bonus\n"
+        "class Late(exact_envs.Saving):\n"
+        "    def step(self, action):\n"
+        "        observation, reward, *rest = super().step(action)\n"
+        "        return observation, reward + (self.age > 99) * late_bonus.BONUS * 1, *rest\n"
+    ),
+    "late_bonus.py": "BONUS = 1\n",
+}
+
+
+@pytest.mark.parametrize("snapshot_gap", [1e9], indirect=True)
+@pytest.mark.parametrize("edited", OWN_CODE)
+def test_a_resume_is_exact_until_the_users_code_is_edited(cli, edited):
+    for name, text in OWN_CODE.items():
+        (cli.folder / name).write_text(text)
+    own = "agent=own_loss.py:Scaled", "environment.id=own_env.py:Late"
+    run = cli.train(*SMALL, *PPO, *own, "training.steps=96")
+    resume(cli, run, "training.steps=160")
+    assert run.summary["exact"] is True
+    edit(cli.folder / edited, " 1", " 2")
+    resume(cli, run, "training.steps=224")
+    assert_inexact(run, f"the code of {edited.removesuffix('.py')}")
+
+
+def test_a_resume_by_another_build_is_not_exact(cli, monkeypatch):
+    run = cli.train(*SMALL, *PPO, "environment=cartpole", "training.steps=96")
+    monkeypatch.setattr(continuation, "release", lambda: f"{VERSION}+another")
+    resume(cli, run, "training.steps=160")
+    assert_inexact(run, "the release of rollcast has changed")
 
 
 def test_a_path_to_another_folder_is_a_change(cli):

@@ -1,12 +1,13 @@
 """Real processes are killed, and the run ends as an unbroken one does."""
 
+import shutil
 import signal
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from processes import ALONE, Run, until
+from processes import ALONE, EXAMPLES, Run, until
 from small_runs import PACED, SHORT_ROUNDS, RankInProcess, wait_for_progress
 
 from rollcast.deploy.rank_restarts import DeathCount
@@ -23,7 +24,7 @@ def assert_ends_as_unbroken(terminal, command, run, *settings):
     command.terminate()
     assert "not exact" not in command.finish(143)
     unbroken = terminal.train(*settings, f"training.steps={run.summary['steps']}")
-    assert run.summary["exact"] is True
+    assert run.summary["exact"] is None  # Wander is the user's own, with no save_state
     assert run.summary["weights_sha256"] == unbroken.summary["weights_sha256"]
     assert run.episodes == unbroken.episodes
 
@@ -94,6 +95,36 @@ def test_a_process_that_is_killed_as_the_run_starts_is_replaced(shell, layout, v
     summary = RankInProcess(shell).train(*settings).summary
     assert (shell.folder / "killed").exists()
     assert (summary["steps"], summary["exact"]) == (64, True)
+
+
+EDITS_AND_DIES = """
+import os, pathlib, signal
+import gymnasium as gym
+
+class Editing(gym.Wrapper):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        file = pathlib.Path("own_agent.py")
+        if self.steps == 20 and "# edited" not in file.read_text():
+            file.write_text(file.read_text() + "# edited")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+def make():
+    return Editing(gym.make("FrozenLake-v1"))
+"""
+
+
+def test_a_new_actor_that_loads_an_edited_policy_is_not_exact(shell):
+    shutil.copy(EXAMPLES / "own_agent.py", shell.folder)
+    (shell.folder / "editing.py").write_text(EDITS_AND_DIES)
+    own = "environment.id=editing.py:make", "agent=own_agent.py:QTable", "layout.envs=inline"
+    sizes = "environment.count=2", "agent.unroll=8", "layout.actors=1", "training.steps=96"
+    run = RankInProcess(shell).train(*own, *sizes)
+    assert "the code of own_agent.py has changed" in (run.path / "train.log").read_text()
+    assert run.summary["exact"] is False
 
 
 def test_ranks_start_again_when_one_of_them_or_mpiexec_is_killed(shell):
