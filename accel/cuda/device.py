@@ -88,7 +88,8 @@ def _deterministic_kernels() -> Iterator[None]:
     torch warns of an operation that has no other kernel, unless the caller has asked for an error.
     """
     settings: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    mode = torch.get_deterministic_debug_mode()
+    fills = settings.fill_uninitialized_memory
     torch.set_deterministic_debug_mode(mode or "warn")
     settings.fill_uninitialized_memory = False  # which would add a kernel to each allocation
     try:
