@@ -32,7 +32,7 @@ SUMMARIES = {
     "profile": "Say where a run's time went and what to change, or read an XRT summary.",
     "compose": "Choose the devices and processes for a job.",
     "check": "Try an environment, or hold an env server to the protocol.",
-    "viewer": "Watch a run or an env server in a browser, or record it.",
+    "viewer": "Watch a run, a sweep or an env server in a browser, or record it.",
     "envserver": "Serve environments to one run after another.",
     "learner": "Train as one rank under mpirun. It takes what `train` takes.",
     "actor": "Join a run that is under way, and take over some of its groups.",
@@ -159,7 +159,7 @@ def _check(parser: ArgumentParser) -> None:
 
 def _viewer(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", metavar="TARGET", help="a run's folder, or an env server's address")
+    add("target", metavar="TARGET", help="a run, a sweep, a search or an env server's address")
     add("--port", type=_port, default=0, metavar="N", help="of the page (any free one)")
     add("--envs", type=_count, default=16, metavar="N", help="environments shown, at most (16)")
     add("--fps", type=_count, default=30, metavar="N", help="frames a second, at most (30)")
