@@ -43,6 +43,12 @@ class CompiledEnv(gym.Env):
         module = sys.modules.get(cls.__module__)
         if module and (file := getattr(module, "__file__", None)):
             sys.modules.setdefault(module_name_of_file(Path(file)), module)
+        if "numba" in sys.modules:
+            from rollcast.runtime.installation.jit import cache_by_processor
+
+            # Its own functions, and the helpers that its module has defined for them.
+            methods = [x.__func__ for x in vars(cls).values() if isinstance(x, staticmethod)]
+            cache_by_processor([*methods, *(vars(module).values() if module else ())])
 
     def read_options(self, options: dict | None) -> np.ndarray:
         """Return the values of the reset options. Keys that it does not read are ignored."""

@@ -7,9 +7,11 @@ environments, and Numba can cache them.
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, typeof, types
+from numba import typeof, types
 from numba.experimental import structref
 from numba.typed import List
+
+from rollcast.runtime.installation.jit import njit
 
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True}
 _RNG = typeof(np.random.default_rng(0))
