@@ -1,16 +1,19 @@
 """The `environment` section of the configuration."""
 
+import logging
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.proto.addresses import Address
+from rollcast.proto.description import NORMALIZERS, Description
 from rollcast.proto.step_options import MAX_RECOVERY_STEPS
 from rollcast.runtime.config import CodeName, OneOrMore, Program, Section, Trait
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import under_slurm
 
+log = logging.getLogger(__name__)
 SLURM_PATIENCE_S = 600.0
 MAX_ENVS = 1 << 20
 MAX_STEP_TIMEOUT_S = 1_000_000
@@ -27,6 +30,8 @@ class EnvironmentConfig(Section):
     isolate: Annotated[bool, Trait.SET_ON_SERVER] = False
     state: Annotated[bool, Trait.SET_ON_SERVER] = False
     """Whether a game sends its `state()`, for the critics to read."""
+    keep_normalizers: Annotated[bool, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = False
+    """Whether Gymnasium's normalising wrappers stay on, though their statistics are not stored."""
     python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
     """Another interpreter, under which stand-alone servers make the environment."""
     count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = Field(default=None, le=MAX_ENVS)
@@ -79,4 +84,24 @@ class EnvironmentConfig(Section):
             self.vectorize,
             self.isolate,
             state=self.state,
+            keep_normalizers=self.keep_normalizers,
         )
+
+
+def check_normalizers(environment: EnvironmentConfig, description: Description) -> None:
+    """Raise unless the environment's server treats normalising wrappers as the run does."""
+    kinds = description.kept_normalizers + description.removed_normalizers
+    names = " and ".join(NORMALIZERS[kind] for kind in kinds)
+    if environment.keep_normalizers and description.removed_normalizers:
+        raise RollcastError(
+            f"This run keeps {names}, which its server has removed. Start `envserver` without "
+            "--remove-normalizers."
+        )
+    if not description.kept_normalizers:
+        return
+    problem = f"The statistics of {names} reach no checkpoint, test or export"
+    if not environment.keep_normalizers:
+        keys = " ".join(f"agent.normalize_{kind}=true" for kind in kinds)
+        flag = "" if environment.python else ", or start `envserver` with --remove-normalizers"
+        raise RollcastError(f"{problem}. Leave such wrappers out and set {keys}{flag}.")
+    log.warning("%s, so they start afresh here. A new run would store its own.", problem)

@@ -22,6 +22,8 @@ class Recipe:
     """A server turns this off if rendering kills a process."""
     state: bool = False
     """Whether a game's observations include its `state()`."""
+    keep_normalizers: bool = False
+    """Whether Gymnasium's normalising wrappers stay on, and are not left to the agent."""
 
     @property
     def customized(self) -> bool:

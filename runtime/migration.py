@@ -11,7 +11,7 @@ FORMAT = 2
 """The version of a run's folder and of its checkpoints."""
 
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "environment": {"state": False, "recovery_steps": 30_000},
+    "environment": {"state": False, "recovery_steps": 30_000, "keep_normalizers": True},
     "agent": {
         "teams": {},
         "frozen": {},
@@ -38,7 +38,7 @@ _ADDED_AGENT_KEYS: dict[str, dict[str, Any]] = {
         "hindsight": None,
         "hindsight_goals": 4,
     },
-    "noise_decay": {"critic_warmup_steps": 0},
+    "noise_decay": {"critic_warmup_steps": 0, "noise_start": "stationary"},
 }
 """Each family's, under a key that only it has. The agent's own class may be out of reach."""
 
@@ -74,6 +74,7 @@ def migrated_arrays(
     stored: dict[str, np.ndarray], built_buffers: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
     """Return a policy's or a learner's arrays of format 1. Runs that saved no buffer moved none."""
+    stored = {name: x for name, x in stored.items() if not name.startswith("pool.return_moments")}
     scalers = (name for name in stored if name.startswith("return_moments"))
     peaks = {name.replace("moments", "peak", 1): np.zeros(1) for name in scalers}
     has_buffers = any(name.startswith("buffers.") for name in stored)

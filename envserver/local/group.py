@@ -17,6 +17,7 @@ from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.local.looking import Previewer
 from rollcast.envserver.local.lookup import find_wrapper
 from rollcast.envserver.local.native import NativeBatch, make_native_batch
+from rollcast.envserver.local.normalizing import find_normalizers, without_normalizers
 from rollcast.envserver.local.observations import BadValueError, require_finite
 from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
@@ -34,7 +35,7 @@ from rollcast.envserver.recovery.snapshots import (
     unpack,
 )
 from rollcast.envserver.recovery.turns import RestoreInTurns
-from rollcast.proto.description import Description
+from rollcast.proto.description import NORMALIZERS, Description
 from rollcast.proto.previews import Preview
 from rollcast.proto.spaces import Leaves, describe_unsupported, leaf_spaces, parts_of
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
@@ -63,7 +64,7 @@ class Group:
             self._constructors = replace(
                 self._constructors, clip_reward=False, life_loss_terminates=False
             )
-        self._batch, self._stack = _make_batch(
+        self._batch, self._stack, self._normalizers = _make_batch(
             self._constructors, recipe, size, step_options, self._is_seeded
         )
         self.infos: list[dict] = []
@@ -84,6 +85,7 @@ class Group:
         """The environment's description. Its `masked` is right only after the first reset."""
         reader = self._batch.reader
         _refuse_unsupported_keys(reader.observation_space, self._recipe)
+        normalizers = tuple(kind for kind in NORMALIZERS if kind in self._normalizers)
         return Description(
             name=self._recipe.id,
             observation_space=reader.observation_space,
@@ -95,6 +97,8 @@ class Group:
             fps=float(self._batch.metadata.get("render_fps") or Description.fps),
             task_sets=self._batch.task_sets,
             relabels=isinstance(self._batch, ScalarBatch) and self._batch.is_goal_env,
+            removed_normalizers=() if self._recipe.keep_normalizers else normalizers,
+            kept_normalizers=normalizers if self._recipe.keep_normalizers else (),
             roles=self._batch.roles if isinstance(self._batch, ScalarBatch) else (),
         )
 
@@ -223,16 +227,26 @@ def _make_batch(
     size: int,
     step_options: StepOptions,
     seeded: bool,
-) -> tuple[NativeBatch | ScalarBatch, int]:
-    """Return the batch and the depth of its frame stack."""
+) -> tuple[NativeBatch | ScalarBatch, int, set[str]]:
+    """Return the batch, the depth of its frame stack, and what its wrappers were to normalise."""
+    normalizers: set[str] = set()
+
+    def prepared(env: Any) -> Any:
+        normalizers.update(find_normalizers(env))
+        return env if recipe.keep_normalizers or not normalizers else without_normalizers(env)
+
     is_wrapped = recipe.wrappers or step_options.tasks or step_options.hindsight
     may_be_native = recipe.vectorize == "auto" and not is_wrapped
     may_be_native &= constructors.vector_when_raw or not step_options.raw
     may_be_native &= constructors.vector_when_saved or not step_options.recovery_steps
     if may_be_native and constructors.vector:
-        batch = make_native_batch(constructors.vector(size), step_options)
-        if batch:
-            return batch, constructors.stack
+        with ExitStack() as on_failure:
+            vector = constructors.vector(size)
+            on_failure.callback(close_env, vector)
+            vector = prepared(vector)
+            on_failure.pop_all()
+        if batch := make_native_batch(vector, step_options):
+            return batch, constructors.stack, normalizers
     wrappers = [find_wrapper(text) for text in recipe.wrappers]
     envs = []
     stack = constructors.stack
@@ -242,6 +256,7 @@ def _make_batch(
             on_failure.callback(close_env, env)
             for wrapper in wrappers:
                 env = wrapper(env)
+            env = prepared(env)
             if is_game(env):
                 from rollcast.envserver.games.game import Game  # it loads PettingZoo
 
@@ -258,7 +273,7 @@ def _make_batch(
         if step_options.hindsight:
             envs = [HindsightWrapper(env, *step_options.hindsight) for env in envs]
         on_failure.pop_all()
-    return ScalarBatch(envs, step_options, seeded), stack
+    return ScalarBatch(envs, step_options, seeded), stack, normalizers
 
 
 def _refuse_unsupported_keys(observations: gym.Space, recipe: Recipe) -> None:

@@ -215,29 +215,29 @@ class SingleEnv(gym.Env):
     """Presents a vector environment of size 1 as a scalar one, whatever its autoreset mode."""
 
     def __init__(self, vector: VectorEnv) -> None:
-        self._vector = _with_safe_final_observations(vector)
+        self.vector = _with_safe_final_observations(vector)
         self.observation_space = vector.single_observation_space
         self.action_space = vector.single_action_space
         self.metadata = {"render_fps": vector.metadata.get("render_fps")}
         self.render_mode = "rgb_array"
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        observation, info = self._vector.reset(seed=seed, options=options)
+        observation, info = self.vector.reset(seed=seed, options=options)
         return first_of(observation), _info_of(0, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         batch = batch_of_one(self.action_space, action)
-        raw_observation, reward, terminated, truncated, info = self._vector.step(batch)
+        raw_observation, reward, terminated, truncated, info = self.vector.step(batch)
         if "final_obs" in info and (terminated[0] or truncated[0]):
             raw_observation = info["final_obs"]
             info = info.get("final_info", {})
         return first_of(raw_observation), reward[0], terminated[0], truncated[0], _info_of(0, info)
 
     def render(self) -> Any:
-        return next(iter(render_vector(self._vector, [0])[0]), None)
+        return next(iter(render_vector(self.vector, [0])[0]), None)
 
     def close(self) -> None:
-        close_env(self._vector)
+        close_env(self.vector)
 
 
 def _info_of(env: int, info: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
 from rollcast.envserver.client.served_link import hold_for_one_group
 from rollcast.envserver.client.servers import UnreachableError, query_servers
-from rollcast.envserver.config import EnvironmentConfig
+from rollcast.envserver.config import EnvironmentConfig, check_normalizers
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.local.tasks import match_task_sets
 from rollcast.experiments.evaluation.recording import RecordingPolicy
@@ -74,7 +74,9 @@ def open_evaluation_envs(
         addresses = foreign.addresses
     if not addresses:
         inline = partial(InlineLink, environment.recipe, seeded=True)
-        return EvaluationEnvs(describe(environment.recipe), most, inline)
+        description = describe(environment.recipe)
+        check_normalizers(environment, description)
+        return EvaluationEnvs(description, most, inline)
     try:
         (server,) = query_servers(addresses, environment.patience_s)
     except UnreachableError as error:
@@ -82,6 +84,7 @@ def open_evaluation_envs(
             f"{error} To test without a server, name the environment with environment.id=ID; "
             f"the run's server called it {trained_on!r}."
         ) from None
+    check_normalizers(environment, server.description)
     link = hold_for_one_group(server.address, server.description, environment, stack)
     return EvaluationEnvs(server.description, min(most, server.capacity), link)
 

@@ -52,6 +52,7 @@ from rollcast.experiments.training.frozen_teams import with_frozen_teams
 from rollcast.experiments.training.inline_envs import as_saved, needs_servers, try_inline
 from rollcast.experiments.training.kernels import load_kernels
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
+from rollcast.experiments.training.normalizers import with_normalizers
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
 from rollcast.experiments.training.transfer import with_saved_frozen
 from rollcast.learner.checkpoints import digest
@@ -133,8 +134,9 @@ def train_rank(
             log = on_all_ranks(world, lambda: folder.log_path(f"envserver-{world.rank}"))
             envs = on_all_ranks(world, lambda: start_own_servers(config, bind, scratch, log, stack))
         hold = hold_servers(envs, config, world, stack)
+        chosen = on_all_ranks(world, lambda: with_defaults(config, settings, envs.description))
         config, defaults = on_all_ranks(
-            world, lambda: with_defaults(config, settings, envs.description)
+            world, lambda: with_normalizers(chosen, settings, envs.description)
         )
         resumed = folder if start.resumed else None
         config = on_all_ranks(world, lambda: with_frozen_teams(config, envs.description, resumed))

@@ -1,0 +1,122 @@
+format: 1
+seed: 0
+experiment: default
+outputs: runs
+num_replicas: 1
+run_dir: normalized
+init_from: null
+algo_spec: null
+trace: false
+callbacks: []
+trackers: []
+environment:
+  id: Pendulum-v1
+  kwargs: {}
+  wrappers:
+  - NormalizeObservation
+  - NormalizeReward
+  max_episode_steps: 10
+  vectorize: auto
+  isolate: false
+  state: false
+  python: null
+  count: 2
+  group_size: 2
+  max_group_size: 8
+  servers: []
+  connect_timeout_s: null
+  step_timeout_s: 300.0
+  max_restarts: null
+  recovery_steps: 30000
+agent:
+  name: ppo
+  unroll: 5
+  minibatch: 8
+  schedule_steps: 30
+  teams: {}
+  frozen: {}
+  self_play:
+    pool: 0
+    every_steps: 50000
+    against_past: 0.5
+  lr: 0.001
+  lr_schedule: linear
+  optimizer: adam
+  optimizer_epsilon: 1.0e-05
+  max_grad_norm: 0.5
+  gamma: 0.95
+  hidden:
+  - 2
+  activation: tanh
+  bias: true
+  cnn: nature
+  small_cnn: false
+  rescale_observations: false
+  network: null
+  network_kwargs: {}
+  fused: true
+  entropy_coef: 0.0
+  entropy_coef_schedule: constant
+  initial_std: 1.0
+  normalize_observations: true
+  center_images: false
+  epochs: 10
+  value_coef: 0.5
+  normalize_rewards: true
+  recurrent: null
+  recurrent_size: 64
+  gae_lambda: 0.95
+  clip: 0.2
+  clip_schedule: constant
+  target_kl: null
+layout:
+  ranks: 1
+  actors: 1
+  workers: 1
+  threads: 2
+  lag: 1
+  bind: null
+  envs: inline
+  inference: auto
+  learning: auto
+  replay: auto
+  bitstream: null
+  mapping: null
+training:
+  steps: 30
+  episodes: null
+  seconds: null
+  target_return: null
+  tasks: []
+  validation:
+    episodes: 10
+    tasks: []
+    episodes_per_task: 1
+    max_tasks: null
+    stochastic: false
+    every_steps: null
+    servers: []
+checkpoint:
+  every_s: 300.0
+  keep: 3
+  replay: true
+testing:
+  episodes: 100
+  tasks: []
+  episodes_per_task: 1
+  max_tasks: null
+  stochastic: false
+  after_training: false
+executor:
+  type: debug
+  nodes: 1
+  partition: null
+  account: null
+  qos: null
+  time: '60'
+  cpus: null
+  gpus: 0
+  mem: null
+  setup: []
+  extra: {}
+  block: false
