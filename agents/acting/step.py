@@ -200,6 +200,8 @@ def _with_noise(config: Any, action: Tensor, given: Tensors) -> tuple[Tensor, Te
     if config.noise == "gaussian":
         return (action + noise if config.noise_std else action).clamp(-1, 1), {}
     persistence = 1 - config.noise_decay
-    correlated = persistence * given["memory.noise"] + (1 - persistence**2) ** 0.5 * noise
-    noise = noise.where(given["age"].unsqueeze(1) == 0, correlated)
+    innovation = (1 - persistence**2) ** 0.5 * noise
+    correlated = persistence * given["memory.noise"] + innovation
+    first = noise if config.noise_start == "stationary" else innovation
+    noise = first.where(given["age"].unsqueeze(1) == 0, correlated)
     return (action + noise).clamp(-1, 1), {"next_memory.noise": noise}

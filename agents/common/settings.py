@@ -159,6 +159,8 @@ class NoiseConfig(Section):
     """The (stationary) standard deviation of the noise, for actions in [-1, 1]."""
     noise_decay: Fraction = 0.15
     """The fraction by which Ornstein-Uhlenbeck noise decays in each step."""
+    noise_start: Literal["stationary", "zero"] = "stationary"
+    """Whether Ornstein-Uhlenbeck noise begins an episode at its full spread, or grows from 0."""
 
 
 class ContinuousConfig(NoiseConfig, OffPolicyConfig):

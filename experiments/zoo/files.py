@@ -1,16 +1,20 @@
 """Finds an environment's entry in a Zoo hyperparameter file, for `--from-zoo`."""
 
+import importlib
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import yaml
+from gymnasium.envs.registration import EnvSpec
 
 from rollcast.agents.bases.registry import built_in_parent, find_agent
+from rollcast.envserver.envs.atari import is_atari
 from rollcast.experiments.config.limits import check_yaml
 from rollcast.experiments.config.overrides import Settings
-from rollcast.experiments.config.presets import preset_layers
+from rollcast.experiments.config.presets import preset_for, preset_layers
 from rollcast.experiments.zoo.names import DEFAULTS
 from rollcast.experiments.zoo.recipe import Translation
 from rollcast.proto.text import printable
@@ -33,21 +37,23 @@ def with_zoo_recipe(file: Path, typed: Settings) -> Settings:
             f"{', '.join(DEFAULTS)}."
         )
     env_id = _environment_id(typed)
-    is_atari = env_id.startswith("ALE/") or "NoFrameskip-" in env_id
-    name = _entry_for(env_id, is_atari, list(entries), file)
+    game = _atari_game(env_id)
+    name = _entry_for(env_id, bool(game), list(entries), file)
     if not isinstance(entry := entries[name], dict):
         raise RollcastError(f"{file}: {name} has no settings below it. Indent them.")
     try:
         fields = find_agent(agent).Config.model_fields
-        recipe = Translation(algorithm, fields, {str(k): x for k, x in entry.items()}, is_atari)
+        recipe = Translation(algorithm, fields, {str(k): x for k, x in entry.items()}, game, typed)
     except RollcastError as error:
         raise RollcastError(f"{file}, in {name}: {error}") from None
     note = f"Using {name} of {file}."
+    if recipe.differences:
+        note += f" Unlike in Stable-Baselines3, {'; '.join(recipe.differences)}."
     if recipe.left_out:
         note += f" Not carried over: {'; '.join(recipe.left_out)}."
     print(printable(note), file=sys.stderr, flush=True)
     named = {} if "agent.name" in typed else {"agent": agent}
-    return named | recipe.settings | typed
+    return named | _without_presets_changes(typed) | recipe.settings | typed
 
 
 def _agent_of(file: Path) -> str:
@@ -78,6 +84,24 @@ def _environment_id(typed: Settings) -> str:
     if not any(ids):
         raise RollcastError("--from-zoo needs to know the environment. Add environment.id=ID.")
     return str(next(filter(None, ids))).rpartition(":")[2]
+
+
+def _atari_game(env_id: str) -> EnvSpec | None:
+    if env_id not in gym.registry:
+        importlib.import_module("ale_py")  # registers the Atari games
+    specs = (spec for spec in gym.registry.values() if is_atari(spec))
+    return next((x for x in specs if env_id in (x.id, _VERSION.sub("", x.id))), None)
+
+
+def _without_presets_changes(typed: Settings) -> Settings:
+    """Return the settings that undo a preset's wrappers and time limit, which the Zoo has not."""
+    if typed.get("environment.servers"):
+        return {}
+    preset = typed.get("environment") or preset_for(str(typed["environment.id"]))
+    layers = preset_layers(preset and str(preset), "")
+    changed = {key for layer in layers for key in layer.get("environment", ())}
+    plain: Settings = {"wrappers": [], "max_episode_steps": None}
+    return {f"environment.{key}": value for key, value in plain.items() if key in changed}
 
 
 def _entry_for(env_id: str, is_atari: bool, names: list[str], file: Path) -> str:

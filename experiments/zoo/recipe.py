@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, get_args
 
+from gymnasium.envs.registration import EnvSpec
+
+from rollcast.agents.common.settings import Activation
 from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.zoo.expressions import read_mapping
 from rollcast.experiments.zoo.names import DEFAULTS, RECURRENT_DEFAULTS, RENAMED
@@ -20,25 +23,40 @@ _AS_ROLLCAST_DOES = {
     "target_update_interval": 1,
     "ortho_init": True,
     "normalize_images": True,
-    "n_critics": 2,
     "target_entropy": "auto",
     "copy_info_dict": True,
     "online_sampling": True,
     "verbose": 0,
 }
+_HIDDEN = dict.fromkeys(("ppo", "a2c", "dqn"), (64, 64)) | dict.fromkeys(
+    ("ddpg", "td3"), (400, 300)
+)
 _NOISES = {"normal": "gaussian", "ornstein-uhlenbeck": "ou"}
-_OU_STATIONARY_STD = math.sqrt(0.01 / (1 - (1 - 0.15 * 0.01) ** 2))
+_OU_DECAY = 0.15 * 0.01
+_OU_STATIONARY_STD = math.sqrt(0.01 / (1 - (1 - _OU_DECAY) ** 2))
 """Of Stable-Baselines3's Ornstein-Uhlenbeck noise with a sigma of 1, theta 0.15 and dt 0.01."""
-_ZOO_PACKAGES = "rl_zoo", "utils.", "stable_baselines3.", "sb3_contrib.", "gym.", "gym_minigrid."
+_ZOO_PACKAGES = "rl_zoo", "utils.", "stable_baselines3.", "sb3_contrib.", "gym."
 
 
 class Translation:
-    """`settings` has the result, and `left_out` a line for each thing that is not in it."""
+    """`settings` has the result, and `left_out` a line for each thing that is not in it.
 
-    def __init__(self, agent: str, fields: Collection[str], entry: dict[str, Any], is_atari: bool):
+    `differences` has a line for each way in which Rollcast's algorithm is another, whatever the
+    entry says. `game` is the environment, if that is an Atari game.
+    """
+
+    def __init__(
+        self,
+        agent: str,
+        fields: Collection[str],
+        entry: dict[str, Any],
+        game: EnvSpec | None,
+        typed: Settings,
+    ) -> None:
         self._agent = agent
         self._fields = fields
-        self._is_atari = is_atari
+        self._game = game
+        self._typed = typed
         self._has_replay = "buffer_size" in fields
         self._given = entry
         has_memory = "Lstm" in str(entry.get("policy")) and "recurrent" in fields
@@ -46,9 +64,11 @@ class Translation:
         self._entry = {"n_envs": 1} | defaults | entry
         self.settings: Settings = {}
         self.left_out: list[str] = []
+        self.differences: list[str] = []
         self._start_plain()
         self._policy()
         self._normalize(self._entry.pop("normalize", False))
+        self._depth = int(_number("frame_stack", self._entry.pop("frame_stack", 1)))
         self._wrappers()
         self._schedule("learning_rate", "lr")
         self._schedule("clip_range", "clip")
@@ -58,6 +78,7 @@ class Translation:
             self._rounds()
         for name, value in self._entry.items():
             self._carry(name, value)
+        self._note_differences()
 
     def _set(self, **values: Any) -> None:
         self.settings |= {f"agent.{key}": x for key, x in values.items() if key in self._fields}
@@ -68,7 +89,8 @@ class Translation:
     def _carry(self, name: str, value: Any) -> None:
         key = RENAMED.get(name, f"agent.{name}")
         section, _, field = key.partition(".")
-        is_usual = name in _AS_ROLLCAST_DOES and _AS_ROLLCAST_DOES[name] == value
+        usual = _AS_ROLLCAST_DOES | {"n_critics": 1 if self._agent == "ddpg" else 2}
+        is_usual = name in usual and usual[name] == value
         if is_usual and (field not in self._fields or value == "auto"):
             return
         if section != "agent" or field in self._fields:
@@ -82,11 +104,26 @@ class Translation:
         self._set(center_images=False, rescale_observations=False, initial_std=1.0, target_kl=None)
         self._set(entropy_coef_schedule="constant", recurrent=None, bias=True, target_entropy=None)
         self._set(activation="relu" if self._has_replay else "tanh", random_warmup=True)
-        self._set(huber_delta=1.0)
+        self._set(huber_delta=1.0, noise="gaussian", noise_decay=_OU_DECAY)
         self._set(optimizer_epsilon=1e-8 if self._has_replay else 1e-5)
         uses_rmsprop = self._entry.pop("use_rms_prop", self._agent == "a2c")
         self._set(optimizer="rmsprop" if uses_rmsprop else "adam")
         self.settings |= {"training.target_return": None, "agent.schedule_steps": None}
+
+    def _note_differences(self) -> None:
+        notes = {
+            "acting is one round behind learning (layout.lag=0 waits)": (
+                "layout.lag" not in self._typed
+            ),
+            "advantages are standardised by round, not by minibatch": self._agent == "ppo",
+            "the policy and the value share one LSTM": self.settings.get("agent.recurrent"),
+            "initial weights are orthogonal": self._has_replay,
+            "the actor has no batch normalisation, and Adam has its usual decay rates": (
+                self._agent == "crossq"
+            ),
+            "a stack is padded with the first frame, not with zeros": self._depth > 1,
+        }
+        self.differences += [note for note, applies in notes.items() if applies]
 
     def _policy(self) -> None:
         policy = str(self._entry.pop("policy", "MlpPolicy"))
@@ -94,14 +131,15 @@ class Translation:
             self._leave("policy", policy)
         elif "Lstm" in policy:
             self._set(recurrent="lstm", recurrent_size=256)
-        is_wide = self._agent in ("ddpg", "td3") and not policy.startswith("Cnn")
-        self._set(hidden=[400, 300] if is_wide else None, critic_hidden=[1024, 1024])
+        self._set(hidden=None, critic_hidden=[1024, 1024])
+        if not policy.startswith("Cnn"):
+            self._set(hidden=list(_HIDDEN.get(self._agent, (256, 256))), small_cnn=False)
         keywords = read_mapping("policy_kwargs", self._entry.pop("policy_kwargs", None) or {})
         for name, value in keywords.items():
             activation = str(value).rpartition(".")[2].lower()
             if name == "net_arch":
                 self._layers(value)
-            elif name == "activation_fn" and activation in ("relu", "tanh"):
+            elif name == "activation_fn" and activation in get_args(Activation):
                 self._set(activation=activation)
             elif name == "log_std_init" and "initial_std" in self._fields and not self._uses_sde:
                 self._set(initial_std=math.exp(min(_number(name, value), 100)))
@@ -134,34 +172,56 @@ class Translation:
 
     def _normalize(self, value: Any) -> None:
         options = {} if isinstance(value, bool | None) else read_mapping("normalize", value)
-        for name, option in (
-            {"norm_obs": bool(value), "norm_reward": bool(value)} | options
-        ).items():
-            if name in ("norm_obs", "norm_reward"):
+        is_on = value not in (False, None)
+        has_images = self._game or str(self._given.get("policy")).startswith("Cnn")
+        for name, option in ({"norm_obs": is_on, "norm_reward": is_on} | options).items():
+            if name == "norm_obs" and option and has_images:
+                self.left_out.append("norm_obs, since images are only scaled")
+                self._carry(name, False)
+            elif name in ("norm_obs", "norm_reward"):
                 self._carry(name, option)
             else:
                 self._leave(f"normalize's {name}", option)
 
     def _wrappers(self) -> None:
         wrappers = []
+        is_preprocessed = False
         listed = self._entry.pop("env_wrapper", None) or []
         for item in listed if isinstance(listed, list) else [listed]:
             pairs = item.items() if isinstance(item, dict) else [(item, None)]
             for name, keywords in pairs:
-                if self._is_atari and str(name).endswith(".AtariWrapper") and not keywords:
+                name = str(name).replace("gym_minigrid.", "minigrid.")  # the package's old name
+                if self._game and name.endswith(".AtariWrapper"):
+                    is_preprocessed = True
+                    if keywords:
+                        self._leave("AtariWrapper's arguments", keywords)
                     continue
-                if str(name).startswith(_ZOO_PACKAGES):
+                if name.startswith(_ZOO_PACKAGES):
                     self._leave("env_wrapper", name)
                     continue
                 arguments = read_mapping(f"{name}'s arguments", keywords or {}).items()
                 wrappers.append(f"{name}({', '.join(f'{key}={x!r}' for key, x in arguments)})")
-        depth = int(_number("frame_stack", self._entry.pop("frame_stack", 1)))
-        if self._is_atari:
-            self.settings |= {} if depth == 4 else {"environment.kwargs.stack": depth}
-        elif depth > 1:
-            wrappers.append(f"FrameStackObservation({depth})")
+        if self._game:
+            self._atari(self._game, is_preprocessed)
+        elif self._depth > 1:
+            wrappers.append(f"FrameStackObservation({self._depth})")
         if wrappers:
             self.settings["environment.wrappers"] = escaped(wrappers)
+
+    def _atari(self, game: EnvSpec, is_preprocessed: bool) -> None:
+        """In the Zoo, each of AtariWrapper's 4 frames is as many as the game itself skips."""
+        kwargs = read_mapping("env_kwargs", self._entry.pop("env_kwargs", None) or {})
+        skip = kwargs.pop("frameskip", game.kwargs.get("frameskip"))
+        if self._depth != 4:
+            self.settings["environment.kwargs.stack"] = self._depth
+        if kwargs:
+            self.settings["environment.kwargs"] = escaped(kwargs)
+        if not is_preprocessed:
+            self.left_out.append("the raw screen, since Atari games are preprocessed")
+        elif skip != 1:
+            self.left_out.append(
+                f"frameskip={skip} on top of AtariWrapper's, so a step is 4 frames"
+            )
 
     def _schedule(self, name: str, key: str) -> None:
         if key in self._fields:
@@ -174,6 +234,9 @@ class Translation:
     def _rounds(self) -> None:
         """Stable-Baselines3 cuts a batch down to the round, and A2C's is the whole round."""
         entry = self._entry
+        for name in ("n_envs", "n_steps"):
+            if type(typed := self._typed.get(RENAMED[name])) is int and typed > 0:
+                entry[name] = typed
         unroll = int(_number("n_steps", entry["n_steps"], least=1))
         size = _number("n_envs", entry["n_envs"]) * unroll
         minibatch = int(min(size, _number("batch_size", entry.get("batch_size", size))))
@@ -193,6 +256,8 @@ class Translation:
             every = every[0]
         elif isinstance(every, list):
             self._leave("train_freq", every)
+            if updates > 0 and "gradient_steps" in self._given:
+                self._leave("gradient_steps", f"{updates:g}")
             every = 1
             updates = -1
         steps = _number("train_freq", every, least=1) * _number("n_envs", entry["n_envs"], least=1)
@@ -213,15 +278,18 @@ class Translation:
             entry |= read_mapping("replay_buffer_kwargs", entry.pop("replay_buffer_kwargs", {}))
 
     def _noise(self) -> None:
-        if not (
-            "noise" in self._fields and (kind := _NOISES.get(str(self._entry.get("noise_type"))))
-        ):
+        kinds = (
+            ours for name, ours in _NOISES.items() if name in str(self._entry.get("noise_type"))
+        )
+        if not ("noise" in self._fields and (kind := next(kinds, None))):
+            if "noise_std" in self._entry:
+                self._leave("noise_std", self._entry.pop("noise_std"))
             return
         del self._entry["noise_type"]
         std = _number("noise_std", self._entry.pop("noise_std", 0.1))
         self._set(noise=kind, noise_std=std)
         if kind == "ou":
-            self._set(noise_std=std * _OU_STATIONARY_STD, noise_decay=0.15 * 0.01)
+            self._set(noise_std=std * _OU_STATIONARY_STD, noise_start="zero")
 
 
 def _number(name: str, value: Any, least: float = -math.inf) -> float:

@@ -28,7 +28,7 @@ KEYS = {
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
     "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] "
     "count=6 group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1 "
-    "recovery_steps=5",
+    "recovery_steps=5 keep_normalizers=true",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin",
     "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a] stretch_schedules=true",
@@ -62,6 +62,7 @@ REPLAY = (
 )
 Q_LEARNING = f"{REPLAY} target_every=3 huber_delta=2 double=true dueling=true"
 CONTINUOUS = f"{REPLAY} tau=0.5 noise=ou noise_std=0.5 noise_decay=0.5 critic_warmup_steps=5"
+CONTINUOUS += " noise_start=zero"
 SOFT = f"{CONTINUOUS} temperature=0.5 learn_temperature=false target_entropy=-3"
 EPSILON = "final_epsilon=0.5 exploration_fraction=0.5"
 AGENT_KEYS = {
@@ -113,6 +114,7 @@ COMMANDS = [
     f"check {ENV} --timeout 5",
     "viewer RUN --port 8000 --envs 4 --fps 10 --record grid.mp4 --seconds 2 --insecure",
     f"envserver {ENV} --envs 2 --workers 2 --bind *:5555 --worker-ports 5556-5587 --dialect cpprl",
+    "envserver ENV --remove-normalizers",
     "actor RUN --import mine.py --connect-timeout 5 --inference cpu --bitstream top.bin --insecure",
     "keygen",
     "devices",

@@ -2,11 +2,18 @@
 
 import math
 
+import numpy as np
 import pytest
 from processes import ALONE
+from rollouts import agent_for
 
+from rollcast.accel.devices import load_backend
+from rollcast.agents import Context
+from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.config.files import expand_files
+from rollcast.experiments.config.presets import presets
 from rollcast.experiments.config.resolve import resolve
+from rollcast.experiments.zoo.names import DEFAULTS
 from rollcast.runtime.errors import RollcastError
 
 PPO = """
@@ -114,6 +121,10 @@ def test_a_run_trains_with_a_recipes_wrappers_and_says_what_it_lacks(cli):
         ),
         ("crossq.yml", "policy_kwargs: 'dict(net_arch=[8])'", {"critic_hidden": (8,)}),
         ("dqn.yml", "gamma: 0.9", {"huber_delta": 1}),
+        ("dqn.yml", "policy: MultiInputPolicy", {"hidden": (64, 64)}),
+        ("ppo.yml", "policy_kwargs: 'dict(activation_fn=nn.GELU)'", {"activation": "gelu"}),
+        ("ppo.yml", "normalize: {}", {"normalize_observations": True}),
+        ("td3.yml", "noise_type: 'ornstein-uhlenbeck ', noise_std: 0.1", {"noise": "ou"}),
         ("ppo_lstm.yml", "policy: MlpLstmPolicy", {"unroll": 128, "minibatch": 128}),
         (
             "crossq.yml",
@@ -172,3 +183,85 @@ def test_a_stable_baselines3_name_is_answered_with_rollcasts(cli, words, ours):
 def test_an_lstms_minibatch_is_raised_to_whole_sequences(read):
     config, note = read("default: {policy: MlpLstmPolicy, n_envs: 4, n_steps: 256}", "ppo_lstm.yml")
     assert (config.agent.minibatch, "batch_size=128, which is raised" in note) == (256, True)
+
+
+@pytest.mark.parametrize("agent", DEFAULTS)
+def test_no_preset_changes_a_recipe(read, agent):
+    def learning(env_id):
+        config, _ = read("default: {n_timesteps: 99}", f"{agent}.yml", env_id)
+        kept = {"wrappers", "kwargs", "max_episode_steps", "count"}
+        limits = config.training.steps, config.training.target_return
+        learner = config.agent.model_dump(exclude={"self_play"})  # the Zoo has no games
+        return learner, limits, config.environment.model_dump(include=kept)
+
+    ids = {preset["common"].get("environment", {}).get("id") for preset in presets().values()}
+    plain = learning("Taxi-v4")
+    for env_id in sorted(ids - {None, "PongNoFrameskip-v4"}):
+        assert learning(env_id) == plain, env_id
+
+
+def test_minigrid_has_the_recipes_wrapper_under_its_old_name_too_and_no_cnn(cli):
+    wrapper = "gym_minigrid.wrappers.ImgObsWrapper"
+    (cli.folder / "a2c.yml").write_text(f"default: {{env_wrapper: {wrapper}, n_timesteps: 5}}")
+    run = cli.train("--from-zoo", "a2c.yml", "environment.id=MiniGrid-Empty-5x5-v0")
+    assert run.checkpoint.description.observation_space.shape == (7, 7, 3)
+    assert "small_cnn=true" not in run.output and "Not carried over" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("env_id", "more", "lost"),
+    [
+        ("Pong-v4", "", "frameskip=(2, 5)"),
+        ("ALE/Pong-v5", "", "frameskip=4"),
+        ("ALE/Pong-v5", "env_kwargs: {frameskip: 1}", None),
+        ("PongNoFrameskip-v4", "normalize: true", "norm_obs"),
+    ],
+)
+def test_every_atari_id_gets_the_atari_entry_and_four_frames_a_step(read, env_id, more, lost):
+    text = PPO.replace("atari:\n", f"default: {{}}\natari:\n  {more}\n")
+    config, note = read(text, env_id=env_id)
+    assert "Using atari of" in note
+    assert config.environment.kwargs == {}
+    assert f"Not carried over: {lost}" in note if lost else "Not carried over" not in note
+
+
+def test_atari_without_its_wrapper_is_reported(read):
+    _, note = read("default: {}", env_id="PongNoFrameskip-v4")
+    assert "Not carried over: the raw screen" in note
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "lost"),
+    [
+        ("ddpg.yml", "policy_kwargs: 'dict(n_critics=2)'", "n_critics=2"),
+        ("td3.yml", "train_freq: [1, episode], gradient_steps: 7", "gradient_steps=7"),
+        ("td3.yml", "noise_type: pink, noise_std: 0.3", "noise_std=0.3"),
+        ("ppo.yml", "policy: CnnPolicy, normalize: true", "norm_obs"),
+        ("ppo.yml", "", "layout.lag=0"),
+        ("ppo.yml", "frame_stack: 2", "first frame"),
+        ("ppo_lstm.yml", "policy: MlpLstmPolicy", "one LSTM"),
+        ("crossq.yml", "", "no batch normalisation"),
+    ],
+)
+def test_what_differs_is_said(read, name, entry, lost):
+    assert lost in read(f"default: {{{entry}}}", name)[1]
+
+
+def test_a2cs_batch_is_the_whole_round_with_typed_sizes_too(read):
+    config, _ = read("default: {}", "a2c.yml", **{"environment.count": 3, "agent.unroll": 7})
+    assert config.agent.minibatch == 21
+
+
+def test_ornstein_uhlenbeck_noise_grows_from_zero_as_stable_baselines3s_does(read):
+    config, _ = read("default: {noise_type: ornstein-uhlenbeck, noise_std: 0.5}", "ddpg.yml")
+    settings = config.agent.model_dump(exclude={"name"}) | {"hidden": [2]}
+    agent = agent_for(Recipe("Pendulum-v1"), "ddpg", **settings)
+    weights = {"parameters": np.zeros(agent.policy_size(), "f4"), "warming_up": np.array([False])}
+    policy = agent.policy(load_backend(), weights)
+    context = Context(np.random.default_rng(0), None, np.zeros(20_000))
+    for age in (0, 1, 2, 3, 0):
+        context.age = np.full(20_000, age)
+        _, recorded = policy.act((np.zeros((20_000, 1, 3), "f4"),), context)
+        # Each step adds a variance of sigma^2 dt, and then decays by theta dt.
+        variance = sum(0.5**2 * 0.01 * (1 - 0.15 * 0.01) ** (2 * n) for n in range(age + 1))
+        assert recorded["action"].std() == pytest.approx(variance**0.5, rel=0.03)
