@@ -9,6 +9,7 @@ import numpy as np
 
 from rollcast.accel.backend import Backend
 from rollcast.agents.common.interface import Agent, AgentConfig, Learner, NamedArrays, Policy, Rank
+from rollcast.agents.common.layout import Inventory, Role
 from rollcast.agents.teams.learner import TeamsLearner
 from rollcast.agents.teams.policy import Opponent, Seated, TeamsPolicy
 from rollcast.agents.teams.roster import Team, make_teams, of_team, sides_of, team_part
@@ -57,6 +58,12 @@ class TeamsAgent(Agent[Any]):
     @property
     def uses_threads(self) -> bool:
         return any(self.agents[team.name].uses_threads for team in self.learning_teams)
+
+    def inventory(self) -> Inventory:
+        roles: dict[str, Role] = {}
+        for name in sorted(team.name for team in self.learning_teams):
+            roles |= of_team(name, self.agents[name].inventory().roles)
+        return Inventory(roles)
 
     def buffer_bytes(self) -> int:
         return sum(self.agents[team.name].buffer_bytes() for team in self.learning_teams)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rollcast.agents.common.interface import Learner, NamedArrays, Rank
+from rollcast.agents.common.layout import Place
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.common.team_settings import SelfPlayConfig
 from rollcast.agents.teams.policy import IS_CURRENT, OPPONENT_RATING
@@ -63,6 +64,13 @@ class TeamsLearner(Learner):
         for name, learner in self._learners.items():
             state |= of_team(name, learner.state())
         return self._with_joined_parameters(state)
+
+    def layout(self) -> dict[str, Place]:
+        """Each place is in its own team's parameters. The order of the teams is of no account."""
+        places: dict[str, Place] = {}
+        for name in sorted(self._learning):
+            places |= of_team(name, self._learners[name].layout())
+        return places
 
     def with_own_frozen_teams(self, state: NamedArrays) -> NamedArrays:
         """Return another run's state, with this run's frozen teams in place of that one's."""

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.proto.description import Description, RoleLayout
 from rollcast.runtime.errors import RollcastError
+
+T = TypeVar("T")
 
 
 class Team(NamedTuple):
@@ -74,7 +76,7 @@ def scores_of(returns: np.ndarray, on_side: np.ndarray) -> np.ndarray:
     return np.where(np.isclose(own, others, rtol=1e-9, atol=0), 0.5, own > others)
 
 
-def of_team(name: str, arrays: NamedArrays) -> NamedArrays:
+def of_team(name: str, arrays: Mapping[str, T]) -> dict[str, T]:
     """Mark arrays as one team's. The mark goes last, since prefixes such as `optimizer.` matter."""
     return {f"{key}@{name}": array for key, array in arrays.items()}
 

@@ -29,7 +29,11 @@ class Pool:
     def __init__(self, config: SelfPlayConfig, seed: int, example: NamedArrays) -> None:
         self._config = config
         self._seed = seed
-        self._versions = {k: np.zeros((config.pool, *x.shape), x.dtype) for k, x in example.items()}
+        self._versions = {
+            key: np.zeros((config.pool, *x.shape), x.dtype)
+            for key, x in example.items()
+            if not key.startswith("reward_scale@")  # an opponent only acts
+        }
         self._ratings = np.zeros(config.pool)
         self._joined = np.zeros(1, np.int64)
         """How many versions have joined, including those that have since been replaced."""
@@ -48,8 +52,8 @@ class Pool:
 
     def add(self, weights: NamedArrays, steps: int) -> None:
         slot = self._joined.item() % self._config.pool
-        for key, array in weights.items():
-            self._versions[key][slot] = array
+        for key, versions in self._versions.items():
+            versions[slot] = weights[key]
         self._ratings[slot] = self.rating.item()
         self._joined += 1
         self._joined_at[0] = steps

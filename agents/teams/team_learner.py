@@ -7,10 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from rollcast.agents.common.interface import Agent, Learner, NamedArrays, Rank
+from rollcast.agents.common.layout import Place
 from rollcast.agents.common.rollout import Rollout
 from rollcast.agents.common.settings import OffPolicyConfig
 from rollcast.agents.teams.balance import evened_out
-from rollcast.agents.teams.roster import Team
+from rollcast.agents.teams.roster import Team, team_part
 from rollcast.agents.teams.transitions import OpenActions, packed, team_transitions
 from rollcast.proto.codec import prefixed, unprefixed
 from rollcast.runtime.seeding import stream
@@ -52,6 +53,7 @@ class TeamLearner(Learner):
         steps -= collective.size * self._unused_steps
         with_state = self._agent.description.critic_state is not None
         for rollout in rollouts:
+            self._forget_what_was_recorded_otherwise(rollout)
             earlier = self._open.get(rollout.group)
             found, left_open = team_transitions(rollout, self._team, earlier, with_state)
             self._open[rollout.group] = left_open
@@ -78,6 +80,9 @@ class TeamLearner(Learner):
 
     def state(self) -> NamedArrays:
         return self._learner.state()
+
+    def layout(self) -> dict[str, Place]:
+        return self._learner.layout()
 
     def expect(self, state: NamedArrays) -> None:
         self._learner.expect(state)
@@ -116,6 +121,14 @@ class TeamLearner(Learner):
             self._open[group] = OpenActions(parts["is_open"], parts["reward"], arrays)
         if waiting := unprefixed("waiting", unfinished):
             self._waiting = [waiting]
+
+    def _forget_what_was_recorded_otherwise(self, rollout: Rollout) -> None:
+        """Drop a checkpoint's unfinished turns if the policy now records other arrays."""
+        names = team_part(self._team.name, rollout.recorded).keys()
+        earlier = self._open.get(rollout.group)
+        if earlier and unprefixed("recorded", earlier.arrays).keys() != names:
+            self._open.clear()
+            self._waiting.clear()
 
 
 class FrozenLearner(Learner):

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from games import GAMES, NIM
+from processes import Run
 
 from rollcast.experiments import RollcastError, evaluate, load_policy
 from rollcast.viewer.run_reader import RunReader
@@ -16,6 +18,15 @@ SMALL = "environment.count=4", "environment.group_size=2", "agent.hidden=[16]", 
 PPO = *SMALL, "agent={unroll:8,minibatch:16,epochs:2}"
 REPLAY = *SMALL, "agent.unroll=4", "agent={minibatch:32,warmup_steps:64,updates_per_step:0.25}"
 SELF_PLAY = f"environment.id={NIM}", "agent.self_play={pool:3,every_steps:100}"
+TWO_LAYERS = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self, space, frozen="first"):
+        super().__init__()
+        self.first, self.second = (nn.Linear(*space.shape * 2) for _ in range(2))
+        getattr(self, frozen).requires_grad_(False)
+"""
 
 
 def hash_of(run):
@@ -153,6 +164,27 @@ def test_init_from_leaves_a_frozen_team_as_its_own_run_has_it(cli):
         assert run.checkpoint.state[name] == pytest.approx(source.checkpoint.state[name])
 
 
+def test_a_teams_weights_are_refused_once_another_layer_is_frozen(cli):
+    (cli.folder / "two_layers.py").write_text(TWO_LAYERS)
+    source = cli.train(CUES, *PPO, "agent.network=two_layers.py:Net", "training.steps=32")
+    other = "agent.network_kwargs.frozen=second"
+    for words in (("--resume", source.path), (CUES, *PPO, f"init_from={source.path}")):
+        output = cli.run("rollcast", "train", *words, other, "executor=debug", status=1)
+        assert re.search(r"second\.weight@blue was trained, and is now frozen", output)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.subprocess)])
+def test_the_return_and_the_teams_returns_are_of_the_same_fair_sample_of_games(request, ranks):
+    terminal = request.getfixturevalue("cli" if ranks == 1 else "shell")
+    sizes = "environment={count:512,group_size:128}", "agent={unroll:1,hidden:[4],epochs:1}"
+    lottery = f"environment.id={GAMES}:Lottery", f"layout.ranks={ranks}", "training.steps=1024"
+    row = terminal.train(*lottery, *sizes).progress[-1]
+    mean = float(row["rollout/ep_rew_mean"])
+    assert abs(mean) < 0.3  # three standard errors. The best 100 of a group of 128 have 0.38
+    for team in ("red", "blue"):
+        assert float(row[f"teams/{team}/ep_rew_mean"]) == pytest.approx(mean, abs=1e-5)
+
+
 def test_a_game_that_crashes_is_restarted(cli):
     run = cli.train(CUES, *PPO, "environment.kwargs.fails_after=70", "training.steps=800")
     assert run.summary["restarts"] >= 2
@@ -209,3 +241,15 @@ def test_a_team_is_exported(cli, shell):
     session = onnxruntime.InferenceSession(shell.folder / "blue.onnx")
     (action,) = session.run(None, {"observation": np.eye(3, dtype=np.float32)})
     assert action.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+def test_self_play_that_format_1_stored_mid_game_is_resumed(cli, agent):
+    """The runs were written by commit 60b8d1b."""
+    run = Run(shutil.copytree(Path(__file__).with_name("format-1") / agent, cli.folder / "run"))
+    before = run.checkpoint.state
+    assert "were cut" not in resume(cli, run, "training.steps=80")
+    after = run.checkpoint.state
+    assert run.summary["steps"] == 80
+    assert (after["parameters"] != before["parameters"]).any()
+    assert (after["pool.parameters@player.past"] == before["pool.parameters@player.past"]).all()

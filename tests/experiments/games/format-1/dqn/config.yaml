@@ -1,0 +1,125 @@
+format: 1
+seed: 0
+experiment: default
+outputs: runs
+num_replicas: 1
+run_dir: dqn
+init_from: null
+algo_spec: null
+trace: false
+callbacks: []
+trackers: []
+environment:
+  id: pettingzoo.classic.tictactoe_v3
+  kwargs: {}
+  wrappers: []
+  max_episode_steps: null
+  vectorize: auto
+  isolate: false
+  state: false
+  python: null
+  count: 2
+  group_size: 2
+  max_group_size: 64
+  servers: []
+  connect_timeout_s: null
+  step_timeout_s: 300.0
+  max_restarts: null
+  recovery_steps: 30000
+agent:
+  name: dqn
+  unroll: 5
+  minibatch: 8
+  schedule_steps: 30
+  teams: {}
+  frozen: {}
+  self_play:
+    pool: 2
+    every_steps: 1000000
+    against_past: 0.7
+  lr: 0.001
+  lr_schedule: constant
+  optimizer: adam
+  optimizer_epsilon: 1.0e-05
+  max_grad_norm: 10.0
+  gamma: 0.99
+  hidden:
+  - 2
+  activation: relu
+  bias: true
+  cnn: nature
+  small_cnn: false
+  rescale_observations: false
+  network: null
+  network_kwargs: {}
+  fused: true
+  buffer_size: 64
+  warmup_steps: 10
+  random_warmup: true
+  updates_per_step: 0.25
+  n_step: 3
+  prioritized: false
+  priority_alpha: 0.6
+  priority_beta: 0.4
+  fanout: 16
+  normalize_observations: true
+  normalize_rewards: true
+  hindsight: null
+  hindsight_goals: 4
+  target_every: 250
+  huber_delta: 1.0
+  double: true
+  dueling: false
+  final_epsilon: 0.05
+  exploration_fraction: 0.1
+layout:
+  ranks: 1
+  actors: 1
+  workers: 1
+  threads: 2
+  lag: 1
+  bind: null
+  envs: inline
+  inference: auto
+  learning: auto
+  replay: auto
+  bitstream: null
+  mapping: null
+training:
+  steps: 30
+  episodes: null
+  seconds: null
+  target_return: null
+  tasks: []
+  validation:
+    episodes: 10
+    tasks: []
+    episodes_per_task: 1
+    max_tasks: null
+    stochastic: false
+    every_steps: null
+    servers: []
+checkpoint:
+  every_s: 300.0
+  keep: 3
+  replay: true
+testing:
+  episodes: 100
+  tasks: []
+  episodes_per_task: 1
+  max_tasks: null
+  stochastic: false
+  after_training: false
+executor:
+  type: debug
+  nodes: 1
+  partition: null
+  account: null
+  qos: null
+  time: '60'
+  cpus: null
+  gpus: 0
+  mem: null
+  setup: []
+  extra: {}
+  block: false
