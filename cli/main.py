@@ -12,6 +12,7 @@ from rollcast.deploy.rank_restarts import fork_supervised
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.children import discard_spares, start_spare
 from rollcast.runtime.errors import RollcastError, suggest
+from rollcast.runtime.files import NO_ROOM, WriteError
 from rollcast.runtime.ownership import claim_process, without_gc_of_imports
 
 
@@ -29,16 +30,31 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
             start_spare("rollcast.actors.actor")  # it has as much to import as this process
         with without_gc_of_imports():
             module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
-        sys.exit(module.run(arguments))
+        status = module.run(arguments)
+        sys.stdout.flush()  # here, so that a full disk is reported
+        sys.exit(status)
     except RollcastError as error:
         sys.exit(printable_lines(f"error: {error}"))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         sys.exit(141)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        sys.exit(f"error: {WriteError(error.errno, error.strerror, error.filename or 'a file')}")
     finally:
         discard_spares()
+
+
+def _discard_output() -> None:
+    """Keep Python from failing again when it flushes standard output at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def rollcast() -> NoReturn:
