@@ -110,6 +110,7 @@ def test_no_line_packs_several_assignments_into_a_tuple():
     [
         ("import rollcast.cli.main", {"numpy", "pydantic"}),
         ("import rollcast.cli.envserver", {"torch", "numba", "mpi4py", "rich", "tensorboard"}),
+        ("import rollcast.cli.train", {"matplotlib"}),
         ("import rollcast.cli.info, rollcast.cli.profile", {"torch", "numba"}),
         ("import rollcast.cli.viewer, rollcast.viewer.recorder", {"torch", "numba"}),
         ("import rollcast.agents.ppo", {"zmq", "mpi4py", "sympy", "torch._dynamo"}),

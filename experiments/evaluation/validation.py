@@ -15,7 +15,7 @@ from rollcast.learner.checkpoints import Checkpoint, list_checkpoints
 from rollcast.learner.counters import RunCounters
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, explain
-from rollcast.runtime.files import append_whole, read_json, write_json
+from rollcast.runtime.files import append_whole, read_json, write_atomically, write_json
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.signals import StopRequest
 
@@ -44,7 +44,7 @@ class Validator:
         if self._table.exists():
             drop_rows_after(self._table, steps)
         else:
-            self._table.write_text("steps,seconds,mean_return\n")
+            write_atomically(self._table, b"steps,seconds,mean_return\n")
         self._thread: threading.Thread | None = None
         self._latest = -1
         self._result: dict[str, Any] | None = None

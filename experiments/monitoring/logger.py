@@ -18,7 +18,6 @@ from rollcast.experiments.monitoring.scalars import EventFile, ProgressTable, dr
 from rollcast.experiments.monitoring.stalls import StallDetector, stopped_descendants
 from rollcast.experiments.monitoring.summaries import advice_after_ending
 from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
-from rollcast.experiments.reports.returns_chart import plot_returns
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.events import LoggedKind
@@ -65,7 +64,6 @@ class RunLogger:
         self,
         folder: RunFolder,
         config: Config,
-        env_name: str,
         steps: int,
         profile: Profile,
         live_status: LiveStatusWriter,
@@ -74,7 +72,6 @@ class RunLogger:
         """`steps` is the count that the run starts from. Logged rows beyond it are dropped."""
         self._folder = folder
         self._config = config
-        self._env_name = env_name
         path = folder.path
         self._progress = ProgressTable(path / PROGRESS, steps)
         self._episodes_csv = path / "episodes.csv"
@@ -82,7 +79,7 @@ class RunLogger:
         if self._episodes_csv.exists() and self._episodes_csv.stat().st_size:
             drop_rows_after(self._episodes_csv, steps)
         else:
-            self._episodes_csv.write_text("steps,return,length,actor\n")
+            append_whole(self._episodes_csv, "steps,return,length,actor\n")
         folder.write_config(config)
         # A resume with nothing left to do measures no speed of its own.
         self._last_speed = (read_json(path / SUMMARY) or {}).get("steps_per_second")
@@ -179,7 +176,7 @@ class RunLogger:
         self._live_status.follow(self._describe_live)
 
     def finish(self, counters: RunCounters, outcome: Outcome, weights_sha256: str) -> None:
-        """Write the summary, the profile and the chart, and print how the run ended."""
+        """Write the summary and the profile, and print how the run ended."""
         reason = STOP_MESSAGES[outcome.reason]
         self.record_event("error" if outcome.error else "end", outcome.error or f"{reason}.")
         if self._metrics or self._logged:
@@ -207,9 +204,6 @@ class RunLogger:
         profile = self._write_profile()
         if profile and not outcome.error:
             self.display.say(short_table(profile))
-        title = f"{self._config.agent.name} on {self._env_name}"
-        with self._tolerating_full_disk():
-            plot_returns(self._episodes_csv, title, self._folder.path / "returns.png")
         self.display.say(f"The run is in {self._folder.path}")
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ from rollcast.experiments.config.resolve import with_envs, with_sizes, with_thre
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.evaluator import evaluate
 from rollcast.experiments.evaluation.validation import Validator
+from rollcast.experiments.monitoring.chart_process import ReturnsChart
 from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.event_log import append_event, record_kill
 from rollcast.experiments.monitoring.live_status import LiveStatusWriter
@@ -111,6 +112,8 @@ def train_rank(
         config = with_sizes(config, partition, node.cores)
         folder = open_run_folder(config, world, stack)
         live = None if world.rank else stack.enter_context(closing(LiveStatusWriter(folder.path)))
+        chart = ReturnsChart(folder.path, not world.rank and config.executor.type != "debug")
+        stack.callback(chart.close)  # last, so that it is drawn while the other processes stop
         stack.enter_context(_recording_errors(config, folder, world))
         start = find_start_point(config, folder, world)
         steps = start.counters.steps
@@ -186,11 +189,10 @@ def train_rank(
         # Rank 0's logs and validation.
         addresses = published_addresses(config, endpoint.listener, envs, actor_binds, world)
         profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
-        name = envs.description.name
         saved = as_saved(config, asked)
         logger = on_all_ranks(
             world,
-            lambda: live and RunLogger(folder, saved, name, steps, profile, live, addresses),
+            lambda: live and RunLogger(folder, saved, steps, profile, live, addresses),
         )
         validator = None
         trackers = None
@@ -242,6 +244,7 @@ def train_rank(
         if validator:
             validator.wait()
         if logger:
+            chart.draw(f"{config.agent.name} on {envs.description.name}")
             logger.finish(loop.counters, outcome, digest(learner.state()["parameters"]))
         if trackers:
             trackers.finish(was_interrupted=bool(outcome.signal))

@@ -144,7 +144,7 @@ class InProcess(Terminal):
             stack.enter_context(redirect_stderr(output))
             stack.enter_context(patch.object(sys, "argv", [program, *map(str, words)]))
             if not self.draws_returns:
-                stack.enter_context(patch("rollcast.experiments.monitoring.logger.plot_returns"))
+                stack.enter_context(patch("rollcast.experiments.monitoring.chart_process._plot"))
             # A command expects to own its process, so undo what it changes.
             stack.enter_context(patch.object(sys, "path", list(sys.path)))
             stack.enter_context(patch.dict(os.environ))
