@@ -1,9 +1,16 @@
 // A client for one environment of an env server, written from docs/protocol.md.
-// It uses no key, so the server must be on loopback or ipc.
+// It uses no key, so the server must be on loopback or ipc, and must be this user's.
 #pragma once
 
+#include <arpa/inet.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <chrono>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <iterator>
 #include <map>
 #include <msgpack.hpp>
@@ -21,6 +28,25 @@ struct Reply {
   Fields fields;
   std::map<std::string, zmq::message_t> arrays;
 };
+
+// Whether another user of this machine owns the socket's file or, on Linux, listens on the port.
+inline bool is_another_users(const std::string &address) {
+  auto is_other = [](unsigned uid) { return uid != geteuid() && uid != 0; };
+  struct stat file;
+  if (address.starts_with("ipc://")) return stat(address.c_str() + 6, &file) == 0 && is_other(file.st_uid);
+  char name[16];
+  unsigned port, row_host, row_port, state, uid;
+  if (std::sscanf(address.c_str(), "tcp://%15[^:]:%u", name, &port) != 2) return false;
+  in_addr_t host = inet_addr(std::strcmp(name, "localhost") ? name : "127.0.0.1");
+  if (ntohl(host) >> 24 != 127) return false;
+  std::ifstream table("/proc/net/tcp");
+  for (std::string row; std::getline(table, row);) {
+    if (std::sscanf(row.c_str(), "%*s %x:%x %*s %x %*s %*s %*s %u", &row_host, &row_port, &state, &uid) != 4) continue;
+    bool is_listening = state == 10 && row_port == port && (row_host == host || row_host == INADDR_ANY);
+    if (is_listening && is_other(uid)) return true;
+  }
+  return false;
+}
 
 class Client {
  public:
@@ -67,6 +93,9 @@ class Client {
   Fields next() { return {{"run", to_object(run_)}, {"group", to_object(0)}, {"epoch", to_object(0)}, {"seq", to_object(seq_++)}}; }
 
   zmq::socket_t connect(const std::string &address) {
+    const char *insecure = std::getenv("ROLLCAST_INSECURE");
+    if (!(insecure && std::string(insecure) == "1") && is_another_users(address))
+      throw std::runtime_error(address + " belongs to another user. To use it anyway, set ROLLCAST_INSECURE=1.");
     zmq::socket_t socket(context_, zmq::socket_type::dealer);
     socket.set(zmq::sockopt::linger, 0);
     socket.set(zmq::sockopt::rcvtimeo, 30'000);

@@ -1,11 +1,13 @@
 """The C++ client, built with CMake."""
 
+import os
 import re
 import shutil
 
 import gymnasium as gym
 import pytest
 from env_servers import thread_server
+from other_user import tunnel
 from processes import EXAMPLES
 
 from rollcast.envserver.recipe import Recipe
@@ -41,6 +43,9 @@ def test_the_cpp_client_plays_at_random_and_as_the_policy_does(shell, cli):
         "--envs=1",
     )
     assert re.search(r"return -\d+ in 200 steps", shell.run(play, pong.address))
+    if os.geteuid() == 0:
+        with tunnel(pong.address) as theirs:
+            assert "belongs to another user" in shell.run(play, theirs, status=1)
     run = cli.train(
         "agent=reinforce",
         f"environment.servers={pong.address}",

@@ -11,7 +11,8 @@ import pytest
 import zmq
 from env_servers import RUN, ask, connected
 from other_user import as_another_user, needs_root, tunnel
-from processes import EXAMPLES, until
+from processes import ALONE, EXAMPLES, until
+from small_runs import PACED, SMALL
 
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, decode, encode
@@ -145,6 +146,16 @@ def test_neither_an_env_server_nor_its_worker_lets_another_user_in(shell, cli, s
         port = ask(own, "open", run=RUN, group=0, epoch=0, size=1).fields["port"]
         assert not gets_in(stack, stack.enter_context(tunnel(Address("127.0.0.1", port))))
     server.wait_for("Refused a client: It belongs to another user")
+
+
+def test_another_user_reaches_neither_the_rank_nor_the_actor_of_a_run_on_loopback(shell, stack):
+    layout = "layout.bind=127.0.0.1:*", "layout.envs=inline", "executor=debug"
+    _, run = shell.under_way(*ALONE, *SMALL, PACED, *layout)
+    live = until(lambda: (run.path / "live.json").exists() and run.read("live.json"))
+    rank, actor = (process["addresses"][-1] for process in (live["learner"], *live["servers"]))
+    for address in (rank, actor):
+        assert not gets_in(stack, stack.enter_context(tunnel(address)))
+        assert gets_in(stack, stack.enter_context(tunnel(address, os.getuid())))
 
 
 def test_another_user_can_neither_use_a_cpprl_server_nor_keep_its_owner_off(shell, stack):
