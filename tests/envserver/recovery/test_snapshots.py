@@ -127,3 +127,8 @@ def test_an_episode_past_the_limit_cannot_be_saved_until_it_ends():
 )
 def test_check_says_whether_an_environment_can_be_recovered(cli, words, verdict):
     assert f"recovery      {verdict}" in cli.run("rollcast", "check", *words)
+
+
+def test_check_says_when_a_run_could_not_be_sure(cli):
+    said = [cli.run("rollcast", "check", f"{EXACT_ENVS}:{name}") for name in ("Wander", "Saving")]
+    assert ["cannot be sure" in output for output in said] == [True, False]
