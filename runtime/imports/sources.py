@@ -7,13 +7,14 @@ source and nothing is run, so every process gets the same answer.
 import ast
 import hashlib
 import re
+import struct
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 
 from rollcast.runtime.release import release
@@ -103,6 +104,8 @@ def _stale(on_disk: dict[str, _Source]) -> list[str]:
     next_generation = _latest_generation() + 1
     for name, source in on_disk.items():
         source.spec = _spec_of(name)
+        if name not in _noted and source.is_users and _was_edited_since_import(source.spec):
+            _noted[name] = replace(source, digest="")
         noted = _noted.get(name, source)
         is_edited = noted.is_users and (noted.file, noted.digest) != (source.file, source.digest)
         is_absent = not (source.spec or name.endswith(".py"))
@@ -116,6 +119,16 @@ def _stale(on_disk: dict[str, _Source]) -> list[str]:
     while more := {x for x in on_disk.keys() - stale if stale.intersection(on_disk[x].imports)}:
         stale |= more
     return [name for name in on_disk if name in stale]
+
+
+def _was_edited_since_import(spec: ModuleSpec | None) -> bool:
+    """Tell by the bytecode that the import left, which has the file's time and size (PEP 552)."""
+    if spec and type(spec.loader) is SourceFileLoader and not sys.dont_write_bytecode:
+        with suppress(OSError, struct.error):
+            is_hashed, *then = struct.unpack_from("<4x3I", Path(spec.cached or "").read_bytes())
+            now = Path(spec.origin or "").stat()
+            return not is_hashed and then != [int(now.st_mtime) % 2**32, now.st_size]
+    return False
 
 
 def _latest_generation() -> int:

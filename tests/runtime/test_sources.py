@@ -31,7 +31,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     yield tmp_path
-    for name in ("mine", "other", "parts", "parts.gains", "parts.base"):
+    for name in ("mine", "other", "imported_early", "parts", "parts.gains", "parts.base"):
         sys.modules.pop(name, None)
 
 
@@ -79,6 +79,14 @@ def test_two_projects_each_get_their_own_module_of_one_name(project):
     write(project / "a", PROJECT)
     write(project / "b", PROJECT | {"parts/base.py": "ONE = 2"})
     assert [load(f"{folder}/mine.py:VALUE") for folder in "aba"] == [111, 212, 111]
+
+
+def test_an_edit_between_the_callers_import_and_the_first_call_is_seen(project, monkeypatch):
+    write(project, {"imported_early.py": "VALUE = 1"})
+    monkeypatch.syspath_prepend(project)
+    importlib.import_module("imported_early")
+    write(project, {"imported_early.py": "VALUE = 22"})
+    assert load("imported_early:VALUE") == 22
 
 
 def test_an_object_of_an_edited_module_is_refused_until_that_is_reloaded(project, monkeypatch):
