@@ -23,7 +23,7 @@ EXTRAS = {
     "pettingzoo": (["pettingzoo"], ["pettingzoo>=1.28"]),
     "robotics": (["gymnasium_robotics"], ["gymnasium-robotics>=1.4"]),
     "tune": (["optuna"], ["optuna>=4"]),
-    "wandb": (["wandb"], ["wandb>=0.19.10"]),
+    "wandb": (["wandb"], ["wandb>=0.21"]),
 }
 """Each extra's modules, and its requirements as `pyproject.toml` has them.
 

@@ -41,6 +41,7 @@ def test_the_commands_install_what_the_extras_do():
         ("numba", "0.67.0"),  # it types a constant `terminated` as a literal
         ("onnxscript", "0.6.2"),  # it prints to the console, and before 0.6 torch cannot import it
         ("opencv-python-headless", "4.10.0.82"),
+        ("wandb", "0.20.1"),  # its service listens on a TCP port, which other users can reach
     ],
 )
 def test_a_version_that_is_known_to_fail_is_not_allowed(name, version):

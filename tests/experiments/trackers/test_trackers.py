@@ -47,7 +47,8 @@ def wandb_records(file):
 
 
 def test_both_get_the_settings_each_row_once_and_the_policy_in_one_run(shell, store):
-    run = shell.train(*SETTINGS, "trackers=[wandb,mlflow]", "training.steps=4096")
+    half = "training.steps=4096", "agent.schedule_steps=8192"
+    run = shell.train(*SETTINGS, "trackers=[wandb,mlflow]", *half)
     output = run.output + shell.run(*ALONE, "--resume", run.path, "training.steps=8192")
     assert "does not have all" not in output
     assert run.summary["exact"]
