@@ -3,6 +3,7 @@
 import logging
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 
 from rollcast.envserver.config import MAX_ENVS
 from rollcast.envserver.recipe import Recipe
@@ -45,7 +46,8 @@ def run(arguments: Namespace) -> int:
     bind = Address.parse(arguments.bind or f"127.0.0.1:{PORT if is_cpprl else '*'}")
     ports = parse_ports(arguments.worker_ports) if arguments.worker_ports else range(0)
     keyed = not is_cpprl and key_to_listen(bind)
-    recipe = recipe_of(arguments)
+    # Clients other than a run have no normaliser to put in a wrapper's place.
+    recipe = replace(recipe_of(arguments), keep_normalizers=not arguments.remove_normalizers)
     workers = min(arguments.workers or len(usable_cores()), arguments.envs)
     if ports and (bind.path or len(ports) - (bind.port in ports) < workers):
         raise RollcastError(
