@@ -32,7 +32,11 @@ class Key(NamedTuple):
 
 def key_path() -> Path:
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rollcast", "key")
-    return Path(os.environ.get("ROLLCAST_KEY") or default).expanduser()
+    path = Path(os.environ.get("ROLLCAST_KEY") or default)
+    try:
+        return path.expanduser()
+    except RuntimeError:  # the user has no home, so there is no key, and `make_key` says what to do
+        return Path("/nonexistent", *path.parts[1:])
 
 
 def allow_insecure() -> None:

@@ -171,3 +171,10 @@ def test_a_key_holder_does_not_trust_a_keyless_server_unless_told_to(shell, key,
         query_servers([Address.parse(address)], 30)
     monkeypatch.setenv("ROLLCAST_INSECURE", "1")
     assert query_servers([Address.parse(address)], 30)[0].capacity == 8
+
+
+def test_a_user_with_no_home_has_no_key(monkeypatch):
+    for name in ("HOME", "XDG_CONFIG_HOME", "ROLLCAST_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert load_key() is None
