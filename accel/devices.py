@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from rollcast.accel.backend import Backend, Device, DeviceError, NoDeviceError
-from rollcast.runtime.extras import install_command
+from rollcast.runtime.installation.extras import install_command
 from rollcast.runtime.ownership import undo_on_return
 
 log = logging.getLogger(__name__)

@@ -22,8 +22,8 @@ from rollcast.experiments.search.space import Space, as_words, split_words, usua
 from rollcast.experiments.search.trials import TrialRunner
 from rollcast.experiments.sweep_folder import Sweep
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import require
 from rollcast.runtime.files import WriteError
+from rollcast.runtime.installation.extras import require
 from rollcast.runtime.signals import deferred_stop
 
 _MAY_CHANGE_ON_RESUME = "trials", "seconds", "jobs", "prune", "best", "seeds"

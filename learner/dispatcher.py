@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from rollcast.actors.messages import RolloutResult
 from rollcast.agents.common.interface import NamedArrays
-from rollcast.learner.actor_state import ActorState, assign_groups
 from rollcast.learner.credits import Failure, Ledger
 from rollcast.learner.events import Event
-from rollcast.learner.join_handler import JoinHandler
-from rollcast.learner.outages import Outages
+from rollcast.learner.membership.actor_state import ActorState, assign_groups
+from rollcast.learner.membership.join_handler import JoinHandler
+from rollcast.learner.membership.outages import Outages
 from rollcast.learner.steering import Changes
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request, error_reply

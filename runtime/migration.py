@@ -3,13 +3,14 @@
 A key that is added to the settings goes here too, with the value that does what older runs did.
 """
 
+import re
 from typing import Any
 
 import numpy as np
 
 FORMAT = 2
 """The version of a run's folder and of its checkpoints."""
-
+_LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "environment": {"state": False, "recovery_steps": 30_000, "keep_normalizers": True},
     "agent": {
@@ -64,9 +65,14 @@ def predates_defaults(document: dict[str, Any]) -> bool:
     return document["format"] == 1 and "teams" not in document.get("agent", {})
 
 
+def logged_error(log: str) -> str:
+    """Return why a run failed that has no `events.jsonl`, from its `train.log`."""
+    return "".join(_LOGGED_ERROR.findall(log)[-1:])
+
+
 def migrated_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
     """Return a `checkpoint.json`. Format 1 does not say which tensor lies where."""
-    added = {"exact": None, "next_trial": 0, "layout": {}}
+    added: dict[str, Any] = {"exact": None, "next_trial": 0, "layout": {}}
     return added | document if document["format"] == 1 else document
 
 

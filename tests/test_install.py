@@ -14,7 +14,7 @@ from packages import PACKAGES
 from packaging.requirements import Requirement
 from processes import ROOT
 
-from rollcast.runtime.extras import EXTRAS
+from rollcast.runtime.installation.extras import EXTRAS
 from rollcast.runtime.release import release, shipped_files
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -132,7 +132,7 @@ def test_a_missing_package_is_installed_when_a_command_needs_it(shell):
     setup = shell.folder / "setup"
     setup.write_text("#!/bin/sh\necho \"part = '$1'\" > made_up.py\n")
     setup.chmod(0o755)
-    code = "from rollcast.runtime import extras\n"
+    code = "from rollcast.runtime.installation import extras\n"
     code += "extras.EXTRAS['new'] = ['made_up'], []\n"
     code += "extras.require('new', 'It'); import made_up; print(made_up.part)"
     assert "needs the package made_up" in shell.run(sys.executable, "-c", code, status=1)

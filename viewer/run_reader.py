@@ -1,6 +1,5 @@
 """Reads what the viewer shows of a run from its folder: what it is, how it does, and its events."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import yaml
 
 from rollcast.runtime.files import read_json, read_tail
+from rollcast.runtime.migration import logged_error
 from rollcast.runtime.progress import STEPS
 from rollcast.runtime.run_files import CONFIG, FAILURE, LIVE, LOG, SUMMARY, RunStatus, StatusReader
 from rollcast.viewer.curve import MAX_POINTS, Curve
@@ -16,7 +16,6 @@ from rollcast.viewer.events import EventHistory
 from rollcast.viewer.health import MISSING, Health, ended_health, failed_health, running_health
 
 _TAIL_BYTES = 1 << 18
-_LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 
 Bottleneck = dict[str, Any]
 """The `stage` that limits a run's speed, the `settings` to try, and a sentence of `advice`."""
@@ -91,8 +90,8 @@ class RunReader:
     def _failure(self) -> Health:
         """Find why the run failed, in the most telling file that says."""
         cause = self._last_error() or read_tail(self._folder / FAILURE, _TAIL_BYTES)
-        if not cause and (self._folder / SUMMARY).exists():  # from before there were events
-            cause = "".join(_LOGGED_ERROR.findall(read_tail(self._folder / LOG, _TAIL_BYTES))[-1:])
+        if not cause and (self._folder / SUMMARY).exists():
+            cause = logged_error(read_tail(self._folder / LOG, _TAIL_BYTES))
         return failed_health(cause.strip(), left_live_file=(self._folder / LIVE).exists())
 
     def _last_error(self) -> str:

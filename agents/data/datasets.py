@@ -25,8 +25,8 @@ from rollcast.proto.spaces import (
     unflatten,
 )
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import require
 from rollcast.runtime.files import writing
+from rollcast.runtime.installation.extras import require
 
 _METADATA = "metadata.json"
 _HDF5_FILE = "main_data.hdf5"

@@ -13,8 +13,8 @@ from rollcast.accel.pytorch import flat
 from rollcast.agents.common.batch import Networks
 from rollcast.agents.common.layout import Place
 from rollcast.agents.networks.building import buffers_of, named_parameters
+from rollcast.agents.networks.modes import Modes
 from rollcast.agents.training.losses import main_loss
-from rollcast.agents.training.modes import Modes
 from rollcast.runtime.errors import RollcastError
 
 if TYPE_CHECKING:

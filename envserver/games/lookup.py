@@ -10,8 +10,8 @@ from typing import Any
 
 from rollcast.proto.description import Role
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import require
 from rollcast.runtime.imports import load_module
+from rollcast.runtime.installation.extras import require
 
 _MODULE = re.compile(r"\w+(\.\w+)+|\w+_v\d+")
 _REGISTERED = re.compile(r"(?P<family>[a-z]\w*)/\w+(-v\d+)?")

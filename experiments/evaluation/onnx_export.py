@@ -23,8 +23,8 @@ from rollcast.experiments.evaluation.loading import one_team, trained_agent
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.proto.spaces import space_to_data
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import require
 from rollcast.runtime.files import write_atomically
+from rollcast.runtime.installation.extras import require
 
 FORMAT = 1
 

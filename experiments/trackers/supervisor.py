@@ -8,7 +8,7 @@ from rollcast.experiments.config.schema import Config
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import require
+from rollcast.runtime.installation.extras import require
 
 _FINISH_S = 60.0
 _FINISH_AFTER_SIGNAL_S = 10.0

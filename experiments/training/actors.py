@@ -21,8 +21,8 @@ from rollcast.learner.collective import World, on_all_ranks
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.learner.feed import Feed, Supervisor
-from rollcast.learner.join_handler import JoinHandler
-from rollcast.learner.outages import Outages
+from rollcast.learner.membership.join_handler import JoinHandler
+from rollcast.learner.membership.outages import Outages
 from rollcast.proto.addresses import Address
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S

@@ -11,8 +11,8 @@ from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
 from rollcast.learner.events import FaultDeduplicator
-from rollcast.learner.join_handler import JoinHandler
-from rollcast.learner.outages import Outages
+from rollcast.learner.membership.join_handler import JoinHandler
+from rollcast.learner.membership.outages import Outages
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request
 from rollcast.runtime.lifeline import START_UP_S

@@ -1,6 +1,6 @@
 """Groups whose env server does not answer."""
 
-from rollcast.learner.outages import Outages
+from rollcast.learner.membership.outages import Outages
 
 
 def test_a_group_is_back_once_its_server_is_heard_and_all_is_lost_only_when_all_are_gone():

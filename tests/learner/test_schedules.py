@@ -17,7 +17,7 @@ from rollcast.actors.messages import Carry, Credit, RolloutResult, RolloutStats
 from rollcast.agents.common.rollout import STEP_ARRAYS, Rollout
 from rollcast.learner.credits import Ledger
 from rollcast.learner.dispatcher import Dispatcher
-from rollcast.learner.outages import Outages
+from rollcast.learner.membership.outages import Outages
 from rollcast.proto.codec import Message
 from rollcast.proto.sockets import Request
 

@@ -15,7 +15,7 @@ from rollcast.envserver.envs.llvm.programs import Programs
 from rollcast.proto.spaces import MASK_KEY
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, suggest
-from rollcast.runtime.extras import require
+from rollcast.runtime.installation.extras import require
 
 STEPS = 45
 _NAMES = list(PASSES)

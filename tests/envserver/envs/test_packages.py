@@ -12,7 +12,7 @@ from rollcast.envserver.envs.minigrid import OneHotView
 from rollcast.envserver.local.factory import describe
 from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.extras import EXTRAS
+from rollcast.runtime.installation.extras import EXTRAS
 
 
 @pytest.mark.parametrize(
