@@ -47,6 +47,16 @@ def test_an_image_of_floats_is_refused(cli):
     assert "NormalizeObservation" in output and "for images of float32" in output
 
 
+@pytest.mark.parametrize("flags", [(), ("--remove-normalizers",)], ids=["kept", "removed"])
+def test_a_server_and_a_run_must_agree(shell, cli, flags):
+    server = shell.serve(f"{FILE}:both", "--envs=4", "--workers=1", *flags)
+    served = f"environment.servers={server.address}", *TINY, "training.steps=32"
+    agreeing, other = ((), (KEEP,)) if flags else ((KEEP,), ())
+    assert "--remove-normalizers" in cli.train(*served, *other, status=1).output
+    run = cli.train(*served, *agreeing)
+    assert ({episode[1] for episode in run.episodes} == {0, 20, 40}) == bool(flags)
+
+
 def test_a_run_of_format_1_keeps_the_wrappers_that_it_learned_behind(cli):
     """The run and its returns are from commit 60b8d1b."""
     run = shutil.copytree(Path(__file__).with_name("format-1") / "normalized", cli.folder / "run")
