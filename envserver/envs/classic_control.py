@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium.envs import classic_control
-from numba import njit
 
 from rollcast.envserver.compiled.env import CompiledEnv
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.installation.jit import njit
 
 Array = np.ndarray
 f32 = np.float32

@@ -5,7 +5,6 @@ leaves the top row empty, where the ROM has bugs. The game ends when none is all
 """
 
 import numpy as np
-from numba import njit
 
 from rollcast.envserver.envs.tetris.pieces import (
     ACTIONS,
@@ -16,6 +15,7 @@ from rollcast.envserver.envs.tetris.pieces import (
     SPAWN_X,
     TURNS,
 )
+from rollcast.runtime.installation.jit import njit
 
 TAP_FRAMES = 3
 """A tap is two frames down and one up. The emulator sometimes misses a press of one frame."""
