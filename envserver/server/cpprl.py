@@ -150,9 +150,8 @@ def serve_cpprl(
         for clients_served in itertools.count():
             # A PAIR ignores for good a client that came before the last had gone, so each gets a
             # new socket. Ending its context frees the port.
+            context = zmq.Context()
             with ExitStack() as stack:
-                context = zmq.Context()
-                stack.callback(context.term)
                 socket = stack.enter_context(new_socket(zmq.PAIR, context))
                 socket.maxmsgsize = MAX_HEADER_BYTES
                 socket.sndtimeo = 1000
@@ -164,6 +163,7 @@ def serve_cpprl(
                     ready([address])
                 with suppress(zmq.Again):
                     _serve_client(session, socket, doorway, refusals)
+            context.term()  # not after an interrupt, which may have left a socket for it to wait on
             session.close()
 
 

@@ -48,11 +48,10 @@ class Gate:
             while True:
                 version, number, domain, _, _, mechanism, *key = questions.recv_multipart()
                 if mechanism == b"CURVE":
-                    admitted = z85.encode(key[0]) == self.public_key
-                else:
+                    status = b"200" if z85.encode(key[0]) == self.public_key else b"400"
+                else:  # after a 400 a client would never try again, and this may be the user's own
                     doorway = self.doorways.get(domain)
-                    admitted = doorway is not None and doorway.drop_strangers()
-                status = b"200" if admitted else b"400"
+                    status = b"200" if doorway and doorway.drop_strangers() else b"300"
                 questions.send_multipart([version, number, status, b"", b"", b""])
 
 
@@ -71,6 +70,7 @@ class Doorway:
         self._events: list[Event] = []
         self._strangers: dict[int, object] = {}
         """A token for each connection that is not this user's, until ZeroMQ has dropped it."""
+        self._has_stopped = False
         self._domain = secrets.token_hex(8).encode()
         if gate:
             gate.doorways[self._domain] = self
@@ -99,11 +99,11 @@ class Doorway:
             self._judge_newcomers()
             earlier = set(self._strangers.values())
             while not earlier.isdisjoint(self._strangers.values()):
-                if time.monotonic() > deadline:
+                if self._has_stopped or time.monotonic() > deadline:
                     return False
                 self._monitor.socket.poll(100)
                 self._judge_newcomers()
-        return True
+            return not self._has_stopped  # a stranger could have come unseen
 
     def close(self) -> None:
         """Call this once the socket's monitor is disabled, and before the socket is closed."""
@@ -114,6 +114,7 @@ class Doorway:
 
     def _judge_newcomers(self) -> None:
         for event in self._monitor:
+            self._has_stopped |= event.kind == zmq.EVENT_MONITOR_STOPPED
             if event.kind == zmq.EVENT_DISCONNECTED and self._strangers.pop(event.value, None):
                 continue
             if self._gate and event.kind == zmq.EVENT_ACCEPTED:

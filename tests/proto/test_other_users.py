@@ -49,9 +49,10 @@ def plain_socket(stack, kind):
     return made
 
 
-def gets_in(stack, address, kind=zmq.DEALER):
+def gets_in(stack, address, kind=zmq.DEALER, patience_ms=20_000):
     """Return whether a plain client finishes its handshake. It has a request ready to go."""
     client = plain_socket(stack, kind)
+    client.handshake_ivl = patience_ms
     with client, client.get_monitor_socket(OUTCOMES) as events:
         client.connect(str(address))
         client.send_multipart(encode(Message("hold", {"run": "theirs"})), zmq.DONTWAIT)
@@ -176,3 +177,11 @@ def test_the_standalone_server_lets_only_its_own_user_in(shell, stack, free_addr
     assert not gets_in(stack, stack.enter_context(tunnel(address)))
     with connected(address) as own:
         assert ask(own, "hold", run=RUN).kind == "held"
+
+
+def test_a_stranger_who_cannot_be_judged_is_not_let_in(stack, monkeypatch):
+    monkeypatch.setattr("rollcast.proto.access.gate._DROP_TIMEOUT_S", 0)
+    monkeypatch.setattr("rollcast.proto.access.gate.Monitor.is_own", lambda *_: None)
+    listener = stack.enter_context(closing(Listener(LOOPBACK)))
+    assert not gets_in(stack, stack.enter_context(tunnel(listener.address)), patience_ms=300)
+    assert listener.receive() is None
