@@ -10,11 +10,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, typeof, types
+from numba import typeof, types
 from numba.experimental import structref
 
 from rollcast.accel.cpu.numba_cache import versioned
 from rollcast.accel.cpu.scheduler import run_program
+from rollcast.runtime.installation.jit import njit
 
 
 class StepArrays(NamedTuple):

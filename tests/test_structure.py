@@ -93,6 +93,10 @@ def test_no_folder_has_more_than_sixteen_modules_side_by_side():
     assert {folder.name for folder, count in counts.items() if count > 16} == set()
 
 
+def test_numbas_own_njit_is_used_only_through_the_safer_cache():
+    assert not [path for path in SOURCES if "numba.njit" in imports_of(path)]
+
+
 def test_no_line_packs_several_assignments_into_a_tuple():
     packed = [
         f"{path}:{node.lineno}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import njit
+from rollcast.runtime.installation.jit import njit
 
 # Only some fastmath flags are set, because NaN must propagate for the learner to detect it.
 OPTIONS: dict[str, Any] = {

@@ -19,9 +19,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from rollcast.runtime.installation.jit import njit
 
 MOST_TASKS = 2048
 MOST_ARGUMENTS = 256

@@ -1,10 +1,10 @@
 """The n-ary sum tree on the CPU, in float64."""
 
 import numpy as np
-from numba import njit
 
 from rollcast.accel.cpu.numba_cache import OPTIONS
 from rollcast.accel.tree_shape import tree_shape
+from rollcast.runtime.installation.jit import njit
 
 
 class CpuSumTree:

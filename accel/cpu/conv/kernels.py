@@ -5,12 +5,12 @@ taken a few at a time, so that what is made for a matrix product is still in the
 """
 
 import numpy as np
-from numba import njit
 
 from rollcast.accel.cpu.code.loops import SQUARE
 from rollcast.accel.cpu.conv.matmul import rectified_product, transpose_square
 from rollcast.accel.cpu.conv.sparse import PANEL, add_sparse_product, empty_lists, list_nonzeros
 from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
+from rollcast.runtime.installation.jit import njit
 
 TABLE_TYPES = "u1", "i1", "f4"
 _PIXEL_WINDOWS = 12

@@ -8,13 +8,14 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rollcast.accel.cpu.code.machine import vectors_for
 from rollcast.accel.cpu.conv.vectors import INDEX, Vectors, matrices_in
 from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
+from rollcast.runtime.installation.jit import njit
 
 PANEL = 64
 """The columns of the result that are summed in registers at a time."""

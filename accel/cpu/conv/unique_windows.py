@@ -1,9 +1,9 @@
 """Finds the distinct windows of a batch of images, so that each is computed only once."""
 
 import numpy as np
-from numba import njit
 
 from rollcast.accel.cpu.numba_cache import OPTIONS
+from rollcast.runtime.installation.jit import njit
 
 _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
 _HALF_WORD_BITS = np.uint64(32)
