@@ -21,7 +21,7 @@ from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.ownership import without_gc_of_imports
 
 _HEARTBEAT_S = 1.0
-_JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if its rank dies
+JOIN_TIMEOUT_S = 3600.0  # no real limit is needed, since this process exits if its rank dies
 
 
 def main(spec: dict[str, Any], parent: Channel | None) -> None:
@@ -29,7 +29,7 @@ def main(spec: dict[str, Any], parent: Channel | None) -> None:
     inline = Recipe(**spec["recipe"]) if spec["recipe"] else None
     loading = without_gc_of_imports if parent and not spec["has_users_code"] else nullcontext
     with closing(Connection(Address.parse(spec["rank"]))) as rank:
-        joining = rank.ask(Message("join", {"token": spec["token"]}), _JOIN_TIMEOUT_S)
+        joining = rank.ask(Message("join", {"token": spec["token"]}), JOIN_TIMEOUT_S)
         next(joining)  # the rank answers only once it has built its learner
         with loading():
             load_collector(inline)

@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 from rollcast.accel.backend import Backend
 from rollcast.actors.actor import serve_rank
@@ -14,6 +15,7 @@ from rollcast.envserver.client.servers import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for
+from rollcast.proto.network.speed import NEAR_S, measure_link
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.release import release
@@ -36,7 +38,7 @@ def run_guest(
         while True:
             with ExitStack() as stack:
                 try:
-                    rank, job = _join(find(), stack)
+                    rank, job, links = _join(find(), stack)
                 except NoReplyError as error:
                     if time.monotonic() > deadline:
                         raise RollcastError(
@@ -46,7 +48,7 @@ def run_guest(
                     time.sleep(0.2)
                     continue
                 worker = stack.enter_context(closing(RolloutWorker(job, backend, None, trusted)))
-                rank.send(Message("ready", {"host": socket.gethostname()}))
+                rank.send(Message("ready", {"host": socket.gethostname()} | links))
                 log.info("Acting for the run at %s. Ctrl-C hands its groups back.", rank.address)
                 stop.at_once = False
                 if serve_rank(rank, worker, lambda: bool(stop.signal)) or stop.signal:
@@ -57,21 +59,31 @@ def run_guest(
             deadline = time.monotonic() + timeout_s
 
 
-def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job]:
-    """Connect to the rank that `address` directs this guest to, and get its job."""
+def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job, dict[str, Any]]:
+    """Connect to the rank that `address` directs this guest to. Also return its job and links."""
     rank = stack.enter_context(closing(Connection(address)))
     enquiry = Message("enquire", {"release": release()})
     directed = wait_for(rank.ask(enquiry, _CONNECT_S, patient=True))
     if other_rank := directed.fields.get("address"):
         rank = stack.enter_context(closing(Connection(Address.parse(other_rank))))
+    to_rank = measure_link(rank, _CONNECT_S)
+    rank.compresses = to_rank.is_narrow
     join = Message("join", {"outside": not rank.address.path})
     reply = wait_for(rank.ask(join, _CONNECT_S, patient=True))
     # Probe the servers before taking a group, so that a guest that is cut off costs no restart.
-    for server in map(Address.parse, reply.field("needs", list)):
+    speeds = {}
+    for name in reply.field("needs", list):
+        server = Address.parse(name)
         groups = _probe(server, "watch").fields.get("groups", [])
         for worker in {endpoint_of(server, Message("group", group)) for group in groups}:
             _probe(worker, "hello")
-    return rank, Job(**reply.field("job", dict))
+        if (welcome := _probe(server, "hello")).kind == "welcome":
+            with closing(Connection(server)) as peer:
+                speeds[name] = measure_link(peer, _CONNECT_S, "probes" in welcome.fields)
+    narrow = [name for name, speed in speeds.items() if speed.is_narrow]
+    round_trips = {name: speed.round_trip_s for name, speed in speeds.items()}
+    links = {"far": to_rank.round_trip_s > NEAR_S, "round_trips": round_trips}
+    return rank, Job(**reply.field("job", dict) | {"narrow_servers": narrow}), links
 
 
 def _probe(address: Address, kind: str) -> Message:

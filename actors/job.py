@@ -27,6 +27,10 @@ class Job(Section):
     """Whether the agent's acting comes with the weights, so that none of its code is needed."""
     code: dict[str, str] = {}
     """The rank's `agent_code`, unless the acting is recorded."""
+    narrow_servers: list[str] = []
+    """Those whose link is slow enough to compress for."""
+    is_beside_servers: bool = False
+    """Whether its steps cross no network, so that their bytes do not count."""
     recovery_steps: int = 0
     tasks: list[int | str] = []
     tracing: bool = False

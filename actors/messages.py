@@ -14,7 +14,7 @@ from rollcast.proto.codec import DTYPES, Message, numbered, prefixed, unprefixed
 from rollcast.proto.spaces import Leaves
 
 _MAX_PACKED_BYTES = 8192
-_CREDIT_NUMBERS = "group", "epoch", "index", "version", "reset_epoch", "unsaved_steps"
+_CREDIT_NUMBERS = "group", "epoch", "index", "version", "reset_epoch", "unsaved_steps", "follows"
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Credit:
     """Given if the environments are new, and must first be brought to the carry."""
     unsaved_steps: int = 0
     """The steps that the group has taken since its last snapshot."""
+    follows: int = 0
+    """1 if it was sent ahead. Its carry is then that of the rollout before, which the actor has."""
     reset_options: dict[str, Any] | None = None
     """What a callback last gave for `env.reset(options=...)`."""
     agent_settings: dict[str, Any] = field(default_factory=dict)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,15 @@ class _Version:
     weights: NamedArrays
     settings: dict[str, Any] | None = None
     policy: Policy | None = None
+
+
+class _End(NamedTuple):
+    """Where a group's latest rollout left it."""
+
+    epoch: int
+    index: int
+    carry: Carry
+    unsaved_steps: int
 
 
 class RolloutWorker:
@@ -89,6 +98,9 @@ class RolloutWorker:
         )
         self._versions: dict[int, _Version] = {}
         self._links: dict[int, tuple[int, Link]] = {}
+        self._queued: dict[tuple[int, int], list[tuple[Credit, Policy]]] = {}
+        """The credits that wait for a rollout that is under way, by its group and epoch."""
+        self._ends: dict[int, _End] = {}
         self._snapshot_timers: dict[int, SnapshotTimer] = {}
 
     def collect(self, message: Message, tell_rank: Callable[[Message], None]) -> Waiting[Message]:
@@ -101,7 +113,7 @@ class RolloutWorker:
         self._versions = {n: version for n, version in self._versions.items() if n >= oldest}
         if credit.version not in self._versions:
             self._versions[credit.version] = _Version(unprefixed("weights", message.arrays))
-        return self._rollout_or_fault(credit, self._policy(credit), tell_rank)
+        return self._rollouts(credit, self._policy(credit), tell_rank)
 
     def inline_links(self) -> dict[int, tuple[int, InlineLink]]:
         """Return the epoch and the link of each group that has been reset in this process."""
@@ -132,6 +144,30 @@ class RolloutWorker:
             version.settings = credit.agent_settings
         return version.policy
 
+    def _rollouts(
+        self, credit: Credit, policy: Policy, tell_rank: Callable[[Message], None]
+    ) -> Waiting[Message]:
+        """Collect for this credit and any that come ahead meanwhile, or wait among those."""
+        key = credit.group, credit.epoch
+        if key in self._queued:
+            self._queued[key].append((credit, policy))
+            return Message("alive")
+        queue = self._queued[key] = [(credit, policy)]
+        try:
+            while True:
+                credit, policy = queue.pop(0)
+                if credit.follows:
+                    end = self._ends.get(credit.group)
+                    if not end or (end.epoch, end.index + 1) != (credit.epoch, credit.index):
+                        return Message("alive")  # the one before it failed, which voids it
+                    credit = replace(credit, carry=end.carry, unsaved_steps=end.unsaved_steps)
+                answer = yield from self._rollout_or_fault(credit, policy, tell_rank)
+                if not queue:
+                    return answer
+                tell_rank(answer)
+        finally:
+            del self._queued[key]
+
     def _rollout_or_fault(
         self, credit: Credit, policy: Policy, tell_rank: Callable[[Message], None]
     ) -> Waiting[Message]:
@@ -153,7 +189,10 @@ class RolloutWorker:
             carry, seeds, snapshot = yield from self._prepare(credit, link, carry)
             collector = self._collector(credit, link, policy, carry)
             yield from collector.collect()
-            return self._result(credit, collector, seeds, snapshot).to_message()
+            result = self._result(credit, collector, seeds, snapshot)
+            unsaved = len(result.rollout.reward) + (0 if snapshot[0] else credit.unsaved_steps)
+            self._ends[credit.group] = _End(credit.epoch, credit.index, result.carry, unsaved)
+            return result.to_message()
         except DeviceError:
             raise
         except Exception as error:
@@ -211,7 +250,7 @@ class RolloutWorker:
             seconds = self._backend.times.get(phase, 0) - self._device_s.get(phase, 0)
             self.stopwatch.add(phase, seconds)
         self._device_s = dict(self._backend.times)
-        return self.stopwatch.take()
+        return self.stopwatch.take() | ({"bytes": 0} if self.job.is_beside_servers else {})
 
     def link(self, group: int, epoch: int) -> Link:
         """Return the link to a group's environments, opening a new one for each epoch."""
@@ -240,6 +279,7 @@ class RolloutWorker:
                     step_timeout_s=job.step_timeout_s,
                     step_options=self._step_options,
                     stopwatch=self.stopwatch,
+                    is_narrow=job.servers[group] in job.narrow_servers,
                 )
             self._links[group] = epoch, link
             self._snapshot_timers[group] = SnapshotTimer(job.recovery_steps)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from rollcast.accel.fpga.xrt import read_summary
-from rollcast.experiments.monitoring.bottleneck import diagnose, shares, verdict
+from rollcast.experiments.monitoring.bottleneck import diagnose, link_lines, shares, verdict
 from rollcast.experiments.monitoring.profile import PROFILE
 from rollcast.experiments.reports.plots import plot_profile
 from rollcast.experiments.reports.tables import as_text
@@ -69,6 +69,6 @@ def _show_run_profile(target: str, as_json: bool) -> None:
     lag = profile["policy_lag"]
     print(as_text(rows))
     print(f"{'policy lag':<13}{lag['mean']:.2f} on average, and {lag['most']:.0f} at most")
-    print(verdict(profile))
+    print(*link_lines(profile), verdict(profile), sep="\n")
     plot_profile(shares(profile), f"Limited by {diagnose(profile).stage}", folder / "profile.png")
     print(f"The chart is in {folder / 'profile.png'}")

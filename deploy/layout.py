@@ -42,6 +42,8 @@ class LayoutConfig(Section):
     """Where the run also listens, for actors and viewers on other machines."""
     envs: Annotated[Literal["auto", "server", "inline"], Trait.AFFECTS_SIZES] = "auto"
     """Where environments are stepped. `auto` keeps cheap ones in the actors."""
+    acts_at: Annotated[Literal["auto", "learner", "server"], Trait.MAY_CHANGE_ON_RESUME] = "auto"
+    """Where the groups of given servers are acted for. `auto` goes by each server's link."""
     inference: Annotated[DeviceName, Trait.MAY_CHANGE_IN_TEST] = "auto"
     learning: DeviceName = "auto"
     replay: DeviceName = "auto"

@@ -56,7 +56,9 @@ class _GroupState:
     needs_history: bool = False
     """Whether its environments are new, and have yet to be brought to the position."""
     outstanding: Credit | None = None
-    """The credit that an actor holds. A group has at most one at a time."""
+    """The credit that an actor holds."""
+    ahead: Credit | None = None
+    """The one after it, if the same actor holds that too."""
     failures: list[Failure | None] = field(default_factory=list)
     """Those at this position."""
     inexact: str = ""
@@ -135,6 +137,20 @@ class Ledger:
         )
         return state.outstanding
 
+    def issue_ahead(self, group: int, latest_version: int) -> Credit | None:
+        """Return the credit after the one that is out, so that a far actor need not wait for it."""
+        state = self._states[group]
+        version = max(0, state.round + 1 - self.lag)
+        if not state.outstanding or state.ahead or self.free or version > latest_version:
+            return None
+        index = state.outstanding.index + 1
+        reset_epoch = state.position.reset_epoch
+        state.ahead = Credit(group, state.epoch, index, version, None, reset_epoch, follows=1)
+        return state.ahead
+
+    def is_out(self, group: int) -> bool:
+        return self._states[group].outstanding is not None
+
     def awaits(self, group: int, epoch: int, index: int) -> bool:
         """Return whether these name the credit that is out. Any other's message is stale."""
         credit = self._states[group].outstanding
@@ -153,7 +169,9 @@ class Ledger:
         position = Position(state.position.reset_epoch, result.index + 1, result.carry, history)
         delivery = _Delivery(state.outstanding, result, state.round, position, state.inexact)
         self._delivered.append(delivery)
-        self._states[result.group] = _GroupState(state.epoch, position, state.round + 1)
+        self._states[result.group] = _GroupState(
+            state.epoch, position, state.round + 1, outstanding=state.ahead
+        )
 
     def fault(self, group: int, failure: Failure | None = None) -> bool:
         """Have the rollout collected again, in new environments. Return whether this is a repeat.
@@ -212,11 +230,11 @@ class Ledger:
         else:
             state.epoch += 1
             state.needs_history = True
-            state.outstanding = None
+            state.outstanding = state.ahead = None
 
     def _version_for(self, state: _GroupState, latest: int) -> int | None:
         """Return the policy version for a group's next rollout, or None if it must wait."""
-        if self.free:
+        if self.free and latest >= 0:
             learned_in_round = self._rounds + len(self._pending()) // len(self._states)
             return latest if learned_in_round - latest <= self.lag else None
         version = max(0, state.round - self.lag)
@@ -239,5 +257,5 @@ class Ledger:
 
     def _pending(self) -> list[Credit]:
         """Return the credits whose rollouts are being collected, or wait to be learned from."""
-        outstanding = [state.outstanding for state in self._states.values() if state.outstanding]
+        outstanding = [x for y in self._states.values() for x in (y.outstanding, y.ahead) if x]
         return outstanding + [delivery.credit for delivery in self._delivered]

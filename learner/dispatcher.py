@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rollcast.actors.messages import RolloutResult
+from rollcast.actors.messages import Credit, RolloutResult
 from rollcast.agents.common.interface import NamedArrays
 from rollcast.learner.credits import Failure, Ledger
 from rollcast.learner.events import Event
@@ -32,6 +32,7 @@ class Outgoing(NamedTuple):
     message: Message
     request_id: int = 0
     """The id of the request that this answers, or 0."""
+    compress: bool = False
 
 
 class CheckResult(NamedTuple):
@@ -56,8 +57,13 @@ class Dispatcher:
         join_handler: JoinHandler,
         guest_numbers: Iterator[int],
         recording: Callable[[], NamedArrays] = dict,
+        round_trips: dict[str, float] | None = None,
     ) -> None:
-        """`recording` gives what actors need, besides the weights, to act as the agent does."""
+        """`recording` gives what actors need, besides the weights, to act as the agent does.
+
+        `round_trips` has the seconds from this rank to each server.
+        """
+        self._round_trips = round_trips or {}
         self._recording = recording
         self.ledger = ledger
         self._outages = outages
@@ -106,7 +112,7 @@ class Dispatcher:
         for group, actor in self._assigned.items():
             if not actor.peer or group in self._outages.since:
                 continue
-            if credit := self.ledger.issue(group, self.version):
+            while credit := self._next_credit(group, actor):
                 oldest = self.ledger.oldest_version
                 weights, changes = self._published[credit.version]
                 if credit.version in actor.versions:
@@ -119,8 +125,14 @@ class Dispatcher:
                 actor.versions = {v for v in actor.versions if v >= oldest} | {credit.version}
                 actor.last_heard = now  # the time that it spent idle is not silence
                 actor.collecting.add(group)
-                messages.append(Outgoing(actor.peer, credit.to_message(weights, oldest)))
+                message = credit.to_message(weights, oldest)
+                messages.append(Outgoing(actor.peer, message, compress=actor.compresses))
         return messages
+
+    def _next_credit(self, group: int, actor: ActorState) -> Credit | None:
+        if actor.is_far and group in actor.collecting:
+            return self.ledger.issue_ahead(group, self.version)
+        return self.ledger.issue(group, self.version)
 
     # Messages from actors.
 
@@ -159,6 +171,8 @@ class Dispatcher:
         self._retrying.discard(group)
         if message.kind == "rollout":
             self.ledger.deliver(RolloutResult.from_message(message))
+            if self.ledger.is_out(group):
+                actor.collecting.add(group)
             self._restarting.discard(group)
             self.collected_by[group] = actor.number
             for source in (f"group {group}", actor.name, "servers") if self._streaks else ():
@@ -179,8 +193,7 @@ class Dispatcher:
             return Outgoing(peer, Message("rejoin"))
         try:
             if message.kind == "ready":
-                number = next(self._guest_numbers)
-                guest = ActorState(number, guest_host=message.field("host", str), peer=peer)
+                guest = ActorState.of_guest(next(self._guest_numbers), peer, message)
                 self._set_actors([*self._actors, guest])
                 self.events.append(Event(f"{guest.name} has joined.", "news"))
                 return None
@@ -230,7 +243,7 @@ class Dispatcher:
     def actor_started(self, number: int, token: str, now: float) -> None:
         """Expect an actor that the rank has started. It takes the place of any with its number."""
         by_number = {actor.number: actor for actor in self._actors}
-        by_number[number] = ActorState(number, token, last_heard=now)
+        by_number[number] = ActorState(number, token, last_heard=now, round_trips=self._round_trips)
         self._set_actors(list(by_number.values()))
 
     def check_actors(
@@ -320,10 +333,10 @@ class Dispatcher:
 
     def _set_actors(self, actors: list[ActorState]) -> None:
         self._actors = actors
-        self._assigned = assign_groups(self.ledger.groups, actors)
+        self._assigned = assign_groups(self.ledger.groups, actors, self._outages.servers)
         if not self._outages.servers:
             own = [actor for actor in actors if not actor.is_guest]
-            self._hosts = assign_groups(self.ledger.groups, own)
+            self._hosts = assign_groups(self.ledger.groups, own, {})
             taken = {group: actor for group, actor in self._assigned.items() if actor.is_guest}
             self._assigned = self._hosts | taken
 

@@ -1,23 +1,26 @@
 """Encodes a message as frames: a version byte, a msgpack header, then one frame per array.
 
 Decoded arrays are views of the received frames, made only after their sizes and dtypes have been
-checked, so a header cannot make its reader allocate memory. Nothing is pickled.
+checked. Only a compressed one takes new memory, and within a limit. Nothing is pickled.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 import numpy as np
 
+from rollcast.proto.network import compression
 from rollcast.proto.text import escape_surrogates
 from rollcast.runtime.errors import RollcastError
 
 VERSION = 1
 MAX_HEADER_BYTES = 16 << 20
 MAX_ARRAY_BYTES = 1 << 30
+MAX_EXPANDED_BYTES = 256 << 20
+"""What the compressed arrays of one message may come to."""
 MAX_ARRAYS = 1024
 MAX_DIMENSIONS = 16
 _SMALL_BYTES = 4096
@@ -66,7 +69,7 @@ class Message(NamedTuple):
         return array
 
 
-def encode(message: Message, request_id: int = 0) -> list[Any]:
+def encode(message: Message, request_id: int = 0, compress: bool = False) -> list[Any]:
     """Return the message's frames, each as bytes or a contiguous array."""
     specs = []
     buffers: list[Any] = []
@@ -81,6 +84,8 @@ def encode(message: Message, request_id: int = 0) -> list[Any]:
         small = array.nbytes <= _SMALL_BYTES
         buffers.append(array.tobytes() if small else np.ascontiguousarray(array))
     header = {"kind": message.kind, "id": request_id, **message.fields, "arrays": specs}
+    if compress and (places := _compress(list(message.arrays.values()), buffers)):
+        header[compression.METHOD] = places
     try:
         packed = msgpack.packb(header, buf_size=_SMALL_BYTES)
     except UnicodeEncodeError:  # searching every header for surrogates would slow each step
@@ -112,15 +117,46 @@ def decode(frames: Sequence[bytes]) -> Message:
         )
     # Every step of a group lists the same few arrays, so a short list is checked only once.
     is_short = len(frames[1]) <= _SMALL_BYTES
-    layouts = (
+    layouts: Iterable[_Layout] = (
         _known_layouts(msgpack.packb(specs, buf_size=256)) if is_short else map(_layout, specs)
     )
+    if compression.METHOD in header:
+        layouts = list(layouts)
+        frames = [*frames[:2], *_expand(header.pop(compression.METHOD), layouts, frames[2:])]
     arrays = {}
     for (name, shape, dtype, size), frame in zip(layouts, frames[2:], strict=True):
         if size != len(frame):
             raise _wrong_size(name, size, frame)
         arrays[name] = np.ndarray(shape, dtype, frame)
     return Message(header.pop("kind"), header, arrays)
+
+
+def _compress(arrays: Sequence[np.ndarray], buffers: list[Any]) -> list[int]:
+    """Replace the buffers that compression makes smaller, and return their places."""
+    places = []
+    room = MAX_EXPANDED_BYTES
+    for place, array in enumerate(arrays):
+        if array.nbytes <= room and (frame := compression.compressed(array)):
+            buffers[place] = frame
+            places.append(place)
+            room -= array.nbytes
+    return places
+
+
+def _expand(places: Any, layouts: list[_Layout], frames: Sequence[bytes]) -> list[bytes]:
+    is_list = type(places) is list and all(type(place) is int for place in places)
+    if not is_list or sorted(set(places) & set(range(len(frames)))) != places:
+        raise ProtocolError(f"`{compression.METHOD}` must list places in `arrays`, in order.")
+    if sum(layouts[place][3] for place in places) > MAX_EXPANDED_BYTES:
+        raise ProtocolError(f"A message may expand to at most {MAX_EXPANDED_BYTES:,} bytes.")
+    whole = list(frames)
+    for place in places:
+        name, _, dtype, size = layouts[place]
+        try:
+            whole[place] = compression.expanded(frames[place], size, dtype.itemsize)
+        except ValueError as error:
+            raise ProtocolError(f"The array {name!r:.40} does not expand: {error}.") from None
+    return whole
 
 
 def unpack_map(packed: bytes) -> dict[str, Any]:

@@ -64,6 +64,9 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
+        self.compresses = False
+        """Whether to compress both ways. The peer must be known to do that."""
+        self._bytes = 0
         self._last_id = 0
         self._failed_handshakes = 0
         self._descriptor = -1
@@ -71,14 +74,27 @@ class Connection:
 
     def send(self, message: Message) -> None:
         self._last_id += 1
+        if self.compresses:
+            message = message._replace(fields={**message.fields, "compress": True})
+        frames = encode(message, self._last_id, self.compresses)
+        self._bytes += sum(len(x) if type(x) is bytes else x.nbytes for x in frames)
         if self._held is None:
-            send_frames(self.socket, encode(message, self._last_id))
+            send_frames(self.socket, frames)
         else:
-            self._held.append([bytes(frame) for frame in encode(message, self._last_id)])
+            self._held.append(list(map(bytes, frames)))
 
     def receive(self) -> Message | None:
         frames = receive_frames(self.socket) if self._held is None else None
-        return None if frames is None else decode(frames)
+        if frames is None:
+            return None
+        self._bytes += sum(map(len, frames))
+        return decode(frames)
+
+    def take_bytes(self) -> int:
+        """Return the bytes that were sent and received since the last call."""
+        moved = self._bytes
+        self._bytes = 0
+        return moved
 
     def ask(self, message: Message, timeout_s: float, patient: bool = False) -> Waiting[Message]:
         """Send a request and return its reply. Raise RefusalError or NoReplyError on failure.

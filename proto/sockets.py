@@ -168,10 +168,13 @@ class Listener:
         self.reply(request, error_reply(error))
 
     def reply(self, request: Request, message: Message) -> None:
-        self.send(request.peer, message, request.message.fields["id"])
+        fields = request.message.fields
+        self.send(request.peer, message, fields["id"], fields.get("compress") is True)
 
-    def send(self, peer: bytes, message: Message, request_id: int = 0) -> bool:
-        return send_frames(self.socket, [peer, *encode(message, request_id)])
+    def send(
+        self, peer: bytes, message: Message, request_id: int = 0, compress: bool = False
+    ) -> bool:
+        return send_frames(self.socket, [peer, *encode(message, request_id, compress)])
 
     def close(self) -> None:
         if self._doorway and not self.socket.closed:

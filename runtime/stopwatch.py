@@ -19,6 +19,7 @@ class Stopwatch:
         self._since = time.perf_counter()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._spans: list[Any] = []
+        self._bytes = 0
 
     def __call__(self, stage: str) -> "Stopwatch":
         self._charge()
@@ -38,13 +39,18 @@ class Stopwatch:
         if self.tracing and type(began) is float:
             self._spans.append((process, stage, began, seconds))
 
+    def count_bytes(self, count: int) -> None:
+        """Count what has crossed a link to an env server."""
+        self._bytes += count
+
     def take(self) -> dict[str, Any]:
-        """Return the `seconds` and `spans` since the last call, and clear them.
+        """Return the `seconds`, `spans` and `bytes` since the last call, and clear them.
 
         A span is (process, stage, Unix start time, seconds), where this process is named "".
         """
         self._charge()
-        taken = {"seconds": dict(self._seconds), "spans": self._spans}
+        taken = {"seconds": dict(self._seconds), "spans": self._spans, "bytes": self._bytes}
+        self._bytes = 0
         self._seconds = defaultdict(float)
         self._spans = []
         return taken

@@ -56,6 +56,8 @@ class ServedLink:
     step_timeout_s: float
     step_options: StepOptions = DEFAULT_STEP_OPTIONS
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    is_narrow: bool = False
+    """Whether the link is slow enough to compress for, if the server can."""
     infos: list[dict] = field(default_factory=list)
     """Each environment's `info` from the latest reset, if `step_options.infos` is set."""
     _worker: Connection | None = None
@@ -63,6 +65,7 @@ class ServedLink:
     _may_share: bool = True
     """False once the worker has turned down an offer of a channel."""
     _server_saves: bool = False
+    _server_compresses: bool = False
     _trace_name: str = ""
     _reset_options: Any = None
     """As plain data."""
@@ -233,6 +236,7 @@ class ServedLink:
                     "lapsed. The server's output says which."
                 ) from None
             raise
+        self.stopwatch.count_bytes(worker.take_bytes())
         self._count_time(reply.fields.get("seconds"), reply.fields.get("began"))
         return reply
 
@@ -254,6 +258,7 @@ class ServedLink:
     def _connect(self) -> Waiting[Connection]:
         if self._worker is None:
             self._worker = Connection((yield from self._open()))
+            self._worker.compresses = self.is_narrow and self._server_compresses
             self._trace_name = f"Worker at {self._worker.address}"
         return self._worker
 
@@ -263,6 +268,7 @@ class ServedLink:
         with closing(Connection(self.server)) as server:
             welcome = yield from ask_server(server, Message("hello"), self.connect_timeout_s)
             self._server_saves = welcome.fields.get("saves") is True
+            self._server_compresses = welcome.fields.get("compresses") is True
             served = Description.from_data(welcome.field("description", dict))
             if served.interface != self.description.interface:
                 raise RollcastError(

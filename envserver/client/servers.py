@@ -28,6 +28,11 @@ class ServerInfo(NamedTuple):
     description: Description
     capacity: int
     workers: int
+    takes_probes: bool = False
+    release: str = ""
+    """That of Rollcast, if the server can start a resident."""
+    lacks: Sequence[str] = ()
+    """The packages that it would need for that."""
 
 
 def ask_server(server: Connection, message: Message, timeout_s: float) -> Waiting[Message]:
@@ -64,12 +69,17 @@ def query_servers(addresses: Sequence[Address], timeout_s: float) -> list[Server
             description = Description.from_data(welcome.field("description", dict))
             capacity = welcome.field("capacity", int)
             workers = welcome.field("workers", int)
+            optional = Message(
+                "welcome", {"probes": False, "release": "", "lacks": []} | dict(welcome.fields)
+            )
+            lacks = [str(name) for name in optional.field("lacks", list)]
+            offers = optional.field("probes", bool), optional.field("release", str), lacks
         except (ProtocolError, RefusalError) as error:
             raise RollcastError(
                 f"{address} did not answer as an env server does. {error} Give the address that "
                 "`envserver` printed."
             ) from None
-        servers.append(ServerInfo(address, description, capacity, workers))
+        servers.append(ServerInfo(address, description, capacity, workers, *offers))
         if description.interface != servers[0].description.interface:
             raise RollcastError(
                 f"The servers' spaces differ.\n  {addresses[0]} serves {servers[0].description}\n"

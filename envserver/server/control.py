@@ -1,7 +1,7 @@
 """A server's control process, which listens at the address that users type.
 
-It describes the environment, assigns groups to workers and replaces workers that die. Steps never
-pass through it, and it runs none of the environment's code, so it outlives any fault.
+It describes the environment, assigns groups to workers and replaces workers that die. Single steps
+never pass through it, and it runs none of the environment's code, so it outlives any fault.
 """
 
 import logging
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,16 @@ import zmq
 
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.server.allocator import GroupAllocator
+from rollcast.envserver.server.residents import Residents, missing_packages
 from rollcast.proto.access.refusals import RefusalLog
 from rollcast.proto.addresses import Address, ipc_folder
 from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.network.speed import answer_probe
 from rollcast.proto.sockets import Listener, Request
 from rollcast.runtime.children import Child, started_despite_kills, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, inherited_scratch, run_child
+from rollcast.runtime.release import release
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +47,11 @@ def serve(
         description = pool.start(workers)
         ready(listener.addresses)
         welcome = {"description": description, "capacity": capacity, "workers": workers}
-        welcome["saves"] = True
-        _ControlLoop(
-            listener, pool, GroupAllocator(capacity, workers), Message("welcome", welcome)
-        ).run()
+        welcome |= dict.fromkeys(("saves", "probes", "compresses"), True)
+        welcome |= {"release": release(), "lacks": missing_packages()}
+        residents = stack.enter_context(closing(Residents(listener, folder)))
+        allocator = GroupAllocator(capacity, workers)
+        _ControlLoop(listener, pool, allocator, residents, Message("welcome", welcome)).run()
 
 
 class _WorkerPool:
@@ -131,11 +135,17 @@ class _ControlLoop:
     """Answers the requests that come to the server's own address."""
 
     def __init__(
-        self, listener: Listener, pool: _WorkerPool, allocator: GroupAllocator, welcome: Message
+        self,
+        listener: Listener,
+        pool: _WorkerPool,
+        allocator: GroupAllocator,
+        residents: Residents,
+        welcome: Message,
     ):
         self._listener = listener
         self._pool = pool
         self._allocator = allocator
+        self._residents = residents
         self._welcome = welcome
         self._name = welcome.fields["description"]["name"]
         self._served_run: str | None = None
@@ -144,16 +154,17 @@ class _ControlLoop:
         postponed: list[Request] = []
         while True:
             poller = zmq.Poller()
-            poller.register(self._listener.socket, zmq.POLLIN)
+            for socket in (self._listener.socket, *self._residents.sockets):
+                poller.register(socket, zmq.POLLIN)
             for child in self._pool.children.values():
                 poller.register(child.channel.fileno(), zmq.POLLIN)
             poller.poll(1000)
             self._pool.restart_exited()
             requests = chain(postponed, iter(self._listener.receive, None))
             postponed = []
-            for request in requests:
+            for request in filterfalse(self._residents.took, requests):
                 try:
-                    reply = self._answer(request.message)
+                    reply = self._answer(request)
                 except RollcastError as error:
                     self._listener.refuse(request, error)
                     continue
@@ -161,33 +172,45 @@ class _ControlLoop:
                     postponed.append(request)
                 else:
                     self._listener.reply(request, reply)
+            self._residents.relay()
             self._allocator.expire(time.monotonic())
             self._clear_workers_if_run_changed()
 
-    def _answer(self, request: Message) -> Message | None:
+    def _answer(self, asked: Request) -> Message | None:
         """Return the reply, or None while the worker that it needs is starting."""
+        request = asked.message
         match request.kind:
             case "hello":
                 return self._welcome
             case "hold":
-                self._allocator.hold(request.field("run", str), time.monotonic())
+                self._hold(request)
                 return Message("held")
             case "release":
                 self._allocator.release(request.field("run", str))
                 return Message("released")
             case "open":
                 return self._open(request)
+            case "probe":
+                return answer_probe(request)
+            case "attend":
+                self._hold(request)
+                self._residents.start(asked)
+                return Message("attending")
             case "watch":
                 return Message("watching", {"name": self._name, "groups": self._groups()})
         raise ProtocolError(
-            f"This address takes hello, hold, open, release and watch, not {request.kind!r:.40}."
+            "This address takes hello, hold, open, release, watch, probe and attend, not "
+            f"{request.kind!r:.40}."
         )
+
+    def _hold(self, request: Message) -> None:
+        self._allocator.hold(request.field("run", str), time.monotonic())
+        self._clear_workers_if_run_changed()
 
     def _open(self, request: Message) -> Message | None:
         run = request.field("run", str)
         wanted = {name: request.field(name, int) for name in ("group", "epoch", "size")}
-        self._allocator.hold(run, time.monotonic())
-        self._clear_workers_if_run_changed()
+        self._hold(request)
         worker = self._allocator.assign_worker(**wanted)
         if (endpoint := self._pool.endpoints.get(worker)) is None:
             return None
@@ -205,6 +228,7 @@ class _ControlLoop:
         """Close the last run's environments when the hold changes hands."""
         if self._served_run != self._allocator.run:
             self._served_run = self._allocator.run
+            self._residents.close()
             log.info("Serving a run." if self._served_run else "Free for the next run.")
             for child in self._pool.children.values():
                 child.channel.send({"clear": True})

@@ -1,5 +1,6 @@
 """Finds the stage that limits a run's speed from its profile, and advises what to change."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -56,9 +57,37 @@ def diagnose(profile: dict[str, Any]) -> Diagnosis:
             "inference": inference,
             "wire": actor["wire"] + in_transit,
         }
-    stages["faults"] = rank["faults"]
+    on_link = _link_shares(profile)
+    if "wire" in stages:
+        stages["wire"] -= sum(on_link.values())
+    stages |= on_link | {"faults": rank["faults"]}
     stage = max(stages, key=stages.__getitem__)
     return Diagnosis(stage, *_ADVISERS[stage](profile["layout"]))
+
+
+def _link_shares(profile: dict[str, Any]) -> dict[str, float]:
+    """Return the parts of a round that its round trips and its bytes take on the link."""
+    layout = profile["layout"]
+    if not (link := layout.get("link")):
+        return {}
+    round_s = sum(profile["seconds"]["ranks"].values()) / layout["ranks"] / profile["rounds"]
+    trips = layout["unroll"] if link["acts_at"] == "learner" else int(not layout["lag"])
+    bits = (
+        8 * profile["bytes_per_step"] * layout["groups"] * layout["group_size"] * layout["unroll"]
+    )
+    return {
+        "slow link": trips * link["round_trip_ms"] / 1000 / round_s,
+        "narrow link": 1e-6 * bits / (link["mbit_per_s"] or math.inf) / round_s,
+    }
+
+
+def link_lines(profile: dict[str, Any]) -> list[str]:
+    """Return the line about the link to given servers, if there is one."""
+    if not (link := profile["layout"].get("link")):
+        return []
+    rate = f"{link['mbit_per_s']:,.0f} Mbit/s, " if link["mbit_per_s"] else ""
+    traffic = f"{profile['bytes_per_step']:,.0f} bytes a step"
+    return [f"{'link':<13}{link['round_trip_ms']:.3g} ms round trip, {rate}{traffic}"]
 
 
 def verdict(profile: dict[str, Any]) -> str:
@@ -75,7 +104,7 @@ def short_table(profile: dict[str, Any]) -> str:
         longest = list(stages.items())[:3]
         cells = [f"{stage} {share:.0%}" for stage, share in longest if share > 0.005]
         lines.append(f"{role:<13}{', '.join(cells)}")
-    return "\n".join([*lines, verdict(profile)])
+    return "\n".join([*lines, *link_lines(profile), verdict(profile)])
 
 
 def _double(processes: str, layout: Layout) -> list[str]:
@@ -112,6 +141,21 @@ def _wire(layout: Layout) -> Advice:
     if layout["groups"] > 1:
         settings.append(f"environment.group_size={layout['groups'] * layout['group_size']}")
     return settings, "Fewer, larger groups need fewer messages; so does a longer agent.unroll."
+
+
+def _slow_link(layout: Layout) -> Advice:
+    link = layout["link"]
+    if link["acts_at"] == "server":
+        return ["layout.lag=1"], "The next rollout is then under way while one crosses."
+    if link["hindrance"]:
+        return [], f"Every step waits for a round trip. {link['hindrance']}"
+    return [], "Every step waits for a round trip. More environments share each one."
+
+
+def _narrow_link(layout: Layout) -> Advice:
+    if layout["link"]["acts_at"] == "server":
+        return [], "Its rate is used up. A longer agent.unroll sends weights less often."
+    return [], "Its rate is used up. Make the observations smaller on the server."
 
 
 def _learning(layout: Layout) -> Advice:
@@ -155,6 +199,8 @@ _ADVISERS: dict[str, Callable[[Layout], Advice]] = {
     "environment": _environment,
     "inference": _inference,
     "wire": _wire,
+    "slow link": _slow_link,
+    "narrow link": _narrow_link,
     "learning": _learning,
     "replay": _replay,
     "all-reduce": _all_reduce,

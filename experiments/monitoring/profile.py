@@ -1,10 +1,13 @@
 """Adds up the time that a run's processes spend in each stage, for `profile.json`."""
 
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rollcast.agents.common.interface import Agent
+from rollcast.deploy.routes import Route
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.loop import Round
 
@@ -15,7 +18,12 @@ PROFILE = "profile.json"
 
 
 def describe_layout(
-    config: Config, agent: Agent, placement: "Placement", cores: int, workers: int
+    config: Config,
+    agent: Agent,
+    placement: "Placement",
+    cores: int,
+    workers: int,
+    routes: Sequence[Route] = (),
 ) -> dict[str, Any]:
     """Return the `layout` of `profile.json`, from which `bottleneck` works out its advice.
 
@@ -36,6 +44,22 @@ def describe_layout(
         "given_servers": bool(config.environment.servers),
         "needs_servers": bool(config.environment.python or config.environment.isolate),
         "busy_workers": min(workers, partition.groups),
+        "unroll": config.agent.unroll,
+        "link": _worst_link(routes),
+    }
+
+
+def _worst_link(routes: Sequence[Route]) -> dict[str, Any] | None:
+    """Return the longest round trip and the lowest rate among rank 0's links."""
+    if not (over_tcp := [route for route in routes if route.speed.round_trip_s]):
+        return None
+    longest = max(over_tcp, key=lambda route: route.speed.round_trip_s)
+    rate = min(route.speed.bytes_per_s for route in over_tcp)
+    return {
+        "round_trip_ms": 1000 * longest.speed.round_trip_s,
+        "mbit_per_s": 8e-6 * rate if math.isfinite(rate) else None,
+        "acts_at": "server" if longest.acts_there else "learner",
+        "hindrance": longest.hindrance,
     }
 
 
@@ -64,6 +88,7 @@ class Profile:
     def _clear(self) -> None:
         self._usual = _Totals()
         self._disturbed = _Totals()
+        self._bytes = 0
         self._total_lag = 0.0
         self._max_lag = 0.0
 
@@ -80,6 +105,7 @@ class Profile:
         # These actors had to wait for the first update, which is recorded and compiled.
         follows_first_update = self._rounds == self._layout["lag"] + 2
         for process, times in latest.times:
+            self._bytes += times["bytes"]
             stages = totals.ranks if process.startswith("Rank") else totals.actors
             for stage, seconds in times["seconds"].items():
                 if not (follows_first_update and stage == "waiting for the learner"):
@@ -100,7 +126,11 @@ class Profile:
                 delayed = ["waiting"] if role == "ranks" else list(disturbed)
                 seconds[role] = _with_faults(seconds[role], disturbed, scale, delayed)
         lag = {"mean": self._total_lag / rounds, "most": self._max_lag}
-        return {"rounds": rounds, "seconds": seconds, "policy_lag": lag, "layout": self._layout}
+        data = {"rounds": rounds, "seconds": seconds, "policy_lag": lag, "layout": self._layout}
+        if self._layout.get("link"):
+            sizes = (self._layout[key] for key in ("ranks", "groups", "group_size", "unroll"))
+            data["bytes_per_step"] = self._bytes / rounds / math.prod(sizes)
+        return data
 
     def _by_role(self, totals: _Totals) -> dict[str, dict[str, float]]:
         actors = dict(totals.actors)

@@ -1,19 +1,21 @@
 """The text that is printed when a run starts, when it ends, and when a test ends."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import pstdev
 from typing import Any
 
 from rollcast.agents.teams.roster import make_teams
 from rollcast.deploy.placement import Placement
+from rollcast.deploy.routes import Route
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.loop import Outcome
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
+from rollcast.proto.network.speed import NEAR_S
 from rollcast.proto.text import printable
 from rollcast.runtime.run_files import LOG
 
@@ -29,6 +31,7 @@ def startup_summary(
     defaults: str,
     workers: int,
     placement: Placement,
+    routes: Sequence[Route],
     update_path: str,
     folder: Path,
     join_address: Address | None,
@@ -54,6 +57,7 @@ def startup_summary(
         "environment": str(description),
         "environments": f"{partition.count} in {groups} of {partition.group_size}, "
         f"{description.stepping}, {where}",
+        "link": _links_text(routes),
         "agent": f"{agent.name}, seed {config.seed}",
         "teams": _teams_text(config, description),
         "defaults": defaults,
@@ -83,6 +87,21 @@ def startup_summary(
             "that, raise agent.schedule_steps."
         )
     return "\n".join(map(printable, lines))
+
+
+def _links_text(routes: Sequence[Route]) -> str:
+    """Describe the longest link of each kind. One that needs nothing special is left out."""
+    kinds: dict[Any, list[Route]] = {}
+    for route in sorted(routes, key=lambda route: route.speed):
+        kinds.setdefault((route.acts_there, route.speed.is_narrow, route.hindrance), []).append(
+            route
+        )
+    texts = [
+        f"{alike[-1].server}{f' and {len(alike) - 1} more' * (len(alike) > 1)}, {alike[-1]}"
+        for kind, alike in kinds.items()
+        if any(kind) or alike[-1].speed.round_trip_s > NEAR_S
+    ]
+    return "; ".join(texts)
 
 
 def _teams_text(config: Config, game: Description) -> str:

@@ -1,6 +1,7 @@
 """Starts a rank's actors, and builds the feed through which their rollouts arrive."""
 
 import itertools
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
@@ -10,6 +11,7 @@ from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Agent, NamedArrays
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
 from rollcast.deploy.placement import Placement
+from rollcast.deploy.routes import Route
 from rollcast.deploy.thread_supervisor import ThreadSupervisor
 from rollcast.envserver.config import MAX_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import match_task_sets
@@ -24,6 +26,7 @@ from rollcast.learner.feed import Feed, Supervisor
 from rollcast.learner.membership.join_handler import JoinHandler
 from rollcast.learner.membership.outages import Outages
 from rollcast.proto.addresses import Address
+from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S
 from rollcast.runtime.stopwatch import Stopwatch
@@ -76,6 +79,7 @@ def make_feed(
     start_steps: int,
     continuation: Continuation,
     stopwatch: Stopwatch,
+    routes: Sequence[Route],
 ) -> Feed:
     """Build the feed that gives this rank's actors credits, and gathers their rollouts."""
     environment = config.environment
@@ -86,6 +90,7 @@ def make_feed(
         servers_for_guests = [str(envs.own.addresses[-1].from_outside)] * partition.groups
     is_recorded = agent.recorded_acting() is not None
     job = _actor_job(config, envs, hold.run_id, is_recorded)
+    job = updated(job, narrow_servers=[x.server for x in routes if x.speed.is_narrow])
     addresses = {
         actor: [str(bind.from_outside) for bind in binds] for actor, binds in actor_binds.items()
     }
@@ -111,7 +116,8 @@ def make_feed(
     # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
     recording = partial(_recording, agent) if is_recorded else dict
-    dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers, recording)
+    round_trips = {route.server: route.speed.round_trip_s for route in routes}
+    dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers, recording, round_trips)
     return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 
 

@@ -53,6 +53,7 @@ from rollcast.experiments.training.frozen_teams import with_frozen_teams
 from rollcast.experiments.training.inline_envs import as_saved, needs_servers, try_inline
 from rollcast.experiments.training.kernels import load_kernels
 from rollcast.experiments.training.learner import make_checked_agent, make_learner, make_saver
+from rollcast.experiments.training.links import choose_routes, open_tunnels, wait_for_residents
 from rollcast.experiments.training.normalizers import with_normalizers
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
 from rollcast.experiments.training.transfer import with_saved_frozen
@@ -159,8 +160,12 @@ def train_rank(
         endpoint = listen(bind, world, scratch, stack)
         load_kernels(config, world)
         stopwatch = Stopwatch("logs and checkpoints", config.trace)
-        actor_binds = choose_actor_binds(config, envs, bind, world.rank, scratch)
         address = endpoint.listener.address
+        routes = on_all_ranks(
+            world, lambda: choose_routes(config, given, envs, agent, placement, world.rank)
+        )
+        tunnels = open_tunnels(routes, hold.run_id, world.rank, address, stopwatch, stack)
+        actor_binds = choose_actor_binds(config, envs, bind, world.rank, scratch)
         supervisor = start_actors(
             config, world.rank, address, envs, placement, processes, actor_binds, stack
         )
@@ -178,17 +183,21 @@ def train_rank(
             steps,
             going_on,
             stopwatch,
+            routes,
         )
         stack.callback(feed.close)
         learner = make_learner(
             config, agent, placement, start, going_on.unfinished, world, stopwatch
         )
         steering = make_steering(config, notify, start, folder, agent, learner, world)
+        wait_for_residents(tunnels, feed)
         stop.at_once = False  # from here on there is something to save
 
         # Rank 0's logs and validation.
         addresses = published_addresses(config, endpoint.listener, envs, actor_binds, world)
-        profile = Profile(describe_layout(config, agent, placement, node.cores, envs.workers))
+        profile = Profile(
+            describe_layout(config, agent, placement, node.cores, envs.workers, routes)
+        )
         saved = as_saved(config, asked)
         logger = on_all_ranks(
             world,
@@ -204,6 +213,7 @@ def train_rank(
                 defaults=defaults,
                 workers=envs.workers,
                 placement=placement,
+                routes=routes,
                 update_path=getattr(learner, "update_path", ""),
                 folder=folder.path,
                 join_address=endpoint.listener.addresses[-1].from_outside if bind else None,

@@ -1,7 +1,15 @@
 """What a rank knows about each of its actors, and how it divides its groups among them."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
+
+from rollcast.proto.codec import Message
+
+_AS_NEAR_S = 0.005
+"""Round trips that differ by less than this count as equal."""
 
 
 @dataclass(eq=False)
@@ -23,6 +31,32 @@ class ActorState:
     versions: set[int] = field(default_factory=set)
     """The policy versions whose weights the actor already has."""
 
+    round_trips: dict[str, float] = field(default_factory=dict)
+    """The seconds to each server, if that was measured."""
+    beside: str = ""
+    """A resident's server. It reaches no other."""
+    is_far: bool = False
+    """Whether its round trip to the rank is long enough to send credits ahead."""
+    compresses: bool = False
+
+    @classmethod
+    def of_guest(cls, number: int, peer: bytes, ready: Message) -> Self:
+        fields = ready.fields
+        return cls(
+            number,
+            guest_host=ready.field("host", str),
+            peer=peer,
+            round_trips=fields.get("round_trips", {}),
+            beside=fields.get("beside", ""),
+            is_far=bool(fields.get("beside") or fields.get("far")),
+            compresses=fields.get("compress") is True and "beside" not in fields,
+        )
+
+    def round_trip_to(self, server: str) -> float:
+        if self.beside:
+            return -math.inf if server == self.beside else math.inf
+        return self.round_trips.get(server, 0.0)
+
     @property
     def is_guest(self) -> bool:
         return bool(self.guest_host)
@@ -40,8 +74,20 @@ class ActorState:
         return "collecting" if self.collecting else "waiting"
 
 
-def assign_groups(groups: Sequence[int], actors: Sequence[ActorState]) -> dict[int, ActorState]:
-    """Assign the groups round-robin, guests first, since they take work off the learner's cores."""
+def assign_groups(
+    groups: Sequence[int], actors: Sequence[ActorState], servers: Mapping[int, str]
+) -> dict[int, ActorState]:
+    """Give each group to the least busy of the actors that are nearest to its server.
+
+    Guests come first, since they take work off the learner's cores.
+    """
     staying = [actor for actor in actors if not actor.leaving]
     staying.sort(key=lambda actor: not actor.is_guest)
-    return {group: staying[turn % len(staying)] for turn, group in enumerate(groups)}
+    load = Counter[ActorState]()
+    assigned = {}
+    for group in groups:
+        trips = {actor: actor.round_trip_to(servers.get(group, "")) for actor in staying}
+        nearest = [actor for actor in staying if trips[actor] <= min(trips.values()) + _AS_NEAR_S]
+        assigned[group] = min(nearest, key=load.__getitem__)
+        load[assigned[group]] += 1
+    return assigned

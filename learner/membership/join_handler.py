@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rollcast.actors.job import Job
 from rollcast.proto.codec import Message, ProtocolError
+from rollcast.proto.network.speed import answer_probe
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.release import release
 
@@ -30,6 +31,8 @@ class JoinHandler:
         if request.kind == "enquire":
             self._check_guest(request.field("release", str))
             return Message("directed", {"address": self._next_rank()})
+        if request.kind == "probe":
+            return answer_probe(request)
         if request.kind == "join":
             is_outside = request.fields.get("outside")
             servers = self.outside_servers if is_outside else self.job.servers

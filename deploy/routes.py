@@ -1,0 +1,51 @@
+"""Chooses, for each env server, whether its groups are acted for beside it or by the learner."""
+
+import math
+from typing import NamedTuple
+
+from rollcast.proto.network.speed import NEAR_S, LinkSpeed
+
+_IMAGE_COMPRESSION = 10
+"""A guess at how much smaller a simulator's images of bytes become."""
+_LEAST_GAIN = 2
+
+
+class Traffic(NamedTuple):
+    """What one rank and one server exchange in a round."""
+
+    unroll: int
+    envs: int
+    number_bytes: int
+    image_bytes: int
+    """These two are for one step of one environment."""
+    weights_bytes: int
+
+
+class Route(NamedTuple):
+    server: str
+    speed: LinkSpeed
+    acts_there: bool = False
+    hindrance: str = ""
+    """Why it does not act there, though that would be quicker."""
+
+    def __str__(self) -> str:
+        trip_s, rate = self.speed
+        link = f"{1000 * trip_s:.3g} ms round trip"
+        link += f", {8e-6 * rate:,.0f} Mbit/s" * math.isfinite(rate)
+        link += ", compressed" * self.speed.is_narrow
+        where = "acting beside the server" if self.acts_there else "acting here, by steps"
+        return f"{link}: {where}" + f". {self.hindrance}" * bool(self.hindrance)
+
+
+def link_seconds(speed: LinkSpeed, traffic: Traffic, acts_there: bool) -> float:
+    """Return how long the link holds up a round. Whole rollouts overlap their round trips."""
+    image_bytes = traffic.image_bytes / (_IMAGE_COMPRESSION if speed.is_narrow else 1)
+    moved = traffic.unroll * traffic.envs * (traffic.number_bytes + image_bytes)
+    if acts_there:
+        return max(moved, traffic.weights_bytes) / speed.bytes_per_s
+    return traffic.unroll * speed.round_trip_s + moved / speed.bytes_per_s
+
+
+def gains_by_acting_there(speed: LinkSpeed, traffic: Traffic) -> bool:
+    there_s, here_s = (link_seconds(speed, traffic, there) for there in (True, False))
+    return speed.round_trip_s > NEAR_S and _LEAST_GAIN * there_s < here_s

@@ -1,0 +1,99 @@
+"""Measures a rank's links to the servers that the user gave, and sets up what slow ones need."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from rollcast.agents.common.interface import Agent
+from rollcast.deploy.layout import LayoutConfig
+from rollcast.deploy.placement import Placement
+from rollcast.deploy.routes import Route, Traffic, gains_by_acting_there
+from rollcast.deploy.tunnel import Tunnel
+from rollcast.envserver.client.servers import ServerInfo
+from rollcast.experiments.config.schema import Config
+from rollcast.experiments.training.env_servers import EnvServers
+from rollcast.learner.feed import Feed
+from rollcast.proto.addresses import Address
+from rollcast.proto.connection import Connection
+from rollcast.proto.network.speed import measure_link
+from rollcast.proto.spaces import leaf_bytes
+from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.release import release
+from rollcast.runtime.stopwatch import Stopwatch
+
+_RESIDENTS_WAIT_S = 20.0
+"""After this, the run begins by steps, and a resident takes its groups when it is ready."""
+
+
+def choose_routes(
+    config: Config,
+    given: Sequence[ServerInfo],
+    envs: EnvServers,
+    agent: Agent,
+    placement: Placement,
+    rank: int,
+) -> list[Route]:
+    """Return a route for each given server that has some of this rank's groups."""
+    partition = config.partition
+    groups = Counter(envs.servers[group] for group in partition.groups_of(rank) if given)
+    routes = []
+    for server in (x for x in given if str(x.address) in groups):
+        with closing(Connection(server.address)) as peer:
+            speed = measure_link(peer, config.environment.patience_s, server.takes_probes)
+        traffic = traffic_of(agent, groups[str(server.address)] * partition.group_size)
+        wish = config.layout.acts_at
+        is_wanted = wish == "server" or (wish == "auto" and gains_by_acting_there(speed, traffic))
+        hindrance = _hindrance(config.layout, server, agent, placement) if is_wanted else ""
+        if hindrance and wish == "server":
+            raise RollcastError(
+                f"layout.acts_at=server cannot be, for {server.address}. {hindrance}"
+            )
+        routes.append(Route(str(server.address), speed, is_wanted and not hindrance, hindrance))
+    return routes
+
+
+def traffic_of(agent: Agent, envs: int) -> Traffic:
+    leaves = agent.description.observation_leaves
+    sizes = leaf_bytes(leaves)
+    images = sum(n for n, x in zip(sizes, leaves, strict=True) if x.dtype == np.uint8)
+    teams = getattr(agent, "agents", {"": agent}).values()
+    weights = 4 * sum(getattr(x, "policy_size", int)() for x in teams)
+    return Traffic(agent.config.unroll, envs, sum(sizes) - images, images, weights)
+
+
+def open_tunnels(
+    routes: Sequence[Route],
+    run: str,
+    rank: int,
+    listening: Address,
+    stopwatch: Stopwatch,
+    stack: ExitStack,
+) -> list[Tunnel]:
+    tunnels = (Tunnel(x, run, rank, listening, stopwatch) for x in routes if x.acts_there)
+    return [stack.enter_context(closing(tunnel)) for tunnel in tunnels]
+
+
+def wait_for_residents(tunnels: Sequence[Tunnel], feed: Feed) -> None:
+    """Let them join before the first credits go out, since a round by steps may take far longer."""
+    deadline = time.monotonic() + _RESIDENTS_WAIT_S
+    while any(x.is_starting for x in tunnels) and time.monotonic() < deadline:
+        feed.serve(0.02)
+    feed.serve(0.02 * bool(tunnels))
+
+
+def _hindrance(layout: LayoutConfig, server: ServerInfo, agent: Agent, placement: Placement) -> str:
+    """Say what keeps a server from acting, and the way round it."""
+    if layout.inference != "auto" and placement.inference != "cpu":
+        return f"To act beside it, on its CPU, leave layout.inference={layout.inference} out."
+    if layout.bitstream:
+        return "To act beside it, on its CPU, leave layout.bitstream out."
+    if agent.recorded_acting() is None:
+        return "It could act there if the agent's acting were compiled."
+    if server.release != release():
+        return f"To act there, serve it with `envserver` of Rollcast {release()}."
+    if server.lacks:
+        return f"To act there, run `pip install {' '.join(server.lacks):.80}` on that machine."
+    return ""

@@ -1,0 +1,1 @@
+"""What a slow link needs: its measurement, and compression."""

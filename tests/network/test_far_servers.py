@@ -1,0 +1,107 @@
+"""Runs whose env server is behind a slow or a narrow link, which is a relay on loopback."""
+
+import json
+import signal
+import socket
+import sys
+from contextlib import ExitStack
+
+import pytest
+from processes import ALONE, RANKS, ROOT, free_port, until
+from small_runs import PACED_WRAPPER, wait_for_progress
+
+RELAY = ROOT / "scripts/support/relay.py"
+SIZES = "environment.count=8", "environment.group_size=2", "agent.unroll=8", "agent.hidden=[8]"
+SIZES += "agent.epochs=1", "agent.minibatch=32", "agent.schedule_steps=9999", "layout.threads=1"
+SHORT = *SIZES, "training.steps=640"
+
+
+def two_free_ports():
+    while True:
+        first = free_port()
+        with ExitStack() as stack:
+            second = stack.enter_context(socket.socket())
+            if second.connect_ex(("127.0.0.1", first + 1)) and first < 65535:
+                return first
+
+
+def far_server(shell, *arguments, link=("--round-trip-ms", 10)):
+    """Return the server, the relay, and the setting that reaches the one through the other."""
+    port = two_free_ports()
+    ports = "--bind", f"127.0.0.1:{port}", "--worker-ports", port + 1, "--workers", 1
+    server = shell.start("envserver", *arguments, *ports, ROLLCAST_SHARED_MEMORY=0)
+    server.wait_for("Serving")
+    relay = shell.start(sys.executable, RELAY, port, 2, *link)
+    relay.wait_for("Relaying")
+    return server, relay, f"environment.servers=[127.0.0.2:{port}]"
+
+
+@pytest.fixture(scope="module")
+def far(module_shell):
+    return far_server(module_shell, "cartpole", "--envs", 8)[2]
+
+
+def test_a_far_server_acts_for_its_groups_and_the_weights_are_the_same(shell, cli, far):
+    run = shell.train(far, *SHORT)
+    assert "round trip" in run.output
+    assert "acting beside the server" in run.output
+    assert {actor for *_, actor in run.episodes} == {max(x for *_, x in run.episodes)} != {0}
+    assert run.summary["weights_sha256"] == cli.train(*SHORT).summary["weights_sha256"]
+    assert (run.summary["restarts"], run.summary["exact"]) == (0, True)
+
+
+def test_each_rank_has_its_own_actor_there(shell, far):
+    there = shell.train(far, *SHORT, "layout.actors=1", launcher=RANKS)
+    assert len({actor for *_, actor in there.episodes} - {0, 1}) == 2
+
+
+def test_by_steps_the_profile_blames_the_round_trips(shell, cli, far):
+    run = shell.train(far, *SHORT, "layout.acts_at=learner")
+    assert "acting here, by steps" in run.output
+    profile = json.loads(cli.run("rollcast", "profile", run.path, "--json"))
+    assert profile["limit"]["stage"] == "slow link"
+    assert profile["layout"]["link"]["round_trip_ms"] >= 10
+    assert 16 < profile["bytes_per_step"] < 1000
+
+
+def test_acting_that_is_not_compiled_stays_here_and_says_why(shell, far):
+    eager = far, *SIZES, "agent.fused=false", "training.steps=64"
+    assert "if the agent's acting were compiled" in shell.train(*eager).output
+    assert "cannot be" in shell.train(*eager, "layout.acts_at=server", status=1).output
+
+
+def test_a_narrow_link_carries_images_compressed_and_by_steps(shell, cli):
+    sizes = "environment.count=2", "agent.unroll=8", "agent.minibatch=16", "training.steps=64"
+    sizes += "agent.epochs=1", "layout.threads=1"
+    *_, narrow = far_server(shell, "pong", "--envs", 2, link=("--mbit", 20, "--round-trip-ms", 2))
+    run = shell.train(narrow, *sizes)
+    assert "compressed: acting here, by steps" in run.output
+    assert run.read("profile.json")["bytes_per_step"] < 84 * 84 / 4
+    near = cli.train("environment=pong", *sizes)
+    assert run.summary["weights_sha256"] == near.summary["weights_sha256"]
+
+
+def test_a_run_is_exact_through_a_cut_link_and_a_killed_resident(shell, cli):
+    served = "cartpole", "--envs", 8, "--wrapper", PACED_WRAPPER
+    server, relay, far = far_server(shell, *served)
+    command, run = shell.under_way(*ALONE, far, *SIZES, "environment.connect_timeout_s=100")
+
+    def joins():
+        return command.output.count("has joined")
+
+    relay.send_signal(signal.SIGUSR1)
+    command.wait_for("the link to it was cut")
+    relay.send_signal(signal.SIGUSR1)
+    until(lambda: joins() == 2)
+    wait_for_progress(run)
+    (resident,) = server.descendants("resident")
+    resident.kill()
+    until(lambda: joins() == 3)
+    wait_for_progress(run)
+    command.terminate()
+    command.finish(143)
+    until(lambda: not server.descendants("resident"))
+    steps = f"training.steps={run.summary['steps']}", "training.target_return=null"
+    unbroken = cli.train(*SIZES, *steps, "environment.vectorize=scalar")
+    assert run.summary["weights_sha256"] == unbroken.summary["weights_sha256"]
+    assert run.summary["exact"] is not False
