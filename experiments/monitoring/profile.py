@@ -105,7 +105,7 @@ class Profile:
         # These actors had to wait for the first update, which is recorded and compiled.
         follows_first_update = self._rounds == self._layout["lag"] + 2
         for process, times in latest.times:
-            self._bytes += times["bytes"]
+            self._bytes += times.get("bytes", 0)
             stages = totals.ranks if process.startswith("Rank") else totals.actors
             for stage, seconds in times["seconds"].items():
                 if not (follows_first_update and stage == "waiting for the learner"):
