@@ -48,5 +48,6 @@ class Payments:
 
     def take(self) -> dict[Hashable, float]:
         """Return what has not been paid yet."""
-        due, self._due = self._due, defaultdict(float)
+        due = self._due
+        self._due = defaultdict(float)
         return due
