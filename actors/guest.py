@@ -17,6 +17,7 @@ from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for
 from rollcast.proto.network.speed import NEAR_S, measure_link
 from rollcast.proto.sockets import RefusalError
+from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.release import release
 from rollcast.runtime.signals import deferred_stop
@@ -83,7 +84,7 @@ def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job, dict[str
     narrow = [name for name, speed in speeds.items() if speed.is_narrow]
     round_trips = {name: speed.round_trip_s for name, speed in speeds.items()}
     links = {"far": to_rank.round_trip_s > NEAR_S, "round_trips": round_trips}
-    return rank, Job(**reply.field("job", dict) | {"narrow_servers": narrow}), links
+    return rank, updated(Job(**reply.field("job", dict)), narrow_servers=narrow), links
 
 
 def _probe(address: Address, kind: str) -> Message:

@@ -50,7 +50,7 @@ class _End(NamedTuple):
     """Where a group's latest rollout left it."""
 
     epoch: int
-    index: int
+    next_index: int
     carry: Carry
     unsaved_steps: int
 
@@ -158,7 +158,7 @@ class RolloutWorker:
                 credit, policy = queue.pop(0)
                 if credit.follows:
                     end = self._ends.get(credit.group)
-                    if not end or (end.epoch, end.index + 1) != (credit.epoch, credit.index):
+                    if not end or (end.epoch, end.next_index) != (credit.epoch, credit.index):
                         return Message("alive")  # the one before it failed, which voids it
                     credit = replace(credit, carry=end.carry, unsaved_steps=end.unsaved_steps)
                 answer = yield from self._rollout_or_fault(credit, policy, tell_rank)
@@ -191,7 +191,7 @@ class RolloutWorker:
             yield from collector.collect()
             result = self._result(credit, collector, seeds, snapshot)
             unsaved = len(result.rollout.reward) + (0 if snapshot[0] else credit.unsaved_steps)
-            self._ends[credit.group] = _End(credit.epoch, credit.index, result.carry, unsaved)
+            self._ends[credit.group] = _End(credit.epoch, credit.index + 1, result.carry, unsaved)
             return result.to_message()
         except DeviceError:
             raise

@@ -62,7 +62,7 @@ class Tunnel:
             for connection in (far, near):
                 connection.check()
                 poller.register(connection.socket, zmq.POLLIN)
-            poller.poll(1000 * TICK_S)
+            poller.poll(int(1000 * TICK_S))
             for message in iter(near.receive, None):
                 far.send(message)
             for message in iter(far.receive, None):

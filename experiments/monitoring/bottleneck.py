@@ -41,6 +41,7 @@ def diagnose(profile: dict[str, Any]) -> Diagnosis:
     rank = Counter(roles.get("ranks"))
     actor = Counter(roles.get("actors"))
     worker = Counter(roles.get("workers"))
+    stages: dict[str, float]
     if rank["waiting"] <= actor["waiting for the learner"]:
         stages = {
             "learning": rank["learning"],
