@@ -201,7 +201,7 @@ class Checkpoint:
         if problem := misplaced(self.layout, inventory.roles):
             raise RollcastError(
                 f"{self.path} does not fit this agent: {problem}. Restore the network to what it "
-                "was in training, or start a new run from this one's weights with init_from."
+                "was in training. Outside a game, init_from can also start a new run from this one."
             )
 
     @property

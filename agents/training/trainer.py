@@ -72,7 +72,7 @@ class Trainer:
         self.modes = self._parameters.modes
         self.as_they_act: list[torch.nn.Module] = []
         """The networks that are in evaluation mode in every loss."""
-        self._greatest_norm = _MOST_GROWTH * (1 + float(self._parameters.flat.norm()))
+        self._first_norm = self._parameters.flat.norm().view(1)
         self._optimizers: dict[str, FlatOptimizer | OwnOptimizer] = {}
         self._make_optimizers()
         self._knows_helpers = not self._parameters.candidates
@@ -219,10 +219,11 @@ class Trainer:
         steps = self._optimizers[self.losses[0]].state["steps"]
         weights = self._parameters.flat
         scalars = self._diverged, weights.dot(weights), self.scheduled("lr")
-        parts = [steps, *(x.view(1) for x in scalars), *self.metrics.sums()]
-        updates, diverged, square, lr, *sums = self.device.download(torch.cat(parts)).tolist()
+        parts = [steps, self._first_norm, *(x.view(1) for x in scalars), *self.metrics.sums()]
+        numbers = self.device.download(torch.cat(parts)).tolist()
+        updates, first_norm, diverged, square, lr, *sums = numbers
         self.updates = int(updates)
-        if not square**0.5 < self._greatest_norm:
+        if not square**0.5 < _MOST_GROWTH * (1 + first_norm):
             raise DivergedError("The weights have grown without bound", is_sound=False)
         if diverged:
             is_sound = not any(x.isnan().any() for x in self._parameters.buffers().values())
