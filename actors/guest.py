@@ -88,11 +88,11 @@ def _join(address: Address, stack: ExitStack) -> tuple[Connection, Job, dict[str
 
 
 def _probe(address: Address, kind: str) -> Message:
-    """Send a request, and raise if nothing answers. A refusal shows that the peer is reachable."""
-    try:
-        with closing(Connection(address)) as peer:
-            return wait_for(peer.ask(Message(kind), _CONNECT_S, patient=True))
-    except RefusalError:
-        return Message("error")
-    except NoReplyError:
-        raise NoReplyError(f"Its env server at {address} cannot be reached from here.") from None
+    """Send a request, and raise if nothing is there. A peer may refuse it, or be in a long step."""
+    with closing(Connection(address)) as peer:
+        try:
+            return wait_for(peer.ask(Message(kind), _CONNECT_S))
+        except (RefusalError, NoReplyError) as error:
+            if isinstance(error, RefusalError) or peer.is_connected:
+                return Message("error")
+    raise NoReplyError(f"Its env server at {address} cannot be reached from here.")

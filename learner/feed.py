@@ -10,6 +10,7 @@ from rollcast.proto.sockets import Listener
 from rollcast.runtime.stopwatch import Stopwatch
 
 _CHECK_EVERY_S = 0.25
+_NEXT_PROBE_S = 0.2
 _GOODBYE_LINGER_MS = 500
 """How long a closing socket keeps trying to tell guests on other machines that the run is over."""
 
@@ -61,9 +62,7 @@ class Feed:
         if timeout_s:
             self._listener.socket.poll(int(timeout_s * 1000))
         with self._stopwatch("wire"):
-            for request in iter(self._listener.receive, None):
-                if answer := self.dispatcher.receive(request, time.monotonic()):
-                    self._listener.send(*answer)
+            self._answer_all()
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + _CHECK_EVERY_S
             self._check_processes(now)
@@ -77,6 +76,19 @@ class Feed:
             self._listener.send(*goodbye)
         if self.dispatcher.has_guests:
             self._listener.socket.linger = _GOODBYE_LINGER_MS
+
+    def _answer_all(self) -> None:
+        """After a guest's probe, wait for its next, or it would time an update and not its link."""
+        until = 0.0
+        while True:
+            for request in iter(self._listener.receive, None):
+                if answer := self.dispatcher.receive(request, time.monotonic()):
+                    self._listener.send(*answer)
+                if request.message.kind in ("probe", "join"):
+                    until = time.monotonic() + _NEXT_PROBE_S * (request.message.kind == "probe")
+            if not until or (left_s := until - time.monotonic()) <= 0:
+                return
+            self._listener.socket.poll(int(1000 * left_s))
 
     def _check_processes(self, now: float) -> None:
         exited = self._supervisor.exited_actors()

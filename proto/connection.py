@@ -57,7 +57,7 @@ class Connection:
     _held: list[list[bytes]] | None
     """The messages that wait for the check of the peer's user, or None once they need not."""
     _checks_user: bool
-    _connected: bool
+    is_connected: bool
     _has_failed: bool
     _retry_at: float
     _monitor: Monitor
@@ -114,7 +114,7 @@ class Connection:
                     self.send(message)
                 elif was_held and self._held is None:  # the request has only now been sent
                     deadline = time.monotonic() + max(timeout_s, TICK_S)
-                if time.monotonic() > deadline and not (patient and self._connected):
+                if time.monotonic() > deadline and not (patient and self.is_connected):
                     raise NoReplyError(f"{self.address} did not answer in {timeout_s:g} s.")
             # An error has id 0 if the peer could not read the request at all.
             elif reply.kind == "error" and reply.fields["id"] in (0, self._last_id):
@@ -132,8 +132,8 @@ class Connection:
                 self._descriptor = value
             elif kind == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._release_held()
-            elif self._connected:
-                self._connected = False
+            elif self.is_connected:
+                self.is_connected = False
                 self._has_failed = self._checks_user
                 raise NoReplyError(f"The connection to {self.address} was lost.")
             else:
@@ -153,7 +153,7 @@ class Connection:
     def _connect(self, key: Key | None) -> None:
         self.socket = new_socket(zmq.DEALER)
         self._key = key
-        self._connected = False
+        self.is_connected = False
         self._has_failed = False
         self._retry_at = time.monotonic() + TICK_S / 2
         self._checks_user = not key and must_check_user(self.address)
@@ -183,7 +183,7 @@ class Connection:
             for frames in self._held:
                 send_frames(self.socket, frames)
         self._held = None
-        self._connected = True
+        self.is_connected = True
         self._failed_handshakes = 0
 
     def _key_to_try(self) -> Key | None:

@@ -13,6 +13,7 @@ FORMAT = 2
 _LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "environment": {"state": False, "recovery_steps": 30_000, "keep_normalizers": True},
+    "layout": {"acts_at": "auto"},
     "agent": {
         "teams": {},
         "frozen": {},
@@ -51,7 +52,9 @@ def migrated_config(document: dict[str, Any]) -> dict[str, Any]:
     if document["format"] > 1 or not all(isinstance(x, dict) for x in sections):
         return settings
     settings = {"callbacks": [], "trackers": []} | settings
-    settings |= {name: added | settings[name] for name, added in _ADDED_KEYS.items()}
+    for name, added in _ADDED_KEYS.items():
+        if isinstance(section := settings.get(name), dict):
+            settings[name] = added | section
     for mark, added in _ADDED_AGENT_KEYS.items():
         if mark in settings["agent"]:
             settings["agent"] = added | settings["agent"]

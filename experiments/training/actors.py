@@ -116,7 +116,8 @@ def make_feed(
     # Rank r numbers its actors r, r + ranks, and so on, so numbers are unique in the run.
     guest_numbers = itertools.count(max(supervisor.tokens) + partition.ranks, partition.ranks)
     recording = partial(_recording, agent) if is_recorded else dict
-    round_trips = {route.server: route.speed.round_trip_s for route in routes}
+    # The rank's own actors only stand in for a resident, however short their link is.
+    round_trips = {x.server: x.speed.round_trip_s + x.acts_there for x in routes}
     dispatcher = Dispatcher(ledger, outages, join_handler, guest_numbers, recording, round_trips)
     return Feed(dispatcher, endpoint.listener, supervisor, stopwatch)
 

@@ -54,7 +54,7 @@ class ActorState:
 
     def round_trip_to(self, server: str) -> float:
         if self.beside:
-            return -math.inf if server == self.beside else math.inf
+            return 0.0 if server == self.beside else math.inf
         return self.round_trips.get(server, 0.0)
 
     @property

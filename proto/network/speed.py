@@ -12,10 +12,10 @@ from rollcast.proto.connection import Connection, wait_for
 from rollcast.proto.network import compression
 
 MOST_PROBE_BYTES = 1 << 22
-NEAR_S = 0.001
-"""A round trip within one machine or rack is shorter than this."""
-_PINGS = 3, 20
-_PINGING_S = 0.1
+NEAR_S = 0.003
+"""The best round trip within one machine or rack is shorter than this, even on busy cores."""
+_FEWEST_PINGS = 4
+_PINGING_S = 0.3
 _FIRST_PROBE_BYTES = 1 << 15
 _BURST_BYTES = 1 << 20
 """A link that is limited to a rate may still let this much through at once."""
@@ -51,9 +51,8 @@ def measure_link(peer: Connection, timeout_s: float, takes_probes: bool = True) 
 
     if peer.address.path:
         return LinkSpeed()
-    fewest, most = _PINGS
-    trips = [seconds(0) for _ in range(fewest)]
-    while len(trips) < most and min(trips) > NEAR_S and sum(trips[1:]) < _PINGING_S:
+    trips = [seconds(0) for _ in range(_FEWEST_PINGS)]
+    while min(trips) > NEAR_S and sum(trips[1:]) < _PINGING_S:
         trips.append(seconds(0))  # the machine may only be busy
     trip_s = min(trips)
     if not takes_probes:

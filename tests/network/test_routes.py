@@ -28,7 +28,7 @@ def test_acting_goes_to_the_server_only_if_that_spares_the_link(traffic, speed, 
 
 def test_each_group_goes_to_the_nearest_actors():
     own = ActorState(0, round_trips={"a": 0.02, "b": 0.02, "c": 0.0002, "d": 0.02})
-    near_a = ActorState(1, guest_host="x", round_trips={"a": 0.0003, "b": 0.021, "c": 0.02, "d": 0})
+    near_a = ActorState(1, guest_host="x", round_trips={"a": 0.0003, "b": 0.021, "c": 0.02, "d": 1})
     resident = ActorState(2, guest_host="y", beside="d")
     assigned = assign_groups(range(8), [own, near_a, resident], dict(enumerate("bbaaccdd")))
     assert [actor.number for actor in assigned.values()] == [1, 0, 1, 1, 0, 0, 2, 2]

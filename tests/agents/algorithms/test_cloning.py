@@ -69,7 +69,7 @@ def test_another_agent_goes_on_from_the_clone(cli, clone, agent):
 
 def test_an_agent_with_no_network_of_the_clones_is_refused(cli, clone):
     run = cli.train("agent=td3", "environment=pendulum", f"init_from={clone.path}", status=1)
-    assert "acts with a network 'actor'" in run.output
+    assert "no network 'actor' of that shape" in run.output
 
 
 def test_a_clone_resumes_and_is_tested_without_its_data(cli, demonstrations):

@@ -30,10 +30,8 @@ def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
     assert len(scores) == 2 and folder.checkpoint().counters.steps == max(scores)[1]
     assert json.loads((folder.checkpoint().path / "validation.json").read_text())["lengths"] == [3]
 
-    results, kept = evaluate(folder, {})
-    assert (
-        kept and results["lengths"] == [4, 9, 6] and results["tasks"][1]["info"]["words"] == "did 9"
-    )
+    results = run.read("test-results.json")
+    assert results["lengths"] == [4, 9, 6] and results["tasks"][1]["info"]["words"] == "did 9"
     assert results["sets"]["a/test"]["geometric_means"] == {"size_ratio": pytest.approx(6)}
     drawn = {"testing.stochastic": True, "testing.episodes_per_task": 20, "testing.max_tasks": 1}
     results, kept = evaluate(folder, drawn, "512")
