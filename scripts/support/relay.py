@@ -5,6 +5,7 @@ SIGUSR1 cuts every connection and refuses new ones, and the next one mends the l
 
 import argparse
 import asyncio
+import selectors
 import signal
 import time
 from contextlib import suppress
@@ -79,4 +80,6 @@ if __name__ == "__main__":
     parser.add_argument("--mbit", type=float, default=float("inf"), help="a second, each way")
     given = parser.parse_args()
     ports = range(given.first, given.first + given.count)
-    asyncio.run(relay(ports, given.round_trip_ms / 1000, given.mbit * 1e6 / 8))
+    # With epoll, each wait would be rounded up to a millisecond.
+    loop = asyncio.SelectorEventLoop(selectors.SelectSelector())
+    loop.run_until_complete(relay(ports, given.round_trip_ms / 1000, given.mbit * 1e6 / 8))

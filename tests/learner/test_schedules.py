@@ -161,7 +161,7 @@ class Run:
         """Return the rounds, and whether the run says that they are exact."""
         weights = {"act": 30, "deliver": 30, "learn": 10} | weights
         for event in self.rng.choices(list(weights), list(weights.values()), k=5000):
-            for peer, message, _ in self.dispatcher.issue_credits(0):
+            for peer, message, *_ in self.dispatcher.issue_credits(0):
                 next(actor for actor in self.actors.values() if actor.peer == peer).take(message)
             getattr(self, event)()
             if len(self.learned) == ROUNDS:

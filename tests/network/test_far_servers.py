@@ -7,7 +7,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from processes import ALONE, RANKS, ROOT, free_port, until
+from processes import ALONE, ENVS, RANKS, ROOT, free_port, until
 from small_runs import PACED_WRAPPER, wait_for_progress
 
 RELAY = ROOT / "scripts/support/relay.py"
@@ -79,6 +79,15 @@ def test_a_narrow_link_carries_images_compressed_and_by_steps(shell, cli):
     assert run.read("profile.json")["bytes_per_step"] < 84 * 84 / 4
     near = cli.train("environment=pong", *sizes)
     assert run.summary["weights_sha256"] == near.summary["weights_sha256"]
+
+
+def test_a_fault_beside_the_server_voids_the_credit_that_was_sent_ahead(shell, cli):
+    once = "--kwarg", "fault=raise", "--kwarg", f"marker={shell.folder / 'failed'}"
+    *_, far = far_server(shell, f"{ENVS}:Fragile", "--envs", 8, *once)
+    run = shell.train(far, *SHORT)
+    assert ("beside the server" in run.output, run.summary["restarts"]) == (True, 1)
+    sound = cli.train(f"environment.id={ENVS}:Fragile", "environment.kwargs.fault=none", *SHORT)
+    assert run.summary["weights_sha256"] == sound.summary["weights_sha256"]
 
 
 def test_a_run_is_exact_through_a_cut_link_and_a_killed_resident(shell, cli):

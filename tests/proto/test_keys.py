@@ -142,7 +142,7 @@ def test_a_missing_key_is_logged_unless_the_client_then_presents_it(key, caplog)
             if lacks_key:
                 key.unlink()
             with closing(Connection(listener.address)) as client, suppress(BadKeyError):
-                until(lambda: client.check() or client._connected)
+                until(lambda: client.check() or client.is_connected)
                 client.send(Message("hello"))
                 until(listener.receive)
             if lacks_key:

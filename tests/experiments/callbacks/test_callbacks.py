@@ -57,7 +57,7 @@ def hooks(**functions):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr("rollcast.experiments.monitoring.logger.plot_returns", lambda *_: None)
+    monkeypatch.setattr("rollcast.experiments.monitoring.chart_process._plot", lambda *_: None)
     return Run(tmp_path / "run")
 
 

@@ -38,7 +38,7 @@ def test_each_phase_has_its_own_tasks_and_the_best_checkpoint_is_kept(shell):
     assert (
         not kept and results["lengths"] == [4] * 20 + [6] * 20 and len(set(results["returns"])) > 2
     )
-    assert evaluate(folder, drawn, "last")[1]
+    assert evaluate(folder, drawn, "last")[0]["returns"] == results["returns"]
     with pytest.raises(RollcastError, match=r"Choose from .*512.*best, last"):
         evaluate(folder, {}, "7")
     with pytest.raises(RollcastError, match="Did you mean a/test"):
