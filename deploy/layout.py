@@ -20,6 +20,8 @@ _MAX_SCALAR_GROUP = 32
 _MAX_DEFAULT_THREADS = 16
 _MAX_GROUPS_PER_RANK = 1 << 14
 _MAX_ROUND_STEPS = 1 << 28
+_PLENTY_OF_SERVERS = 4
+"""A rank with this many loses little of its speed with one of them."""
 
 
 class LayoutConfig(Section):
@@ -162,13 +164,21 @@ def _ranks(ranks: int) -> str:
 def assign_servers(partition: EnvPartition, capacities: Sequence[int]) -> list[int]:
     """Return each group's server, filling the servers in proportion to their capacities.
 
-    A server's groups are consecutive, so that each rank's are spread over the servers.
+    Each rank's groups are spread over the servers. If there are plenty, a rank has whole servers,
+    since each pair of a rank and a server costs a link, a hold and perhaps a resident.
     """
     room = [capacity // partition.group_size for capacity in capacities]
     # Each place for a group, with how full its server would be once that place was taken.
     places = [((n + 1) / total, server) for server, total in enumerate(room) for n in range(total)]
-    taken = sorted(places)[: partition.groups]
-    return sorted(server for _, server in taken)
+    servers = sorted(server for _, server in sorted(places)[: partition.groups])
+    ranks = partition.ranks
+    # Neighbours in the list may fail together, so they go to different ranks.
+    by_rank = sorted(servers, key=lambda server: server % ranks)
+    each = partition.groups // ranks
+    shares = [by_rank[rank * each : (rank + 1) * each] for rank in range(ranks)]
+    if all(len(set(share)) >= _PLENTY_OF_SERVERS for share in shares):
+        return [shares[group % ranks][group // ranks] for group in range(partition.groups)]
+    return servers
 
 
 def cores_per_rank(affinities: Sequence[tuple[str, Sequence[int]]]) -> int:

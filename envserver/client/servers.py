@@ -2,19 +2,21 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
 
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message, ProtocolError
-from rollcast.proto.connection import Connection, NoReplyError, Waiting, wait_for
+from rollcast.proto.connection import Connection, NoReplyError, Waiting, wait_for, wait_for_all
 from rollcast.proto.description import Description
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.errors import RollcastError
 
 _RENEW_S = 0.5
 _REPLY_TIMEOUT_S = 2.0
+_MOST_AT_ONCE = 32
+"""Each greeting takes several file descriptors."""
 
 
 class UnreachableError(RollcastError):
@@ -61,24 +63,34 @@ def ask_server(server: Connection, message: Message, timeout_s: float) -> Waitin
 
 def query_servers(addresses: Sequence[Address], timeout_s: float) -> list[ServerInfo]:
     """Ask each server what it serves, and check that one policy can play them all."""
+    return read_welcomes(addresses, greet_servers(addresses, timeout_s))
+
+
+def greet_servers(addresses: Sequence[Address], timeout_s: float) -> list[dict[str, Any]]:
+    """Return the fields of each server's reply to `hello`."""
+
+    def greet(address: Address) -> Waiting[dict[str, Any]]:
+        with _as_env_server(address), closing(Connection(address)) as server:
+            return dict((yield from ask_server(server, Message("hello"), timeout_s)).fields)
+
+    welcomes = []
+    for first in range(0, len(addresses), _MOST_AT_ONCE):
+        welcomes += wait_for_all([greet(x) for x in addresses[first : first + _MOST_AT_ONCE]])
+    return welcomes
+
+
+def read_welcomes(
+    addresses: Sequence[Address], welcomes: Sequence[dict[str, Any]]
+) -> list[ServerInfo]:
     servers = []
-    for address in addresses:
-        try:
-            with closing(Connection(address)) as server:
-                welcome = wait_for(ask_server(server, Message("hello"), timeout_s))
+    for address, fields in zip(addresses, welcomes, strict=True):
+        with _as_env_server(address):
+            welcome = Message("welcome", {"probes": False, "release": "", "lacks": []} | fields)
             description = Description.from_data(welcome.field("description", dict))
             capacity = welcome.field("capacity", int)
             workers = welcome.field("workers", int)
-            optional = Message(
-                "welcome", {"probes": False, "release": "", "lacks": []} | dict(welcome.fields)
-            )
-            lacks = [str(name) for name in optional.field("lacks", list)]
-            offers = optional.field("probes", bool), optional.field("release", str), lacks
-        except (ProtocolError, RefusalError) as error:
-            raise RollcastError(
-                f"{address} did not answer as an env server does. {error} Give the address that "
-                "`envserver` printed."
-            ) from None
+            lacks = [str(name) for name in welcome.field("lacks", list)]
+            offers = welcome.field("probes", bool), welcome.field("release", str), lacks
         servers.append(ServerInfo(address, description, capacity, workers, *offers))
         if description.interface != servers[0].description.interface:
             raise RollcastError(
@@ -87,6 +99,17 @@ def query_servers(addresses: Sequence[Address], timeout_s: float) -> list[Server
                 "arguments and wrappers, or take one out of environment.servers."
             )
     return servers
+
+
+@contextmanager
+def _as_env_server(address: Address) -> Iterator[None]:
+    try:
+        yield
+    except (ProtocolError, RefusalError) as error:
+        raise RollcastError(
+            f"{address} did not answer as an env server does. {error} Give the address that "
+            "`envserver` printed."
+        ) from None
 
 
 def endpoint_of(server: Address, opened: Message) -> Address:

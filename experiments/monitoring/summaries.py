@@ -48,8 +48,9 @@ def startup_summary(
     batch = partition.count * agent.unroll
     if layout.envs == "inline":
         where = "inline in the actors"
-    elif given := ", ".join(config.environment.servers):
-        where = f"on {_counted(workers, 'worker')} at {given}"
+    elif given := config.environment.servers:
+        named = given if len(given) <= 4 else [*given[:3], f"and {len(given) - 3:,} more"]
+        where = f"on {_counted(workers, 'worker')} at {', '.join(named)}"
     else:
         where = f"on {_counted(workers, 'worker')} started here"
     groups = _counted(partition.groups, "group")

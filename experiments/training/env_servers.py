@@ -10,7 +10,13 @@ from typing import NamedTuple
 from rollcast.deploy.layout import EnvPartition, assign_servers
 from rollcast.deploy.local import LocalServer, OwnServers
 from rollcast.deploy.standalone_servers import StandaloneServers
-from rollcast.envserver.client.servers import ServerHolds, ServerInfo, query_servers
+from rollcast.envserver.client.servers import (
+    ServerHolds,
+    ServerInfo,
+    greet_servers,
+    query_servers,
+    read_welcomes,
+)
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_ranks, for_servers
 from rollcast.experiments.config.schema import Config
@@ -42,14 +48,23 @@ class Hold(NamedTuple):
 
 
 def query_given_servers(
-    config: Config, settings: Settings, ranks: int
+    config: Config, settings: Settings, ranks: int, world: World
 ) -> tuple[Config, list[ServerInfo]]:
-    """Ask `environment.servers` what they serve, and return the configuration that suits it."""
-    config = for_ranks(config, settings, ranks)
-    if not config.environment.servers:
+    """Ask `environment.servers` what they serve, and return the configuration that suits it.
+
+    The ranks of `world` share the work, so that each server is greeted once.
+    """
+    config = on_all_ranks(world, lambda: for_ranks(config, settings, ranks))
+    addresses = config.environment.addresses
+    if not addresses:
         return config, []
-    infos = query_servers(config.environment.addresses, config.environment.patience_s)
-    return for_servers(config, settings, ranks, infos[0].description), infos
+    own = addresses[world.rank :: world.size]
+    patience_s = config.environment.patience_s
+    shares = world.gather_objects(on_all_ranks(world, lambda: greet_servers(own, patience_s)))
+    welcomes = [shares[n % world.size][n // world.size] for n in range(len(addresses))]
+    infos = on_all_ranks(world, lambda: read_welcomes(addresses, welcomes))
+    description = infos[0].description
+    return on_all_ranks(world, lambda: for_servers(config, settings, ranks, description)), infos
 
 
 def use_given_servers(infos: Sequence[ServerInfo], partition: EnvPartition) -> EnvServers:

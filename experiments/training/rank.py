@@ -99,9 +99,7 @@ def train_rank(
         on_rank_zero(world, lambda: check_trackers(config))
 
         # The sizes and the run folder.
-        config, given = on_all_ranks(
-            world, lambda: query_given_servers(config, settings, world.size)
-        )
+        config, given = query_given_servers(config, settings, world.size, world)
         bind = on_all_ranks(world, lambda: choose_bind_address(config))
         capacities = [server.capacity for server in given]
         partition = on_all_ranks(

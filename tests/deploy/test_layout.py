@@ -60,6 +60,13 @@ def test_groups_are_spread_over_servers_in_proportion():
     assert assign_servers(EnvPartition(4, 1, 2), [2, 2]) == [0, 0, 1, 1]
 
 
+def test_among_plenty_of_servers_each_has_one_rank_and_neighbours_have_different_ones():
+    partition = EnvPartition(1024, 4, 16)
+    servers = assign_servers(partition, [16] * 64)
+    for rank in range(16):
+        assert {servers[group] for group in partition.groups_of(rank)} == set(range(rank, 64, 16))
+
+
 def test_ranks_share_only_the_cores_that_they_have_in_common():
     assert cores_per_rank([("a", [0, 1])] * 8) == 1
     assert cores_per_rank([("a", range(8))] * 2 + [("b", range(8))]) == 4
