@@ -19,6 +19,9 @@ _TOP_PLACEMENTS = 6
 def run(arguments: Namespace) -> int:
     batches = (arguments.train_batch, arguments.insert_batch)
     settings = expand_files(with_file_flags(arguments, parse(arguments.overrides)))
+    far = arguments.round_trip_ms, arguments.mbit, arguments.nodes
+    if arguments.latencies and any(far):
+        raise RollcastError("Planning from tables takes no --round-trip-ms, --mbit or --nodes.")
     if arguments.latencies and arguments.links:
         result = plan_from_tables(
             settings, arguments.latencies, arguments.links, arguments.fpga, batches
@@ -26,7 +29,7 @@ def run(arguments: Namespace) -> int:
     elif arguments.latencies or arguments.links or arguments.fpga or any(batches):
         raise RollcastError("Planning from tables needs both --latencies and --links.")
     else:
-        result = measure(settings)
+        result = measure(settings, far=far)
     if backup := write_mapping(arguments.out, result["mapping"]):
         print(f"The {arguments.out} that was there is now {backup}", file=sys.stderr)
     if arguments.json:
@@ -46,10 +49,17 @@ def _show_measured(result: dict[str, Any]) -> None:
     print(as_text(sorted(result["primitives"], key=lambda row: row["primitive"])), end="\n\n")
     for link in result["links"]:
         print(f"To {link['device']}: {link['latency_ms']:.3f} ms, {link['gb_per_s']:.1f} GB/s")
+    if "server_link" in result:
+        print(f"To the servers: {result['server_link']}")
     print(*result["absent"], "", sep="\n")
     _show_placements(result["placements"])
     best = ", ".join(f"{key} {value}" for key, value in result["mapping"].items())
     print(f"Best: {best}, at about {result['steps_per_second']:,.0f} steps/s.")
+    if "nodes" in result:
+        print("\nForecast, with as many environments and ranks for each node as this job has:")
+        print(_as_table(result["nodes"]), end="\n\n")
+        for part, nodes in result["gives_way_at_nodes"].items():
+            print(f"At about {nodes:,} nodes, the {part} would take as long as this job's round.")
 
 
 def _show_planned(result: dict[str, Any]) -> None:
@@ -74,5 +84,8 @@ def _show_placements(placements: list[dict[str, Any]]) -> None:
     for placement in placements[_TOP_PLACEMENTS:]:
         if placement["cannot_run"] not in {other["cannot_run"] for other in shown}:
             shown.append(placement)
-    rows = [{key.replace("_", " "): value for key, value in row.items()} for row in shown]
-    print(as_text(rows), end="\n\n")
+    print(_as_table(shown), end="\n\n")
+
+
+def _as_table(rows: list[dict[str, Any]]) -> str:
+    return as_text([{key.replace("_", " "): value for key, value in row.items()} for row in rows])

@@ -61,6 +61,20 @@ def _count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
 
 
+def _counts(text: str) -> list[int]:
+    parts = text.split(",")
+    if any(part.strip().startswith("0") for part in parts[1:]):
+        raise argparse.ArgumentTypeError(f"{text!r} is a list. Write 1000 without a comma")
+    return list(map(_count, parts))
+
+
+def _positive(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 20 or 0.5")
+
+
 def _port(text: str) -> int:
     if not text.strip().isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
@@ -143,6 +157,9 @@ def _compose(parser: ArgumentParser) -> None:
     _job(parser)
     add("--out", default="mapping.json", metavar="FILE", help="where the choice goes (%(default)s)")
     add("--json", action="store_true", help="print it for a script")
+    add("--round-trip-ms", type=_positive, metavar="MS", help="to the servers (as measured)")
+    add("--mbit", type=_positive, metavar="RATE", help="of the link to them all (as measured)")
+    add("--nodes", type=_counts, default=[], metavar="N,...", help="forecast for so many servers")
     add("--latencies", metavar="PT.csv", help="plan from PEARL's tables, and measure nothing")
     add("--links", metavar="BW.csv", help="the other of those tables")
     add("--fpga", metavar="SPEC.json", help="add a modelled FPGA to them")

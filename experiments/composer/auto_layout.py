@@ -1,5 +1,6 @@
 """Chooses a job's layout by measuring this machine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rollcast.experiments.config.mappings import KEYS
@@ -8,16 +9,19 @@ from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 
 
-def measure(settings: Settings, launched: int | None = None) -> dict[str, Any]:
+def measure(
+    settings: Settings, launched: int | None = None, far: Sequence[Any] = ()
+) -> dict[str, Any]:
     """Time the job's parts, and return the best `mapping` with all that was measured.
 
     The timing runs in a child process, so that this one loads neither the simulator nor a device.
-    `launched` is the number of ranks, if a launcher has already started them.
+    `launched` is the number of ranks, if a launcher has already started them. `far` has the
+    fields of a `FarNodes`.
     """
     if settings.get("layout.bitstream"):
         raise RollcastError("A bitstream settles where a run acts. Set its layout by hand.")
     local = settings | {"executor.type": "local", "num_replicas": 1, "executor": "local"}
-    spec = {"settings": as_stored(local), "launched": launched}
+    spec = {"settings": as_stored(local), "launched": launched, "far": far}
     child = Child("Measuring", "rollcast.experiments.composer.layout_search", spec)
     try:
         result = child.report(None) or {}

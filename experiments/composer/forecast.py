@@ -45,11 +45,11 @@ class LayoutSizes(NamedTuple):
     """Whether actors collect while the learner learns."""
 
 
-def round_seconds(sizes: LayoutSizes, step: StepCost, learning: Cost) -> float:
-    """Return how long a round takes. `learning` is the cost of one rank's update."""
+def round_seconds(sizes: LayoutSizes, step: StepCost, learning: Cost, link_s: float = 0) -> float:
+    """Return how long a round takes, given one rank's update and the link's time for all bytes."""
     actor_s = math.ceil(sizes.groups / sizes.actors) * step.actor_seconds
     worker_s = math.ceil(sizes.groups / sizes.workers) * step.worker_seconds
-    collecting_s = sizes.unroll * max(step.total.seconds, actor_s, worker_s)
+    collecting_s = max(link_s, sizes.unroll * max(step.total.seconds, actor_s, worker_s))
     # Neither phase can be quicker than its CPU time, spread over all the cores.
     ranks_per_core = sizes.ranks / sizes.cores
     collecting_cpu_s = ranks_per_core * sizes.unroll * sizes.groups * step.total.cpu_seconds

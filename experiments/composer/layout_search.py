@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device, find_devices, load_backend
@@ -13,6 +13,7 @@ from rollcast.agents.bases.registry import make_agent
 from rollcast.deploy.layout import (
     EnvPartition,
     LayoutConfig,
+    assign_servers,
     choose_processes,
     choose_threads,
     partition_envs,
@@ -22,9 +23,9 @@ from rollcast.experiments.composer.forecast import (
     LayoutSizes,
     StepCost,
     best_first,
-    round_seconds,
 )
 from rollcast.experiments.composer.link_timer import time_all_reduce, time_bus
+from rollcast.experiments.composer.network_forecast import FarNodes, Forecast, Network, Update
 from rollcast.experiments.composer.stage_timer import StageTimer
 from rollcast.experiments.config.defaults import with_defaults
 from rollcast.experiments.config.mappings import DEVICES, why_unsupported
@@ -35,26 +36,38 @@ from rollcast.experiments.training.env_servers import (
     use_given_servers,
 )
 from rollcast.experiments.training.frozen_teams import load_frozen_teams, with_frozen_teams
+from rollcast.experiments.training.links import choose_route, traffic_of
+from rollcast.learner.collective import SingleRank
 from rollcast.proto.addresses import Address, ipc_folder
+from rollcast.proto.connection import Connection
+from rollcast.proto.network.speed import NEAR_S, LinkSpeed, measure_link
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import Channel, run_child
 from rollcast.runtime.machine import usable_cores
 
 _time_all_reduce = cache(time_all_reduce)
+T = TypeVar("T")
 
 
 class LayoutSearch:
     """Times a job's parts and forecasts each layout. Keys that the user has set are kept fixed."""
 
-    def __init__(self, settings: dict[str, Any], launched: int | None, stack: ExitStack) -> None:
+    def __init__(
+        self, settings: dict[str, Any], launched: int | None, far: FarNodes, stack: ExitStack
+    ) -> None:
         """`launched` is the number of ranks, if a launcher has already started them."""
         config = resolve(settings, launched)
-        fixed_ranks = launched or config.layout.ranks
-        config, given_servers = query_given_servers(config, settings, fixed_ranks or 1)
+        fixed_ranks = launched or config.layout.ranks or (2 if far.counts else None)
+        if far.counts and fixed_ranks == 1:
+            raise RollcastError("--nodes must time an all-reduce. Give layout.ranks=2 or more.")
+        config, given_servers = query_given_servers(
+            config, settings, fixed_ranks or 1, SingleRank()
+        )
         self._config = config
         self._layout = config.layout
         self._launched = launched
+        self._far = far
         self._cores = len(usable_cores())
         self._capacities = [server.capacity for server in given_servers]
         self._rank_counts = [fixed_ranks] if fixed_ranks else _doublings(self._cores)
@@ -65,7 +78,13 @@ class LayoutSearch:
         else:
             self._env_modes = ["server", "inline"]
 
+        if any(far) and not given_servers:
+            raise RollcastError(
+                "--round-trip-ms, --mbit and --nodes describe the way to env servers. Start one "
+                "like those that you plan, here or anywhere, and give it in environment.servers."
+            )
         partition = self._partition(self._rank_counts[0])
+        self._servers = given_servers
         if given_servers:
             self._env_servers = use_given_servers(given_servers, partition)
         else:
@@ -90,6 +109,9 @@ class LayoutSearch:
             except DeviceError as error:
                 self.absent.append(str(error))
         self._backend = cache(load_backend)
+        self._measured_link = self._measure_link()
+        self.forecasts: list[tuple[dict[str, Any], Forecast]] = []
+        """Each row of `placements` that has a speed, and what that came from."""
         self.primitives: list[dict[str, Any]] = []
         """A row for each part that has been timed."""
 
@@ -108,6 +130,34 @@ class LayoutSearch:
             except RollcastError:  # the environments do not divide among this many ranks
                 continue
             yield from self._placements_for(partition)
+
+    def network(self, placement: dict[str, Any]) -> dict[str, Any]:
+        """Return the link that a placement has, and its forecasts for other numbers of nodes."""
+        forecast = next((x for row, x in self.forecasts if row is placement), None)
+        if not (forecast and forecast.network):
+            return {}
+        found: dict[str, Any] = {"server_link": str(forecast.network.route)}
+        if self._far.counts:
+            found["nodes"] = list(map(forecast.for_nodes, self._far.counts))
+            found["gives_way_at_nodes"] = forecast.limits()
+        return found
+
+    def _measure_link(self) -> LinkSpeed:
+        if not self._servers:
+            return LinkSpeed()
+        first = self._servers[0]
+        with closing(Connection(first.address)) as peer:
+            return measure_link(peer, self._config.environment.patience_s, first.takes_probes)
+
+    def _network(self, partition: EnvPartition, inference: str) -> Network | None:
+        if not self._servers:
+            return None
+        speed = self._far.link_in_place_of(self._measured_link)
+        servers = assign_servers(partition, self._capacities)
+        pairs = len({(group % partition.ranks, server) for group, server in enumerate(servers)})
+        traffic = traffic_of(self._agent, partition.count // pairs)
+        route = choose_route(self._layout, self._servers[0], speed, traffic, self._agent, inference)
+        return Network(route, traffic._replace(envs=partition.group_size), len(set(servers)), pairs)
 
     def _partition(self, ranks: int) -> EnvPartition:
         return partition_envs(self._config.environment, self._config.agent, ranks, self._capacities)
@@ -135,15 +185,17 @@ class LayoutSearch:
                 row |= {"envs": envs, "ranks": ranks, "actors": sizes.actors, "threads": threads}
                 speed: float | None
                 match inference_costs[inference], inference_costs["cpu"], update:
-                    case Cost() as on_device, Cost() as on_cpu, Cost() as update_cost:
+                    case Cost() as on_device, Cost() as on_cpu, Update() as timed:
                         step = step_costs[envs].with_inference(on_device, on_cpu)
-                        seconds = round_seconds(sizes, step, update_cost)
-                        speed = partition.count * sizes.unroll / seconds
+                        forecast = Forecast(sizes, step, timed, self._network(partition, inference))
+                        self.forecasts.append((row, forecast))
+                        speed = partition.count * sizes.unroll / forecast.seconds()
                         problem = why_unsupported("storage", storage)
                     case results:
                         speed = None
                         problem = next(result for result in results if isinstance(result, str))
-                yield row | {"steps_per_second": speed, "cannot_run": problem}
+                row |= {"steps_per_second": speed, "cannot_run": problem}
+                yield row
 
     def _device_choices(self, wanted: str) -> list[str]:
         return self._devices if wanted == "auto" else [choose_device(wanted, False)]
@@ -184,7 +236,12 @@ class LayoutSearch:
         self._record("env step", envs, ranks, timing.env_seconds)
         if server:
             self._record("wire", envs, ranks, timing.wire_seconds)
-        return timing.cost
+        cost = timing.cost
+        if self._measured_link.round_trip_s > NEAR_S or self._measured_link.is_narrow:
+            # The forecast adds the link's time, so take out what this one cost.
+            near_s = min(cost.total.seconds, cost.actor_seconds + cost.worker_seconds)
+            return cost._replace(total=cost.total._replace(seconds=near_s))
+        return cost
 
     def _time_inference(self, timer: StageTimer, device: str, ranks: int) -> Cost:
         cost = timer.time_inference(self._backend(device, learns=False))
@@ -193,7 +250,7 @@ class LayoutSearch:
 
     def _time_learning(
         self, timer: StageTimer, device: str, replay: str, threads: int, ranks: int
-    ) -> Cost:
+    ) -> Update:
         replay_backend = None if replay == device else self._backend(replay)
         timing = timer.time_learning(self._backend(device, threads=threads), replay_backend)
         stages = timing.stage_seconds
@@ -203,11 +260,10 @@ class LayoutSearch:
                 self._record(stage, replay, ranks, seconds)
         # A launcher's ranks are busy waiting, and their all-reduce costs every layout the same.
         if ranks == 1 or self._launched:
-            return timing.cost
+            return Update(timing.cost)
         each_s = _time_all_reduce(ranks, timing.all_reduce_floats)
         self._record("all-reduce", "mpi", ranks, each_s)
-        extra_s = timing.all_reduces * each_s
-        return Cost(timing.cost.seconds + extra_s, timing.cost.cpu_seconds + extra_s)
+        return Update(timing.cost, timing.all_reduces * each_s / math.log2(ranks))
 
     def _record(self, part: str, on: str, ranks: int, seconds: float) -> None:
         """Add a row to `primitives`, unless this part has been timed there before."""
@@ -227,7 +283,7 @@ def _doublings(limit: int) -> list[int]:
     return sorted({limit, *(1 << power for power in range(limit.bit_length()))})
 
 
-def _cost_or_reason(measure: Callable[..., Cost], *arguments: Any) -> Cost | str:
+def _cost_or_reason(measure: Callable[..., T], *arguments: Any) -> T | str:
     """Return the cost that `measure` finds or, if it fails, the first sentence of its error."""
     try:
         return measure(*arguments)
@@ -237,10 +293,10 @@ def _cost_or_reason(measure: Callable[..., Cost], *arguments: Any) -> Cost | str
 
 def main(spec: dict[str, Any], parent: Channel) -> None:
     with ExitStack() as stack:
-        search = LayoutSearch(spec["settings"], spec["launched"], stack)
+        search = LayoutSearch(spec["settings"], spec["launched"], FarNodes(*spec["far"]), stack)
         placements = best_first(list(search.placements()))
         found = {"primitives": search.primitives, "links": search.links(), "absent": search.absent}
-    parent.send(found | {"placements": placements})
+    parent.send(found | {"placements": placements} | search.network(placements[0]))
 
 
 if __name__ == "__main__":

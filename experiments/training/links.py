@@ -18,7 +18,7 @@ from rollcast.experiments.training.env_servers import EnvServers
 from rollcast.learner.feed import Feed
 from rollcast.proto.addresses import Address
 from rollcast.proto.connection import Connection
-from rollcast.proto.network.speed import measure_link
+from rollcast.proto.network.speed import LinkSpeed, measure_link
 from rollcast.proto.spaces import leaf_bytes
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.release import release
@@ -44,15 +44,25 @@ def choose_routes(
         with closing(Connection(server.address)) as peer:
             speed = measure_link(peer, config.environment.patience_s, server.takes_probes)
         traffic = traffic_of(agent, groups[str(server.address)] * partition.group_size)
-        wish = config.layout.acts_at
-        is_wanted = wish == "server" or (wish == "auto" and gains_by_acting_there(speed, traffic))
-        hindrance = _hindrance(config.layout, server, agent, placement) if is_wanted else ""
-        if hindrance and wish == "server":
-            raise RollcastError(
-                f"layout.acts_at=server cannot be, for {server.address}. {hindrance}"
-            )
-        routes.append(Route(str(server.address), speed, is_wanted and not hindrance, hindrance))
+        inference = placement.inference
+        routes.append(choose_route(config.layout, server, speed, traffic, agent, inference))
     return routes
+
+
+def choose_route(
+    layout: LayoutConfig,
+    server: ServerInfo,
+    speed: LinkSpeed,
+    traffic: Traffic,
+    agent: Agent,
+    inference: str,
+) -> Route:
+    wish = layout.acts_at
+    is_wanted = wish == "server" or (wish == "auto" and gains_by_acting_there(speed, traffic))
+    hindrance = _hindrance(layout, server, agent, inference) if is_wanted else ""
+    if hindrance and wish == "server":
+        raise RollcastError(f"layout.acts_at=server cannot be, for {server.address}. {hindrance}")
+    return Route(str(server.address), speed, is_wanted and not hindrance, hindrance)
 
 
 def traffic_of(agent: Agent, envs: int) -> Traffic:
@@ -84,9 +94,9 @@ def wait_for_residents(tunnels: Sequence[Tunnel], feed: Feed) -> None:
     feed.serve(0.02 * bool(tunnels))
 
 
-def _hindrance(layout: LayoutConfig, server: ServerInfo, agent: Agent, placement: Placement) -> str:
+def _hindrance(layout: LayoutConfig, server: ServerInfo, agent: Agent, inference: str) -> str:
     """Say what keeps a server from acting, and the way round it."""
-    if layout.inference != "auto" and placement.inference != "cpu":
+    if layout.inference != "auto" and inference != "cpu":
         return f"To act beside it, on its CPU, leave layout.inference={layout.inference} out."
     if layout.bitstream:
         return "To act beside it, on its CPU, leave layout.bitstream out."

@@ -110,7 +110,7 @@ COMMANDS = [
     "export RUN policy.onnx agent.network=a:B --checkpoint best --team red",
     "profile RUN --json",
     "compose --out FILE --json --latencies PT.csv --links BW.csv --fpga spec.json "
-    f"--train-batch 2 --insert-batch 2 {JOB}",
+    f"--train-batch 2 --insert-batch 2 --round-trip-ms 20 --mbit 100 --nodes 8,1000 {JOB}",
     f"check {ENV} --timeout 5",
     "viewer RUN --port 8000 --envs 4 --fps 10 --record grid.mp4 --seconds 2 --insecure",
     f"envserver {ENV} --envs 2 --workers 2 --bind *:5555 --worker-ports 5556-5587 --dialect cpprl",
