@@ -57,6 +57,7 @@ class Tunnel:
 
     def _relay(self, far: Connection, near: Connection) -> None:
         self._failed_starts += 1
+        is_dismissed = False
         while not self._done.is_set():
             poller = zmq.Poller()
             for connection in (far, near):
@@ -65,10 +66,13 @@ class Tunnel:
             poller.poll(int(1000 * TICK_S))
             for message in iter(near.receive, None):
                 far.send(message)
+                is_dismissed |= message.kind == "bye"
             for message in iter(far.receive, None):
                 if message.kind == "gone":
-                    cause = message.fields.get("cause")
-                    log.warning("On %s: %s", self._route.server, cause)
+                    if is_dismissed:
+                        self._done.set()
+                    else:
+                        log.warning("On %s: %s", self._route.server, message.fields.get("cause"))
                     return
                 near.send(message)
                 if message.kind == "ready":

@@ -139,9 +139,8 @@ class Profile:
         _split_inference(actors)
         seconds = {"ranks": dict(totals.ranks), "actors": actors}
         if workers := self._layout["busy_workers"]:
-            # Workers have no stopwatch. Each is taken to have run for as long as an average actor.
-            actor_count = self._layout["actors"] * self._layout["ranks"]
-            worker_total_s = workers * sum(actors.values()) / actor_count
+            # Workers have no stopwatch. Each is taken to have run for as long as an average rank.
+            worker_total_s = workers * sum(totals.ranks.values()) / self._layout["ranks"]
             seconds["workers"] = {
                 "environment": worker_step_s,
                 "waiting and wire": max(0, worker_total_s - worker_step_s),
