@@ -311,11 +311,13 @@ class Dispatcher:
         is_repeat = bool(suspects)
         for group in actor.collecting | hosted.difference(self.awaited_groups):
             self._restart(group, Failure("died", None) if group in suspects else None)
-        server = actor.name if hosted else ""
+        server = actor.name if hosted else actor.beside
+        # Each rank's resident is lost with its server, and that is one incident.
+        symptom = f"resident {min(self.ledger.groups)}" if actor.beside else "ended"
         if while_rendering:
             cause += " It was rendering for a viewer, which will be shown observations instead."
         self._add_fault(
-            Event(cause, "fault", server, "ended", while_rendering), actor.name, is_repeat
+            Event(cause, "fault", server, symptom, while_rendering), actor.name, is_repeat
         )
         if actor.is_guest:
             self._remove(actor)

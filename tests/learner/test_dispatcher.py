@@ -430,3 +430,16 @@ def test_a_rank_with_one_server_waits_for_it_in_lockstep_until_the_time_out():
     rank.now += OUTAGE_TIMEOUT_S + 1
     rank.check_servers()
     assert [kind for kind, _ in rank.events()] == ["fatal"]
+
+
+def test_a_server_that_is_lost_with_its_resident_is_one_incident():
+    rank = joined()
+    rank.hear(GUEST, "ready", host="far", beside="a")
+    rank.issue()
+    rank.dispatcher.send_failed(GUEST)
+    credit = credit_in(rank.issue()[0])
+    ids = {"group": 0, "epoch": credit.epoch, "index": credit.index}
+    rank.hear(OWN, "fault", cause="No answer.", link="unreachable", **ids)
+    faults = [event for event in rank.dispatcher.take_events() if event.kind == "fault"]
+    deduplicator = FaultDeduplicator(window=3)
+    assert [deduplicator.is_new(fault, 0) for fault in faults] == [True, False]

@@ -4,6 +4,9 @@ import json
 from collections import Counter, defaultdict
 from itertools import pairwise
 
+from rollcast.experiments.monitoring.profile import Profile
+from rollcast.learner.loop import Round
+
 RANK_STAGES = {
     "learning",
     "replay insert",
@@ -47,3 +50,21 @@ def test_a_trace_and_a_profile_cover_every_process_and_stage(shell, cli):
 
     assert "limited by" in cli.run("rollcast", "profile", run.path)
     assert (run.path / "profile.png").stat().st_size > 5000
+
+
+def test_guests_do_not_make_busy_workers_look_idle():
+    profile = Profile(
+        {
+            "lag": 1,
+            "ranks": 1,
+            "actors": 1,
+            "busy_workers": 4,
+            "groups": 4,
+            "group_size": 1,
+            "unroll": 1,
+        }
+    )
+    guests = [(f"Actor {n}", {"seconds": {"served": 1, "wire": 1}}) for n in range(1, 5)]
+    times = [("Rank 0", {"seconds": {"waiting": 1}}), *guests]
+    profile.add(Round({"train/policy_lag": 0}, [], [], times))
+    assert profile.to_data()["seconds"]["workers"] == {"environment": 4, "waiting and wire": 0}
