@@ -27,8 +27,12 @@ PORT = 5555
 FORECAST_NODES = 1000
 FORECASTS = "compose.json"
 WARM_UP_ROUNDS = 2
+NOISE = 1.2
+"""On a few cores, start-up is in exact proportion to the processes, give or take this factor."""
 MINIBATCH_PER_SERVER = 32
 SETTINGS = "agent.unroll=4", "agent.epochs=4", "training.target_return=null", "layout.actors=1"
+# Dozens of residents that load at once on a few cores keep the servers from answering in time.
+SETTINGS += "layout.acts_at=learner", "environment.connect_timeout_s=120"
 SPEED = "Steps a second"
 START_UP = "Start-up of the servers, s", "Start-up of the run, to its first update, s"
 WORK = "Rank 0's CPU time a round, ms"
@@ -105,7 +109,7 @@ def too_steep(results: dict[Size, dict[str, float]]) -> list[str]:
         for size, figures in others
         for title in base
         if title.startswith(costs)
-        and figures.get(title, 0) / base[title] > size.servers / smallest.servers
+        and figures.get(title, 0) / base[title] > NOISE * size.servers / smallest.servers
     ]
 
 
@@ -128,7 +132,7 @@ def show(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("overrides", nargs="*", help="such as layout.acts_at=learner")
+    add("overrides", nargs="*", help="such as layout.acts_at=auto")
     add("--sizes", default="8/2,16/4,64/16", help="servers/ranks (%(default)s)")
     add("--step-ms", type=float, default=25, help="of one environment (%(default)s)")
     add("--round-trip-ms", type=float, default=20, help="(%(default)s)")

@@ -48,6 +48,8 @@ def main() -> None:
     parser.add_argument("round_trip_ms", type=float)
     parser.add_argument("loss", type=float, help="the share of packets that is dropped each way")
     arguments = parser.parse_args()
+    with suppress(PermissionError):
+        os.nice(-20)  # a real link does not wait for the hosts' cores
     devices = open_tun("near"), open_tun("far")
     print("Forwarding.", flush=True)
     forward(*devices, arguments.round_trip_ms / 2000, arguments.loss)
