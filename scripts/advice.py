@@ -16,7 +16,7 @@ from support.runs import (
     table_row,
     trained,
 )
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.stopwatch import Stopwatch

@@ -17,7 +17,7 @@ from support.limits import environment_limit, flop_per_step, product_rate
 from support.runs import Timing, finish, seconds_for, summary_of, training
 from support.speed_tables import START_UP, Row, print_tables
 from support.timed_run import time_and_stop
-from workloads import WORKLOADS, Workload
+from support.workloads import WORKLOADS, Workload
 
 from rollcast.runtime.run_files import LOG
 

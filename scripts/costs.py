@@ -18,7 +18,7 @@ from support.runs import (
     table_row,
     training,
 )
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 
 def help_command() -> None:

@@ -16,7 +16,7 @@ from statistics import median
 from benchmark import ROOT, check_same_work, time_rollcast
 from peers.launch import Peer, RunningPeer
 from support.runs import table_row
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 from rollcast.accel.backend import DeviceError
 from rollcast.accel.devices import choose_device

@@ -6,7 +6,6 @@ The link is a relay on loopback, with shared memory off. Use an otherwise idle m
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,9 +15,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from support.relay import FAR, NEAR
+from support.relay import FAR, NEAR, free_ports
 from support.runs import summary_of, table_row, trained
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 _RELAY = sys.executable, str(Path(__file__).with_name("support") / "relay.py")
 _SERVER = str(Path(sys.executable).with_name("envserver"))
@@ -58,8 +57,7 @@ def started(*command: str) -> Iterator[None]:
 
 def turn_over(link: Sequence[str], env: str, envs: int, overrides: Sequence[str]) -> Turn:
     """Train with a server behind the relay. `link` has the relay's options."""
-    with socket.create_server((FAR, 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_ports(1 + _WORKERS).start
     ports = f"--bind={FAR}:{port}", f"--worker-ports={port + 1}-{port + _WORKERS}"
     with (
         started(_SERVER, env, f"--envs={envs}", f"--workers={_WORKERS}", *ports),

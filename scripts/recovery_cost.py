@@ -5,7 +5,7 @@ import os
 from statistics import median, quantiles
 
 from support.runs import speed_of, table_row
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from statistics import median
 from urllib.parse import urlsplit
 
 from support.runs import ROLLCAST, table_row, training
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 from rollcast.runtime.progress import SECONDS, STEPS, ProgressReader
 from rollcast.runtime.run_files import PROGRESS

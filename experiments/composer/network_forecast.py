@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rollcast.deploy.routes import Route, Traffic, link_seconds
+from rollcast.deploy.network.routes import Route, Traffic, link_seconds
 from rollcast.experiments.composer.forecast import Cost, LayoutSizes, StepCost, round_seconds
 from rollcast.proto.network.speed import LinkSpeed
 

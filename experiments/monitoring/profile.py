@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rollcast.agents.common.interface import Agent
-from rollcast.deploy.routes import Route
+from rollcast.deploy.network.routes import Route
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.loop import Round
 

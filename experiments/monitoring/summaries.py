@@ -7,8 +7,8 @@ from statistics import pstdev
 from typing import Any
 
 from rollcast.agents.teams.roster import make_teams
+from rollcast.deploy.network.routes import Route
 from rollcast.deploy.placement import Placement
-from rollcast.deploy.routes import Route
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.counters import RunCounters

@@ -10,8 +10,8 @@ from rollcast.actors.job import Job, agent_code
 from rollcast.agents.bases.registry import user_modules
 from rollcast.agents.common.interface import Agent, NamedArrays
 from rollcast.deploy.local import LocalServer, ProcessSupervisor
+from rollcast.deploy.network.routes import Route
 from rollcast.deploy.placement import Placement
-from rollcast.deploy.routes import Route
 from rollcast.deploy.thread_supervisor import ThreadSupervisor
 from rollcast.envserver.config import MAX_STEP_TIMEOUT_S
 from rollcast.envserver.local.tasks import match_task_sets

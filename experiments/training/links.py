@@ -9,9 +9,9 @@ import numpy as np
 
 from rollcast.agents.common.interface import Agent
 from rollcast.deploy.layout import LayoutConfig
+from rollcast.deploy.network.routes import Route, Traffic, gains_by_acting_there
+from rollcast.deploy.network.tunnel import Tunnel
 from rollcast.deploy.placement import Placement
-from rollcast.deploy.routes import Route, Traffic, gains_by_acting_there
-from rollcast.deploy.tunnel import Tunnel
 from rollcast.envserver.client.servers import ServerInfo
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.training.env_servers import EnvServers

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from peers.turns import REPORT_PREFIX
 from support.runs import SAMPLE_EVERY_S, Timing, megabytes_of, output_of
-from workloads import WORKLOADS, Workload
+from support.workloads import WORKLOADS, Workload
 
 from rollcast.runtime.machine import usable_cores
 

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from peers.turns import Turns, limit_cores
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 _UPDATES_PER_CALL = 256
 _MIN_STEPS_PER_CALL = 32_768

@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 import rltools
 from peers.turns import Turns
-from workloads import ENDLESS_STEPS, REPLAY_STEPS, WORKLOADS, Workload
+from support.workloads import ENDLESS_STEPS, REPLAY_STEPS, WORKLOADS, Workload
 
 
 class UnitActions:

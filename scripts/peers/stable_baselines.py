@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack
 from support.plain_envs import FRAME_SKIP, plain_env
-from workloads import ENDLESS_STEPS, EXPLORATION_FRACTION, REPLAY_STEPS, WORKLOADS, Workload
+from support.workloads import ENDLESS_STEPS, EXPLORATION_FRACTION, REPLAY_STEPS, WORKLOADS, Workload
 
 
 def make_envs(work: Workload, vector: str) -> VecEnv:

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 import gymnasium as gym
 import numpy as np
 from support.plain_envs import FRAME_SKIP, plain_env
-from workloads import SCALAR, Workload
+from support.workloads import SCALAR, Workload
 
 from rollcast.runtime.machine import usable_cores
 

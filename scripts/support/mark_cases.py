@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 # The median test return that passes, for each environment.
 MARKS = {

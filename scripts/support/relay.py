@@ -5,15 +5,28 @@ SIGUSR1 cuts every connection and refuses new ones, and the next one mends the l
 
 import argparse
 import asyncio
+import secrets
 import selectors
 import signal
+import socket
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import product
 
 FAR = "127.0.0.1"
 NEAR = "127.0.0.2"
 _CHUNK_BYTES = 1 << 16
+
+
+def free_ports(count: int) -> range:
+    """Return ports in a row, from below those that the system hands to outgoing connections."""
+    while True:
+        first = secrets.choice(range(20_000, 30_000))
+        with suppress(OSError):
+            for host, port in product((FAR, NEAR), range(first, first + count)):
+                socket.create_server((host, port)).close()
+            return range(first, first + count)
 
 
 class Lane:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from support.runs import table_row
-from workloads import WORKLOADS
+from support.workloads import WORKLOADS
 
 START_UP = "start-up"
 Row = dict[str, Any]

@@ -1,13 +1,12 @@
 """Runs whose env server is behind a slow or a narrow link, which is a relay on loopback."""
 
 import json
+import runpy
 import signal
-import socket
 import sys
-from contextlib import ExitStack
 
 import pytest
-from processes import ALONE, ENVS, RANKS, ROOT, free_port, until
+from processes import ALONE, ENVS, RANKS, ROOT, until
 from small_runs import PACED_WRAPPER, wait_for_progress
 
 RELAY = ROOT / "scripts/support/relay.py"
@@ -16,18 +15,9 @@ SIZES += "agent.epochs=1", "agent.minibatch=32", "agent.schedule_steps=9999", "l
 SHORT = *SIZES, "training.steps=640"
 
 
-def two_free_ports():
-    while True:
-        first = free_port()
-        with ExitStack() as stack:
-            second = stack.enter_context(socket.socket())
-            if second.connect_ex(("127.0.0.1", first + 1)) and first < 65535:
-                return first
-
-
 def far_server(shell, *arguments, link=("--round-trip-ms", 10)):
     """Return the server, the relay, and the setting that reaches the one through the other."""
-    port = two_free_ports()
+    port = runpy.run_path(str(RELAY))["free_ports"](2).start
     ports = "--bind", f"127.0.0.1:{port}", "--worker-ports", port + 1, "--workers", 1
     server = shell.start("envserver", *arguments, *ports, ROLLCAST_SHARED_MEMORY=0)
     server.wait_for("Serving")

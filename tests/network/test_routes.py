@@ -3,7 +3,7 @@
 import pytest
 
 from rollcast.actors.messages import Carry, RolloutResult
-from rollcast.deploy.routes import Traffic, gains_by_acting_there
+from rollcast.deploy.network.routes import Traffic, gains_by_acting_there
 from rollcast.experiments.monitoring.bottleneck import diagnose
 from rollcast.learner.actor_state import ActorState, assign_groups
 from rollcast.learner.credits import Ledger

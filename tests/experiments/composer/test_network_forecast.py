@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rollcast.deploy.routes import Route, Traffic
+from rollcast.deploy.network.routes import Route, Traffic
 from rollcast.experiments.composer.forecast import Cost, LayoutSizes, StepCost
 from rollcast.experiments.composer.network_forecast import Forecast, Network, Update
 from rollcast.proto.network.speed import LinkSpeed

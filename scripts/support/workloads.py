@@ -6,7 +6,7 @@ The peers import this from environments of their own, so it needs only the stand
 from pathlib import Path
 from typing import NamedTuple
 
-SUPPORT = Path(__file__).resolve().with_name("support")
+SUPPORT = Path(__file__).resolve().parent
 SCALAR = "environment.vectorize=scalar"
 ENDLESS_STEPS = 10**9
 """A timed run is stopped by the clock. Over this many steps, its schedules barely move."""

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 import zmq
 
-from rollcast.deploy.routes import Route
+from rollcast.deploy.network.routes import Route
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import TICK_S, Connection, wait_for

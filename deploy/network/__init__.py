@@ -1,0 +1,1 @@
+"""Where acting goes over a slow link, and the tunnel to it."""
