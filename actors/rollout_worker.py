@@ -1,5 +1,6 @@
 """Turns each credit into a rollout, or into a report of the fault that prevented it."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
@@ -83,6 +84,7 @@ class RolloutWorker:
         self._watchdog_s = job.step_timeout_s if supervised else 0.0
         self.stopwatch = Stopwatch("wire", job.tracing)
         self._device_s = dict(backend.times)
+        self._cpu_s = time.process_time()
         self._description = Description.from_data(job.description)
         make = make_recorded_agent if job.is_recorded else make_agent
         self._agent = make(settings, self._description)
@@ -250,7 +252,10 @@ class RolloutWorker:
             seconds = self._backend.times.get(phase, 0) - self._device_s.get(phase, 0)
             self.stopwatch.add(phase, seconds)
         self._device_s = dict(self._backend.times)
-        return self.stopwatch.take() | ({"bytes": 0} if self.job.is_beside_servers else {})
+        cpu_before_s = self._cpu_s
+        self._cpu_s = time.process_time()
+        times = self.stopwatch.take() | {"cpu_seconds": self._cpu_s - cpu_before_s}
+        return times | ({"bytes": 0} if self.job.is_beside_servers else {})
 
     def link(self, group: int, epoch: int) -> Link:
         """Return the link to a group's environments, opening a new one for each epoch."""

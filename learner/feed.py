@@ -70,6 +70,12 @@ class Feed:
             with self._stopwatch("weight delivery"):
                 self._listener.send(*credit)
 
+    def wait_for_actors(self, timeout_s: float) -> None:
+        """Leave the core to the actors, until they have collected all that they may."""
+        deadline = time.monotonic() + timeout_s
+        while self.dispatcher.awaited_groups and (left_s := deadline - time.monotonic()) > 0:
+            self.serve(max(left_s, 0.001))
+
     def close(self) -> None:
         """Tell the actors that the run has ended."""
         for goodbye in self.dispatcher.goodbyes():

@@ -110,6 +110,8 @@ class Loop:
     stopwatch: Stopwatch
     envs: int
     """How many the whole run has."""
+    shares_cores: bool = False
+    """Whether this is one of several ranks whose inline actors have no core to themselves."""
     has_checkpoint: bool = False
     validate: Validator | None = None
     """Set on rank 0 only."""
@@ -356,6 +358,12 @@ class Loop:
         self.reporter.round(self.counters, latest)
         if not any(report["recovering"] for report in reports):
             self.restarts.all_are_back(time.monotonic())
+        if self.shares_cores and not self.feed.dispatcher.ledger.free:
+            # An actor that interrupts its rank stops every rank, at the next all-reduce. So they
+            # all go at once, for about the time that they would take from the ranks anyway.
+            cpu_s = sum(result.stats.times["cpu_seconds"] for result in results)
+            with self.stopwatch("waiting"):
+                self.feed.wait_for_actors(min(2 * cpu_s, _VOTE_EVERY_S))
         return self._obey(answer._replace(logged={}))
 
     def _count_round(self, reports: list[dict[str, Any]], unroll: int, seconds: float) -> Round:

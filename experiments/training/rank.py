@@ -242,6 +242,7 @@ def train_rank(
             counters=start.counters,
             stopwatch=stopwatch,
             envs=config.partition.count,
+            shares_cores=bool(inline) and world.size > 1 and node.cores == 1,
             has_checkpoint=bool(start.resumed),
             validate=validator,
             inexact_resume=going_on.inexact,
