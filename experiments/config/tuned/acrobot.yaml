@@ -35,7 +35,8 @@ agents:
   rainbow:
     training: {steps: 100_000}
     agent:
-      hidden: [128]
+      hidden: [64, 64]
+      layer_norm: true
       unroll: 16
       minibatch: 128
       updates_per_step: 0.125
