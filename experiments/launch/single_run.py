@@ -29,7 +29,7 @@ from rollcast.learner.collective import (
     on_all_ranks,
     on_rank_zero,
 )
-from rollcast.learner.loop import Outcome
+from rollcast.learner.reporting import Outcome
 from rollcast.learner.steering import Notify
 from rollcast.proto.text import printable_lines
 from rollcast.runtime.children import discard_spares

@@ -21,7 +21,7 @@ from rollcast.experiments.monitoring.trace import MAX_SPANS, Trace
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.counters import RunCounters
 from rollcast.learner.events import LoggedKind
-from rollcast.learner.loop import Activity, Outcome, Round
+from rollcast.learner.reporting import Activity, Outcome, Round
 from rollcast.proto.text import escape_surrogates, has_surrogates
 from rollcast.runtime.files import append_whole, read_json
 from rollcast.runtime.progress import RETURN, SECONDS, STEPS

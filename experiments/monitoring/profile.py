@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollcast.agents.common.interface import Agent
 from rollcast.deploy.network.routes import Route
 from rollcast.experiments.config.schema import Config
-from rollcast.learner.loop import Round
+from rollcast.learner.reporting import Round
 
 if TYPE_CHECKING:  # it loads torch, which a reader of profiles does not need
     from rollcast.deploy.placement import Placement

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from rollcast.learner.events import LoggedKind
-from rollcast.learner.loop import Activity
+from rollcast.learner.reporting import Activity
 
 _MIN_OVERDUE_S = 5.0
 _OVERDUE_FACTOR = 3

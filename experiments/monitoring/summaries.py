@@ -12,7 +12,7 @@ from rollcast.deploy.placement import Placement
 from rollcast.experiments.config.schema import Config
 from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.counters import RunCounters
-from rollcast.learner.loop import Outcome
+from rollcast.learner.reporting import Outcome
 from rollcast.proto.addresses import Address
 from rollcast.proto.description import Description
 from rollcast.proto.network.speed import NEAR_S

@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from rollcast.learner.loop import Round
+from rollcast.learner.reporting import Round
 from rollcast.runtime.files import append_whole, write_atomically
 
 MAX_SPANS = 1_000_000

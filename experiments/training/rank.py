@@ -60,7 +60,8 @@ from rollcast.experiments.training.transfer import with_saved_frozen
 from rollcast.learner.checkpoints import digest
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.events import FaultDeduplicator
-from rollcast.learner.loop import Loop, Outcome
+from rollcast.learner.loop import Loop
+from rollcast.learner.reporting import Outcome
 from rollcast.learner.restarts import RestartBudget
 from rollcast.learner.steering import Notify
 from rollcast.proto.addresses import ipc_folder

@@ -5,7 +5,7 @@ from processes import ENVS
 
 from rollcast.experiments.monitoring.bottleneck import diagnose
 from rollcast.experiments.monitoring.profile import Profile
-from rollcast.learner.loop import Round
+from rollcast.learner.reporting import Round
 
 SLOW = ENVS.with_name("slow.py")
 FOUR_SMALL_ROUNDS = (

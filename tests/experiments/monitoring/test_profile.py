@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 
 from rollcast.experiments.monitoring.profile import Profile
-from rollcast.learner.loop import Round
+from rollcast.learner.reporting import Round
 
 RANK_STAGES = {
     "learning",
