@@ -14,11 +14,13 @@ from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
+PACKAGES = "numba", "threadpoolctl", "google-crc32c"
+"""What a resident needs, beyond what a server does."""
 
 
 def missing_packages() -> list[str]:
     """Return what a light install lacks, in order to act."""
-    return [name for name in ("numba", "threadpoolctl") if not find_spec(name)]
+    return [name for name in PACKAGES if not find_spec(name.replace("-", "_"))]
 
 
 class _Resident:

@@ -105,5 +105,6 @@ def _hindrance(layout: LayoutConfig, server: ServerInfo, agent: Agent, inference
     if server.release != release():
         return f"To act there, serve it with `envserver` of Rollcast {release()}."
     if server.lacks:
-        return f"To act there, run `pip install {' '.join(server.lacks):.80}` on that machine."
+        install = f"pip install {' '.join(server.lacks):.80}"
+        return f"To act there, run `{install}` on that machine, and start the server again."
     return ""

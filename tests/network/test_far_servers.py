@@ -4,10 +4,14 @@ import json
 import runpy
 import signal
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 from processes import ALONE, ENVS, RANKS, ROOT, until
 from small_runs import PACED_WRAPPER, wait_for_progress
+
+from rollcast.envserver.server.residents import PACKAGES
 
 RELAY = ROOT / "scripts/support/relay.py"
 SIZES = "environment.count=8", "environment.group_size=2", "agent.unroll=8", "agent.hidden=[8]"
@@ -58,6 +62,28 @@ def test_acting_that_is_not_compiled_stays_here_and_says_why(shell, far):
     eager = far, *SIZES, "agent.fused=false", "training.steps=64"
     assert "if the agent's acting were compiled" in shell.train(*eager).output
     assert "cannot be" in shell.train(*eager, "layout.acts_at=server", status=1).output
+
+
+RESIDENTS_IMPORTS = """
+import builtins, sys
+plain = builtins.__import__
+def noting(name, scope=None, *rest, **options):
+    if (scope or {}).get("__name__", "").startswith("rollcast."):
+        print(name.partition(".")[0])
+    return plain(name, scope, *rest, **options)
+builtins.__import__ = noting
+from rollcast.actors import compiled_collector, resident
+resident.load_backend(learns=False)
+"""
+
+
+def test_a_light_server_names_all_that_a_resident_needs(shell):
+    imported = set(shell.run(sys.executable, "-c", RESIDENTS_IMPORTS).split())
+    light = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]["envserver"]
+    known = {*light, *PACKAGES, "llvmlite", "rollcast"}  # Numba brings llvmlite
+    for module, names in packages_distributions().items():
+        assert module not in imported or known & {name.lower() for name in names}, module
+    assert "numba" in imported
 
 
 def test_a_narrow_link_carries_images_compressed_and_by_steps(shell, cli):
