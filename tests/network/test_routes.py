@@ -5,8 +5,8 @@ import pytest
 from rollcast.actors.messages import Carry, RolloutResult
 from rollcast.deploy.network.routes import Traffic, gains_by_acting_there
 from rollcast.experiments.monitoring.bottleneck import diagnose
-from rollcast.learner.actor_state import ActorState, assign_groups
 from rollcast.learner.credits import Ledger
+from rollcast.learner.membership.actor_state import ActorState, assign_groups
 from rollcast.proto.network.speed import LinkSpeed
 
 CHEETAH = Traffic(unroll=128, envs=32, number_bytes=136, image_bytes=0, weights_bytes=24_000)
