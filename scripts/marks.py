@@ -62,7 +62,8 @@ def overrides_for(case: Case, overrides: list[str], seed: int) -> list[str]:
     preset = {"agent": case.agent, "environment": case.environment}
     config = resolve(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
-    batch = config.environment.count * config.agent.unroll
+    envs = config.environment.count or config.agent.envs_per_rank * case.ranks
+    batch = envs * config.agent.unroll
     settings = preset | {
         "seed": seed,
         "layout.ranks": case.ranks,
