@@ -28,6 +28,7 @@ from rollcast.runtime.global_generators import GlobalGenerators
 CLASSIC_CONTROL = "gymnasium.envs.classic_control."
 
 gym.register("Llvm-v0", "rollcast.envserver.envs.llvm.ordering:PassOrdering")
+gym.register("Llvm-v1", "rollcast.envserver.envs.llvm.ordering:PipelineOrdering")
 
 
 def import_code(recipe: Recipe) -> None:

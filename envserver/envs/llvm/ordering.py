@@ -1,28 +1,31 @@
-"""The LLVM environment: an action runs one pass, and is rewarded for the instructions removed."""
+"""The LLVM environments: an action runs passes, and is rewarded for the instructions removed."""
 
 import math
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import msgpack
 import numpy as np
 
 from rollcast.envserver.envs.llvm.features import AUTOPHASE, OPCODES
-from rollcast.envserver.envs.llvm.passes import PASSES
-from rollcast.envserver.envs.llvm.programs import Programs
+from rollcast.envserver.envs.llvm.passes import PASSES, PIPELINES, pipeline_for
+from rollcast.envserver.envs.llvm.programs import REPORT_TASKS, Programs, find_libllvm
 from rollcast.proto.spaces import MASK_KEY
 from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.installation.extras import require
 
 STEPS = 45
-_NAMES = list(PASSES)
 _OBSERVATIONS = "autophase", "autophase-with-history", "instcount", "instcount-with-history"
 _PASS_TIMEOUT_S = 60.0
 _EPISODES_PER_PROCESS = 500  # llvmlite leaks a little with every pass
 _SLOPE_BEYOND_CLIP = 0.001
+_RESULTS_KEPT = 512  # a search meets the same module and action again and again
+_STATE = "module count _features _task _start_count _oz_count _passes _visits _episodes"
 
 
 def reward_for(before: int, after: int, start: int, oz: int, logarithmic: bool) -> float:
@@ -41,7 +44,9 @@ def reward_for(before: int, after: int, start: int, oz: int, logarithmic: bool) 
 
 
 class PassOrdering(gym.Env):
-    """An episode runs `STEPS` passes on one program. docs/llvm.md describes the arguments."""
+    """Llvm-v0: runs `STEPS` of llvmlite's passes on a program. docs/llvm.md has the arguments."""
+
+    actions: tuple[str, ...] = tuple(PASSES)
 
     def __init__(
         self,
@@ -62,15 +67,15 @@ class PassOrdering(gym.Env):
         self._programs.check_folder()
         self.task_sets = self._programs.sets
         self._default_task = self.task_sets["folder/all" if folder else "csmith/test"][0]
-        self._history = np.zeros(len(PASSES) if history else 0)
+        self._history = np.zeros(len(self.actions) if history else 0)
         size = len(AUTOPHASE) if self._kind == "autophase" else 3 + len(OPCODES)
         highest = 1 if self._kind == "autophase" else np.inf
         self.observation_space = gym.spaces.Box(0, highest, (size + len(self._history),))
-        self.action_space = gym.spaces.Discrete(len(PASSES))
+        self.action_space = gym.spaces.Discrete(len(self.actions))
         self._compiler: Child | None = None
         self._episodes = 0
-        self._no_op_passes: set[str] = set()
-        """The passes that have been tried on the module as it stands, and did nothing."""
+        self._visits = [0]
+        """A number for the module before each step, and now. Modules that are alike share one."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -82,12 +87,13 @@ class PassOrdering(gym.Env):
         self._oz_count = self._load(oz)
         self._start_count = self._load(start)
         self._passes: list[str] = []
+        self._visits = self._visits[-1:]
         self._history[:] = 0
         return self._observe(), self._mask_info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        before = self._count
-        name = _NAMES[action]
+        before = self.count
+        name = self.actions[action]
         try:
             self._ask_compiler({"pass": name})
         except RollcastError as error:
@@ -97,7 +103,7 @@ class PassOrdering(gym.Env):
         self._passes.append(name)
         self._history[action : action + 1] += 1
         reward = reward_for(
-            before, self._count, self._start_count, self._oz_count, self._logarithmic
+            before, self.count, self._start_count, self._oz_count, self._logarithmic
         )
         terminated = len(self._passes) == STEPS
         info = self._final_info(crashed=False) if terminated else self._mask_info()
@@ -115,41 +121,85 @@ class PassOrdering(gym.Env):
         except RollcastError as error:
             self.close()
             raise RollcastError(
-                f"llvmlite cannot load {self._task}. Take it out.\n{error}"
+                f"LLVM cannot load {self._task}. Take it out.\n{error}"
             ) from None
-        return self._count
+        return self.count
+
+    def _ask_child(self, module: str, request: dict[str, Any], **spec: Any) -> dict[str, Any]:
+        spec |= {"features": self._kind, "timeout_s": _PASS_TIMEOUT_S}
+        self._compiler = self._compiler or Child("LLVM", f"{__package__}.{module}", spec)
+        self._compiler.channel.send(request)
+        return self._compiler.report(None) or {}
+
+    def _report_on(self, request: dict[str, str]) -> dict[str, Any]:
+        """Load a file or run a pass. Return the module's `features`, and its `visit` number."""
+        report = self._ask_child("compiler", request)
+        return report | {"visit": 0 if "load" in request else self._visits[-1] + report["changed"]}
 
     def _ask_compiler(self, request: dict[str, str]) -> None:
-        spec = {"features": self._kind, "timeout_s": _PASS_TIMEOUT_S}
-        self._compiler = self._compiler or Child("LLVM", f"{__package__}.compiler", spec)
-        self._compiler.channel.send(request)
-        report = self._compiler.report(None) or {}
+        report = self._report_on(request)
         self._features = report["features"]
         count_index = AUTOPHASE.index("TotalInsts") if self._kind == "autophase" else 0
-        self._count = self._features[count_index]
-        if report["changed"]:
-            self._no_op_passes.clear()
-        else:
-            self._no_op_passes.add(request["pass"])
+        self.count: int = self._features[count_index]
+        self._visits.append(report["visit"])
 
     def _mask_info(self) -> dict[str, np.ndarray]:
-        """Mask the passes that did nothing, or a greedy policy would keep repeating them."""
-        all_no_ops = len(self._no_op_passes) == len(_NAMES)
-        allowed = [all_no_ops or name not in self._no_op_passes for name in _NAMES]
+        """Mask what was already tried on this module, or a greedy policy would go in circles."""
+        *earlier, now = self._visits
+        tried = {name for name, visit in zip(self._passes, earlier, strict=True) if visit == now}
+        allowed = [len(tried) == len(self.actions) or name not in tried for name in self.actions]
         return {MASK_KEY: np.array(allowed, np.int8)}
 
     def _observe(self) -> np.ndarray:
         if self._kind == "instcount":
             return np.concatenate([self._features, self._history], dtype=np.float32)
-        shares = np.minimum(np.divide(self._features, self._count or np.inf), 1)
+        shares = np.minimum(np.divide(self._features, self.count or np.inf), 1)
         return np.concatenate([shares, self._history / STEPS], dtype=np.float32)
 
     def _final_info(self, crashed: bool) -> dict[str, Any]:
         return {
             "instruction_count_init": self._start_count,
             "instruction_count_oz": self._oz_count,
-            "instruction_count_final": self._count,
-            "instruction_count_reduction": max(self._oz_count, 1) / max(self._count, 1),
+            "instruction_count_final": self.count,
+            "instruction_count_reduction": max(self._oz_count, 1) / max(self.count, 1),
             "crashed": crashed,
             "passes": ",".join(self._passes),
         }
+
+
+class PipelineOrdering(PassOrdering):
+    """Llvm-v1: an action runs a short pipeline in the LLVM that also gives the -Oz baseline.
+
+    The module is held here, as bitcode, so a state is cheap to save and load.
+    """
+
+    actions = PIPELINES
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        self._library, self._version = find_libllvm()
+        super().__init__(*arguments, **keywords)
+        self.task_sets["csmith/report"] = REPORT_TASKS
+        self.module = b""
+        self._run = lru_cache(_RESULTS_KEPT)(self._run_in_child)
+
+    def save_state(self) -> bytes:
+        state = [self._history.tolist(), *(getattr(self, name) for name in _STATE.split())]
+        return bytes(msgpack.packb(state, unicode_errors="surrogatepass"))
+
+    def load_state(self, state: bytes) -> None:
+        self._history[:], *values = msgpack.unpackb(state, unicode_errors="surrogatepass")
+        vars(self).update(zip(_STATE.split(), values, strict=True))
+
+    def _report_on(self, request: dict[str, str]) -> dict[str, Any]:
+        if "load" in request:
+            self._run.cache_clear()
+            report = self._run(Path(request["load"]).read_bytes(), "")
+        else:
+            report = self._run(self.module, pipeline_for(request["pass"], self._version))
+        self.module = report.get("module", self.module)
+        features = report.get("features") or self._features
+        return {"features": features, "visit": hash(tuple(features))}
+
+    def _run_in_child(self, bitcode: bytes, pipeline: str) -> dict[str, Any]:
+        request = {"bitcode": bitcode, "pipeline": pipeline}
+        return self._ask_child("libllvm", request, library=self._library)

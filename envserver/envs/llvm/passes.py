@@ -1,5 +1,34 @@
-"""The actions, in order: each one's name in `opt`, and in llvmlite."""
+"""The actions of the two LLVM environments, in order."""
 
+# Llvm-v1's, as `opt -passes` takes them. Each pass is one that LLVM's own -O3 or -Oz runs, so it
+# keeps a program's meaning. Experimental ones, such as newgvn and gvn-sink, are known to miscompile.
+PIPELINES = (
+    "aggressive-instcombine,reassociate",
+    "argpromotion,deadargelim",
+    "bdce,adce",
+    "correlated-propagation",
+    "early-cse<memssa>",
+    "elim-avail-extern,globaldce,constmerge",
+    "function(loop(indvars,loop-deletion))",
+    "function(loop(loop-idiom,loop-unroll-full))",
+    "function(loop-mssa(loop-rotate,licm))",
+    "gvn",
+    "inferattrs,function-attrs",
+    "inline",
+    "instcombine,simplifycfg",
+    "instsimplify,simplifycfg<hoist-common-insts;sink-common-insts;no-keep-loops;switch-to-lookup>",
+    "ipsccp,globalopt",
+    "jump-threading",
+    "lower-expect,sroa",
+    "memcpyopt,dse",
+    "mldst-motion,tailcallelim",
+)
+ANALYSIS = "require<globals-aa>"
+"""Goes before each pipeline, or its passes would take any call to touch any global."""
+OPTIONS = "-inline-threshold=0", "-inline-call-penalty=0"
+"""The inliner then weighs size alone."""
+
+# Llvm-v0's: each one's name in `opt`, and in llvmlite.
 PASSES = {
     "adce": "aggressive_dce",
     "aggressive-instcombine": "aggressive_instcombine",
@@ -38,3 +67,10 @@ PASSES = {
     "strip-nondebug": "strip_non_debug_symbols",
     "tailcallelim": "tail_call_elimination",
 }
+
+
+def pipeline_for(action: str, llvm_version: int) -> str:
+    """Return the whole of `opt -passes` for one of `PIPELINES`."""
+    if llvm_version >= 18:  # its `instcombine` aborts if a second round would change more
+        action = action.replace("instcombine,simp", "instcombine<no-verify-fixpoint>,simp")
+    return f"{ANALYSIS},{action}"

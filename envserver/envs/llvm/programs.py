@@ -1,7 +1,9 @@
 """Where programs come from, how they are split, and their bitcode before and after `opt -Oz`."""
 
+import ctypes.util
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -15,6 +17,8 @@ from rollcast.runtime.files import write_atomically
 from rollcast.runtime.machine import usable_cores
 
 _HELD_OUT = 50
+REPORT_TASKS = [f"csmith/{1_000_000_000 + n}" for n in range(_HELD_OUT)]
+"""For a final score. No setting may be chosen by them."""
 _MOST_NAMED = 20
 _SUFFIXES = ".c", ".ll", ".bc"
 _UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"
@@ -73,7 +77,7 @@ class Programs:
         if task in self._files:  # C is keyed by its preprocessed text, as headers may change too
             file = self._files[task]
             command = ["clang", "-E", *self._flags, str(file)]
-            content = _output_of(*command) if file.suffix.lower() == ".c" else file.read_bytes()
+            content = output_of(*command) if file.suffix.lower() == ".c" else file.read_bytes()
         elif source in ("csmith", "llvm-stress") and seed.isascii() and seed.isdecimal():
             content = task.encode() + _version_of(source)
         else:
@@ -89,7 +93,7 @@ class Programs:
             cache_folder.mkdir(parents=True, exist_ok=True)
             bitcode = self._compile(task)
             write_atomically(start, bitcode)
-            write_atomically(oz, _output_of("opt", "-Oz", stdin=bitcode))
+            write_atomically(oz, output_of("opt", "-Oz", stdin=bitcode))
         return start, oz
 
     def _compile_error(self, task: str) -> str:
@@ -102,16 +106,31 @@ class Programs:
     def _compile(self, task: str) -> bytes:
         source, _, seed = task.partition("/")
         if source == "llvm-stress":
-            return _output_of("opt", stdin=_output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
+            return output_of("opt", stdin=output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
         if source == "csmith":
             program = _output_in_temp_folder("csmith", "--seed", seed)
             headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
             includes = [f"-I{folder}" for folder in headers]
-            return _output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", stdin=program)
+            return output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", stdin=program)
         file = self._files[task]
         if file.suffix.lower() == ".c":
-            return _output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
-        return _output_of("opt", str(file))
+            return output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
+        return output_of("opt", str(file))
+
+
+@cache
+def find_libllvm() -> tuple[str, int]:
+    """Return the shared library of the `opt` that is on the PATH, and its major version."""
+    version = int(re.findall(rb"version (\d+)", output_of("opt", "--version"))[0])
+    folder = Path(shutil.which("opt") or "").resolve().parent.parent / "lib"
+    beside = [*folder.glob(f"libLLVM[-.]*{version}*"), *folder.glob("libLLVM.dylib")]
+    library = min(beside) if beside else ctypes.util.find_library(f"LLVM-{version}")
+    if version < 14 or not library:
+        raise RollcastError(
+            f"The LLVM environment needs LLVM 14 or later, with its shared library libLLVM, and "
+            f"the `opt` on the PATH is {version}, with {library or 'none'}. {_INSTALL_HINT}"
+        )
+    return str(library), version
 
 
 def _cache_folder() -> Path:
@@ -134,6 +153,8 @@ def _split_of(name: str) -> str:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
+    if folder.is_file() and folder.suffix.lower() in _SUFFIXES:
+        return {f"folder/{folder.name}": folder}
     files = {
         f"folder/{file.relative_to(folder)}": file
         for file in folder.glob("**/*")
@@ -151,10 +172,10 @@ def _version_of(tool: str) -> bytes:
 
 def _output_in_temp_folder(*command: str) -> bytes:
     with tempfile.TemporaryDirectory() as scratch:  # Csmith leaves a file wherever it runs
-        return _output_of(*command, folder=scratch)
+        return output_of(*command, folder=scratch)
 
 
-def _output_of(*command: str, stdin: bytes = b"", folder: str | None = None) -> bytes:
+def output_of(*command: str, stdin: bytes = b"", folder: str | None = None) -> bytes:
     if not shutil.which(command[0]):
         raise RollcastError(
             f"The LLVM environment needs `{command[0]}` on the PATH. {_INSTALL_HINT}"
