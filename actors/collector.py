@@ -55,6 +55,8 @@ class Collector:
         self._stack = len(carry.frames[0])
         self._envs = np.arange(len(carry.age))
         self._context = first_context(carry, rng, place)
+        self._context.simulator = getattr(link, "simulator", None)
+        self._context.envs = self._envs
         self._frames = self._make_frames(carry, unroll)
         self._unroll = unroll
         self._taken = 0

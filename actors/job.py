@@ -28,6 +28,7 @@ class Job(Section):
     step_timeout_s: float
     is_recorded: bool = False
     """Whether the agent's acting comes with the weights, so that none of its code is needed."""
+    searches: bool = False
     code: dict[str, str] = {}
     """The rank's `agent_code`, unless the acting is recorded."""
     narrow_servers: list[str] = []

@@ -22,6 +22,7 @@ from rollcast.envserver.client.inline_link import InlineLink
 from rollcast.envserver.client.links import Link
 from rollcast.envserver.client.served_link import ServedLink
 from rollcast.envserver.client.servers import UnreachableError
+from rollcast.envserver.models.model import SearchError
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.snapshots import Snapshot
 from rollcast.proto.addresses import Address
@@ -210,7 +211,8 @@ class RolloutWorker:
             raise
         except Exception as error:
             self.close_link(credit.group)
-            if RAISE_THE_LIMIT in str(error):  # going on would leave out the largest instances
+            # Going on past a set's limit would leave out the largest instances.
+            if isinstance(error, SearchError) or RAISE_THE_LIMIT in str(error):
                 return Message("fatal", {"cause": str(error)})
             link_fault = _LINK_FAULTS.get(type(error), "")
             log = f" See {self.job.server_log}" if link_fault and self.job.server_log else ""
@@ -296,6 +298,7 @@ class RolloutWorker:
                     self._watchdog_s,
                     self.stopwatch,
                     seeded=owns_process(),
+                    searched=job.searches,
                 )
             else:
                 link = ServedLink(

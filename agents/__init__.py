@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from rollcast.agents.networks.layers import ACTIVATIONS
     from rollcast.agents.offline.bc import BC
     from rollcast.agents.offline.iql import IQL
+    from rollcast.agents.planning.alphazero import AlphaZero
     from rollcast.agents.ppo import PPO
     from rollcast.agents.pqn import PQN
     from rollcast.agents.rainbow import Rainbow
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "A2C", "ACTIVATIONS", "BC", "DDPG", "DQN", "FORBIDDEN", "IQL", "PPO", "PQN", "SAC", "TD3",
-    "TD7", "TQC", "Activation", "Agent", "AgentConfig", "Apex", "Batch", "Bernoulli",
+    "TD7", "TQC", "Activation", "Agent", "AgentConfig", "AlphaZero", "Apex", "Batch", "Bernoulli",
     "Categorical", "Context", "CrossQ", "DQNConfig", "Distill", "Fixed", "Gaussian", "Impala",
     "Learner", "MultiCategorical", "Networks", "OffPolicy", "Offline", "OfflineConfig", "OnPolicy",
     "OnPolicyConfig", "Policy", "Rainbow", "Rank", "Reinforce", "Rollout", "SACConfig", "Schedule",
@@ -78,6 +79,7 @@ _NAMES_BY_MODULE = {
     "networks.layers": ["ACTIVATIONS"],
     "offline.bc": ["BC"],
     "offline.iql": ["IQL"],
+    "planning.alphazero": ["AlphaZero"],
     "sac": ["SACConfig"],
     "td3": ["TD3Config"],
 }

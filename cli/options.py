@@ -120,9 +120,14 @@ def _test(parser: ArgumentParser) -> None:
     add("--no-cache", action="store_true", help="play again, though nothing has changed")
     add("--config-dir", metavar="DIR", help=_PRESETS)
     add("--episodes", type=_count, metavar="N", help="episodes to play (testing.episodes)")
+    add("--search", type=int, metavar="N", help="simulations of tree search for each action")
     add("--video", metavar="FILE.mp4", help="also film one episode")
     add("--record", metavar="DIR", help="also write the episodes, as a Minari data set")
-    add("--against", metavar="OPPONENT", help="play a game against `random`, or another run")
+    add(
+        "--against",
+        metavar="OPPONENT",
+        help="a run, `random`, `human` or file.py:Player, to play",
+    )
     add("--against-checkpoint", metavar="WHICH", help="the checkpoint of that other run")
 
 

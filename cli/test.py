@@ -9,7 +9,8 @@ from pathlib import Path
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.evaluation.evaluator import evaluate, record_dataset, record_video
-from rollcast.experiments.evaluation.matches import RANDOM, play_against
+from rollcast.experiments.evaluation.matches import play_against
+from rollcast.experiments.evaluation.opponents import HUMAN, RANDOM
 from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.summaries import summarize_match, summarize_test
 from rollcast.experiments.run_folder import RunFolder
@@ -29,14 +30,15 @@ def run(arguments: Namespace) -> int:
     }.items():
         if given and len(runs) > 1:
             raise RollcastError(f"{flag} one run, and these are {len(runs)}. Give one's folder.")
-    if arguments.against_checkpoint and arguments.against in (None, RANDOM):
+    if arguments.against_checkpoint and arguments.against in (None, RANDOM, HUMAN):
         raise RollcastError("--against-checkpoint is of another run. Name it with --against RUN.")
     flags = {
         "testing.episodes": arguments.episodes,
         "testing.stochastic": arguments.stochastic,
         "config_dir": arguments.config_dir,
     }
-    settings = expand_files(parse(overrides) | {key: x for key, x in flags.items() if x})
+    search = {} if arguments.search is None else {"testing.search": arguments.search}
+    settings = expand_files(parse(overrides) | {key: x for key, x in flags.items() if x} | search)
     if arguments.against:
         if arguments.video or arguments.record:
             raise RollcastError("--against only counts games. Give --video or --record by itself.")

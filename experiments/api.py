@@ -109,7 +109,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Test a run as `rollcast test` does, and return what it writes to `test-results.json`.
 
-    With `against`, which is `"random"` or a run, return each of a game's `sides` with its results.
+    With an opponent to play `against`, return each of a game's `sides` with its results.
     """
     folder = RunFolder.find_one(fspath(run))
     if against is not None:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from rollcast.agents.common.interface import MAX_SIMULATIONS
 from rollcast.runtime.config import OneOrMore, Section, Trait
 
 _DEFAULT_VALIDATION_STEPS = 100_000
@@ -27,6 +28,8 @@ class EpisodesConfig(Section):
 
 class TestingConfig(EpisodesConfig):
     after_training: bool = False
+    search: int = Field(default=0, ge=0, le=MAX_SIMULATIONS)
+    """The simulations of a tree search before each action."""
 
 
 class ValidationConfig(EpisodesConfig):

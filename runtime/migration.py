@@ -13,6 +13,7 @@ FORMAT = 2
 _LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "environment": {"state": False, "recovery_steps": 30_000, "keep_normalizers": True},
+    "testing": {"search": 0},
     "layout": {"acts_at": "auto", "rollouts": "auto"},
     "agent": {
         "max_set_size": None,

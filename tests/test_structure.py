@@ -79,8 +79,9 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_folders_of_agents_import_one_way():
-    order = ["common", "networks", "data", "acting", "training", "teams", "bases"]
-    assert {path.parent.name for path in ROOT.glob("agents/*/__init__.py")} == {*order, "offline"}
+    order = ["common", "networks", "data", "search", "acting", "training", "teams", "bases"]
+    folders = {path.parent.name for path in ROOT.glob("agents/*/__init__.py")}
+    assert folders == {*order, "offline", "planning"}
     for number, folder in enumerate(order):
         for name in chain(*map(imports_of, (ROOT / "agents" / folder).glob("*.py"))):
             if name.startswith("rollcast.agents."):

@@ -20,6 +20,7 @@ from rollcast.accel.graph.serial import from_bytes, to_bytes
 from rollcast.agents.common.interface import Agent, Context, Learner, NamedArrays, Policy, Rank
 from rollcast.agents.common.returns import n_step
 from rollcast.agents.common.rollout import Rollout
+from rollcast.agents.search.policy import SEARCH, SearchPolicy, Settings
 from rollcast.proto.codec import numbered, prefixed
 from rollcast.proto.spaces import Leaves
 
@@ -212,6 +213,12 @@ class RecordedAgent(Agent[Any]):
             self._compiled.clear()  # a callback has changed a setting that acting reads
             self._compiled[data] = CompiledSteps.from_bytes(data, backend)
         return CompiledPolicy(self._compiled[data], weights)
+
+    def rollout_policy(self, backend: Backend, weights: NamedArrays) -> Policy:
+        policy: Any = self.policy(backend, weights)
+        if SEARCH not in weights:
+            return policy
+        return SearchPolicy(policy.step, self.description, Settings(*weights[SEARCH]))
 
     def learner(self, rank: Rank) -> Learner:
         raise TypeError("A recording only acts.")

@@ -31,9 +31,11 @@ from rollcast.agents.acting.policies import (
     steps_as_bytes,
 )
 from rollcast.agents.acting.step import Tensors, memory_sizes, new_module, take_step
+from rollcast.agents.common.batch import Networks
 from rollcast.agents.common.interface import NamedArrays, Policy
 from rollcast.agents.common.python_state import KEEP_IN_TORCH, Dependencies
 from rollcast.agents.networks.building import copy_into
+from rollcast.agents.search.policy import SEARCH
 from rollcast.proto.codec import numbered
 from rollcast.proto.spaces import sample_leaves
 
@@ -49,8 +51,10 @@ _MOST_CONSTANT_BYTES = 1 << 22
 class Acting:
     """One agent's ways to act. Copies of the agent that have other settings share it."""
 
-    def __init__(self, agent: NeuralAgent) -> None:
-        self._module, self._weights = new_module(agent, TorchDevice())
+    def __init__(self, agent: NeuralAgent, has_all: bool = False) -> None:
+        """If it `has_all` the networks, and not just those that act, use `weights_of`."""
+        self._has_all = has_all
+        self._module, self._weights = new_module(agent, TorchDevice(), has_all)
         self.size = self._weights["parameters"].numel()
         self._eager: dict[Backend, _EagerModule] = {}
         self._dependencies = Dependencies(agent, ())
@@ -64,6 +68,13 @@ class Acting:
             if weights[name].shape != tensor.shape:
                 raise ValueError(f"{name} is {tuple(tensor.shape)}, not {weights[name].shape}")
         return _EitherPolicy(self, agent, backend, weights)
+
+    def weights_of(self, nets: Networks, tables: NamedArrays) -> NamedArrays:
+        """Return the weights that stand for trained networks, and their normalisers."""
+        for name, net in self._module.nets.items():
+            net.load_state_dict(nets[name].state_dict())
+        copy_into(self._module.preprocess.tables(), tables, TorchDevice())
+        return {name: tensor.detach().numpy().copy() for name, tensor in self._weights.items()}
 
     def step_policy(
         self, agent: NeuralAgent, backend: Backend, weights: NamedArrays, kind: str
@@ -84,7 +95,7 @@ class Acting:
         self, agent: NeuralAgent, backend: Backend, weights: NamedArrays
     ) -> EagerPolicy:
         if backend not in self._eager:
-            self._eager[backend] = _EagerModule(agent, backend.torch_device())
+            self._eager[backend] = _EagerModule(agent, backend.torch_device(), self._has_all)
         return EagerPolicy(agent, self._eager[backend], weights)
 
     def graph(self, agent: NeuralAgent) -> Graph | None:
@@ -92,7 +103,8 @@ class Acting:
         return step.graph if isinstance(step, RecordedStep) else None
 
     def for_actors(self, agent: NeuralAgent) -> NamedArrays | None:
-        kinds = ["explore", "values"] if _priorities(agent) else ["explore"]
+        kinds = [SEARCH if agent.config.searches else "explore"]
+        kinds += ["values"] if _priorities(agent) else []
         steps: dict[str, Any] = {kind: self._step(agent, kind) for kind in kinds}
         if not self._sent and all(isinstance(x, RecordedStep) for x in steps.values()):
             self._sent = {RECORDING: steps_as_bytes(steps, _priorities(agent))}
@@ -233,9 +245,9 @@ class _EitherPolicy(StepPolicy):
 class _EagerModule:
     """One module for every version of the weights, since building it may take long."""
 
-    def __init__(self, agent: NeuralAgent, device: TorchDevice) -> None:
+    def __init__(self, agent: NeuralAgent, device: TorchDevice, has_all: bool) -> None:
         self.device = device
-        self.module, self.tensors = new_module(agent, device)
+        self.module, self.tensors = new_module(agent, device, has_all)
         self.loaded: NamedArrays | None = None
 
 

@@ -19,10 +19,12 @@ from rollcast.accel.pytorch import flat
 from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.common.action_parts import action_parts, has_parts
 from rollcast.agents.common.batch import Networks, check_shape
-from rollcast.agents.common.observation import context_of, for_policy
+from rollcast.agents.common.distributions import Categorical
+from rollcast.agents.common.observation import FORBIDDEN, context_of, for_policy
 from rollcast.agents.common.settings import NoiseConfig, OffPolicyConfig
 from rollcast.agents.networks.building import buffers_of, build_networks
 from rollcast.agents.networks.preprocessor import Preprocessor
+from rollcast.agents.search.policy import SEARCH
 from rollcast.proto.codec import numbered, prefixed
 from rollcast.proto.spaces import flatten, mask_size
 from rollcast.runtime.errors import RollcastError
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from rollcast.agents.bases.neural import NeuralAgent
 
 Tensors = dict[str, Tensor]
+_LEAST_LOG_PRIOR = -30
+"""So that a search can try any action that is allowed."""
 
 
 class _ActingNetworks(dict):
@@ -44,10 +48,12 @@ class _ActingNetworks(dict):
 class PolicyModule(nn.Module):
     """The networks that an agent acts with. It takes raw observations to what `act` returns."""
 
-    def __init__(self, agent: NeuralAgent, nets: Networks, device: TorchDevice) -> None:
+    def __init__(
+        self, agent: NeuralAgent, nets: Networks, device: TorchDevice, has_all: bool = False
+    ) -> None:
         super().__init__()
         self.agent = agent
-        self.nets = _ActingNetworks((name, nets[name]) for name in agent.acts_with)
+        self.nets = _ActingNetworks(nets if has_all else {x: nets[x] for x in agent.acts_with})
         self.preprocess = Preprocessor(agent.features).to(device.device)
         for name, net in self.nets.items():
             self.add_module(f"{name}_network", net)
@@ -102,9 +108,14 @@ class PolicyModule(nn.Module):
         return chosen, next_state(observed)
 
 
-def new_module(agent: NeuralAgent, device: TorchDevice) -> tuple[PolicyModule, Tensors]:
-    """Return an untrained module, and its tensors by their names in a learner's `weights`."""
-    module = PolicyModule(agent, build_networks(agent, device), device)
+def new_module(
+    agent: NeuralAgent, device: TorchDevice, has_all: bool = False
+) -> tuple[PolicyModule, Tensors]:
+    """Return an untrained module, and its tensors by their names in a learner's `weights`.
+
+    If it `has_all` the networks, the weights are its own and no learner's.
+    """
+    module = PolicyModule(agent, build_networks(agent, device), device, has_all)
     entries = flat.trainable(module.nets.values())
     weights = {"parameters": flat.pack(entries).to(device.device)}
     flat.bind(entries, weights["parameters"])
@@ -133,7 +144,10 @@ def memory_sizes(agent: NeuralAgent, explores: bool) -> dict[str, int]:
 
 
 def take_step(agent: Any, module: PolicyModule, kind: str, given: Tensors) -> Tensors:
-    """Compute a step of this kind: `explore`, `greedy` or `values`. `given` has the weights too."""
+    """Compute a step of this kind: `explore`, `greedy`, `values` or `search`.
+
+    `given` has the weights too.
+    """
     age = given["age"]
     leaves = [given[f"observation.{index}"] for index in agent.policy_leaves]
     observation = module.observe(leaves, given.get("memory.state"), age == 0)
@@ -141,6 +155,8 @@ def take_step(agent: Any, module: PolicyModule, kind: str, given: Tensors) -> Te
         results = {"values": agent.values(module.nets, observation)}
         state = next_state(observation)
         return results if state is None else results | {"next_memory.state": state}
+    if kind == SEARCH:
+        return _guide_search(agent, module, observation, given)
     space = agent.description.action_space
     chosen = sample = agent.act(module.nets, observation)
     if not isinstance(chosen, Tensor):
@@ -168,6 +184,24 @@ def take_step(agent: Any, module: PolicyModule, kind: str, given: Tensors) -> Te
         )
     action = to_action(agent, sample)
     return results | numbered("action", action) | {"action_as_floats": action[0].double()}
+
+
+def _guide_search(agent: Any, module: PolicyModule, observation: Any, given: Tensors) -> Tensors:
+    """Return a `log_prior` and a `value`. An agent with Q-values takes those as its logits."""
+    whole = observation
+    if agent.config.policy_keys:
+        count = len(agent.description.observation_leaves)
+        whole = module.observe([given[f"observation.{n}"] for n in range(count)], whole=True)
+    logits = value = agent.values(module.nets, whole)
+    if value.ndim == 1:
+        logits = agent.act(module.nets, observation).logits
+    allowed = agent.action_mask(observation)
+    log_prior = Categorical(logits, allowed).log_probs.clamp(min=_LEAST_LOG_PRIOR)
+    if value.ndim == 2:
+        value = Categorical(value, allowed).logits.amax(1)
+    if allowed is not None:
+        log_prior = log_prior.where(allowed | ~allowed.any(1, keepdim=True), FORBIDDEN)
+    return {"log_prior": log_prior, "value": value}
 
 
 def to_action(agent: NeuralAgent, sample: Tensor) -> list[Tensor]:

@@ -16,7 +16,7 @@ from rollcast.runtime.imports import load_object
 
 _MODULES = {
     module.name: ".".join(["rollcast.agents", *folder, module.name])
-    for folder in ([], ["offline"])
+    for folder in ([], ["offline"], ["planning"])
     for module in pkgutil.iter_modules([str(Path(__file__).parents[1].joinpath(*folder))])
     if not module.ispkg
 }

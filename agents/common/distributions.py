@@ -32,6 +32,10 @@ class Categorical:
         return self.logits.T.log_softmax(0)
 
     @property
+    def log_probs(self) -> Tensor:
+        return self._log_probs.T
+
+    @property
     def probs(self) -> Tensor:
         return self._log_probs.exp().T
 

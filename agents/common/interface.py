@@ -21,6 +21,7 @@ from rollcast.runtime.stopwatch import Stopwatch
 
 NamedArrays = dict[str, np.ndarray]
 SetSize = Annotated[int, Field(ge=1, le=MAX_SET_SIZE)]
+MAX_SIMULATIONS = 100_000
 _DEFAULT_SET_SIZE = 64
 
 
@@ -59,6 +60,11 @@ class AgentConfig(Section):
         return None
 
     @property
+    def searches(self) -> bool:
+        """Whether its actors search, for which they must step their environments themselves."""
+        return False
+
+    @property
     def lag_bound(self) -> int | None:
         """How many versions old an asynchronous agent's rollouts may be. None for other agents."""
         return None
@@ -76,6 +82,10 @@ class Context:
     """[B], each environment's position among all those of the run, scaled from 0 to 1."""
     memory: NamedArrays = field(default_factory=dict)
     """The policy's own [B, ...] arrays. It starts empty, and is carried between rollouts."""
+    simulator: Any = None
+    """For a policy that searches, the group's `Simulator`."""
+    envs: np.ndarray | None = None
+    """[B], each row's environment in its group."""
 
 
 class Policy(ABC):

@@ -49,6 +49,10 @@ class Moments:
         self.table[:] = total, new_mean, new_variance
 
 
+def reward_scale(moments: np.ndarray, peak: np.ndarray) -> float:
+    return float(max(np.sqrt(moments[2, 0]), peak[0] / _LARGEST_RETURN)) or 1.0
+
+
 class RewardScaler:
     """Divides rewards by the standard deviation of the discounted return, or by more.
 
@@ -65,8 +69,7 @@ class RewardScaler:
 
     @property
     def scale(self) -> float:
-        deviation = np.sqrt(self.moments.table[2, 0])
-        return float(max(deviation, self.peak[0] / _LARGEST_RETURN)) or 1.0
+        return reward_scale(self.moments.table, self.peak)
 
     def __call__(self, rollouts: Sequence[Rollout], gamma: float) -> np.ndarray:
         """Update the statistics, and return the rollouts' scaled rewards as one [T, B] array."""

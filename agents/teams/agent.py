@@ -15,6 +15,7 @@ from rollcast.agents.teams.policy import Opponent, Seated, TeamsPolicy
 from rollcast.agents.teams.roster import Team, make_teams, of_team, sides_of, team_part
 from rollcast.agents.teams.self_play import past_version
 from rollcast.agents.teams.team_learner import TeamLearner
+from rollcast.envserver.models.model import SearchError
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError, suggest
 
@@ -33,6 +34,8 @@ class TeamsAgent(Agent[Any]):
             raise RollcastError("agent.frozen has every team. Leave at least one out, to learn.")
         if config.self_play.pool and len(sides_of(game, self.learning_teams)) < 2:
             raise RollcastError("agent.self_play needs two players that learn. Leave it out.")
+        if config.searches:
+            self.check_searchable()
         self.agents = {team.name: self._make_agent(team, make_agent) for team in self.teams}
         self.heavy = any(agent.heavy for agent in self.agents.values())
         self.frozen_learners: dict[str, Learner] = {}
@@ -77,6 +80,14 @@ class TeamsAgent(Agent[Any]):
             raise RollcastError(f"There is no team {name!r} for {option}. {suggest(name, by_name)}")
         return self.teams[0] if name is None else by_name[name]
 
+    def check_searchable(self) -> None:
+        game = self.description
+        if len(game.players) != 2 or len(self.teams) > 1:
+            raise SearchError(
+                f"A search needs two players that share a policy, and {game.name} has "
+                f"{len(game.players)} players in the teams {[x.name for x in self.teams]}."
+            )
+
     def seated(self, backend: Backend, weights: NamedArrays) -> list[Seated]:
         """Return each team's current policy."""
         return [
@@ -89,14 +100,17 @@ class TeamsAgent(Agent[Any]):
 
     def rollout_policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         frozen = self.config.frozen
-        current = self.seated(backend, weights)
-        seated = [x._replace(is_recorded=x.team.name not in frozen) for x in current]
+
+        def policy_of(team: Team, version: NamedArrays) -> Policy:
+            agent = self.agents[team.name]
+            make = agent.policy if team.name in frozen else agent.rollout_policy
+            return make(backend, team_part(team.name, weights) | team_part(team.name, version))
+
+        seated = [Seated(x, policy_of(x, {}), x.name not in frozen) for x in self.teams]
         if not (past := past_version(weights)):
             return TeamsPolicy(self.description, seated)
-        for team, policy, *_ in current:
-            if team.name not in frozen:
-                own = team_part(team.name, weights) | team_part(team.name, past)
-                policy = self.agents[team.name].policy(backend, own)
+        for team, policy, *_ in list(seated):
+            policy = policy if team.name in frozen else policy_of(team, past)
             seated.append(Seated(team, policy, is_past=True))
         everyone = np.arange(len(self.description.players))
         sides = [

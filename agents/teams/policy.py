@@ -105,6 +105,8 @@ def _act(
     prefix = f"{team.players[0]}."
     stored = {k.removeprefix(prefix): x for k, x in game.memory.items() if k.startswith(prefix)}
     context = Context(game.rng, age, game.place[seats[0]], {k: x[seats] for k, x in stored.items()})
+    context.simulator = game.simulator
+    context.envs = seats[0]
     result = seated.policy.act(observation, context)
     for key, values in context.memory.items():
         shape = len(game.age), len(team.players), *values.shape[1:]

@@ -60,7 +60,7 @@ class StoredRound:
             "reward": reward.astype(np.float32, copy=False),
             "terminated": rollout.terminated,
             "truncated": rollout.truncated,
-        }
+        } | {name: x for name, x in recorded.items() if name.startswith("search_")}
         for name, array in arrays.items():
             self.fields[name] = self._put(("field", name), merge_time_and_envs(array))
 

@@ -4,13 +4,15 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from rollcast.envserver.local.factory import make_group
 from rollcast.envserver.local.seeded import SeededGroup
+from rollcast.envserver.models.model import Simulator
+from rollcast.envserver.models.simulators import Copies, open_simulator
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.snapshots import Restoring, Snapshot
 from rollcast.proto.connection import Waiting
@@ -42,6 +44,7 @@ class InlineLink:
         step_timeout_s: float = 0.0,
         stopwatch: Stopwatch | None = None,
         seeded: bool = False,
+        searched: bool = False,
     ) -> None:
         self.size = size
         self.group: Any = None
@@ -49,7 +52,11 @@ class InlineLink:
         """The number of the latest step. The reset is 0."""
         self.step_s = math.inf
         """How long a step took in the latest call that played a compiled group."""
-        self._make_group = partial(make_group, recipe, size, step_options)
+        self.simulator: Simulator | None = None
+        """If it is `searched`, what a search steps, from the first reset on."""
+        self._recipe = recipe
+        self._step_options = step_options
+        self._searched = searched
         self._seeded = seeded
         self._timeout_s = step_timeout_s
         self._stopwatch = stopwatch or Stopwatch()
@@ -70,7 +77,13 @@ class InlineLink:
     def reset(self, seeds: Sequence[int]) -> Waiting[Leaves]:
         yield None
         if not self.group:
-            self.group = self._make_group(seeds if self._seeded else None)
+            recipe = self._recipe
+            if self._searched:
+                self.simulator, recipe = open_simulator(recipe, self._step_options)
+            own_seeds = seeds if self._seeded else None
+            self.group = make_group(recipe, self.size, self._step_options, own_seeds)
+            if isinstance(self.simulator, Copies):
+                self.simulator.follow_group(self.group)
             self.set_reset_options(self._reset_options)
         with self.watched():
             observation = self.group.reset(seeds)
@@ -120,6 +133,8 @@ class InlineLink:
     def close(self) -> None:
         if self.group:
             self.group.close()
+        if self.simulator:
+            self.simulator.close()
 
     @contextmanager
     def watched(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from pettingzoo import AECEnv, ParallelEnv
 
 from rollcast.envserver.games.rewards import reward_as_number
-from rollcast.envserver.games.turns import Turn, turns_of
+from rollcast.envserver.games.turns import AlternateTurns, Turn, turns_of
 from rollcast.envserver.local.observations import BadValueError, ObservationReader
 from rollcast.envserver.local.render import render
 from rollcast.envserver.local.scalar import NUMBERS
@@ -66,10 +66,10 @@ class Game(gym.Env):
     """Its reward is the mean of the players', and it ends when they all have."""
 
     def __init__(self, env: Any, recipe: Recipe) -> None:
-        self._env = env
+        self.pettingzoo_env = env
         self._turns = turns_of(env)
         self._limit = recipe.max_episode_steps
-        self._steps = 0
+        self._elapsed_steps = 0
         self._acting: list[_Player] = []
         given = getattr(env, "metadata", {})
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": given.get("render_fps")}
@@ -100,7 +100,7 @@ class Game(gym.Env):
         self.action_space = spaces.Tuple(actions)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
-        self._steps = 0
+        self._elapsed_steps = 0
         for arrays in self._arrays:
             arrays.clear()
         turn = self._turns.reset(seed, options)
@@ -110,8 +110,8 @@ class Game(gym.Env):
 
     def step(self, action: tuple[np.ndarray, ...]) -> tuple[Any, float, bool, bool, dict]:
         turn = self._turns.step({player.name: player.action(action) for player in self._acting})
-        self._steps += 1
-        if self._steps == self._limit and not turn.is_over:
+        self._elapsed_steps += 1
+        if self._elapsed_steps == self._limit and not turn.is_over:
             turn = self._turns.truncate(turn)
         observation = self._observe(turn)
         status, rewards, *_ = observation
@@ -119,11 +119,20 @@ class Game(gym.Env):
         reward = fmean(rewards.tolist())
         return observation, reward, turn.is_over and not is_cut, is_cut, _mean_numbers(turn)
 
+    @property
+    def takes_turns(self) -> bool:
+        return type(self._turns) is AlternateTurns
+
+    def resume(self) -> None:
+        """Go on from a state that a turn-based game has loaded."""
+        assert isinstance(self._turns, AlternateTurns)
+        self._acting = [self._player(self._turns.resume())]
+
     def render(self) -> Any:
-        return next(iter(render(self._env)), None)
+        return next(iter(render(self.pettingzoo_env)), None)
 
     def close(self) -> None:
-        self._env.close()
+        self.pettingzoo_env.close()
 
     def _observe(self, turn: Turn) -> tuple[np.ndarray, ...]:
         status = np.zeros(len(self._players), np.int8)
@@ -138,7 +147,7 @@ class Game(gym.Env):
                 player.observe(seen.observation, seen.info)
         for name, reward in turn.rewards.items():
             rewards[self._player(name).index] = reward_as_number(name, reward)
-        state = [np.asarray(self._env.state())] if self._has_state else []
+        state = [np.asarray(self.pettingzoo_env.state())] if self._has_state else []
         return status, rewards, *(x for arrays in self._arrays for x in arrays.rows), *state
 
     def _player(self, name: Hashable) -> _Player:

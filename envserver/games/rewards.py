@@ -20,10 +20,10 @@ def reward_as_number(player: Hashable, reward: Any) -> float:
 class Payments:
     """One game's rewards. They are paid from `rewards` at once, and corrected to `last()`'s."""
 
-    def __init__(self) -> None:
+    def __init__(self, paid: Mapping[Hashable, float] | None = None) -> None:
         self._due: dict[Hashable, float] = defaultdict(float)
-        self._since_move: dict[Hashable, float] = defaultdict(float)
-        self._listed: dict[Hashable, float] = defaultdict(float)
+        self._since_move: dict[Hashable, float] = defaultdict(float, paid or {})
+        self._listed: dict[Hashable, float] = defaultdict(float, paid or {})
         """The sum of all that `rewards` has held for each player."""
 
     def add_move(self, mover: Hashable, rewards: Mapping[Hashable, Any]) -> None:

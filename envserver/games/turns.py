@@ -99,6 +99,11 @@ class AlternateTurns:
         self._payments = Payments()
         return Turn(self._to_next_move(), {}, not self.env.agents)
 
+    def resume(self) -> Hashable:
+        """Take the rewards of a state that the game has loaded as paid. Return whose turn it is."""
+        self._payments = Payments(getattr(self.env, "_cumulative_rewards", None))
+        return self.env.agent_selection
+
     def step(self, actions: dict[Hashable, Any]) -> Turn:
         seen = self._move(actions[self.env.agent_selection])
         return Turn(seen, self._payments.take(), not self.env.agents)

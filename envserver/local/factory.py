@@ -36,7 +36,7 @@ def make_group(
         return IsolatedGroup(recipe, size, step_options, seeds)
     if seeds is not None:
         import_seeded(recipe)
-    if make := _compiled_constructor(recipe, step_options):
+    if make := compiled_constructor(recipe, step_options):
         with nullcontext() if seeds is None else GlobalGenerators("make", seeds):
             env = make()
         return CompiledGroup(env, recipe, size, step_options)
@@ -45,7 +45,7 @@ def make_group(
     return SeededGroup(recipe, seeds, step_options)
 
 
-def _compiled_constructor(
+def compiled_constructor(
     recipe: Recipe, step_options: StepOptions = DEFAULT_STEP_OPTIONS
 ) -> Callable[[], CompiledEnv] | None:
     """Return the constructor of the compiled environment, unless something needs Python's."""
@@ -62,7 +62,7 @@ def describe_built_in(recipe: Recipe) -> Description | None:
     """
     spec = gym.registry.get(recipe.id)
     is_built_in = spec and str(spec.entry_point).startswith(CLASSIC_CONTROL)
-    if make := is_built_in and _compiled_constructor(recipe):
+    if make := is_built_in and compiled_constructor(recipe):
         return describe_compiled(make(), recipe)
     return None
 

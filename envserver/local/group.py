@@ -24,6 +24,7 @@ from rollcast.envserver.local.observations import BadValueError, require_finite
 from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.scalar import ScalarBatch
 from rollcast.envserver.local.tasks import TaskWrapper, list_tasks
+from rollcast.envserver.models.model import SearchError
 from rollcast.envserver.recipe import Recipe
 from rollcast.envserver.recovery.attributes import (
     checksum,
@@ -32,6 +33,7 @@ from rollcast.envserver.recovery.attributes import (
     save_generators,
 )
 from rollcast.envserver.recovery.code import code_of
+from rollcast.envserver.recovery.recorded_env import Start
 from rollcast.envserver.recovery.snapshots import (
     SAVE_FAILED,
     Restoring,
@@ -201,6 +203,23 @@ class Group:
         counts = {"steps": self._steps, "episode_start": self._episode_start}
         saved = {"envs": envs, "returns": self._returns, "lives": self._lives} | counts
         return Snapshot(pack(saved | {"code": code_of(self._recipe).digests}))
+
+    @property
+    def envs(self) -> Sequence[gym.Env]:
+        """The environments of a group that is stepped one by one."""
+        assert isinstance(self._batch, ScalarBatch)
+        return self._batch.envs
+
+    def episode(self, env: int) -> tuple[Start, Sequence[Any]]:
+        """Return how one of `envs` began its episode, and its actions since."""
+        lengths = self._lengths().tolist()
+        problem = self._journal.problem(lengths) if self._journal else "recovery_steps is 0"
+        if problem or not self._journal:
+            raise SearchError(
+                f"A search cannot play the episodes of {self._recipe.id} again, since {problem}. "
+                "Give it a save_state and a load_state."
+            )
+        return self._journal.episode(env, lengths)
 
     def generator_checksums(self) -> dict[str, int]:
         """Return a checksum of each random generator that can be found in the environments."""

@@ -37,7 +37,7 @@ class ScalarBatch:
         self, envs: Sequence[gym.Env], step_options: StepOptions, seeded: bool = False
     ) -> None:
         """If `seeded`, the process's global generators may be swapped."""
-        self._envs = envs
+        self.envs = envs
         self._stepped: Sequence[Any] = envs
         self._step_options = step_options
         self.reset_options: dict | None = None
@@ -88,7 +88,7 @@ class ScalarBatch:
 
     def step(self, action: Leaves) -> Step:
         # The loop runs for every environment, so it makes as few calls as it can.
-        size = len(self._envs)
+        size = len(self.envs)
         observation = self._empty_batch()
         ended: list[int] = []
         final: list[np.ndarray] = []
@@ -104,7 +104,7 @@ class ScalarBatch:
         plain_shape = self.reader.plain_shape
         if self._swaps_generators:
             self._swaps_generators = any(env.swaps_generators for env in self._stepped)
-        envs = self._stepped if self._swaps_generators else self._envs
+        envs = self._stepped if self._swaps_generators else self.envs
         for index, env_action in enumerate(self._split_actions(action)):
             if index in self._awaiting_reset:
                 self._awaiting_reset.remove(index)
@@ -159,10 +159,10 @@ class ScalarBatch:
         )
 
     def render(self, envs: Sequence[int], every_frame: bool) -> list[Frames]:
-        return [render(self._envs[env], every_frame) for env in envs]
+        return [render(self.envs[env], every_frame) for env in envs]
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             close_env(env)
 
     def _empty_batch(self) -> list[np.ndarray]:

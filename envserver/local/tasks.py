@@ -52,7 +52,7 @@ class TaskWrapper(gym.Wrapper):
         super().__init__(env)
         if turn and max(turn) >= len(tasks):
             raise RollcastError(f"There are {len(tasks)} tasks, so none is at place {max(turn)}.")
-        self._tasks = tasks
+        self.tasks = tasks
         self._turn = turn
         self._rng = stream(0, "tasks")
         self._episodes = 0
@@ -61,17 +61,17 @@ class TaskWrapper(gym.Wrapper):
         if seed is not None:
             self._rng = stream(seed, "tasks")
             self._episodes = 0
-        self._task = self._tasks[self._next_index()]
-        return self.env.reset(seed=seed, options={**(options or {}), "task": self._task})
+        self.task = self.tasks[self._next_index()]
+        return self.env.reset(seed=seed, options={**(options or {}), "task": self.task})
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            info = {"task": str(self._task), **info}
+            info = {"task": str(self.task), **info}
         return observation, reward, terminated, truncated, info
 
     def _next_index(self) -> int:
         if not self._turn:
-            return int(self._rng.integers(len(self._tasks)))
+            return int(self._rng.integers(len(self.tasks)))
         self._episodes += 1
         return self._turn[(self._episodes - 1) % len(self._turn)]

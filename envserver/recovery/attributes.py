@@ -54,6 +54,13 @@ def _set_generator_state(generator: Any, state: Any) -> None:
         generator.setstate((version, tuple(words), normal))
 
 
+def seed_generator(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
 def states_as_json(states: Iterable[Any]) -> str:
     """A generator's state has integers that are too large for msgpack."""
     return json.dumps(list(states), default=np.ndarray.tolist)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollcast.envserver.local.observations import ObservationReader
-from rollcast.envserver.recovery.recorded_env import RecordedEnv
+from rollcast.envserver.recovery.recorded_env import RecordedEnv, Start
 from rollcast.envserver.recovery.snapshots import Restoring
 from rollcast.proto.spaces import Leaves
 
@@ -95,6 +95,12 @@ class Journal:
                 own["actions"] = list(map(np.concatenate, zip(*episode.actions, strict=True)))
                 own["checksums"] = list(episode.checksums.values())
         return saved
+
+    def episode(self, env: int, lengths: Sequence[int]) -> tuple[Start, Sequence[Any]]:
+        """Return how an environment's episode began, and its actions since."""
+        self.sort(lengths)
+        actions = tuple(map(np.concatenate, zip(*self._episodes[env].actions, strict=True)))
+        return self._envs[env].start(), self._split_actions(actions) if actions else ()
 
     def load(
         self, saved: Sequence[dict[str, Any]], returns: Sequence[float]

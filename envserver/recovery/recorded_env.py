@@ -1,7 +1,8 @@
 """One environment, with a record of how its episode began, so that another can begin the same."""
 
 from contextlib import nullcontext
-from typing import Any
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -21,6 +22,14 @@ _TRIAL_STEPS = 64
 _STATELESS_WRAPPERS = gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
+class Start(NamedTuple):
+    """How an episode began: the first reset, and what `save` gives if it is a later episode."""
+
+    seed: int
+    keywords: dict[str, Any] = {}
+    later: dict[str, Any] | None = None
+
+
 class RecordedEnv:
     """Has an environment's `reset` and `step`.
 
@@ -32,8 +41,8 @@ class RecordedEnv:
     def __init__(self, env: gym.Env, may_swap_generators: bool) -> None:
         self._env = env
         self._may_swap = may_swap_generators
-        self._saver, self._time_limits = _find_saver(env)
-        self._seed = 0
+        self._saver, self._time_limits = find_saver(env)
+        self._first = Start(0)
         self._episode = 0
         self._keywords: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
@@ -76,7 +85,7 @@ class RecordedEnv:
             self._end_trial()
         if not self._globals:
             return self._env.reset(seed=None, **keywords)
-        self._globals = GlobalGenerators("episode", [self._seed, self._episode])
+        self._globals = GlobalGenerators("episode", [self._first.seed, self._episode])
         with self._globals:
             return self._env.reset(seed=None, **keywords)
 
@@ -127,6 +136,17 @@ class RecordedEnv:
         self._episode = saved["episode"] - 1
         return self.reset(**saved["keywords"])
 
+    def start(self) -> Start:
+        return self._first._replace(later=self.save() if self._episode else None)
+
+    def begin(self, start: Start) -> Any:
+        """Begin the episode that another environment's `start` describes, as a reset does."""
+        seed, keywords, later = deepcopy(start)
+        if later and seed == self._first.seed:
+            return self.load(later)
+        result = self._first_reset(seed, keywords)
+        return self.load(later) if later else result
+
     def changed_attributes(self) -> dict[str, int]:
         """Return the checksums of what has changed since the first reset.
 
@@ -142,7 +162,7 @@ class RecordedEnv:
         return next((path for path, x in ours.items() if expected.get(path, x) != x), None)
 
     def _first_reset(self, seed: int, keywords: dict[str, Any]) -> Any:
-        self._seed = seed
+        self._first = Start(seed, deepcopy(keywords))
         self._episode = 0
         self._states_at_start = []
         if self._may_swap:
@@ -167,7 +187,7 @@ class RecordedEnv:
         self._globals = None
 
 
-def _find_saver(env: Any) -> tuple[Any, list[Any]]:
+def find_saver(env: Any) -> tuple[Any, list[Any]]:
     """Return the layer that can save all the state but that of some time limits, and those."""
     limits = []
     while not has_state_methods(env):

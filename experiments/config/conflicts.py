@@ -13,6 +13,12 @@ def check_conflicts(config: Config, settings: Settings) -> None:
     is_inline = config.layout.envs == "inline"
     if environment.python and is_inline:
         raise RollcastError("environment.python needs servers. Leave layout.envs=inline out.")
+    is_served = environment.servers or environment.python or config.layout.envs == "server"
+    if config.agent.searches and is_served:
+        raise RollcastError(
+            f"{config.agent.name} searches in its actors, so they must make the environments. "
+            "Leave out environment.servers, environment.python and layout.envs=server."
+        )
     if not environment.servers:
         return
     if is_inline and config.executor.type != "debug":

@@ -6,6 +6,7 @@
     a2c: *normalized
     impala: *normalized
     pqn: *normalized
+    alphazero: *normalized
     dqn: *normalized
     apex: *normalized
     rainbow: *normalized

@@ -78,6 +78,8 @@ def for_ranks(config: Config, settings: Settings, ranks: int) -> Config:
             raise RollcastError("executor=debug is one process. Start it without a launcher.")
         envs = "server" if environment.servers or environment.python else "inline"
         config = updated(config, layout=updated(config.layout, ranks=1, actors=1, envs=envs))
+    if config.agent.searches:
+        config = updated(config, layout=updated(config.layout, envs="inline"))
     if config.layout.ranks not in (None, ranks):
         raise RollcastError(
             f"layout.ranks is {config.layout.ranks}, but the launcher started {ranks}. "

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,10 +60,15 @@ class EpisodeResult:
 
 
 def open_evaluation_envs(
-    environment: EnvironmentConfig, trained_on: str, stack: ExitStack
+    environment: EnvironmentConfig, trained_on: str, stack: ExitStack, searched: bool = False
 ) -> EvaluationEnvs:
     most = min(environment.count or _MOST_ENVS, _MOST_ENVS)
     addresses = environment.addresses[:1]
+    if searched and (addresses or environment.python):
+        raise RollcastError(
+            "A search copies the environment, so this process must make it. Name it with "
+            "environment.id=ID, and leave environment.servers and environment.python out."
+        )
     if environment.python and not addresses:
         scratch = stack.enter_context(ipc_folder(inherited_scratch()))
         foreign = stack.enter_context(
@@ -73,7 +77,11 @@ def open_evaluation_envs(
         foreign.wait(environment.step_timeout_s)
         addresses = foreign.addresses
     if not addresses:
-        inline = partial(InlineLink, environment.recipe, seeded=True)
+
+        def inline(size: int, options: StepOptions) -> Link:
+            options = options._replace(recovery_steps=environment.recovery_steps * searched)
+            return InlineLink(environment.recipe, size, options, seeded=True, searched=searched)
+
         description = describe(replace(environment.recipe, batch=most))
         check_normalizers(environment, description)
         return EvaluationEnvs(description, most, inline)

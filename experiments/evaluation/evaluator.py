@@ -35,6 +35,7 @@ from rollcast.experiments.evaluation.episodes import (
 from rollcast.experiments.evaluation.loading import trained_agent
 from rollcast.experiments.evaluation.resizing import weights_for
 from rollcast.experiments.evaluation.results import keep_results, kept_results
+from rollcast.experiments.evaluation.searching import TimedSearch, searching_policy
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint, digest
 from rollcast.learner.config import EpisodesConfig
@@ -85,7 +86,9 @@ def score(
 ) -> dict[str, Any]:
     """Play the wanted episodes, and return their statistics. `purpose` keys their seeds."""
     with ExitStack() as stack:
-        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        search = getattr(wanted, "search", 0)
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack, search)
+        policy = TimedSearch(policy, search) if search else policy
         played = play(envs, policy, wanted, config.seed, purpose, progress=progress)
     results = {
         "environment": envs.description.name,
@@ -102,6 +105,8 @@ def score(
         names = dict.fromkeys(episode.task_set for episode in played)
         results["sets"] = {n: _means([e for e in played if e.task_set == n]) for n in names}
         results["tasks"] = [{"set": e.task_set, "return": e.total, "info": e.info} for e in played]
+    if isinstance(policy, TimedSearch):
+        results["search"] = policy.results()
     return results | ({"inference": policy.results()} if isinstance(policy, ComparedPolicy) else {})
 
 
@@ -112,7 +117,7 @@ def record_video(run: RunFolder, settings: Settings, which: str | None, file: st
     config = for_test(run, settings | {"environment.vectorize": "scalar"})
     checkpoint = run.checkpoint(which)
     with ExitStack() as stack:
-        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack, config.testing.search)
         video = stack.enter_context(closing(Video(file, envs.description.fps)))
         return play(envs, policy, config.testing, config.seed, "film", video.add)[0]
 
@@ -133,7 +138,7 @@ def record_dataset(
         f"Rollcast's {config.agent.name.rpartition(':')[2]}, at {checkpoint.counters.steps} steps"
     )
     with ExitStack() as stack:
-        envs, policy = _open_envs_and_policy(config, checkpoint, stack)
+        envs, policy = _open_envs_and_policy(config, checkpoint, stack, config.testing.search)
         description = envs.description
         is_plain = not description.customized and description.stack == 1
         spec = gym.registry.get(description.name) if is_plain else None
@@ -179,12 +184,15 @@ def _is_cacheable(config: Config) -> bool:
 
 
 def _open_envs_and_policy(
-    config: Config, checkpoint: Checkpoint, stack: ExitStack
+    config: Config, checkpoint: Checkpoint, stack: ExitStack, search: int
 ) -> tuple[EvaluationEnvs, Policy]:
-    envs = open_evaluation_envs(config.environment, checkpoint.description.name, stack)
+    envs = open_evaluation_envs(config.environment, checkpoint.description.name, stack, search > 0)
     agent, on_cpu = trained_agent(config, checkpoint, envs.description)
     padded = envs.description.with_max_set_size(agent.description.max_set_size)
-    return envs._replace(description=padded), _policy_on_device(config, checkpoint, agent, on_cpu)
+    envs = envs._replace(description=padded)
+    if search:
+        return envs, searching_policy(agent, checkpoint.state, search, config.seed)
+    return envs, _policy_on_device(config, checkpoint, agent, on_cpu)
 
 
 def _policy_on_device(

@@ -12,6 +12,7 @@ from rollcast.agents.common.interface import Agent, NamedArrays, Policy
 from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.agents.teams.roster import team_part
 from rollcast.envserver.local.factory import describe
+from rollcast.envserver.recipe import Recipe
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.python_values import settings_for_test
 from rollcast.experiments.config.resolve import for_test
@@ -108,8 +109,16 @@ def load_policy(
     chosen = folder.checkpoint(checkpoint)
     instance = asked_instance(config, settings, chosen.description)
     agent, policy = trained_agent(config, chosen, instance)
+    whole = agent
     agent, own = one_team(agent, team, "team=NAME")
     if chosen.description.roles:
         policy = agent.policy(load_backend(), own(chosen.weights))
     code_folders = [entry for entry in sys.path if entry not in callers_folders]
-    return TrainedPolicy(agent, policy, lambda: own(chosen.state), config.seed, code_folders)
+
+    def recipe() -> Recipe:
+        if isinstance(whole, TeamsAgent):
+            whole.check_searchable()
+        return config.environment.recipe
+
+    parts = agent, policy, lambda: own(chosen.state)
+    return TrainedPolicy(*parts, config.seed, code_folders, recipe)

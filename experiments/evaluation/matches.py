@@ -1,42 +1,30 @@
-"""Plays a run's policy against random play or another run, from each side of a game."""
+"""Plays a run's policy against another run or any other opponent, from each side of a game."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rollcast.accel.devices import load_backend
-from rollcast.agents.common.interface import Context, NamedArrays, Policy
+from rollcast.agents.bases.student import names_code
 from rollcast.agents.teams.agent import TeamsAgent
 from rollcast.agents.teams.policy import Seated, TeamsPolicy
 from rollcast.agents.teams.roster import scores_of, sides_of
-from rollcast.envserver.check.random_play import random_action
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation.episodes import Progress, open_evaluation_envs, play
 from rollcast.experiments.evaluation.loading import trained_agent
+from rollcast.experiments.evaluation.opponents import HUMAN, RANDOM, opponent_policy, show_ending
+from rollcast.experiments.evaluation.searching import searching_seats
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.restore import check_fits
-from rollcast.proto.description import Description
-from rollcast.proto.spaces import Leaves
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
-
-RANDOM = "random"
-
-
-class _RandomPolicy(Policy):
-    def __init__(self, description: Description, rng: np.random.Generator) -> None:
-        self._description = description
-        self._rng = rng
-
-    def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        latest = tuple(leaf[:, -1] for leaf in observation)
-        return random_action(self._description, latest, self._rng), {}
 
 
 def play_against(
@@ -58,23 +46,33 @@ def play_against(
         raise RollcastError(f"{game.name} has one player, so it has no opponent. Drop --against.")
     agent, ours = _seated(config, checkpoint)
     wanted = config.testing
-    if opponent == RANDOM:
+    is_searched = wanted.search > 0
+    if opponent == HUMAN and "testing.episodes" not in settings:
+        wanted = updated(wanted, episodes=1)
+    if opponent in (RANDOM, HUMAN) or names_code(opponent):
         rng = stream(config.seed, "random opponent")
-        theirs = [Seated(team, _RandomPolicy(team.description, rng)) for team in agent.teams]
+        theirs = [Seated(x, opponent_policy(opponent, x.description, rng)) for x in agent.teams]
     else:
         other = RunFolder.find_one(opponent)
+        other_config = for_test(other, {})
         other_checkpoint = other.checkpoint(opponent_checkpoint)
         check_fits(other_checkpoint, game)
-        _, theirs = _seated(for_test(other, {}), other_checkpoint)
+        _, theirs = _seated(other_config, other_checkpoint)
+        is_searched |= other_config.testing.search > 0
         wanted = updated(wanted, stochastic=True)
     sides = {}
     with ExitStack() as stack:
-        envs = open_evaluation_envs(config.environment, game.name, stack)
+        envs = open_evaluation_envs(config.environment, game.name, stack, is_searched)
+        envs = envs._replace(capacity=1) if opponent == HUMAN else envs
         check_fits(checkpoint, envs.description)
         for name, players in sides_of(game, agent.teams).items():
             on_side = np.isin(np.arange(len(game.players)), players)
             policy = TeamsPolicy(game, [*_only(ours, on_side), *_only(theirs, ~on_side)])
-            played = play(envs, policy, wanted, config.seed, "match", progress=progress)
+            if opponent == HUMAN:
+                ending = partial(show_ending, list(_only(theirs, ~on_side)), on_side)
+                played = play(envs, policy, wanted, config.seed, "match", keep=ending)
+            else:
+                played = play(envs, policy, wanted, config.seed, "match", progress=progress)
             returns = np.array([episode.player_returns for episode in played])
             scores = scores_of(returns, np.broadcast_to(on_side, returns.shape)).tolist()
             sides[name] = {
@@ -94,6 +92,8 @@ def play_against(
 
 def _seated(config: Config, checkpoint: Checkpoint) -> tuple[TeamsAgent, list[Seated]]:
     agent: Any = trained_agent(config, checkpoint)[0]
+    if search := config.testing.search:
+        return agent, searching_seats(agent, checkpoint.state, search, config.seed)
     return agent, agent.seated(load_backend(), checkpoint.weights)
 
 

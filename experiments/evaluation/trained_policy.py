@@ -1,6 +1,7 @@
 """A trained policy for use in other programs. It needs neither MPI, a GPU nor the simulator."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollcast.agents.bases.neural import NeuralAgent
-from rollcast.agents.common.interface import Agent, Context, NamedArrays, Policy
+from rollcast.agents.common.interface import MAX_SIMULATIONS, Agent, Context, NamedArrays, Policy
+from rollcast.envserver.models.model import Simulator
+from rollcast.envserver.models.simulators import Copies, open_simulator
+from rollcast.envserver.recipe import Recipe
+from rollcast.experiments.evaluation.searching import searching_policy
 from rollcast.proto.description import Description
 from rollcast.proto.sets import RAISE_THE_LIMIT, SetError, padded_value
 from rollcast.proto.spaces import Leaves, flatten, plain_space, unflatten
+from rollcast.proto.step_options import StepOptions
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import import_also_from
 from rollcast.runtime.ownership import library_call
@@ -33,6 +39,7 @@ class TrainedPolicy:
         read_state: Callable[[], NamedArrays],
         seed: int,
         code_folders: list[str],
+        recipe: Callable[[], Recipe] | None = None,
     ) -> None:
         """`read_state` returns the learner's state, and is called only if that is needed.
 
@@ -45,6 +52,8 @@ class TrainedPolicy:
             description = agent.policy_features.description
             self._indexes = agent.policy_leaves
         self._agent = agent
+        self._recipe = recipe
+        self._seed = seed
         self._read_state = read_state
         self._code_folders = code_folders
         self._policy = policy
@@ -78,6 +87,45 @@ class TrainedPolicy:
             action, _ = self._policy.act(leaves, context)
         parts = (leaf[0] if single else leaf for leaf in action)
         return unflatten(self.action_space, parts), context.memory or None
+
+    def search(
+        self,
+        observation: Any,
+        simulations: int = 64,
+        *,
+        env: Any = None,
+        seed: int | None = None,
+        actions: Sequence[int] = (),
+        action_masks: Any = None,
+    ) -> Any:
+        """Return the action that a tree search finds for one observation.
+
+        An environment that has a `search_model` needs no more, and takes a batch too. Any other is
+        copied from `env`, or played again from the `seed` of its reset with the `actions` since.
+        """
+        if not 0 <= simulations <= MAX_SIMULATIONS:
+            raise RollcastError(f"A search takes from 0 to {MAX_SIMULATIONS:,} simulations.")
+        leaves, single = _leaves(self._agent.description, observation, action_masks)
+        rows = len(leaves[0])
+        with self._own_code():
+            policy, simulator = self._searcher
+            if isinstance(simulator, Copies):
+                if rows > 1:
+                    raise RollcastError("A search copies one environment. Give one observation.")
+                simulator.follow_env(env, seed, actions)
+            context = Context(None, np.ones(rows), np.ones(rows), {}, simulator, np.arange(rows))
+            (action,), _ = policy.with_simulations(simulations).act(leaves, context)
+        return action[0] if single else action
+
+    @cached_property
+    def _searcher(self) -> tuple[Any, Simulator]:
+        if not self._recipe:
+            raise RollcastError("Only a policy from load_policy can search.")
+        policy = searching_policy(self._agent, self._read_state(), 0, self._seed)
+        options = StepOptions(max_set_size=self._agent.description.max_set_size)
+        simulator = open_simulator(self._recipe(), options)[0]
+        weakref.finalize(self, simulator.close)
+        return policy, simulator
 
     @cached_property
     def module(self) -> "torch.nn.Module":

@@ -153,6 +153,10 @@ def summarize_test(results: dict[str, Any], each_task: bool = False) -> str:
     if len(teams := results.get("teams", {})) > 1:
         lines += [f"{name}: mean return {mean:,.2f}" for name, mean in teams.items()]
     lines += [_task_set_line(name, scores) for name, scores in results.get("sets", {}).items()]
+    if search := results.get("search"):
+        lines.append(
+            f"With {search['simulations']:,} simulations, in {search['ms_per_move']:,.2f} ms a move"
+        )
     if inference := results.get("inference"):
         lines.append(
             f"On {inference['device']}: {inference['latency_ms']:.3f} ms for a batch of "

@@ -161,6 +161,7 @@ def _actor_job(config: Config, envs: EnvServers, run_id: str, is_recorded: bool)
         connect_timeout_s=connect_timeout_s,
         step_timeout_s=step_timeout_s,
         is_recorded=is_recorded,
+        searches=config.agent.searches,
         code={} if is_recorded else agent_code(config.agent.model_dump()),
         recovery_steps=environment.recovery_steps,
         tracing=config.trace,

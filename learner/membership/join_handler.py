@@ -47,6 +47,12 @@ class JoinHandler:
         raise ProtocolError("This is a learner's address, which is for `actor ADDRESS`.")
 
     def _check_guest(self, guests_release: str) -> None:
+        if self.job.searches:
+            raise RefusalError(
+                "search",
+                "The run's actors search their own environments, which no guest can reach. For "
+                "more of them, give it more ranks.",
+            )
         if guests_release != self._release:
             raise RefusalError(
                 "release",

@@ -20,3 +20,13 @@ agents:
       lr: 6.0e-4
       gae_lambda: 0.9
       entropy_coef: 0.1
+  alphazero:
+    environment: {count: 256, max_group_size: 128}
+    testing: {search: 256}
+    agent:
+      self_play: {pool: 0}
+      hidden: [256, 256]
+      unroll: 16
+      minibatch: 256
+      gamma: 1.0
+      lr_schedule: linear

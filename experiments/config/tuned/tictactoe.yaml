@@ -8,3 +8,8 @@ common:
 agents:
   ppo:
     agent: {hidden: [128, 128], unroll: 32, minibatch: 256, epochs: 4, lr: 1.0e-3}
+  alphazero:
+    environment: {count: 32, max_group_size: 16}
+    training: {steps: 20_000}
+    testing: {search: 32}
+    agent: {hidden: [128, 128], minibatch: 64, epochs: 4, simulations: 16}

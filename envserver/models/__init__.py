@@ -1,0 +1,1 @@
+"""Steps imagined copies of an environment, for tree search."""
