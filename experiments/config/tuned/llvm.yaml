@@ -1,5 +1,6 @@
+family: [Llvm-v0]
 common:
-  environment: {id: Llvm-v0, count: 16, max_group_size: 4}
+  environment: {id: Llvm-v1, count: 16, max_group_size: 4}
   training:
     steps: 1_000_000
     tasks: [csmith/train]
@@ -11,8 +12,9 @@ agents:
       hidden: [128, 128]
       unroll: 45
       minibatch: 120
-      epochs: 4
-      gae_lambda: 0.8
+      epochs: 8
+      gamma: 0.9
+      gae_lambda: 0.7
       lr: 1.0e-3
       entropy_coef: 0.02
       normalize_observations: true
