@@ -15,6 +15,8 @@ from rollcast.runtime.errors import RollcastError, suggest
 from rollcast.runtime.files import NO_ROOM, WriteError
 from rollcast.runtime.ownership import claim_process, without_gc_of_imports
 
+_MODULES = {"learner": "train", "devices": "hardware.devices", "fpga": "hardware.fpga"}
+
 
 def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
     arguments = read_options(command, program, words)
@@ -29,7 +31,7 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
                 arguments.restart_in = fork_supervised()
             start_spare("rollcast.actors.actor")  # it has as much to import as this process
         with without_gc_of_imports():
-            module = importlib.import_module(f"rollcast.cli.{command.replace('learner', 'train')}")
+            module = importlib.import_module(f"rollcast.cli.{_MODULES.get(command, command)}")
         status = module.run(arguments)
         sys.stdout.flush()  # here, so that a full disk is reported
         sys.exit(status)

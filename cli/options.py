@@ -29,6 +29,7 @@ SUMMARIES = {
     "test": "Evaluate runs.",
     "info": "Compare runs, in a table and curves.",
     "export": "Write a run's policy as ONNX or as C.",
+    "optimize": "Shrink a C or LLVM file with a run of environment=llvm.",
     "profile": "Say where a run's time went and what to change, or read an XRT summary.",
     "compose": "Choose the devices and processes for a job.",
     "check": "Try an environment, or hold an env server to the protocol.",
@@ -152,6 +153,16 @@ def _export(parser: ArgumentParser) -> None:
     add("--checkpoint", metavar="WHICH", help=_CHECKPOINT)
 
 
+def _optimize(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="RUN")
+    add("file", metavar="FILE", help="a .c, .ll or .bc file")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="environment.kwargs.clang_flags=-Iinc")
+    add("--out", required=True, metavar="OUT", help="NAME.ll or NAME.bc; its passes go in OUT.sh")
+    add("--search", type=int, default=0, metavar="N", help="simulations for each step (0)")
+    add("--checkpoint", metavar="WHICH", help=_CHECKPOINT)
+
+
 def _profile(parser: ArgumentParser) -> None:
     parser.add_argument("target", metavar="RUN", help="a run's folder, or XRT's summary.csv")
     parser.add_argument("--json", action="store_true", help="print it for a script")
@@ -258,7 +269,7 @@ _NETWORKED = {
     "compose": _compose,
     "check": _check,
 }
-_LOCAL = {"info": _info, "export": _export, "profile": _profile}
+_LOCAL = {"info": _info, "export": _export, "optimize": _optimize, "profile": _profile}
 
 
 def read_options(command: str, program: str, words: Sequence[str]) -> argparse.Namespace:

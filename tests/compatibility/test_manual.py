@@ -122,6 +122,7 @@ COMMANDS = [
     "info DIR --steps 5 --format latex --plot curves.png",
     "info DIR --iqm --scales scales.csv --format csv --seconds",
     "export RUN policy.onnx agent.network=a:B --checkpoint best --team red",
+    "optimize RUN a.c environment.kwargs.clang_flags=-Iinc --out a.ll --search 8 --checkpoint last",
     "profile RUN --json",
     "compose --out FILE --json --latencies PT.csv --links BW.csv --fpga spec.json "
     f"--train-batch 2 --insert-batch 2 --round-trip-ms 20 --mbit 100 --nodes 8,1000 {JOB}",

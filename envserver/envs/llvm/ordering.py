@@ -22,10 +22,10 @@ from rollcast.runtime.installation.extras import require
 STEPS = 45
 _OBSERVATIONS = "autophase", "autophase-with-history", "instcount", "instcount-with-history"
 _PASS_TIMEOUT_S = 60.0
-_EPISODES_PER_PROCESS = 500  # llvmlite leaks a little with every pass
+_LOADS_PER_PROCESS = 1000  # llvmlite leaks a little with every pass
 _SLOPE_BEYOND_CLIP = 0.001
 _RESULTS_KEPT = 512  # a search meets the same module and action again and again
-_STATE = "module count _features _task _start_count _oz_count _passes _visits _episodes"
+_STATE = "module count _features _task _start_count _oz_count _passes _visits"
 
 
 def reward_for(before: int, after: int, start: int, oz: int, logarithmic: bool) -> float:
@@ -73,15 +73,12 @@ class PassOrdering(gym.Env):
         self.observation_space = gym.spaces.Box(0, highest, (size + len(self._history),))
         self.action_space = gym.spaces.Discrete(len(self.actions))
         self._compiler: Child | None = None
-        self._episodes = 0
+        self._loads = 0
         self._visits = [0]
         """A number for the module before each step, and now. Modules that are alike share one."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self._episodes += 1
-        if self._episodes % _EPISODES_PER_PROCESS == 0:
-            self.close()
         self._task = str((options or {}).get("task", self._default_task))
         start, oz = self._programs.prepare(self._task)
         self._oz_count = self._load(oz)
@@ -120,9 +117,7 @@ class PassOrdering(gym.Env):
             self._ask_compiler({"load": str(bitcode)})
         except RollcastError as error:
             self.close()
-            raise RollcastError(
-                f"LLVM cannot load {self._task}. Take it out.\n{error}"
-            ) from None
+            raise RollcastError(f"LLVM cannot load {self._task}. Take it out.\n{error}") from None
         return self.count
 
     def _ask_child(self, module: str, request: dict[str, Any], **spec: Any) -> dict[str, Any]:
@@ -133,6 +128,9 @@ class PassOrdering(gym.Env):
 
     def _report_on(self, request: dict[str, str]) -> dict[str, Any]:
         """Load a file or run a pass. Return the module's `features`, and its `visit` number."""
+        self._loads += "load" in request
+        if "load" in request and self._loads % _LOADS_PER_PROCESS == 0:
+            self.close()
         report = self._ask_child("compiler", request)
         return report | {"visit": 0 if "load" in request else self._visits[-1] + report["changed"]}
 

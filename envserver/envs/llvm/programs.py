@@ -20,7 +20,7 @@ _HELD_OUT = 50
 REPORT_TASKS = [f"csmith/{1_000_000_000 + n}" for n in range(_HELD_OUT)]
 """For a final score. No setting may be chosen by them."""
 _MOST_NAMED = 20
-_SUFFIXES = ".c", ".ll", ".bc"
+SUFFIXES = ".c", ".ll", ".bc"
 _UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"
 _INSTALL_HINT = "On Debian, `apt install clang llvm csmith libcsmith-dev`."
 
@@ -46,7 +46,7 @@ class Programs:
 
         Every environment asks, so a success is cached until a program or a header there changes.
         """
-        if not self._folder:
+        if not (self._folder and self._folder.is_dir()):
             return
         files = sorted(filter(Path.is_file, [*self._files.values(), *self._folder.glob("**/*.h")]))
         stamps = [(file, file.stat().st_mtime_ns, file.stat().st_size) for file in files]
@@ -108,14 +108,18 @@ class Programs:
         if source == "llvm-stress":
             return output_of("opt", stdin=output_of(source, f"-seed={seed}", "-size=300", "-o=-"))
         if source == "csmith":
-            program = _output_in_temp_folder("csmith", "--seed", seed)
-            headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
-            includes = [f"-I{folder}" for folder in headers]
-            return output_of("clang", *_UNOPTIMISED, *includes, "-xc", "-", "-o-", stdin=program)
+            return compile_csmith(seed, *_UNOPTIMISED)
         file = self._files[task]
         if file.suffix.lower() == ".c":
             return output_of("clang", *_UNOPTIMISED, *self._flags, "-xc", str(file), "-o-")
         return output_of("opt", str(file))
+
+
+def compile_csmith(seed: str, *flags: str) -> bytes:
+    program = _output_in_temp_folder("csmith", "--seed", seed)
+    headers = Path(shutil.which("csmith") or "").parent.parent.glob("include/csmith*")
+    includes = [f"-I{folder}" for folder in headers]
+    return output_of("clang", *flags, *includes, "-xc", "-", "-o-", stdin=program)
 
 
 @cache
@@ -153,12 +157,12 @@ def _split_of(name: str) -> str:
 
 
 def _files_in(folder: Path) -> dict[str, Path]:
-    if folder.is_file() and folder.suffix.lower() in _SUFFIXES:
+    if folder.is_file() and folder.suffix.lower() in SUFFIXES:
         return {f"folder/{folder.name}": folder}
     files = {
         f"folder/{file.relative_to(folder)}": file
         for file in folder.glob("**/*")
-        if file.suffix.lower() in _SUFFIXES and file.is_file() and not file.name.startswith(".")
+        if file.suffix.lower() in SUFFIXES and file.is_file() and not file.name.startswith(".")
     }
     if not files:
         raise RollcastError(f"There is no .c, .ll or .bc file in {folder}. Check `folder`.")
