@@ -10,7 +10,10 @@ MAX_PIECES = 2000
 """The default limit on a game. The ROM's count of lines is misread beyond 999."""
 
 _HERE = "rollcast.envserver.envs.tetris"
-gym.register(
-    "TetrisPlacement-v0", f"{_HERE}.placement:TetrisPlacement", max_episode_steps=MAX_PIECES
-)
-gym.register("TetrisSim-v0", vector_entry_point=f"{_HERE}.simulator:TetrisSimulator")
+_ROM = f"{_HERE}.placement:TetrisPlacement"
+_SIMULATOR = f"{_HERE}.simulator:TetrisSimulator"
+_FOR_POINTS = {"points": True, "level": 18}
+gym.register("TetrisPlacement-v0", _ROM, max_episode_steps=MAX_PIECES)
+gym.register("TetrisSim-v0", vector_entry_point=_SIMULATOR)
+gym.register("TetrisPoints-v0", _ROM, max_episode_steps=MAX_PIECES, kwargs=_FOR_POINTS)
+gym.register("TetrisPointsSim-v0", vector_entry_point=_SIMULATOR, kwargs=_FOR_POINTS)

@@ -28,6 +28,7 @@ CELLS = np.array(
     ]
 )
 """The offsets of each orientation's four cells from its pivot: [orientation, 4, (dy, dx)]."""
+LEFT_EDGES = CELLS[:, :, 1].min(axis=1)
 
 TURNS = np.array(
     [
@@ -47,6 +48,14 @@ FRAMES_PER_ROW = np.array(
     [48, 43, 38, 33, 28, 23, 18, 13, 8, 6, *np.repeat([5, 4, 3], 3), *[2] * 10, 1]
 )
 """The frames that a piece takes to fall one row, by level. Higher levels use the last entry."""
+POINTS = np.array([0, 40, 100, 300, 1200])
+"""For clearing 0 to 4 lines at level 0. They are multiplied by one more than the level reached."""
+
+
+def level_after(lines: np.ndarray, start: int) -> np.ndarray:
+    """Return the level, which rises every 10 lines after a wait that depends on the first level."""
+    first_rise = min(10 * start + 10, max(100, 10 * start - 50))
+    return start + np.maximum(0, (lines - first_rise) // 10 + 1)
 
 
 def piece_of(orientation: int) -> int:
@@ -56,7 +65,7 @@ def piece_of(orientation: int) -> int:
 def target(piece: int, action: int) -> tuple[int, int]:
     """Return the orientation and the pivot's column that an action asks for."""
     orientation = int(TURNS[piece, action // COLUMNS])
-    return orientation, action % COLUMNS - int(CELLS[orientation, :, 1].min())
+    return orientation, action % COLUMNS - int(LEFT_EDGES[orientation])
 
 
 def deal(previous: np.ndarray, rng: np.random.Generator) -> np.ndarray:

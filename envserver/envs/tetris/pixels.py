@@ -5,13 +5,15 @@ from typing import Any
 import cv2
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
 
 from rollcast.envserver.envs.tetris import rom
 from rollcast.envserver.local.constructors import EnvConstructors
 from rollcast.envserver.recipe import Recipe
 
-_BUTTONS = 0, rom.A, rom.B, rom.RIGHT, rom.LEFT, rom.DOWN
+BUTTONS = 0, rom.A, rom.B, rom.RIGHT, rom.LEFT, rom.DOWN
 _SIDE = 84
+_CELL_CENTRES = np.s_[51:211:8, 99:179:8]
 
 
 def tetris_constructors(game: str, recipe: Recipe) -> EnvConstructors:
@@ -27,15 +29,26 @@ class TetrisPixels(gym.Env):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
 
-    def __init__(self, game: str, frameskip: int = 4, rgb: bool = False) -> None:
-        if type(frameskip) is not int or frameskip < 1:
-            raise ValueError(f"frameskip is {frameskip!r}; use a whole number of 1 or more")
+    def __init__(
+        self,
+        game: str,
+        frameskip: int = 4,
+        rgb: bool = False,
+        crop: bool = False,
+        tap: bool = False,
+        ram: bool = False,
+    ) -> None:
+        if type(frameskip) is not int or frameskip < 1 + tap:
+            raise ValueError(f"frameskip is {frameskip!r}; use a whole number of {1 + tap} or more")
         self._game = rom.load_rom(game)
         self._skip = frameskip
         self._rgb = rgb
-        shape = self._game.screen.shape if rgb else (_SIDE, _SIDE)
-        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
-        self.action_space = gym.spaces.Discrete(len(_BUTTONS))
+        self._crop = crop
+        self._tap = tap
+        self._shows_ram = ram
+        pixels, memory = (Box(0, 255, x.shape, np.uint8) for x in (self._pixels(), self._game.ram))
+        self.observation_space = Dict(pixels=pixels, ram=memory) if ram else pixels
+        self.action_space = Discrete(len(BUTTONS))
         self.metadata = self.metadata | {"render_fps": 60 / frameskip}
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
@@ -45,8 +58,10 @@ class TetrisPixels(gym.Env):
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         total = 0.0
-        for _ in range(self._skip):
-            _, reward, terminated, _, info = self._game.step(_BUTTONS[action])
+        button = BUTTONS[action]
+        last = 0 if self._tap and button != rom.DOWN else button
+        for pressed in [button] * (self._skip - 1) + [last]:
+            _, reward, terminated, _, info = self._game.step(pressed)
             total += reward
             if terminated:
                 break
@@ -58,7 +73,13 @@ class TetrisPixels(gym.Env):
     def close(self) -> None:
         self._game.close()
 
-    def _observe(self) -> np.ndarray:
+    def _observe(self) -> Any:
+        pixels = self._pixels()
+        return {"pixels": pixels, "ram": self._game.ram.copy()} if self._shows_ram else pixels
+
+    def _pixels(self) -> np.ndarray:
+        if self._crop:
+            return np.uint8(255) * self._game.screen[_CELL_CENTRES].any(axis=2)
         if self._rgb:
             return self.render()
         grey = self._game.observation("grayscale")

@@ -6,18 +6,9 @@ import gymnasium as gym
 import numpy as np
 
 from rollcast.envserver.envs.tetris import rom
-from rollcast.envserver.envs.tetris.observations import make_spaces, observe, require_allowed
-from rollcast.envserver.envs.tetris.pieces import COLUMNS, ROWS, piece_of, target
+from rollcast.envserver.envs.tetris.model import TetrisModel, pack_rows, require_allowed
+from rollcast.envserver.envs.tetris.pieces import COLUMNS, piece_of, target
 from rollcast.envserver.envs.tetris.rules import TAP_FRAMES
-
-# RAM addresses. The game's working copies, 0x20 lower, can be caught half updated.
-_X = 0x60
-_ORIENTATION = 0x62
-_PLAY_STATE = 0x68
-_NEXT_ORIENTATION = 0xBF
-_BOARD = slice(0x400, 0x400 + ROWS * COLUMNS)
-_FALLING = 1
-_EMPTY = 239
 
 
 class TetrisPlacement(gym.Env):
@@ -25,11 +16,15 @@ class TetrisPlacement(gym.Env):
 
     metadata = {"render_modes": ["rgb_array", "rgb_array_list"], "render_fps": 60}
 
-    def __init__(self, render_mode: str | None = None) -> None:
-        self.observation_space, self.action_space = make_spaces()
+    def __init__(
+        self, render_mode: str | None = None, points: bool = False, level: int = 0
+    ) -> None:
+        self._model = TetrisModel(points, level)
+        self.search_model = self._model if points else None
+        self.observation_space, self.action_space = self._model.spaces()
         self.render_mode = render_mode
         self._frames: list[np.ndarray] = []
-        self._game = rom.load_rom("TetrisA-v1")
+        self._game = rom.load_rom("TetrisA-v1", level)
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -42,13 +37,13 @@ class TetrisPlacement(gym.Env):
         require_allowed(self._allowed[None], np.array([action]))
         ram = self._game.ram
         lines = self._info["number_of_lines"]
-        orientation, x = target(piece_of(ram[_ORIENTATION]), int(action))
+        orientation, x = target(piece_of(ram[rom.ORIENTATION]), int(action))
         turn = rom.B if action // COLUMNS == 3 else rom.A
-        while self._falling() and (ram[_ORIENTATION], ram[_X]) != (orientation, x):
+        while self._falling() and (ram[rom.ORIENTATION], ram[rom.X]) != (orientation, x):
             buttons = 0
-            if ram[_X] != x:
-                buttons |= rom.LEFT if ram[_X] > x else rom.RIGHT
-            if ram[_ORIENTATION] != orientation:
+            if ram[rom.X] != x:
+                buttons |= rom.LEFT if ram[rom.X] > x else rom.RIGHT
+            if ram[rom.ORIENTATION] != orientation:
                 buttons |= turn
             for pressed in [buttons] * (TAP_FRAMES - 1) + [0]:
                 self._press(pressed)
@@ -59,9 +54,9 @@ class TetrisPlacement(gym.Env):
         self._press(0)  # lets the rest of RAM catch up with the new piece
 
         observation = self._observe()
-        cleared = self._info["number_of_lines"] - lines
+        reward = self._model.reward(lines, self._info["number_of_lines"] - lines)
         terminated = self._game_over or not self._allowed.any()
-        return observation, float(cleared), terminated, False, self._public_info()
+        return observation, float(reward), terminated, False, self._public_info()
 
     def render(self) -> Any:
         if self.render_mode != "rgb_array_list":
@@ -74,7 +69,7 @@ class TetrisPlacement(gym.Env):
         self._game.close()
 
     def _falling(self) -> bool:
-        return not self._game_over and self._game.ram[_PLAY_STATE] == _FALLING
+        return not self._game_over and self._game.ram[rom.PLAY_STATE] == rom.FALLING
 
     def _press(self, buttons: int) -> None:
         if not self._game_over:
@@ -90,12 +85,8 @@ class TetrisPlacement(gym.Env):
 
     def _observe(self) -> dict[str, np.ndarray]:
         ram = self._game.ram
-        board = (ram[_BOARD].reshape(ROWS, COLUMNS) != _EMPTY) @ (1 << np.arange(COLUMNS))
-        batch = observe(
-            boards=np.array([board]),
-            pieces=np.array([piece_of(ram[_ORIENTATION])]),
-            next_pieces=np.array([piece_of(ram[_NEXT_ORIENTATION])]),
-            lines=np.array([self._info["number_of_lines"]]),
-        )
+        pieces = map(piece_of, ram[[rom.ORIENTATION, rom.NEXT_ORIENTATION]])
+        state = *pack_rows(rom.filled_cells(ram)), *pieces, self._info["number_of_lines"]
+        batch = self._model.observe(np.array([state]))
         self._allowed = batch["action_mask"][0]
         return {key: rows[0] for key, rows in batch.items()}

@@ -10,7 +10,7 @@ from rollcast.envserver.envs.tetris.pieces import (
     ACTIONS,
     CELLS,
     COLUMNS,
-    FRAMES_PER_ROW,
+    LEFT_EDGES,
     ROWS,
     SPAWN_X,
     TURNS,
@@ -19,30 +19,31 @@ from rollcast.runtime.installation.jit import njit
 
 TAP_FRAMES = 3
 """A tap is two frames down and one up. The emulator sometimes misses a press of one frame."""
-_SLACK_FRAMES = 5
-"""The most frames from a piece's appearance to the effect of its first tap."""
-_FULL_ROW = 2**COLUMNS - 1
-_BIT_COUNT = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
+FULL_ROW = 2**COLUMNS - 1
+BIT_COUNT = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
+HELPER = {"cache": True, "error_model": "numpy", "forceinline": True}
+"""Numba's options for a small function. Once it is inlined, its arrays' references go uncounted."""
 
 MEASURES = 8
 FEATURES = MEASURES + 4
 SURFACE = MEASURES + COLUMNS + 1
+"""The measures, the heights, and the speed."""
 
 
-@njit(cache=True)
-def _find_tops(board: np.ndarray, tops: np.ndarray) -> None:
+@njit(**HELPER)
+def find_tops(board: np.ndarray, tops: np.ndarray) -> None:
     """Write each column's highest filled row, or ROWS."""
-    tops[:] = ROWS
+    for column in range(COLUMNS):
+        tops[column] = ROWS
     for row in range(ROWS - 1, -1, -1):
         if not board[row]:
             break
         for column in range(COLUMNS):
-            if board[row] >> column & 1:
-                tops[column] = row
+            tops[column] = row if board[row] >> column & 1 else tops[column]
 
 
-@njit(cache=True)
-def _resting_row(tops: np.ndarray, orientation: int, x: int) -> int:
+@njit(**HELPER)
+def resting_row(tops: np.ndarray, orientation: int, x: int) -> int:
     """Return the pivot's row after a straight drop, or -1 if the piece is through a wall."""
     row = ROWS
     for cell in range(4):
@@ -53,55 +54,59 @@ def _resting_row(tops: np.ndarray, orientation: int, x: int) -> int:
     return row
 
 
-@njit(cache=True)
-def _reachable(tops: np.ndarray, piece: int, turns: int, x: int, frames_per_row: int) -> bool:
+@njit(**HELPER)
+def reachable(tops: np.ndarray, piece: int, turns: int, x: int, fallen: np.ndarray) -> bool:
     """Return whether the taps can bring a piece to column `x` and turn it before it lands.
 
     Each tap shifts and then turns. Three clockwise turns are made as one anticlockwise.
+    `fallen` has the rows that the piece has fallen by each tap.
     """
     current_x = SPAWN_X
     turned = 0
-    for tap in range(COLUMNS):
-        fallen = (TAP_FRAMES * tap + _SLACK_FRAMES) // frames_per_row
+    for row in fallen:
         if current_x == x and turned == turns:
             break
-        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
+        if resting_row(tops, TURNS[piece, turned], current_x) < row:
             return False
         current_x += np.sign(x - current_x)
-        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
+        if resting_row(tops, TURNS[piece, turned], current_x) < row:
             return False
         turned = turns if turns == 3 else min(turned + 1, turns)
-        if _resting_row(tops, TURNS[piece, turned], current_x) < fallen:
+        if resting_row(tops, TURNS[piece, turned], current_x) < row:
             return False
     return True
 
 
-@njit(cache=True)
-def _pivot(orientation: int, action: int) -> int:
-    """Return the column of the piece's pivot for an action."""
-    return action % COLUMNS - int(CELLS[orientation, :, 1].min())
+@njit(**HELPER)
+def landing(tops: np.ndarray, piece: int, action: int) -> tuple[int, int, int]:
+    """Return an action's orientation, and the pivot's x and y. If it does not fit, y is -1."""
+    orientation = TURNS[piece, action // COLUMNS]
+    x = action % COLUMNS - LEFT_EDGES[orientation]
+    y = resting_row(tops, orientation, x) if orientation >= 0 else -1
+    return orientation, x, y if y + CELLS[orientation, 0, 0] >= 1 else -1
 
 
-@njit(cache=True)
-def _lock(board: np.ndarray, orientation: int, x: int, y: int) -> tuple[int, int]:
+@njit(**HELPER)
+def lock(board: np.ndarray, orientation: int, x: int, y: int) -> tuple[int, int]:
     """Add a piece and clear full rows. Return the rows cleared, and the piece's cells in them."""
     for cell in range(4):
         board[y + CELLS[orientation, cell, 0]] |= 1 << x + CELLS[orientation, cell, 1]
     lines = 0
     eroded = 0
     for cell in range(4):
-        eroded += board[y + CELLS[orientation, cell, 0]] == _FULL_ROW
+        eroded += board[y + CELLS[orientation, cell, 0]] == FULL_ROW
     if eroded:
         for row in range(ROWS - 1, -1, -1):
-            if board[row] == _FULL_ROW:
+            if board[row] == FULL_ROW:
                 lines += 1
             else:
                 board[row + lines] = board[row]
-        board[:lines] = 0
+        for row in range(lines):
+            board[row] = 0
     return lines, eroded
 
 
-@njit(cache=True)
+@njit(**HELPER)
 def _measure(board: np.ndarray, out: np.ndarray) -> None:
     """Write a board's measures to `out`: five from Thiery and Scherrer (2009), three of heights."""
     row_transitions = 0
@@ -120,20 +125,20 @@ def _measure(board: np.ndarray, out: np.ndarray) -> None:
     for row in range(ROWS):
         bits = board[row]
         walled = bits << 1 | 1 | 2 << COLUMNS
-        row_transitions += _BIT_COUNT[(walled ^ walled >> 1) & 2 * _FULL_ROW + 1] - 2
-        column_transitions += _BIT_COUNT[bits ^ above]
-        holes += _BIT_COUNT[covered & ~bits]
+        row_transitions += BIT_COUNT[(walled ^ walled >> 1) & 2 * FULL_ROW + 1] - 2
+        column_transitions += BIT_COUNT[bits ^ above]
+        holes += BIT_COUNT[covered & ~bits]
         rows_with_holes += covered & ~bits != 0
-        well = walled & walled >> 2 & ~(bits | covered) & _FULL_ROW
-        wells += _BIT_COUNT[well] + _BIT_COUNT[well & open_well] + _BIT_COUNT[well & deep_well]
+        well = walled & walled >> 2 & ~(bits | covered) & FULL_ROW
+        wells += BIT_COUNT[well] + BIT_COUNT[well & open_well] + BIT_COUNT[well & deep_well]
         above = bits
         covered = covered | bits
         deep_well = well & open_well
         open_well = well
         height += covered != 0
-        bumpiness += _BIT_COUNT[(covered ^ covered >> 1) & _FULL_ROW >> 1]
-        total_height += _BIT_COUNT[covered]
-    column_transitions += _BIT_COUNT[above ^ _FULL_ROW] - COLUMNS
+        bumpiness += BIT_COUNT[(covered ^ covered >> 1) & FULL_ROW >> 1]
+        total_height += BIT_COUNT[covered]
+    column_transitions += BIT_COUNT[above ^ FULL_ROW] - COLUMNS
     measures = (
         row_transitions,
         column_transitions,
@@ -148,16 +153,16 @@ def _measure(board: np.ndarray, out: np.ndarray) -> None:
         out[index] = value
 
 
-@njit("void(i8[:, ::1], i8[::1], i8[::1], i1[:, ::1], f4[:, :, ::1], f4[:, ::1])", cache=True)
+@njit("void(i8[:, ::1], i8[::1], i8[:, ::1], i1[:, ::1], f4[:, :, ::1], f4[:, ::1])", cache=True)
 def describe_placements(
     boards: np.ndarray,
     pieces: np.ndarray,
-    levels: np.ndarray,
+    fallen: np.ndarray,
     allowed: np.ndarray,
     features: np.ndarray,
     surfaces: np.ndarray,
 ) -> None:
-    """Write each board's `surfaces` row, and the mask and features of its allowed placements.
+    """Write each board's measures and heights, and the mask and features of its placements.
 
     `allowed` and `features` must be zeros on entry.
     """
@@ -167,26 +172,20 @@ def describe_placements(
     measures_after = np.empty(MEASURES, np.float32)
     for env in range(len(boards)):
         piece = pieces[env]
-        speed = FRAMES_PER_ROW[min(levels[env], len(FRAMES_PER_ROW) - 1)]
-        _find_tops(boards[env], tops)
+        find_tops(boards[env], tops)
         _measure(boards[env], measures_before)
         surfaces[env, :MEASURES] = measures_before / 50
-        surfaces[env, MEASURES:-1] = (ROWS - tops) / ROWS
-        surfaces[env, -1] = 1 / speed
-        if _resting_row(tops, TURNS[piece, 0], SPAWN_X) < 0:
+        surfaces[env, MEASURES : SURFACE - 1] = (ROWS - tops) / ROWS
+        if resting_row(tops, TURNS[piece, 0], SPAWN_X) < 0:
             continue
         for action in range(ACTIONS):
-            orientation = TURNS[piece, action // COLUMNS]
-            if orientation < 0:
-                break
-            x = _pivot(orientation, action)
-            y = _resting_row(tops, orientation, x)
+            orientation, x, y = landing(tops, piece, action)
             top = y + CELLS[orientation, 0, 0]
             bottom = y + CELLS[orientation, 3, 0]
-            if y < 0 or top < 1 or not _reachable(tops, piece, action // COLUMNS, x, speed):
+            if y < 0 or not reachable(tops, piece, action // COLUMNS, x, fallen[env]):
                 continue
             after[:] = boards[env]
-            lines, eroded = _lock(after, orientation, x, y)
+            lines, eroded = lock(after, orientation, x, y)
             _measure(after, measures_after)
             allowed[env, action] = 1
             described = features[env, action]
@@ -198,14 +197,13 @@ def describe_placements(
             described[MEASURES + 3] = abs(x - SPAWN_X) / 4
 
 
-@njit("i8[::1](i8[:, ::1], i8[::1], i8[::1])", cache=True)
+@njit("i8[::1](i8[:, :], i8[:], i8[:])", cache=True)
 def place(boards: np.ndarray, pieces: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Make an allowed placement on each board, and return the lines that each clears."""
     tops = np.empty(COLUMNS, np.int64)
     lines = np.empty(len(boards), np.int64)
     for env in range(len(boards)):
-        orientation = TURNS[pieces[env], actions[env] // COLUMNS]
-        x = _pivot(orientation, actions[env])
-        _find_tops(boards[env], tops)
-        lines[env], _ = _lock(boards[env], orientation, x, _resting_row(tops, orientation, x))
+        find_tops(boards[env], tops)
+        orientation, x, y = landing(tops, pieces[env], actions[env])
+        lines[env], _ = lock(boards[env], orientation, x, y)
     return lines

@@ -6,9 +6,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rollcast.envserver.envs.tetris import MAX_PIECES, rules
-from rollcast.envserver.envs.tetris.observations import make_spaces, observe, require_allowed
-from rollcast.envserver.envs.tetris.pieces import CELLS, PIECES, ROWS, SPAWN_X, TURNS, deal
+from rollcast.envserver.envs.tetris import MAX_PIECES
+from rollcast.envserver.envs.tetris.model import LINES, PIECE, TetrisModel, require_allowed
+from rollcast.envserver.envs.tetris.pieces import CELLS, ROWS, SPAWN_X, TURNS
 from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _COLOURS = np.array([(16, 18, 28), (96, 170, 250), (250, 190, 70)], np.uint8)
@@ -23,59 +23,55 @@ class TetrisSimulator(VectorEnv):
     }
 
     def __init__(
-        self, num_envs: int, max_episode_steps: int = MAX_PIECES, render_mode: str | None = None
+        self,
+        num_envs: int,
+        max_episode_steps: int = MAX_PIECES,
+        render_mode: str | None = None,
+        points: bool = False,
+        level: int = 0,
     ) -> None:
         self.num_envs = num_envs
         self._max_pieces = max_episode_steps
         self.render_mode = render_mode
-        self.single_observation_space, self.single_action_space = make_spaces()
+        self._model = TetrisModel(points, level)
+        self.search_model = self._model if points else None
+        self.single_observation_space, self.single_action_space = self._model.spaces()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self.boards = np.zeros((num_envs, ROWS), np.int64)
-        self.pieces = np.zeros(num_envs, np.int64)
-        self.next_pieces = np.zeros(num_envs, np.int64)
-        self.lines = np.zeros(num_envs, np.int64)
+        self.states = np.zeros((num_envs, LINES + 1), np.int64)
         self._placed = np.zeros(num_envs, np.int64)
 
     def reset(self, *, seed: Any = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
-        self.boards[chosen] = 0
-        self.lines[chosen] = 0
+        self.states[chosen] = self._model.start(int(np.count_nonzero(chosen)), self.np_random)
         self._placed[chosen] = 0
-        self.pieces[chosen] = self.np_random.integers(PIECES, size=np.count_nonzero(chosen))
-        self.next_pieces[chosen] = deal(self.pieces[chosen], self.np_random)
-        return self._observe(), {"number_of_lines": self.lines.copy()}
+        self._observation = self._model.observe(self.states)
+        return self._observation, self._info()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict]:
         actions = np.array(actions, np.int64)
-        require_allowed(self._allowed, actions)
-        cleared = rules.place(self.boards, self.pieces, actions)
-        self.lines += cleared
+        require_allowed(self._observation["action_mask"], actions)
+        outcome = self._model.step(self.states, actions, self.np_random)
+        self.states = outcome.states
+        self._observation = outcome.observation
         self._placed += 1
-        self.pieces = self.next_pieces
-        self.next_pieces = deal(self.next_pieces, self.np_random)
-        observation = self._observe()
-        info = {"number_of_lines": self.lines.copy()}
-        terminated = ~self._allowed.any(axis=1)
         truncated = self._placed >= self._max_pieces
-        return observation, cleared.astype(float), terminated, truncated, info
+        return outcome.observation, outcome.reward, outcome.terminated, truncated, self._info()
 
     def save_state(self) -> bytes:
-        return pack([self.boards, self.pieces, self.next_pieces, self.lines, self._placed])
+        return pack([self.states[:, :ROWS], *self.states[:, ROWS:].T, self._placed])
 
     def load_state(self, state: bytes) -> None:
-        self.boards, self.pieces, self.next_pieces, self.lines, self._placed = unpack(state)
-        self._observe()
+        *parts, self._placed = unpack(state)
+        self.states = np.column_stack(parts)
+        self._observation = self._model.observe(self.states)
 
     def render(self) -> tuple[Any, ...]:
-        cells = self._board.astype(np.uint8)
-        rows, columns = CELLS[TURNS[self.pieces, 0]].T
+        cells = self._observation["board"].astype(np.uint8)
+        rows, columns = CELLS[TURNS[self.states[:, PIECE], 0]].T
         cells[np.arange(self.num_envs), rows, SPAWN_X + columns] = 2
         return tuple(_COLOURS.take(np.kron(cells, _CELL), axis=0))
 
-    def _observe(self) -> dict[str, np.ndarray]:
-        observation = observe(self.boards, self.pieces, self.next_pieces, self.lines)
-        self._allowed = observation["action_mask"]
-        self._board = observation["board"]
-        return observation
+    def _info(self) -> dict[str, np.ndarray]:
+        return {"number_of_lines": self.states[:, LINES].copy()}

@@ -14,3 +14,17 @@ agents:
       clip: 0.1
       clip_schedule: linear
       entropy_coef: 0.01
+  distill:
+    environment:
+      kwargs: {crop: true, tap: true, ram: true, stack: 2}
+    training: {steps: 2_000_000}
+    agent:
+      teacher: rollcast.envserver.envs.tetris.teacher:button
+      teacher_key: ram
+      policy_keys: [pixels]
+      small_cnn: true
+      hidden: [256, 256]
+      normalize_observations: false
+      unroll: 256
+      epochs: 6
+      lr_schedule: linear
