@@ -1,7 +1,7 @@
 """The child process that runs passes in the LLVM that `opt` uses, through its C API.
 
 It keeps nothing between requests. Each pass starts from bitcode in a new context, so its result
-depends on those bytes alone, and `opt` gives the same. LLVM may abort, which ends only this process.
+depends on those bytes alone, and `opt` gives the same. An abort ends only this process.
 """
 
 import ctypes

@@ -1,7 +1,7 @@
 """The actions of the two LLVM environments, in order."""
 
 # Llvm-v1's, as `opt -passes` takes them. Each pass is one that LLVM's own -O3 or -Oz runs, so it
-# keeps a program's meaning. Experimental ones, such as newgvn and gvn-sink, are known to miscompile.
+# keeps a program's meaning. Experimental ones, such as newgvn and gvn-sink, may not.
 PIPELINES = (
     "aggressive-instcombine,reassociate",
     "argpromotion,deadargelim",
