@@ -20,7 +20,7 @@ from rollcast.accel.pytorch.device import TorchDevice
 from rollcast.agents.common.action_parts import action_parts, has_parts
 from rollcast.agents.common.batch import Networks, check_shape
 from rollcast.agents.common.distributions import Categorical
-from rollcast.agents.common.observation import FORBIDDEN, context_of, for_policy
+from rollcast.agents.common.observation import context_of, for_policy
 from rollcast.agents.common.settings import NoiseConfig, OffPolicyConfig
 from rollcast.agents.networks.building import buffers_of, build_networks
 from rollcast.agents.networks.preprocessor import Preprocessor
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from rollcast.agents.bases.neural import NeuralAgent
 
 Tensors = dict[str, Tensor]
-_LEAST_LOG_PRIOR = -30
+_LEAST_PRIOR = 1e-6
 """So that a search can try any action that is allowed."""
 
 
@@ -187,7 +187,7 @@ def take_step(agent: Any, module: PolicyModule, kind: str, given: Tensors) -> Te
 
 
 def _guide_search(agent: Any, module: PolicyModule, observation: Any, given: Tensors) -> Tensors:
-    """Return a `log_prior` and a `value`. An agent with Q-values takes those as its logits."""
+    """Return a `prior` and a `value`. An agent with Q-values takes those as its logits."""
     whole = observation
     if agent.config.policy_keys:
         count = len(agent.description.observation_leaves)
@@ -196,12 +196,12 @@ def _guide_search(agent: Any, module: PolicyModule, observation: Any, given: Ten
     if value.ndim == 1:
         logits = agent.act(module.nets, observation).logits
     allowed = agent.action_mask(observation)
-    log_prior = Categorical(logits, allowed).log_probs.clamp(min=_LEAST_LOG_PRIOR)
+    prior = Categorical(logits, allowed).probs.clamp(min=_LEAST_PRIOR)
     if value.ndim == 2:
         value = Categorical(value, allowed).logits.amax(1)
     if allowed is not None:
-        log_prior = log_prior.where(allowed | ~allowed.any(1, keepdim=True), FORBIDDEN)
-    return {"log_prior": log_prior, "value": value}
+        prior = prior * (allowed | ~allowed.any(1, keepdim=True))
+    return {"prior": prior, "value": value}
 
 
 def to_action(agent: NeuralAgent, sample: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ so a whole pass is stepped and evaluated as one batch, even for a single root.
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,12 @@ from rollcast.envserver.models.model import Outcome
 from rollcast.proto.spaces import Leaves
 
 _MOST_CONSIDERED = 16
+# The paper's c_visit and c_scale, which say how far values may overrule the policy.
+_VISIT_OFFSET = 50
+_VALUE_SCALE = 0.1
 
 Evaluate = Callable[[Leaves], tuple[np.ndarray, np.ndarray]]
-"""Takes observations to [N, actions] log-probabilities and [N] values."""
+"""Takes observations to [N, actions] probabilities, 0 only where forbidden, and [N] values."""
 Step = Callable[[np.ndarray, np.ndarray], Outcome]
 """Takes states and the indexes of actions."""
 
@@ -49,6 +52,24 @@ def pass_widths(simulations: int) -> np.ndarray:
     return widths[:, widths.any(axis=0)]
 
 
+def improved_logits(
+    prior: np.ndarray, value: np.ndarray, visits: np.ndarray, total: np.ndarray
+) -> np.ndarray:
+    """Return the logits of the roots' improved policies. `value` is [B], and the rest [B, actions].
+
+    An untried action is given a mix of the root's value and those of the actions that were tried.
+    """
+    mean = total / visits.clip(min=1)
+    count = visits.sum(axis=1)
+    tried = prior * (visits > 0)
+    mixed = (value + count * (tried * mean).sum(axis=1) / (tried.sum(axis=1) + 1e-30)) / (1 + count)
+    worth = np.where(visits > 0, mean, mixed[:, None])
+    worth -= worth.min(axis=1, where=prior > 0, initial=np.inf, keepdims=True)
+    spread = worth.max(axis=1, where=prior > 0, initial=1e-8)
+    scale = (_VISIT_OFFSET + visits.max(axis=1)) * _VALUE_SCALE / spread
+    return np.log(prior, where=prior > 0, out=np.full_like(worth, -np.inf)) + scale[:, None] * worth
+
+
 def search(
     states: np.ndarray,
     observation: Leaves,
@@ -60,20 +81,19 @@ def search(
 ) -> Result:
     """Search from each state. With Gumbel `noise` for each action, the action is a sample."""
     roots = size = len(states)
-    log_prior, value = evaluate(observation)
-    trees = tree.Trees.zeros(roots * (simulations + 1), log_prior.shape[1])
-    trees.log_prior[:roots] = log_prior
+    prior, value = evaluate(observation)
+    trees = tree.Trees.zeros(roots, roots * (simulations + 1), prior.shape[1])
+    trees.prior[:roots] = prior
     trees.value[:roots] = value
     stored = np.empty((len(trees.value), *states.shape[1:]), states.dtype)
     stored[:roots] = states
-    is_allowed = log_prior > tree.ALLOWED_ABOVE
     visits = trees.visits[:roots]
+    logits = partial(improved_logits, prior, value, visits, trees.total[:roots])
 
     def scores() -> np.ndarray:
-        is_left = is_allowed & (visits == visits.max(axis=1, keepdims=True))
-        return np.where(is_left, noise + tree.improved_logits(trees, roots), -np.inf)
+        return np.where(visits == visits.max(axis=1, keepdims=True), noise + logits(), -np.inf)
 
-    for width in pass_widths(simulations)[is_allowed.sum(axis=1).clip(max=_MOST_CONSIDERED)].T:
+    for width in pass_widths(simulations)[(prior > 0).sum(axis=1).clip(max=_MOST_CONSIDERED)].T:
         nodes, places = np.nonzero(np.arange(_MOST_CONSIDERED) < width[:, None])
         nodes = nodes.copy()
         actions = np.argsort(-scores(), axis=1, kind="stable")[nodes, places]
@@ -94,12 +114,11 @@ def search(
                 leaves.append([nodes[rows[new]], *(leaf[new] for leaf in outcome.observation)])
         if leaves:
             new, *seen = map(np.concatenate, zip(*leaves, strict=True))
-            trees.log_prior[new], trees.value[new] = evaluate(tuple(seen))
-        tree.back_up(trees, nodes, roots)
+            trees.prior[new], trees.value[new] = evaluate(tuple(seen))
+        tree.back_up(trees, nodes)
 
     action = scores().argmax(axis=1)
-    logits = tree.improved_logits(trees, roots)
-    policy = np.exp(logits - logits.max(axis=1, keepdims=True))
+    policy = np.exp((final := logits()) - final.max(axis=1, keepdims=True))
     chosen = np.arange(roots), action
     mean = trees.total[chosen] / visits[chosen].clip(min=1)
     return Result(action, policy / policy.sum(axis=1, keepdims=True), mean)

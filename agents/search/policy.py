@@ -79,7 +79,7 @@ class SearchPolicy(Policy):
         given = numbered("observation", [leaf[:, None] for leaf in observation])
         given |= {"age": np.ones(rows, np.int32), "place": np.zeros(rows, np.float32)}
         found = self._step(SEARCH, given)
-        return found["log_prior"], found["value"]
+        return found["prior"], found["value"]
 
 
 def check_searchable(config: Any, description: Description) -> None:

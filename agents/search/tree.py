@@ -1,28 +1,25 @@
 """The trees of a batch of searches, and how a simulation goes down and back up one.
 
-Below the root, actions are chosen as in Gumbel MuZero (Danihelka et al., 2022). An action whose
-step draws a random number has a child for each result, and is stepped again at every visit.
+Below the root, actions are chosen by PUCT, which in time tries every line. An action whose step
+draws a random number has a child for each result, and is stepped again at every visit.
 """
 
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from rollcast.agents.common.observation import FORBIDDEN
 from rollcast.runtime.installation.jit import njit
 
 STOP = -1
 """The action of a simulation that has reached its leaf."""
-ALLOWED_ABOVE = FORBIDDEN / 2
-# The paper's c_visit and c_scale, which say how far values may overrule the policy.
-_VISIT_OFFSET = 50
-_VALUE_SCALE = 0.1
+_EXPLORATION = 1.25
 
 
 class Trees(NamedTuple):
     """Arrays with a row for each node. The roots come first, so a child is never node 0."""
 
-    log_prior: np.ndarray
+    prior: np.ndarray
+    """It is 0 only for an action that is forbidden."""
     visits: np.ndarray
     total: np.ndarray
     """The sum of each action's returns, for the player who takes it."""
@@ -38,78 +35,55 @@ class Trees(NamedTuple):
     discount: np.ndarray
     """What the node's value is worth to its parent. It is negative if the turn has passed."""
     is_last: np.ndarray
+    root: np.ndarray
+    bounds: np.ndarray
+    """For each root, the lowest and the highest mean return that its tree has had."""
 
     @classmethod
-    def zeros(cls, nodes: int, actions: int) -> Self:
+    def zeros(cls, roots: int, nodes: int, actions: int) -> Self:
         by_action = np.float32, np.int32, np.float64, np.int32
         by_node = np.float64, *[np.int64] * 4, np.float64, np.float64, bool
         return cls(
             *(np.zeros((nodes, actions), kind) for kind in by_action),
             *(np.zeros(nodes, kind) for kind in by_node),
+            np.arange(nodes),
+            np.full((roots, 2), [np.inf, -np.inf]),
         )
 
 
 @njit(cache=True)
-def _improve(trees: Trees, node: int, logits: np.ndarray) -> None:
-    """Write the improved policy's logits. An untried action is taken to be of the node's worth."""
-    visits = trees.visits[node]
-    log_prior = trees.log_prior[node]
-    tried = 1e-30
-    worth = 0.0
-    for action in range(len(logits)):
-        if visits[action]:
-            logits[action] = trees.total[node, action] / visits[action]
-            tried += np.exp(log_prior[action])
-            worth += np.exp(log_prior[action]) * logits[action]
-    worth = (trees.value[node] + visits.sum() * worth / tried) / (visits.sum() + 1)
-    low = np.inf
-    high = -np.inf
-    for action in range(len(logits)):
-        if not visits[action]:
-            logits[action] = worth
-        if log_prior[action] > ALLOWED_ABOVE:
-            low = min(low, logits[action])
-            high = max(high, logits[action])
-    scale = (_VISIT_OFFSET + visits.max()) * _VALUE_SCALE / max(high - low, 1e-8)
-    for action in range(len(logits)):
-        logits[action] = log_prior[action] + scale * (logits[action] - low)
-
-
-@njit(cache=True)
-def improved_logits(trees: Trees, roots: int) -> np.ndarray:
-    logits = np.empty((roots, trees.visits.shape[1]))
-    for root in range(roots):
-        _improve(trees, root, logits[root])
-    return logits
-
-
-@njit(cache=True)
-def _select(trees: Trees, node: int, scratch: np.ndarray) -> int:
-    """Return the action whose visits lag furthest behind the improved policy."""
+def _select(trees: Trees, node: int) -> int:
+    """Return the action to simulate. An untried one is given the mean worth of the node."""
     if trees.is_last[node]:
         return STOP
-    _improve(trees, node, scratch)
-    largest = scratch.max()
-    for action in range(len(scratch)):
-        scratch[action] = np.exp(scratch[action] - largest)
-    share = scratch.sum() / (1 + trees.visits[node].sum())
-    for action in range(len(scratch)):
-        is_allowed = trees.log_prior[node, action] > ALLOWED_ABOVE
-        scratch[action] -= share * trees.visits[node, action] if is_allowed else np.inf
-    return int(scratch.argmax())
+    visits = trees.visits[node]
+    count = 1 + visits.sum()
+    worth = (trees.value[node] + trees.total[node].sum()) / count
+    low, high = trees.bounds[trees.root[node]]
+    bonus = _EXPLORATION * np.sqrt(count) * max(high - low, 1e-8)
+    best = STOP
+    best_score = -np.inf
+    for action in range(len(visits)):
+        prior = trees.prior[node, action]
+        if prior > 0:
+            mean = trees.total[node, action] / visits[action] if visits[action] else worth
+            score = mean + bonus * prior / (1 + visits[action])
+            if score > best_score:
+                best = action
+                best_score = score
+    return best
 
 
 @njit(cache=True)
 def descend(trees: Trees, nodes: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Move each simulation down while its step's result is known. Return those that must step."""
-    scratch = np.empty(trees.visits.shape[1])
     for row in range(len(nodes)):
         while actions[row] != STOP:
             child = trees.child[nodes[row], actions[row]]
             if not child or trees.chance[child]:
                 break
             nodes[row] = child
-            actions[row] = _select(trees, child, scratch)
+            actions[row] = _select(trees, child)
     return np.flatnonzero(actions != STOP)
 
 
@@ -126,7 +100,6 @@ def follow(
 
     New nodes are numbered from `size`, and a simulation stops at one.
     """
-    scratch = np.empty(trees.visits.shape[1])
     is_new = np.zeros(len(rows), np.bool_)
     for index, row in enumerate(rows):
         node = nodes[row]
@@ -139,21 +112,26 @@ def follow(
             child = size
             size += 1
             trees.parent[child] = node
+            trees.root[child] = trees.root[node]
             trees.action[child] = action
             trees.chance[child] = chance[index]
             trees.sibling[child] = trees.child[node, action]
             trees.child[node, action] = child
         nodes[row] = child
-        actions[row] = STOP if is_new[index] else _select(trees, child, scratch)
+        actions[row] = STOP if is_new[index] else _select(trees, child)
     return np.flatnonzero(is_new)
 
 
 @njit(cache=True)
-def back_up(trees: Trees, leaves: np.ndarray, roots: int) -> None:
+def back_up(trees: Trees, leaves: np.ndarray) -> None:
     for node in leaves:
+        root = trees.root[node]
         total = trees.value[node]
-        while node >= roots:
+        while node != root:
             total = trees.reward[node] + trees.discount[node] * total
-            trees.visits[trees.parent[node], trees.action[node]] += 1
-            trees.total[trees.parent[node], trees.action[node]] += total
+            edge = trees.parent[node], trees.action[node]
+            trees.visits[edge] += 1
+            trees.total[edge] += total
+            mean = trees.total[edge] / trees.visits[edge]
+            trees.bounds[root] = min(trees.bounds[root, 0], mean), max(trees.bounds[root, 1], mean)
             node = trees.parent[node]

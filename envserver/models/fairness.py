@@ -4,6 +4,7 @@ It would if two positions have different futures under the same actions and the 
 the player to move has seen and done the same in both.
 """
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,13 @@ from rollcast.envserver.recovery.recorded_env import Start
 from rollcast.runtime.seeding import stream
 
 _EPISODES = 128
+_FEW_EPISODES = 8
+"""Enough for one player who has met no chance."""
+_COMPARISONS = 32
+_COMPARISONS_OF_ONE = 10
 _FIRST_MOVES = 4
 """Later, two episodes have seldom been alike."""
-_FUTURE_MOVES = 24
+_FUTURE_MOVES = 12
 
 
 def check_fair(spare: Spare) -> None:
@@ -29,6 +34,7 @@ def check_fair(spare: Spare) -> None:
         )
     positions: dict[Any, Position] = {}
     futures: dict[Any, list[Any]] = {}
+    compared = Counter[Any]()
     has_secrets = bool(spare.description.roles)  # a player may not see the other's moves
     for seed in range(_EPISODES):
         rng = stream(seed, "fairness")
@@ -39,7 +45,8 @@ def check_fair(spare: Spare) -> None:
             player = position.player
             known = (*histories[player], *(leaf.tobytes() for leaf in position.observation))
             other = positions.setdefault(known, position)
-            if other.place != position.place:
+            if other.place != position.place and compared[known] < _COMPARISONS_OF_ONE:
+                compared[known] += 1
                 futures[known] = futures.get(known) or _future(spare, other)
                 if _future(spare, position) != futures[known]:
                     raise SearchError(
@@ -52,19 +59,19 @@ def check_fair(spare: Spare) -> None:
             has_secrets |= drew
             if terminated or truncated:
                 break
-        if seed >= 2 and not has_secrets:  # which spares a slow simulator that has no chance
+        if compared.total() >= _COMPARISONS or (seed >= _FEW_EPISODES and not has_secrets):
             return
 
 
-def _future(spare: Spare, position: Position) -> list[Any]:
+def _future(spare: Spare, start: Position) -> list[Any]:
+    """Return what fixed moves and chance lead to. An episode that ends is played again."""
+    position = start
     rng = stream(0, "future")
     seen = []
     for seed in range(_FUTURE_MOVES):
         move = spare.step(position, _random_action(spare, position, rng), seed)
         seen.append(move.seen)
-        if move.terminated or move.truncated:
-            break
-        position = move.position
+        position = start if move.terminated or move.truncated else move.position
     return seen
 
 
