@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from contextlib import closing
 from pathlib import Path
 
-from peers.launch import Peers
+from peers.launch import PEERS_FOLDER, Peers
 from safetensors.numpy import load_file
 from support.limits import environment_limit, flop_per_step, product_rate
 from support.runs import Timing, finish, seconds_for, summary_of, training
@@ -147,7 +147,7 @@ def read_options() -> argparse.Namespace:
     add(
         "--peers",
         type=lambda text: Path(text).resolve(),
-        default=os.environ.get("ROLLCAST_PEERS", str(ROOT / ".tools/peers")),
+        default=PEERS_FOLDER,
         help="the folder for the peers' environments ($ROLLCAST_PEERS, or .tools/peers)",
     )
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Measures the marks of the games, and the speed of `spread` against Stable-Baselines3."""
+"""Measures the marks of the games, and their speed against Stable-Baselines3 and OpenSpiel."""
 
 import argparse
 import csv
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
 
+from support import connect_four as judged
 from support.runs import ROLLCAST, output_of, summary_of, table_row, trained
 
 from rollcast.envserver.check.random_play import play_randomly
@@ -97,6 +98,20 @@ def connect_four(folder: Path, settings: list[str]) -> Scores:
     }
 
 
+def alphazero(folder: Path, settings: list[str]) -> Scores:
+    """It plays the PPO run of `connect-four` that has its seed."""
+    with trained(["agent=alphazero", "environment=connect-four", *settings], folder) as run:
+        scores = {"Minutes": summary_of(run)["seconds"] / 60}
+    ppo = folder.parents[1] / "connect-four" / folder.name
+    if not (ppo / "late").exists():
+        connect_four(ppo, [x for x in settings if x.startswith(("seed=", "layout."))])
+    for simulations in judged.SIMULATIONS:
+        kept, ms = judged.judge(run, simulations)
+        scores[f"% of positions whose value is kept, at {simulations} simulations (95)"] = kept
+        scores[f"ms for one move alone, at {simulations} simulations"] = ms
+    return scores | {"% of wins against PPO (90)": fmean(percentages(run, ppo / "late")[0])}
+
+
 def spread(folder: Path, settings: list[str]) -> Scores:
     with trained(["environment=spread", *settings], folder) as run:
         ours = evaluate(run, "testing.episodes=100")["mean_return"]
@@ -116,9 +131,11 @@ def speaker_listener(folder: Path, settings: list[str]) -> Scores:
     return {"% of random play's cost (under 50)": 100 * ours / random}
 
 
+SPEEDS = {"speed": compare_speed, "search-speed": judged.compare_speed}
 CASES: dict[str, Callable[[Path, list[str]], Scores]] = {
     "tictactoe": tictactoe,
     "connect-four": connect_four,
+    "alphazero": alphazero,
     "spread": spread,
     "speaker-listener": speaker_listener,
 }
@@ -126,16 +143,16 @@ CASES: dict[str, Callable[[Path, list[str]], Scores]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help=f"speed, {', '.join(CASES)}, and overrides")
+    parser.add_argument("words", nargs="*", help=f"{', '.join([*SPEEDS, *CASES])}, and overrides")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, default=Path("runs/games"), metavar="DIR")
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
-    wanted = [word for word in options.words if "=" not in word] or ["speed", *CASES]
-    if unknown := set(wanted) - {"speed", *CASES}:
-        parser.error(f"{unknown.pop()} is not one of speed, {', '.join(CASES)}")
-    if "speed" in wanted:
-        compare_speed(overrides)
+    wanted = [word for word in options.words if "=" not in word] or [*SPEEDS, *CASES]
+    if unknown := set(wanted) - {*SPEEDS, *CASES}:
+        parser.error(f"{unknown.pop()} is not one of {', '.join([*SPEEDS, *CASES])}")
+    for name in SPEEDS.keys() & wanted:
+        SPEEDS[name](overrides)
     for name in (name for name in CASES if name in wanted):
         by_seed = [
             CASES[name](options.keep / name / f"seed-{seed}", [f"seed={seed}", *overrides])

@@ -93,10 +93,12 @@ def search(
     def scores() -> np.ndarray:
         return np.where(visits == visits.max(axis=1, keepdims=True), noise + logits(), -np.inf)
 
-    for width in pass_widths(simulations)[(prior > 0).sum(axis=1).clip(max=_MOST_CONSIDERED)].T:
-        nodes, places = np.nonzero(np.arange(_MOST_CONSIDERED) < width[:, None])
-        nodes = nodes.copy()
-        actions = np.argsort(-scores(), axis=1, kind="stable")[nodes, places]
+    widths = pass_widths(simulations)[(prior > 0).sum(axis=1).clip(max=_MOST_CONSIDERED)].T
+    for width, is_halved in zip(widths, np.diff(widths, axis=0, prepend=0).any(1), strict=True):
+        if is_halved:
+            at, places = np.nonzero(np.arange(_MOST_CONSIDERED) < width[:, None])
+            considered = np.stack([at, np.argsort(-scores(), axis=1, kind="stable")[at, places]])
+        nodes, actions = considered.copy()
         leaves = []
         while (rows := tree.descend(trees, nodes, actions)).size:
             outcome = step(stored[nodes[rows]], actions[rows])

@@ -19,7 +19,9 @@ from support.workloads import WORKLOADS, Workload
 from rollcast.runtime.machine import usable_cores
 
 _HERE = Path(__file__).resolve().parent
-_OWN_PYTHONS = {"SBX": sys.executable, "rsl_rl": sys.executable, "Rejax": "3.11", "RLtools": "3.11"}
+PEERS_FOLDER = Path(os.environ.get("ROLLCAST_PEERS", _HERE.parents[1] / ".tools/peers")).resolve()
+_OWN_PYTHONS = dict.fromkeys(["SBX", "rsl_rl", "OpenSpiel", "BitBully"], sys.executable)
+_OWN_PYTHONS |= {"Rejax": "3.11", "RLtools": "3.11"}
 """The peers with an environment of their own. The others are in Rollcast's."""
 _FORMS = {
     "subprocess": ", subprocesses",
