@@ -12,7 +12,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 def test_these_are_all_the_agents():
-    names = "a2c apex bc crossq ddpg distill dqn impala iql ppo pqn rainbow reinforce sac"
+    names = "a2c alphazero apex bc crossq ddpg distill dqn impala iql ppo pqn rainbow reinforce sac"
     names += " td3 td7 tqc"
     assert sorted(built_in_agents()) == names.split()
 

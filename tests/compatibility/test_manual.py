@@ -34,7 +34,7 @@ KEYS = {
     "rollouts=host",
     "training.": "steps=7 episodes=8 seconds=9 target_return=10 tasks=[a] stretch_schedules=true",
     "training.validation.": f"{EPISODES} every_steps=5 servers=[127.0.0.1:5556]",
-    "testing.": f"{EPISODES} after_training=true",
+    "testing.": f"{EPISODES} after_training=true search=8",
     "checkpoint.": "every_s=1 keep=2 replay=false",
     "executor.": "type=slurm nodes=2 cpus=3 gpus=1 mem=32G time=1:00:00 partition=p account=a "
     "qos=q setup=[true_] extra={constraint:avx512} block=true",
@@ -87,6 +87,7 @@ AGENT_KEYS = {
     "bc": OFFLINE,
     "iql": f"{OFFLINE} normalize_rewards=false tau=0.5 expectile=0.5 advantage_weight=2",
     "apex": f"{Q_LEARNING} epsilon=0.5 epsilon_spread=2 max_lag=2",
+    "alphazero": f"{ACTOR_CRITIC} simulations=4 gae_lambda=0.5 search_value_share=0.25",
     "distill": f"{ACTOR_CRITIC} teacher=/run teacher_checkpoint=best teacher_key=state",
     "ddpg": CONTINUOUS,
     "td3": f"{CONTINUOUS} policy_delay=3 target_noise=0.5 target_noise_clip=2",
@@ -118,7 +119,7 @@ COMMANDS = [
     f"tune --resume SEARCH {JOB}",
     f"learner --resume RUN --trace {JOB}",
     "test RUN seed=1 --checkpoint last --stochastic --no-cache --config-dir DIR --episodes 2 "
-    "--video play.mp4 --record demos --against RUN --against-checkpoint best --insecure",
+    "--video play.mp4 --record demos --against RUN --against-checkpoint best --search 8 --insecure",
     "info DIR --steps 5 --format latex --plot curves.png",
     "info DIR --iqm --scales scales.csv --format csv --seconds",
     "export RUN policy.onnx agent.network=a:B --checkpoint best --team red",
