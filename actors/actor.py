@@ -61,10 +61,12 @@ def serve_rank(
     worker: RolloutWorker,
     should_leave: Callable[[], bool],
     endpoint: InlineEndpoint | None = None,
+    receive: Callable[[], Message | None] | None = None,
 ) -> bool:
     """Collect a rollout for each credit that the rank sends.
 
     Return True when the rank says goodbye, or False if the connection is lost or must be made anew.
+    `receive` reads the rank's messages, if they need more than `rank.receive`.
     """
     rollouts = Scheduler(rank.socket, endpoint.socket) if endpoint else Scheduler(rank.socket)
     next_check = 0.0
@@ -78,7 +80,7 @@ def serve_rank(
                 ready = rollouts.wait()
         for item in ready:
             if item is rank.socket:
-                for message in iter(rank.receive, None):
+                for message in iter(receive or rank.receive, None):
                     if message.kind == "credit":
                         rollouts.add(worker.collect(message, rank.send))
                     elif message.kind in ("bye", "rejoin"):

@@ -15,6 +15,7 @@ from rollcast.envserver.client.servers import endpoint_of
 from rollcast.proto.addresses import Address
 from rollcast.proto.codec import Message
 from rollcast.proto.connection import Connection, NoReplyError, wait_for
+from rollcast.proto.network.neighbours import Borrower, meet_neighbours
 from rollcast.proto.network.speed import NEAR_S, measure_link
 from rollcast.proto.sockets import RefusalError
 from rollcast.runtime.config import updated
@@ -49,10 +50,20 @@ def run_guest(
                     time.sleep(0.2)
                     continue
                 worker = stack.enter_context(closing(RolloutWorker(job, backend, None, trusted)))
+                receive = None
+                if links["far"] or rank.compresses or not rank.address.is_private:
+                    neighbours = stack.enter_context(closing(meet_neighbours(rank, job.run)))
+                    links["borrows"] = isinstance(neighbours, Borrower)
+                    receive = neighbours.receive
+                    if links["borrows"]:
+                        log.info("Taking the weights from another guest on this machine.")
                 rank.send(Message("ready", {"host": socket.gethostname()} | links))
                 log.info("Acting for the run at %s. Ctrl-C hands its groups back.", rank.address)
                 stop.at_once = False
-                if serve_rank(rank, worker, lambda: bool(stop.signal)) or stop.signal:
+                if (
+                    serve_rank(rank, worker, lambda: bool(stop.signal), None, receive)
+                    or stop.signal
+                ):
                     log.info("Left the run." if stop.signal else "The run has ended.")
                     return
             log.info("Lost the run. Trying to join it again.")

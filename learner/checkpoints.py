@@ -19,7 +19,7 @@ from rollcast.learner.counters import RunCounters
 from rollcast.learner.steering import Changes
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
-from rollcast.runtime.files import check_format, write_atomically, write_json
+from rollcast.runtime.files import check_format, digest, write_atomically, write_json
 from rollcast.runtime.migration import FORMAT, migrated_arrays, migrated_checkpoint
 
 _DOCUMENT = "checkpoint.json"
@@ -27,14 +27,6 @@ _LEARNER = "learner.safetensors"
 _POLICY = "policy.safetensors"
 _CHECKSUMS = "checksums.json"
 _SIGNS_OF_DAMAGE = OSError, ValueError, KeyError, TypeError, SafetensorError
-
-
-def digest(*arrays: Any) -> str:
-    """Return the SHA-256 of the arrays' bytes, in hex."""
-    sha = hashlib.sha256()
-    for array in arrays:
-        sha.update(array.tobytes())
-    return sha.hexdigest()
 
 
 def list_checkpoints(folder: Path, kind: str = "step") -> list[Path]:

@@ -126,6 +126,7 @@ class Dispatcher:
                 actor.last_heard = now  # the time that it spent idle is not silence
                 actor.collecting.add(group)
                 message = credit.to_message(weights, oldest)
+                message = actor.offers.offer(message) if actor.borrows else message
                 messages.append(Outgoing(actor.peer, message, compress=actor.compresses))
         return messages
 
@@ -145,6 +146,9 @@ class Dispatcher:
         message = request.message
         if message.kind in _ANSWERS_TO_CREDITS:
             return self._receive_answer(actor, request, now)
+        if message.kind == "offered" and (weights := actor.offers.answer(message)):
+            actor.borrows = False
+            return Outgoing(request.peer, weights, compress=actor.compresses)
         if message.kind == "fatal":
             self.events.append(Event(message.field("cause", str), "fatal"))
         elif message.kind == "leave":
@@ -189,7 +193,7 @@ class Dispatcher:
         for actor in self._actors:
             if actor.token and actor.token == message.fields.get("token"):
                 actor.peer = peer
-        if message.kind in ("alive", "leave", *_ANSWERS_TO_CREDITS):
+        if message.kind in ("alive", "leave", "offered", *_ANSWERS_TO_CREDITS):
             return Outgoing(peer, Message("rejoin"))
         try:
             if message.kind == "ready":

@@ -6,9 +6,10 @@ from rollcast.agents.common.interface import Learner, NamedArrays
 from rollcast.agents.data.datasets import layout_of
 from rollcast.agents.data.stand_in import NO_ENVIRONMENT
 from rollcast.agents.teams.learner import TeamsLearner
-from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.learner.checkpoints import Checkpoint
 from rollcast.proto.description import Description
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import digest
 
 _NOT_INHERITED = "optimizer.", "pool.", "assessment.", "teacher."
 Transfer = Callable[[NamedArrays, NamedArrays], NamedArrays]

@@ -68,12 +68,16 @@ def parse_ports(text: str) -> range:
     raise RollcastError(f"{text!r} is no range of ports. Write FIRST-LAST, such as 5556-5587.")
 
 
+def short_temporary_folder() -> str:
+    """Return the system's temporary folder, unless a socket's path in it would be too long."""
+    folder = tempfile.gettempdir()
+    return folder if len(folder.encode()) <= _MAX_FOLDER_BYTES else "/tmp"
+
+
 @contextmanager
 def ipc_folder(inside: str | None = None) -> Iterator[Path]:
     """Make a temporary folder for socket files, which only this user can enter."""
-    short_enough = len(tempfile.gettempdir().encode()) <= _MAX_FOLDER_BYTES
-    inside = inside or (None if short_enough else "/tmp")
-    folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=inside))
+    folder = Path(tempfile.mkdtemp(prefix="rollcast-", dir=inside or short_temporary_folder()))
     try:
         yield folder
     finally:

@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done, and reads that check a format's version."""
 
 import errno
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -44,6 +45,14 @@ def write_atomically(path: Path, data: bytes) -> None:
         except OSError:
             partial.unlink(missing_ok=True)  # it would keep a full disk full
             raise
+
+
+def digest(*arrays: Any) -> str:
+    """Return the SHA-256 of the arrays' bytes, in hex."""
+    sha = hashlib.sha256()
+    for array in arrays:
+        sha.update(array.tobytes())
+    return sha.hexdigest()
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:

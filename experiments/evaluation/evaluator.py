@@ -37,10 +37,11 @@ from rollcast.experiments.evaluation.resizing import weights_for
 from rollcast.experiments.evaluation.results import keep_results, kept_results
 from rollcast.experiments.evaluation.searching import TimedSearch, searching_policy
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import Checkpoint, digest
+from rollcast.learner.checkpoints import Checkpoint
 from rollcast.learner.config import EpisodesConfig
 from rollcast.runtime.config import Trait
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import digest
 from rollcast.runtime.release import release
 
 _RATIO_SUFFIXES = "_reduction", "_ratio"

@@ -66,7 +66,6 @@ from rollcast.experiments.training.links import choose_routes, open_tunnels, wai
 from rollcast.experiments.training.normalizers import with_normalizers
 from rollcast.experiments.training.start_point import find_start_point, open_run_folder
 from rollcast.experiments.training.transfer import with_saved_frozen
-from rollcast.learner.checkpoints import digest
 from rollcast.learner.collective import CollectiveError, World, on_all_ranks, on_rank_zero
 from rollcast.learner.events import FaultDeduplicator
 from rollcast.learner.loop import Loop
@@ -76,7 +75,7 @@ from rollcast.learner.steering import Notify
 from rollcast.proto.addresses import ipc_folder
 from rollcast.runtime.config import updated
 from rollcast.runtime.errors import explain
-from rollcast.runtime.files import read_json
+from rollcast.runtime.files import digest, read_json
 from rollcast.runtime.lifeline import inherited_scratch
 from rollcast.runtime.machine import usable_cores
 from rollcast.runtime.run_files import LOG, SUMMARY

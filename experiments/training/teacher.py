@@ -18,7 +18,6 @@ from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.loading import one_team, trained_agent
 from rollcast.experiments.evaluation.trained_policy import TrainedPolicy
 from rollcast.experiments.run_folder import RunFolder
-from rollcast.learner.checkpoints import digest
 from rollcast.proto.sets import plain_value
 from rollcast.proto.spaces import (
     Leaves,
@@ -31,6 +30,7 @@ from rollcast.proto.spaces import (
     unflatten,
 )
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.files import digest
 from rollcast.runtime.imports import load_object, module_of
 from rollcast.runtime.imports.sources import digests_of, is_installed
 

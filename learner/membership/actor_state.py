@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from rollcast.proto.codec import Message
+from rollcast.proto.network.shared_weights import WeightOffers
 
 _AS_NEAR_S = 0.005
 """Round trips that differ by less than this count as equal."""
@@ -38,6 +39,9 @@ class ActorState:
     is_far: bool = False
     """Whether its round trip to the rank is long enough to send credits ahead."""
     compresses: bool = False
+    borrows: bool = False
+    """Whether it takes the weights from another guest on its machine, and is sent only offers."""
+    offers: WeightOffers = field(default_factory=WeightOffers)
 
     @classmethod
     def of_guest(cls, number: int, peer: bytes, ready: Message) -> Self:
@@ -50,6 +54,7 @@ class ActorState:
             beside=fields.get("beside", ""),
             is_far=bool(fields.get("beside") or fields.get("far")),
             compresses=fields.get("compress") is True and "beside" not in fields,
+            borrows=fields.get("borrows") is True,
         )
 
     def round_trip_to(self, server: str) -> float:

@@ -3,7 +3,6 @@
 A credit names its weights by their digest. The server tells each rank whether it wants them.
 """
 
-import hashlib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,26 +10,28 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rollcast.proto.codec import Message, prefixed, unprefixed
+from rollcast.runtime.files import digest
 
-_KEPT_VERSIONS = 4
+KEPT_VERSIONS = 4
+
+
+def weights_in(message: Message) -> dict[str, np.ndarray]:
+    return prefixed("weights", unprefixed("weights", message.arrays))
 
 
 class WeightOffers:
-    """A rank's side. It keeps the weights of each credit until the server has answered."""
+    """A rank's side. It keeps the weights of each credit until its offer is answered."""
 
     def __init__(self) -> None:
         self._offered: deque[dict[str, np.ndarray]] = deque()
 
     def offer(self, message: Message) -> Message:
         """Return the message with a digest in place of any weights."""
-        if not (weights := prefixed("weights", unprefixed("weights", message.arrays))):
+        if not (weights := weights_in(message)):
             return message
         self._offered.append(weights)
-        sha = hashlib.sha256()
-        for array in weights.values():
-            sha.update(array.tobytes())
         others = {name: array for name, array in message.arrays.items() if name not in weights}
-        return Message(message.kind, {**message.fields, "offer": sha.hexdigest()}, others)
+        return Message(message.kind, {**message.fields, "offer": digest(*weights.values())}, others)
 
     def answer(self, reply: Message) -> Message | None:
         """Take the reply to the oldest offer, and return its weights if they are wanted."""
@@ -80,4 +81,4 @@ class WeightCache:
                     message = message._replace(arrays=self._versions[digest] | dict(message.arrays))
                 inbox.messages.popleft()
                 yield peer, message
-        self._versions = dict(list(self._versions.items())[-_KEPT_VERSIONS:])
+        self._versions = dict(list(self._versions.items())[-KEPT_VERSIONS:])

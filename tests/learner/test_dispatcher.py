@@ -162,6 +162,19 @@ def test_each_version_of_the_weights_goes_to_an_actor_once():
     assert [weights_in(each) for each in sent] == [0, None, None, None, 1, None]
 
 
+def test_a_guest_that_borrows_is_sent_no_weights_until_it_wants_them():
+    rank = joined(lag=0)
+    rank.hear(GUEST, "ready", host="far", borrows=True)
+    for version, wanted in enumerate([False, True]):
+        credits = rank.issue()
+        assert (credits[0].peer, weights_in(credits[0])) == (GUEST, None)
+        answer = rank.hear(GUEST, "offered", wanted=wanted)
+        assert (answer and weights_in(answer)) == (version if wanted else None)
+        rank.collect(*credits.values())
+        rank.learn()
+    assert weights_in(rank.issue()[0]) == 2
+
+
 def test_a_late_credit_carries_its_own_version_and_not_the_latest():
     rank = joined(lag=1)
     rank.collect(*rank.issue().values())

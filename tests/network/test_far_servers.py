@@ -9,7 +9,7 @@ from importlib.metadata import packages_distributions
 
 import pytest
 from processes import ALONE, ENVS, RANKS, ROOT, until
-from small_runs import PACED_WRAPPER, wait_for_progress
+from small_runs import PACED, PACED_WRAPPER, assert_ctrl_c_saves, wait_for_progress
 
 from rollcast.envserver.server.residents import PACKAGES
 
@@ -53,6 +53,28 @@ def test_each_rank_has_its_own_actor_there_and_the_weights_go_once(shell):
     assert 0.5 < copies < 1.3
     near = shell.train(*wide, launcher=RANKS)
     assert there.summary["weights_sha256"] == near.summary["weights_sha256"]
+
+
+def test_far_guests_share_the_weights_and_outlive_their_lender(shell, cli):
+    port = runpy.run_path(str(RELAY))["free_ports"](1).start
+    shell.start(sys.executable, RELAY, port, 1, "--round-trip-ms", 10).wait_for("Relaying")
+    paced = *SIZES, PACED, "layout.actors=1", "layout.workers=1"
+    command, run = shell.under_way(*ALONE, *paced, f"layout.bind=127.0.0.1:{port}")
+    lender = shell.start("actor", f"127.0.0.2:{port}")
+    lender.wait_for("Acting for the run")
+    borrower = shell.start("actor", f"127.0.0.2:{port}")
+    borrower.wait_for("Taking the weights from another guest")
+    until(lambda: {1, 2} <= {actor for *_, actor in run.episodes})
+    lender.send_signal(signal.SIGINT)
+    lender.finish()
+    before = len(run.episodes)
+    until(lambda: [actor for *_, actor in run.episodes[before:]].count(2) > 4)
+    assert_ctrl_c_saves(command, run)
+    borrower.finish()
+    steps = f"training.steps={run.summary['steps']}", "training.target_return=null"
+    alone = cli.train(*SIZES, *steps, "environment.vectorize=scalar")
+    assert run.summary["restarts"] == 0
+    assert run.summary["weights_sha256"] == alone.summary["weights_sha256"]
 
 
 def test_by_steps_the_profile_blames_the_round_trips(shell, cli, far):
