@@ -31,6 +31,11 @@ class AlphaZeroConfig(OnPolicyConfig):
     search_value_share: Fraction = 0.5
     """How much of the value's target is the search's own estimate, and not the return."""
 
+    prior_temperature: float = Field(default=2.0, ge=1)
+    """Flattens the policy for the search. At 1, each round makes it surer, even among equals."""
+    random_share: Fraction = 0.1
+    """The share of actions that are random, so that it also meets the positions of other play."""
+
     @property
     def searches(self) -> bool:
         return True
@@ -83,5 +88,7 @@ class AlphaZero(OnPolicy[AlphaZeroConfig]):
 class _SearchLearner(RoundLearner):
     def weights(self) -> NamedArrays:
         config = self.agent.config
-        settings = Settings(config.simulations, config.gamma, self.statistics.reward_scale)
+        exploration = config.prior_temperature, config.random_share
+        scale = self.statistics.reward_scale
+        settings = Settings(config.simulations, config.gamma, scale, *exploration)
         return super().weights() | {SEARCH: np.array(settings)}

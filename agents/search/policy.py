@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     gamma: float
     reward_scale: float
     """What rewards were divided by, as the values were learned."""
+    temperature: float = 1.0
+    random_share: float = 0.0
 
 
 class SearchPolicy(Policy):
@@ -47,7 +49,7 @@ class SearchPolicy(Policy):
         return twin
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
-        simulations, gamma, reward_scale = self._settings
+        simulations, gamma, reward_scale, _, random_share = self._settings
         simulator = context.simulator
         rng = context.rng or self._rng
         latest = tuple(leaf[:, -1] for leaf in observation)
@@ -66,6 +68,9 @@ class SearchPolicy(Policy):
         index, policy, value = search(
             roots, latest, step, self._evaluate, int(simulations), gamma, noise
         )
+        if context.rng and random_share:
+            any_allowed = (context.rng.random(policy.shape) + (policy > 0)).argmax(axis=1)
+            index = np.where(context.rng.random(rows) < random_share, any_allowed, index)
         recorded = {
             "sample": index,
             "log_prob": np.log(policy[np.arange(rows), index]).astype(np.float32),
@@ -79,7 +84,8 @@ class SearchPolicy(Policy):
         given = numbered("observation", [leaf[:, None] for leaf in observation])
         given |= {"age": np.ones(rows, np.int32), "place": np.zeros(rows, np.float32)}
         found = self._step(SEARCH, given)
-        return found["prior"], found["value"]
+        prior = found["prior"] ** np.float32(1 / self._settings.temperature)
+        return prior / prior.sum(axis=1, keepdims=True), found["value"]
 
 
 def check_searchable(config: Any, description: Description) -> None:

@@ -28,5 +28,8 @@ agents:
       hidden: [256, 256]
       unroll: 16
       minibatch: 256
+      epochs: 4
       gamma: 1.0
+      random_share: 0.25
+      search_value_share: 1.0
       lr_schedule: linear

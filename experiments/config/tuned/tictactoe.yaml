@@ -12,4 +12,4 @@ agents:
     environment: {count: 32, max_group_size: 16}
     training: {steps: 20_000}
     testing: {search: 32}
-    agent: {hidden: [128, 128], minibatch: 64, epochs: 4, simulations: 16}
+    agent: {hidden: [128, 128], minibatch: 64, simulations: 16}
