@@ -7,6 +7,7 @@ from pathlib import Path
 from rollcast.envserver.envs.llvm.ordering import PipelineOrdering
 from rollcast.envserver.envs.llvm.programs import SUFFIXES, output_of
 from rollcast.envserver.envs.llvm.shrinking import as_script, shrink
+from rollcast.envserver.local.factory import describe
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import escaped, parse
 from rollcast.experiments.config.resolve import for_test
@@ -36,6 +37,7 @@ def run(arguments: Namespace) -> int:
             f"This needs a run on Llvm-v1 with no wrappers, and {folder.path} is on "
             f"{environment.id or 'a server'}. Make one with `rollcast train environment=llvm`."
         )
+    describe(environment.recipe)  # which explains any bad argument or program
     with closing(PipelineOrdering(**environment.kwargs)) as env:
         policy = load_policy(folder.path, settings, checkpoint=arguments.checkpoint)
         smallest, info = shrink(env, f"folder/{file.name}", policy, arguments.search)

@@ -56,7 +56,8 @@ class PassOrdering(gym.Env):
         clang_flags: Sequence[str] | str = (),
         generated: int = 200,
     ) -> None:
-        require("llvm", "The LLVM environment")
+        if self.actions != PIPELINES:
+            require("llvm", "Llvm-v0")
         for name, choices in ((observation, _OBSERVATIONS), (reward, ("log", "linear"))):
             if name not in choices:
                 raise RollcastError(f"LLVM has no {name!r}. {suggest(str(name), choices)}")

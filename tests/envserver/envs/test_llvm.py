@@ -211,6 +211,7 @@ def test_a_folder_is_trained_on_and_reported_and_its_run_optimizes_a_file(cli):
         ((small, "--out", "link.ll"), "would write over"),
         ((source, "--out", "small.ll"), "undeclared identifier 'LAST'"),
         (("absent.c", "--out", "small.ll"), "no .c, .ll or .bc file at absent.c"),
+        ((small, "--out", "out.ll", "environment.kwargs.flags=-g"), "flags"),
         ((small, "--out", "out.c"), "Name a .ll or .bc file"),
         ((small, "--out", "out.ll", "environment.id=Llvm-v0"), "needs a run on Llvm-v1"),
     ]:
