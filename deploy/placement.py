@@ -88,7 +88,7 @@ def _why_through_host(layout: LayoutConfig, agent: Agent) -> str:
         return "layout.rollouts is host"
     if layout.bind or layout.bitstream:
         return f"layout.{'bind' if layout.bind else 'bitstream'} is set"
-    if not (isinstance(agent, NeuralAgent) and agent.has_plain_policy):
+    if agent.config.searches or not (isinstance(agent, NeuralAgent) and agent.has_plain_policy):
         return f"{type(agent).__name__} has a policy of its own, which takes arrays"
     return ""
 

@@ -32,6 +32,8 @@ class EnvironmentConfig(Section):
     """Whether a game sends its `state()`, for the critics to read."""
     keep_normalizers: Annotated[bool, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = False
     """Whether Gymnasium's normalising wrappers stay on, though their statistics are not stored."""
+    fully_observed: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
+    """Whether a search may copy it, where random play cannot show that it hides nothing."""
     python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
     """Another interpreter, under which stand-alone servers make the environment."""
     count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = Field(default=None, le=MAX_ENVS)
@@ -93,6 +95,7 @@ class EnvironmentConfig(Section):
             self.isolate,
             state=self.state,
             keep_normalizers=self.keep_normalizers,
+            fully_observed=self.fully_observed,
         )
 
 

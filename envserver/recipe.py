@@ -24,6 +24,8 @@ class Recipe:
     """Whether a game's observations include its `state()`."""
     keep_normalizers: bool = False
     """Whether Gymnasium's normalising wrappers stay on, and are not left to the agent."""
+    fully_observed: bool = False
+    """Whether the user says that its observations hide nothing from a search."""
     batch: int | None = None
     """To learn its spaces, a batched simulator is made with this many, or with its default if 0."""
     seed: int = 0

@@ -126,7 +126,8 @@ class Dispatcher:
                 actor.last_heard = now  # the time that it spent idle is not silence
                 actor.collecting.add(group)
                 message = credit.to_message(weights, oldest)
-                message = actor.offers.offer(message) if actor.borrows else message
+                if actor.borrows and not self.ledger.free:  # or its lender may skip a version
+                    message = actor.offers.offer(message)
                 messages.append(Outgoing(actor.peer, message, compress=actor.compresses))
         return messages
 

@@ -12,7 +12,12 @@ FORMAT = 2
 """The version of a run's folder and of its checkpoints."""
 _LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
-    "environment": {"state": False, "recovery_steps": 30_000, "keep_normalizers": True},
+    "environment": {
+        "state": False,
+        "recovery_steps": 30_000,
+        "keep_normalizers": True,
+        "fully_observed": False,
+    },
     "testing": {"search": 0},
     "layout": {"acts_at": "auto", "rollouts": "auto"},
     "agent": {

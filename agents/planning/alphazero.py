@@ -7,6 +7,7 @@ what came of it. It learns from each round's steps, and keeps no older ones.
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space, spaces
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
@@ -54,17 +55,21 @@ class AlphaZero(OnPolicy[AlphaZeroConfig]):
         return super().networks()
 
     def targets(self, nets: Networks, rollout: Batch) -> dict[str, Tensor]:
+        # What comes of a random action says nothing of the search's own play.
+        is_random = rollout.search_ignored
+        precedes_random = torch.cat([is_random[1:], torch.zeros_like(is_random[:1])])
         advantage = gae(
             reward=rollout.reward,
             value=rollout.value,
             next_value=rollout.next_value,
             terminated=rollout.terminated,
-            truncated=rollout.truncated,
+            truncated=rollout.truncated | precedes_random,
             gamma=self.config.gamma,
             lam=self.config.gae_lambda,
         )
+        outcome = rollout.search_value.where(is_random, rollout.value + advantage)
         share = self.config.search_value_share
-        return {"target": share * rollout.search_value + (1 - share) * (rollout.value + advantage)}
+        return {"target": share * rollout.search_value + (1 - share) * outcome}
 
     def loss(self, nets: Networks, batch: Batch) -> Tensor:
         policy = nets["policy"](batch.observation)

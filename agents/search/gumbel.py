@@ -49,7 +49,7 @@ def pass_widths(simulations: int) -> np.ndarray:
         spent = np.minimum(np.cumsum(passes), simulations)[:simulations]
         widths[allowed, : len(spent)] = np.diff(spent, prepend=0)
     widths[2:][widths[2:] == 1] = 0  # the most visited is chosen, so a pass of one decides nothing
-    return widths[:, widths.any(axis=0)]
+    return widths
 
 
 def improved_logits(
@@ -94,6 +94,7 @@ def search(
         return np.where(visits == visits.max(axis=1, keepdims=True), noise + logits(), -np.inf)
 
     widths = pass_widths(simulations)[(prior > 0).sum(axis=1).clip(max=_MOST_CONSIDERED)].T
+    widths = widths[widths.any(axis=1)]
     for width, is_halved in zip(widths, np.diff(widths, axis=0, prepend=0).any(1), strict=True):
         if is_halved:
             at, places = np.nonzero(np.arange(_MOST_CONSIDERED) < width[:, None])

@@ -28,7 +28,7 @@ class Settings(NamedTuple):
 
 
 class SearchPolicy(Policy):
-    """Records the `search_policy` and the `search_value` that it finds."""
+    """Records the `search_policy` and `search_value` that it finds, and if it `search_ignored`."""
 
     def __init__(
         self,
@@ -68,13 +68,16 @@ class SearchPolicy(Policy):
         index, policy, value = search(
             roots, latest, step, self._evaluate, int(simulations), gamma, noise
         )
+        is_random = np.zeros(rows, bool)
         if context.rng and random_share:
+            is_random = context.rng.random(rows) < random_share
             any_allowed = (context.rng.random(policy.shape) + (policy > 0)).argmax(axis=1)
-            index = np.where(context.rng.random(rows) < random_share, any_allowed, index)
+            index = np.where(is_random, any_allowed, index)
         recorded = {
             "sample": index,
             "log_prob": np.log(policy[np.arange(rows), index]).astype(np.float32),
             "search_policy": policy.astype(np.float32),
+            "search_ignored": is_random,
             "search_value": value.astype(np.float32),
         }
         return ((index + self._space.start).astype(self._space.dtype),), recorded

@@ -213,11 +213,11 @@ class Group:
     def episode(self, env: int) -> tuple[Start, Sequence[Any]]:
         """Return how one of `envs` began its episode, and its actions since."""
         lengths = self._lengths().tolist()
-        problem = self._journal.problem(lengths) if self._journal else "recovery_steps is 0"
+        problem = self._journal.problem(lengths) if self._journal else ""
         if problem or not self._journal:
             raise SearchError(
-                f"A search cannot play the episodes of {self._recipe.id} again, since {problem}. "
-                "Give it a save_state and a load_state."
+                f"A search cannot play the episodes of {self._recipe.id} again, since "
+                f"{problem or 'environment.recovery_steps is 0'}. Define its save_state."
             )
         return self._journal.episode(env, lengths)
 

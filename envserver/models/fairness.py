@@ -5,6 +5,7 @@ the player to move has seen and done the same in both.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,15 @@ from rollcast.envserver.recovery.recorded_env import Start
 from rollcast.runtime.seeding import stream
 
 _EPISODES = 128
-_FEW_EPISODES = 8
-"""Enough for one player who has met no chance."""
-_COMPARISONS = 32
-_COMPARISONS_OF_ONE = 10
+_EPISODES_WITH_NO_CHANCE = 8
 _FIRST_MOVES = 4
-"""Later, two episodes have seldom been alike."""
-_FUTURE_MOVES = 12
+_FUTURE_MOVES = range(12, 200)
+_COMPARED_MOVES = 600
+_COMPARISONS_OF_ONE = 8
 
 
-def check_fair(spare: Spare) -> None:
+def check_fair(spare: Spare, is_trusted: bool) -> None:
+    """Raise if information is hidden or, unless it `is_trusted`, if that cannot be found out."""
     name = spare.description.name
     first = spare.after(Start(0), ())
     if _future(spare, first) != _future(spare, first):
@@ -35,43 +35,80 @@ def check_fair(spare: Spare) -> None:
     positions: dict[Any, Position] = {}
     futures: dict[Any, list[Any]] = {}
     compared = Counter[Any]()
-    has_secrets = bool(spare.description.roles)  # a player may not see the other's moves
+    moves = 0
+    repeats = []
+    for known, position, may_be_new_secret, follows_chance in _walk(spare, first, positions):
+        other = positions.setdefault(known, position)
+        repeats += [other is not position] * follows_chance
+        is_due = may_be_new_secret and compared[known] < _COMPARISONS_OF_ONE
+        if is_due and other.place != position.place:
+            compared[known] += 1
+            futures[known] = futures.get(known) or _future(spare, other)
+            if _future(spare, position) != futures[known]:
+                raise SearchError(
+                    f"{name} has hidden information, so it cannot be searched fairly: a copy would "
+                    "show what the player cannot see. Leave the search out."
+                )
+            moves += len(futures[known])
+        if moves > _COMPARED_MOVES and compared.total() >= _COMPARISONS_OF_ONE and any(repeats):
+            return
+    if repeats and not any(repeats) and not is_trusted:
+        raise SearchError(
+            f"{name} may have hidden information, which a search would see: chance made each of "
+            "its episodes look different, so no two could be compared. If its observations show "
+            "all that chance has decided so far, give environment.fully_observed=true."
+        )
+
+
+def _walk(
+    spare: Spare, first: Position, met: dict[Any, Position]
+) -> Iterator[tuple[Any, Position, bool, bool]]:
+    """Yield positions of random play, each after all that its player has seen and done.
+
+    The flags say whether a secret may just have been made, and whether chance has had a part.
+    An episode goes on for as long as it looks like one that has been `met`.
+    """
+    is_game = bool(spare.description.roles)  # a player may not see the other's moves
+    has_secrets = is_game
     for seed in range(_EPISODES):
-        rng = stream(seed, "fairness")
+        # One player repeats its actions, so that only chance parts its episodes.
+        rng = stream(seed if is_game else seed % 2, "fairness")
         position = spare.after(Start(seed), ())
         has_secrets |= seed > 0 and position.place != first.place
-        histories: list[tuple[Any, ...]] = [(0,), (1,)]
-        for _ in range(_FIRST_MOVES):
+        follows_chance = _seen(position) != _seen(first)
+        drew = True
+        histories = [0, 1]
+        for move in range(_FUTURE_MOVES.stop):
             player = position.player
-            known = (*histories[player], *(leaf.tobytes() for leaf in position.observation))
-            other = positions.setdefault(known, position)
-            if other.place != position.place and compared[known] < _COMPARISONS_OF_ONE:
-                compared[known] += 1
-                futures[known] = futures.get(known) or _future(spare, other)
-                if _future(spare, position) != futures[known]:
-                    raise SearchError(
-                        f"{name} has hidden information, so it cannot be searched fairly: a copy "
-                        "would show what the player cannot see. Leave the search out."
-                    )
+            known = hash((histories[player], _seen(position)))
+            goes_on = move < _FIRST_MOVES or seed < 2 or (has_secrets and known in met)
+            yield known, position, drew or is_game, follows_chance
             action = _random_action(spare, position, rng)
-            histories[player] = *known, action
-            position, _, terminated, truncated, drew = spare.step(position, action, seed)
+            histories[player] = hash((known, str(action)))
+            position, _, *ending, drew = spare.step(position, action, 1000 * seed + move)
             has_secrets |= drew
-            if terminated or truncated:
+            follows_chance |= drew
+            if any(ending) or not goes_on:
                 break
-        if compared.total() >= _COMPARISONS or (seed >= _FEW_EPISODES and not has_secrets):
+        if seed >= _EPISODES_WITH_NO_CHANCE and not has_secrets:
             return
 
 
+def _seen(position: Position) -> bytes:
+    return b"".join(leaf.tobytes() for leaf in position.observation)
+
+
 def _future(spare: Spare, start: Position) -> list[Any]:
-    """Return what fixed moves and chance lead to. An episode that ends is played again."""
-    position = start
+    """Return what fixed moves and chance lead to. An episode that soon ends is played again."""
     rng = stream(0, "future")
+    position = start
     seen = []
-    for seed in range(_FUTURE_MOVES):
+    for seed in range(_FUTURE_MOVES.stop):
         move = spare.step(position, _random_action(spare, position, rng), seed)
         seen.append(move.seen)
         position = start if move.terminated or move.truncated else move.position
+        if position is start and len(seen) >= _FUTURE_MOVES.start:
+            break
     return seen
 
 

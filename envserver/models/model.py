@@ -14,7 +14,7 @@ class SearchError(RollcastError):
 
 
 class Outcome(NamedTuple):
-    """What a step has led to in each of B states. A single value stands for all."""
+    """What a step has led to in each of B states."""
 
     states: np.ndarray
     observation: Any
@@ -65,7 +65,13 @@ class ModelSimulator:
         return self._model.states(unflatten(self._space, iter(observation)))
 
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Outcome:
+        before = rng.bit_generator.state
         outcome = self._model.step(states, actions, rng)
+        if np.isscalar(outcome.chance) and rng.bit_generator.state != before:
+            raise SearchError(
+                f"{type(self._model).__name__}.step draws random numbers. Give its Outcome a "
+                "`chance` for each state: an integer other than 0 that names the result."
+            )
         return outcome._replace(observation=tuple(flatten(self._space, outcome.observation)))
 
     def close(self) -> None:

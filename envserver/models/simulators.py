@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ from rollcast.envserver.compiled.group import CompiledGroup
 from rollcast.envserver.local.closing import close_env
 from rollcast.envserver.local.factory import compiled_constructor
 from rollcast.envserver.local.native import SingleEnv
+from rollcast.envserver.local.resolve import resolve_recipe
 from rollcast.envserver.local.seeded import SeededGroup
 from rollcast.envserver.local.tasks import TaskWrapper
 from rollcast.envserver.models.fairness import check_fair
@@ -38,6 +40,7 @@ _KEEP_THE_RULES = (
     gym.wrappers.TimeLimit,
     TaskWrapper,
 )
+_FOUND_FAIR = WeakKeyDictionary[type, set[str]]()
 
 
 @contextmanager
@@ -49,12 +52,16 @@ def _own_generators() -> Iterator[None]:
 class Copies:
     """A simulator whose states are the positions of one spare environment."""
 
-    def __init__(self, env: Any, description: Description) -> None:
+    def __init__(self, env: Any, description: Description, recipe: Recipe) -> None:
         self._env = env
         if isinstance(env, TaskWrapper):  # the player is given its task, so that hides nothing
             env.tasks = env.tasks[:1]
         self._spare = Spare(env, description)
-        check_fair(self._spare)
+        checked = _FOUND_FAIR.setdefault(type(env.unwrapped), set())
+        if repr(recipe) not in checked:
+            is_built_in = type(env.unwrapped).__module__.endswith("envs.classic_control")
+            check_fair(self._spare, recipe.fully_observed or is_built_in)
+            checked.add(repr(recipe))
         self._find: Callable[[int], Position]
 
     def follow_group(self, group: Any) -> None:
@@ -72,11 +79,11 @@ class Copies:
 
     def follow_env(self, env: Any, seed: int | None, actions: Sequence[int]) -> None:
         """Take the root from a user's environment, or from a reset's seed and the moves since."""
-        position = None if env is None else self._saved(env)
+        position = self._saved(env) if env is not None and saved(self._env) else None
         if position is None and seed is None:
             raise SearchError(
-                f"A search must copy {self._spare.description.name}. Give env=, if that has "
-                "save_state and load_state, or else the seed= of its reset and the actions= since."
+                f"A search must copy {self._spare.description.name}. Give the seed= of its reset "
+                "and the actions= since. env= is enough only if all of it has save_state."
             )
         self._find = lambda _: position or self._spare.after(Start(seed or 0), actions)
 
@@ -102,7 +109,7 @@ class Copies:
             tuple(map(np.stack, zip(*(x.observation for x in positions), strict=True))),
             np.array(rewards),
             np.array(terminated),
-            np.array([hash(move.seen) | 1 if move.drew else 0 for move in moves]),
+            np.array([hash(repr(move.seen)) | 1 if move.drew else 0 for move in moves]),
             np.array([a.player != b.player for a, b in zip(states, positions, strict=True)]),
             np.array(truncated),
         )
@@ -122,8 +129,7 @@ def open_simulator(
     recipe: Recipe, step_options: StepOptions = DEFAULT_STEP_OPTIONS
 ) -> tuple[ModelSimulator | Copies, Recipe]:
     """Return a simulator, and the recipe of a group that it can take its roots from."""
-    in_process = replace(recipe, isolate=False)
-    scalar = replace(in_process, vectorize="scalar")
+    scalar = replace(recipe, vectorize="scalar", isolate=False)
     options = StepOptions(tasks=step_options.tasks, max_set_size=step_options.max_set_size)
     with _own_generators(), ExitStack() as stack:
         group = SeededGroup(scalar, [0], options)
@@ -138,9 +144,16 @@ def open_simulator(
         if model := _model_of(env):
             one = description.roles[0].description if description.roles else description
             return ModelSimulator(model, one), recipe
-        if make := compiled_constructor(in_process, step_options):
-            return Copies(SavingCompiled(make()), description), in_process
-        copies = Copies(env, description)
+        if recipe.isolate:
+            raise SearchError(
+                f"A search steps {recipe.id} in its own process. Give environment.isolate=false."
+            )
+        made = resolve_recipe(recipe)
+        if made.clip_reward or made.life_loss_terminates:
+            raise SearchError(f"A search cannot clip the rewards of {recipe.id}, or end its lives.")
+        if make := compiled_constructor(recipe, step_options):
+            return Copies(SavingCompiled(make()), description, recipe), recipe
+        copies = Copies(env, description, recipe)
         stack.pop_all()
         return copies, scalar
 
@@ -156,6 +169,10 @@ def _model_of(env: Any) -> Model | None:
 
         is_original = f"{type(env).__module__}.{type(env).__name__}" == connect_four.ORIGINAL
         return connect_four.ConnectFour() if is_original else None
-    owners = (vars(x) for x in (env, *type(env).__mro__))
-    nearest = next(x for x in owners if x.keys() & {"step", "search_model"})
-    return env.search_model if "search_model" in nearest else None
+    for kind in type(env).__mro__:
+        set_by_init = getattr(getattr(vars(kind).get("__init__"), "__code__", None), "co_names", ())
+        if "search_model" in (*vars(kind), *set_by_init):
+            return getattr(env, "search_model", None)
+        if "step" in vars(kind):
+            break
+    return None

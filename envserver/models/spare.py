@@ -135,6 +135,9 @@ class Spare:
     def _go_to(self, place: Saved | Replayed) -> None:
         if isinstance(place, Replayed):
             self._replay(place)
+            for action, seed in place.imagined:
+                self._seed(seed)
+                self._env.step(self._action(action))
         else:
             saver, limits = _saver(self._env)
             saver.load_state(place.state)
@@ -142,11 +145,8 @@ class Spare:
                 limit._elapsed_steps = elapsed
             if self.description.roles:
                 self._env.unwrapped.resume()
-        if not self._keeps_generators:
-            self._generators = list(find_generators(self._env).values())
-        for action, seed in place.imagined if isinstance(place, Replayed) else ():
-            self._seed(seed)
-            self._env.step(self._action(action))
+            if not self._keeps_generators:
+                self._generators = list(find_generators(self._env).values())
 
     def _replay(self, way: Replayed) -> tuple[Any, Any]:
         if way.task is not None:

@@ -75,7 +75,9 @@ class RecordedEnv:
 
     def reset(self, *, seed: int | None = None, **keywords: Any) -> Any:
         if seed is not None:
-            return self._first_reset(seed, keywords)
+            result = self._first_reset(seed, keywords)
+            self._first_checksums = attribute_checksums(self._env)
+            return result
         self._episode += 1
         self._keywords = keywords and {"options": dict(keywords["options"])}  # it may pop them
         self._states_at_start = list(map(generator_state, self._generators.values()))
@@ -173,7 +175,6 @@ class RecordedEnv:
         self._generators = find_generators(self._env)
         if self._saver and saved_state(self._saver) is None:
             self._saver = None
-        self._first_checksums = attribute_checksums(self._env)
         self._first_world = _box2d_world(self._env)
         return result
 

@@ -54,6 +54,11 @@ class LayoutSearch:
     ) -> None:
         """`launched` is the number of ranks, if a launcher has already started them."""
         config = resolve(settings, launched)
+        if config.agent.searches:
+            raise RollcastError(
+                f"{config.agent.name} searches inline, with an actor for each core, so there is no "
+                "layout to choose. Give it at least as many groups as cores."
+            )
         fixed_ranks = launched or config.layout.ranks or (2 if far.counts else None)
         if far.counts and fixed_ranks == 1:
             raise RollcastError("--nodes must time an all-reduce. Give layout.ranks=2 or more.")

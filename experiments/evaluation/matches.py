@@ -37,7 +37,7 @@ def play_against(
 ) -> dict[str, Any]:
     """Return each side's wins, draws and losses, over `testing.episodes` games from that side.
 
-    Against a run, both draw their actions, since greedy players would repeat one game.
+    Against a run or a script, runs draw their actions, since greedy players would repeat one game.
     """
     config = for_test(run, settings)
     checkpoint = run.checkpoint(which)
@@ -59,6 +59,7 @@ def play_against(
         check_fits(other_checkpoint, game)
         _, theirs = _seated(other_config, other_checkpoint)
         is_searched |= other_config.testing.search > 0
+    if opponent not in (RANDOM, HUMAN):
         wanted = updated(wanted, stochastic=True)
     sides = {}
     with ExitStack() as stack:

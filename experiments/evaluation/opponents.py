@@ -59,6 +59,9 @@ class ScriptedPolicy(Policy):
         """Each seat's memory holds its place here."""
         if not callable(getattr(self._code, "act", None) if self._is_class else self._code):
             raise RollcastError(f"{name} must be a function, or a class that has `act`.")
+        parameters = inspect.signature(self._code).parameters.values() if self._is_class else ()
+        if any(x.default is x.empty and x.kind is x.POSITIONAL_OR_KEYWORD for x in parameters):
+            raise RollcastError(f"{name} is made with no arguments. Give its own defaults.")
 
     @property
     def _is_class(self) -> bool:

@@ -5,6 +5,7 @@ The first to join is sent them, and lends them. The others are sent only their d
 
 import os
 import threading
+import time
 import zlib
 from collections import deque
 from contextlib import suppress
@@ -21,6 +22,7 @@ from rollcast.runtime.files import digest
 _PATIENCE_S = 30.0
 """A lender that has no group to collect for is sent no weights."""
 _WAITING_TICK_MS = 1
+_ENDINGS = "bye", "rejoin"
 
 
 class Lender:
@@ -46,9 +48,14 @@ class Lender:
 
     def _lend(self) -> None:
         waiting: dict[bytes, Request] = {}
+        last_asked = 0.0
         while not self._done.is_set():
             self._listener.socket.poll(_WAITING_TICK_MS if waiting else int(1000 * TICK_S))
-            waiting |= {x.peer: x for x in iter(self._listener.receive, None)}
+            for request in iter(self._listener.receive, None):
+                waiting[request.peer] = request
+                last_asked = time.monotonic()
+            if time.monotonic() > last_asked + _PATIENCE_S:
+                waiting.clear()
             for weights in self._arrived.copy():
                 for peer in [p for p, x in waiting.items() if x.message.kind == weights.kind]:
                     self._listener.reply(waiting.pop(peer), weights)
@@ -71,26 +78,29 @@ class Borrower:
         if not self._lender.socket.closed:
             with suppress(RollcastError):
                 lent = wait_for(self._lender.ask(Message(message.field("offer", str)), _PATIENCE_S))
+        if lent and digest(*lent.arrays.values()) != message.fields["offer"]:
+            lent = None
         self._rank.send(Message("offered", {"wanted": not lent}))
-        try:
-            weights = lent or self._from_rank()
-        except NoReplyError:
-            return Message("rejoin")
+        weights = lent or self._from_rank()
+        if weights.kind in _ENDINGS:
+            return weights
         return message._replace(arrays={**weights.arrays, **message.arrays})
 
     def close(self) -> None:
         self._lender.close()
 
     def _from_rank(self) -> Message:
+        """Return the weights, or the message that ends this guest's part."""
         self.close()
-        while not (message := self._rank.receive()) or message.kind != "weights":
-            if message and message.kind == "rejoin":
-                raise NoReplyError("The rank has dropped this guest.")
-            if message:
-                self._overtaken.append(message)
-            elif not self._rank.socket.poll(int(1000 * TICK_S)):
-                self._rank.check()
-        return message
+        with suppress(NoReplyError):
+            while True:
+                for message in iter(self._rank.receive, None):
+                    if message.kind in ("weights", *_ENDINGS):
+                        return message
+                    self._overtaken.append(message)
+                if not self._rank.socket.poll(int(1000 * TICK_S)):
+                    self._rank.check()
+        return Message("rejoin")
 
 
 def meet_neighbours(rank: Connection, run: str) -> Lender | Borrower:

@@ -28,7 +28,7 @@ KEYS = {
     "environment.": "id=Acrobot-v1 kwargs={a:1} wrappers=[ClipAction] max_episode_steps=9 "
     "vectorize=scalar isolate=true state=true python=python3 servers=[tcp://127.0.0.1:5555] "
     "count=6 group_size=3 max_group_size=5 connect_timeout_s=2 step_timeout_s=4 max_restarts=1 "
-    "recovery_steps=5 keep_normalizers=true",
+    "recovery_steps=5 keep_normalizers=true fully_observed=true",
     "layout.": "ranks=2 actors=3 workers=4 threads=5 lag=0 bind=127.0.0.1:5600 envs=inline "
     "inference=cuda:1 learning=opencl replay=cpu mapping=auto bitstream=/top.bin acts_at=server "
     "rollouts=host",

@@ -131,7 +131,9 @@ class _CoinModel:
 
 
 class ModelledCoin(Coin):
-    search_model = _CoinModel()
+    def __init__(self, source="own"):
+        super().__init__(source)
+        self.search_model = _CoinModel()
 
 
 class KindCoin(ModelledCoin):
@@ -152,6 +154,54 @@ class Card(Coin):
 
     def step(self, action):
         return 0, float(action == self.face), True, False, {}
+
+
+class LateCard(Coin):
+    """The coin is tossed face down on step `tossed`, and a guess of it pays on step 20."""
+
+    observation_space = spaces.Discrete(21)
+
+    def __init__(self, tossed=1):
+        self.tossed = tossed
+
+    def step(self, action):
+        self.tosses += 1
+        if self.tosses == self.tossed:
+            self.face = int(self.np_random.integers(2))
+        is_over = self.tosses == 20
+        return self.tosses, float(is_over and action % 2 == self.face), is_over, False, {}
+
+
+class Market(gym.Env):
+    """Its prices are all drawn at the reset, and no two episodes look alike."""
+
+    observation_space = spaces.Box(-9, 9, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.prices = self.np_random.normal(size=(3, 1)).astype(np.float32).tolist()
+        return self.prices.pop(), {}
+
+    def step(self, action):
+        price = self.prices.pop()
+        return price, action * price[0], not self.prices, False, {}
+
+
+class Toll(Coin):
+    """Action 0 costs 1.2, and the others 1 or 2 by chance. Python hashes -1 and -2 alike."""
+
+    def step(self, action):
+        return 0, -1.0 - self.np_random.integers(2) if action else -1.2, True, False, {}
+
+
+class _ForgetfulModel(_CoinModel):
+    def step(self, states, actions, rng):
+        return super().step(states, actions, rng)._replace(chance=0)
+
+
+class ForgetfulCoin(Coin):
+    search_model = _ForgetfulModel()
 
 
 class ShortNim(Nim):

@@ -72,6 +72,26 @@ def test_a_search_does_not_see_the_next_random_number(untrained, name, source):
     assert random.getstate() == before
 
 
+def test_results_that_differ_only_in_their_rewards_are_told_apart(untrained):
+    assert returns(untrained("Coin"), 128, named("Toll"), episodes=8) == {-1.2}
+
+
+@pytest.mark.parametrize("tossed", [1, 10])
+def test_a_secret_is_found_that_is_made_late_or_pays_late(untrained, tossed):
+    with pytest.raises(RollcastError, match="has hidden information"):
+        returns(untrained("LateCard"), 2, f"environment.kwargs.tossed={tossed}")
+
+
+def test_episodes_that_never_look_alike_are_searched_only_on_the_users_word(untrained):
+    with pytest.raises(RollcastError, match=r"give environment\.fully_observed=true"):
+        returns(untrained("Market"), 2)
+    assert min(returns(untrained("Market"), 16, "environment.fully_observed=true", episodes=8)) >= 0
+
+
+def test_one_simulation_is_the_bare_policy(untrained):
+    assert returns(untrained("Lock"), 1) == returns(untrained("Lock"), 0)
+
+
 def test_a_subclass_with_other_rules_is_not_searched_by_its_parents_model(untrained):
     assert returns(untrained("Coin"), 64, named("KindCoin"), episodes=1) == {2}
 
@@ -102,6 +122,7 @@ def test_an_untrained_policy_beats_perfect_play_from_a_won_position(untrained, n
     ("trained_on", "name", "cause"),
     [
         ("Coin", "Card", "has hidden information, so it cannot be searched fairly"),
+        ("Coin", "ForgetfulCoin", "Give its Outcome a `chance` for each state"),
         ("ShortNim", "BlindNim", "has hidden information, so it cannot be searched fairly"),
         ("ShortNim", "SharedNim", "one player gains what the other loses"),
         ("Lock", "BadlySavedLock", "same actions from one position gave other results"),
@@ -137,7 +158,7 @@ def test_a_loaded_policy_searches_a_saved_or_a_replayed_position(untrained):
         observation, *_ = env.step(best)
     with pytest.raises(RollcastError, match="gave another observation"):
         policy.search(2, seed=0, actions=LINE[:1], **mask)
-    with pytest.raises(RollcastError, match="Give env="):
+    with pytest.raises(RollcastError, match="Give the seed="):
         policy.search(2, **mask)
 
 
