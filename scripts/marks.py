@@ -1,4 +1,4 @@
-"""Trains presets on several seeds, tests each run, and checks the median against its mark."""
+"""Trains presets on several seeds, tests each run, and checks that every seed meets its mark."""
 
 import argparse
 import math
@@ -12,7 +12,7 @@ from statistics import median
 from typing import NamedTuple
 from zlib import crc32
 
-from support.mark_cases import CASES, PAPER_CASES, VARIANTS, Case
+from support.mark_cases import CASES, PAPER_CASES, SEEDS, VARIANTS, Case
 from support.mark_curves import plot_curves
 from support.mixed_log import record_mix
 from support.runs import ROLLCAST, output_of, summary_of, table_row, trained
@@ -21,6 +21,7 @@ from support.walking import walk
 from rollcast.experiments import evaluate
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.config.resolve import resolve
+from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.release import release
 
 _TEACHER = Case("ppo", "lunarlander", 1_000_000)
@@ -53,12 +54,17 @@ class Result(NamedTuple):
     steps: int
     seconds: float
 
+    def passes(self, case: Case) -> bool:
+        return self.score >= case.mark and 0 < self.steps <= case.budget
+
 
 def run_folder(keep: Path | None, case: Case, seed: int) -> Path | None:
     return keep and keep / case.name / f"seed-{seed}"
 
 
 def overrides_for(case: Case, overrides: list[str], seed: int) -> list[str]:
+    if case.ranks > 1:
+        overrides = [x for x in overrides if x != "executor=debug"]
     preset = {"agent": case.agent, "environment": case.environment}
     config = resolve(preset | parse(overrides))
     # A run stops at the end of a round, so only whole rounds fit in the budget.
@@ -115,7 +121,7 @@ def train_and_test(case: Case, overrides: list[str], seed: int, keep: Path | Non
                 score *= 100 / train_and_test(cloning, overrides, seed, keep).score
             summary = summary_of(run)
             result = Result(score, summary["steps"], summary["seconds"])
-    except SystemExit as failure:  # the seed fails, and the other cases go on
+    except (SystemExit, RollcastError) as failure:  # the seed fails, and the other cases go on
         print(failure, file=sys.stderr)
         result = Result(-math.inf, 0, 0)
     print(
@@ -124,18 +130,17 @@ def train_and_test(case: Case, overrides: list[str], seed: int, keep: Path | Non
     return result
 
 
-def seeds_of(case: Case, options: argparse.Namespace) -> int:
-    return options.seeds or (case.paper.seeds if case.paper else 5)
+def seeds_of(case: Case, options: argparse.Namespace) -> range:
+    count = options.seeds or (case.paper.seeds if case.paper else SEEDS)
+    return range(options.first_seed, options.first_seed + count)
 
 
 def next_seeds(case: Case, results: list[Result], options: argparse.Namespace) -> range:
-    """Return the seeds to train next. With `quick`, the fewest that could settle the median."""
-    seeds = seeds_of(case, options)
+    """Return the seeds to train next. With `quick`, one at a time until one fails."""
+    left = seeds_of(case, options)[len(results) :]
     if not options.quick:
-        return range(len(results), seeds)
-    passes = sum(result.score >= case.mark for result in results)
-    short_of_majority = seeds // 2 + 1 - max(passes, len(results) - passes)
-    return range(len(results), min(seeds, len(results) + short_of_majority))
+        return left
+    return left[:1] if all(result.passes(case) for result in results) else range(0)
 
 
 def run_cases(
@@ -169,12 +174,9 @@ def run_cases(
     return results
 
 
-def report(case: Case, results: list[Result], seeds: int) -> dict[str, object]:
-    """Return a case's row, by column. Seeds that were not trained count as the worst."""
+def report(case: Case, results: list[Result]) -> dict[str, object]:
+    """Return a case's row, by column. It passes if its worst seed does, and so its median."""
     scores, steps, seconds = zip(*results, strict=True)
-    untrained = seeds - len(results)
-    least_median = median([*scores, *[-math.inf] * untrained])
-    passed = least_median >= case.mark and 0 < min(steps) <= max(steps) <= case.budget
     digits = 2 if abs(case.mark) < 1 else 1
     paper = case.paper
     return {
@@ -184,10 +186,11 @@ def report(case: Case, results: list[Result], seeds: int) -> dict[str, object]:
         "Budget": f"{case.budget:,}",
         "Steps": f"{median(steps):,.0f}",
         "Mark": f"{case.mark:,}",
-        "Median": f"{'at least ' if untrained else ''}{least_median:,.{digits}f}",
+        "Median": f"{median(scores):,.{digits}f}",
+        "Worst seed": f"{min(scores):,.{digits}f}",
         "Seeds": "; ".join(f"{score:,.{digits}f}" for score in scores),
         "Minutes": f"{median(seconds) / 60:.1f}",
-        "Result": "pass" if passed else "FAIL",
+        "Result": "pass" if all(result.passes(case) for result in results) else "FAIL",
     }
 
 
@@ -196,9 +199,10 @@ def main() -> None:
     add = parser.add_argument
     add("words", nargs="*", help="AGENT-ENVIRONMENT-RANKS or parts, and overrides")
     add("--papers", action="store_true", help="the benchmarks that papers use, which take hours")
-    add("--seeds", type=int, help="(5, or each benchmark's own number)")
+    add("--seeds", type=int, help=f"({SEEDS}, or 1 for the longest benchmarks)")
+    add("--first-seed", type=int, default=0, help="choose settings on seeds from 100 up (0)")
     add("--jobs", type=int, default=1, help="runs to train side by side, on one thread each (1)")
-    add("--quick", action="store_true", help="stop once most of a case's seeds pass, or most fail")
+    add("--quick", action="store_true", help="stop a case at its first seed that fails")
     add(
         "--keep",
         type=Path,
@@ -220,7 +224,7 @@ def main() -> None:
         parser.error(f"nothing matches; the cases are {', '.join(case.name for case in known)}")
 
     results = run_cases(cases, overrides, options)
-    rows = [report(case, results[case], seeds_of(case, options)) for case in cases]
+    rows = [report(case, results[case]) for case in cases]
     table_row(*rows[0])
     table_row(*["---"] * len(rows[0]))
     for row in rows:
@@ -228,7 +232,9 @@ def main() -> None:
     if options.plot:
         runs = {
             case: [
-                run_folder(options.keep, case, n) for n, x in enumerate(results[case]) if x.steps
+                run_folder(options.keep, case, seed)
+                for seed, result in enumerate(results[case], options.first_seed)
+                if result.steps
             ]
             for case in cases
         }

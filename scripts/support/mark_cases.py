@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from support.workloads import WORKLOADS
 
-# The median test return that passes, for each environment.
+SEEDS = 5
+# The test return that every seed must reach, for each environment.
 MARKS = {
     "cartpole": 475,
     "acrobot": -100,
@@ -40,7 +41,7 @@ class Paper(NamedTuple):
     """The published figure and its source. Without one, the mark is an estimate."""
     score: str = "return"
     """Or a percentage: `success` or `walking`, of episodes; `teacher` or `clone`, of its return."""
-    seeds: int = 3
+    seeds: int = SEEDS
     stop_at: float | None = None
     """A long run stops early, once its last 100 episodes have this mean return."""
     episodes: int = 100

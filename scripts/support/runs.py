@@ -1,12 +1,13 @@
 """Runs Rollcast's own commands, for the measuring scripts in the folder above."""
 
+import io
 import json
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import psutil
 SAMPLE_EVERY_S = 1.0
 WAITING_ENV = f"environment.id={Path(__file__).with_name('waiting_env.py')}:Waiting"
 ROLLCAST = sys.executable, "-m", "rollcast.cli.main"
+_HERE = "executor=debug"
 
 
 class Timing(NamedTuple):
@@ -61,17 +63,32 @@ def training(
 def trained(overrides: Sequence[str], keep: Path | None = None) -> Iterator[Path]:
     """Train to the end, and give the run's folder.
 
-    That is a temporary one, or `keep`, where a run that was interrupted goes on.
+    That is a temporary one, or `keep`, where a run that was interrupted goes on. With
+    `executor=debug` it trains in this process, which saves each later run its start-up.
     """
     if keep:
         has_summary = (keep / "summary.json").exists()
         if not has_summary or summary_of(keep)["stop_reason"] in ("interrupted", "error"):
-            output_of(*ROLLCAST, "train", *overrides, f"run_dir='{keep}'", "resume=auto")
+            _train(*overrides, f"run_dir='{keep}'", "resume=auto")
         yield keep
+    elif _HERE in overrides:
+        with tempfile.TemporaryDirectory() as folder:
+            _train(*overrides, f"run_dir='{folder}'")
+            yield Path(folder)
+    else:
+        with training(overrides) as (process, run):
+            finish(process)
+            yield run
+
+
+def _train(*overrides: str) -> None:
+    if _HERE not in overrides:
+        output_of(*ROLLCAST, "train", *overrides)
         return
-    with training(overrides) as (process, run):
-        finish(process)
-        yield run
+    from rollcast.experiments import train  # it is slow to load
+
+    with redirect_stdout(io.StringIO()):
+        train(*overrides)
 
 
 def finish(process: subprocess.Popen) -> None:
