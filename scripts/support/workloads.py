@@ -246,7 +246,7 @@ WORKLOADS = {
         targets=(2, 1.5),
         lr=2.3e-3,
         gamma=0.99,
-        overrides=("agent.double=false", "agent.dueling=false"),
+        overrides=("agent.double=false", "agent.dueling=false", *_UNNORMALIZED),
     ),
     "cheetah-sac": _CHEETAH_SAC,
     "cheetah-ppo": _CHEETAH,

@@ -38,13 +38,14 @@ agents:
       hidden: [64, 64]
       layer_norm: true
       unroll: 16
-      minibatch: 128
-      updates_per_step: 0.125
+      minibatch: 64
       target_every: 32
-      lr: 2.5e-3
+      lr: 1.5e-3
       lr_schedule: linear
-      n_step: 4
+      n_step: 2
+      priority_alpha: 0.2
       initial_noise: 0.3
+      atoms: 21
       min_return: -100
       max_return: 0
       buffer_size: 40_000

@@ -38,6 +38,8 @@ agents:
       # Falls are rare and far off. Short returns and a clipped error both learn to ignore them.
       n_step: 20
       huber_delta: 100
+      gamma: 0.995
+      normalize_observations: true
       buffer_size: 100_000
       exploration_fraction: 0.16
       final_epsilon: 0.04

@@ -12,7 +12,12 @@ agents:
       lr: 5.0e-4
       lr_schedule: linear
       tau: 0.03
+      # A wasted swing must cost more than the critic's error.
+      gamma: 0.98
+      n_step: 3
       warmup_steps: 8000
+      # An untrained critic can drive the actor to one end of its range for good.
+      critic_warmup_steps: 4000
       buffer_size: 300_000
       noise: ou
       noise_std: 0.8

@@ -6,7 +6,9 @@ agents:
     agent:
       unroll: 256
       minibatch: 128
-      gamma: 0.95
+      # With a shorter view, some seeds never learn to swing up from rest.
+      gamma: 0.975
+      gae_lambda: 0.9
       lr: 1.0e-3
       lr_schedule: linear
       normalize_observations: true
