@@ -17,6 +17,7 @@ from rollcast.envserver.envs.tetris.pieces import (
     PIECES,
     POINTS,
     ROWS,
+    checked_level,
     deal,
     level_after,
 )
@@ -28,10 +29,8 @@ PIECE, NEXT_PIECE, LINES = range(ROWS, ROWS + 3)
 
 class TetrisModel:
     def __init__(self, points: bool = False, level: int = 0) -> None:
-        if type(level) is not int or not 0 <= level <= 19:
-            raise RollcastError(f"level is {level!r}, and the game's menu offers 0 to 19.")
         self._points = points
-        self._level = level
+        self._level = checked_level(level)
         self._features = rules.FEATURES + points * outlook.FEATURES
         self._surface = rules.SURFACE + points * outlook.SURFACE
         # A piece falls for at most 2 frames before its first tap. The game for lines allows for 5.

@@ -11,8 +11,9 @@ WELL = COLUMNS - 1
 _BAR = 6
 FAULTS = 11
 _CLEARING_FAULTS = 5
-_STATE = 7 + WELL + 5
-_OUTLOOK = 2 * FAULTS + _CLEARING_FAULTS + _STATE
+_SHAPE = 12 + WELL
+_OUTLOOK = 2 * FAULTS + _CLEARING_FAULTS + _SHAPE
+"""The faults, their changes by stacking, the first few's by clearing, and the board's shape."""
 FEATURES = _OUTLOOK + 2
 SURFACE = _OUTLOOK + FAULTS + 3
 """The model writes the last feature and the last 3 of these, which say how far the game has got."""
@@ -41,15 +42,15 @@ _ROW_CELLS = (CELLS[:, :, None, 0] == CELLS[:, None, :, 0]).sum(axis=2)
 def _find_faults(board: np.ndarray, tops: np.ndarray, out: np.ndarray) -> None:
     """Write a board's `tops`, and its faults to `out`. The first fault is the others' sum."""
     find_tops(board, tops)
-    holes = covering_rows = holes_above_well = empty_below = 0
+    overhangs = covering_rows = above_well = empty_below = 0
     for row in range(ROWS - 1, 0, -1):
         if not board[row]:
             break
         covering_rows += board[row] & empty_below != 0
         empty_below |= ~board[row]
-        holes_here = BIT_COUNT[board[row - 1] & ~board[row]]
-        holes += holes_here
-        holes_above_well += holes_here * (row < tops[WELL])
+        here = BIT_COUNT[board[row - 1] & ~board[row]]
+        overhangs += here
+        above_well += here * (row < tops[WELL])
     missing = 0
     for row in range(tops[WELL] - 4, tops[WELL]):
         missing += WELL - BIT_COUNT[board[max(row, 0)]]
@@ -65,16 +66,16 @@ def _find_faults(board: np.ndarray, tops: np.ndarray, out: np.ndarray) -> None:
     for piece in range(_BAR):
         scarcity += 1 / (1 << (fits >> 8 * piece & 255))
     faults = (
-        holes * 1.0,
-        covering_rows / 3,
+        overhangs * 1.0,
+        covering_rows / 3,  # which must go before every hole is open
         (ROWS - tops[WELL]) / 4,
-        below_well / 6,
-        holes_above_well / 2,
-        missing / 12,
+        below_well / 6,  # open cells lower than the well's floor
+        above_well / 2,  # overhangs that spoil a tetris
+        missing / 12,  # cells that a tetris still needs
         (missing > 0) / 2,
         roughness / 8,
-        pits / 3,
-        scarcity / 2,
+        pits / 3,  # gaps of one column, 2 or more deep
+        scarcity / 2,  # of places for each kind of piece
     )
     out[0] = 0
     for index, fault in enumerate(faults):
@@ -133,13 +134,13 @@ def _look_ahead(
             left, tops[SPAWN_X - tap] - fallen[tap] - 2, tops[SPAWN_X - tap - 1] - fallen[tap] - 2
         )
         right = min(right, tops[SPAWN_X + tap] - fallen[min(tap, 3)] - 2)
-    state = (
+    shape = (
         (stackings == 0) * 1.0,
         min(stackings, 4) / 4,
         (clearings > 0) * 1.0,
         tetrises * 1.0,
         (piece == _BAR) * 1.0,
-        min(out[1], 3) / 2,
+        min(out[1], 3) / 2,  # these two again, since a placement's faults become changes
         2.0 * out[7],
         (ROWS - tops[:WELL].mean()) / 6 - 1,
         1 - left / 6,
@@ -147,8 +148,8 @@ def _look_ahead(
         (left < 0) * 1.0,
         (right < 0) * 1.0,
     )
-    for index, value in enumerate(state):
-        out[_OUTLOOK - _STATE + index] = value
+    for index, value in enumerate(shape):
+        out[_OUTLOOK - _SHAPE + index] = value
     for column in range(WELL):
         out[_OUTLOOK - WELL + column] = min(max(tops[column] - tops[column + 1], -6), 6) / 3
 
@@ -172,14 +173,14 @@ def describe_outlooks(
         before = surfaces[env, rules.SURFACE :]
         _look_ahead(boards[env], pieces[env], fallen[env], scratch, faults, before)
         find_tops(boards[env], tops)
-        least = before[_OUTLOOK:]
+        least = before[_OUTLOOK:]  # the lowest change in each fault over both pieces
         for action in np.flatnonzero(allowed[env]):
             orientation, x, y = landing(tops, pieces[env], action)
             after[:] = boards[env]
             lines, _ = lock(after, orientation, x, y)
             out = features[env, action, rules.FEATURES :]
             _look_ahead(after, next_pieces[env], fallen[env], scratch, faults, out)
-            out[_OUTLOOK] = lines % 4 / 2
+            out[_OUTLOOK] = lines % 4 / 2  # those spent on less than a tetris
             for index in range(FAULTS):
                 out[index] -= before[index]
                 least[index] = min(least[index], out[index] + out[FAULTS + index])

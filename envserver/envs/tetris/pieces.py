@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from rollcast.runtime.errors import RollcastError
+
 ROWS = 20
 COLUMNS = 10
 SPAWN_X = 5
@@ -50,6 +52,12 @@ FRAMES_PER_ROW = np.array(
 """The frames that a piece takes to fall one row, by level. Higher levels use the last entry."""
 POINTS = np.array([0, 40, 100, 300, 1200])
 """For clearing 0 to 4 lines at level 0. They are multiplied by one more than the level reached."""
+
+
+def checked_level(level: int) -> int:
+    if type(level) is not int or not 0 <= level <= 19:
+        raise RollcastError(f"level is {level!r}, and the game's menu offers 0 to 19.")
+    return level
 
 
 def level_after(lines: np.ndarray, start: int) -> np.ndarray:

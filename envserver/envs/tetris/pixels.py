@@ -37,10 +37,11 @@ class TetrisPixels(gym.Env):
         crop: bool = False,
         tap: bool = False,
         ram: bool = False,
+        level: int = 0,
     ) -> None:
         if type(frameskip) is not int or frameskip < 1 + tap:
             raise ValueError(f"frameskip is {frameskip!r}; use a whole number of {1 + tap} or more")
-        self._game = rom.load_rom(game)
+        self._game = rom.load_rom(game, level)
         self._skip = frameskip
         self._rgb = rgb
         self._crop = crop

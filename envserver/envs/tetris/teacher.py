@@ -13,6 +13,7 @@ _COSTS = [1, 1, 2, 0, 0, 0, 0, 0, 1, 0, 0, 0]
 
 def button(ram: np.ndarray) -> int:
     """Return the next action towards the cheapest placement. It depends only on what is shown."""
+    ram = np.atleast_2d(ram)[-1]  # the latest of a stack
     if ram[rom.PLAY_STATE] != rom.FALLING:
         return 0  # the next piece needs a new press of Down
     if ram[rom.Y] < 2:

@@ -16,8 +16,9 @@ agents:
       entropy_coef: 0.01
   distill:
     environment:
-      kwargs: {crop: true, tap: true, ram: true, stack: 2}
-    training: {steps: 2_000_000}
+      # At level 0, a student that hesitates spends most of its frames on a few pieces.
+      kwargs: {crop: true, tap: true, ram: true, stack: 2, level: 9}
+    training: {steps: 3_000_000}
     agent:
       teacher: rollcast.envserver.envs.tetris.teacher:button
       teacher_key: ram
@@ -25,6 +26,6 @@ agents:
       small_cnn: true
       hidden: [256, 256]
       normalize_observations: false
-      unroll: 256
+      unroll: 512
       epochs: 6
       lr_schedule: linear
