@@ -46,3 +46,5 @@ agents:
       <<: *fewer_updates
       critic_hidden: [64, 64]
       policy_delay: 2
+      updates_per_step: 0.5
+      lr: 2.0e-3
