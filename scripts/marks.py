@@ -209,7 +209,12 @@ def main() -> None:
         metavar="DIR",
         help="keep the runs, and go on from any that are there (under runs/marks, with --papers)",
     )
-    add("--plot", type=Path, metavar="FILE", help="draw the curves of the runs that are kept")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the kept runs' curves, and keep their points",
+    )
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
     if options.papers and not options.keep:  # other code's or settings' runs must not stand in
@@ -230,14 +235,12 @@ def main() -> None:
     for row in rows:
         table_row(*row.values())
     if options.plot:
-        runs = {
-            case: [
-                run_folder(options.keep, case, seed)
-                for seed, result in enumerate(results[case], options.first_seed)
-                if result.steps
-            ]
+        runs = [
+            run_folder(options.keep, case, seed)
             for case in cases
-        }
+            for seed, result in enumerate(results[case], options.first_seed)
+            if result.steps
+        ]
         plot_curves(runs, options.plot)
     sys.exit(any(row["Result"] != "pass" for row in rows))
 

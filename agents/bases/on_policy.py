@@ -27,7 +27,7 @@ class OnPolicy(NeuralAgent[C]):
     """An algorithm gives `targets` for a whole round, and then a `loss` for each minibatch."""
 
     Config: ClassVar[type[Any]] = OnPolicyConfig
-    acts_with = ("policy",)
+    acts_with: ClassVar[tuple[str, ...]] = ("policy",)
     whole_episodes: ClassVar[bool] = False
     """Whether steps are kept until their returns are known, in place of a value network."""
 

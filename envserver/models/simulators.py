@@ -73,7 +73,7 @@ class Copies:
                 return Position(Saved(state, []), 0, ())
             env = group.envs[row]
             task = env.task if isinstance(env, TaskWrapper) else None
-            return self._saved(env) or self._spare.after(*group.episode(row), task)
+            return self._saved(env) or self._spare.after(*group.episode(row), task=task)
 
         self._find = find
 
@@ -137,7 +137,7 @@ def open_simulator(
         group.reset([0])  # it shows any action mask in `info`
         (env,) = group.envs
         description = group.description
-        if description.roles and not env.unwrapped.takes_turns:
+        if description.roles and not env.get_wrapper_attr("takes_turns"):
             raise SearchError(
                 f"The players of {recipe.id} move at once, and a search needs them to take turns."
             )

@@ -106,7 +106,7 @@ class Spare:
             self._go_to(state)
             self._keeps_generators = list(map(id, earlier)) == list(map(id, self._generators))
 
-    def after(self, start: Start, played: Sequence[int], task: Any = None) -> Position:
+    def after(self, start: Start, played: Sequence[int], *, task: Any = None) -> Position:
         """Return the position that an episode's real actions have led to."""
         way = Replayed(start, task, played)
         observation, player, _ = self._read(*self._replay(way), mover=0)

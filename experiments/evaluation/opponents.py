@@ -145,5 +145,6 @@ def _mask(description: Description, leaves: list[np.ndarray]) -> np.ndarray | No
 def _is_allowed(space: Any, action: Any, mask: np.ndarray | None) -> bool:
     if not space.contains(action):
         return False
-    is_checked = mask is not None and isinstance(space, spaces.Discrete)
-    return not is_checked or bool(np.ravel(mask)[action - space.start] or not np.any(mask))
+    if mask is None or not isinstance(space, spaces.Discrete):
+        return True
+    return bool(mask.ravel()[action - space.start] or not mask.any())
