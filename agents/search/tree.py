@@ -43,7 +43,7 @@ class Trees(NamedTuple):
     def zeros(cls, roots: int, nodes: int, actions: int) -> Self:
         by_action = np.float32, np.int32, np.float64, np.int32
         by_node = np.float64, *[np.int64] * 4, np.float64, np.float64, bool
-        arrays = [np.zeros((nodes, actions), kind) for kind in by_action]
+        arrays: list[np.ndarray] = [np.zeros((nodes, actions), kind) for kind in by_action]
         arrays += [np.zeros(nodes, kind) for kind in by_node]
         return cls._make([*arrays, np.arange(nodes), np.full((roots, 2), [np.inf, -np.inf])])
 
