@@ -8,7 +8,6 @@ import numpy as np
 from gymnasium import spaces
 
 from rollcast.agents.common.interface import Context, NamedArrays, Policy
-from rollcast.agents.search.gumbel import search
 from rollcast.envserver.models.model import Outcome, SearchError
 from rollcast.proto.codec import numbered
 from rollcast.proto.description import Description
@@ -49,6 +48,8 @@ class SearchPolicy(Policy):
         return twin
 
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
+        from rollcast.agents.search.gumbel import search  # it loads Numba
+
         simulations, gamma, reward_scale, _, random_share = self._settings
         simulator = context.simulator
         rng = context.rng or self._rng

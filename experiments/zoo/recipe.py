@@ -104,7 +104,7 @@ class Translation:
         self._set(center_images=False, rescale_observations=False, initial_std=1.0, target_kl=None)
         self._set(entropy_coef_schedule="constant", recurrent=None, bias=True, target_entropy=None)
         self._set(activation="relu" if self._has_replay else "tanh", random_warmup=True)
-        self._set(recurrent_size=64, policy_keys=[], critic_keys=[])
+        self._set(recurrent_size=64, policy_keys=[], critic_keys=[], critic_warmup_steps=0)
         self._set(huber_delta=1.0, noise="gaussian", noise_decay=_OU_DECAY)
         self._set(optimizer_epsilon=1e-8 if self._has_replay else 1e-5)
         uses_rmsprop = self._entry.pop("use_rms_prop", self._agent == "a2c")

@@ -48,7 +48,8 @@ def test_the_bare_command_solves_cartpole_and_fills_its_folder(shell, cli):
 
 def test_two_ranks_learn_continuous_actions_with_shared_normalisers(shell):
     inline = "layout.envs=inline", "layout.actors=1"
-    run = shell.train("environment=pendulum", "training.steps=80000", *inline, launcher=RANKS)
+    quick = "agent.gamma=0.95", "agent.gae_lambda=0.95", "training.steps=80000"
+    run = shell.train("environment=pendulum", *quick, *inline, launcher=RANKS)
     assert run.summary["ranks"] == 2
     assert shell.score(run) > -400  # at random it is about -1200
 
