@@ -28,7 +28,8 @@ def test_these_are_all_the_agents():
         (
             "tqc",
             "discrete",
-            "a2c, alphazero, apex, bc, distill, dqn, impala, iql, ppo, pqn, rainbow, reinforce, sac",
+            "a2c, alphazero, apex, bc, distill, dqn, impala, iql, ppo, pqn, rainbow, reinforce, "
+            "sac.",
         ),
         ("td3", "unbounded", "a2c, bc, distill, impala, iql, ppo, reinforce."),
         ("apex", "multi_binary", "a2c, bc, distill, impala, ppo, reinforce."),
