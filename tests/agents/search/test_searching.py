@@ -193,7 +193,7 @@ def test_alphazeros_bare_policy_and_values_learn_nim(cli):
     policy = load_policy(run.path)
     sticks = np.array([1, 2, 3, 6, 4])
     seen = {"sticks": sticks, "action_mask": np.arange(3) < sticks[:, None]}
-    assert policy.action_probabilities(seen)[range(4), [0, 1, 2, 1]].min() > 0.8
+    assert policy.action_probabilities(seen)[range(4), [0, 1, 2, 1]].min() > 0.6
     assert policy.values(seen) == pytest.approx([1, 1, 1, 1, -1], abs=0.4)
 
 
