@@ -33,31 +33,31 @@ class EnvironmentConfig(Section):
     keep_normalizers: Annotated[bool, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = False
     """Whether Gymnasium's normalising wrappers stay on, though their statistics are not stored."""
     fully_observed: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
-    """Whether a search may copy it, where random play cannot show that it hides nothing."""
+    """Whether the user vouches that observations hide nothing, so a search may copy the state."""
     python: Annotated[Program | None, Trait.SET_ON_SERVER] = None
-    """Another interpreter, under which stand-alone servers make the environment."""
+    """Another Python interpreter, which runs the environment in stand-alone servers."""
     count: Annotated[PositiveInt | None, Trait.AFFECTS_SIZES] = Field(default=None, le=MAX_ENVS)
     """Environments in the whole run. With `servers`, None takes all that they offer."""
     group_size: Annotated[PositiveInt | None, Trait.AUTO_SIZED] = None
     max_group_size: PositiveInt | None = None
-    """Without `group_size`, groups are as large as divides evenly, up to this.
+    """The largest group to choose without `group_size`. The size must divide the count evenly.
 
     None means 4, or no limit for a batched simulator.
     """
     servers: Annotated[OneOrMore[str], Trait.AFFECTS_SIZES, Trait.MAY_CHANGE_ON_RESUME] = []
     connect_timeout_s: Annotated[PositiveFloat | None, Trait.MAY_CHANGE_ON_RESUME] = None
-    """None means 5 seconds, or 10 minutes under Slurm."""
+    """How long to wait for a server. None means 5 seconds, or 10 minutes under Slurm."""
     step_timeout_s: Annotated[float, Trait.MAY_CHANGE_ON_RESUME] = Field(
         default=300.0, gt=0, le=MAX_STEP_TIMEOUT_S
     )
     max_restarts: Annotated[
         NonNegativeInt | None, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED
     ] = None
-    """None allows any number of faults, as long as there is progress between them."""
+    """The most faults to recover from. None allows any number, with progress between them."""
     recovery_steps: Annotated[int, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = Field(
         default=30_000, ge=0, le=MAX_RECOVERY_STEPS
     )
-    """The longest episode that is played again after a fault or a resume. 0 always cuts them."""
+    """The longest episode that is replayed after a fault or a resume. With 0, all are cut short."""
 
     @field_validator("servers")
     @classmethod

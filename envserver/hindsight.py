@@ -19,7 +19,7 @@ MAX_EPISODE_STEPS = 100_000
 
 
 def is_goal_env(env: gym.Env) -> bool:
-    """Return whether it has `compute_reward`, and observes two goals that are each one array."""
+    """Return whether `env` has `compute_reward`, and observes two goals of one shape."""
     parts = getattr(env.observation_space, "spaces", None)
     if not (isinstance(parts, dict) and parts.keys() >= {"achieved_goal", "desired_goal"}):
         return False
@@ -29,7 +29,7 @@ def is_goal_env(env: gym.Env) -> bool:
 
 
 def goal_steps(strategy: str, length: int, goals: int, rng: np.random.Generator) -> np.ndarray:
-    """Return [length, goals] steps of an episode. What each led to becomes a goal of its row."""
+    """Return [length, goals] indices: for each step, the steps whose achieved goals relabel it."""
     if strategy == "final":
         return np.full((length, goals), length - 1)
     earliest = np.arange(length)[:, None] if strategy == "future" else 0
@@ -97,7 +97,7 @@ class HindsightWrapper(gym.Wrapper):
         return np.asarray(self._compute_reward(achieved, desired, info), np.float64).item()
 
     def _terminates(self, achieved: np.ndarray, desired: np.ndarray, info: dict, did: bool) -> bool:
-        """Ask `compute_terminated`. Without one, an ending does not depend on the goal."""
+        """Return whether a step ends the episode under a new goal. By default, as it `did`."""
         if not self.env.has_wrapper_attr("compute_terminated"):
             return did
         try:

@@ -19,17 +19,17 @@ class Recipe:
     vectorize: Literal["auto", "scalar"] = "auto"
     isolate: bool = False
     renders: bool = True
-    """A server turns this off if rendering kills a process."""
+    """Whether previews call `render`. A server turns this off if rendering kills a process."""
     state: bool = False
     """Whether a game's observations include its `state()`."""
     keep_normalizers: bool = False
     """Whether Gymnasium's normalising wrappers stay on, and are not left to the agent."""
     fully_observed: bool = False
-    """Whether the user says that its observations hide nothing from a search."""
+    """Whether the user vouches that observations hide nothing from a search."""
     batch: int | None = None
-    """To learn its spaces, a batched simulator is made with this many, or with its default if 0."""
+    """The size at which `describe` makes a batched simulator. 0 means the simulator's default."""
     seed: int = 0
-    """What a batched simulator is made under: the first seed of its first reset, if known."""
+    """The seed that a batched simulator is made with: the first of its first reset, if known."""
 
     @property
     def customized(self) -> bool:

@@ -46,7 +46,7 @@ def adapt(made: Any, recipe: Recipe, size: int) -> VectorEnv | None:
 
 
 def gymnax_by_name(name: str, /, **kwargs: Any) -> tuple[Any, Any]:
-    """Return a gymnax task and its parameters. Each of `kwargs` goes to the one that has it."""
+    """Return a gymnax environment and its parameters. `kwargs` may set those of either."""
     require("gymnax", f"gymnax:{name}")
     import gymnax
 
@@ -60,7 +60,7 @@ def gymnax_by_name(name: str, /, **kwargs: Any) -> tuple[Any, Any]:
 
 
 BY_NAME: dict[str, Callable[..., Any]] = {"envpool": pool_by_name, "gymnax": gymnax_by_name}
-"""What makes the task of an id such as `envpool:TASK`."""
+"""The constructor for each prefix of an id such as `envpool:TASK`."""
 
 
 def default_size(factory: Any) -> int:

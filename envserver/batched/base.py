@@ -1,4 +1,4 @@
-"""What the adapters of batched simulators share. Their floats are float32, as a policy's are."""
+"""The base class and helpers of the batched simulators' adapters. Their floats are float32."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +9,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 
 class Adapter(VectorEnv):
-    """A batched simulator. It has no action mask, and its `final_obs` has a row for each."""
+    """A batched simulator as a vector environment, with no action mask and a full `final_obs`."""
 
     outlives_group = True
-    """Whether the next group in this process may have it, since a seeded reset starts afresh."""
+    """Whether the process's next group may reuse the simulator, as a seeded reset starts afresh."""
 
     def __init__(self, size: int, observations: spaces.Space, actions: spaces.Space) -> None:
         self.num_envs = size
@@ -21,7 +21,7 @@ class Adapter(VectorEnv):
         self.single_action_space = as_float32(actions)
 
     def seeds_from(self, seed: Any) -> list[int]:
-        """Return each environment's seed as a C int, given a list, one to count up from or None."""
+        """Return a C int seed for each environment, from a list, a first seed or None."""
         first = int(np.random.default_rng().integers(2**31)) if seed is None else seed
         seeds = first if isinstance(first, list) else range(first, first + self.num_envs)
         return [each % 2**31 for each in seeds]

@@ -26,7 +26,7 @@ _BRAX_EPISODE_STEPS = 1000
 
 
 class _Row(NamedTuple):
-    """All that one environment carries from step to step. A batch has a leading axis on each."""
+    """One environment's state between steps. In a batch, each field has a leading axis."""
 
     key: Any
     observation: Any
@@ -35,12 +35,12 @@ class _Row(NamedTuple):
 
 
 class _Functions(NamedTuple):
-    """One environment, with no automatic reset."""
+    """The pure functions and the spaces of one environment, with no automatic reset."""
 
     reset: Callable[[Any], tuple[Any, Any]]
-    """From a key, (observation, state)."""
+    """Maps a key to (observation, state)."""
     step: Callable[[Any, _Row, Any], tuple]
-    """From (key, row, action), (observation, state, reward, terminated, truncated, info)."""
+    """Maps (key, row, action) to (observation, state, reward, terminated, truncated, info)."""
     observations: spaces.Space | None
     actions: spaces.Space
     time_limit: int | None = None

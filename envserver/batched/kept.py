@@ -17,7 +17,7 @@ from rollcast.runtime.ownership import call_number, undo_on_return
 class Kept(NamedTuple):
     vector: VectorEnv
     normalizers: set[str]
-    """What its wrappers were to normalise, before they were taken off."""
+    """What the simulator's removed wrappers normalised: "observations", "rewards" or both."""
 
 
 _idle: dict[str, Kept] = {}
@@ -53,6 +53,6 @@ def close_kept() -> None:
 
 
 def _key(recipe: Recipe, size: int) -> str:
-    """Each command or library call has its own, since it loads any code that has been edited."""
+    """Return a simulator's cache key. It is new for each library call, which may reload code."""
     settings = recipe.kwargs, recipe.max_episode_steps, recipe.keep_normalizers
     return repr((call_number(), recipe.id, settings, size))

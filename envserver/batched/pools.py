@@ -33,7 +33,7 @@ def pool_by_name(name: str, /, num_envs: int = 32, **kwargs: Any) -> "PoolVector
 
 
 def adopt_pool(pool: Any) -> "PoolVector":
-    """Replace a pool that a user's function made, by one with its config and the right seeds."""
+    """Rebuild a user's EnvPool as a `PoolVector` with the same config, so that it takes seeds."""
     spec = pool.spec
     pool_type = type(pool)
     config = spec.config._replace(batch_size=pool.num_envs)  # or rows would come in any order
@@ -41,7 +41,7 @@ def adopt_pool(pool: Any) -> "PoolVector":
 
 
 class PoolVector(Adapter):
-    """A pool's seeds are fixed when it is made, so it is made by the reset that gives them."""
+    """An EnvPool as a vector environment. Each seeded reset makes a new pool with those seeds."""
 
     outlives_group = False
     takes_reset_mask = True
@@ -86,7 +86,7 @@ class PoolVector(Adapter):
         self._pool = None  # which ends its threads
 
     def _spread(self, part: Any, rows: np.ndarray) -> Any:
-        """Return the arrays of a partial reset, which has only `rows`, as those of a batch."""
+        """Expand a partial reset's arrays, which hold only `rows`, to a batch padded with zeros."""
         if isinstance(part, dict):
             return {key: self._spread(each, rows) for key, each in part.items()}
         whole = np.zeros((self.num_envs, *part.shape[1:]), part.dtype)

@@ -28,20 +28,21 @@ class TensorStep(NamedTuple):
     """One step, as tensors on the simulator's device with a row for each environment."""
 
     observation: list[Any]
-    """The space's leaves. No later step changes them."""
+    """The observation's leaves. No later step changes them."""
     reward: Any
     terminated: Any
     truncated: Any
     final_observation: list[Any]
-    """Read only the rows that ended, and before the next step."""
+    """The last observations of the rows that ended. They are valid until the next step."""
     info: dict[str, Any]
     """Numbers and tensors of any shape, from `extras` and from its `log`."""
 
 
 class TorchVector(Adapter):
-    """`step_tensors` never waits for the device. `step` is the same with NumPy's arrays.
+    """A torch simulator as a vector environment.
 
-    Isaac Lab's own environments step as Gymnasium's do, with five results, and reset by themselves.
+    `step_tensors` never waits for the device, and `step` converts to NumPy. Isaac Lab's own
+    environments step as Gymnasium's do, with five results, and reset by themselves.
     """
 
     def __init__(self, env: Any) -> None:
@@ -66,7 +67,7 @@ class TorchVector(Adapter):
         self._observation = self._leaves(first)
         self.device = self._observation[0].device
         self.unused_seed: int | None = None
-        """The seed that it was made under, until its first reset."""
+        """The seed that the simulator was made with, or None after its first reset."""
         has_clock = hasattr(env, "episode_length_buf") and hasattr(env, "max_episode_length")
         self.outlives_group = self._can_restart = has_clock or hasattr(env, "reset")
         config = getattr(self._bare, "cfg", None)
@@ -116,7 +117,7 @@ class TorchVector(Adapter):
         return self._as_arrays(step.observation), reward, terminated, truncated, info
 
     def numbers_in(self, info: dict[str, Any]) -> dict[str, Any]:
-        """Return a tensor for each key: a number for each environment, or else the mean."""
+        """Return each numeric entry of `info` as one value per environment, or else its mean."""
         found = {}
         for key, value in info.items():
             if isinstance(value, self._torch.Tensor | int | float):
@@ -129,7 +130,7 @@ class TorchVector(Adapter):
             self._env.close()
 
     def _seed_own(self, seed: int) -> bool:
-        """Seed what the global generators do not reach, and return whether there is any."""
+        """Seed the simulator's own generators and `seed` method. Return whether it has either."""
         owned = [x for x in vars(self._bare).values() if isinstance(x, self._torch.Generator)]
         owned += find_generators(self._bare).values()
         seeds = np.random.SeedSequence(seed).generate_state(len(owned)).tolist()
@@ -143,7 +144,7 @@ class TorchVector(Adapter):
         return has_method or bool(owned)
 
     def _restart(self) -> bool:
-        """Begin new episodes, or return False. With no `reset`, a time-out in every row is one."""
+        """Reset all rows, by timing them out if there is no `reset`. Return whether it worked."""
         env = self._env
         if hasattr(env, "reset"):
             started = env.reset()
@@ -163,7 +164,7 @@ class TorchVector(Adapter):
         return bool(self._torch) and self._torch.is_tensor(value) and value.shape[:1] == (size,)
 
     def _leaves(self, observation: Any, copy: bool = True) -> list[Any]:
-        """Copy by default, since a simulator may write its next observations over these."""
+        """Return an observation's leaves, copied by default since a simulator may reuse them."""
         leaves = (reduce(getitem, path, observation).detach() for path in self._paths)
         torch = self._torch
         return [

@@ -1,1 +1,1 @@
-"""What `rollcast check` does to an environment or an env server."""
+"""The checks that `rollcast check` runs on an environment or an env server."""

@@ -1,4 +1,4 @@
-"""Notices an environment whose copies or seeds give the same episodes, though it is random."""
+"""Detects a random environment whose copies or seeds all give the same episodes."""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -15,7 +15,7 @@ IGNORED_SEED = (
 )
 _WATCHED_EPISODES = 32
 _LEAST_DISTINCT = 4
-"""Independent copies would rarely agree by chance until they had begun in this many ways."""
+"""The number of distinct starts that two environments must share to count as copies."""
 
 
 def looks_random(starts: Sequence[np.ndarray]) -> bool:
@@ -26,7 +26,7 @@ def looks_random(starts: Sequence[np.ndarray]) -> bool:
 
 
 def ignores_seed(reset: Callable[[list[int]], Leaves], size: int) -> bool:
-    """Return whether a batch starts otherwise under one seed, or at random but alike under two."""
+    """Return whether one seed gives a batch different starts, or two give the same random ones."""
     other, first, again = (
         np.hstack([leaf.reshape(size, -1) for leaf in reset([*range(seed, seed + size)])])
         for seed in (size, 0, 0)
@@ -35,14 +35,14 @@ def ignores_seed(reset: Callable[[list[int]], Leaves], size: int) -> bool:
 
 
 class CopyWatch:
-    """Compares how the first episodes begin, in two environments of each of two groups."""
+    """Detects copies, by comparing how episodes begin in up to four of a run's environments."""
 
     def __init__(self) -> None:
         self._starts: dict[tuple[int, int], list[bytes]] = {}
         self._is_done = False
 
     def sees_copies(self, group: int, frames: Leaves, age: np.ndarray) -> bool:
-        """Take a rollout's `frames` and `age`. Return True once, if two are found to be copies."""
+        """Record a rollout's episode starts. Return True once, when two environments match."""
         if self._is_done:
             return False
         stacked = len(frames[0]) - len(age)

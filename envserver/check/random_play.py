@@ -93,7 +93,7 @@ def play_randomly(recipe: Recipe) -> RandomPlayReport:
 
 
 def _is_random(group: AnyGroup, size: int, drawn: Set[tuple[str, int]]) -> bool:
-    """Return whether a group that has just repeated another seed's play is random all the same.
+    """Return whether a group has randomness, though two seeds gave it the same episodes.
 
     `drawn` has the generators that the other play moved. A seeded one would not end alike in both.
     """

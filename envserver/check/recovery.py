@@ -1,4 +1,4 @@
-"""Tries whether an environment can be brought back exactly after a fault or a resume."""
+"""Checks whether an environment can be restored exactly after a fault or a resume."""
 
 import time
 from contextlib import closing
@@ -24,9 +24,9 @@ _OPTIONS = StepOptions(recovery_steps=EnvironmentConfig().recovery_steps, idle_s
 
 class RecoveryReport(NamedTuple):
     problem: str
-    """Why it was not exact, or ""."""
+    """Why the restore was not exact, or ""."""
     episodes: int
-    """How many had ended by the time of the snapshot."""
+    """The number of episodes that had ended before the snapshot."""
     seconds: float = 0.0
     """How long the reset and the restore took."""
     unknown: str = ""
@@ -35,7 +35,7 @@ class RecoveryReport(NamedTuple):
 
 @preserved_global_generators()
 def try_recovery(recipe: Recipe, description: Description) -> RecoveryReport:
-    """Play at random to the middle of a later episode, and go on from there in a new instance."""
+    """Snapshot random play, restore it in a new group, and compare the steps that follow."""
     rng = np.random.default_rng(0)
     seeds = list(range(description.batch or 1))
     with closing(make_group(recipe, len(seeds), _OPTIONS, seeds)) as group:

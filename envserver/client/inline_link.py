@@ -25,7 +25,7 @@ from rollcast.runtime.lifeline import set_watchdog
 from rollcast.runtime.stopwatch import Stopwatch
 
 _TURN_S = 0.005
-"""How long steps go on without yielding. An actor reads its sockets when they do."""
+"""How long a link steps before it yields, so that the actor can read its sockets."""
 
 
 class InlineLink:
@@ -53,7 +53,7 @@ class InlineLink:
         self.step_s = math.inf
         """How long a step took in the latest call that played a compiled group."""
         self.simulator: Simulator | None = None
-        """If it is `searched`, what a search steps, from the first reset on."""
+        """The simulator for tree search. The first reset sets it if the link is `searched`."""
         self._recipe = recipe
         self._step_options = step_options
         self._searched = searched
@@ -65,7 +65,7 @@ class InlineLink:
 
     @cached_property
     def sets(self) -> list[SetLeaves]:
-        """They are known after the first reset."""
+        """The observation's variable-size sets, which are known after the first reset."""
         return self.group.description.sets
 
     def set_reset_options(self, options: dict | None) -> None:

@@ -12,7 +12,7 @@ from rollcast.proto.steps import Step
 
 
 class Link(Protocol):
-    """A handle on one group in one epoch. `seq` is 0 for the reset, and rises by one a request."""
+    """A handle on one group of environments. `seq` counts requests, from 0 for the reset."""
 
     def set_reset_options(self, options: dict | None) -> None:
         """Remember the options for every later reset, automatic ones too."""
@@ -22,10 +22,10 @@ class Link(Protocol):
     def step(self, action: Leaves, seq: int) -> Waiting[Step]: ...
 
     def save(self, seq: int) -> Waiting[Snapshot | None]:
-        """Return the group's state or, without using up `seq`, None if its server cannot."""
+        """Return the group's snapshot or, without using up `seq`, None if its server has none."""
 
     def restore(self, snapshot: bytes | None, seq: int) -> Waiting[Restoring]:
-        """Start to load a snapshot, just after the same reset. Given None, go on with that."""
+        """Begin to load a snapshot, just after the same reset. Given None, continue the load."""
 
     def render_frames(self) -> Waiting[list[np.ndarray]]:
         """Return the first environment's frames since the last call, or else its current frame."""

@@ -31,7 +31,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.machine import room_for_files
 
 _FILES_PER_GROUP = 16
-"""Open files for a worker's sockets and channel, and for the server's while the group opens."""
+"""The open files that a group needs: its worker's sockets and channel, and the server's socket."""
 _MODES = {
     name: mode
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP)
@@ -58,9 +58,10 @@ def _plan_groups(servers: Sequence[ServerInfo], count: int) -> list[tuple[Server
 
 
 class RemoteVectorEnv(VectorEnv):
-    """A vector environment over one or more env servers, which it holds until it is closed.
+    """A Gymnasium vector environment whose environments run on one or more env servers.
 
-    Rewards are not clipped, and a lost life does not end an episode.
+    It keeps other clients off the servers until it is closed. By default it uses every environment
+    that they offer. Rewards are not clipped, and a lost life does not end an episode.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class RemoteVectorEnv(VectorEnv):
         ]
         self._steps: Concurrent[Step] = Concurrent()
         self._in_sync = True
-        """False after a failed request, which some groups may have carried out and others not."""
+        """Whether all groups are at the same step. A failed request makes it False."""
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -188,7 +189,7 @@ class RemoteVectorEnv(VectorEnv):
             )
 
     def recv(self) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        """Wait for the step that `send` started, and return what `step` does."""
+        """Wait for the step that `send` started, and return the same five results as `step`."""
         self._require_open()
         if not self._steps.is_started:
             raise gym.error.NoAsyncCallError("No step is under way. Call send() first.", "step")

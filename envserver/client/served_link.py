@@ -39,7 +39,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.stopwatch import Stopwatch
 
 _WATCHDOG_HEAD_START_S = 1.0
-"""Lets a hung worker end itself before its client gives up and opens the group again."""
+"""How much longer a client waits than a worker's watchdog, so that a hung worker exits first."""
 
 
 @dataclass
@@ -57,18 +57,18 @@ class ServedLink:
     step_options: StepOptions = DEFAULT_STEP_OPTIONS
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     is_narrow: bool = False
-    """Whether the link is slow enough to compress for, if the server can."""
+    """Whether the network is slow enough to be worth compression, if the server offers it."""
     infos: list[dict] = field(default_factory=list)
     """Each environment's `info` from the latest reset, if `step_options.infos` is set."""
     _worker: Connection | None = None
     _channel: ClientChannel | None = None
     _may_share: bool = True
-    """False once the worker has turned down an offer of a channel."""
+    """Whether to offer the worker shared memory. False once it has declined."""
     _server_saves: bool = False
     _server_compresses: bool = False
     _trace_name: str = ""
     _reset_options: Any = None
-    """As plain data."""
+    """The options for every reset, as plain data."""
     _known_seq: int | None = None
     """The next `seq`, if the worker is known to have `_reset_options`."""
 
@@ -197,7 +197,7 @@ class ServedLink:
             self._channel = None
 
     def _advance(self, message: Message, seq: int, sent_at: float = 0.0) -> Waiting[Message]:
-        """Ask for a reset or a step, with the reset options if the worker may have others."""
+        """Request a reset or a step, and send the reset options unless the worker has them."""
         is_known = seq == self._known_seq  # a gap means that another actor has had the group
         if not is_known:
             fields = {**message.fields, "reset_options": self._reset_options}
@@ -212,7 +212,7 @@ class ServedLink:
         return reply
 
     def _ask(self, message: Message, seq: int, sent_at: float = 0.0) -> Waiting[Message]:
-        """Ask the worker. `sent_at` is when the request was first made, if that was earlier."""
+        """Send the worker a request and return its reply. The time-out runs from `sent_at`."""
         if self._worker is None:
             sent_at = 0.0  # opening has a time-out of its own
         worker = yield from self._connect()
@@ -287,7 +287,7 @@ class ServedLink:
 def hold_for_one_group(
     server: Address, description: Description, environment: EnvironmentConfig, stack: ExitStack
 ) -> Callable[..., ServedLink]:
-    """Hold a server outside any run, until `stack` closes.
+    """Reserve an env server for use outside a run, until `stack` closes.
 
     Return a function that makes a link to one group on it. That function takes the group's size
     and, optionally, its step options and a stopwatch.

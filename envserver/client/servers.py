@@ -1,4 +1,4 @@
-"""Finds env servers, and holds them for the length of a run."""
+"""Finds env servers, and reserves them for the length of a run."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from rollcast.runtime.errors import RollcastError
 _RENEW_S = 0.5
 _REPLY_TIMEOUT_S = 2.0
 _MOST_AT_ONCE = 32
-"""Each greeting takes several file descriptors."""
+"""The most servers that are greeted at once, since each takes several file descriptors."""
 
 
 class UnreachableError(RollcastError):
@@ -32,9 +32,9 @@ class ServerInfo(NamedTuple):
     workers: int
     takes_probes: bool = False
     release: str = ""
-    """That of Rollcast, if the server can start a resident."""
+    """The server's Rollcast version, if it can start an actor beside its workers."""
     lacks: Sequence[str] = ()
-    """The packages that it would need for that."""
+    """The packages that the server still needs in order to start such an actor."""
 
 
 def ask_server(server: Connection, message: Message, timeout_s: float) -> Waiting[Message]:
@@ -122,7 +122,7 @@ def endpoint_of(server: Address, opened: Message) -> Address:
 
 
 class ServerHolds:
-    """Keeps other runs off these servers, by heartbeats that stop if this process dies."""
+    """Reserves env servers for one run, by heartbeats that stop if this process dies."""
 
     def __init__(self, addresses: Sequence[Address], run: str, timeout_s: float | None) -> None:
         """Wait up to `timeout_s` for each server to confirm the hold or, with None, not at all."""

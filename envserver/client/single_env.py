@@ -13,7 +13,7 @@ from rollcast.proto.steps import Step
 
 
 class RemoteEnv(gym.Env):
-    """One environment on an env server, which it holds until it is closed.
+    """A Gymnasium environment that runs on an env server, which it reserves until it is closed.
 
     The options are `RemoteVectorEnv`'s `render_mode`, `connect_timeout_s` and `step_timeout_s`.
     """

@@ -28,7 +28,7 @@ def joined_columns(steps: Sequence[Step]) -> Mapping[str, list]:
 
 
 def batch_columns(columns: Mapping[str, list], everyone: np.ndarray) -> dict[str, Any]:
-    """Return the `info` for numbers that every environment gave. `everyone` is a true mask."""
+    """Return a vector's `info` from columns of numbers. `everyone` is an all-true mask."""
     batch = {}
     for key, values in columns.items():
         batch[key] = np.array(values)
@@ -37,7 +37,7 @@ def batch_columns(columns: Mapping[str, list], everyone: np.ndarray) -> dict[str
 
 
 def batch_infos(infos: Sequence[dict], add: Callable[[dict, dict, int], Any]) -> dict[str, Any]:
-    """Return the `info` for any infos. `add` is the vector's `_add_info`."""
+    """Merge the environments' infos into a vector's `info`. `add` is the vector's `_add_info`."""
     batch: dict[str, Any] = {}
     if not any(infos):
         return batch

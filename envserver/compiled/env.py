@@ -24,7 +24,7 @@ class CompiledEnv(gym.Env):
     parameters: Any = ()
     """Numbers that are the same for every environment and step, such as gravity."""
     reset_defaults: dict[str, float] = {}
-    """The reset options that it reads, in the order of the array `options`, with their defaults."""
+    """The default of each reset option, in the order of the array `options`."""
 
     reset_state: Callable[..., None]
     """`(state, parameters, options, rng)` fills in a zeroed `state`."""
@@ -51,7 +51,7 @@ class CompiledEnv(gym.Env):
             cache_by_processor([*methods, *(vars(module).values() if module else ())])
 
     def read_options(self, options: dict | None) -> np.ndarray:
-        """Return the values of the reset options. Keys that it does not read are ignored."""
+        """Return the value of each key of `reset_defaults`. Other options are ignored."""
         values = []
         for name, default in self.reset_defaults.items():
             value = (options or {}).get(name, default)

@@ -27,7 +27,7 @@ _SAVED_ARRAYS = "parameters", "state", "age", "returns", "observation"
 
 
 class CompiledGroup:
-    """Has the methods of `Group`. One instance of the environment's class stands for all."""
+    """Steps B compiled environments with one instance of their class. It has `Group`'s methods."""
 
     def __init__(self, env: CompiledEnv, recipe: Recipe, size: int, step_options: StepOptions):
         from rollcast.envserver.compiled import kernels  # it loads Numba

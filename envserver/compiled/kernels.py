@@ -40,7 +40,7 @@ class GroupArrays(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     ended: np.ndarray
-    """The environments whose episodes the step ended. This and the rest have a row for each."""
+    """The environments whose episodes the step ended. The `final_` arrays have a row for each."""
     final_observation: np.ndarray
     final_return: np.ndarray
     final_length: np.ndarray
@@ -49,7 +49,7 @@ class GroupArrays(NamedTuple):
     def zeros(
         cls, size: int, parameters: np.ndarray, options: int, state: int, action: int, observed: int
     ) -> "GroupArrays":
-        """The last four arguments are the widths of those arrays."""
+        """Return zeroed arrays for `size` environments. The last four arguments are widths."""
         return cls(
             parameters=parameters,
             options=np.zeros(options),

@@ -14,7 +14,7 @@ from rollcast.envserver.recovery.snapshots import pack, unpack
 
 _FRAME_SKIP = 4
 _STRETCH_STEPS = 64
-"""No action sticks for this long."""
+"""The steps in a stretch of recorded actions, which is longer than any action sticks."""
 _CONTINUOUS_FIRE = np.array([0, 0, 1], np.float32)
 _NATIVE_ARGUMENTS = {
     "game",
@@ -120,7 +120,7 @@ class _Preprocessing(gym.wrappers.AtariPreprocessing):
         return observation, reward, terminated, truncated, info
 
     def _play(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        """Go straight to the emulator, since ale-py would copy each skipped frame in colour."""
+        """Play one action on the emulator directly, since ale-py would copy each skipped frame."""
         game: Any = self.unwrapped
         if self._stretches:
             if len(self._stretches[-1][1]) == _STRETCH_STEPS:

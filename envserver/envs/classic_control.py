@@ -25,7 +25,7 @@ class _ClassicControl(CompiledEnv):
     original_vector: ClassVar[Any] = None
     """Gymnasium's vector class, if it has one."""
     drawn_size: ClassVar[int | None] = None
-    """How much of the state Gymnasium's class has, if not all."""
+    """How many numbers of the state Gymnasium's class needs for drawing, if not all."""
 
     def __init__(self, *parameters: float) -> None:
         self.parameters = parameters
@@ -146,7 +146,7 @@ class Pendulum(_ClassicControl):
 
 
 class PendulumWithoutVelocity(Pendulum):
-    """Shows only the angle, so it takes memory to tell which way the pendulum swings."""
+    """A pendulum that shows only its angle, so it takes memory to tell which way it swings."""
 
     def __init__(self, g: float = 10.0) -> None:
         super().__init__(g)

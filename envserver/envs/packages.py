@@ -17,7 +17,7 @@ _EXTRA_BY_ENTRY_POINT = {"gymnasium.envs.box2d": "box2d", "gymnasium.envs.mujoco
 
 
 def register_package_of(env_id: str) -> None:
-    """Register the ids of the package that has this one, if it is among those known here."""
+    """Register the environments of the optional package that provides `env_id`, if any."""
     if env_id.startswith("MiniGrid-"):
         require("minigrid", env_id)
         importlib.import_module("minigrid")

@@ -63,7 +63,7 @@ class _RoleArrays:
 
 
 class Game(gym.Env):
-    """Its reward is the mean of the players', and it ends when they all have."""
+    """A PettingZoo environment as a `gym.Env`. It gives the mean reward until every player ends."""
 
     def __init__(self, env: Any, recipe: Recipe) -> None:
         self.pettingzoo_env = env
@@ -124,7 +124,7 @@ class Game(gym.Env):
         return type(self._turns) is AlternateTurns
 
     def resume(self) -> None:
-        """Go on from a state that a turn-based game has loaded."""
+        """Work out whose turn it is, after a turn-based game has loaded a state."""
         assert isinstance(self._turns, AlternateTurns)
         self._acting = [self._player(self._turns.resume())]
 
@@ -173,7 +173,7 @@ def _players_by_role(env: Any, name: str, first: Turn) -> list[tuple[Description
 
 
 def _stacked(leaf: Any, count: int) -> spaces.Space:
-    """Unlike `batch_space`, this keeps categories as categories, so that they are checked."""
+    """Return the space of `count` stacked leaves. Unlike `batch_space`, it keeps categories."""
     shape = count, *leaf.shape
     if isinstance(leaf, spaces.MultiDiscrete):
         nvec, start = (np.broadcast_to(x, shape).copy() for x in (leaf.nvec, leaf.start))

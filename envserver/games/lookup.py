@@ -24,12 +24,12 @@ def is_game(env: Any) -> bool:
 
 
 def roles_of(env: Any) -> tuple[Role, ...]:
-    """Return the roles of a game that has become a gym.Env, and () for any other environment."""
+    """Return a wrapped PettingZoo environment's roles, or () for any other environment."""
     return getattr(env.unwrapped, "rollcast_roles", ())
 
 
 def find_game(name: str) -> Callable[..., Any] | None:
-    """Return the function that makes the game, or None if `name` is not of one."""
+    """Return the constructor of the PettingZoo environment called `name`, or None."""
     if _MODULE.fullmatch(name):
         return _in_module(name)
     match = _REGISTERED.fullmatch(name)
@@ -37,7 +37,7 @@ def find_game(name: str) -> Callable[..., Any] | None:
 
 
 def require_package_of(module: str) -> None:
-    """Raise, with the command that installs it, if the module is of an extra that is missing."""
+    """Raise, with the command that installs it, if the module belongs to a missing extra."""
     if extra := {"mpe2": "mpe", "pettingzoo": "pettingzoo"}.get(module.partition(".")[0]):
         require(extra, module)
 

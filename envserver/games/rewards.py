@@ -1,4 +1,4 @@
-"""Squares a turn-based game's two records of rewards: its `rewards`, and what `last()` gives."""
+"""Reconciles a turn-based game's two records of rewards: its `rewards`, and `last()`'s."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ def reward_as_number(player: Hashable, reward: Any) -> float:
 
 
 class Payments:
-    """One game's rewards. They are paid from `rewards` at once, and corrected to `last()`'s."""
+    """The rewards due to each player. They come from `rewards`, and are corrected by `last()`."""
 
     def __init__(self, paid: Mapping[Hashable, float] | None = None) -> None:
         self._due: dict[Hashable, float] = defaultdict(float)
@@ -35,9 +35,9 @@ class Payments:
             self._listed[player] += reward
 
     def correct(self, player: Hashable, from_last: Any) -> None:
-        """Make what a player has had since its move equal to what `last()` gives it.
+        """Correct a player's reward since its last move to the total that `last()` gives.
 
-        That says nothing if it is 0 or the whole game's sum, as in a game that never adds to
+        A total of 0, or of the whole game, is ignored. It comes from a game that never adds to
         `_cumulative_rewards` or never clears them.
         """
         total = reward_as_number(player, from_last)
@@ -47,7 +47,7 @@ class Payments:
             self._since_move[player] = total
 
     def take(self) -> dict[Hashable, float]:
-        """Return what has not been paid yet."""
+        """Return each player's unpaid reward, and mark it as paid."""
         due = self._due
         self._due = defaultdict(float)
         return due

@@ -23,12 +23,12 @@ class Seen(NamedTuple):
 
     status: Status
     observation: Any
-    """None if a player has left with no last observation."""
+    """The player's observation, or None if it has left without a last one."""
     info: Mapping[str, Any]
 
 
 class Turn(NamedTuple):
-    """What a reset or a step has led to. Players that only wait are not in `seen`."""
+    """The result of a game's reset or step. Players that only wait are not in `seen`."""
 
     seen: dict[Hashable, Seen]
     rewards: Mapping[Hashable, Any]
@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 
 
 class ParallelTurns:
-    """A player acts if it is in `agents`, and the last step gave it an observation."""
+    """Steps a parallel game. The players that act are those in `agents` with an observation."""
 
     def __init__(self, env: ParallelEnv) -> None:
         self.env = env
@@ -59,7 +59,7 @@ class ParallelTurns:
         return self._turn(*result)
 
     def truncate(self, turn: Turn) -> Turn:
-        """Return the turn as the game's last."""
+        """Return the turn with every remaining player truncated, which ends the game."""
         unseen = Seen(Status.TRUNCATED, None, {})
         cut = {x: turn.seen.get(x, unseen)._replace(status=Status.TRUNCATED) for x in self._live}
         return Turn(turn.seen | cut, turn.rewards, True)
@@ -88,7 +88,7 @@ class ParallelTurns:
 
 
 class AlternateTurns:
-    """One player acts at a time. The steps that only remove a player are taken at once."""
+    """Steps a turn-based game one move at a time. Steps that only remove a player are automatic."""
 
     def __init__(self, env: AECEnv) -> None:
         self.env = env
@@ -100,7 +100,7 @@ class AlternateTurns:
         return Turn(self._to_next_move(), {}, not self.env.agents)
 
     def resume(self) -> Hashable:
-        """Take the rewards of a state that the game has loaded as paid. Return whose turn it is."""
+        """Return whose turn it is in a state just loaded, and count its rewards as paid."""
         self._payments = Payments(getattr(self.env, "_cumulative_rewards", None))
         return self.env.agent_selection
 
@@ -109,7 +109,7 @@ class AlternateTurns:
         return Turn(seen, self._payments.take(), not self.env.agents)
 
     def truncate(self, turn: Turn) -> Turn:
-        """Return the turn as the game's last."""
+        """Return the turn with every remaining player ended, by truncation if not otherwise."""
         cut = {x: self._see(x, self._ending(x) or Status.TRUNCATED) for x in self.env.agents}
         rewards = Counter(turn.rewards)
         rewards.update(self._payments.take())
@@ -122,7 +122,7 @@ class AlternateTurns:
         return self._to_next_move()
 
     def _to_next_move(self) -> dict[Hashable, Seen]:
-        """Remove the players that have ended. Return what they see, and what the next one does."""
+        """Remove the players that have ended. Return their observations and the next mover's."""
         env = self.env
         seen: dict[Hashable, Seen] = {}
         while env.agents:
@@ -155,7 +155,7 @@ class AlternateTurns:
 
 
 class CycleTurns(AlternateTurns):
-    """Every player of a turn-based game chooses at once, for as long as that changes nothing.
+    """Steps a turn-based game as a parallel one, for as long as that changes no observation.
 
     An action is played only if its player still sees what it chose it on. Once one does not, the
     actions that are left have no effect, and the rest of the game goes one turn at a time.
@@ -197,7 +197,7 @@ class CycleTurns(AlternateTurns):
 
 
 def _basis_of(seen: Seen) -> tuple[Any, Any]:
-    """Return all that a policy chooses by."""
+    """Return the observation and the action mask, which are all that a policy reads."""
     return seen.observation, seen.info.get(MASK_KEY)
 
 
@@ -209,7 +209,7 @@ def _is_known_parallel(game: Any) -> bool:
 
 
 def turns_of(env: AECEnv | ParallelEnv) -> AlternateTurns | ParallelTurns:
-    """Step the game in parallel if it can be. Only PettingZoo's own are taken at their word."""
+    """Return a game's stepper. Only PettingZoo's own are trusted to be parallelizable."""
     is_trusted = _is_known_parallel(env.unwrapped)
     if not isinstance(env, ParallelEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):

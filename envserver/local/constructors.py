@@ -27,6 +27,6 @@ class EnvConstructors:
     vector_when_saved: bool = True
     """Whether to use `vector` for a group that will be saved, though it may not save its state."""
     compiled: Callable[[], CompiledEnv] | None = None
-    """Makes the compiled environment that stands for a whole group, if there is one."""
+    """Makes the one compiled environment that steps a whole group, if there is one."""
     default_size: int = 0
-    """If above 0, `vector` is a batched simulator: one large group, of this size unless told."""
+    """A batched simulator's default number of environments, or 0 if `vector` is not one."""

@@ -48,7 +48,7 @@ def make_group(
 def compiled_constructor(
     recipe: Recipe, step_options: StepOptions = DEFAULT_STEP_OPTIONS
 ) -> Callable[[], CompiledEnv] | None:
-    """Return the constructor of the compiled environment, unless something needs Python's."""
+    """Return the compiled environment's constructor, or None if a setting needs Python's steps."""
     needs_python = recipe.vectorize == "scalar" or recipe.wrappers or recipe.isolate
     if needs_python or step_options.tasks or step_options.raw or step_options.next_step:
         return None

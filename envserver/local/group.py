@@ -65,7 +65,7 @@ class Group:
         step_options: StepOptions = DEFAULT_STEP_OPTIONS,
         first_env: int = 0,
     ) -> None:
-        """`first_env` is the number that errors give to the first of these environments."""
+        """Make `size` environments. Error messages number them from `first_env`."""
         self._recipe = recipe
         self._constructors = resolve_recipe(recipe)
         self._next_step = step_options.next_step
@@ -164,7 +164,7 @@ class Group:
         return self._end_lost_lives(step) if self._constructors.life_loss_terminates else step
 
     def count(self, step: Step, largest: np.ndarray) -> Step:
-        """Add the episodes to a step that `vector` took on a device, where its observations are.
+        """Count the returns of a step that `vector` took on a device, and add its ended episodes.
 
         `largest` has the greatest size of a number in each environment's.
         """
@@ -184,7 +184,7 @@ class Group:
         return self._previewer.look(envs, every_frame, self.observation, lengths, self._returns)
 
     def snapshot(self) -> Snapshot:
-        """Return all that a group with the same first reset needs in order to get here."""
+        """Return the state that `restore` needs, in a group that has had the same first reset."""
         lengths = self._lengths().tolist()
         envs: Any
         if self._journal:
@@ -211,7 +211,7 @@ class Group:
         return self._batch.envs
 
     def episode(self, env: int) -> tuple[Start, Sequence[Any]]:
-        """Return how one of `envs` began its episode, and its actions since."""
+        """Return how environment number `env` began its episode, and its actions since."""
         lengths = self._lengths().tolist()
         problem = self._journal.problem(lengths) if self._journal else ""
         if problem or not self._journal:
@@ -226,7 +226,7 @@ class Group:
         return {path: checksum(x) for path, x in find_generators(self._batch).items()}
 
     def restore(self, snapshot: bytes | None) -> Restoring:
-        """Start to load a snapshot, just after the first reset. Given None, go on with that."""
+        """Begin to load a snapshot, just after the first reset. Given None, continue the load."""
         return self._restore(snapshot)
 
     def close(self) -> None:
@@ -355,7 +355,7 @@ def wrong_size(name: str, made: int, wanted: int) -> RollcastError:
 
 
 def _refuse_unsupported_keys(observations: gym.Space, recipe: Recipe) -> None:
-    """If only some of a Dict's or Tuple's parts are supported, say how to leave the others out."""
+    """Raise if only some parts of a Dict or Tuple are supported, and say how to drop the rest."""
     parts = parts_of(observations)
     problems = {key: describe_unsupported(part, (key,)) for key, part in parts.items()}
     kept = [key for key, problem in problems.items() if not problem]

@@ -44,7 +44,7 @@ from rollcast.runtime.lifeline import (
 
 
 class IsolatedGroup:
-    """Has the methods of `Group`, and forwards each call to one child process per environment."""
+    """A group with one child process per environment. It forwards each of `Group`'s methods."""
 
     def __init__(
         self,

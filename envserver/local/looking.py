@@ -1,4 +1,4 @@
-"""Makes the previews of a group's environments, and answers a viewer's `look` with them."""
+"""Makes the previews of a group's environments, and answers the viewer's `look` requests."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -66,7 +66,7 @@ class Previewer:
 def answer_look(
     request: Message, look: Callable[[Sequence[int]], list[Preview]], size: int, at: list[int]
 ) -> Message:
-    """Reply with pictures of a group of `size`, unless the viewer has seen it `at` [epoch, seq]."""
+    """Reply with a group's pictures, unless the viewer has seen the [epoch, seq] in `at`."""
     from rollcast.envserver.local.pictures import to_jpeg  # it loads OpenCV
 
     envs = request.field("envs", list)

@@ -28,7 +28,7 @@ from rollcast.runtime.errors import RollcastError
 _GYMNASIUM_VECTORS = (SyncVectorEnv, AsyncVectorEnv)
 
 PartialReset = Callable[[np.ndarray, dict | None], tuple[Any, dict[str, Any]]]
-"""Takes a mask and options, and returns what `reset` does. Only the mask's rows are read."""
+"""Resets the rows in a mask, given options. Only those rows of its result are read."""
 
 
 def make_native_batch(env: VectorEnv, step_options: StepOptions) -> "NativeBatch | None":

@@ -29,7 +29,7 @@ _NEUTRAL = {
     *("ActionWrapper", "VectorActionWrapper", "StickyAction", "RepeatAction"),
     *("FrameStackObservation", "DelayObservation", "Wrapper", "VectorWrapper"),
 }
-"""Classes whose `step` and `reset` change no number, and decide nothing by one."""
+"""Wrapper classes whose `step` and `reset` neither change nor read observations or rewards."""
 _NEUTRAL_FOR = {
     "observations": {"RewardWrapper", "VectorRewardWrapper"},
     "rewards": {"ObservationWrapper", "VectorObservationWrapper"},
@@ -69,7 +69,7 @@ def find_normalizers(env: Any) -> set[str]:
 
 
 def without_normalizers(env: Any) -> Any:
-    """Return `env` with no such wrapper. Raise if anything in it depends on what one gives."""
+    """Return `env` without normalising wrappers. Raise if another wrapper needs their output."""
     if not (kinds := find_normalizers(env)):
         return env
     if type(env) in (SyncVectorEnv, AsyncVectorEnv):
@@ -111,7 +111,7 @@ def _adds_nothing(subclass: type, base: type) -> bool:
 
 
 def _library_name(kind: type) -> str | None:
-    """Return a class's name, unless it is the user's own, which may do anything."""
+    """Return the name of a class of Gymnasium or Stable-Baselines3, or None for any other."""
     is_known = kind.__module__.startswith(("gymnasium.", "stable_baselines3."))
     return kind.__name__ if is_known else None
 

@@ -44,7 +44,7 @@ class BadValueError(RollcastError):
         self.env = env
 
     def with_source(self, name: str, group: range, step: int) -> RollcastError:
-        """Return the error with its step and environment. `group` has the environments' numbers."""
+        """Return the error with its step and environment. `group` numbers the environments."""
         when = f"step {step}" if step else "step 0, its reset"
         if self.env is not None or len(group) == 1:
             who = f"environment {group[self.env or 0]}"

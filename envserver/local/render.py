@@ -1,4 +1,4 @@
-"""Renders environments that were made with no render mode, so that only watching costs time."""
+"""Renders environments on demand. They have no render mode, so only watching costs time."""
 
 import os
 from collections.abc import Sequence

@@ -93,7 +93,7 @@ def _compiled_constructor(spec: EnvSpec, given: dict[str, Any]) -> Callable[[], 
 
 
 def _compiled_task(original: Any, vector_entry_point: Any) -> Any:
-    """Return the compiled class that steps as a group of this classic control task does, if any."""
+    """Return the compiled class that reproduces a classic control task of Gymnasium's, if any."""
     if not importlib.util.find_spec("numba"):  # an env server may be installed without it
         return None
     from rollcast.envserver.envs.classic_control import BY_ORIGINAL  # it loads Numba
@@ -112,7 +112,7 @@ def _make_compiled(maker: Any, kwargs: dict[str, Any], limit: int | None) -> Com
 
 
 def _from_factory(factory: Callable[..., Any], recipe: Recipe) -> EnvConstructors:
-    """Return the constructors for a class or function. Only a call shows which kind it makes."""
+    """Return the constructors for a class or function that makes one environment or a batch."""
     parameters = inspect.signature(factory).parameters
     takes_count = "num_envs" in parameters
     if takes_count and "num_envs" in recipe.kwargs:

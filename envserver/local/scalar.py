@@ -23,7 +23,7 @@ from rollcast.runtime.errors import RollcastError
 
 NUMBERS = (float, int, np.integer, np.floating, np.bool_)
 _LARGE_ARRAY_SIZE = 2048
-"""Above this size, copying a leaf twice costs more than casting it by itself."""
+"""The size above which a leaf is rounded as it arrives, and not with the whole batch."""
 
 
 class ScalarBatch:
@@ -36,7 +36,7 @@ class ScalarBatch:
     def __init__(
         self, envs: Sequence[gym.Env], step_options: StepOptions, seeded: bool = False
     ) -> None:
-        """If `seeded`, the process's global generators may be swapped."""
+        """Batch `envs`. If `seeded`, the process's global generators may be swapped."""
         self.envs = envs
         self._stepped: Sequence[Any] = envs
         self._step_options = step_options
@@ -193,7 +193,7 @@ class ScalarBatch:
             batch[index][env] = leaf
 
     def _widen(self, index: int, given: np.dtype) -> None:
-        """Make later batches of a leaf hold values of the dtype `given` too."""
+        """Widen a leaf's batch dtype, so that it also holds values of the dtype `given`."""
         shape, dtype = self._layout[index]
         wider = np.promote_types(dtype, given)
         if {dtype.kind, given.kind} == {"i", "u"} and wider.kind == "f":

@@ -1,4 +1,4 @@
-"""A group that has the global random generators to itself, for environments that use them."""
+"""A group with its own state of the global random generators, for environments that use them."""
 
 from collections.abc import Sequence
 from dataclasses import replace

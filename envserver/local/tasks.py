@@ -46,7 +46,7 @@ def list_tasks(env: gym.Env, wanted: Sequence[str | int]) -> list[Any]:
 
 
 class TaskWrapper(gym.Wrapper):
-    """Gives each episode a task. It cycles through the indices in `turn`, or draws by the seed."""
+    """Gives each episode a task: the next index in `turn` or, with none, a seeded random one."""
 
     def __init__(self, env: gym.Env, tasks: Sequence[Any], turn: Sequence[int]) -> None:
         super().__init__(env)

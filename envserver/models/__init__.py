@@ -1,1 +1,1 @@
-"""Steps imagined copies of an environment, for tree search."""
+"""The simulators that tree search steps: an environment's own model, or copies of it."""

@@ -1,7 +1,7 @@
-"""Finds out, by random play, whether a copy of an environment would show a search too much.
+"""Checks by random play that copying an environment shows a search no hidden information.
 
-It would if two positions have different futures under the same actions and the same chance, though
-the player to move has seen and done the same in both.
+Information is hidden if two positions have different futures under the same actions and the same
+chance, though the player to move has seen and done the same in both.
 """
 
 from collections import Counter
@@ -24,7 +24,7 @@ _COMPARISONS_OF_ONE = 8
 
 
 def check_fair(spare: Spare, is_trusted: bool) -> None:
-    """Raise if information is hidden or, unless it `is_trusted`, if that cannot be found out."""
+    """Raise if the environment hides information or, unless `is_trusted`, if it might."""
     name = spare.description.name
     first = spare.after(Start(0), ())
     if _future(spare, first) != _future(spare, first):
@@ -63,10 +63,10 @@ def check_fair(spare: Spare, is_trusted: bool) -> None:
 def _walk(
     spare: Spare, first: Position, met: dict[Any, Position]
 ) -> Iterator[tuple[Any, Position, bool, bool]]:
-    """Yield positions of random play, each after all that its player has seen and done.
+    """Yield positions of random play, each with a hash of what its player has seen and done.
 
-    The flags say whether a secret may just have been made, and whether chance has had a part.
-    An episode goes on for as long as it looks like one that has been `met`.
+    The two flags say whether hidden state may just have been made, and whether chance has had a
+    part. An episode goes on for as long as it looks like one that has been `met`.
     """
     is_game = bool(spare.description.roles)  # a player may not see the other's moves
     has_secrets = is_game
@@ -99,7 +99,7 @@ def _seen(position: Position) -> bytes:
 
 
 def _future(spare: Spare, start: Position) -> list[Any]:
-    """Return what fixed moves and chance lead to. An episode that soon ends is played again."""
+    """Return the results of fixed, seeded moves from `start`, repeated if the episode is short."""
     rng = stream(0, "future")
     position = start
     seen = []

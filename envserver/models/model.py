@@ -1,4 +1,4 @@
-"""What tree search needs of an environment, and the `search_model` by which one may provide it."""
+"""The interface between tree search and an environment, which may offer a `search_model`."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -14,16 +14,16 @@ class SearchError(RollcastError):
 
 
 class Outcome(NamedTuple):
-    """What a step has led to in each of B states."""
+    """The result of one step in each of B states."""
 
     states: np.ndarray
     observation: Any
-    """A batch, as a vector environment gives it. In a game, that of the player who moves next."""
+    """The batch of next observations. In a game, each is that of the player who moves next."""
     reward: np.ndarray
-    """In a game, that of the player who moved."""
+    """The rewards. In a game, each is that of the player who moved."""
     terminated: np.ndarray
     chance: np.ndarray | int = 0
-    """0 where the step drew no random number, and otherwise an integer that names its result."""
+    """An integer that identifies each step's random outcome, or 0 where it drew nothing."""
     passes_turn: np.ndarray | bool = False
     truncated: np.ndarray | bool = False
 
@@ -32,17 +32,17 @@ class Model(Protocol):
     """An environment's rules, as functions of a batch of states."""
 
     def states(self, observation: Any) -> np.ndarray:
-        """Return [B, ...] states. They come from observations, so they can hide nothing."""
+        """Return the [B, ...] states for a batch of observations, so that none hides anything."""
 
     def step(self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator) -> Outcome:
-        """Take an allowed action in each state, and leave `states` as they are."""
+        """Return the outcome of one allowed action in each state, without changing `states`."""
 
 
 class Simulator(Protocol):
-    """A model whose observations are leaves, and whose states may come from live environments."""
+    """What tree search steps. Its observations are leaves, and its roots are live environments."""
 
     def roots(self, observation: Leaves, envs: np.ndarray) -> np.ndarray:
-        """Return the states of these environments of its group, which have these observations."""
+        """Return the states of the environments numbered `envs`, given their observations."""
 
     def step(
         self, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator

@@ -1,4 +1,4 @@
-"""Gives a search its simulator: the environment's own model or, failing that, copies of it."""
+"""Makes the simulator for tree search, from an environment's own model or else from copies."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -128,7 +128,7 @@ class Copies:
 def open_simulator(
     recipe: Recipe, step_options: StepOptions = DEFAULT_STEP_OPTIONS
 ) -> tuple[ModelSimulator | Copies, Recipe]:
-    """Return a simulator, and the recipe of a group that it can take its roots from."""
+    """Return a simulator, and the recipe for the group whose states the search will start from."""
     scalar = replace(recipe, vectorize="scalar", isolate=False)
     options = StepOptions(tasks=step_options.tasks, max_set_size=step_options.max_set_size)
     with _own_generators(), ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A spare environment, which can go to any position and take a step with chance drawn afresh."""
+"""A spare environment for tree search, which steps from any position with a new random seed."""
 
 import random
 import sys
@@ -29,13 +29,13 @@ class Saved(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """The way to a position, for an environment that cannot save its state."""
+    """The start and actions that reach a position, in an environment that cannot save its state."""
 
     start: Start
     task: Any
     played: Sequence[Any]
     imagined: tuple[tuple[int, int], ...] = ()
-    """Each further action, with the seed of its chance."""
+    """The search's (action, seed) pairs that follow the real actions in `played`."""
 
 
 class Position(NamedTuple):
@@ -53,7 +53,7 @@ class Move(NamedTuple):
 
     @property
     def seen(self) -> tuple[Any, ...]:
-        """All that the players can tell of it."""
+        """The part of the move's result that the players can observe."""
         _, player, observation = self.position
         return player, *self[1:4], *(leaf.tobytes() for leaf in observation)
 
@@ -88,7 +88,7 @@ def _saver(env: Any) -> tuple[Any, list[Any]]:
 
 
 class Spare:
-    """Call its methods only where the global random generators may be changed."""
+    """Steps one environment from any position. Its methods change the global random generators."""
 
     def __init__(self, env: Any, description: Description) -> None:
         self.description = description
@@ -99,7 +99,7 @@ class Spare:
         self._at: Saved | Replayed | None = None
         self._generators = list(find_generators(env).values())
         self._keeps_generators = False
-        """Whether `load_state` leaves its generators the same objects."""
+        """Whether the environment keeps the same generator objects through `load_state`."""
         self._saves = bool(state := saved(env))
         if state:
             earlier = self._generators

@@ -1,1 +1,1 @@
-"""Saves where a group's environments are, and brings new ones to the same place."""
+"""Saves the state of a group's environments, and restores it in new ones."""

@@ -1,4 +1,4 @@
-"""Looks through an environment's attributes, for its random generators and for its numbers."""
+"""Searches an environment's attributes for random generators, and for values to checksum."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ _WATCHERS = (
 """Wrappers whose own state never reaches the agent."""
 _MAX_VALUES = 2000
 _MAX_ITEMS = 64
-"""Of a longer list or dict, only the numbers and texts are seen."""
+"""The longest list or dict that is searched. In a longer one, only numbers and texts count."""
 _MAX_PLAIN_ITEMS = 100_000
 _MAX_ARRAY_BYTES = 1 << 20
 
@@ -44,7 +44,7 @@ def generator_state(generator: Any) -> Any:
 
 
 def _set_generator_state(generator: Any, state: Any) -> None:
-    """Take what `generator_state` gave, even after JSON has made lists of its tuples and arrays."""
+    """Load a `generator_state`, even after JSON has made lists of its tuples and arrays."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
@@ -62,7 +62,7 @@ def seed_generator(generator: Any, seed: int) -> None:
 
 
 def states_as_json(states: Iterable[Any]) -> str:
-    """A generator's state has integers that are too large for msgpack."""
+    """Encode the generators' states as JSON, since their integers are too large for msgpack."""
     return json.dumps(list(states), default=np.ndarray.tolist)
 
 
@@ -71,7 +71,7 @@ def save_generators(generators: Iterable[Any]) -> str:
 
 
 def load_generators(generators: Iterable[Any], saved: str) -> None:
-    """Load what `save_generators` gave, unless it is of others. Checksums then show the effect."""
+    """Load the states from `save_generators`. If the counts differ, leave it to the checksums."""
     generators = list(generators)
     states = json.loads(saved)
     if len(generators) == len(states):
@@ -80,7 +80,7 @@ def load_generators(generators: Iterable[Any], saved: str) -> None:
 
 
 def attribute_checksums(env: Any) -> dict[str, int]:
-    """Return a checksum of all in the environment that can be compared, by its path."""
+    """Return a checksum of each comparable attribute of the environment, by its path."""
     return {path: checksum(value) for path, value in _numbered(_values_in(env))}
 
 
@@ -103,7 +103,7 @@ def _twister_bytes(key: np.ndarray, **position: Any) -> bytes:
 
 
 def _numbered(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Tell equal paths apart, such as those in two wrappers of one class."""
+    """Add a number to each repeated path, as from two wrappers of one class."""
     counts = Counter[str]()
     for path, value in values:
         counts[path] += 1
@@ -111,7 +111,7 @@ def _numbered(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def _values_in(env: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the path and the value of all that can be compared, the shallowest first."""
+    """Yield the path and value of each comparable attribute, the shallowest first."""
     queue = deque([(type(env).__name__, env)])
     seen = set()
     for _ in range(_MAX_VALUES):
@@ -162,7 +162,7 @@ def _attributes_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 @cache
 def _is_looked_into(kind: type) -> bool:
-    """The standard library's objects are left out: they are files, sockets, locks and the like."""
+    """Return whether to search a class's objects. The standard library's are files and such."""
     package = getattr(kind, "__module__", "builtins").partition(".")[0]  # SWIG's types have none
     is_users = package not in sys.stdlib_module_names and not issubclass(kind, type | EnvSpec)
     return is_users or kind is SimpleNamespace

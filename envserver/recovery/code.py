@@ -1,4 +1,4 @@
-"""Says which code makes an environment, and so how far a recovery of it can be trusted."""
+"""Identifies an environment's code, to judge how far a restore of it can be trusted."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,19 +16,19 @@ _KNOWN_PACKAGES = {
     *("rollcast", "gymnasium", "gymnasium_robotics", "ale_py"),
     *("minigrid", "minatar", "pettingzoo", "mpe2"),
 }
-"""Those of the presets. Their environments keep nothing across episodes but in attributes."""
+"""The presets' packages, whose environments keep state across episodes only in attributes."""
 
 
 class EnvironmentCode(NamedTuple):
     digests: dict[str, str] | None
-    """Of each module that it uses. None if a part is an object of a script, and so has no file."""
+    """The digest of each module in use. None if a part is defined in a script, with no module."""
     is_known: bool
-    """Whether it is all from the known packages."""
+    """Whether all the modules belong to `_KNOWN_PACKAGES`."""
 
     def judge(
         self, restoring: Restoring, saved: dict[str, str] | None, saves_itself: bool
     ) -> Restoring:
-        """Add what the code says to a finished restore. `saved` is the snapshot's `digests`."""
+        """Add doubts about the code to a finished restore. `saved` is the snapshot's `digests`."""
         if saved is None or self.digests is None:
             return restoring._replace(unknown="the environment's code cannot be compared")
         if change := first_change(saved, self.digests):
@@ -41,7 +41,7 @@ class EnvironmentCode(NamedTuple):
 
 
 def code_of(recipe: Recipe) -> EnvironmentCode:
-    """Return the code as this process has loaded it, which an edit since then does not change."""
+    """Return the digests of a recipe's code as this process loaded it, before any later edit."""
     modules = _modules_of(recipe)
     if "__main__" in modules:
         return EnvironmentCode(None, is_known=False)

@@ -1,4 +1,4 @@
-"""Keeps the episodes that a group's environments are in, and plays them again in new ones."""
+"""Records the current episodes of a group's environments, and replays them in new ones."""
 
 import zlib
 from collections.abc import Callable, Generator, Sequence
@@ -20,9 +20,9 @@ NOT_REPEATED = "the same start and actions gave other observations or rewards"
 @dataclass
 class _Episode:
     actions: list[Leaves] = field(default_factory=list)
-    """In [steps, ...] parts. Empty once the episode is past the limit."""
+    """The actions so far, in [steps, ...] parts. Empty once the episode is past the limit."""
     checksums: dict[int, int] = field(default_factory=dict)
-    """Of each leaf's observations so far."""
+    """A running checksum of each leaf of the episode's observations."""
 
     def observe(self, leaves: Sequence[np.ndarray]) -> None:
         for index, leaf in enumerate(leaves):
@@ -30,8 +30,9 @@ class _Episode:
 
 
 class Journal:
-    """Steps are kept as whole batches, which is cheap, and are now and then sorted into episodes.
+    """Records each environment's current episode, so that a new environment can replay it.
 
+    Steps are kept as whole batches, which is cheap, and are now and then sorted into episodes.
     `lengths` is always the number of steps in each environment's episode so far.
     """
 
@@ -105,7 +106,7 @@ class Journal:
     def load(
         self, saved: Sequence[dict[str, Any]], returns: Sequence[float]
     ) -> Generator[None, None, Restoring]:
-        """Bring environments that have only been reset to what was saved. Yield after each step."""
+        """Restore freshly reset environments to the saved episodes. Yield after each step."""
         if self.keeps_steps:
             self.sort([0] * len(saved))
         doubt = ""

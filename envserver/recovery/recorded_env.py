@@ -1,4 +1,4 @@
-"""One environment, with a record of how its episode began, so that another can begin the same."""
+"""Records how an environment's episode began, so that another instance can begin the same one."""
 
 from contextlib import nullcontext
 from copy import deepcopy
@@ -31,7 +31,7 @@ class Start(NamedTuple):
 
 
 class RecordedEnv:
-    """Has an environment's `reset` and `step`.
+    """Wraps an environment's `reset` and `step`, and records what is needed to restore it.
 
     An episode is begun again from its generators' states and not from a seed, since seeding can be
     slow. An environment that draws from the global generators in its first steps is given a set of
@@ -56,7 +56,7 @@ class RecordedEnv:
 
     @property
     def saves_itself(self) -> bool:
-        """Whether its `save_state` worked at the first reset. It then needs no steps kept."""
+        """Whether the environment's `save_state` worked at the first reset, so needs no replay."""
         return self._saver is not None
 
     @property
@@ -65,7 +65,7 @@ class RecordedEnv:
 
     @property
     def problem(self) -> str:
-        """Why `save` would not be enough, or ""."""
+        """Why the environment cannot be restored from `save`, or ""."""
         if self.saves_itself and self._globals and self._globals.were_drawn_from:
             return "it has save_state, but draws from the global random generators"
         keeps_world = self._first_world is not None and _box2d_world(self._env) is self._first_world
@@ -117,7 +117,7 @@ class RecordedEnv:
         }
 
     def load(self, saved: dict[str, Any]) -> Any:
-        """Take what `save` gave, after the same first reset. Return the result of any new reset."""
+        """Load the result of `save`, after the same first reset. Return any new reset's result."""
         if self._saver:
             self._saver.load_state(saved["state"])
             for limit, elapsed in zip(self._time_limits, saved["elapsed"], strict=True):
@@ -189,7 +189,7 @@ class RecordedEnv:
 
 
 def find_saver(env: Any) -> tuple[Any, list[Any]]:
-    """Return the layer that can save all the state but that of some time limits, and those."""
+    """Return the layer whose `save_state` covers all but the time limits, and those limits."""
     limits = []
     while not has_state_methods(env):
         if type(env) is gym.wrappers.TimeLimit:
@@ -201,12 +201,12 @@ def find_saver(env: Any) -> tuple[Any, list[Any]]:
 
 
 def _atari_emulator(env: Any) -> Any:
-    """An emulator has the generator of its sticky actions, which no reset seeds again."""
+    """Return any Atari emulator. It holds the sticky actions' generator, which no reset seeds."""
     emulator = vars(env.unwrapped).get("ale")
     return emulator if type(emulator).__name__ == "ALEInterface" else None
 
 
 def _box2d_world(env: Any) -> Any:
-    """The order of a world's contacts depends on all the bodies that it has ever had."""
+    """Return any Box2D world. The order of its contacts depends on every body that it has had."""
     world = vars(env.unwrapped).get("world")
     return world if type(world).__name__ == "b2World" else None

@@ -1,4 +1,4 @@
-"""What every kind of group answers when it is saved or restored, and how that travels."""
+"""The results of saving and restoring a group, and their encoding as messages."""
 
 from typing import Any, NamedTuple, Self
 
@@ -44,15 +44,15 @@ class Snapshot(NamedTuple):
 
 
 class Restoring(NamedTuple):
-    """How far a group has got with a snapshot. It works in short turns, so no time-out is hit."""
+    """The progress and the verdict of a restore, which works in short turns to avoid a time-out."""
 
     done: bool = True
     mismatch: str = ""
-    """Why the environments are not where they were. The group is then of no use."""
+    """Why the restore failed, or "". After a failure the group is of no use."""
     doubt: str = ""
-    """Why they may go another way later, though all their observations were the same."""
+    """Why the environments may diverge later, though all their observations matched, or ""."""
     unknown: str = ""
-    """Why it cannot be known that they are where they were, though nothing was seen to differ."""
+    """Why the restore cannot be verified, though nothing was seen to differ, or ""."""
 
     def to_message(self) -> Message:
         return Message("restored", self._asdict())
@@ -70,7 +70,7 @@ def has_state_methods(env: Any) -> bool:
 
 
 def saved_state(env: Any) -> bytes | None:
-    """Return None if `save_state` fails or gives no bytes, as a method for another use might."""
+    """Return the bytes from `save_state`, or None if it raises or returns anything else."""
     try:
         state = env.save_state()
     except Exception:

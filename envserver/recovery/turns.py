@@ -10,7 +10,7 @@ _TURN_S = 0.05
 
 
 class RestoreInTurns:
-    """Call it with a snapshot, and then with None until it is done."""
+    """Runs a restore in turns. Call it with a snapshot, and then with None until it is done."""
 
     def __init__(self, load: Callable[[bytes], Generator[None, None, Restoring]]) -> None:
         self._load = load

@@ -39,7 +39,7 @@ def serve(
     ready: Callable[[list[Address]], None],
     worker_ports: range = range(0),
 ) -> None:
-    """Serve until interrupted. Call `ready` with the bound addresses once the workers are up."""
+    """Run an env server until interrupted. Call `ready` with its addresses once it is up."""
     recipe = replace(recipe, batch=capacity) if recipe.batch is None else recipe
     with ExitStack() as stack:
         listener = stack.enter_context(closing(Listener(*binds, refusals=RefusalLog())))

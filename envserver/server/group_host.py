@@ -40,9 +40,9 @@ class _HostedGroup:
     reset_options: dict | None = None
     seq: int = -1
     reply: Message | Step | None = None
-    """A step that came through a channel becomes a message only if it is asked for again."""
+    """The last reply. A step through a channel becomes a message only if it is asked for again."""
     failure: Exception | None = None
-    """What a step through a channel raised. It is the answer to the next request."""
+    """The exception from a step through a channel, which answers the next request."""
 
 
 class GroupId(NamedTuple):
@@ -59,7 +59,7 @@ class GroupHost:
         self._hosted: dict[tuple[str, int], _HostedGroup] = {}
         self._stepping: _HostedGroup | None = None
         self._generators: GlobalGenerators | None = None
-        """Those of `_stepping`, which stay in place until anything else is done."""
+        """The global generators of the group in `_stepping`, left in place between its steps."""
 
     def admit(self, run: str, group: int, epoch: int, size: int) -> None:
         """Accept requests for a group. A new epoch discards its environments, which may be bad."""
@@ -121,7 +121,7 @@ class GroupHost:
         return hosted is not None and hosted.epoch == group.epoch
 
     def shape_of(self, group: GroupId) -> GroupShape:
-        """Return what a channel needs to know of a group that has been reset."""
+        """Return the spaces, size and options of a group that has been reset, for its channel."""
         hosted: Any = self._hosted[group[:2]]
         return GroupShape(hosted.group.description, hosted.size, hosted.step_options)
 

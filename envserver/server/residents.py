@@ -16,11 +16,11 @@ from rollcast.runtime.errors import RollcastError
 
 log = logging.getLogger(__name__)
 PACKAGES = "numba", "threadpoolctl", "google-crc32c"
-"""What a resident needs, beyond what a server does."""
+"""The packages that an actor beside the workers needs, beyond the server's own."""
 
 
 def missing_packages() -> list[str]:
-    """Return what a light install lacks, in order to act."""
+    """Return those of `PACKAGES` that are not installed."""
     return [name for name in PACKAGES if not find_spec(name.replace("-", "_"))]
 
 
@@ -52,7 +52,7 @@ class Residents:
         return [resident.listener.socket for resident in self._by_peer.values()]
 
     def start(self, request: Request) -> None:
-        """Start one for the connection that sent this `attend`. It replaces its rank's last."""
+        """Start an actor for the rank that sent an `attend` request, in place of its last one."""
         rank = request.message.field("rank", int)
         for peer in [peer for peer, x in self._by_peer.items() if x.rank == rank]:
             self._end(peer)
@@ -62,13 +62,13 @@ class Residents:
         log.info("Acting here for rank %d.", rank)
 
     def took(self, request: Request) -> bool:
-        """Queue a message for its resident, and return whether it has one."""
+        """Queue a message for the sender's actor, and return whether the sender has one."""
         if request.peer in self._by_peer:
             self._weights.receive(*request)
         return request.peer in self._by_peer
 
     def relay(self) -> None:
-        """Pass on what each side has sent. End residents that have failed, or lost their rank."""
+        """Forward messages between ranks and actors. End an actor that fails or loses its rank."""
         for peer, resident in list(self._by_peer.items()):
             is_heard = True
             for sent in iter(resident.listener.receive, None):

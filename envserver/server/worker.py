@@ -21,7 +21,7 @@ from rollcast.runtime.lifeline import Channel, run_child, set_watchdog
 log = logging.getLogger(__name__)
 MAX_TIMEOUT_S = 10**8
 _SLOW_STEP_S = 4e-3
-"""After a step this slow, the time that spinning saves is not worth a core."""
+"""The step time above which a worker stops spinning, since that would waste a core."""
 
 
 def main(spec: dict[str, Any], server: Channel) -> None:
@@ -48,7 +48,7 @@ class _WorkerLoop:
         self._host = host
         self._server = server
         self._channels: dict[int, tuple[WorkerChannel, GroupId]] = {}
-        """By file descriptor. A group has one at most."""
+        """Each open channel and its group, by file descriptor. A group has one at most."""
         self._has_rendered = False
         self._poller = Poller()
         self._spins = False
@@ -126,7 +126,7 @@ class _WorkerLoop:
         self._listener.reply(request, reply)
 
     def _open_channel(self, fields: Mapping[str, Any]) -> bool:
-        """Take up the offer in a step that has been answered. It replaces the group's channel."""
+        """Connect to the shared memory that a step offered, and return whether that worked."""
         group = GroupId(fields["run"], fields["group"], fields["epoch"])
         if channel := WorkerChannel.connect(fields["share"], self._host.shape_of(group)):
             self._close_channels(group.__eq__)

@@ -18,7 +18,7 @@ _TARGETS = "X86", "AArch64", "ARM", "PowerPC", "RISCV", "SystemZ", "WebAssembly"
 
 
 class _Pointer(c_void_p):
-    """ctypes would turn a plain `c_void_p` into an int, and then pass only 32 bits of it."""
+    """A pointer that ctypes returns whole. A plain `c_void_p` becomes an int, passed as 32 bits."""
 
 
 class Llvm:

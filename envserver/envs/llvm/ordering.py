@@ -76,7 +76,7 @@ class PassOrdering(gym.Env):
         self._compiler: Child | None = None
         self._loads = 0
         self._visits = [0]
-        """A number for the module before each step, and now. Modules that are alike share one."""
+        """An id of the module before each step, and now. Equal modules share an id."""
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -143,7 +143,7 @@ class PassOrdering(gym.Env):
         self._visits.append(report["visit"])
 
     def _mask_info(self) -> dict[str, np.ndarray]:
-        """Mask what was already tried on this module, or a greedy policy would go in circles."""
+        """Mask the actions already tried on this module, so that a greedy policy cannot loop."""
         *earlier, now = self._visits
         tried = {name for name, visit in zip(self._passes, earlier, strict=True) if visit == now}
         allowed = [len(tried) == len(self.actions) or name not in tried for name in self.actions]

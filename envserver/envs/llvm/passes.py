@@ -24,9 +24,9 @@ PIPELINES = (
     "mldst-motion,tailcallelim",
 )
 ANALYSIS = "require<globals-aa>"
-"""Goes before each pipeline, or its passes would take any call to touch any global."""
+"""The analysis that precedes each pipeline, so that passes know which globals a call touches."""
 OPTIONS = "-inline-threshold=0", "-inline-call-penalty=0"
-"""The inliner then weighs size alone."""
+"""The options that make the inliner weigh size alone."""
 
 # Llvm-v0's: each one's name in `opt`, and in llvmlite.
 PASSES = {
@@ -70,7 +70,7 @@ PASSES = {
 
 
 def pipeline_for(action: str, llvm_version: int) -> str:
-    """Return the whole of `opt -passes` for one of `PIPELINES`."""
+    """Return the argument of `opt -passes` for one of `PIPELINES`."""
     if llvm_version >= 18:  # its `instcombine` aborts if a second round would change more
         action = action.replace("instcombine,simp", "instcombine<no-verify-fixpoint>,simp")
     return f"{ANALYSIS},{action}"

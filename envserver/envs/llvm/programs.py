@@ -18,7 +18,7 @@ from rollcast.runtime.machine import usable_cores
 
 _HELD_OUT = 50
 REPORT_TASKS = [f"csmith/{1_000_000_000 + n}" for n in range(_HELD_OUT)]
-"""For a final score. No setting may be chosen by them."""
+"""The held-out programs for a final score. No setting may be tuned on them."""
 _MOST_NAMED = 20
 SUFFIXES = ".c", ".ll", ".bc"
 _UNOPTIMISED = "-O1", "-Xclang", "-disable-llvm-passes", "-emit-llvm", "-w", "-c"

@@ -17,7 +17,7 @@ class Shrunk(NamedTuple):
 def shrink(
     env: PipelineOrdering, task: str, policy: Any, simulations: int
 ) -> tuple[Shrunk, dict[str, Any]]:
-    """Play one episode. Return the smallest module that it met, and its last `info`."""
+    """Play one episode, and return the smallest module seen and the last `info`."""
     observation, info = env.reset(options={"task": task})
     smallest = now = Shrunk(env.count, env.module, [])
     state = None
