@@ -1,4 +1,4 @@
-"""Configures, launches, monitors, evaluates and compares runs. The names here are public."""
+"""Rollcast's Python interface, and the code that configures, launches and evaluates runs."""
 
 from typing import TYPE_CHECKING
 

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Run:
-    """A run that `train` made. It can be passed wherever a path to a run can."""
+    """A training run's folder, as `train` returns it. It can stand wherever a run's path can."""
 
     path: Path
 
@@ -49,7 +49,7 @@ class Run:
 
 @library_call()
 def train(*overrides: str | Mapping[str, Any], **keys: Any) -> Run:
-    """Train one run, and return it. Overrides are `key=value` texts, mappings or keywords.
+    """Train one run, and return its folder. Overrides are `key=value` texts, mappings or keywords.
 
     `environment`, `agent` and `network` may be classes or functions, and `callbacks` a list of
     `Callback` objects. An exception from a callback is raised again here.
@@ -143,13 +143,13 @@ def _is_on_other_machines(config: Config) -> bool:
 
 
 def _may_stay_here(config: Config) -> bool:
-    """Return whether an environment object, in an allocation, leaves the run on this node."""
+    """Return whether a run stays on this node of an allocation, as its environment is an object."""
     is_open = config.executor.type == "local" and config.layout.ranks is None
     return is_open and registered_object(config.environment.id or "") is not None
 
 
 def _refuse_objects(config: Config) -> None:
-    """Raise for code that only this process has, since it is never sent over a network."""
+    """Raise if the run uses an object of this process, since code never goes over a network."""
     for name in (*config.code_names, *config.callbacks):
         if name.startswith((SCRIPT, "<")):
             raise RollcastError(
@@ -159,7 +159,7 @@ def _refuse_objects(config: Config) -> None:
 
 
 def _pickle_objects(config: Config, settings: Settings) -> bool:
-    """Get the run's objects ready for its children. Return False if it must do without those."""
+    """Pickle the run's objects for its children. Return False if it must run in one process."""
     environment = config.environment
     if environment.python and str(environment.id).startswith(SCRIPT):
         raise RollcastError(

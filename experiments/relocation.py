@@ -41,7 +41,7 @@ def _with_paths(value: Any, now: Path, before: str | None) -> Any:
 
 
 def _moved_along(path: Path, now: Path, before: Path) -> Path | None:
-    """A copy's own file comes first, even if the original is still there."""
+    """Return where `path` is if it moved with the run, even if a copy's original remains."""
     shared = Path(os.path.commonpath([path, before]))
     levels = len(before.parts) - len(shared.parts)
     if shared == shared.parent or levels >= len(now.parts) - 1:  # it was in no project of the run's
@@ -52,7 +52,7 @@ def _moved_along(path: Path, now: Path, before: Path) -> Path | None:
 
 
 def _search_for(path: Path, now: Path) -> Path | None:
-    """With no `location.json`, look above the run for the longest end of a missing Python file."""
+    """Search the folders above the run for a missing Python file, by its path's longest end."""
     if path.suffix != ".py" or _exists(path):
         return None
     ends = (Path(*path.parts[start:]) for start in range(1, len(path.parts)))
@@ -61,13 +61,13 @@ def _search_for(path: Path, now: Path) -> Path | None:
 
 
 def _is_own(folder: Path, run: Path) -> bool:
-    """Anyone can put a file in a folder such as /tmp, and this one would be imported."""
+    """Return whether the run's owner owns the folder, and strangers cannot plant code in it."""
     status = folder.stat()
     return status.st_uid == run.stat().st_uid and not status.st_mode & stat.S_IWOTH
 
 
 def _exists(path: Path) -> bool:
-    """Any text that begins with a slash comes here, and some is too long to be a path."""
+    """Return whether a path exists, with False for text that is too long to be one."""
     with suppress(OSError, ValueError):
         return path.exists()
     return False

@@ -33,7 +33,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, config: Config) -> Self:
-        """Make a new folder, or open the one to resume. A folder with another run is refused."""
+        """Make a new run's folder, or open the one to resume. Refuse one that holds another run."""
         try:
             if config.run_dir is None:
                 path = dated_folder(config) / "config-0" / "replica-0"
@@ -105,7 +105,7 @@ class RunFolder:
         return Checkpoint.open(paths[-1])
 
     def checkpoint(self, which: str | int | None = None) -> Checkpoint:
-        """Open the checkpoint `best`, `last` or at a step count. None is `best`, else `last`."""
+        """Open the checkpoint `best`, `last` or at a step count. The default is any `best`."""
         best = list_checkpoints(self.checkpoints, "best")[-1:]
         if which is None:
             which = "best" if best else "last"
@@ -185,7 +185,7 @@ class RunFolder:
         return relocated(migrated_config(self.stored_config()), self.path)
 
     def stored_config(self) -> dict[str, Any]:
-        """Return `config.yaml` as its release wrote it."""
+        """Return `config.yaml` as it was written, with no migration."""
         path = self.path / CONFIG
         try:
             data = path.read_bytes()

@@ -17,9 +17,9 @@ class Job(NamedTuple):
     """One run of a sweep."""
 
     folder: str
-    """Its path within the sweep's folder."""
+    """The job's path within the sweep's folder."""
     label: str
-    """The overrides in which it differs from the other jobs."""
+    """The overrides that set this job apart from the others."""
     settings: Settings
 
     def as_stored(self) -> Self:

@@ -7,10 +7,10 @@ from rollcast.learner.counters import Episode
 
 
 class Callback:
-    """Code that a run calls as it trains. Override any of these methods."""
+    """The base class of callbacks, which a run calls as it trains. Override any of its methods."""
 
     def on_start(self, run: LiveRun) -> None:
-        """Called before the first rollout, of a resumed run too."""
+        """Called before the first rollout, in a new run and in a resumed one."""
 
     def on_episode(self, run: LiveRun, episode: Episode) -> None:
         """Called for each episode that ended in a round, in order, before `on_round`."""
@@ -19,7 +19,7 @@ class Callback:
         """Called after each round's update."""
 
     def on_validation(self, run: LiveRun, result: dict[str, Any]) -> None:
-        """Called with each validation's result. Training waits for it."""
+        """Called with each validation's result. If this is defined, training waits for each."""
 
     def on_end(self, run: LiveRun) -> None:
         """Called after the last checkpoint is saved, unless a callback has raised."""

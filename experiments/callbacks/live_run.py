@@ -1,4 +1,4 @@
-"""The `run` that callbacks are given."""
+"""`LiveRun`, through which callbacks read and change a run."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _MAX_OPTIONS_BYTES = 1 << 20
 
 
 class LiveRun:
-    """A run between two rounds. What is asked of it happens once the callbacks have returned."""
+    """A callback's view of a run between two rounds. Changes apply once the callbacks return."""
 
     def __init__(self, report: dict[str, Any], read_learner: ReadLearner) -> None:
         self.path = Path(report["path"])
@@ -53,7 +53,7 @@ class LiveRun:
 
     @property
     def mean_return(self) -> float:
-        """The mean of the last 100 episodes. Before the first it is NaN, which compares false."""
+        """The mean return of the last 100 episodes, or NaN before the first has ended."""
         mean = self._report["mean_return"]
         return math.nan if mean is None else mean
 
@@ -75,7 +75,7 @@ class LiveRun:
 
     @property
     def reset_options(self) -> dict[str, Any]:
-        """A copy of the options last set, in this run or before it was resumed."""
+        """A copy of the options last given to `set_reset_options`, even before a resume."""
         return deepcopy(self._changes.reset_options or {})
 
     def get(self, key: str) -> Any:
@@ -99,7 +99,7 @@ class LiveRun:
         self._change(agent_settings=settings, replaced=replaced)
 
     def set_reset_options(self, options: Mapping[str, Any] | None) -> None:
-        """Give these options, in place of any before, to every later `env.reset` of training."""
+        """Pass `options`, in place of any earlier ones, to every later `env.reset` in training."""
         if not isinstance(options, Mapping | None):
             raise RollcastError(f"Reset options must be a dict or None, not {options!r:.80}.")
         self._change(reset_options=_as_data(dict(options), "Reset options") if options else None)
@@ -141,7 +141,7 @@ class LiveRun:
 
 
 def follow(run: LiveRun, report: dict[str, Any]) -> dict[str, Any]:
-    """Bring `run` up to date. Return the answer, which its methods fill in as they are called."""
+    """Update `run` from a report. Return the reply, which the methods of `run` then fill in."""
     run._report = report
     if report["event"] == "round":
         run._round = report
@@ -150,7 +150,7 @@ def follow(run: LiveRun, report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_data(value: Any, name: str) -> Any:
-    """Return a copy of `value` that a credit can carry, and a checkpoint keeps unchanged."""
+    """Return a copy of `value` as plain data, which a message and a checkpoint can hold."""
     try:
         packed = msgpack.packb(value, default=_from_numpy)
         data = msgpack.unpackb(packed)  # it refuses keys that are not text

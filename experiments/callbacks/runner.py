@@ -14,7 +14,7 @@ _EVENTS = "start", "episode", "round", "validation", "end"
 
 
 def callback_name(callback: Any) -> str:
-    """Return what `config.yaml` holds for a callback. An object's name cannot be imported."""
+    """Return a callback's name for `config.yaml`. An object's is a note, and cannot be imported."""
     if isinstance(callback, str):
         return callback
     kind = callback if isinstance(callback, type) else type(callback)
@@ -22,17 +22,17 @@ def callback_name(callback: Any) -> str:
 
 
 class CallbackRunner:
-    """The `Notify` that calls callbacks in this process."""
+    """Calls the callbacks in this process with each of rank 0's reports. It is a `Notify`."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
-        """Each of `callbacks` is an instance, a class, or a class's `file.py:Name`."""
+        """Make each of `callbacks`, which may be an instance, a class or a `file.py:Name`."""
         made = list(map(_make, callbacks))
         self._methods = {
             event: [method for callback in made if (method := _own_method(callback, event))]
             for event in _EVENTS
         }
         self.error: BaseException | None = None
-        """What a callback raised. None is called after that."""
+        """The exception that a callback raised, if any. No callback is called after one."""
 
     def __call__(self, report: dict[str, Any], read_learner: ReadLearner) -> dict[str, Any]:
         if self.error:

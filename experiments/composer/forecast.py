@@ -6,13 +6,13 @@ from typing import NamedTuple
 _TIE_RATIO = 1.03
 """Forecasts within this ratio cannot be told apart, and the simpler layout wins."""
 _SOFT_MAX_POWER = 6
-"""Overlapped stages of similar length delay each other, so their p-norm stands for their max."""
+"""The power of the p-norm that combines overlapped stages, which delay each other if alike."""
 
 
 class Cost(NamedTuple):
     seconds: float
     cpu_seconds: float
-    """Summed over every thread and process."""
+    """The CPU time, summed over every thread and process."""
 
 
 class StepCost(NamedTuple):

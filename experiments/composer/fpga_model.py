@@ -44,7 +44,7 @@ def read_fpga(file: str) -> Fpga:
 def model_latencies(
     fpga: Fpga, widths: Sequence[int], batch: int, slots: int, fanout: int
 ) -> Latencies:
-    """Return the FPGA's times for a network and a sum tree.
+    """Return the modelled times of replay's operations and of an update on the FPGA.
 
     `widths` are the layers' sizes from input to output. The tree has `slots` leaves.
     """

@@ -52,7 +52,7 @@ class LayoutSearch:
     def __init__(
         self, settings: dict[str, Any], launched: int | None, far: FarNodes, stack: ExitStack
     ) -> None:
-        """`launched` is the number of ranks, if a launcher has already started them."""
+        """Prepare the search. `launched` is the number of ranks, if a launcher has started them."""
         config = resolve(settings, launched)
         if config.agent.searches:
             raise RollcastError(
@@ -113,7 +113,7 @@ class LayoutSearch:
         self._backend = cache(load_backend)
         self._measured_link = self._measure_link()
         self.forecasts: list[tuple[dict[str, Any], Forecast]] = []
-        """Each row of `placements` that has a speed, and what that came from."""
+        """Each row of `placements` that has a speed, with the forecast that gave it."""
         self.primitives: list[dict[str, Any]] = []
         """A row for each part that has been timed."""
 
@@ -134,7 +134,7 @@ class LayoutSearch:
             yield from self._placements_for(partition)
 
     def network(self, placement: dict[str, Any]) -> dict[str, Any]:
-        """Return the link that a placement has, and its forecasts for other numbers of nodes."""
+        """Return a placement's network link, and its forecasts for other numbers of nodes."""
         forecast = next((x for row, x in self.forecasts if row is placement), None)
         if not (forecast and forecast.network):
             return {}

@@ -1,4 +1,4 @@
-"""Forecasts what a link does to a layout's speed, and what more nodes would."""
+"""Forecasts how a network link, and more nodes, change a layout's speed."""
 
 import math
 from bisect import bisect_left
@@ -16,7 +16,7 @@ MOST_NODES = 1_000_000
 
 
 class FarNodes(NamedTuple):
-    """What the user says of the way to the servers. What is None is measured."""
+    """The user's figures for the link to the env servers. Any that is None is measured."""
 
     round_trip_ms: float | None = None
     mbit: float | None = None
@@ -35,7 +35,7 @@ class Update(NamedTuple):
 
     cost: Cost
     all_reduce_s: float = 0
-    """What each doubling of the ranks adds."""
+    """The seconds of all-reduce that each doubling of the ranks adds."""
 
 
 class Network(NamedTuple):
@@ -43,10 +43,10 @@ class Network(NamedTuple):
 
     route: Route
     traffic: Traffic
-    """That of one group."""
+    """The bytes that one group sends over the link."""
     servers: int
     pairs: int
-    """The pairs of a rank and a server that it uses."""
+    """The number of pairs of a rank and a server that talk over the link."""
 
 
 class Forecast(NamedTuple):
@@ -91,7 +91,7 @@ class Forecast(NamedTuple):
         }
 
     def limits(self) -> dict[str, int]:
-        """Return the nodes at which each shared part alone takes a round's time, fewest first."""
+        """Return the node count at which each shared stage alone fills a round, fewest first."""
         assert self.network
         round_s = self.seconds()
         found = {}

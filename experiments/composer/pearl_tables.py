@@ -23,9 +23,9 @@ class Latencies(NamedTuple):
     """One device's times."""
 
     apart: OperationTimes
-    """When only one of replay and the learner is on this device."""
+    """The times when only one of replay and the learner is on this device."""
     shared: OperationTimes
-    """When replay and the learner are both on this device."""
+    """The times when replay and the learner are both on this device."""
 
 
 class DeviceLink(NamedTuple):

@@ -48,9 +48,9 @@ class LearningTiming(NamedTuple):
     cost: Cost
     stage_seconds: dict[str, float]
     all_reduces: float
-    """How many it would make, on average."""
+    """The mean number of all-reduces in an update."""
     all_reduce_floats: int
-    """The size of the largest."""
+    """The number of floats in the largest all-reduce."""
 
 
 class StageTimer:
@@ -134,7 +134,7 @@ class StageTimer:
     def _time_whole_rollouts(
         self, link: Link, steps: Iterator[None], stopwatch: Stopwatch
     ) -> tuple[Cost, dict[str, float]]:
-        """Return the cost and stages of one step, where an actor takes them all in one call."""
+        """Return the cost and stages of one step, for an actor that takes a rollout in one call."""
         unroll = self._agent.config.unroll
         for _ in range(unroll):  # to record them
             next(steps)
@@ -180,7 +180,7 @@ class StageTimer:
 
 
 def _finish(collector: Collector) -> Carry:
-    """Finish a rollout, which is part of its cost though the results are not needed."""
+    """Finish a rollout so that this work is timed too, and return its carry."""
     collector.rollout(0, 0)
     collector.stats()
     return collector.carry()

@@ -13,7 +13,7 @@ from rollcast.runtime.user_files import read_object, require
 _SIZES = ["batch_size_t", "batch_size_i", "replay_size", "replay_fanout"]
 _NEEDED = [*_SIZES, "alg", "env", "replay_prioritized", "hiddenl_sizes"]
 _DIMENSIONS = ["in_dim", "out_dim"]
-"""Optional keys. They change no setting, and are only compared with the environment's spaces."""
+"""The optional keys that are only checked against the environment's spaces."""
 _MOST_ENVS = 8
 
 

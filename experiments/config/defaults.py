@@ -1,4 +1,4 @@
-"""The agent's settings that wait for the environment's spaces, or come from `init_from`'s run.
+"""Fills in the agent's settings that depend on the environment's spaces, or on `init_from`.
 
 They fill only keys that nothing else has set. A stored run has every key, so it keeps its own.
 """
@@ -30,7 +30,7 @@ _NETWORK_KEYS = (
     *("network", "network_kwargs", "policy_keys", "points_at", "set_width", "set_layers"),
     *("rescale_observations", "normalize_observations", "center_images", "normalize_rewards"),
 )
-"""What two agents must agree on, for a network of one to work in the other."""
+"""The settings that two agents must share, for a network of one to work in the other."""
 _SAME_AGENT_KEYS = (
     *("dueling", "recurrent", "recurrent_size", "critic_hidden", "critic_keys"),
     *("attention_window", "attention_layers", "rescale_actions"),
@@ -40,7 +40,7 @@ _SAME_AGENT_KEYS = (
 _MANY_ENVS = 128
 _MAX_HISTORY_NUMBERS = 1 << 22
 _AFTER_CLONING = {"random_warmup": False, "critic_warmup_steps": 5000, "temperature": 0.05}
-"""New critics, or a large bonus for entropy, would soon undo a cloned actor."""
+"""The settings that keep new critics, or a large entropy bonus, from undoing a cloned actor."""
 _AFTER_SCALED_REWARDS = {"temperature": 0.001}
 
 
@@ -118,7 +118,7 @@ def kind_of(description: Description) -> tuple[str, str]:
 
 
 def _images(description: Description) -> list[Image]:
-    """Sets, `action_features` and `action_mask` are no images, whatever their shape."""
+    """Return the observation's images, which never include sets, action features or the mask."""
     features = leaf_index_of(description.observation_space, "action_features")
     others = [description.mask_leaf, features]
     others += [leaf for one in description.sets for leaf in one.elements]
@@ -141,13 +141,13 @@ def _by_kind(agent: str, observations: str, actions: str) -> dict[str, Any]:
 
 
 def _declared_by_user(config: Config) -> set[str]:
-    """Return the keys that a subclass's own `Config` gives a default, even if it is the usual."""
+    """Return the keys whose defaults a user's own `Config` declares, even with the usual value."""
     own = (x for x in type(config.agent).__mro__ if not x.__module__.startswith("rollcast."))
     return {key for x in own for key in inspect.get_annotations(x)}
 
 
 def _from_source(config: Config, source: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings under which the weights of `init_from`'s run fit, and last."""
+    """Return the settings that `init_from`'s weights need, to fit and to survive training."""
     fields = type(config.agent).model_fields
     keys: tuple[str, ...] = _NETWORK_KEYS
     spared = {}

@@ -1,4 +1,4 @@
-"""What changes when a run is resumed with a later end than it had."""
+"""Adjusts the configuration of a run that is resumed with a later end than it had."""
 
 from rollcast.agents.common.interface import AgentConfig
 from rollcast.agents.common.settings import NeuralConfig
@@ -10,7 +10,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 def extended(config: Config, saved: Config, typed: Settings, counters: RunCounters) -> Config:
-    """Set aside a target that the run has met, and keep its schedules from stopping it early."""
+    """Drop a target that a resumed run has met, and stretch its schedules to its new end."""
     training = config.training
     agent = config.agent
     if "agent.schedule_steps" in typed:

@@ -109,7 +109,7 @@ def _section_files(settings: Settings, folders: list[Path]) -> dict[str, Path]:
 
 
 def _find_section_file(section: str, name: str, folders: list[Path]) -> Path | None:
-    """Return None if the name is left for `resolve`, as a built-in preset's is."""
+    """Return the file that `section=name` means, or None to leave the name to `resolve`."""
     if name.lower().endswith((".yaml", ".yml")):
         return Path(name)
     files = {

@@ -52,7 +52,7 @@ def preset_layers(name: str | None, agent: str) -> Iterator[dict[str, Any]]:
 
 
 def tuning_for(name: str, by_agent: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Return an agent's tuning. A subclass gets its parent's, except for defaults that it sets."""
+    """Return an agent's tuned settings. A subclass gets its parent's, unless it sets its own."""
     if ":" not in name:
         return by_agent.get(name, {})
     agent = find_agent(name)

@@ -46,7 +46,7 @@ def read_arguments(overrides: Overrides, keys: Mapping[str, Any]) -> Settings:
 
 
 def settings_for_test(overrides: Overrides, keys: Mapping[str, Any]) -> Settings:
-    """Return the overrides of a test or an export, which take the objects that `train` took."""
+    """Return the settings for a test or an export, from arguments such as `train` takes."""
     settings = read_arguments(overrides, keys)
     settings.pop("callbacks", None)
     if ":" in str(settings.get("agent")):

@@ -57,7 +57,7 @@ def resolve_environment(settings: Settings) -> EnvironmentConfig:
 
 
 def seed_and_replicas(settings: Settings) -> tuple[int, int]:
-    """Return `seed` and `num_replicas` as a run would read them, whatever else is wrong.
+    """Return `seed` and `num_replicas` as a run would read them, even if other settings are wrong.
 
     A sweep needs them to list its jobs, and some of its jobs may well be invalid.
     """
@@ -164,7 +164,7 @@ def tuned_agent_keys(settings: Settings, served: str) -> set[str]:
 
 
 def _preset_layers(settings: Settings, served: str | None) -> list[dict[str, Any]]:
-    """Remove the agent's and the environment's presets from the settings, and return theirs."""
+    """Pop `agent` and `environment` from the settings, and return their presets' layers."""
     agent = _pop_preset(settings, "agent") or str(settings.get("agent.name", DEFAULT_AGENT))
     preset = _pop_preset(settings, "environment")
     env_id = settings.get("environment.id") or served
@@ -228,7 +228,7 @@ def _resumed(run: RunFolder, settings: Settings, ranks: int | None) -> Config:
 
 
 def _with_moved_agent(saved: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """Take a user's agent from where `settings` say, since its saved place may be out of reach."""
+    """Return `saved` with a user's agent at the path that `settings` give, in case it has moved."""
     typed = str(settings.get("agent") or settings.get("agent.name"))
     _, separator, short = typed.rpartition(":")
     agent = saved.get("agent")

@@ -29,7 +29,7 @@ class Config(Section):
     """An FGYM `algo.in` or a PEARL JSON file of sizes. Overrides take precedence."""
     trace: Annotated[bool, Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED] = False
     callbacks: OneOrMore[CodeName] = []
-    """Each is `file.py:Class`, `module:Class`, or a note of an object that `train` was given."""
+    """Each callback's `file.py:Class` or `module:Class`, or a note that `train` had an object."""
     trackers: Annotated[
         OneOrMore[Literal["wandb", "mlflow"]], Trait.MAY_CHANGE_ON_RESUME, Trait.NOT_COMPARED
     ] = []
@@ -121,6 +121,6 @@ def has_trait(key: str, trait: Trait) -> bool:
 
 
 def is_fixed_in_run(section: type, name: str) -> bool:
-    """Look in the parents too, since a subclass that changes a default drops the field's traits."""
+    """Return whether a field is fixed during a run, here or in a parent whose traits it dropped."""
     fields = (getattr(kind, "model_fields", {}).get(name) for kind in section.__mro__)
     return any(field and Trait.FIXED_IN_RUN in field.metadata for field in fields)

@@ -50,7 +50,7 @@ def explain_mistakes(error: ValidationError, section: tuple[str, ...], keys: lis
 
 
 def _suggest_key(key: str, keys: list[str]) -> str:
-    """Try the same name in another section, then a similar name in this one, then any key."""
+    """Suggest what an unknown key meant: the same name elsewhere, or else a similar one."""
     section, _, name = key.rpartition(".")
     for part in key.split("."):
         if ours := rollcast_name(part, keys):

@@ -1,1 +1,1 @@
-"""Uses a trained policy: tests, validation, `load_policy` and exports."""
+"""Evaluates and exports trained policies: tests, validation, `load_policy`, ONNX and C."""

@@ -76,7 +76,7 @@ def write_c(
 def _leaf_members(
     agent: NeuralAgent, step: RecordedStep, names: list[str], labels: list[str]
 ) -> tuple[dict[str, View], list[str]]:
-    """Return what stands for each of the step's observations and actions, and its declaration."""
+    """Return the C struct's member for each observation and action, and their declarations."""
     stack = agent.description.stack
     keys = [f"observation.{n}" for n in agent.policy_leaves]
     keys += [key for key in step.outputs if key.startswith("action.")]

@@ -55,7 +55,7 @@ class EpisodeResult:
     info: dict[str, float | str]
     """The numbers and texts in the `info` of the episode's last step."""
     player_returns: list[float]
-    """In a game, each player's."""
+    """Each player's return, in a game."""
     task_set: str
 
 

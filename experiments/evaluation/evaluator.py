@@ -1,4 +1,4 @@
-"""Tests a run's checkpoint, or reuses a result that nothing can have changed."""
+"""Tests a run's checkpoint, or reuses a cached result if nothing it depends on has changed."""
 
 import hashlib
 import json
@@ -148,7 +148,7 @@ def record_dataset(
 
 
 def _overrides(run: RunFolder, config: Config, settings: Settings) -> dict[str, Any]:
-    """Return a test's settings that differ from the run's, but for those with their own fields."""
+    """Return a test's settings that differ from the run's, except those recorded by name."""
     trained = flatten(run.read_config() | {"layout": LayoutConfig().model_dump()})
     tested = flatten(config.model_dump(mode="json"))
     have_fields = *keys_with(Trait.DEFINES_ENVIRONMENT), "testing.stochastic"
@@ -174,7 +174,7 @@ def _cache_key(config: Config, checkpoint: Checkpoint) -> str:
 
 
 def _is_cacheable(config: Config) -> bool:
-    """Return whether the key covers all that a test reads. Users' code may read anything."""
+    """Return whether the cache key covers all that a test reads. Users' code may read anything."""
     environment = config.environment
     has_users_code = user_modules(config.agent.model_dump())
     if environment.is_elsewhere or config.layout.bitstream or has_users_code:
@@ -199,7 +199,7 @@ def _open_envs_and_policy(
 def _policy_on_device(
     config: Config, checkpoint: Checkpoint, agent: Agent, on_cpu: Policy
 ) -> Policy:
-    """On any device but the CPU, the policy is also timed and compared with the CPU's."""
+    """Return the policy on the chosen device, timed and compared with the CPU's if on another."""
     layout = config.layout
     device = choose_checked_device(layout.inference, agent, False, binary=bool(layout.bitstream))
     if device == "cpu":

@@ -18,12 +18,12 @@ def leaf_names(description: Description) -> tuple[list[str], list[str]]:
 
 
 def input_type(agent: NeuralAgent, dtype: str) -> str:
-    """Return a leaf's type. `policy_keys` are a robot's sensors, which give no float64."""
+    """Return an exported input's dtype. With `policy_keys`, float64 becomes a sensor's float32."""
     return "float32" if agent.config.policy_keys and dtype == "float64" else dtype
 
 
 def distinct(names: list[str]) -> list[str]:
-    """Number all the names that are alike, so that no one of them can be taken for another."""
+    """Return the names, with a number added to each that is repeated."""
     while len(set(names)) < len(names):
         names = [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names)]
     return names

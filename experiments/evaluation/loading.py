@@ -52,7 +52,7 @@ def trained_agent(
 
 
 def asked_instance(config: Config, settings: Settings, trained: Description) -> Description | None:
-    """Describe the environment, if new arguments may give a policy more actions to score."""
+    """Describe the overridden environment, if the policy can score another number of actions."""
     scores = config.agent.points_at or "action_features" in parts_of(trained.observation_space)
     is_asked = any(key.startswith("environment.kwargs") for key in settings)
     return describe(config.environment.recipe) if scores and is_asked else None
@@ -96,7 +96,7 @@ def load_policy(
     team: str | None = None,
     **keys: Any,
 ) -> TrainedPolicy:
-    """Load a run's policy on the CPU.
+    """Load a run's trained policy on the CPU, ready to `predict`.
 
     `checkpoint` is `best`, `last` or a number of steps. `team` is needed for a game that has
     several. If the file of the run's own agent or network has moved, override `agent.name` or

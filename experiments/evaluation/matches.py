@@ -99,7 +99,7 @@ def _seated(config: Config, checkpoint: Checkpoint) -> tuple[TeamsAgent, list[Se
 
 
 def _only(seated: Sequence[Seated], is_wanted: np.ndarray) -> Iterator[Seated]:
-    """Yield the policies that act for any of the flagged players, each for those alone."""
+    """Yield each policy that acts for a wanted player, restricted to the wanted players."""
     for team, policy, *_ in seated:
         if len(players := team.players[is_wanted[team.players]]):
             yield Seated(team._replace(players=players), policy)

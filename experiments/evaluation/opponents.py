@@ -1,4 +1,4 @@
-"""The opponents that are no run: random play, a user's code, and a person at the terminal."""
+"""The opponents other than runs: random play, a user's code, and a person at the terminal."""
 
 import inspect
 from typing import Any
@@ -29,7 +29,7 @@ def opponent_policy(name: str, description: Description, rng: np.random.Generato
 
 
 def show_ending(humans: list[Seated], is_theirs: np.ndarray, game: Episode) -> None:
-    """Print how a game has ended for the person who has all the seats but `is_theirs`."""
+    """Print a game's last position and its result, for the person who played against the run."""
     team, policy, *_ = humans[0]
     assert isinstance(policy, HumanPolicy)
     print()
@@ -49,14 +49,14 @@ class RandomPolicy(Policy):
 
 
 class ScriptedPolicy(Policy):
-    """Asks a function for each move, or the `act` of a class's instance, which lasts one game."""
+    """Plays a user's function, or the `act` of a user's class, which is made anew for each game."""
 
     def __init__(self, name: str, description: Description) -> None:
         self._name = name
         self._code = load_object(name)
         self._description = description
         self._players: list[Any] = [None]
-        """Each seat's memory holds its place here."""
+        """The function that chooses each seat's moves. A seat's memory holds its index here."""
         if not callable(getattr(self._code, "act", None) if self._is_class else self._code):
             raise RollcastError(f"{name} must be a function, or a class that has `act`.")
         parameters = inspect.signature(self._code).parameters.values() if self._is_class else ()

@@ -29,7 +29,7 @@ class RecordingPolicy(Policy):
         return action, recorded
 
     def see(self, step: Step) -> None:
-        """Take what the latest actions led to."""
+        """Record the result of the latest actions, and hand over any episode that has ended."""
         for env in np.flatnonzero(self._left):
             self._rewards[env].append(step.reward[env])
         for row, env in enumerate(np.flatnonzero(step.terminated | step.truncated)):

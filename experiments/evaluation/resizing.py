@@ -40,7 +40,7 @@ def weights_for(agent: Agent, checkpoint: Checkpoint) -> NamedArrays:
 
 
 def with_resized_statistics(agent: NeuralAgent, arrays: NamedArrays) -> NamedArrays:
-    """Start afresh each normaliser whose size has changed, unless acting reads it."""
+    """Reset each normaliser whose size has changed, unless the policy acts with it."""
     sizes = agent.features.table_sizes
     changed = [name for name in sizes.keys() & arrays if arrays[name].shape[1] != sizes[name]]
     if not (graph := changed and agent.acting_graph()):

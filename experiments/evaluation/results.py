@@ -1,4 +1,4 @@
-"""Keeps a run's test results: one file for each checkpoint and settings, and the latest on top."""
+"""Stores a run's test results: a file for each checkpoint and settings, and the latest apart."""
 
 import hashlib
 import json
@@ -46,7 +46,7 @@ def overrides_of(results: Results) -> dict[str, Any]:
 
 
 def shared_overrides(runs: Iterable[RunFolder]) -> dict[str, Any]:
-    """Return the overrides that all of these runs' tests have, and so that tell none apart."""
+    """Return the overrides that every test of these runs has in common."""
     each = [overrides_of(results) for run in runs for results in current_results(run)]
     first = each[0] if each else {}
     return {k: x for k, x in first.items() if all(k in own and own[k] == x for own in each)}

@@ -33,7 +33,7 @@ class TimedSearch(Policy):
         return result
 
     def results(self) -> dict[str, float]:
-        """The time is a median, which leaves out compiling."""
+        """Return the simulations and the median time per move, which leaves out compiling."""
         return {"simulations": self._simulations, "ms_per_move": 1000 * median(self._seconds)}
 
 

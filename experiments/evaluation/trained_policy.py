@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class TrainedPolicy:
-    """A policy with the `predict` method of a Stable-Baselines3 model."""
+    """A trained policy, as `load_policy` returns it. `predict` is that of Stable-Baselines3."""
 
     def __init__(
         self,
@@ -41,13 +41,13 @@ class TrainedPolicy:
         code_folders: list[str],
         recipe: Callable[[], Recipe] | None = None,
     ) -> None:
-        """`read_state` returns the learner's state, and is called only if that is needed.
+        """Wrap an agent's policy. `read_state` returns the learner's state, only when needed.
 
         `code_folders` hold the run's own agent or network, which may import as it acts.
         """
         description = agent.description
         self._indexes = list(range(len(description.observation_leaves)))
-        """Those of the observation's leaves that the policy takes."""
+        """The indexes of the observation's leaves that the policy takes."""
         if isinstance(agent, NeuralAgent):
             description = agent.policy_features.description
             self._indexes = agent.policy_leaves
@@ -70,7 +70,7 @@ class TrainedPolicy:
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, NamedArrays | None]:
-        """Take one observation or a batch. Return the action, and the `state` to pass next time."""
+        """Return the action for one observation or a batch, and the `state` to pass next time."""
         leaves, single = _leaves(self._description, observation, action_masks)
         rows = len(leaves[0])
         given = dict(zip(self._indexes, leaves, strict=True))
@@ -129,7 +129,7 @@ class TrainedPolicy:
 
     @cached_property
     def module(self) -> "torch.nn.Module":
-        """A module from a batch of raw observations to actions, or to a distribution over them."""
+        """A torch module from a batch of raw observations to actions, or to their distribution."""
         from rollcast.agents.training.trained import trained_policy_module  # it loads torch
 
         with self._own_code():
@@ -137,7 +137,7 @@ class TrainedPolicy:
 
     @cached_property
     def networks(self) -> "Networks":
-        """All the agent's modules by name, in evaluation mode. `module` shares them."""
+        """The agent's torch modules by name, in evaluation mode. `module` shares them."""
         from rollcast.agents.training.trained import trained_networks
 
         with self._own_code():
@@ -154,7 +154,7 @@ class TrainedPolicy:
     def action_probabilities(
         self, observation: Any, state: NamedArrays | None = None, action_masks: Any = None
     ) -> np.ndarray:
-        """Return the probability of each choice or bit, for one observation or a batch."""
+        """Return the probability of each discrete action or bit, for one observation or a batch."""
         from rollcast.agents.training.trained import action_probabilities
 
         compute = partial(action_probabilities, self._neural_agent())
@@ -217,7 +217,7 @@ def _leaves(description: Description, observation: Any, masks: Any) -> tuple[Lea
 
 
 def _padded(description: Description, observation: Any) -> Any:
-    """Nothing but its shape tells one Sequence from a batch, which is a tuple of them."""
+    """Pad the sets of one observation or, if that fails, of a batch. Only their shapes differ."""
     for is_batch in (False, True):
         try:
             return padded_value(description.observation_space, observation, is_batch)

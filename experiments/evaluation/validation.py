@@ -113,7 +113,7 @@ class Validator:
             stop_children([child])
 
     def _keep_if_best(self, steps: int, results: dict[str, Any]) -> bool:
-        """Keep the candidate as `best-N` unless it scored lower. A tie goes to the later one."""
+        """Keep the candidate as `best-N` if it ties or beats the best. Return whether it does."""
         older = list_checkpoints(self._run.checkpoints, "best")
         best = read_json(older[-1] / "validation.json") if older else None
         if best and results["mean_return"] < best["mean_return"]:

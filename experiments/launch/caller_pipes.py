@@ -42,7 +42,7 @@ def launch_with_pipes(ranks: int, arguments: Sequence[str], notify: Notify | Non
 
 
 def join_caller(rank: int, stack: ExitStack) -> Notify | None:
-    """Take the objects of the program that launched this rank. Return the way to any callbacks."""
+    """Receive the launching program's objects. Return a `Notify` if it has callbacks."""
     if not (listed := os.environ.pop(_DESCRIPTORS, "")):
         return None
     descriptors = list(map(int, listed.split(",")))

@@ -24,10 +24,10 @@ class Executor(Protocol):
     def start(self, pending: PendingJob) -> None: ...
 
     def cut_short(self, pending: PendingJob) -> None:
-        """Have a job save and end."""
+        """Ask a job to save a checkpoint and end."""
 
     def interrupt_all(self) -> None:
-        """The command is stopping, so have every job that depends on it end."""
+        """End every job that depends on this command, which is stopping."""
 
     def take_ended(self) -> list[Ending]: ...
 
@@ -86,7 +86,7 @@ def slurm_job_of(run: RunFolder) -> str | None:
 
 
 def slurm_ending(pending: PendingJob) -> Ending:
-    """Say how a job that has left Slurm's queue went."""
+    """Return the `Ending` of a job that has left Slurm's queue."""
     run = pending.run
     return Ending(pending, int(run.state != "done"), f"It ended early. See {run.path / 'slurm'}.")
 
@@ -116,7 +116,7 @@ class JobsFromHere:
             slurm.cancel(job_id)
 
     def interrupt_all(self) -> None:
-        """Slurm's jobs go on, and a resumed command finds them again."""
+        """Stop waiting for Slurm's jobs. They go on, and a resumed command finds them again."""
         self._ended += [Ending(pending, 128 + self._stop.signal) for pending in self._queued]
         self._queued = []
 

@@ -25,9 +25,9 @@ class PendingJob(NamedTuple):
 class Ending(NamedTuple):
     pending: PendingJob
     status: int
-    """As a process's exit status."""
+    """The job's exit status."""
     cause: str = ""
-    """What to say if it has failed."""
+    """The message to show if the job has failed."""
 
     @property
     def has_failed(self) -> bool:

@@ -50,7 +50,7 @@ class LocalJobs:
         self._is_stopping = False
         self._stack = ExitStack()
         self._scratch = self._stack.enter_context(ipc_folder()) if short else None
-        """For the jobs' sockets. A job in one process has no child to remove them if it dies."""
+        """A folder for the jobs' sockets, which a one-process job could not remove if it died."""
 
     def has_room(self, config: Config) -> bool:
         return self._cores_needed(config) <= len(self._free_cores)
@@ -134,7 +134,7 @@ def _may_be_one_process(config: Config) -> bool:
 
 
 def _has_stalled(running: _Running) -> bool:
-    """A job in one process has nothing else to enforce the time-out of a step."""
+    """Return whether a one-process job has logged nothing for longer than a step's time-out."""
     table = running.pending.run.path / PROGRESS
     heard_at = max(running.started, table.stat().st_mtime if table.exists() else 0)
     return time.time() - heard_at > running.pending.config.environment.step_timeout_s + START_UP_S

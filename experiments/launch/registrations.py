@@ -14,7 +14,7 @@ from rollcast.runtime.imports import SCRIPT
 
 
 def copy_registry() -> Callable[[], None]:
-    """Return a function that gives another process this one's ids, for `gym.make` to find."""
+    """Return a function that registers this process's Gymnasium ids in another process."""
     specs = {}
     for name, spec in gym.registry.items():
         with suppress(Exception):  # the run probably does not use it, and `gym.make` will say if so

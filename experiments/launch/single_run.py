@@ -64,7 +64,7 @@ def start(config: Config, settings: Settings, notify: Notify | None = None) -> i
 
 
 def _launch_noting_folder(config: Config, ranks: int, arguments: list[str]) -> int:
-    """Make the folder here, so that the run can be resumed if rank 0 dies on another machine."""
+    """Launch the ranks on a folder made here, so that the run resumes if a remote rank 0 dies."""
     folder = RunFolder.create(config)
     note_run(folder.path, config.environment.max_restarts)
     status = launch(ranks, arguments, variables={FOLDER_VARIABLE: str(folder.path)})

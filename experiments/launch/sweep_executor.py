@@ -94,7 +94,7 @@ def _pending_jobs(sweep: Sweep, overrides: Settings) -> Iterator[PendingJob]:
 
 
 def _as_first_queued(run: RunFolder) -> Settings:
-    """Return the agent's settings for a job that the first release queued, and for no other.
+    """Return the stored agent settings of a job that the first release queued, or else {}.
 
     Newer tuning and defaults would make it unlike the sweep's finished jobs.
     """

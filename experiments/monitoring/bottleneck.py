@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 _REPLAY_STAGES = "replay insert", "replay sample", "replay update"
 _LARGE_MINIBATCH_PRODUCTS = 20_000_000
-"""With this many multiplications in a pass over a minibatch, threads or a GPU pay off."""
+"""The multiplications in a pass over a minibatch above which threads or a GPU pay off."""
 _SMALL_NETWORK = "A small network is quicker there than its copies are."
 
 Layout = dict[str, Any]
@@ -33,7 +33,7 @@ def shares(profile: dict[str, Any]) -> dict[str, dict[str, float]]:
 
 
 def diagnose(profile: dict[str, Any]) -> Diagnosis:
-    """Blame the longest stage of whichever side, ranks or actors, waits less for the other.
+    """Return the longest stage of whichever side, ranks or actors, waits less for the other.
 
     Faults are to blame if the ranks lost more of their time to them than that stage takes.
     """
@@ -67,7 +67,7 @@ def diagnose(profile: dict[str, Any]) -> Diagnosis:
 
 
 def _link_shares(profile: dict[str, Any]) -> dict[str, float]:
-    """Return the parts of a round that its round trips and its bytes take on the link."""
+    """Return the fractions of a round that the link's round trips and its bytes take."""
     layout = profile["layout"]
     if not (link := layout.get("link")):
         return {}

@@ -42,7 +42,7 @@ def record_kill(folder: Path, cause: str, checkpoint_steps: int, live: dict[str,
 
 
 class WorkerExits:
-    """Reads how workers ended from the logs of a run's own env servers, which alone know that."""
+    """Reads how workers ended, from the logs of the env servers that the run started."""
 
     def __init__(self, logs: Path) -> None:
         self._logs = logs

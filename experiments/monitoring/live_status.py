@@ -21,7 +21,7 @@ class LiveStatusWriter:
     def __init__(self, folder: Path) -> None:
         self._path = folder / LIVE
         self.left_behind = read_json(self._path) or {}
-        """The file of the run's last start. Only one that was killed leaves it."""
+        """The `live.json` that the run's last start left, which happens only if it was killed."""
         self._process = identify_process(os.getpid())
         self._describe: Callable[[], dict[str, Any]] = _setting_up
         self._writing = threading.Lock()

@@ -32,11 +32,11 @@ _ROW_EVERY_STEPS = 2048
 _ROW_EVERY_S = 5.0
 _PROFILE_EVERY_S = 30.0
 _FIRST_PROFILE_GAP_S = 2.0
-"""The gap between profiles doubles from this, since the earliest are mostly start-up."""
+"""The first gap between writes of the profile. Each later gap is twice as long."""
 
 
 class NullLogger:
-    """The logger of every rank but rank 0, which has the same information and logs it."""
+    """The silent logger of every rank but rank 0, which has the same information and logs it."""
 
     def round(self, counters: RunCounters, latest: Round) -> None:
         pass
@@ -69,7 +69,7 @@ class RunLogger:
         live_status: LiveStatusWriter,
         addresses: dict[str, Any],
     ) -> None:
-        """`steps` is the count that the run starts from. Logged rows beyond it are dropped."""
+        """Open the logs of a run that starts from `steps`, and drop any rows beyond that count."""
         self._folder = folder
         self._config = config
         path = folder.path
@@ -165,7 +165,7 @@ class RunLogger:
         append_event(self._folder.path, kind, text, self._steps)
 
     def report_status(self, ranks: list[dict[str, Any]]) -> None:
-        """Take the state of every rank and its actors, for `live.json`."""
+        """Store the state of every rank and its actors, for `live.json` and the stall detector."""
         self._ranks = ranks
         self._stalls.ranks_reported(ranks, time.monotonic())
 

@@ -94,7 +94,7 @@ class Profile:
         self._max_lag = 0.0
 
     def note_fault(self) -> None:
-        """Set apart the rounds that are being collected, and the next, whose actors will wait."""
+        """Mark the rounds that a fault disturbs: those being collected, and the next."""
         self._last_disturbed_round = self._rounds + self._layout["lag"] + 2
 
     def add(self, latest: Round) -> None:

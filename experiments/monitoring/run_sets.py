@@ -31,7 +31,7 @@ def open_overview(path: Path) -> Overview | None:
 
 
 def _trials_of(search: Search) -> list[ListedRun]:
-    """A population deletes each generation's folders once the next has ended."""
+    """List a search's trials, except those whose folders a population has deleted."""
     return [
         ListedRun(
             trial.folder,

@@ -41,7 +41,7 @@ class ProgressTable:
     """Writes `progress.csv`, which gains a column whenever a new metric appears."""
 
     def __init__(self, path: Path, steps: int) -> None:
-        """An existing file keeps its rows up to `steps`, the point from which training resumes."""
+        """Open the table. An existing file keeps its rows up to `steps`, where training resumes."""
         self._path = path
         reader = ProgressReader(path)
         for _ in reader.new_rows(include_unfinished=True):

@@ -15,7 +15,7 @@ from rollcast.learner.reporting import Activity
 
 _MIN_OVERDUE_S = 5.0
 _OVERDUE_FACTOR = 3
-"""An activity is overdue once it has taken this many times the longest of its recent turns."""
+"""The multiple of its longest recent duration after which an activity is overdue."""
 _RECENT_TURNS = 10
 _PROCESS_NAMES = {
     "rollcast.envserver.server.worker": "An env worker",

@@ -98,7 +98,7 @@ def startup_summary(
 
 
 def _links_text(routes: Sequence[Route]) -> str:
-    """Describe the longest link of each kind. One that needs nothing special is left out."""
+    """Describe the slowest link of each kind, except near ones that need nothing special."""
     kinds: dict[Any, list[Route]] = {}
     for route in sorted(routes, key=lambda route: route.speed):
         kind = route.acts_there, route.speed.is_narrow, route.hindrance

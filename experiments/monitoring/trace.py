@@ -11,7 +11,7 @@ MAX_SPANS = 1_000_000
 
 
 class Trace:
-    """Appends each round's spans. The format needs no closing bracket, so a kill loses nothing."""
+    """Writes each round's spans. The format needs no closing bracket, so a kill loses nothing."""
 
     def __init__(self, path: Path) -> None:
         self.spans = 0

@@ -35,7 +35,7 @@ def bootstrap_interval(by_environment: Sequence[np.ndarray]) -> tuple[float, flo
 def returns_by_method(
     studies: Sequence[Study], rows: Sequence[dict[str, Any]], axis: str
 ) -> Returns:
-    """`rows` are those of `compare`."""
+    """Return each run's return at the point of comparison. `rows` are those of `compare`."""
     returns: Returns = {}
     for study, method, row in zip(studies, name_methods(studies), rows, strict=True):
         if row[axis] is not None and (values := study.curves(axis).at(row[axis])):

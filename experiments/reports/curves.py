@@ -28,7 +28,7 @@ class Curves:
 
     @property
     def end(self) -> float:
-        """As far as every healthy run has got or, if all failed, where the last did."""
+        """The furthest x that every healthy run has reached or, if all failed, that any did."""
         if self.healthy:
             return min(curve.x[-1] for curve in self.healthy)
         return max((curve.x[-1] for curve in self.failed), default=0.0)
@@ -43,7 +43,7 @@ class Curves:
 
 
 def with_failures(scores: Sequence[float], last_scores: Sequence[float]) -> list[float]:
-    """Return `scores`, and one for each run that failed before it could be scored.
+    """Return `scores`, with a stand-in score for each run that failed before it was scored.
 
     A failed run keeps its last score, but gets no more than the lowest of the others. So a
     failure never raises a mean, as leaving the run out would.

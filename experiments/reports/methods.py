@@ -17,9 +17,10 @@ def name_methods(studies: Sequence[Study]) -> list[str]:
 
 
 def _names_for_one_agent(studies: Sequence[Study]) -> list[str]:
-    """A value that only some environments have is taken to be a preset's, and is left out.
+    """Name one agent's studies by the settings that vary on every environment.
 
-    If that gives studies of one environment the same name, only one with the most runs keeps it.
+    A value that only some environments have is taken to be a preset's. If leaving it out gives
+    studies of one environment the same name, only one with the most runs keeps that name.
     """
     by_environment = defaultdict(list)
     for study in studies:

@@ -17,11 +17,11 @@ from rollcast.runtime.files import write_atomically
 from rollcast.runtime.progress import RETURN
 
 _MAX_LABELS = 40
-"""Ten colours cannot tell more lines apart, so they get no legend."""
+"""The most lines that get a legend, since ten colours cannot tell more apart."""
 
 
 def plot_curves(studies: Sequence[Study], out: Path) -> bool:
-    """Plot each study's or team's mean return, with its 95% interval. Return False for none."""
+    """Plot each study's or team's mean return and its 95% interval. Return whether any has one."""
     lines = []
     for study in studies:
         by_team = [(study, f"{study.label}: {team}", x) for team, x in study.teams.items()]

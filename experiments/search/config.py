@@ -1,4 +1,4 @@
-"""The `tune` keys."""
+"""The `tune` section: how a search chooses, runs and compares its trials."""
 
 from typing import Literal
 
@@ -12,9 +12,9 @@ class TuneConfig(Section):
     method: Literal["tpe", "random", "population"] = "tpe"
     trials: PositiveInt = Field(default=30, le=10_000)
     seconds: PositiveFloat | None = None
-    """No trial or generation is begun after this."""
+    """The time after which no trial or generation begins."""
     jobs: PositiveInt | None = None
-    """Trials side by side. None means one for each core, or 8 on Slurm."""
+    """How many trials run side by side. None means one for each core, or 8 on Slurm."""
     metric: str = RETURN
     direction: Literal["maximize", "minimize"] = "maximize"
     prune: bool = True

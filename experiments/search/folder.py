@@ -27,15 +27,15 @@ class Trial:
 
     folder: str
     values: dict[str, Any]
-    """Those that were drawn from the space."""
+    """The settings that were drawn from the search space."""
     extra: Settings
-    """Its other settings, such as its seed."""
+    """The trial's other settings, such as its seed."""
     state: Literal["running", "done", "pruned", "failed"] = "running"
     score: float | None = None
     curve: list[float] = field(default_factory=list)
     """The metric at each tenth of its training."""
     copy_of: str | None = None
-    """The folder of a trial that it goes on from."""
+    """The folder of the trial whose checkpoint this one continues from."""
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Search:
         return [trial for trial in self.trials if trial.folder.startswith(prefix)]
 
     def ranked(self, prefix: str) -> list[Trial]:
-        """Return the finished trials whose folders begin so, the best first."""
+        """Return the finished trials whose folders begin with `prefix`, the best first."""
         done = (trial for trial in self.named(prefix) if trial.state == "done")
         return sorted(done, key=lambda trial: -self.tune.sign * (trial.score or 0))
 
@@ -91,7 +91,7 @@ class Search:
         return RunFolder(self.path / trial.folder)
 
     def settings_of(self, trial: Trial) -> Settings:
-        """A trial is scored at its end, so no target may stop it early."""
+        """Return a trial's settings. By default no target stops it, since its end is scored."""
         place = {"run_dir": escaped(str(self.path / trial.folder)), "resume": "auto"}
         chosen = parse(as_words(trial.values))
         return {"training.target_return": None} | self.settings | chosen | trial.extra | place

@@ -21,7 +21,7 @@ def check_population(config: Config) -> None:
 
 
 def train_population(runner: TrialRunner, config: Config) -> Trial | None:
-    """Return the best member of the last generation."""
+    """Train the population for all its generations, and return the last one's best member."""
     search = runner.search
     best = None
     for generation in range(search.tune.generations):
@@ -74,7 +74,7 @@ def _inherit(
     config: Config,
     rng: np.random.Generator,
 ) -> None:
-    """Go on from the member's own run or, if that failed or was poor, from a good one."""
+    """Give a member its parent: its own last run or, if that failed or was poor, a good one."""
     quarter = max(1, search.tune.population // 4)
     is_kept = own in ranked[: search.tune.population - quarter]
     parent = own if is_kept else ranked[rng.integers(min(quarter, len(ranked)))]

@@ -16,9 +16,9 @@ from rollcast.experiments.search.trials import TrialRunner
 from rollcast.runtime.seeding import stream
 
 _STATES = {"done": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.PRUNED}
-"""TPE ranks pruned trials last. It ignores failed ones, and so would keep drawing their values."""
+"""Optuna's state for each of ours. A failure counts as pruned, or TPE would draw its like again."""
 _FRESH_SEEDS = 100_000
-"""Added to the search's seed, to be clear of every trial's."""
+"""The offset from the search's seed to the fresh seeds, which no trial has used."""
 _UNPRUNED_TENTHS = 3
 _UNPRUNED_TRIALS = 5
 
@@ -52,7 +52,7 @@ class _Sampler:
             self._study.add_trial(finished)
 
     def draw(self, folder: str, number: int) -> dict[str, Any]:
-        """Return a trial's values. Each has a seed of its own, so a resume changes no draw."""
+        """Draw a trial's values, with a seed of its own so that a resume changes no draw."""
         seed = stream(self._seed, "search", number).integers(2**32)
         self._study.sampler = self._kind(seed=int(seed))
         return self._ask(folder)
@@ -62,7 +62,7 @@ class _Sampler:
         self._ask(trial.folder)
 
     def prune_at(self, trial: Trial) -> int | None:
-        """Pass on the curve's new points, and return the first tenth at which to prune, if any."""
+        """Report a trial's new points to Optuna. Return the tenth at which to prune it, if any."""
         if asked := self._asked.get(trial.folder):
             for tenth in range(self._reported[trial.folder] + 1, len(trial.curve) + 1):
                 asked.report(trial.curve[tenth - 1], tenth)
@@ -83,7 +83,7 @@ class _Sampler:
 
 
 def search_by_sampling(runner: TrialRunner, seed: int) -> Trial | None:
-    """Return the best trial. The first has the settings as they were given, to compare with."""
+    """Run the trials, and return the best. The first keeps the given settings, as a baseline."""
     search = runner.search
     sampler = _Sampler(search, seed)
     for trial in search.named("trial-"):
@@ -110,7 +110,7 @@ def search_by_sampling(runner: TrialRunner, seed: int) -> Trial | None:
 
 
 def _best_on_fresh_seeds(runner: TrialRunner, best: list[Trial], seed: int) -> Trial | None:
-    """A trial may owe its score to its seed."""
+    """Retrain the best trials on fresh seeds, in case they were lucky, and return the winner."""
     search = runner.search
     begun = {trial.folder: trial for trial in search.trials}
     checks = []

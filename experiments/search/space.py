@@ -25,7 +25,7 @@ _USUAL = {
     "exploration_fraction": "uniform(0.05,0.5)",
     "tau": "log(2e-3,5e-2)",
 }
-"""The ranges for any agent that has these keys."""
+"""The default range of each key, for any agent that has it."""
 _USUAL_WITH_CLIPPING = {"epochs": "4,10", "unroll": "32,128,512", "minibatch": "64,128,256"}
 
 

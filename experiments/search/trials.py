@@ -45,7 +45,7 @@ class _Followed:
 
 class TrialRunner:
     def __init__(self, search: Search, config: Config, stop: StopRequest) -> None:
-        """`config` is that of the search's settings, with no values drawn."""
+        """Choose the executor. `config` is that of the search's settings, with no values drawn."""
         self.search = search
         self.stop = stop
         self._started = time.monotonic() - search.seconds
@@ -198,7 +198,7 @@ def _copy_run(source: Path, target: Path, partial: Path) -> None:
 
 
 def _raise_if_disk_was_full(cause: str, folder: Path) -> None:
-    """Stop the search, since a full disk says nothing of a trial's settings."""
+    """Raise if a trial failed for lack of disk space, which says nothing of its settings."""
     for number in NO_ROOM:
         if os.strerror(number) in cause:
             raise WriteError(number, os.strerror(number), str(folder))

@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 200
 
 
 class Follower:
-    """`tracker-NAME.json` has the run's id in the tracker, the last step sent, and `started_in`."""
+    """Sends a run's metrics to one tracker, and notes its progress in `tracker-NAME.json`."""
 
     def __init__(self, name: str, folder: Path, settings: dict[str, Any]) -> None:
         self._name = name
@@ -35,7 +35,7 @@ class Follower:
         self._unsent: list[Metrics] = []
 
     def go_to_store(self) -> None:
-        """MLflow's default store is in the working folder, and a resume may have another."""
+        """Change to the folder where the run began, if MLflow's default store is there."""
         started_in = self._folder / self._state.get("started_in", ".")
         if (started_in / "mlflow.db").exists():
             os.chdir(started_in)

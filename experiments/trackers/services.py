@@ -1,4 +1,4 @@
-"""What each tracker's library is told. Any of these calls may be slow, or raise."""
+"""The calls to each tracker's library. Any of them may be slow, or raise."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _MLFLOW_PARAMS = 100
 
 
 class Service(Protocol):
-    """Made from the run's folder, its flat settings, and any id that it already has.
+    """A run in a tracker, made from the run's folder, its flat settings and any id that it has.
 
     If the tracker no longer has that run, `run_id` is a new one.
     """
@@ -141,7 +141,7 @@ class Mlflow:
 
 
 def _mlflow_name(name: str) -> str:
-    """MLflow refuses a whole batch for one name that is no plain relative path."""
+    """Return a name as a plain relative path, since MLflow refuses a batch with any other."""
     parts = (re.sub(r"[^\w. -]", "_", part).strip(".") or "_" for part in name.split("/"))
     return "/".join(parts)[:240]
 

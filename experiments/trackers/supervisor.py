@@ -1,4 +1,4 @@
-"""Starts a run's followers, and gives them a bounded time to finish."""
+"""Starts a process for each of a run's trackers, and gives them a bounded time to finish."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from rollcast.runtime.installation.extras import require
 
 _FINISH_S = 60.0
 _FINISH_AFTER_SIGNAL_S = 10.0
-"""A scheduler that has sent a signal will soon kill the job."""
+"""How long trackers get after a signal, when a scheduler will soon kill the job."""
 
 
 def check_trackers(config: Config) -> None:
@@ -57,7 +57,7 @@ class Trackers:
 
 
 def _wait_until_sent(child: Child, deadline: float) -> str:
-    """Return what went wrong, or ""."""
+    """Wait until a tracker's process has sent everything. Return what went wrong, or ""."""
     problem = ""
     try:
         while report := child.report(max(0, deadline - time.monotonic())):

@@ -37,7 +37,7 @@ _SERVER_WAIT_S = 5.0
 _OUTAGE_S = 60.0
 """The default wait for a lost server. A link that is back by then leaves the run exact."""
 _STAND_IN_S = 1.0
-"""The round trip that a rank's own actors count as, where they only stand in for a resident."""
+"""The round trip assumed for a rank's own actors, where an actor on the server is preferred."""
 
 
 def prepare_actors(config: Config, processes: ProcessSupervisor, world: World) -> None:

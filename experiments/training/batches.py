@@ -1,4 +1,4 @@
-"""Gives a batched simulator one large group. Only making it shows that it is one."""
+"""Sizes a run for a batched simulator, which gets one large group once it has been made."""
 
 from dataclasses import replace
 

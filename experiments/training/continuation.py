@@ -1,4 +1,4 @@
-"""What a checkpoint holds so that a resume goes on mid-episode, and whether that will be exact."""
+"""Saves and loads the episodes in progress, and judges whether a resume will be exact."""
 
 import platform
 import re
@@ -37,11 +37,11 @@ class Conditions(NamedTuple):
     """A run's settings and surroundings as text, each by a name for a message."""
 
     episodes: dict[str, str]
-    """If one of these changes, the episodes cannot go on."""
+    """The conditions that must not change if the episodes are to go on."""
     learning: dict[str, str]
-    """If one of these does, they can, but the weights may be different."""
+    """The conditions whose change lets the episodes go on, but may alter the weights."""
     folder: str = "/"
-    """The run's. A path that has moved along with it has not changed."""
+    """The run's folder. A path that has moved along with it does not count as changed."""
 
 
 class Continuation(NamedTuple):
@@ -50,11 +50,11 @@ class Continuation(NamedTuple):
     inexact: str = ""
     """Why the run may not go on as an unbroken one would. It is the same on every rank."""
     positions: dict[int, Position] | None = None
-    """None if the groups start new episodes."""
+    """Each group's place in its episodes, or None if the groups start new ones."""
     older_weights: list[NamedArrays] = []
     unfinished: NamedArrays | None = None
     unknown: str = ""
-    """Why it cannot be known whether it does, though nothing was seen to have changed."""
+    """Why the resume cannot be known to be exact, though nothing was seen to have changed."""
 
 
 def conditions_of(
@@ -112,7 +112,7 @@ def pack_continuation(
 def read_continuation(
     resumed: Checkpoint | None, config: Config, agent: Agent, conditions: Conditions, world: World
 ) -> Continuation:
-    """Every rank must call this. Either all go on with their episodes, or none does."""
+    """Read where this rank's episodes were. All ranks must call this, and go on or cut alike."""
     if resumed is None or not resumed.counters.rounds:
         return Continuation()
     first = on_all_ranks(world, lambda: _read(resumed, 0))
@@ -184,7 +184,7 @@ def _first_change(before: Conditions, now: Conditions, kind: str) -> str:
 
 
 def _processor() -> str:
-    """Kernels are compiled for the processor, and another's may round differently."""
+    """Return the processor's model, since kernels compiled for another may round differently."""
     with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         return next(line for line in lines if line.startswith(("model name", "CPU part")))
     return platform.machine()

@@ -19,7 +19,7 @@ from rollcast.runtime.errors import RollcastError
 def with_frozen_teams(
     config: Config, description: Description, resumed: RunFolder | None = None
 ) -> Config:
-    """Copy each frozen team's settings into the configuration. Refuse a game's keys elsewhere."""
+    """Return the configuration with each frozen team's settings. Refuse team keys in a non-game."""
     agent = config.agent
     if not description.roles:
         keys = {

@@ -41,7 +41,7 @@ def with_stand_in(config: Config) -> Config:
 
 
 def needs_servers(config: Config, is_listening: bool) -> bool:
-    """Return whether environments are served, however cheap they are.
+    """Return whether the environments must run on servers, however cheap they are.
 
     A run that `is_listening` for other machines serves them, so that no guest waits for an actor.
     """

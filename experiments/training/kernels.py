@@ -11,7 +11,7 @@ from rollcast.runtime.ownership import owns_process, without_gc_of_imports
 
 
 def load_kernels(config: Config, world: World) -> None:
-    """Every rank must call this. On a first run rank 0 compiles them, and the rest find them."""
+    """Load the kernels on every rank. Rank 0 goes first, in case they must be compiled."""
     has_users_code = (
         ":" in config.agent.name
         or getattr(config.agent, "network", None)

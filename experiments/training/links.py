@@ -30,7 +30,7 @@ from rollcast.runtime.release import release
 from rollcast.runtime.stopwatch import Stopwatch
 
 _RESIDENTS_WAIT_S = 120.0
-"""After this, the run begins by steps, and a resident takes its groups when it is ready."""
+"""The longest wait for actors on the servers. Later ones take their groups when ready."""
 
 
 def choose_routes(
@@ -99,7 +99,7 @@ def open_tunnels(
 
 
 def wait_for_residents(tunnels: Sequence[Tunnel], feed: Feed) -> None:
-    """Let them join before the first credits go out, since a round by steps may take far longer."""
+    """Wait for the actors on the servers to join, since a round without them may be far slower."""
     deadline = time.monotonic() + _RESIDENTS_WAIT_S
     while any(x.is_starting for x in tunnels) and time.monotonic() < deadline:
         feed.serve(0.02)
@@ -107,7 +107,7 @@ def wait_for_residents(tunnels: Sequence[Tunnel], feed: Feed) -> None:
 
 
 def _hindrance(layout: LayoutConfig, server: ServerInfo, agent: Agent, inference: str) -> str:
-    """Say what keeps a server from acting, and the way round it."""
+    """Return why an actor cannot run on a server, as advice, or "" if it can."""
     if layout.inference != "auto" and inference != "cpu":
         return f"To act beside it, on its CPU, leave layout.inference={layout.inference} out."
     if layout.bitstream:

@@ -42,7 +42,7 @@ def with_normalizers(
 
 
 def _check_images(config: Config, description: Description) -> None:
-    """The agent normalises no image. It scales bytes to [0, 1], which serves as well."""
+    """Raise for images of floats. The agent normalises no image, and scales only bytes."""
     if getattr(config.agent, "network", None):
         return
     for leaf in description.observation_leaves:

@@ -83,7 +83,7 @@ def _from_run(student: Student, shown: spaces.Space) -> Teacher:
 
 
 def _digest(code: dict[str, str], *others: str | None) -> bytes:
-    """Hash what makes a teacher. An upgrade of an installed package is no change to it."""
+    """Hash a teacher's own code and settings, leaving out installed packages."""
     own = sorted(text for module, text in code.items() if not is_installed(module))
     return hashlib.sha256(repr([own, others]).encode()).digest()
 
@@ -110,7 +110,7 @@ def _row_by_row(function: Any, student: Student, shown: spaces.Space) -> Callabl
 def _act(
     student: Student, predict: Any, stack: int, leaves: Leaves, state: Any, first: np.ndarray
 ) -> tuple[Leaves, Any]:
-    """Show the teacher the latest `stack` frames, and check the actions that it gives."""
+    """Return the teacher's checked actions and next state, given the latest `stack` frames."""
     description = student.description
     latest = (x[:, -1] if stack == 1 else x[:, -stack:] for x in leaves)
     space = description.observation_space

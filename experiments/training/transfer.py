@@ -32,7 +32,7 @@ _BOUNDS_TOLERANCE = 0.05
 def with_saved_frozen(
     config: Config, description: Description, source: Checkpoint | None
 ) -> Config:
-    """Have frozen parameters saved if the source learned them, since they cannot be built anew."""
+    """Turn on `save_frozen` if the source run learned parameters that this one freezes."""
     if not (source and getattr(config.agent, "network", None)):
         return config
     agent = make_agent(config.agent.model_dump(), description)
@@ -53,7 +53,7 @@ def check_can_start(source: Checkpoint, config: Config, agent: Agent) -> None:
 
 
 def start_from(source: Checkpoint, config: Config, agent: Agent, learner: Learner) -> None:
-    """Take the source's state whole if it fits, and otherwise its networks by name."""
+    """Load the source's state whole if it fits, and otherwise its networks by name."""
     if not isinstance(agent, NeuralAgent):
         source.open_for(agent)
         return init_weights_from(source, learner)
@@ -78,7 +78,7 @@ def start_from(source: Checkpoint, config: Config, agent: Agent, learner: Learne
 
 
 def _check_bounds(trained: Description, agent: Agent) -> None:
-    """A run with no environment took its actions' bounds from its data, which may be wrong."""
+    """Raise if the source's action bounds differ, as they may if it took them from a data set."""
     old: Any = trained.action_space
     new: Any = agent.description.action_space
     are_boxes = isinstance(old, Box) and isinstance(new, Box) and old.shape == new.shape
@@ -94,7 +94,7 @@ def _check_bounds(trained: Description, agent: Agent) -> None:
 
 
 def _source_agent(config: Config, description: Description) -> Agent:
-    """Where the source names the same code as this run does, it is found where it is now."""
+    """Make the agent of `init_from`'s run. Code that this run also names is taken from here."""
     saved = RunFolder.find_one(config.init_from or "").read_config()["agent"]
     for key in ("name", "network"):
         ours = getattr(config.agent, key, None)

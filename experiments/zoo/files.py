@@ -26,7 +26,7 @@ _VERSION = re.compile(r"-v(\d+)$")
 
 
 def with_zoo_recipe(file: Path, typed: Settings) -> Settings:
-    """Put what was typed on top of the file's recipe. Print which that is, and what is lost."""
+    """Return `typed` on top of the file's recipe, and print the entry used and what it loses."""
     entries = _read_entries(file)
     agent = str(typed.get("agent") or typed.get("agent.name") or _agent_of(file))
     parent = built_in_parent(find_agent(agent)) if ":" in agent else None
@@ -57,7 +57,7 @@ def with_zoo_recipe(file: Path, typed: Settings) -> Settings:
 
 
 def _agent_of(file: Path) -> str:
-    """The Zoo names each file for its algorithm, as `ppo.yml` and `ppo_lstm.yml`."""
+    """Return the agent that a Zoo file is named for, as in `ppo.yml` and `ppo_lstm.yml`."""
     words = re.split(r"[^a-z0-9]", file.stem.lower())
     return next((word for word in words if word in DEFAULTS), file.stem)
 
@@ -94,7 +94,7 @@ def _atari_game(env_id: str) -> EnvSpec | None:
 
 
 def _without_presets_changes(typed: Settings) -> Settings:
-    """Return the settings that undo a preset's wrappers and time limit, which the Zoo has not."""
+    """Return the settings that undo a preset's wrappers and time limit, which the Zoo lacks."""
     if typed.get("environment.servers"):
         return {}
     preset = typed.get("environment") or preset_for(str(typed["environment.id"]))
@@ -105,7 +105,7 @@ def _without_presets_changes(typed: Settings) -> Settings:
 
 
 def _entry_for(env_id: str, is_atari: bool, names: list[str], file: Path) -> str:
-    """Prefer the id itself, then its nearest version, and then `atari` or `default`."""
+    """Return the entry for an id: its own, its nearest version's, or else `atari` or `default`."""
 
     def version(name: str) -> int:
         return int(match[1]) if (match := _VERSION.search(name)) else 0

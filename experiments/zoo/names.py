@@ -27,7 +27,7 @@ RENAMED = {
     "norm_reward": "agent.normalize_rewards",
     "env_kwargs": "environment.kwargs",
 }
-"""Settings that mean just the same."""
+"""Rollcast's key for each of Stable-Baselines3's settings that means just the same."""
 _ALIKE = {
     "net_arch": "agent.hidden",
     "policy_kwargs": "agent.hidden and agent.activation",
@@ -45,7 +45,7 @@ _ALIKE = {
     "tensorboard_log": "run_dir",
 }
 _FOR_SOME_AGENTS = {"ent_coef": "agent.temperature", "n_steps": "agent.n_step"}
-"""SAC's `ent_coef`, and a replay agent's `n_steps`."""
+"""The names that mean another key in agents that have it: SAC's and the replay agents'."""
 
 _ON_POLICY = {"gamma": 0.99, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
 _REPLAY = {

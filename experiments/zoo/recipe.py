@@ -34,15 +34,15 @@ _HIDDEN = dict.fromkeys(("ppo", "a2c", "dqn"), (64, 64)) | dict.fromkeys(
 _NOISES = {"normal": "gaussian", "ornstein-uhlenbeck": "ou"}
 _OU_DECAY = 0.15 * 0.01
 _OU_STATIONARY_STD = math.sqrt(0.01 / (1 - (1 - _OU_DECAY) ** 2))
-"""Of Stable-Baselines3's Ornstein-Uhlenbeck noise with a sigma of 1, theta 0.15 and dt 0.01."""
+"""The stationary deviation of Stable-Baselines3's OU noise, at sigma 1, theta 0.15 and dt 0.01."""
 _ZOO_PACKAGES = "rl_zoo", "utils.", "stable_baselines3.", "sb3_contrib.", "gym."
 
 
 class Translation:
-    """`settings` has the result, and `left_out` a line for each thing that is not in it.
+    """Translates a Zoo entry into `settings`, with a line in `left_out` for each thing it drops.
 
-    `differences` has a line for each way in which Rollcast's algorithm is another, whatever the
-    entry says. `game` is the environment, if that is an Atari game.
+    `differences` has a line for each way in which Rollcast's algorithm differs, whatever the entry
+    says. `game` is the environment, if that is an Atari game.
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class Translation:
 
     @property
     def _uses_sde(self) -> bool:
-        """With gSDE, `log_std_init` is of a noise matrix, and says nothing of a plain Gaussian."""
+        """Whether the entry uses gSDE, whose `log_std_init` says nothing of a plain Gaussian."""
         return bool(self._given.get("use_sde"))
 
     def _layers(self, layers: Any) -> None:
@@ -210,7 +210,7 @@ class Translation:
             self.settings["environment.wrappers"] = escaped(wrappers)
 
     def _atari(self, game: EnvSpec, is_preprocessed: bool) -> None:
-        """In the Zoo, each of AtariWrapper's 4 frames is as many as the game itself skips."""
+        """Translate an Atari entry. In the Zoo, the game's frame skip multiplies the wrapper's."""
         kwargs = read_mapping("env_kwargs", self._entry.pop("env_kwargs", None) or {})
         skip = kwargs.pop("frameskip", game.kwargs.get("frameskip"))
         if self._depth != 4:
@@ -233,7 +233,7 @@ class Translation:
             )
 
     def _rounds(self) -> None:
-        """Stable-Baselines3 cuts a batch down to the round, and A2C's is the whole round."""
+        """Work out the minibatch, which Stable-Baselines3 cuts to the round. A2C's is all of it."""
         entry = self._entry
         for name in ("n_envs", "n_steps"):
             if type(typed := self._typed.get(RENAMED[name])) is int and typed > 0:
