@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _points_compared(studies: list[Study], rows: list[dict[str, Any]], axis: str) -> list[str]:
-    """Say what the table of configurations would have shown."""
+    """Return a note of the point at which each environment's runs are compared."""
     points = {x.env_id: row[axis] for x, row in zip(studies, rows, strict=True) if row[axis]}
     return [f"{env_id} is compared at {x:,.0f} {axis}." for env_id, x in points.items()]
 

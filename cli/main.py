@@ -55,7 +55,7 @@ def _run(command: str, program: str, words: Sequence[str]) -> NoReturn:
 
 
 def _discard_output() -> None:
-    """Keep Python from failing again when it flushes standard output at exit."""
+    """Send standard output to /dev/null, so that Python's flush at exit cannot fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

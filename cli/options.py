@@ -49,7 +49,7 @@ def print_version() -> NoReturn:
 
 
 class _Version(argparse.Action):
-    """Reads the source for its digest only when asked, which argparse's own action cannot."""
+    """The `--version` action. Unlike argparse's own, it hashes the source only when it is used."""
 
     def __call__(self, *_: object, **__: object) -> NoReturn:
         print_version()

@@ -84,7 +84,7 @@ def run(arguments: Namespace) -> int:
 
 @contextmanager
 def _own_imports() -> Iterator[None]:
-    """Keep one run's modules from standing in for another's of the same names."""
+    """Undo a run's imports afterwards, so that they cannot shadow the next run's modules."""
     folders = list(sys.path)
     try:
         with library_call():

@@ -31,11 +31,11 @@ _SMALL = {
     "updates_per_step": 0.5,
 }
 _TOLERANCE = 0.1
-"""How far an update may be from the CPU's, as a share of its length, beyond the effect of noise."""
+"""How far an update may be from the CPU's, as a share of its length, beyond what noise causes."""
 
 
 class _FixedNoise(TorchFunctionMode):
-    """In this block, `torch.randn_like` gives a fixed pattern and dropout does nothing."""
+    """A torch mode in which `torch.randn_like` gives a fixed pattern and dropout does nothing."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.randn_like:
@@ -52,7 +52,7 @@ def choose_checked_device(
     binary: bool = False,
     nearest: str = "",
 ) -> str:
-    """Like `choose_device`, but `auto` falls back to the CPU if the GPU fails a short trial.
+    """Choose a device as `choose_device` does, but fall back from a GPU that fails a short trial.
 
     `auto` takes the GPU that is `nearest`, if one is given.
     """

@@ -24,7 +24,7 @@ def launched_ranks() -> int | None:
 
 
 def _in_srun_terminal() -> bool:
-    """Return whether this is under `srun --pty`. Tasks of a later srun get only its variables."""
+    """Return whether this process is in a `srun --pty` terminal, and not only has its variables."""
     with suppress(OSError), Path(os.ctermid()).open("rb"):
         return "SLURM_PTY_PORT" in os.environ
     return False

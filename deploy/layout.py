@@ -17,12 +17,12 @@ from rollcast.runtime.errors import RollcastError
 DEFAULT_COUNT = 8
 _DEFAULT_MAX_GROUP = 4
 _MAX_SCALAR_GROUP = 32
-"""Stepping more environments than this one by one takes longer than messaging a second worker."""
+"""The largest group to step one by one. Beyond it, messaging a second worker is quicker."""
 _MAX_DEFAULT_THREADS = 16
 _MAX_GROUPS_PER_RANK = 1 << 14
 _MAX_ROUND_STEPS = 1 << 28
 _PLENTY_OF_SERVERS = 4
-"""A rank with this many loses little of its speed with one of them."""
+"""The number of servers with which a rank loses little speed when one of them fails."""
 
 
 class LayoutConfig(Section):
@@ -46,15 +46,15 @@ class LayoutConfig(Section):
     envs: Annotated[Literal["auto", "server", "inline"], Trait.AFFECTS_SIZES] = "auto"
     """Where environments are stepped. `auto` keeps cheap ones in the actors."""
     acts_at: Annotated[Literal["auto", "learner", "server"], Trait.MAY_CHANGE_ON_RESUME] = "auto"
-    """Where the groups of given servers are acted for. `auto` goes by each server's link."""
+    """Where inference runs for given env servers. `auto` chooses by each server's link."""
     inference: Annotated[DeviceName, Trait.MAY_CHANGE_IN_TEST] = "auto"
     learning: DeviceName = "auto"
     replay: DeviceName = "auto"
-    """Where the sum tree of prioritised replay is. Steps are always in the host's memory."""
+    """The device of prioritised replay's sum tree. Steps are always in the host's memory."""
     rollouts: Annotated[Literal["auto", "host", "device"], Trait.MAY_CHANGE_ON_RESUME] = "auto"
-    """Where a torch simulator's steps are collected. `auto` leaves those of a GPU there."""
+    """Where a torch simulator's rollouts are stored. `auto` keeps those of a GPU on that GPU."""
     bitstream: Annotated[FilePath | None, Trait.MAY_CHANGE_IN_TEST] = None
-    """A prebuilt OpenCL binary to act through."""
+    """A prebuilt OpenCL binary that runs the policy."""
     mapping: Annotated[str | None, Trait.NOT_REPEATED] = None
     """`auto`, or a file of layout settings. Typed overrides take priority over it."""
 
@@ -99,7 +99,8 @@ def partition_envs(
 ) -> EnvPartition:
     """Split a run into equal groups, an equal number to each rank, that fit in the servers.
 
-    `batch` is the description's. If the sizes do not divide, the error suggests overrides that do.
+    `batch` is a batched simulator's size. If the sizes do not divide, the error suggests some that
+    do.
     """
     per_rank = batch or agent.envs_per_rank or 0
     count = environment.count or sum(capacities) or per_rank * ranks or DEFAULT_COUNT

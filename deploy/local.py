@@ -98,7 +98,7 @@ class ProcessSupervisor:
                 self._spawn(actor)
 
     def probe(self, actor: int, recipe: Recipe, timed_size: int | None, timeout_s: float) -> None:
-        """Have a prepared actor make the environment, and time a group of any size given."""
+        """Have a prepared actor make the environment, and time a group of `timed_size` if given."""
         probe = {"recipe": asdict(recipe), "group_size": timed_size, "step_timeout_s": timeout_s}
         self._probe = {"probe": probe}
         self._actors[actor].channel.send(self._probe)
@@ -118,7 +118,7 @@ class ProcessSupervisor:
         return Description.from_data(report["description"])
 
     def found_cheap(self, actor: int, timeout_s: float) -> bool:
-        """Wait for the timing of `probe`. An environment that crashes or hangs is not cheap."""
+        """Return whether `probe` found the environment cheap to step. A crash or a hang is not."""
         try:
             report = self._actors[actor].report(timeout_s + START_UP_S)
         except RollcastError:

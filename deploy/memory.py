@@ -16,7 +16,7 @@ from rollcast.runtime.errors import RollcastError
 
 _USABLE_MEMORY = 0.9
 _BYTES_PER_PARAMETER = 16
-"""A float32 each for the weight, its gradient, the optimiser's state and an actor's copy."""
+"""The memory of a parameter: a float32 each for it, its gradient, the optimiser and an actor."""
 _SMALLER_NETWORK = "Lower agent.hidden, or agent.recurrent_size if it is recurrent."
 
 

@@ -23,9 +23,9 @@ from rollcast.runtime.machine import under_slurm
 from rollcast.runtime.signals import STOP_SIGNALS, handle_stop_signals
 
 _MPIRUN = f"{sysconfig.get_path('scripts')}/mpirun"
-"""The one that is installed with Rollcast's MPI library."""
+"""The `mpirun` that is installed with Rollcast's MPI library."""
 _OUR_LAUNCH = "ROLLCAST_LAUNCHED"
-"""Set in the environment of ranks that `launch` started."""
+"""The variable that marks the ranks that `launch` started."""
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _TASK_SIZES = (
     "SLURM_NTASKS_PER_NODE",
@@ -33,7 +33,7 @@ _TASK_SIZES = (
     "SLURM_TRES_PER_TASK",
     "SRUN_CPUS_PER_TASK",
 )
-"""An allocation's own division into tasks, which srun would apply to any number of ranks."""
+"""The variables that divide an allocation into tasks, which srun would apply to any ranks."""
 
 
 def allocated_nodes() -> int:

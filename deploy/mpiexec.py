@@ -35,7 +35,7 @@ class Rendezvous:
 
     @property
     def failure(self) -> int | None:
-        """The status to end all the ranks with, if one has aborted or would be waited for."""
+        """The status to end all the ranks with, if one has aborted or left before it finished."""
         is_lost = self._has_started and self._gone - self._finished
         return _CUT_SHORT if is_lost and self._abort_status is None else self._abort_status
 

@@ -46,7 +46,7 @@ def without_network() -> Iterator[None]:
 
 
 def block_launchers_port() -> None:
-    """Let nobody else connect to MPICH's mpirun, which any stray byte can end along with its job.
+    """Block connections to MPICH's mpirun, since any stray byte can end it along with its job.
 
     It listens on every interface for other machines' helpers, and its ranks inherit that socket.
     Closing the socket would end mpirun too.

@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     inference: str
     learning: str
     replay: str | None
-    """None if the agent has no sum tree."""
+    """The device of the sum tree, or None if the agent has none."""
     bitstream: str | None
 
     def __str__(self) -> str:

@@ -25,7 +25,7 @@ _ENDINGS = {0, 1, 2, 128 + signal.SIGPIPE, *(128 + number for number in STOP_SIG
 """The exit statuses of ranks that ended by themselves."""
 _PASSED_ON = *STOP_SIGNALS, SAVE_SIGNAL, signal.SIGQUIT, signal.SIGTSTP, signal.SIGCONT
 _LOCK_WAIT_S = 120.0
-"""Ranks that have lost their launcher save a checkpoint before they let go of the folder."""
+"""How long to wait for the folder's lock, which orphaned ranks hold until they have saved."""
 
 _notes: int | None = None
 """In the child, its pipe to the parent."""
@@ -43,7 +43,7 @@ class DeathCount:
     _checkpoint: Path | None = None
 
     def allows_restart(self) -> bool:
-        """Count a death. With no `max_restarts`, a new checkpoint clears the count."""
+        """Count a death, and return whether to restart. By default, checkpoints clear the count."""
         newest = max((self.folder / "checkpoints").glob("step-*"), default=None)
         if self.max_restarts is None and newest != self._checkpoint:
             self._deaths = 0
@@ -57,7 +57,7 @@ class DeathCount:
         return "the last checkpoint" if self._checkpoint else "the start, with no checkpoint yet"
 
     def has_run_ended(self) -> bool:
-        """A library may crash as the process exits, when there is nothing left to do."""
+        """Return whether the run had finished, as when a library crashes only on exit."""
         summary = self.folder / "summary.json"
         is_new = summary.exists() and summary.stat().st_mtime >= self.since
         return is_new and (read_json(summary) or {}).get("stop_reason") != "interrupted"
@@ -75,12 +75,12 @@ def note_run(folder: Path, max_restarts: int | None) -> None:
 
 
 def cause_of_restart() -> str:
-    """Return how the run's last start ended, if this one follows it by itself."""
+    """Return why the run's last start died, or "" if this is not an automatic restart."""
     return os.environ.pop(_CAUSE_VARIABLE, "")
 
 
 def fork_supervised() -> Path | None:
-    """Return in each child, with the folder to resume if it is not the first. The parent exits."""
+    """Fork a child, and another if its run dies. Each child returns any folder to resume."""
     deaths = None
     started = time.time()
     while child := _fork():
@@ -117,7 +117,7 @@ def _no_restarts_left(deaths: DeathCount) -> str:
 
 
 def _fork() -> tuple[int, int, int] | None:
-    """Return the child's id and this side of its two pipes or, in the child, None."""
+    """Fork. Return the child's id and the parent's ends of two pipes or, in the child, None."""
     global _notes
     notes_in, notes_out = os.pipe()
     lifeline_in, lifeline_out = os.pipe()

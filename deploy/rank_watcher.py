@@ -21,11 +21,11 @@ from rollcast.runtime.signals import SAVE_SIGNAL, STOP_SIGNALS
 
 _JOINED = b"j"
 _DISMISSED = b"\0"
-"""No path holds this byte, so it can follow that of `failure.txt`."""
+"""The byte that dismisses the watcher. No path holds it, so it can follow `failure.txt`'s."""
 _POLL_S = 0.005
 _SLOW_START_S = 30.0
 _EXIT_CODE_FIELD = 49
-"""In /proc/PID/stat, counted from the field after the program's name."""
+"""The index of the exit code in /proc/PID/stat, counted from after the program's name."""
 _ADVICE = {
     signal.SIGKILL: "If nobody killed it, it may have run out of memory.",
     signal.SIGBUS: f"A full /dev/shm does this. {shared_memory.FIX}",
@@ -33,7 +33,7 @@ _ADVICE = {
 
 
 class RankWatcher:
-    """The rank's side. Make it before MPI starts, and close it before the rank ends on purpose."""
+    """Starts a rank's watcher. Make it before MPI starts, and close it before a deliberate exit."""
 
     current: "ClassVar[RankWatcher | None]" = None
     """This process's watcher, once MPI has started."""

@@ -13,7 +13,7 @@ FIX = "Free some of it, or make it larger, as with Docker's --shm-size=256m."
 _FOLDER = Path("/dev/shm")
 _MPICH_FILE = re.compile(rb" (/dev/shm/mpich_(?:shm|vci)_\w+)$", re.M)
 _USUAL_BYTES = 6 << 20
-"""For each rank: 1 MB of MPICH's message buffers, and 4 MB of its transport's, which is UCX."""
+"""A rank's usual share of /dev/shm: 1 MB of MPICH's buffers, and 4 MB of its transport UCX's."""
 _BUFFERS = "MPIR_CVAR_CH4_SHM_POSIX_IQUEUE_NUM_CELLS"
 _BUFFER_BYTES = 16 << 10
 _USUAL_BUFFERS = 64

@@ -20,7 +20,7 @@ from rollcast.runtime.machine import under_slurm
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.A)
 _SHORTEST_MINUTES = 2
-"""Slurm may send its warning a minute early, which would end a shorter job as it began."""
+"""The shortest time limit. Slurm may warn a minute early, which would end a shorter job at once."""
 _LONGEST_WARNING_S = 180
 _OPTION_NAME = re.compile(r"[A-Za-z][\w-]*", re.A)
 _OFF_AND_ON = {
@@ -28,7 +28,7 @@ _OFF_AND_ON = {
     "kill-on-invalid-dep": ("--kill-on-invalid-dep=no", "--kill-on-invalid-dep=yes"),
     "wait-all-nodes": ("--wait-all-nodes=0", "--wait-all-nodes=1"),
 }
-"""The options of sbatch that are not simply given if true and left out if false."""
+"""The false and true forms of the sbatch options that are not simply left out if false."""
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_")
 """Variables that describe the job that this process is in, apart from `_SITE_VARIABLES`."""
 _SITE_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_UMASK")
@@ -68,7 +68,7 @@ class ExecutorConfig(Section):
     mem: _Line | None = None
     """Memory for each node. `gpus` is for each node too."""
     setup: OneOrMore[str] = []
-    """Shell lines that run first."""
+    """Shell lines that a Slurm job runs before it trains."""
     extra: dict[str, str | bool] = {}
     """Any other options of sbatch."""
     block: bool = False

@@ -43,7 +43,7 @@ class Curve:
         return [[row.get(x) for x in (STEPS, SECONDS, RETURN)] for row in self._shown_rows()]
 
     def points_of(self, column: str) -> list[list[float]]:
-        """Return the [steps, value] of each of those rows that has the column."""
+        """Return the [steps, value] of each kept row that has the column."""
         rows = self._shown_rows()
         return [[row[STEPS], row[column]] for row in rows if column in row and STEPS in row]
 

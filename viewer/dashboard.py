@@ -23,7 +23,7 @@ from rollcast.viewer.pollers import PreviewPoller, PreviewRequest, ServedGroup, 
 from rollcast.viewer.run_reader import RunReader
 
 GRID = ""
-"""Stands for all the tiles, where one tile's id could be given."""
+"""The tile id that stands for the whole grid."""
 _GRID_PIXELS = 320
 _ENLARGED_PIXELS = 960
 _REQUEST_LASTS_S = 1.0
@@ -35,16 +35,16 @@ class Tile(NamedTuple):
     """The latest picture of one environment."""
 
     serial: int
-    """Rises with every picture, so that a page can ask for only the newer ones."""
+    """A number that rises with every picture, so that a page can ask for only the newer ones."""
     preview: Preview
 
 
 class _Server(NamedTuple):
     host: str
     address: Address | None
-    """None if the server cannot be reached from this machine."""
+    """The server's address, or None if it cannot be reached from this machine."""
     inline: bool = False
-    """Whether it is an actor, which answers for its inline environments as a server would."""
+    """Whether this is an actor, which answers for its own environments as a server would."""
 
 
 class _Group(NamedTuple):
@@ -210,7 +210,7 @@ class Dashboard:
         self.tiles[group.tile_id(env)] = Tile(next(self._serials), preview)
 
     def _describe(self, server: _Server, delay: str | None) -> dict[str, Any]:
-        """`delay` is the state to show if one of the server's workers owes pictures."""
+        """Return a server's row for the page. `delay` is its state if a worker owes pictures."""
         host, address, _ = server
         if address is None:
             problem = "It listens only on its own machine. Start the run with 'layout.bind=*:*'."

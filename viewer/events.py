@@ -26,7 +26,7 @@ class _Mark(NamedTuple):
 
 
 class EventHistory:
-    """Reads each event once. A resume discards the events of the steps past its checkpoint."""
+    """Accumulates a run's events. A resume discards those of the steps past its checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / EVENTS
@@ -84,7 +84,7 @@ class EventHistory:
         self._merged = None
 
     def _discard_after(self, steps: int) -> None:
-        """Keep only what came before a checkpoint, and the kills, which say why steps were lost."""
+        """Discard the events past `steps`, except for the kills, which say why steps were lost."""
 
         def is_discarded(event_steps: int | None) -> bool:
             return (event_steps or 0) > steps or not steps  # a run with no checkpoint starts anew

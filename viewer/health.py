@@ -19,14 +19,14 @@ class Health(NamedTuple):
     """A word or two, such as `stalled`."""
     headline: str = ""
     details: str = ""
-    """What may take several lines, such as a traceback."""
+    """The longer explanation, such as a traceback."""
 
 
 MISSING = Health("missing", "The run's folder has been deleted or moved.")
 
 
 def running_health(run: RunStatus, unrecovered: str) -> Health:
-    """`unrecovered` is a fault from which the run has yet to come back, or ""."""
+    """Describe a running run. `unrecovered` is a fault that it has yet to recover from, or ""."""
     if run.silent_s > _SILENT_AFTER_S:
         return Health(
             "silent",

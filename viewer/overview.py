@@ -17,9 +17,9 @@ _UNREAD: dict[str, Any] = {"status": "reading", "headline": "", "steps": None, "
 
 class ListedRun(NamedTuple):
     folder: str
-    """Its path within the sweep's or the search's folder."""
+    """The run's path within the sweep's or the search's folder."""
     settings: str
-    """Those in which it differs from the others. Replicas have the same."""
+    """The settings that set the run apart from the others. Replicas have the same."""
     seed: int | None
     verdict: str = ""
     """A state that only the search knows, such as `pruned`."""
@@ -35,7 +35,7 @@ class Listing(NamedTuple):
 
 
 class Overview:
-    """Not safe for several threads at once."""
+    """Reads the state of every run in a sweep or a search. It is not thread-safe."""
 
     def __init__(self, folder: Path, list_runs: Callable[[], Listing]) -> None:
         self.folder = folder

@@ -26,7 +26,7 @@ _RETRY_BAD_KEY_S = 3.0
 _RENDER_TIMEOUT_S = 60.0
 _MIN_OVERDUE_S = 4.0
 _OVERDUE_FACTOR = 3
-"""A picture is overdue once it has taken this many times the longest of the recent ones."""
+"""The multiple of the longest recent wait after which a picture is overdue."""
 _MAX_RENDER_SHARE = 0.05
 """The largest share of a worker's time that pictures may take. Costly ones come less often."""
 
@@ -45,7 +45,7 @@ class ServerPoller:
 
     address: Address
     patient: bool = False
-    """Whether to wait for as long as it stays connected. An actor answers only between steps."""
+    """Whether to wait while the connection lasts, since an actor answers only between steps."""
     name: str = ""
     """The environment's name. It is empty until the server has answered once."""
     state: Literal["connecting", "idle", "serving", "gone", "refused"] = "connecting"
@@ -88,9 +88,9 @@ class PreviewRequest(NamedTuple):
     """The pictures that are wanted from one group at the moment."""
 
     envs: Sequence[int]
-    """Indices in the group. If there are none, the worker is not asked."""
+    """The environments' indices in the group. If there are none, the worker is not asked."""
     max_side: int
-    """In pixels."""
+    """The longest side of a picture, in pixels."""
     groups_on_worker: int
     """How many of this worker's groups are being watched. They share its time for rendering."""
 

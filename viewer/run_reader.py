@@ -88,7 +88,7 @@ class RunReader:
         return status, summary, health
 
     def _failure(self) -> Health:
-        """Find why the run failed, in the most telling file that says."""
+        """Return a failed run's health, with the cause from the most telling file that has one."""
         cause = self._last_error() or read_tail(self._folder / FAILURE, _TAIL_BYTES)
         if not cause and (self._folder / SUMMARY).exists():
             cause = logged_error(read_tail(self._folder / LOG, _TAIL_BYTES))

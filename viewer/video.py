@@ -18,7 +18,7 @@ _MIN_PIXELS = 400
 
 
 class Video:
-    """Encodes to a hidden file, which replaces the named file only once the video is whole."""
+    """Writes a video to a hidden file, which replaces the named one only once it is whole."""
 
     def __init__(self, file: str, fps: float) -> None:
         self._path = Path(file).expanduser()

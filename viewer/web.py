@@ -107,7 +107,7 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def parse_request(self) -> bool:
-        """Refuse a stranger here, so that it holds for every method and path."""
+        """Parse a request, and refuse another user's, whatever its method and path."""
         if not super().parse_request():
             return False
         root = self.server.root.encode()

@@ -1,1 +1,1 @@
-"""Where acting goes over a slow link, and the tunnel to it."""
+"""Chooses where inference runs for a distant env server, and connects a rank to an actor there."""

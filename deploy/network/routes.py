@@ -1,4 +1,4 @@
-"""Chooses, for each env server, whether its groups are acted for beside it or by the learner."""
+"""Chooses, for each env server, whether inference runs beside it or beside the learner."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class Traffic(NamedTuple):
     envs: int
     number_bytes: int
     image_bytes: int
-    """These two are for one step of one environment."""
+    """The bytes of images in one step of one environment. `number_bytes` has the rest."""
     weights_bytes: int
     ranks: int = 1
     """How many ranks use the server."""
@@ -28,7 +28,7 @@ class Route(NamedTuple):
     speed: LinkSpeed
     acts_there: bool = False
     hindrance: str = ""
-    """Why it does not act there, though that would be quicker."""
+    """Why inference does not run beside the server, though that would be quicker."""
     shares_weights: bool = False
     """Whether the ranks that act there send each version of the weights once between them."""
 
@@ -42,7 +42,7 @@ class Route(NamedTuple):
 
 
 def link_seconds(speed: LinkSpeed, traffic: Traffic, acts_there: bool) -> float:
-    """Return how long the link holds up a round. Whole rollouts overlap their round trips."""
+    """Return the seconds that the link adds to a round. `acts_there` saves the round trips."""
     image_bytes = traffic.image_bytes / (_IMAGE_COMPRESSION if speed.is_narrow else 1)
     moved = traffic.unroll * traffic.envs * (traffic.number_bytes + image_bytes)
     if acts_there:
@@ -51,7 +51,7 @@ def link_seconds(speed: LinkSpeed, traffic: Traffic, acts_there: bool) -> float:
 
 
 def gains_by_sharing_weights(speed: LinkSpeed, traffic: Traffic) -> bool:
-    """Return whether the other ranks' copies take longer than the round trip that spares them."""
+    """Return whether sending the weights once for all ranks saves more than a round trip."""
     return (traffic.ranks - 1) * traffic.weights_bytes / speed.bytes_per_s > speed.round_trip_s
 
 

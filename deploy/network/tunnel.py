@@ -1,4 +1,4 @@
-"""Joins a rank to its resident on an env server, so that the rank sees an ordinary guest.
+"""Connects a rank to its actor on an env server, which the rank then treats as any other.
 
 The rank dials the server, as for everything else. So it needs no port of its own to be open.
 """
@@ -24,7 +24,7 @@ _MOST_FAILED_STARTS = 3
 
 
 class Tunnel:
-    """Relays on a thread until it is closed, and asks for another resident if one is lost."""
+    """Relays between a rank and its actor on a server, from a thread. It replaces a lost actor."""
 
     def __init__(
         self, route: Route, run: str, rank: int, listening: Address, stopwatch: Stopwatch
