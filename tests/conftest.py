@@ -72,6 +72,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shell", "module_shell"} & set(item.fixturenames):
             item.add_marker("subprocess")
+        if item.get_closest_marker("subprocess"):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

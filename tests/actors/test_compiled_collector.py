@@ -82,11 +82,13 @@ def assert_matches_act(env, policy):
         np.testing.assert_allclose(found[key], array, 1e-4, 1e-4, err_msg=str(key), strict=True)
 
 
+@pytest.mark.slow
 @each_case
 def test_a_rollout_is_the_one_that_act_gives(env, name, settings):
     assert_matches_act(env, random_policy(env, name, settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "takes"), [("ppo", "discrete"), ("dqn", "discrete"), ("ppo", "box"), ("sac", "box")]
 )
@@ -95,6 +97,7 @@ def test_float64_matrices_and_choices_that_start_below_zero(name, takes):
     assert_matches_act(env, random_policy(env, name, {}))
 
 
+@pytest.mark.slow
 @each_case
 def test_every_layout_collects_the_same_bits(env, name, settings, monkeypatch):
     policy = random_policy(env, name, settings)
@@ -160,6 +163,7 @@ def test_a_policy_that_may_act_differently_is_asked_at_each_step():
         play(InlineLink(CARTPOLE, 3), policy, expected=Collector)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observes", "takes"),
     [("discrete", "discrete"), ("multi_binary", "box"), ("box", "multi_discrete")],

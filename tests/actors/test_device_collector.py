@@ -179,6 +179,7 @@ def on_meta(monkeypatch):
     return SharingBackend("meta")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AGENTS)
 def test_nothing_crosses_to_or_from_the_host_in_a_step(case, on_meta, monkeypatch):
     route = "downloaded" if case == "td3" else "shared"
@@ -239,6 +240,7 @@ def assert_same_as_through_the_host(case, backend, groups, device="cpu"):
         np.testing.assert_allclose(state[name], array, 1e-5, 1e-7, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "groups"), [*((case, 1) for case in AGENTS), ("ppo", 2)])
 def test_rollouts_and_weights_are_those_of_steps_through_the_host(case, groups):
     assert_same_as_through_the_host(case, SharingBackend(), groups)

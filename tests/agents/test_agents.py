@@ -84,6 +84,7 @@ def solve_bandit(name, observes, seed=0):
     return greedy_reward(agent, learner, bandit), before, learner.state()["parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observes", ["tree", "image", "discrete"])
 @pytest.mark.parametrize("name", BANDIT_RUNS)
 def test_every_agent_learns_from_images_trees_and_categories(name, observes):
@@ -93,6 +94,7 @@ def test_every_agent_learns_from_images_trees_and_categories(name, observes):
     assert (before[:500] != after[:500]).any()  # the gradient reaches the first layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ON_POLICY, *Q, "pqn", "rainbow", "sac"])
 @pytest.mark.parametrize(
     "masking",
@@ -132,6 +134,7 @@ def evaluated(learner, rollout):
     return SimpleNamespace(**{name: getattr(whole, name).numpy().copy() for name in names})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recurrent", ["gru", "lstm"])
 def test_a_recurrent_learner_sees_a_rollout_as_its_actor_did(recurrent):
     agent = agent_for(recipe("Counter"), recurrent=recurrent, unroll=16, lr=1e-20, epochs=1)
@@ -182,6 +185,7 @@ def test_continuous_actions_are_scaled_to_the_box():
     assert corners.reshape(3, 4).tolist() == [[-2] * 4, [-0.5, 0, 0.5, 1], [1, 2, 3, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
 def test_a_users_network_learns_inside_any_agent(name):
     echo = recipe("Echo", observes="multi_discrete", takes="box" if name == "sac" else "discrete")
@@ -211,6 +215,7 @@ def test_centred_images_lose_their_background_for_actor_and_learner_alike():
     np.testing.assert_allclose(log_prob, rollout.recorded["log_prob"].ravel(), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "settings"), [("ppo", {}), ("dqn", {"dueling": True})])
 def test_one_network_scores_every_described_action(name, settings):
     tetris = Recipe("TetrisSim-v0")
@@ -285,6 +290,7 @@ def test_only_the_critics_learn_in_their_warm_up():
     assert (late.weights()["parameters"] != start.weights()["parameters"]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("observes", "settings"),
     [("image", {"cnn": "impala", "lr": 1e-3}), ("board", {"small_cnn": True})],
@@ -296,6 +302,7 @@ def test_each_cnn_learns(observes, settings):
     assert greedy_reward(agent, train(agent, bandit, 6)[0], bandit) > 0.75
 
 
+@pytest.mark.slow
 def test_ppo_learns_every_part_of_a_dict_of_actions():
     bandit = bandit_recipe("discrete", takes="parts")
     agent = agent_for(bandit, lr=1e-2, unroll=8, epochs=4, initial_std=0.5)

@@ -13,6 +13,7 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
 
 
+@pytest.mark.slow
 def test_a_million_atari_steps_take_under_eight_gigabytes_as_the_check_expects():
     pong = Recipe("PongNoFrameskip-v4")
     settings = {"prioritized": True, "warmup_steps": 10**6, "hidden": []}

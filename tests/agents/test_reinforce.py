@@ -1,6 +1,7 @@
 """REINFORCE on endless episodes, and on the classic Pong recipe."""
 
 import numpy as np
+import pytest
 from configs import make_config
 from rollouts import agent_for, alone, collect, play_and_learn
 
@@ -17,6 +18,7 @@ def test_reinforce_learns_from_an_episode_that_never_ends():
     assert play_and_learn(agent, endless, steps=250_000)[1]["train/n_updates"] == 1
 
 
+@pytest.mark.slow
 def test_the_classic_pong_policy_is_6400_200_1_on_frame_differences():
     config = make_config({"agent": "reinforce", "environment": "pong"})
     pong = config.environment.recipe

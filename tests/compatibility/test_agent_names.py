@@ -79,6 +79,7 @@ def test_the_fields_of_a_batch(case, fields):
     assert len(sizes[0]) == 1
 
 
+@pytest.mark.slow
 def test_the_manuals_subclass_learns_its_own_loss():
     page = (ROOT / "docs/own-agents.md").read_text()
     names = {"__name__": "manual"}

@@ -42,6 +42,7 @@ def expected(name):
     return json.loads(folder_of(name).with_suffix(".json").read_text())
 
 
+@pytest.mark.slow
 @each_and_own
 def test_a_run_opens_and_acts_as_it_did(run, name, expected):
     commit = run.read("origin.json")["starts"][0]["rollcast_git"]["commit"]
@@ -55,6 +56,7 @@ def test_a_run_opens_and_acts_as_it_did(run, name, expected):
             np.testing.assert_allclose(state[key], memory, atol=1e-4)
 
 
+@pytest.mark.slow
 @each_and_own
 def test_a_run_tests_the_same(cli, run):
     stored = run.read("test-results.json")
@@ -66,6 +68,7 @@ def test_a_run_tests_the_same(cli, run):
     assert stored.items() <= fresh.items()
 
 
+@pytest.mark.slow
 @each_run
 def test_a_run_resumes_to_the_same_weights(cli, run, name, expected):
     before = run.checkpoint.state["parameters"]
@@ -121,6 +124,7 @@ def assert_onnx_is_as_expected(file, expected):
     np.testing.assert_allclose(session.run(["action"], inputs)[0], first["action"], atol=1e-4)
 
 
+@pytest.mark.slow
 @each_run
 def test_a_run_is_reported_on_and_repeated(cli, run):
     (row,) = json.loads(cli.run("rollcast", "info", run.path, "--format=json"))
@@ -145,6 +149,7 @@ def test_a_search_goes_on_after_its_trials(shell):
     assert {trial["folder"]: trial["state"] for trial in after}["trial-2"] == "done"
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_with_the_job_that_it_lacks(cli):
     sweep = shutil.copytree(STORED / "sweep", cli.folder / "sweep")
     output = cli.run("rollcast", "train", "--resume", sweep, "executor=debug")

@@ -41,6 +41,7 @@ def placement_with(backend, monkeypatch, **layout):
     return choose_placement(LayoutConfig(**layout), agent_of("dqn images", prioritized=True), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_sound_device_passes(case):
     backend = DeviceBackend()
@@ -49,6 +50,7 @@ def test_a_sound_device_passes(case):
     assert device_check.check_inference(agent_of(case), backend) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"network": "own_networks:Regularized"}])
 def test_noise_does_not_hide_a_wrong_update(settings):
     agent = agent_of("sac", **settings)
@@ -68,6 +70,7 @@ def test_auto_takes_a_gpu_that_passes_and_keeps_replay_there(monkeypatch, caplog
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "cause"),
     [

@@ -18,6 +18,7 @@ PREDICTIVE = (
 )
 
 
+@pytest.mark.slow
 def test_curiosity_solves_the_maze_and_plain_ppo_does_not(cli):
     curious = cli.train(f"agent={EXAMPLES}/curiosity.py:Curious", *MAZE, "training.target_return=8")
     assert curious.summary["stop_reason"] == "target_return"
@@ -25,6 +26,7 @@ def test_curiosity_solves_the_maze_and_plain_ppo_does_not(cli):
     assert cli.train("agent=ppo", *same_settings, *MAZE).summary["mean_return"] < 0.5
 
 
+@pytest.mark.slow
 def test_a_new_algorithm_learns(cli):
     agent = f"agent={EXAMPLES}/quantile_dqn.py:QuantileDQN"
     run = cli.train(agent, "training.steps=20000", "training.target_return=100")
@@ -32,6 +34,7 @@ def test_a_new_algorithm_learns(cli):
     assert load_policy(run.path).values(np.zeros(4)).min() > 10
 
 
+@pytest.mark.slow
 def test_a_lagrangian_keeps_the_cost_near_its_limit(cli):
     file = f"{EXAMPLES}/lagrangian_ppo.py"
     run = cli.train(
@@ -48,6 +51,7 @@ def test_a_missing_info_key_is_named(cli):
     assert "agent.info_keys has 'cost', and a step's info had no finite number" in output
 
 
+@pytest.mark.slow
 def test_simba_learns(cli):
     small = "agent.actor_width=16", "agent.critic_width=32", "agent.minibatch=64", "agent.tau=0.02"
     agent = f"agent={EXAMPLES}/simba.py:SimBa"

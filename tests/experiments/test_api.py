@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 from env_servers import thread_server
 from processes import EXAMPLES
 
@@ -53,6 +54,7 @@ class Fixed(PPO):
 """
 
 
+@pytest.mark.slow
 def test_a_second_call_trains_the_agent_as_it_was_edited(tmp_path):
     def weights(file, scale):
         (tmp_path / file).write_text(EDITED_AGENT.format(scale))

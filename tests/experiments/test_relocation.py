@@ -27,6 +27,7 @@ def project(tmp_path):
     return InProcess(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["moved", "copied", "moved from an older release"])
 def test_a_project_tests_and_resumes_its_runs_somewhere_else(project, tmp_path, how):
     project.run(*ALONE, *OWN_CODE, "training.steps=128")
@@ -55,6 +56,7 @@ def test_a_run_that_is_moved_alone_keeps_the_files_that_it_was_trained_with(proj
     InProcess(tmp_path).run("rollcast", "test", moved, "--episodes", 1)
 
 
+@pytest.mark.slow
 def test_a_moved_sweep_runs_its_unfinished_jobs(project, tmp_path):
     project.run(*ALONE, *OWN_CODE, "training.steps=64", "num_replicas=2", "run_dir=sweep")
     shutil.rmtree(project.folder / "sweep/config-0/replica-1")

@@ -80,6 +80,7 @@ def old_run(tmp_path):
     return shutil.copytree(ROOT / "tests/compatibility/format-1/dqn-replay", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_change_to_any_file_stops_a_resume_and_the_last_good_checkpoint_is_named(cli, old_run):
     resume(cli, old_run, 160)
     resume(cli, old_run, 192)

@@ -12,6 +12,7 @@ def resume(cli, run, *words, status=0):
     return cli.run(*ALONE, "--resume", run.path, "executor=debug", *words, status=status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lr", ["1e30", "1e6"])
 def test_a_diverged_state_displaces_no_checkpoint(cli, lr):
     run = cli.train(*SAC, "training.steps=64", "checkpoint.keep=1")

@@ -113,6 +113,7 @@ KNOWN = "self-play", "compiled", "box2d", "mujoco", "save_state"
 """The other environments are the user's own, and have no `save_state`."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RESUMED)
 def test_a_run_that_is_resumed_twice_mid_episode_ends_as_an_unbroken_one(cli, case):
     settings = RESUMED[case]
@@ -123,6 +124,7 @@ def test_a_run_that_is_resumed_twice_mid_episode_ends_as_an_unbroken_one(cli, ca
     assert_same(run, unbroken, case in KNOWN or None)
 
 
+@pytest.mark.slow
 @with_and_without_snapshots
 def test_a_run_that_is_stopped_more_often_than_its_episodes_end_sees_them_end(cli):
     settings = (
@@ -138,6 +140,7 @@ def test_a_run_that_is_stopped_more_often_than_its_episodes_end_sees_them_end(cl
     assert [length for _, _, length, _ in run.episodes] == [5] * 4
 
 
+@pytest.mark.slow
 def test_a_learner_of_ones_own_resumes_exactly(cli):
     table = f"agent={EXAMPLES}/own_agent.py:QTable", "environment.id=FrozenLake-v1", *SIZES
     run = cli.train(*table, "training.steps=320")
@@ -145,6 +148,7 @@ def test_a_learner_of_ones_own_resumes_exactly(cli):
     assert_same(run, cli.train(*table, "training.steps=640"))
 
 
+@pytest.mark.slow
 @with_and_without_snapshots
 @pytest.mark.parametrize("env", ["Wander", "Saving"])
 def test_faults_change_nothing_even_in_the_middle_of_a_recovery(train_with_faults, env):
@@ -165,6 +169,7 @@ def test_reset_options_are_played_again_as_they_were_given(train_with_faults, cl
     assert_same(train_with_faults({300, 700}, *settings), train_with_faults((), *settings), None)
 
 
+@pytest.mark.slow
 def test_any_number_of_faults_are_survived_unless_a_limit_is_set(train_with_faults):
     settings = "environment.id=exact_envs:Saving", *PPO, "training.steps=1600"
     faults = range(50, 10_000, 131)
@@ -179,6 +184,7 @@ def test_faults_with_no_progress_between_them_end_a_run(train_with_faults):
     assert run.checkpoint.counters.steps == run.summary["steps"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -206,6 +212,7 @@ def test_a_step_that_fails_again_cuts_the_episodes_and_counts_once(train_with_fa
     assert run.summary["restarts"] == log.count("The same step failed again") > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "overrides", "cause"),
     [
@@ -228,6 +235,7 @@ def test_a_resume_that_cannot_be_exact_says_why_and_is_remembered(cli, settings,
     assert run.summary["exact"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -271,6 +279,7 @@ OWN_CODE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("snapshot_gap", [1e9], indirect=True)
 @pytest.mark.parametrize("edited", OWN_CODE)
 def test_a_resume_is_exact_until_the_users_code_is_edited(cli, edited):
@@ -299,6 +308,7 @@ def test_a_path_to_another_folder_is_a_change(cli):
     assert_inexact(run, "environment.kwargs has changed")
 
 
+@pytest.mark.slow
 def test_a_recovery_file_that_is_damaged_is_named_and_one_that_is_gone_is_done_without(cli):
     run = cli.train(*SMALL, WANDER, *PPO, "training.steps=96")
     (file,) = run.checkpoint.path.glob("recovery/*")

@@ -38,6 +38,7 @@ def trained_and_saved(folder, name, **changes):
     return agent, learner, Checkpoint.open(list_checkpoints(folder)[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AGENTS)
 def test_a_restored_learner_goes_on_exactly_as_the_saved_one_would(tmp_path, name):
     agent, saved, checkpoint = trained_and_saved(tmp_path, name)

@@ -13,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from rollcast.learner.checkpoints import list_checkpoints
 
+pytestmark = pytest.mark.slow
+
 REPEATABLE = ENVS.with_name("repeatable.py")
 REPLAY_AGENT = (
     "agent=dqn",

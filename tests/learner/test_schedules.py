@@ -178,6 +178,7 @@ class Run:
         self.dispatcher.publish({"parameters": np.array([mixed(*self.learned)])})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_whatever_the_schedule_a_run_is_exact_just_when_it_says_so(lag):
     unbroken, _ = Run(lag, random.Random(0)).play()

@@ -15,6 +15,7 @@ LAPSING = *PAYS, f"agent={OWN}:Lapsing", "agent.unroll=14", "training.target_ret
 """A round has 28 episodes, so the first hundred are reached with the fourth update."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_weights_that_fail_their_trial_go_on_learning(cli, lag):
     run = cli.train(*LAPSING, f"layout.lag={lag}")
@@ -41,6 +42,7 @@ def test_a_failed_trial_at_the_last_step_claims_nothing_and_a_resume_repeats_it(
     assert run.episodes == cli.train(*LAPSING).episodes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "reinforce", "dqn"])
 def test_a_trial_changes_no_weight_and_counts_no_step(cli, agent):
     words = *PAYS, f"agent={agent}", "agent.unroll=14", "agent.hidden=[4]", "layout.lag=0"

@@ -40,6 +40,7 @@ def test_an_observations_numbers_reach_a_viewer_with_their_labels(monkeypatch):
     assert previews_from_message(sent)[0].numbers is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [

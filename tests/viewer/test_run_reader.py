@@ -58,6 +58,7 @@ def marks_of(reader):
     return [(mark["steps"], mark["kind"]) for mark in reader.read()["marks"]]
 
 
+@pytest.mark.slow
 def test_a_resume_discards_the_marks_past_its_checkpoint_and_marks_the_kill(cli):
     settings = "agent.unroll=4", "agent.hidden=[8]", "agent.epochs=1", "agent.schedule_steps=999"
     run = cli.train(*settings, "training.steps=64")

@@ -117,6 +117,7 @@ def test_a_product_waits_for_all_of_an_operand():
     assert_compiles(function, inputs, threads=(1, 3, 7), tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "tokens"), [(150, 7), (9, 33)])
 def test_attention_keeps_to_its_batchs_rows_through_every_reshape(rows, tokens):
     torch.manual_seed(0)

@@ -55,6 +55,7 @@ def test_two_threads_capture_in_turn(device):
     assert order == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("callers", "inside"), [(0, 1), (2, 2)], ids=["unset", "strict"])
 def test_a_round_uses_kernels_that_repeat_and_leaves_the_callers_choice(device, callers, inside):
     torch.set_deterministic_debug_mode(callers)

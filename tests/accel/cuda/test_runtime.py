@@ -12,6 +12,7 @@ from rollcast.accel.portable.program import PortableProgram
 from rollcast.accel.portable.runtime import read_source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "architecture"), [(arithmetic, "sm_80"), (gradients, "sm_90")])
 def test_every_operation_compiles_for_cuda(case, architecture):
     runtime = MagicMock(has_doubles=True)

@@ -63,6 +63,7 @@ def test_a_clone_acts_as_its_teacher_does(clone):
     assert error_of(clone) < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "sac", "tqc"])
 def test_another_agent_goes_on_from_the_clone(cli, clone, agent):
     words = f"agent={agent} environment=pendulum agent.unroll=8 agent.minibatch=64 agent.lr=1e-4"
@@ -73,11 +74,13 @@ def test_another_agent_goes_on_from_the_clone(cli, clone, agent):
     assert error_of(run) < 0.25
 
 
+@pytest.mark.slow
 def test_an_agent_with_no_network_of_the_clones_is_refused(cli, clone):
     run = cli.train("agent=td3", "environment=pendulum", f"init_from={clone.path}", status=1)
     assert "no network 'actor' of that shape" in run.output
 
 
+@pytest.mark.slow
 def test_a_clone_resumes_and_is_tested_without_its_data(cli, demonstrations):
     copied = shutil.copytree(demonstrations, cli.folder / "demos")
     words = "agent=bc", "environment=pendulum", "agent.dataset=demos", *QUICK
@@ -95,6 +98,7 @@ def test_two_ranks_clone(shell, demonstrations):
     assert error_of(shell.train(*words.split(), dataset, *QUICK, "training.steps=1024")) < 0.15
 
 
+@pytest.mark.slow
 def test_minari_reads_what_a_test_records(cli):
     run = cli.train("training.steps=256", "agent.lr=1e-9")  # so that the pole falls
     said = cli.run("rollcast", "test", run.path, "--record", "out/cart", "--episodes", 13)
@@ -115,6 +119,7 @@ def test_minari_reads_what_a_test_records(cli):
     assert "Give environment.id=CartPole-v1" in wrong.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "environment",
     [

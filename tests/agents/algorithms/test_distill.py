@@ -84,6 +84,7 @@ def labelled(teacher, wrappers=(), rounds=1, box=False, masked=False, **settings
     return np.array(goals), np.array(actions)
 
 
+@pytest.mark.slow
 def test_a_student_without_a_key_needs_memory_and_can_then_teach(cli):
     teacher = cli.train(*QUICK, CUED, "agent.policy_keys=[goal]", "training.steps=1000").path
     teacher = teacher.rename(teacher.with_name("teacher"))
@@ -104,6 +105,7 @@ def test_a_student_without_a_key_needs_memory_and_can_then_teach(cli):
         labelled(str(student.path), box=True)
 
 
+@pytest.mark.slow
 def test_a_student_learns_a_scripts_box_actions_within_the_bounds(cli):
     script = f"agent.teacher={__file__}:beyond_the_bounds", "agent.teacher_key=goal"
     box = "environment.kwargs.box=true", "agent.recurrent=lstm", "training.steps=2000"
@@ -139,6 +141,7 @@ def test_a_teacher_that_does_not_fit_is_refused(teacher, settings, message):
         labelled(teacher and f"{__file__}:{teacher}", **settings)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_a_recurrent_teacher_and_refuses_a_changed_one(cli):
     def train(folder, *overrides, status=0):
         words = f"run_dir={folder}", "resume=auto", "agent.fused=false", *overrides

@@ -148,6 +148,7 @@ def test_rewards_are_right_when_only_a_server_has_the_environment(shell):
     assert_saved_replay_is_right(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("hindsight", "is_solved"), [("future", True), ("null", False)])
 def test_bit_flipping_is_solved_only_with_hindsight(cli, hindsight, is_solved):
     run = cli.train(
@@ -162,6 +163,7 @@ def test_bit_flipping_is_solved_only_with_hindsight(cli, hindsight, is_solved):
     assert success > 0.8 if is_solved else success < 0.4
 
 
+@pytest.mark.slow
 def test_what_cannot_be_relabelled_is_refused_at_the_start(cli):
     run = cli.train(
         f"environment.id={ENVS}:Constant", "agent=dqn", "agent.hindsight=final", status=1

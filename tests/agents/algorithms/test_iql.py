@@ -102,6 +102,7 @@ def test_it_finds_the_best_actions_in_a_poor_policys_log(poor_log, caplog):
     assert "eager" not in caplog.text
 
 
+@pytest.mark.slow
 def test_cloning_does_not_and_nor_do_the_values_of_the_logged_policy(poor_log):
     assert learned(BC, poor_log)[2] == [0, 1]
     assert learned(IQL, poor_log, **SHARP | {"expectile": 0.5})[2] == [0, 0]
@@ -174,6 +175,7 @@ def test_with_no_environment_it_reports_held_out_losses_and_no_return(oven_run):
     assert "rollout/ep_rew_mean" not in oven_run.progress[-1]
 
 
+@pytest.mark.slow
 def test_its_policy_acts_in_the_tables_units_loaded_exported_or_tested(cli, oven_run):
     hot, cold = speeds(oven_run)
     assert hot > 4000 and cold < 2000  # where the log's mean is 3,000 at any temperature
@@ -186,6 +188,7 @@ def test_its_policy_acts_in_the_tables_units_loaded_exported_or_tested(cli, oven
     assert oven_run.read("test-results.json")["mean_return"] > -60  # the log's is about -240
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "sac"])
 def test_an_online_agent_goes_on_from_it(cli, oven_run, agent):
     early = ["agent.warmup_steps=32", "agent.critic_warmup_steps=64"] * (agent == "sac")
@@ -197,11 +200,13 @@ def test_an_online_agent_goes_on_from_it(cli, oven_run, agent):
     assert hot > 4000 and cold < 2000
 
 
+@pytest.mark.slow
 def test_bounds_that_the_log_did_not_show_are_refused_if_they_would_stretch_it(cli, oven_run):
     words = OVEN, "environment.kwargs.fastest=9000", f"init_from={oven_run.path}"
     assert "agent.table.bounds" in cli.train("agent=sac", *words, status=1).output
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_with_no_environment(cli, oven_log):
     words = *QUICK, oven_log, "agent.unroll=2", "agent.schedule_steps=64", "agent.fused=false"
     part = cli.train(*words, "training.steps=32")

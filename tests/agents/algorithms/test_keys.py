@@ -75,6 +75,7 @@ def keys_that_matter(agent, compute):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe", "settings"),
     [
@@ -113,6 +114,7 @@ def test_the_acting_graph_has_no_input_for_another_key(name):
     assert inputs == ["observation.2"]
 
 
+@pytest.mark.slow
 def test_a_privileged_critic_explains_what_the_policy_cannot_see(cli):
     run = cli.train(
         f"environment.id={__file__}:Secret",

@@ -37,6 +37,7 @@ def solves(case, change=lambda agent_class: agent_class, seed=0):
     return is_best and np.allclose(values, BEST_VALUES, atol=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_it_finds_the_best_values(case):
     assert solves(case)
@@ -54,6 +55,7 @@ def ignoring_terminations(agent_class):
     return Broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["tqc", "crossq", "td7", "discrete sac", "rainbow", "pqn"])
 def test_it_does_not_if_it_ignores_terminations(case):
     assert not solves(case, ignoring_terminations)

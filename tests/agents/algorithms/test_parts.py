@@ -80,6 +80,7 @@ def test_batch_renorm_trains_on_the_running_statistics_after_its_warm_up():
     np.testing.assert_allclose(layer.train()(x).detach(), running, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_crossq_has_no_targets_and_only_its_critics_loss_moves_their_statistics():
     agent = agent_for(PENDULUM, "crossq", critic_hidden=[4], warmup_steps=0, minibatch=8)
     learner, metrics = play_and_learn(agent, PENDULUM)
@@ -118,6 +119,7 @@ def test_rainbow_explores_by_noise_or_by_epsilon_and_not_when_greedy(noisy):
     assert agent.epsilon(0) == (0 if noisy else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("normalized", [False, True])
 def test_rainbow_says_when_returns_leave_its_atoms_and_normalised_ones_do_not(normalized, caplog):
     agent = agent_of("dqn", Rainbow, normalize_rewards=normalized, lr=0.02, gamma=0.5)
@@ -148,6 +150,7 @@ def test_pqns_targets_are_pengs_q_lambda_returns():
     assert probs.min().item() == pytest.approx((0.99 + 0.05) / 2 / 2)  # half-way down
 
 
+@pytest.mark.slow
 def test_discrete_sac_aims_for_a_share_of_the_entropy_that_a_mask_allows():
     masking = recipe("Recall", masked="info")
     agent = agent_for(masking, "sac", warmup_steps=0, minibatch=8, temperature=math.e)

@@ -35,6 +35,7 @@ def outputs(agent, state, leaves):
         return nets["policy"](observation).probs.numpy(), nets["value"](observation).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "points_at"), [(crowd(), None), (pick(), "items")])
 def test_neither_order_nor_padding_changes_a_result(recipe, points_at):
     agent = agent_for(recipe, points_at=points_at, max_set_size=5, fused=False, **SMALL)
@@ -69,6 +70,7 @@ def test_neither_order_nor_padding_changes_a_result(recipe, points_at):
     np.testing.assert_allclose(found[1], values, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [0, 4])
 def test_a_normalizer_counts_only_elements(most):
     recipe = crowd(most=most, alone=True)
@@ -96,6 +98,7 @@ def growing(rollouts, sets):
         yield replace(rollout, frames=tuple(frames), final_frames=tuple(finals))
 
 
+@pytest.mark.slow
 def test_replay_holds_what_a_padded_one_does_in_the_room_of_its_elements():
     agent = agent_for(crowd(), "dqn", max_set_size=100, fused=False)
     sets = agent.description.sets
@@ -124,6 +127,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_compiled_learning_is_that_of_the_torch_definition(case, caplog):
     recipe, name, settings = CASES[case]
@@ -137,6 +141,7 @@ def test_compiled_learning_is_that_of_the_torch_definition(case, caplog):
     assert "eager torch" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [load_backend, DeviceBackend], ids=["cpu", "device"])
 def test_updates_follow_pools_that_move_and_grow(backend):
     settings = {"name": "dqn", "max_set_size": 4, **REPLAY, **SMALL, "set_layers": 0}

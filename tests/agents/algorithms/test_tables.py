@@ -71,6 +71,7 @@ SAME = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SAME)
 def test_a_table_gives_the_same_steps_however_it_was_saved(read, case):
     assert read(SAME[case]) == [FIRST, SECOND]

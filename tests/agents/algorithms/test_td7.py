@@ -140,6 +140,7 @@ class Paper:
         return torch.maximum(*errors).clip(min=1)
 
 
+@pytest.mark.slow
 def test_its_compiled_updates_follow_the_papers_through_several_copies(monkeypatch, caplog):
     monkeypatch.setattr(torch, "randn_like", torch.ones_like)
     trainer = trainer_of(3, 2, hidden=[7, 6], embedding_size=5, lr=1e-2, target_every=3)
@@ -230,6 +231,7 @@ SMALL = (
 )
 
 
+@pytest.mark.slow
 def test_the_kept_policy_is_the_one_that_is_tested_loaded_and_exported(cli):
     seen = np.ones((1, 1), "f4")
     untrained = load_policy(cli.train(*SMALL, "training.steps=20").path)
@@ -247,6 +249,7 @@ def test_the_kept_policy_is_the_one_that_is_tested_loaded_and_exported(cli):
     assert abs(latest.predict(seen, deterministic=True)[0].item() - first) > 0.1
 
 
+@pytest.mark.slow
 def test_a_trial_of_the_target_return_is_played_by_the_kept_policy(cli, monkeypatch):
     """The kept policy acts at about 0, and the latest near 1."""
     actions = []
@@ -275,6 +278,7 @@ def test_two_ranks_keep_one_policy_and_one_range_of_values(shell):
     assert low < -20 < high < 0
 
 
+@pytest.mark.slow
 def test_a_new_step_gets_the_largest_priority_that_is_still_stored():
     rollouts = rollouts_of("td7")
     learner = learner_of(agent_of("td7", target_every=1))

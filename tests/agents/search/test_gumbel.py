@@ -40,6 +40,7 @@ def test_the_passes_are_the_papers():
     assert widths[widths > 0].tolist() == [16] * 3 + [8] * 6 + [4] * 12 + [2] * 28
 
 
+@pytest.mark.slow
 def test_the_improved_policy_is_the_papers():
     rewards = np.array([1.0, 3.0, 100.0, 100.0])
     prior = [0.5, 0.3, 0.2, 0]
@@ -99,6 +100,7 @@ def test_what_the_other_player_gains_is_a_loss(passes_turn, best):
     assert searched(step, [0.5, 0.5], 8)[0].action.item() == best
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_model_of_connect_four_plays_as_pettingzoo_does():
     from pettingzoo.classic.connect_four.connect_four import raw_env

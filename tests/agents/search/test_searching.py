@@ -40,12 +40,14 @@ def returns(run, simulations, *overrides, episodes=2):
     return set(evaluate(run, {"testing": testing}, *overrides)["returns"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Lock", "SavedLock"])
 def test_an_untrained_policy_finds_the_best_line_past_a_lure(untrained, name):
     assert returns(untrained("Lock"), 0, named(name)) != {4}
     assert returns(untrained("Lock"), 128, named(name)) == {4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", "rainbow", "sac", "a2c"])
 def test_other_agents_guide_a_search(untrained, agent):
     assert returns(untrained("SavedLock", f"agent={agent}"), 128, episodes=1) == {4}
@@ -56,6 +58,7 @@ def test_rewards_are_scaled_as_the_values_were(untrained):
     assert returns(run, 128, episodes=1).pop() == pytest.approx(4e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "source"),
     [
@@ -101,6 +104,7 @@ def test_each_episodes_own_task_is_searched(untrained, name):
     assert returns(untrained("Lock"), 4, named(name), "testing.tasks=[1,2,3,3,1,2]") == {1}
 
 
+@pytest.mark.slow
 def test_a_compiled_environment_is_copied_and_each_search_is_kept(cli):
     run = cli.train("environment.id=CartPole-v1", *UNTRAINED, "environment.max_episode_steps=30")
     assert cli.score(run, 2) < 25
@@ -110,6 +114,7 @@ def test_a_compiled_environment_is_copied_and_each_search_is_kept(cli):
     assert len(list((run.path / "test-results").iterdir())) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ShortNim", "SavedNim"])
 def test_an_untrained_policy_beats_perfect_play_from_a_won_position(untrained, name):
     against = {"against": f"{HERE}:Counting"}
@@ -133,6 +138,7 @@ def test_what_cannot_be_searched_is_refused(untrained, trained_on, name, cause):
         returns(untrained(trained_on), 8, named(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -188,6 +194,7 @@ def test_a_person_plays_a_game_from_each_side(cli, untrained, monkeypatch):
     assert "input ended before the game did" in cli.run(*words, status=1)
 
 
+@pytest.mark.slow
 def test_alphazeros_bare_policy_and_values_learn_nim(cli):
     run = cli.train(named("SavedNim"), *ZERO, *GROUPS, "training.steps=896")
     policy = load_policy(run.path)
@@ -197,6 +204,7 @@ def test_alphazeros_bare_policy_and_values_learn_nim(cli):
     assert policy.values(seen) == pytest.approx([1, 1, 1, 1, -1], abs=0.4)
 
 
+@pytest.mark.slow
 def test_alphazero_resumes_to_the_weights_of_an_unbroken_run_with_chance(cli):
     settings = named("Coin"), *ZERO, *GROUPS, "agent.simulations=3"
     whole = cli.train(*settings, "training.steps=128")

@@ -95,6 +95,7 @@ def test_the_returns_are_those_worked_out_by_hand(kind):
     assert returns[:, 0].tolist() == [7 - 32 / 2, -32, 8, 16 + 69 / 2, 64 + 10 / 2]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(KINDS), st.lists(st.integers(1, 8), max_size=5), st.integers(1, 3))
 def test_where_rollouts_end_changes_no_transition(kind, lengths, envs):
     lengths.append(5 - sum(lengths) % 5)
@@ -109,6 +110,7 @@ def test_where_rollouts_end_changes_no_transition(kind, lengths, envs):
     assert returns == [[7 - 32, 8, 16 + 64]] * games
 
 
+@pytest.mark.slow
 @given(st.integers(1, 7), st.integers(1, 4))
 def test_packing_keeps_each_transition_and_joins_only_a_players_own(length, width):
     found = transitions_of(*played("ScriptedTurns", [7, 3, 10], envs=2))

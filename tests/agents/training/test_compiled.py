@@ -32,6 +32,7 @@ from rollcast.runtime.config import updated
 on_each_device = pytest.mark.parametrize("backend", [load_backend, DeviceBackend])
 
 
+@pytest.mark.slow
 @each_case
 def test_a_compiled_update_is_the_eager_one(case, caplog):
     compiled = learner_of(agent_of(case))
@@ -57,6 +58,7 @@ def test_a_patched_distribution_is_the_one_that_is_compiled():
     assert history[-1]["train/entropy_loss"] == pytest.approx(-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "task", "settings"),
     [
@@ -77,6 +79,7 @@ def test_the_number_of_threads_changes_no_bit(name, task, settings):
         assert fingerprint(learner) == fingerprint(learners[0])
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize(
     ("case", "change"),
@@ -109,6 +112,7 @@ def test_a_changed_rate_compiles_nothing_again():
     assert 0 < abs(learner.state()["parameters"] - before).max() < 1e-7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo", "dqn", "sac"])
 @pytest.mark.parametrize("good_rounds", [0, 2])
 def test_a_gradient_that_is_not_finite_is_never_applied(case, good_rounds):
@@ -209,6 +213,7 @@ def line_of(agent_class, offset):
     return f"{__file__}:{agent_class.loss.__code__.co_firstlineno + offset}"
 
 
+@pytest.mark.slow
 @on_each_device
 @pytest.mark.parametrize(
     ("agent_class", "line", "reason"),
@@ -243,6 +248,7 @@ def test_an_operation_that_does_not_compile_is_named(caplog):
     assert f"{line_of(UsesAnOddOperation, 1)} uses " in caplog.text
 
 
+@pytest.mark.slow
 def test_state_that_cannot_be_seen_shows_in_a_second_recording(caplog):
     class Ticking(PPO):
         ticks = itertools.count(1)
@@ -256,6 +262,7 @@ def test_state_that_cannot_be_seen_shows_in_a_second_recording(caplog):
     assert "does other work from call to call" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_value_that_is_changed_between_rounds_is_followed():
     class Weighted(PPO):
         weight = 1.0

@@ -27,6 +27,7 @@ OBSERVED = {name: space for name, space in SPACES.items() if name != "text"} | {
 }
 
 
+@pytest.mark.slow
 @each_case
 def test_a_compiled_policy_acts_as_the_eager_one_does(case, caplog):
     agents = agent_of(case), agent_of(case, fused=False)
@@ -48,6 +49,7 @@ def test_a_compiled_policy_acts_as_the_eager_one_does(case, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stack", [1, 3])
 @pytest.mark.parametrize("name", OBSERVED)
 def test_every_kind_of_observation_is_normalised_alike(name, stack, caplog):
@@ -74,6 +76,7 @@ def test_a_float64_keeps_its_spread_under_a_large_offset():
     assert module.observe([leaf]).tolist() == [[0.5], [-1.5]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("case", ["ppo masks", "ppo box normalized", "ppo lstm", "ppo parts"])
 def test_a_policy_samples_by_its_stream_and_records_what_the_learner_finds(case, fused):
@@ -93,6 +96,7 @@ def test_a_policy_samples_by_its_stream_and_records_what_the_learner_finds(case,
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo lstm", "apex", "rainbow", "ppo images"])
 def test_an_actor_needs_only_the_recording(case):
     agent = agent_of(case)

@@ -35,6 +35,7 @@ COMPILED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled_learning_is_that_of_eager_torch(name, caplog):
     made, settings = COMPILED[name]
@@ -66,6 +67,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_only_an_agent_with_memory_recalls_the_cue(cli, name):
     task, settings, memory = LEARNERS[name]
@@ -76,6 +78,7 @@ def test_only_an_agent_with_memory_recalls_the_cue(cli, name):
     assert cli.score(cli.train(*words), 200) < 0.62
 
 
+@pytest.mark.slow
 def test_a_loaded_policy_carries_its_state_in_predict_and_in_its_module(cli):
     words = "agent=rainbow agent.recurrent=gru agent.warmup_steps=999 training.steps=64"
     policy = load_policy(cli.train(*words.split()).path)

@@ -14,6 +14,7 @@ def learned(agent, case):
     return learner, history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo", "reinforce", "dqn", "sac"])
 def test_batch_norm_and_dropout_train_are_saved_and_repeat(case):
     agent = agent_of(case, network=REGULARIZED)
@@ -44,6 +45,7 @@ def test_ppos_ratio_is_one_until_the_weights_move(fused):
         assert metrics["train/clip_fraction"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "settings"), [("dqn", {"double": True}), ("sac", {})])
 def test_only_a_networks_own_loss_moves_its_statistics_and_not_for_a_target(case, settings):
     learner, _ = learned(agent_of(case, network=REGULARIZED, **settings), case)
@@ -57,6 +59,7 @@ def backbone(space, how):
     return nn.Sequential(body, nn.LazyLinear(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["eval", "frozen"])
 @pytest.mark.parametrize("case", ["ppo", "dqn"])
 def test_a_backbone_that_is_frozen_or_in_evaluation_mode_keeps_its_statistics(case, how):

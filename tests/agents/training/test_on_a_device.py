@@ -17,6 +17,7 @@ from whole_updates import (
 from rollcast.agents import PPO
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_only_a_rounds_metrics_come_back_from_the_device(case):
     backend = DeviceBackend("meta")
@@ -37,6 +38,7 @@ def test_the_meta_device_finds_a_round_trip():
         learn(learner, rollouts_of("ppo", rounds=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
     backend = DeviceBackend()
@@ -47,6 +49,7 @@ def test_graphs_and_replay_on_the_device_learn_what_eager_torch_does(case):
         assert backend.device.capturer.replays > backend.device.capturer.captures > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["apex", "sac", "ppo lstm", "crossq", "rainbow"])
 def test_a_learner_on_the_device_resumes_exactly(case):
     rollouts = rollouts_of(case, rounds=4)

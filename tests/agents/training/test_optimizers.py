@@ -30,6 +30,7 @@ def final_parameters(agent, case="ppo"):
     return learner.state()["parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "kind", "decay"),
     [
@@ -57,6 +58,7 @@ class CountsInPython(torch.optim.Optimizer):
                 parameter.sub_(parameter.grad * group["lr"] / state["step"] ** 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "agent_class", "compiles"),
     [
@@ -115,6 +117,7 @@ def test_a_network_has_a_rate_of_its_own():
         learner_of(agent_of("ppo", network_lr={"critic": 0.1}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kl", "factor"), [(0.004, 1.5), (0.01, 1), (0.021, 1 / 1.5), (0, 1)])
 def test_the_adaptive_rate_follows_the_kl_at_each_minibatch(kl, factor):
     class Steady(PPO):

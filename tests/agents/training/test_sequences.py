@@ -139,6 +139,7 @@ def episodes_of(rollouts, slots):
         yield [*seen, rollouts[-1].frames[0][-1, env]], own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("core", "burn_in", "length"), [("gru", 0, 5), ("lstm", 3, 1), ("transformer", 2, 5)]
 )

@@ -48,6 +48,7 @@ def test_an_added_network_is_trained_and_saved_and_is_not_sent_to_the_actors():
     assert history[1]["train/bonus"] == pytest.approx(0.1 * (1 - 24 / 200))
 
 
+@pytest.mark.slow
 def test_a_network_with_a_loss_of_its_own_has_its_own_optimiser():
     class Separate(PPO):
         networks = lambda self: PPO.networks(self) | {"predictor": nn.Linear(4, 1)}  # noqa: E731
@@ -88,6 +89,7 @@ class ThroughTheParent(InParts):
         return InParts.policy_loss(self, nets, batch) + super().value_loss(nets, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent_class", [InParts, Nested, ThroughTheParent])
 def test_methods_that_the_loss_reaches_in_any_way_are_its_helpers(agent_class):
     learners = learner_of(agent_of("ppo", agent_class)), learner_of(agent_of("ppo"))
@@ -103,6 +105,7 @@ def test_methods_that_the_loss_reaches_in_any_way_are_its_helpers(agent_class):
     assert fingerprint(resumed) == fingerprint(learners[0])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_gave_a_helper_its_own_optimiser_goes_on_with_its_moments():
     class Apart(InParts):
         def loss(self, nets, batch):
@@ -119,6 +122,7 @@ def test_a_checkpoint_that_gave_a_helper_its_own_optimiser_goes_on_with_its_mome
     assert (joined.state()["optimizer.square"] >= 0.998 * squares).all()
 
 
+@pytest.mark.slow
 def test_an_encoder_that_the_actor_shares_is_trained_by_the_critics_loss():
     class Shared(SAC):
         def networks(self):
@@ -155,6 +159,7 @@ def test_an_encoder_that_a_subclass_freezes_reaches_the_actors():
     np.testing.assert_allclose(rollout.recorded["log_prob"][0], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", [True, False])
 def test_replacing_a_parameters_data_is_the_same_as_changing_it_in_place(fused):
     def clamping(in_place):
@@ -168,6 +173,7 @@ def test_replacing_a_parameters_data_is_the_same_as_changing_it_in_place(fused):
     assert_same_learning(clamping(False), clamping(True), rollouts_of("ppo"))
 
 
+@pytest.mark.slow
 def test_built_in_networks_can_be_initialised_and_copied():
     class Usual(PPO):
         def networks(self):
@@ -202,6 +208,7 @@ def test_what_an_actor_lacks_is_explained(act, message):
         rollouts_of("ppo", agent=agent_of("ppo", type("Mine", (PPO,), {"act": act})))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["ppo", "ppo lstm", "reinforce", "dqn masks", "td3"])
 def test_rewards_replace_each_steps_own(case):
     """The agent shapes its rewards, and its parent is given rollouts that were shaped alike."""
@@ -289,6 +296,7 @@ def hooked(self, nets, batch):
         return PPO.loss(self, nets, batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [scaled, reweighted, penalized, through_the_target, hooked])
 def test_whatever_is_done_around_a_parents_loss_is_compiled(loss, caplog):
     child = type("Child", (PPO,), {"loss": loss})
@@ -298,6 +306,7 @@ def test_whatever_is_done_around_a_parents_loss_is_compiled(loss, caplog):
     assert not caplog.text
 
 
+@pytest.mark.slow
 def test_a_replaced_observation_keeps_its_mask():
     class Augmented(DQN):
         def loss(self, nets, batch):

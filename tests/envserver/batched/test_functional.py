@@ -10,6 +10,8 @@ from rollcast.envserver.recipe import Recipe
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import register_object
 
+pytestmark = pytest.mark.slow
+
 SEEDS = [5, 6, 7]
 
 

@@ -20,6 +20,7 @@ SIMULATORS = ENVS.with_name("batched_envs.py")
 SMALL = "agent={unroll:4,epochs:1,hidden:[8]}", "layout.threads=1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_a_wage_of_one_is_worth_two_across_time_outs(cli, mode):
     # 1 + 1/2 + 1/4 + ... A step that only resets, were it learned from, would make that 1.5.
@@ -34,6 +35,7 @@ def test_a_wage_of_one_is_worth_two_across_time_outs(cli, mode):
     assert load_policy(run.path).values(np.ones(2, np.float32)) == pytest.approx(2, rel=0.02)
 
 
+@pytest.mark.slow
 def test_an_agent_that_learns_from_whole_episodes_gets_no_step_that_only_resets(cli):
     wages = f"environment={{id:'{SIMULATORS}:Wages',count:12,kwargs:{{mode:NextStep}}}}"
     run = cli.train(wages, "agent=reinforce", "agent.unroll=10", "training.steps=240")
@@ -70,6 +72,7 @@ def test_a_time_out_has_the_best_observation_there_is(vectorize, gives_final, la
     assert (last.final_observation[0].tolist(), last.observation[0].tolist()) == ([last_age], [0])
 
 
+@pytest.mark.slow
 def test_a_simulator_of_a_fixed_size_sets_the_count_and_can_be_tested(cli):
     run = cli.train(f"environment.id={SIMULATORS}:six_clocks", *SMALL, "training.steps=24")
     assert "6 in 1 group of 6" in run.output

@@ -41,6 +41,7 @@ def test_a_trajectory_equals_the_simulators_own():
     assert steps[4].truncated.all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("clocks", "last_seen"),
     [

@@ -34,6 +34,7 @@ def test_check_fails_only_what_should_differ(cli, arguments, same):
     assert (f"THE SAME episodes from different {same}." if same else "repeats") in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "warns"), [("own", 1), ("seeded", 0), ("levels", 0)])
 def test_training_says_so_once(cli, source, warns):
     run = cli.train(
@@ -45,6 +46,7 @@ def test_training_says_so_once(cli, source, warns):
     assert run.output.count("the same sequence of episodes") == warns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "warns"), [("own", 1), ("reseeded", 1), ("seeded", 0), ("grid", 0)]
 )

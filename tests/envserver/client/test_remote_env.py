@@ -36,6 +36,7 @@ def assert_same_play(remote, local, steps=12, parts=slice(None), **start):
         assert data_equivalence(ours, theirs, exact=True), (ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SPACES if name != "text"])
 def test_a_trajectory_equals_the_local_one_for_every_space(name):
     with thread_server(recipe("Echo", observes=name), capacity=3) as address:

@@ -120,6 +120,7 @@ def test_code_that_was_cached_from_a_file_loads_as_a_module(shell):
         assert list(shell.folder.glob("__pycache__/windy.*.nbc"))
 
 
+@pytest.mark.slow
 def test_the_example_is_learned(cli):
     run = cli.train(
         f"environment.id={EXAMPLE}", "agent.unroll=32", "agent.lr=3e-3", "training.steps=9000"

@@ -58,6 +58,7 @@ def test_the_example_shows_a_game(module_shell, pong):
     assert "return" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vectorize", ["auto", "scalar"])
 def test_atari_keeps_raw_returns_apart_from_clipped_rewards_and_lost_lives(vectorize):
     group = Group(Recipe("SpaceInvadersNoFrameskip-v4", vectorize=vectorize), 2)
@@ -81,6 +82,7 @@ def test_atari_keeps_raw_returns_apart_from_clipped_rewards_and_lost_lives(vecto
     group.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

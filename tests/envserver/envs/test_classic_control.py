@@ -29,6 +29,7 @@ def swing(space, observation, rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kwargs", "limit", "options"),
     [

@@ -15,6 +15,7 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.installation.extras import EXTRAS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "agent"),
     [

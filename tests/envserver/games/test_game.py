@@ -152,6 +152,7 @@ def test_roles_that_do_not_match_the_spaces_are_refused(change):
         Description.from_data(data)
 
 
+@pytest.mark.slow
 def test_check_knows_games(cli):
     output = cli.run("rollcast", "check", f"{GAMES}:Cues", "--kwarg", "masked=true", "--state")
     assert re.search(

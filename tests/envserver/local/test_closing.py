@@ -13,6 +13,7 @@ def test_every_environment_is_closed_and_each_failure_is_logged(tmp_path, caplog
     assert caplog.text.count("WillNotClose failed to close: OSError('the licence") == 3
 
 
+@pytest.mark.slow
 def test_it_is_still_checked_trained_and_tested(cli, caplog, monkeypatch):
     monkeypatch.setattr("rollcast.envserver.check.random_play._MAX_STEPS", 10)
     assert "repeats" in cli.run("rollcast", "check", "odd_envs:WillNotClose", "--kwarg=record=x")

@@ -48,6 +48,7 @@ def test_no_stored_step_spans_two_episodes(counting, native):
         np.testing.assert_array_equal(rollout.truncated, (t == length) & (length % 2 == 0))
 
 
+@pytest.mark.slow
 @each_vectorization
 def test_no_advantage_crosses_an_episode_end(counting, native):
     agent = agent_for(counting, unroll=16, epochs=1, lr=1e-12, gamma=1, gae_lambda=1)
@@ -122,6 +123,7 @@ def test_stacks_made_from_single_frames_equal_gymnasiums():
                 expected, _ = reference.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("terminates", "value"), [(False, 1 / (1 - 0.9)), (True, 25 / 7)])
 def test_the_learned_value_of_a_constant_reward(cli, terminates, value):
     # Were one step in five terminal, the one value v would be 1 + 0.9 * 0.8 * v.

@@ -77,6 +77,7 @@ def test_a_run_with_more_groups_than_processes_repeats(shell, envs):
     np.testing.assert_array_equal(*(run.checkpoint.state["parameters"] for run in runs))
 
 
+@pytest.mark.slow
 def test_the_command_seeds_its_own_process_too(cli):
     settings = f"environment.id={DRAWS}", "agent.unroll=4", "training.steps=64"
     assert len({cli.train(*settings).summary["weights_sha256"] for _ in range(2)}) == 1
@@ -87,6 +88,7 @@ def test_check_warns_of_it(cli, monkeypatch):
     assert "will differ between layouts" in cli.run("rollcast", "check", DRAWS)
 
 
+@pytest.mark.slow
 def test_a_test_repeats_and_the_callers_generators_are_left_alone(cli):
     def next_draws_after(call):
         random.seed(1)

@@ -48,6 +48,7 @@ def assert_goes_on_alike(recipe, gaps):
     unbroken.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -76,6 +77,7 @@ def test_two_wrappers_of_one_class_each_get_their_own_generator_back():
     assert_goes_on_alike(Recipe(f"{EXACT_ENVS}:Wander", wrappers=wrappers), [30, 30, 5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kwargs", "wrappers", "gaps"),
     [
@@ -92,6 +94,7 @@ def test_an_atari_game_keeps_its_sticky_actions(kwargs, wrappers, gaps):
     assert_goes_on_alike(Recipe("ALE/Freeway-v5", kwargs, wrappers, limit), gaps)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.integers(0, 30), min_size=2, max_size=5), st.sampled_from(["own", "global"]))
 def test_snapshots_may_come_at_any_step_and_be_restored_in_any_number_of_turns(gaps, noise):
@@ -110,6 +113,7 @@ def test_an_episode_past_the_limit_cannot_be_saved_until_it_ends():
     assert problems == [False, False, False, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "verdict"),
     [
@@ -129,6 +133,7 @@ def test_check_says_whether_an_environment_can_be_recovered(cli, words, verdict)
     assert f"recovery      {verdict}" in cli.run("rollcast", "check", *words)
 
 
+@pytest.mark.slow
 def test_check_says_when_a_run_could_not_be_sure(cli):
     said = [cli.run("rollcast", "check", f"{EXACT_ENVS}:{name}") for name in ("Wander", "Saving")]
     assert ["cannot be sure" in output for output in said] == [True, False]

@@ -61,6 +61,7 @@ def test_cpprl_listens_beyond_loopback_only_if_told_to(cli):
     assert "--insecure" in refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape"), [("PongNoFrameskip-v4", [4, 84, 84]), ("TetrisA-v3", [3, 256, 240])]
 )

@@ -71,6 +71,7 @@ def last_level_of_each_round(run):
     return [level for steps, level in by_steps.items() if steps % ROUND == 0]
 
 
+@pytest.mark.slow
 def test_each_method_is_called_in_order_with_the_state_of_the_run(run):
     calls = []
     callback = hooks(
@@ -138,6 +139,7 @@ def test_a_setting_reaches_the_actors_policy(tmp_path):
     assert paid == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_changes_outlast_a_resume_unless_the_setting_is_given_a_new_value(run):
     def on_validation(live, result):  # this comes after the round's checkpoint
         live.set("agent.lr", 0.5)
@@ -161,6 +163,7 @@ def test_changes_outlast_a_resume_unless_the_setting_is_given_a_new_value(run):
     assert last_level_of_each_round(run) == [0, 7, 7]
 
 
+@pytest.mark.slow
 def test_a_callback_saves_a_checkpoint_of_the_policy_that_it_is_given(run):
     policies = {}
 
@@ -182,6 +185,7 @@ def test_a_callback_saves_a_checkpoint_of_the_policy_that_it_is_given(run):
     assert live == saved != last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "steps"), [("on_start", 0), ("on_round", 16), ("on_end", 64)])
 def test_an_exception_stops_the_run_with_a_checkpoint_and_reaches_the_caller(run, method, steps):
     def go_wrong(live):
@@ -194,6 +198,7 @@ def test_an_exception_stops_the_run_with_a_checkpoint_and_reaches_the_caller(run
     assert "in go_wrong" in (run.path / "train.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

@@ -40,6 +40,7 @@ def test_a_served_name_selects_a_preset_and_is_never_itself_made():
     assert config(servers, served="ALE/../evil.py:make").environment.id is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_is_valid_for_every_agent_and_divides_among_eight_ranks(name):
     assert presets()[name].get("agents", {}).keys() <= built_in_agents().keys()

@@ -58,6 +58,7 @@ def test_what_is_typed_or_tuned_or_a_subclasss_own_comes_first():
     assert (agent.lr, agent.normalize_observations, agent.double) == (1e-5, False, True)
 
 
+@pytest.mark.slow
 def test_a_run_prints_and_stores_what_was_chosen(cli):
     run = cli.train(*SHORT)
     assert (
@@ -67,6 +68,7 @@ def test_a_run_prints_and_stores_what_was_chosen(cli):
     assert "observation_moments" in run.checkpoint.weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["--resume", "--config-path", "init_from"])
 def test_a_run_from_before_these_defaults_keeps_its_settings(cli, how):
     old = shutil.copytree(ROOT / "tests/compatibility/format-1/dqn-replay", cli.folder / "old")
@@ -97,6 +99,7 @@ def as_an_older_release_wrote_it(run):
     (run / "config.yaml").write_text(yaml.safe_dump(config))
 
 
+@pytest.mark.slow
 def test_an_older_sweeps_queued_job_is_trained_and_reported_as_its_finished_one_is(cli):
     old = ["agent.lr=1e-4", "agent.double=false", "agent.n_step=1"]
     old += ["agent.normalize_observations=false", "agent.normalize_rewards=false"]
@@ -128,6 +131,7 @@ def test_an_older_sweeps_queued_job_is_trained_and_reported_as_its_finished_one_
     assert row["state"] == "2 done"
 
 
+@pytest.mark.slow
 def test_another_agent_keeps_the_scale_of_rewards_that_a_critic_has_learned(cli):
     source = cli.train(*SHORT, "agent=dqn", "agent.normalize_rewards=false", "agent.dueling=true")
     assert not saved_agent(cli.train(*SHORT, "agent=apex", f"init_from={source.path}"))[

@@ -11,6 +11,7 @@ def extend(cli, run, *words, status=0):
     return cli.run(*ALONE, "--resume", run.path, "executor=debug", *words, status=status)
 
 
+@pytest.mark.slow
 def test_a_schedule_that_was_left_to_follow_the_run_is_stretched_each_time(cli):
     run = cli.train(*SHORT, "agent.lr_schedule=linear")
     for steps in (64, 160):
@@ -18,6 +19,7 @@ def test_a_schedule_that_was_left_to_follow_the_run_is_stretched_each_time(cli):
         assert float(run.progress[-1]["train/learning_rate"]) == pytest.approx(0.01 * 16 / steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "steps", "fix"),
     [

@@ -193,6 +193,7 @@ def test_a_name_that_cannot_work_is_refused(name, message, pendulum, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -61,6 +61,7 @@ def test_a_loaded_and_an_exported_policy_point_alike(pointing, shell, tmp_path):
     assert exported.tolist() == actions.tolist()
 
 
+@pytest.mark.slow
 def test_a_run_on_larger_sets_starts_from_a_smaller_one(pointing, cli):
     start = f"init_from={pointing.path}", "agent.lr=1e-12", "training.steps=1"
     run = cli.train(PICK, LARGER, *start, *QUICK)
@@ -73,6 +74,7 @@ def first_allowed(observation):
     return observation["action_mask"].argmax()
 
 
+@pytest.mark.slow
 def test_teachers_are_shown_sets_as_the_environment_gives_them(pointing, cli):
     student = PICK, "agent=distill", "agent.points_at=items", "agent.max_set_size=7", *SMALL
     for teacher in (pointing.path, f"{__name__}:first_allowed"):
@@ -82,6 +84,7 @@ def test_teachers_are_shown_sets_as_the_environment_gives_them(pointing, cli):
         assert run.summary["restarts"] == 0
 
 
+@pytest.mark.slow
 def test_a_policy_that_scores_action_features_takes_more_actions(cli):
     """Its critic and its normaliser read the mask, so their sizes change."""
     described = PICK, "environment.kwargs.described=true", *QUICK

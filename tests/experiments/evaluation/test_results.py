@@ -10,6 +10,8 @@ from rollcast.experiments.evaluation import evaluator
 from rollcast.experiments.evaluation.results import kept_results
 from rollcast.experiments.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 TINY = "training.steps=32", "environment.count=2", "agent.unroll=8", "testing.episodes=2"
 PAYING = {
     "paying.py": (

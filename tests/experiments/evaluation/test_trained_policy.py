@@ -13,6 +13,7 @@ REPLAY = "agent.warmup_steps=64", "agent.minibatch=16", "agent.updates_per_step=
 OBSERVATIONS = np.random.default_rng(0).normal(0, 1, (200, 4)).astype("f4")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["agent.normalize_observations=true", "agent.network=own_networks:Regularized"]
 )
@@ -35,6 +36,7 @@ def test_a_stochastic_policy_gives_its_module_values_and_probabilities(cli, sett
     assert set(policy.networks) == {"policy", "value"}
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_with_masks_takes_its_state(cli):
     recall = f"environment.id={ENVS}:Recall", "environment.kwargs.masked=info"
     policy = load_policy(cli.train(*SHORT, *recall, "agent.recurrent=gru").path)

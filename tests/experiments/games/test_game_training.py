@@ -13,6 +13,8 @@ from processes import Run
 from rollcast.experiments import RollcastError, evaluate, load_policy
 from rollcast.viewer.run_reader import RunReader
 
+pytestmark = pytest.mark.slow
+
 CUES = f"environment.id={GAMES}:Cues"
 SMALL = "environment.count=4", "environment.group_size=2", "agent.hidden=[16]", "agent.lr=0.01"
 PPO = *SMALL, "agent={unroll:8,minibatch:16,epochs:2}"

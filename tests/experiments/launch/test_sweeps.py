@@ -85,6 +85,7 @@ def test_ctrl_c_saves_the_running_jobs_and_leaves_the_rest_queued(shell):
     assert "1 queued, 1 stopped" in command.finish(130)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", ['"3"', "3.0", "${testing.episodes}"])
 def test_a_dry_run_and_a_sweep_read_the_seed_as_a_run_does(cli, seed):
     text = f'seed: {seed}\nnum_replicas: "1"\ntesting: {{episodes: 3}}'

@@ -30,11 +30,13 @@ def test_a_slow_environment_calls_for_more_workers(shell):
     assert_diagnosis(run, "environment", "layout.workers=2")
 
 
+@pytest.mark.slow
 def test_slow_inference_calls_for_more_actors(cli):
     run = cli.train(*FOUR_SMALL_ROUNDS, f"agent={SLOW}:SlowInference", "layout.actors=1")
     assert_diagnosis(run, "inference", "layout.actors=2")
 
 
+@pytest.mark.slow
 def test_slow_learning_calls_for_lag(cli):
     run = cli.train(*FOUR_SMALL_ROUNDS, f"agent={SLOW}:SlowLearning", "layout.lag=0")
     assert_diagnosis(run, "learning", "layout.lag=1")
@@ -96,6 +98,7 @@ def test_time_lost_to_faults_is_a_stage_of_its_own(waits_s, learning_s, lost_s, 
     assert diagnose(profile).stage == stage
 
 
+@pytest.mark.slow
 def test_an_environment_that_keeps_failing_is_not_blamed_for_being_slow(cli):
     failing = f"environment.id={SLOW}:make_env_that_hangs_and_fails", "layout.lag=0"
     run = cli.train(*FOUR_SMALL_ROUNDS, *failing)

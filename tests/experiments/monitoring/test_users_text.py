@@ -43,6 +43,7 @@ def test_a_table_with_any_name_in_its_header_resumes(tmp_path, key):
     assert rows == [{"steps": "1", key: "5"}, {"steps": "3", key: "7"}]
 
 
+@pytest.mark.slow
 def test_a_run_with_any_info_keys_and_texts_resumes_and_prints_only_text(cli):
     cli.draws_returns = True
     (cli.folder / "wordy.py").write_text(ENV.format(keys=INFO_KEYS))

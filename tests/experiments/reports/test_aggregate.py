@@ -45,6 +45,7 @@ def info(cli):
     return lambda *words, status=0: cli.run("rollcast", "info", *words, status=status)
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=40))
 def test_the_interquartile_mean_is_scipys_trimmed_mean(scores):
     assert interquartile_mean(np.array(scores)) == pytest.approx(trim_mean(scores, 0.25), abs=1e-6)
@@ -56,6 +57,7 @@ def test_runs_are_redrawn_only_within_their_environment():
     assert (low, high) == (pytest.approx(0.42, abs=0.02), pytest.approx(0.58, abs=0.02))
 
 
+@pytest.mark.slow
 def test_methods_are_compared_on_the_environments_that_they_share(info):
     a2c, ppo = methods_in(info("--iqm", "--format", "json"))
     assert (ppo["method"], ppo["environments"], ppo["runs"]) == ("ppo", 2, 4)
@@ -95,6 +97,7 @@ def test_a_method_is_the_same_on_environments_whose_presets_differ(cli, rates, n
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -111,6 +114,7 @@ def test_a_file_gives_each_environment_a_fixed_scale(info, cli, text):
     assert "no line for Acrobot-v1" in info("--iqm", "--scales", "scales.csv", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--iqm",)])
 def test_charts_are_written_for_a_paper(info, cli, flags):
     info(*flags, "--plot", "chart.pdf")

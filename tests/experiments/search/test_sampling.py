@@ -50,6 +50,7 @@ def new_search(folder, **tune):
     return Search(folder, TuneConfig(best=0, **tune), settings, space, str(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["tpe", "random"])
 def test_a_search_that_is_killed_draws_and_prunes_as_if_it_was_not(tmp_path, run_search, method):
     whole = run_search(new_search(tmp_path / "whole", method=method, trials=18))
@@ -59,6 +60,7 @@ def test_a_search_that_is_killed_draws_and_prunes_as_if_it_was_not(tmp_path, run
     assert {len(trial.curve) for trial in whole if trial.state == "pruned"} == {3}
 
 
+@pytest.mark.slow
 def test_a_search_learns_to_avoid_values_that_fail(tmp_path, run_search):
     trials = run_search(new_search(tmp_path / "search", trials=40, prune=False))
     assert [trial.state for trial in trials[20:]].count("failed") < 10

@@ -85,6 +85,7 @@ def test_a_mistake_is_named_before_anything_starts(cli, word, message):
     assert not (cli.folder / "runs").exists()
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_survives_failures_and_can_be_extended(cli):
     space = "environment.kwargs.pay=uniform(-0.3,1)"
     cli.run(*TUNE, *SMALL, space, "executor=debug", "tune.trials=12", "tune.best=0")
@@ -111,6 +112,7 @@ def test_with_no_ranges_it_searches_the_agents_usual_keys_but_not_those_typed(cl
     assert searched == {"lr", "gae_lambda", "entropy_coef", "clip"}
 
 
+@pytest.mark.slow
 def test_settings_that_fail_on_fresh_seeds_lose_to_those_that_do_not(cli):
     (cli.folder / "shaky.py").write_text(
         "import paid\n"
@@ -127,11 +129,13 @@ def test_settings_that_fail_on_fresh_seeds_lose_to_those_that_do_not(cli):
     assert shaky[2] == f"{(pay + 0) / 2:.3f}"  # the failure counts as the worst score seen
 
 
+@pytest.mark.slow
 def test_a_search_whose_trials_all_fail_ends_early(cli):
     words = "environment.kwargs.pay=uniform(-2,-1)", "executor=debug"
     assert "The first 5 trials failed" in cli.run(*TUNE, *SMALL, *words, status=1)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_a_search_and_fails_no_trial(cli):
     words = "environment.kwargs.pay=uniform(0,1)", "executor=debug", "tune.trials=2", "tune.best=0"
     with files_limited_to(1 << 20):  # which a checkpoint of this network is over
@@ -146,6 +150,7 @@ def test_a_damaged_search_is_named(cli):
     assert "search.json is damaged" in cli.run(*TUNE, "--resume", ".", status=1)
 
 
+@pytest.mark.slow
 def test_a_population_spreads_its_best_members_weights_and_settings(cli):
     population = "tune.method=population", "tune.population=4", "tune.generations=4"
     task = "environment.kwargs.for_action=true", "agent.lr=log(1e-7,1e-1)", "training.steps=1024"

@@ -89,6 +89,7 @@ def test_mlflows_default_store_is_found_from_another_folder_or_else_made_anew(sh
     assert {x.step for x in history} == {int(x["time/total_timesteps"]) for x in run.progress}
 
 
+@pytest.mark.slow
 def test_what_is_deleted_in_mlflow_stays_deleted_and_tracking_goes_on(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

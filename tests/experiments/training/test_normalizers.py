@@ -14,6 +14,7 @@ WRAPPED = f"environment.id={FILE}:as_cleanrl", *TINY
 KEEP = "environment.keep_normalizers=true"
 
 
+@pytest.mark.slow
 def test_a_policy_takes_raw_observations_and_returns_are_the_environments(cli):
     not_twice = "agent.normalize_observations=false", "agent.normalize_rewards=false"
     run = cli.train(*WRAPPED, *not_twice, "agent.gamma=0.5", "training.steps=320")
@@ -57,6 +58,7 @@ def test_a_server_and_a_run_must_agree(shell, cli, flags):
     assert ({episode[1] for episode in run.episodes} == {0, 20, 40}) == bool(flags)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_keeps_the_wrappers_that_it_learned_behind(cli):
     """The run and its returns are from commit 60b8d1b."""
     run = shutil.copytree(Path(__file__).with_name("format-1") / "normalized", cli.folder / "run")

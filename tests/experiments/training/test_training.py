@@ -123,6 +123,7 @@ def test_pong_trains_from_pixels_and_is_tested(shell):
     assert -21 <= shell.score(run, episodes=1) <= -15
 
 
+@pytest.mark.slow
 def test_a_tree_of_images_and_categories_trains_and_is_saved_on_a_timer(cli):
     echo = f"environment.id={ENVS}:Echo", "environment.kwargs={observes:tree,takes:discrete}"
     run = cli.train(*echo, "agent.unroll=4", "training.steps=128", "checkpoint.every_s=1e-6")

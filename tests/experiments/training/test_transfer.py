@@ -43,6 +43,7 @@ def as_format_1(run):
     (path / "checkpoint.json").write_text(json.dumps(document))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "agent", "is_old"),
     [("''", "a", (), False), ("a", "b", DQN, False), ("a", "''", (), False), ("a", "b", (), True)],

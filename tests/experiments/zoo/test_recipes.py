@@ -83,6 +83,7 @@ def test_atari_needs_nothing_but_its_sizes_and_loses_the_presets_tuning(read):
     assert "Not carried over" not in note
 
 
+@pytest.mark.slow
 def test_a_run_trains_with_a_recipes_wrappers_and_says_what_it_lacks(cli):
     (cli.folder / "ppo.yml").write_text(PPO)
     run = cli.train("--from-zoo", "ppo.yml", "environment=cartpole")
@@ -185,6 +186,7 @@ def test_an_lstms_minibatch_is_raised_to_whole_sequences(read):
     assert (config.agent.minibatch, "batch_size=128, which is raised" in note) == (256, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", DEFAULTS)
 def test_no_preset_changes_a_recipe(read, agent):
     def learning(env_id):
@@ -200,6 +202,7 @@ def test_no_preset_changes_a_recipe(read, agent):
         assert learning(env_id) == plain, env_id
 
 
+@pytest.mark.slow
 def test_minigrid_has_the_recipes_wrapper_under_its_old_name_too_and_no_cnn(cli):
     wrapper = "gym_minigrid.wrappers.ImgObsWrapper"
     (cli.folder / "a2c.yml").write_text(f"default: {{env_wrapper: {wrapper}, n_timesteps: 5}}")

@@ -35,6 +35,7 @@ def passes_of(program):
     return [x.call.function.__name__ for x in kernels if x.call], products
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "count", "is_channels_last", "dtype"),
     [
