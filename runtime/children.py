@@ -29,7 +29,7 @@ _spares: dict[str, tuple[subprocess.Popen[bytes], Channel]] = {}
 
 
 class KilledError(RollcastError):
-    """A child was sent SIGKILL, which need not be the fault of what it was doing."""
+    """A child was killed by SIGKILL, which may be no fault of its own."""
 
 
 class Child:
@@ -66,7 +66,7 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """As `Popen.returncode`: None while it runs, and negative if a signal ended it."""
+        """The exit status: None while the child runs, and negative if a signal ended it."""
         return self._process.poll()
 
     def interrupt(self, number: int = signal.SIGTERM) -> None:
@@ -133,7 +133,7 @@ def start_spare(module: str) -> None:
 
 
 def discard_spares() -> None:
-    """End each process of `start_spare` that no `Child` has taken. It has done nothing yet."""
+    """Kill each process from `start_spare` that no `Child` has taken."""
     while _spares:
         _, (process, channel) = _spares.popitem()
         with process:

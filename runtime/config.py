@@ -34,23 +34,23 @@ class Trait(Enum):
     """
 
     HAS_PRESETS = auto()
-    """`section=NAME` chooses a preset that ships with Rollcast."""
+    """The section has presets that ship with Rollcast, chosen by `section=NAME`."""
     AUTO_SIZED = auto()
-    """If unset, it is worked out from the ranks and cores, and again whenever those change."""
+    """If unset, the key is computed from the ranks and cores, and again when those change."""
     AFFECTS_SIZES = auto()
-    """Overriding it with `--config-path` has the `AUTO_SIZED` keys worked out again."""
+    """Overriding the key under `--config-path` recomputes the `AUTO_SIZED` keys."""
     NOT_REPEATED = auto()
-    """`--config-path` does not copy it from the earlier run."""
+    """`--config-path` does not copy the key from the earlier run."""
     SET_ON_SERVER = auto()
-    """With `environment.servers`, it is an option of `envserver` and not of the run."""
+    """With `environment.servers`, the key is an option of `envserver` and not of the run."""
     DEFINES_ENVIRONMENT = auto()
-    """It changes what the agent sees or is paid, so test results and exports record it."""
+    """The key changes observations or rewards, so test results and exports record it."""
     MAY_CHANGE_ON_RESUME = auto()
-    """It says how a job runs and not what it learns, so a resumed sweep may override it."""
+    """The key sets how a job runs, not what it learns, so a resumed sweep may override it."""
     FIXED_IN_RUN = auto()
     """An agent's key that is read once, to size a network or a buffer. A callback cannot set it."""
     MAY_CHANGE_IN_TEST = auto()
-    """`rollcast test`, `rollcast export` and `load_policy` may override it."""
+    """`rollcast test`, `rollcast export` and `load_policy` may override the key."""
     NOT_COMPARED = auto()
     """Runs that differ only in such keys are averaged together by `rollcast info`."""
 

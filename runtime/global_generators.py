@@ -17,13 +17,13 @@ import numpy as np
 from rollcast.runtime.seeding import stream
 
 GENERATORS_LOCK = threading.RLock()
-"""The generators belong to the process, and an actor may be a thread beside the learner."""
+"""Guards the global generators, since an actor may be a thread beside the learner."""
 
 _NUMPY_STATE_BYTES = 4 * (624 + 1)  # the Mersenne Twister's words, and its position among them
 
 
 class _PythonState(NamedTuple):
-    """A state of `random`, with the word that it gives next, or None if that cannot identify it.
+    """A state of `random`, and the next word that it gives, if that identifies the state.
 
     A step cannot say beforehand whether it will draw, so every step swaps the states. `getstate`
     costs as much as a cheap step, while one draw shows that a state is still the same.
@@ -34,7 +34,7 @@ class _PythonState(NamedTuple):
 
 
 def _take_state(generator: Any, last: _PythonState) -> _PythonState:
-    """Return the state of `random` or of a `Random`, which then needs a `setstate`."""
+    """Return the state of `random` or of a `Random`. This draws once, so `setstate` must follow."""
     word = generator.getrandbits(32)
     if word == last.next_word:
         return last
@@ -60,7 +60,7 @@ class GlobalGenerators:
         self._python_state = _take_state(random.Random(python_seed), self._outer_python)
         self._bit_generator = np.random.MT19937(numpy_seed)
         self._numpy_words = self._bit_generator.ctypes.state_address
-        """NumPy's own way to a state without a copy. It is only read, to notice a draw."""
+        """The address of NumPy's state, which is read in place to notice a draw."""
         self._numpy_state = string_at(self._numpy_words, _NUMPY_STATE_BYTES)
         self._numpy_with_normal: Any = None
         """NumPy's whole state, if it holds the second of a pair of normal draws."""
@@ -72,7 +72,7 @@ class GlobalGenerators:
 
     @property
     def were_drawn_from(self) -> bool:
-        """Whether any block that has ended drew a number."""
+        """Whether any finished `with` block drew a random number."""
         first = self._first_torch_state
         torch_moved = first is not None and not first.equal(self._torch_state)
         return torch_moved or (self._python_state, self._numpy_state) != self._first_states

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 FORMAT = 2
-"""The version of a run's folder and of its checkpoints."""
+"""The format version of a run's folder and of its checkpoints."""
 _LOGGED_ERROR = re.compile(r"(?ms)^\S+ \S+ Failed in [^\n]*\n\S+ \S+ (.*?)\n\S+ \S+ The run is in ")
 _ADDED_KEYS: dict[str, dict[str, Any]] = {
     "environment": {
@@ -59,11 +59,11 @@ _ADDED_AGENT_KEYS: dict[str, dict[str, Any]] = {
     "recurrent_size": {"attention_window": 16, "attention_layers": 1},
     "noise_decay": {"critic_warmup_steps": 0, "noise_start": "stationary"},
 }
-"""Each family's, under a key that only it has. The agent's own class may be out of reach."""
+"""Each agent family's added keys, under a key that identifies the family without its class."""
 
 
 def migrated_config(document: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings in a `config.yaml`. A broken section is left for validation to name."""
+    """Return a `config.yaml`'s settings in today's format. Validation names any broken section."""
     settings = {key: x for key, x in document.items() if key != "format"}
     sections = (settings.get(name) for name in ("environment", "agent", "training"))
     if document["format"] > 1 or not all(isinstance(x, dict) for x in sections):
@@ -86,12 +86,12 @@ def predates_defaults(document: dict[str, Any]) -> bool:
 
 
 def logged_error(log: str) -> str:
-    """Return why a run failed that has no `events.jsonl`, from its `train.log`."""
+    """Return the last error in a `train.log`, for a run that has no `events.jsonl`."""
     return "".join(_LOGGED_ERROR.findall(log)[-1:])
 
 
 def migrated_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
-    """Return a `checkpoint.json`. Format 1 does not say which tensor lies where."""
+    """Return a `checkpoint.json` with defaults for the fields that format 1 lacks."""
     added: dict[str, Any] = {"exact": None, "next_trial": 0, "layout": {}}
     return added | document if document["format"] == 1 else document
 
@@ -99,7 +99,7 @@ def migrated_checkpoint(document: dict[str, Any]) -> dict[str, Any]:
 def migrated_arrays(
     stored: dict[str, np.ndarray], built_buffers: dict[str, np.ndarray]
 ) -> dict[str, np.ndarray]:
-    """Return a policy's or a learner's arrays of format 1. Runs that saved no buffer moved none."""
+    """Convert a policy's or learner's arrays from format 1. Missing buffers are `built_buffers`."""
     stored = {name: x for name, x in stored.items() if not name.startswith("pool.return_moments")}
     scalers = (name for name in stored if name.startswith("return_moments"))
     peaks = {name.replace("moments", "peak", 1): np.zeros(1) for name in scalers}

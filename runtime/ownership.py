@@ -12,7 +12,7 @@ from typing import Any
 
 _is_owned = False
 _library_calls = 0
-"""How many are in progress. They may be nested, or on several threads."""
+"""The number of library calls in progress. They may be nested, or on several threads."""
 _calls_begun = 0
 _undo = ExitStack()
 _lock = threading.RLock()
@@ -31,18 +31,18 @@ def call_number() -> int:
 
 
 def owns_process() -> bool:
-    """Return whether changes that cannot be undone are allowed."""
+    """Return whether Rollcast owns this process, and so may change it for good."""
     return _is_owned
 
 
 def may_change_process() -> bool:
-    """Return whether changes are allowed, provided that each is given to `undo_on_return`."""
+    """Return whether this process may be changed, if each change is given to `undo_on_return`."""
     return _is_owned or _library_calls > 0
 
 
 @contextmanager
 def library_call() -> Iterator[None]:
-    """Allow changes in this block. They are undone when no such block is left running."""
+    """Allow changes to the process in this block, and undo them when the last such block ends."""
     global _library_calls, _calls_begun
     with _lock:
         _calls_begun += not _library_calls
@@ -65,7 +65,6 @@ def undo_on_return(undo: Callable[..., Any], *arguments: Any) -> None:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """Pause garbage collection in this block."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

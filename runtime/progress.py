@@ -33,7 +33,7 @@ def team_columns(columns: Iterable[str]) -> dict[str, str]:
 
 class Row(NamedTuple):
     number: int
-    """The first row after the header is 0. Blank lines are not counted."""
+    """The row's index, from 0 after the header. Blank lines are not counted."""
     columns: list[str]
     cells: list[str]
 
@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
 
 class ProgressReader:
-    """Reads each row once, so that following a long run costs only its new rows."""
+    """Reads `progress.csv` incrementally, so that following a long run costs only its new rows."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -35,7 +35,7 @@ STOP_MESSAGES = {
 """What each `stop_reason` in `summary.json` means."""
 
 _STALE_AFTER_S = 30.0
-"""A run rewrites `live.json` every second. One on another machine is lost after this silence."""
+"""The age of `live.json`, rewritten every second, at which a run on another machine is lost."""
 
 RunState = Literal["queued", "running", "done", "stopped", "failed"]
 
@@ -55,7 +55,7 @@ class RunStatus:
 
     state: RunState
     learner: Location | None = None
-    """Rank 0, which guest actors join. None while the run is setting up."""
+    """The location of rank 0, which guest actors join. None while the run is setting up."""
     servers: list[Location] = field(default_factory=list)
     ranks: list[dict[str, Any]] = field(default_factory=list)
     """Each rank's host, its share of time spent learning, and its actors."""
@@ -66,7 +66,7 @@ class RunStatus:
 
 
 class StatusReader:
-    """Follows a run's status. Once it has seen `live.json` change, it trusts only its own clock."""
+    """Reads a run's status repeatedly. Once `live.json` has changed, silence is timed locally."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -127,7 +127,7 @@ def _is_alive(identity: dict[str, Any]) -> bool:
 
 
 def _seconds_after_boot(process: psutil.Process) -> float:
-    """Return when the process began. Unlike a date, this stays the same if the clock is set."""
+    """Return a process's start in seconds after boot, which stays the same if the clock is set."""
     return process.create_time() - psutil.boot_time()
 
 

@@ -17,7 +17,7 @@ SAVE_SIGNAL = signal.SIGUSR1
 
 @dataclass
 class StopRequest:
-    """What the signals so far have asked for."""
+    """The stop and save requests that signals have made so far."""
 
     at_once: bool = False
     """Whether a stop signal raises KeyboardInterrupt at once, for work that has nothing to save."""

@@ -1,4 +1,4 @@
-"""Charges every moment of a process's time to exactly one stage."""
+"""A stopwatch that divides all of a process's time among named stages."""
 
 import time
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Stopwatch:
             self._spans.append((process, stage, began, seconds))
 
     def count_bytes(self, count: int) -> None:
-        """Count what has crossed a link to an env server."""
+        """Add to the count of bytes that have crossed a link to an env server."""
         self._bytes += count
 
     def take(self) -> dict[str, Any]:

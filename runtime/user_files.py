@@ -18,7 +18,7 @@ _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 _NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,eE+-]*")
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 _DELIMITERS = "\t;,"
-"""The comma comes last, since a column's name may have one."""
+"""The CSV delimiters, in order of preference. The comma is last, since a name may have one."""
 _SNIFFED_CHARACTERS = 2000
 
 
@@ -68,7 +68,7 @@ def read_object(file: str | Path, keys: list[str]) -> dict[str, Any]:
 
 
 def _number(text: str) -> float:
-    """Read 64.0 as the whole number 64, also inside a list."""
+    """Parse a JSON decimal, and return an int if it is whole, as 64.0 is."""
     value = float(text)
     return int(value) if value.is_integer() else value
 
@@ -201,7 +201,7 @@ def _split(file: str, text: str, delimiter: str) -> Iterator[Line]:
 
 
 def _decimal_mark(lines: list[Line], delimiter: str) -> str:
-    """Return the one mark that is in numbers that can only be decimals, such as 0,25, or ""."""
+    """Return the point or comma that the unambiguous decimals use, or "" if that is unclear."""
     marks = {
         decimal["mark"]
         for line in lines

@@ -18,23 +18,23 @@ from rollcast.runtime.imports.sources import loading, stale_modules
 from rollcast.runtime.ownership import call_number, owns_process, undo_on_return
 
 SCRIPT = "__main__:"
-"""Begins the name of an object that no other process can import."""
+"""The prefix that names an object which no other process can import."""
 
 _objects: dict[str, Any] = {}
 _pickles: dict[str, bytes] = {}
-"""Each is loaded on first use, so that an env worker never imports torch for a network."""
+"""Pickled objects by name, each loaded on first use so that env workers need not import torch."""
 _callers_path: list[str] = []
 _files: dict[str, ModuleType] = {}
 _refreshed: dict[str, int] = {}
-"""The call in which each name was last looked at for edits. A call keeps the code that it got."""
+"""The `call_number` at which each module was last checked for edits. It is checked once a call."""
 
 
 class UnpicklableError(RollcastError):
-    """An object cannot go to another process, as when it holds a lock or an open file."""
+    """An object cannot be sent to another process, as when it holds a lock or an open file."""
 
 
 def register_object(code: Any) -> str:
-    """Return a `module:Name` by which a class or a function is found until the call returns."""
+    """Register a class or function until the library call returns, and return its `module:Name`."""
     module = str(getattr(code, "__module__", None))
     short = getattr(code, "__name__", "")
     if not short.isidentifier():
@@ -69,7 +69,7 @@ def registered_object(name: str) -> Any:
 
 
 def pickle_object(name: str, prepare: Callable[[], None] | None = None) -> None:
-    """Have the object of this name, if there is one, sent to the children of this call.
+    """Pickle the registered object of this name, if any, for the children of this call.
 
     A child calls `prepare` before it first uses the object.
     """
@@ -190,7 +190,7 @@ def import_also_from(folder: str) -> None:
 
 
 def module_name_of_file(path: Path) -> str:
-    """The prefix keeps a file such as `random.py` from replacing the module of that name."""
+    """Return the module name for a `.py` file, prefixed so that it hides no real module."""
     return f"_rollcast_file_{path.stem}"
 
 

@@ -27,16 +27,16 @@ class _Source:
     file: str
     digest: str
     is_users: bool
-    """False for Rollcast and an installed package, whose imports are not followed."""
+    """Whether the user wrote the module. Only then are its imports followed."""
     imports: tuple[str, ...] = ()
     spec: ModuleSpec | None = None
-    """That of the loaded module. A reload replaces it."""
+    """The spec of the loaded module. A reload replaces it."""
     generation: int = 0
-    """It rises with each load of edited code. A module is stale if it imports a later one."""
+    """A count that rises with each load of edited code. A module below an import's is stale."""
 
 
 _noted: dict[str, _Source] = {}
-"""The code as this process has loaded it."""
+"""Each module's source as this process has loaded it, by name."""
 
 
 def digests_of(names: Iterable[str]) -> dict[str, str]:
@@ -71,7 +71,7 @@ def is_installed(name: str) -> bool:
 
 
 def stale_modules(root: str) -> list[str]:
-    """List `root` and its imports that have been edited since they were loaded, or import such.
+    """List the modules among `root` and its imports that were edited, or import an edited one.
 
     Each comes after those that it imports. Code that is new to this process is noted as it is now.
     """
@@ -80,7 +80,7 @@ def stale_modules(root: str) -> list[str]:
 
 @contextmanager
 def loading(root: str) -> Iterator[list[str]]:
-    """Give `stale_modules` to a block that loads them again, and then loads `root`."""
+    """Yield `stale_modules(root)` for the block to reload, and then record them as current."""
     on_disk = _read_all(root)
     stale = _stale(on_disk)
     for name in stale:
@@ -122,7 +122,7 @@ def _stale(on_disk: dict[str, _Source]) -> list[str]:
 
 
 def _was_edited_since_import(spec: ModuleSpec | None) -> bool:
-    """Tell by the bytecode that the import left, which has the file's time and size (PEP 552)."""
+    """Return whether a file's time or size differs from that in its cached bytecode (PEP 552)."""
     if spec and type(spec.loader) is SourceFileLoader and not sys.dont_write_bytecode:
         with suppress(OSError, struct.error):
             is_hashed, *then = struct.unpack_from("<4x3I", Path(spec.cached or "").read_bytes())
@@ -151,7 +151,7 @@ def _read_all(root: str) -> dict[str, _Source]:
 
 
 def _read(name: str) -> _Source | None:
-    """Return what a new process would import by this name. None is for Python's own modules too."""
+    """Return the source that a new process would import, or None if it is missing or Python's."""
     if name.endswith(".py"):
         return _read_file(name, "")
     top = name.partition(".")[0]
@@ -191,7 +191,7 @@ def _read_file(file: str, package: str, parent: str = "") -> _Source | None:
 
 
 def _imports_in(tree: ast.AST, package: str) -> Iterator[str]:
-    """Yield every name that may be of a module that this code imports, or gives to Gymnasium."""
+    """Yield each possible module name in this code's imports and `module:Name` strings."""
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):

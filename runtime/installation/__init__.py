@@ -1,1 +1,1 @@
-"""What depends on where Rollcast is installed, and on the machine that runs it."""
+"""Code that depends on the installation: optional packages, and Numba's cache."""

@@ -36,7 +36,7 @@ Some have no marker here, so that where there is no wheel the installer says why
 
 
 def install_command(extra: str) -> str:
-    """Return the command that installs an extra for this Python. One that uv made has no pip."""
+    """Return the pip or uv command that installs an extra for this Python."""
     requirements = EXTRAS[extra][1]
     if importlib.util.find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *requirements])

@@ -19,7 +19,7 @@ _config: Any = numba.config
 
 
 def njit(signature: Any = None, **options: Any) -> Callable[[Any], Any]:
-    """Like Numba's. With nowhere at all to keep a cache, each process compiles for itself."""
+    """Compile as `numba.njit` does, caching in the first folder that can be written, if any."""
 
     def decorate(function: Any) -> Any:
         if options.get("cache"):
@@ -33,7 +33,7 @@ def njit(signature: Any = None, **options: Any) -> Callable[[Any], Any]:
 
 
 def cache_by_processor(dispatchers: Iterable[Any]) -> None:
-    """Keep processors apart in the caches of any of these that Numba's own `njit` has made."""
+    """Give each kind of processor its own cache, for functions that `numba.njit` has cached."""
     for dispatcher in filter(is_jitted, dispatchers):
         if dispatcher.stats.cache_path and _name_for_processor(dispatcher.py_func):
             dispatcher.enable_caching()
