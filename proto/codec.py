@@ -20,7 +20,7 @@ VERSION = 1
 MAX_HEADER_BYTES = 16 << 20
 MAX_ARRAY_BYTES = 1 << 30
 MAX_EXPANDED_BYTES = 256 << 20
-"""What the compressed arrays of one message may come to."""
+"""The limit on the total size of one message's compressed arrays, once expanded."""
 MAX_ARRAYS = 1024
 MAX_DIMENSIONS = 16
 _SMALL_BYTES = 4096

@@ -1,4 +1,4 @@
-"""A client's requests, with ids and deadlines. Many can wait for replies at once on one thread.
+"""Sends a client's requests, with ids and deadlines, and waits for many replies on one thread.
 
 A `Waiting` is a coroutine, written as a generator: it yields the socket or channel that it waits
 on, or None to give others a turn. Its driver resumes it when that is readable, and at least every
@@ -34,7 +34,7 @@ TICK_S = 0.1
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _DIALLING_EVENTS = zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED
 _NEVER_MS = 10**9
-"""As the wait before ZeroMQ connects again. Turning that off would drop unread messages."""
+"""A reconnection interval that never ends. Turning reconnection off would drop unread messages."""
 _MAX_FAILED_HANDSHAKES = 3
 """This many failed handshakes in a row mean a wrong key. Fewer may be a dropped link."""
 
@@ -55,7 +55,7 @@ class Connection:
     """
 
     _held: list[list[bytes]] | None
-    """The messages that wait for the check of the peer's user, or None once they need not."""
+    """The messages held back until the peer's user is checked, or None if no check is pending."""
     _checks_user: bool
     is_connected: bool
     _has_failed: bool
@@ -65,7 +65,7 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.compresses = False
-        """Whether to compress both ways. The peer must be known to do that."""
+        """Whether to compress requests and replies. Set it only for a peer that supports that."""
         self._bytes = 0
         self._last_id = 0
         self._failed_handshakes = 0
@@ -176,7 +176,7 @@ class Connection:
             ) from None
 
     def _release_held(self) -> None:
-        """Start to use a new connection. A stranger's is cut off, and counts as a failed one."""
+        """Mark the connection as made and send the held messages, unless it is another user's."""
         if self._held is not None:
             if not self._monitor.is_own(self._descriptor):
                 return
@@ -245,12 +245,12 @@ class Scheduler:
     """Tracks what each coroutine waits on, at a cost that does not grow with their number."""
 
     def __init__(self, *listened: zmq.Socket) -> None:
-        """`listened` are sockets that the caller reads itself."""
+        """Watch the `listened` sockets too, which the caller reads itself."""
         self._poller = Poller()
         self.awaited: dict[Waiting, Pollable | None] = {}
         """Each coroutine that has not ended, with what it waits on."""
         self.runnable: list[Waiting] = []
-        """Those that can go on without waiting."""
+        """The coroutines that can resume without waiting."""
         self._waiters: dict[Pollable, Any] = {socket: socket for socket in listened}
         self._next_tick = 0.0
         for socket in listened:
@@ -307,12 +307,12 @@ class Concurrent(Generic[T]):
         return bool(self._results)
 
     def start(self, coroutines: Sequence[Waiting[T]]) -> None:
-        """Run each until it first waits."""
+        """Run each coroutine until it first waits."""
         self._results = dict.fromkeys(coroutines)
         self._run(coroutines, to_the_end=False)
 
     def finish(self) -> list[T]:
-        """Run them to their ends, and return their results in order."""
+        """Run the started coroutines to their ends, and return their results in order."""
         self._run((), to_the_end=True)
         results = list(self._results.values())
         self._results = {}

@@ -1,4 +1,4 @@
-"""What a trainer needs to know of an environment, without importing it."""
+"""Describes an environment's spaces and properties, so that a trainer need not import it."""
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -27,14 +27,14 @@ NORMALIZERS = {"observations": "NormalizeObservation", "rewards": "NormalizeRewa
 """Gymnasium's wrappers that keep running statistics, by what they normalise."""
 STATUS_LEAF = 0
 REWARD_LEAF = 1
-"""A game's observation begins with each player's status, and its reward from the last step."""
+"""The indexes of the observation leaves that hold each player's status and last reward."""
 
 
 class Status(IntEnum):
-    """Where a step of a game has left a player."""
+    """A player's status after a step of a game."""
 
     WAITING = 0
-    """It is another's turn, or the player has not joined yet, or it left on an earlier step."""
+    """Another player has the turn, or this one has yet to join or left on an earlier step."""
     ACTING = 1
     TERMINATED = 2
     TRUNCATED = 3
@@ -45,7 +45,7 @@ class Role(NamedTuple):
 
     names: tuple[str, ...]
     description: "Description"
-    """What one of them observes and does."""
+    """The spaces of one of these players."""
 
 
 class RoleLayout(NamedTuple):
@@ -67,9 +67,9 @@ class Description:
     stack: int = 1
     """How many of the latest frames make up what a policy sees."""
     native: bool = False
-    """Whether a native vector environment does the stepping."""
+    """Whether the environment's own vector implementation steps its groups."""
     customized: bool = False
-    """Whether arguments or wrappers make it differ from what its name alone gives."""
+    """Whether arguments or wrappers make the environment differ from its id's default."""
     masked: bool = False
     """Whether `info["action_mask"]` is appended to the observation's leaves."""
     fps: float = 30.0
@@ -79,19 +79,19 @@ class Description:
     compiled: bool = False
     """Whether Numba compiles the stepping of a whole group. Such a group is `native` too."""
     relabels: bool = False
-    """Whether it is a goal environment whose episodes can be relabelled, for hindsight replay."""
+    """Whether this is a goal environment whose episodes hindsight replay can relabel."""
     removed_normalizers: tuple[str, ...] = ()
     """The `NORMALIZERS` that were taken off the environment, whose work the agent must do."""
     kept_normalizers: tuple[str, ...] = ()
-    """Those that are still on it."""
+    """The `NORMALIZERS` that are still on the environment."""
     roles: tuple[Role, ...] = ()
-    """If it is a game, its players. The spaces then hold a row for each: see `layouts`."""
+    """A game's players, by role. The spaces then hold a row for each player: see `layouts`."""
     batch: int = 0
-    """If it is a batched simulator, which wants one large group, the size that it was made at."""
+    """The size that a batched simulator was made at, or 0 for any other environment."""
     ignores_seed: bool = False
-    """Whether it is a batched simulator whose resets were seen not to follow their seeds."""
+    """Whether this is a batched simulator whose resets were seen to ignore their seeds."""
     critic_state: Any = None
-    """For one player, the Box of a game's state, if its critic reads that as one more leaf."""
+    """The Box of the game's global state, if this player's critic reads that as an extra leaf."""
 
     @cached_property
     def players(self) -> list[str]:
@@ -99,7 +99,7 @@ class Description:
 
     @cached_property
     def layouts(self) -> list[RoleLayout]:
-        """Each role's leaves follow the last one's. Any state is the observation's final leaf."""
+        """Each role's slices of the players and leaves, in order. Any state is the last leaf."""
         layouts = []
         starts = [0, REWARD_LEAF + 1, 0]
         for names, one in self.roles:
@@ -132,7 +132,7 @@ class Description:
 
     @property
     def max_set_size(self) -> int:
-        """The size that its sets are padded to, or 0 if it has none."""
+        """The size that the observation's sets are padded to, or 0 if it has none."""
         return self.sets[0].size if self.sets else 0
 
     def with_max_set_size(self, size: int) -> Self:

@@ -1,4 +1,4 @@
-"""Frame stacks. Frames travel and are stored once; this is the one place that stacks them."""
+"""Builds frame stacks from frames that are sent and stored only once."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class FrameRing:
         self._frames = np.repeat(first[:, None], depth, axis=1)
         self._newest = 0
         self._orders = [np.roll(np.arange(depth), -1 - n).squeeze() for n in range(depth)]
-        """For each place of the newest frame, the places from the oldest to it."""
+        """For each position of the newest frame, the ring's indexes from oldest to newest."""
 
     def push(self, frame: np.ndarray, was_reset: Sequence[int]) -> None:
         """Add a [B, ...] frame. It fills the stack of each environment in `was_reset`."""

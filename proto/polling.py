@@ -20,9 +20,9 @@ from rollcast.runtime.machine import usable_cores
 SPIN_S = 1e-3
 """The longest spin. A wait spins only if the one before it was shorter than this."""
 _POLLS_PER_CHECK = 16
-"""A spin looks again at the machine's load after this many polls."""
+"""The number of polls between a spin's checks of the machine's load."""
 _BUSY_S = 2e-3
-"""A busy machine is taken to stay so for this long, since looking costs CPU time too."""
+"""How long a busy machine is assumed to stay busy, since checking costs CPU time too."""
 _READABLE = int(zmq.POLLIN)
 _FILE = int(zmq.FD)
 
@@ -31,13 +31,13 @@ Pollable: TypeAlias = zmq.Socket | int
 
 
 class Poller:
-    """Waits until something that it watches is readable."""
+    """Waits until any of the sockets and files that it watches is readable."""
 
     def __init__(self) -> None:
         self._files = select.poll()
         self._plain_files: set[int] = set()
         self._sockets: dict[zmq.Socket, int] = {}
-        """Each one's file, which signals only changes since the socket was last polled or used."""
+        """Each socket's file, which signals only changes since the socket's last poll or use."""
         self._was_short = True
         self._busy_until = 0.0
 
@@ -50,7 +50,7 @@ class Poller:
             self._files.register(self._sockets[item], select.POLLIN)
 
     def unwatch(self, item: Pollable) -> None:
-        """Stop watching it. It may have been closed."""
+        """Stop watching a socket or file, even one that has been closed."""
         if isinstance(item, int):
             self._plain_files.remove(item)
             self._files.unregister(item)
@@ -58,7 +58,7 @@ class Poller:
             self._files.unregister(self._sockets.pop(item))
 
     def wait(self, timeout_s: float, spin: bool = False) -> list[Pollable]:
-        """Return those that are readable, which may be none. A negative time-out is no limit.
+        """Wait for watched items to be readable, and return them. A negative time-out is no limit.
 
         `spin` has no effect with only sockets, whose messages need a core for ZeroMQ's thread.
         """

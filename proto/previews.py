@@ -31,7 +31,7 @@ class Preview(NamedTuple):
     """Pictures of one environment, with the progress of its current episode."""
 
     frames: list[np.ndarray]
-    """Oldest first: pictures or, on the wire, one JPEG's bytes."""
+    """The pictures, oldest first. On the wire, this is one JPEG's bytes."""
     rendered: bool
     """Whether the frames come from `render`. If not, they are drawn from the observation."""
     length: int
@@ -39,7 +39,7 @@ class Preview(NamedTuple):
     episode_return: float
     """The episode's raw return so far."""
     numbers: Numbers | None = None
-    """Set if the frames show an observation's numbers, which a page can then show as text."""
+    """The observation's numbers, if the frames show those, for a page to show as text."""
 
 
 def previews_to_message(previews: Sequence[Preview], **fields: object) -> Message:

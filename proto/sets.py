@@ -1,4 +1,4 @@
-"""Sets: the Sequences in an observation.
+"""Pads and unpads sets, which are the Gymnasium Sequences in an observation.
 
 Arrays and compiled programs need fixed shapes, so within a process a set is a `PaddedSet`. Messages
 and replay leave its padding out.
@@ -27,7 +27,7 @@ from rollcast.proto.spaces import (
 from rollcast.runtime.errors import RollcastError
 
 RAISE_THE_LIMIT = "Raise agent.max_set_size."
-"""It ends the error for a set that is too large. Only the text comes from another process."""
+"""The end of the error for an oversized set, by which another process recognises that error."""
 
 
 class SetError(RollcastError):
@@ -40,7 +40,7 @@ class SetLeaves(NamedTuple):
     length: int
     stop: int
     size: int
-    """The most elements that it can have."""
+    """The most elements that the set can have."""
     path: KeyPath = ()
 
     @property
@@ -91,7 +91,7 @@ def with_padding(sets: Sequence[SetLeaves], packed: Leaves) -> Leaves:
 
 
 def padded_value(space: Space, value: Any, is_batch: bool = False, path: KeyPath = ()) -> Any:
-    """Take a value as Gymnasium has it, or a batch, to one of a space with `PaddedSet`s."""
+    """Pad a Gymnasium value, or a batch of them, to fit a space with `PaddedSet`s."""
     if isinstance(space, PaddedSet):
         if not is_batch:
             return unflatten(space, iter(_padded_leaves(space, value, path)))

@@ -126,7 +126,7 @@ class Listener:
         self.addresses: list[Address] = []
         self._refusals = refusals
         self._envelope: Any = None
-        """The frame that ZeroMQ put before the latest message. It knows that peer's host."""
+        """The routing frame of the latest message, which gives that peer's host."""
         self._doorway: Doorway | None = None
         try:
             keyed = any(map(key_to_listen, addresses))

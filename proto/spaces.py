@@ -71,7 +71,7 @@ def plain_space(space: Space) -> Space:
 
 
 def _mapped(space: Space, change: Callable[[Space], Space]) -> Space:
-    """Change each leaf or set. If none changes, the space itself is returned."""
+    """Apply `change` to each leaf or set of a space. If none changes, return the same space."""
     parts = parts_of(space)
     if not parts or isinstance(space, PaddedSet):
         return change(space)
@@ -141,7 +141,7 @@ def mask_size(actions: Space) -> int:
 
 
 def blank_value(leaf: Any) -> np.ndarray:
-    """Return a value of a leaf space, for a row that means nothing: 0, or the nearest to it."""
+    """Return a filler value for a leaf space: 0, or the nearest that the space allows."""
     if isinstance(leaf, spaces.Box):
         return np.zeros(leaf.shape, leaf.dtype).clip(leaf.low, leaf.high)
     return np.full(leaf.shape, getattr(leaf, "start", 0), leaf.dtype)

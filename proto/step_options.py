@@ -7,7 +7,7 @@ from rollcast.proto.codec import Message, ProtocolError
 from rollcast.proto.spaces import MAX_SET_SIZE
 
 Strategy = Literal["future", "final", "episode"]
-"""How hindsight chooses goals."""
+"""The ways in which hindsight replay can choose goals."""
 MAX_GOALS = 64
 MAX_RECOVERY_STEPS = 10_000_000
 
@@ -34,7 +34,7 @@ class StepOptions(NamedTuple):
     max_set_size: int = 0
     """The most elements that a Sequence may have. 0 is the protocol's own limit."""
     idle_steps: bool = False
-    """A vector that resets only on the next step may stay whole, and flag that step in `info`."""
+    """Let a vector that resets only on the next step do so, and flag that step in `info`."""
 
     def to_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}

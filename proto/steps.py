@@ -14,7 +14,7 @@ from rollcast.runtime.errors import RollcastError
 HINDSIGHT_KEY = "hindsight"
 """The key of a relabelled episode, in the `info` of its last step."""
 IDLE_KEY = "autoreset_step"
-"""Under `idle_steps`, it is 1 where a step only reset its environment. That step is truncated."""
+"""The `info` key that is 1 on a step that only reset its environment. That step is truncated."""
 _BOOL = DTYPES["|b1"]
 _FLOAT = DTYPES["<f8"]
 _NUMBER_TYPES = {int, float, bool}

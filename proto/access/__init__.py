@@ -1,1 +1,1 @@
-"""Who may connect: this user on this machine, and holders of the key beyond it."""
+"""Access control: only this user may connect locally, and only holders of the key remotely."""

@@ -31,13 +31,13 @@ _DROP_TIMEOUT_S = 5.0
 
 
 class Gate:
-    """Answers a context's questions (ZeroMQ's RFC 27) on a thread, which ends with the context."""
+    """Answers ZeroMQ's authentication requests (RFC 27) on a thread that ends with the context."""
 
     def __init__(self, context: zmq.Context) -> None:
         self.public_key = b""
-        """The one key that is accepted. CURVE alone accepts any client that knows the server's."""
+        """The one client key that is accepted. CURVE alone accepts any that knows the server's."""
         self.doorways: dict[bytes, Doorway] = {}
-        """By the domain that ZeroMQ names in a question."""
+        """Each guarded socket's doorway, by the domain that ZeroMQ names in a request."""
         questions = context.socket(zmq.REP)
         questions.linger = 0
         questions.bind("inproc://zeromq.zap.01")
@@ -65,7 +65,7 @@ class Doorway:
         self._gate = gate
         self._monitor = Monitor(socket, _EVENTS)
         self.fileno = self._monitor.socket.fileno()
-        """Readable when there may be events. The gate's thread can take that signal first."""
+        """A file that is readable when there may be events, unless the gate has read them first."""
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._strangers: dict[int, object] = {}
@@ -91,7 +91,7 @@ class Doorway:
         return events
 
     def drop_strangers(self) -> bool:
-        """Return True once every stranger who connected before this call is gone."""
+        """Disconnect the other users who have connected so far. Return whether all are gone."""
         deadline = time.monotonic() + _DROP_TIMEOUT_S
         with self._lock:
             if self._monitor.socket.closed:
@@ -106,7 +106,7 @@ class Doorway:
             return not self._has_stopped  # a stranger could have come unseen
 
     def close(self) -> None:
-        """Call this once the socket's monitor is disabled, and before the socket is closed."""
+        """Stop following the socket. Disable its monitor first, and close the socket afterwards."""
         if self._gate:
             del self._gate.doorways[self._domain]
         with self._lock:

@@ -23,7 +23,7 @@ class Event(NamedTuple):
 
 
 class Monitor:
-    """Iterating takes the events so far. They must include `EVENT_DISCONNECTED`."""
+    """An iterator over a socket's unread events. `kinds` must include `EVENT_DISCONNECTED`."""
 
     def __init__(self, watched: zmq.Socket, kinds: int) -> None:
         self.socket: zmq.Socket = watched.get_monitor_socket(kinds)
@@ -34,7 +34,7 @@ class Monitor:
             yield self._unread.popleft()
 
     def is_own(self, descriptor: int) -> bool | None:
-        """Judge a connection that an event announced, and cut it off if it is a stranger's.
+        """Return whether to keep a connection, and cut it off if it is another local user's.
 
         Return None if it has ended already.
         """

@@ -87,7 +87,7 @@ def _working_lookup() -> Callable[[Endpoint, Endpoint], bool] | None:
 
 
 def _is_own_by_kernel(source: Endpoint, destination: Endpoint) -> bool:
-    """Ask Linux who owns one TCP socket. This costs the same however many there are."""
+    """Return whether this user owns a TCP socket, by one query to the Linux kernel."""
     family = socket.AF_INET6 if ":" in source[0] else socket.AF_INET
     ports = [port.to_bytes(2) for _, port in (source, destination)]
     hosts = [socket.inet_pton(family, host) for host, _ in (source, destination)]
@@ -101,7 +101,7 @@ def _is_own_by_kernel(source: Endpoint, destination: Endpoint) -> bool:
 
 
 def _is_own_by_processes(source: Endpoint, destination: Endpoint) -> bool:
-    """Look for a TCP socket among this user's processes, which is all that macOS shows them."""
+    """Return whether one of this user's processes holds a TCP socket. This works on macOS too."""
     for pid in reversed(psutil.pids()):  # the newest are the likeliest
         with suppress(psutil.Error):
             process = psutil.Process(pid)

@@ -1,1 +1,1 @@
-"""What a slow link needs: its measurement, and compression."""
+"""Support for slow links: measuring them, compressing arrays and sharing weights."""

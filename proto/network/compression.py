@@ -8,12 +8,12 @@ import zstandard
 
 METHOD = "zstd"
 BYTES_PER_S = 50e6
-"""A link that is slower than this gains. Compression itself runs at about ten times this."""
+"""The link rate below which compression pays. Compression itself is about ten times as fast."""
 _LEAST_BYTES = 256
 
 
 def compressed(array: np.ndarray) -> bytes | None:
-    """Return None if that would save nothing."""
+    """Return the array compressed, or None if that would save nothing."""
     if array.nbytes < _LEAST_BYTES:
         return None
     planes = np.ascontiguousarray(array).reshape(-1, 1).view(np.uint8).T
@@ -22,7 +22,7 @@ def compressed(array: np.ndarray) -> bytes | None:
 
 
 def expanded(frame: bytes, size: int, itemsize: int) -> bytes:
-    """Return the array's `size` bytes. Raise ValueError, with no memory taken, if it has others."""
+    """Decompress an array's bytes. Raise ValueError before allocating if they are not `size`."""
     try:
         if (stated := zstandard.frame_content_size(frame)) != size:
             raise ValueError(f"it states {stated:,} bytes, and needs {size:,}")

@@ -20,13 +20,13 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.files import digest
 
 _PATIENCE_S = 30.0
-"""A lender that has no group to collect for is sent no weights."""
+"""How long a borrower waits for weights, which a lender with no group is never sent."""
 _WAITING_TICK_MS = 1
 _ENDINGS = "bye", "rejoin"
 
 
 class Lender:
-    """Answers each borrower on a thread, as soon as the weights that it wants have come."""
+    """Reads a guest's messages, and passes their weights to this machine's other guests."""
 
     def __init__(self, rank: Connection, address: Address) -> None:
         self._rank = rank
@@ -62,13 +62,13 @@ class Lender:
 
 
 class Borrower:
-    """Fills in the weights of each offer. Once its lender fails, it has its rank send them."""
+    """Reads a guest's messages, and fetches their weights from the lender, or else the rank."""
 
     def __init__(self, rank: Connection, address: Address) -> None:
         self._rank = rank
         self._lender = Connection(address)
         self._overtaken: deque[Message] = deque()
-        """What the rank sent before weights that were being waited for."""
+        """The rank's messages that arrived during a wait for weights."""
 
     def receive(self) -> Message | None:
         message = self._overtaken.popleft() if self._overtaken else self._rank.receive()
@@ -90,7 +90,7 @@ class Borrower:
         self._lender.close()
 
     def _from_rank(self) -> Message:
-        """Return the weights, or the message that ends this guest's part."""
+        """Wait for the rank to send the weights, and return them or a `bye` or `rejoin`."""
         self.close()
         with suppress(NoReplyError):
             while True:

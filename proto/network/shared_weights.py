@@ -20,7 +20,7 @@ def weights_in(message: Message) -> dict[str, np.ndarray]:
 
 
 class WeightOffers:
-    """A rank's side. It keeps the weights of each credit until its offer is answered."""
+    """Offers a rank's weights by their digest, and keeps them until the offer is answered."""
 
     def __init__(self) -> None:
         self._offered: deque[dict[str, np.ndarray]] = deque()
@@ -47,7 +47,7 @@ class _Inbox:
 
 
 class WeightCache:
-    """The server's side. It holds each rank's messages, in order, until their weights are here."""
+    """A server's cache of weights. It holds each rank's messages, in order, until those arrive."""
 
     def __init__(self) -> None:
         self._inboxes: dict[bytes, _Inbox] = {}
@@ -65,7 +65,7 @@ class WeightCache:
         self._inboxes.pop(peer, None)
 
     def take(self) -> Iterator[tuple[bytes, Message]]:
-        """Yield each rank's whole messages for its actor, and the `offered` replies for itself."""
+        """Yield each rank's messages whose weights have arrived, and the replies to its offers."""
         for peer, inbox in self._inboxes.items():
             while inbox.messages:
                 message = inbox.messages[0]

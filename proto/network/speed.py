@@ -13,23 +13,23 @@ from rollcast.proto.network import compression
 
 MOST_PROBE_BYTES = 1 << 22
 NEAR_S = 0.003
-"""The best round trip within one machine or rack is shorter than this, even on busy cores."""
+"""The longest best round trip that counts as within one machine or rack, even on busy cores."""
 _FEWEST_PINGS = 4
 _PINGING_S = 0.3
 _FIRST_PROBE_BYTES = 1 << 15
 _BURST_BYTES = 1 << 20
-"""A link that is limited to a rate may still let this much through at once."""
+"""The bytes that a rate-limited link may still let through at once."""
 _LONG_PROBE_S = 0.05
 
 
 class LinkSpeed(NamedTuple):
     round_trip_s: float = 0.0
     bytes_per_s: float = math.inf
-    """Infinite if it was not measured."""
+    """The link's rate, which is infinite if it was not measured."""
 
     @property
     def is_narrow(self) -> bool:
-        """Whether compression saves more time than it takes."""
+        """Whether the link is so slow that compression saves time."""
         return self.bytes_per_s < compression.BYTES_PER_S
 
 
@@ -41,7 +41,7 @@ def answer_probe(request: Message) -> Message:
 
 
 def measure_link(peer: Connection, timeout_s: float, takes_probes: bool = True) -> LinkSpeed:
-    """Time replies of growing size. A peer that takes no probes is only greeted."""
+    """Measure a link by timing replies of growing size, or only `hello`s unless `takes_probes`."""
 
     def seconds(size: int) -> float:
         request = Message("probe", {"bytes": size}) if takes_probes else Message("hello")

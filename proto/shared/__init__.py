@@ -1,1 +1,1 @@
-"""Steps through shared memory, between a client and a worker on one machine."""
+"""Carries steps through shared memory, between a client and a worker on one machine."""

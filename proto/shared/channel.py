@@ -46,7 +46,7 @@ class DeclinedError(Exception):
 
 
 class GroupShape(NamedTuple):
-    """What both sides know of a group, which fixes the layout of its block."""
+    """A group's spaces, size and options, which fix the layout of its shared block."""
 
     description: Description
     size: int
@@ -61,7 +61,7 @@ class Tokens(NamedTuple):
     """The random bytes in a request's `share` field."""
 
     socket: bytes
-    """Names the client's socket, so it is no secret."""
+    """The name of the client's socket, which is no secret."""
     worker: bytes
     client: bytes
 
@@ -86,7 +86,7 @@ class _Channel:
         self._block = StepBlock(mmap.mmap(memory, shape.block_bytes), *shape)
         self._socket = peer
         self.fileno = peer.fileno()
-        """Readable when the peer has sent something, or has gone."""
+        """A file that is readable when the peer has sent something, or has gone."""
 
     def close(self) -> None:
         """Close the socket. The block is unmapped when this object is dropped."""
@@ -111,8 +111,6 @@ class _Channel:
 
 
 class ClientChannel(_Channel):
-    """A client's end of a channel."""
-
     def send_action(self, action: Leaves, seq: int, timeout_s: float) -> None:
         if not self._block.write_action(action):
             raise DeclinedError  # the worker's refusal will say what is wrong with it
@@ -137,7 +135,7 @@ class Offer:
 
     def __init__(self) -> None:
         self.fields: dict[str, Tokens] = {}
-        """What to add to the request. It is empty if this system cannot share."""
+        """The fields to add to the request, or {} if this system cannot share memory."""
         self._tokens = Tokens(*(secrets.token_bytes(_TOKEN_BYTES) for _ in Tokens._fields))
         self._stack = ExitStack()
         if _is_available():
@@ -167,7 +165,7 @@ class Offer:
 
 
 def _is_safe_to_map(memory: int, size: int) -> bool:
-    """Return whether the file has this size for good. Reading past its end would be a bus error."""
+    """Return whether the file has this size and cannot shrink, which would risk a bus error."""
     is_sealed = fcntl.fcntl(memory, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
     return bool(is_sealed) and os.fstat(memory).st_size == size
 
@@ -179,8 +177,6 @@ def _is_offer(field: Any) -> bool:
 
 
 class WorkerChannel(_Channel):
-    """A worker's end of a channel."""
-
     @classmethod
     def connect(cls, offer: Any, shape: GroupShape) -> Self | None:
         """Take up a client's offer, or return None if it is out of reach or memory is short."""

@@ -1,4 +1,4 @@
-"""Where a group's actions and steps lie in a block of memory. It has no sockets and no clocks.
+"""Lays out a group's actions and steps in a block of shared memory.
 
 The peer can write to the block at any time, so a reader copies each value out before checking it.
 """
