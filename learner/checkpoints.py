@@ -35,7 +35,7 @@ def list_checkpoints(folder: Path, kind: str = "step") -> list[Path]:
 
 
 def _replay_file(env: int) -> str:
-    """Each environment has its own file, so that a run can resume on any number of ranks."""
+    """Return the name of one environment's replay file, which any number of ranks can resume."""
     return f"replay/env-{env}.safetensors"
 
 
@@ -44,7 +44,7 @@ def _recovery_file(rank: int) -> str:
 
 
 def _document_digest(document: dict[str, Any]) -> str:
-    """Hash what `checkpoint.json` says, and not its bytes, whose line ends a copy may change."""
+    """Hash the content of `checkpoint.json`, not its bytes, since a copy may change line ends."""
     return hashlib.sha256(json.dumps(document).encode()).hexdigest()
 
 
@@ -60,9 +60,9 @@ class CheckpointSaver:
     replay_envs: Sequence[int]
     """This rank's environments, numbered over the whole run. Empty if replay is not saved."""
     dense_policy: dict[str, Any] | None = None
-    """What a program in another language needs in order to run the policy."""
+    """The policy's description for programs in other languages."""
     recovery: Callable[[], bytes] | None = None
-    """Returns what this rank needs in order to go on with its episodes."""
+    """A function that returns the bytes from which this rank can continue its episodes."""
 
     def __call__(self, counters: RunCounters, changes: Changes | None = None) -> None:
         """Save a checkpoint. Every rank must call this, and all raise the same error or none."""
@@ -148,7 +148,7 @@ def _write_bytes(path: Path, data: bytes) -> str:
 
 
 def _write_changes(checkpoint: Path, changes: Changes | None) -> None:
-    """These have a file of their own, since a callback may change more after a round is saved."""
+    """Write callbacks' changes to their own file, since more may come after a round is saved."""
     with _writing():
         (changes or Changes()).write(checkpoint)
 
@@ -180,7 +180,7 @@ class Checkpoint:
     layout: dict[str, Place]
     format: int
     built_buffers: NamedArrays = field(default_factory=dict)
-    """The agent's new ones, which stand in if a checkpoint of format 1 has none."""
+    """The agent's initial buffers, which stand in if a checkpoint of format 1 has none."""
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -188,7 +188,7 @@ class Checkpoint:
             return cls._open(path)
 
     def open_for(self, agent: Agent) -> None:
-        """Make ready to be loaded by this agent. Raise if its parameters would be mixed up."""
+        """Prepare to be loaded by this agent. Raise if its parameters are laid out differently."""
         inventory = agent.inventory()
         self.built_buffers.update(inventory.buffers)
         if problem := misplaced(self.layout, inventory.roles):
@@ -199,19 +199,19 @@ class Checkpoint:
 
     @property
     def weights(self) -> NamedArrays:
-        """What a policy needs in order to act."""
+        """The arrays that a policy acts with."""
         with _reading(self.path):
             return self._migrated(self._load(_POLICY))
 
     @property
     def state(self) -> NamedArrays:
-        """What a learner needs in order to resume, apart from replay."""
+        """The arrays that a learner resumes from, apart from replay."""
         with _reading(self.path):
             return self._migrated(self._load_state())
 
     @property
     def changes(self) -> Changes:
-        """What callbacks had changed."""
+        """The settings and reset options that callbacks had changed."""
         with _reading(self.path):
             return Changes.read(self.path)
 
@@ -288,7 +288,7 @@ class Checkpoint:
         return [name for name in self.checksums or () if is_kept and name.startswith("recovery/")]
 
     def _replay_files(self) -> list[str]:
-        """Return those that should be there. Older checkpoints have their replay removed whole."""
+        """Return the replay files that should exist. Only a run's newest checkpoint has any."""
         if self.checksums is not None and (self.path / "replay").exists():
             return [name for name in self.checksums if name.startswith("replay/")]
         return [f"replay/{file.name}" for file in self.path.glob("replay/env-*.safetensors")]

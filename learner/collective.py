@@ -89,7 +89,7 @@ class MpiWorld:
         ]
 
     def close(self) -> None:
-        """Get ready for MPI to end, which it does when the process exits."""
+        """Read any unread notices, of which MPI may warn when the process exits."""
         self._silent.receive()
 
     def abort(self, status: int) -> NoReturn:

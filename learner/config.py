@@ -19,7 +19,7 @@ class EpisodesConfig(Section):
 
     episodes: _EpisodeCount = 100
     tasks: Tasks = []
-    """If tasks are given, each is played `episodes_per_task` times and `episodes` is ignored."""
+    """The tasks to play, each `episodes_per_task` times. With any, `episodes` is ignored."""
     episodes_per_task: _EpisodeCount = 1
     max_tasks: PositiveInt | None = None
     """The most tasks to take from each task set."""
@@ -29,13 +29,13 @@ class EpisodesConfig(Section):
 class TestingConfig(EpisodesConfig):
     after_training: bool = False
     search: int = Field(default=0, ge=0, le=MAX_SIMULATIONS)
-    """The simulations of a tree search before each action."""
+    """The number of tree search simulations before each action, or 0 for no search."""
 
 
 class ValidationConfig(EpisodesConfig):
     episodes: _EpisodeCount = 10
     every_steps: PositiveInt | None = None
-    """None turns validation off, unless `tasks` is set."""
+    """The steps between validations. None turns validation off, unless `tasks` is set."""
     servers: OneOrMore[str] = []
     """Env servers to validate on, if the environment cannot be made here. Not the training ones."""
 
@@ -46,22 +46,22 @@ class ValidationConfig(EpisodesConfig):
 
 
 class TrainingConfig(Section):
-    """A run stops at the first limit that it reaches. None turns a limit off."""
+    """The `training` section. A run stops at the first limit reached, and None turns one off."""
 
     steps: PositiveInt | None = 1_000_000
     episodes: PositiveInt | None = None
     seconds: PositiveFloat | None = None
     target_return: float | None = None
-    """Once the last 100 episodes have this mean, the weights are given a trial against it."""
+    """The mean return to stop at. Once 100 episodes reach it, a trial checks the final weights."""
     stretch_schedules: Annotated[bool, Trait.NOT_REPEATED, Trait.NOT_COMPARED] = False
-    """Set if `agent.schedule_steps` was left out, which then follows `steps` on a resume."""
+    """Whether `agent.schedule_steps` was left out, and so follows `steps` on a resume."""
     tasks: Tasks = []
     validation: ValidationConfig = ValidationConfig()
 
 
 class CheckpointConfig(Section):
     every_s: PositiveFloat | None = 300.0
-    """None saves only at the end."""
+    """The seconds between checkpoints. None saves only at the end."""
     keep: PositiveInt = 3
     replay: bool = True
     """Whether replay is saved with the newest checkpoint, and read back on a resume."""

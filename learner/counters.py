@@ -35,7 +35,7 @@ class RunCounters:
     episodes: int = 0
     restarts: int = 0
     next_trial: int = 0
-    """The count of episodes before which there is no trial, since the last one failed."""
+    """The episode count that must be reached before another trial, after one has failed."""
     seconds: float = 0.0
     exact: bool | None = True
     """Whether the weights are those of a run with no faults and no resume. None if unknown."""

@@ -24,17 +24,20 @@ from rollcast.actors.messages import Carry, Credit, RolloutResult
 RUNS_FREE = "the agent runs free, so timing decides what it learns from"
 NO_HISTORIES = "environment.recovery_steps is 0, or rollouts are collected on a device"
 MAX_ATTEMPTS = 8
-"""A group's episodes are cut after this many faults with no rollout between them."""
+"""The number of faults with no rollout between them after which a group's episodes are cut."""
 _MAX_FAULTS_AT_ONE_STEP = {"raised": 2, "lost": 3, "died": 2}
-"""Something else may have killed a process, so that gets three tries. The first is not a `died`."""
+"""The number of failures of each kind at one step after which a group's episodes are cut.
+
+A process gets three tries, since something else may have killed it. The first is not a `died`.
+"""
 
 
 class Position(NamedTuple):
-    """Where a group is, between two rollouts."""
+    """A group's progress and state between two rollouts."""
 
     reset_epoch: int
     rollouts: int = 0
-    """How many it has collected, which is the next one's index."""
+    """The number of rollouts collected, which is the next one's index."""
     carry: Carry | None = None
     history: History | None = None
 
@@ -45,7 +48,7 @@ class Failure(NamedTuple):
     kind: str
     """`raised`, `lost` if its worker stopped answering, or `died` if its actor did in a retry."""
     step: int | None
-    """None if the step is not known."""
+    """The step that failed, or None if that is not known."""
 
 
 @dataclass
@@ -53,17 +56,17 @@ class _GroupState:
     epoch: int
     position: Position
     round: int
-    """In lockstep, the round that its next rollout belongs to."""
+    """In lockstep, the round that the group's next rollout belongs to."""
     needs_history: bool = False
-    """Whether its environments are new, and have yet to be brought to the position."""
+    """Whether the environments are new, and must first replay the position's history."""
     outstanding: Credit | None = None
     """The credit that an actor holds."""
     ahead: Credit | None = None
-    """The one after it, if the same actor holds that too."""
+    """The credit after `outstanding`, if the same actor holds that too."""
     failures: list[Failure | None] = field(default_factory=list)
-    """Those at this position."""
+    """The failures since the group reached this position."""
     inexact: str = ""
-    """Why its next rollout may not be that of an unbroken run."""
+    """Why the group's next rollout may differ from an unbroken run's, or ""."""
 
 
 class _Delivery(NamedTuple):
@@ -71,7 +74,7 @@ class _Delivery(NamedTuple):
     result: RolloutResult
     round: int
     position: Position
-    """The group's, after this rollout."""
+    """The group's position after this rollout."""
     inexact: str
 
 
@@ -88,7 +91,7 @@ class Ledger:
         positions: Mapping[int, Position] | None = None,
         rounds: int = 0,
     ) -> None:
-        """A resumed run has its groups' `positions`, and a round for each older policy version."""
+        """Start a ledger. A resume gives `positions`, and counts older versions in `rounds`."""
         self.groups = list(groups)
         self.lag = lag
         self.free = free
@@ -97,7 +100,7 @@ class Ledger:
         self.inexact = ""
         """Why the rounds taken so far may not be those of an unbroken run, or ""."""
         self.unknown = ""
-        """Why it cannot be known whether they are, or ""."""
+        """Why it cannot be known whether the rounds are those of an unbroken run, or ""."""
         self._recovery_steps = recovery_steps
         self._states = {
             group: _GroupState(epoch, self.learned[group], rounds) for group in self.groups
@@ -153,7 +156,7 @@ class Ledger:
         return self._states[group].outstanding is not None
 
     def awaits(self, group: int, epoch: int, index: int) -> bool:
-        """Return whether these name the credit that is out. Any other's message is stale."""
+        """Return whether the group's outstanding credit has this epoch and index."""
         credit = self._states[group].outstanding
         return credit is not None and (credit.epoch, credit.index) == (epoch, index)
 
@@ -175,7 +178,7 @@ class Ledger:
         )
 
     def fault(self, group: int, failure: Failure | None = None) -> bool:
-        """Have the rollout collected again, in new environments. Return whether this is a repeat.
+        """Record a fault, so that the rollout is retried. Return whether the failure is a repeat.
 
         A repeat is the same failure at the same step.
         """
@@ -201,12 +204,12 @@ class Ledger:
         self._states[group] = _GroupState(epoch, position, state.round, inexact=inexact)
 
     def doubt(self, group: int, cause: str) -> None:
-        """Note that the group goes on, but perhaps not as it would have with no fault."""
+        """Record why the group's next rollout may differ from an unbroken run's."""
         state = self._states[group]
         state.inexact = state.inexact or cause
 
     def run_free(self, cause: str) -> None:
-        """Leave lockstep, in which no round can be completed while a group is absent."""
+        """Switch from lockstep to running free, so that rounds complete while a group is absent."""
         self.free = True
         self.inexact = self.inexact or cause
 

@@ -36,7 +36,7 @@ class Outgoing(NamedTuple):
 
 
 class CheckResult(NamedTuple):
-    """What must be done after a check on the actors."""
+    """The actors to replace and the messages to send, after a check on the actors."""
 
     to_replace: list[int]
     """The numbers of the actors to start again. Report each new one to `actor_started`."""
@@ -59,7 +59,7 @@ class Dispatcher:
         recording: Callable[[], NamedArrays] = dict,
         round_trips: dict[str, float] | None = None,
     ) -> None:
-        """`recording` gives what actors need, besides the weights, to act as the agent does.
+        """Start with no actors. `recording` returns the compiled acting to send with weights.
 
         `round_trips` has the seconds from this rank to each server.
         """
@@ -79,7 +79,7 @@ class Dispatcher:
         self._restarting: set[int] = set()
         """The groups that have delivered no rollout since their last fault."""
         self._retrying: set[int] = set()
-        """Those that have been recovered, and are taking the steps that the fault had ended."""
+        """The groups that have been recovered, and are retaking the steps that a fault ended."""
         self._streaks = Counter[str]()
         """The faults of each group, each actor and the servers, since they last gave a rollout."""
         self.version = -1
@@ -330,7 +330,7 @@ class Dispatcher:
             actor.peer = None  # it gets no credit, and its groups wait for its replacement
 
     def _restart(self, group: int, failure: Failure | None) -> bool:
-        """Return whether the failure is a repeat."""
+        """Have a group's rollout collected again. Return whether the failure is a repeat."""
         self._restarting.add(group)
         self._retrying.discard(group)
         return self.ledger.fault(group, failure)

@@ -18,13 +18,13 @@ class Event(NamedTuple):
     text: str
     kind: Literal["news", "fault", "repeat", "fatal"]
     server: str = ""
-    """The env server or inline groups' actor, if the fault is its death or a lost link to it."""
+    """The env server, or inline groups' actor, that died or was cut off, if the fault is that."""
     symptom: str = ""
     """How the server's fault was noticed, and by which group, such as `lost 3`."""
     is_excused: bool = False
     """Whether a viewer caused the fault, so that it does not count against the restart budget."""
     streak: int = 0
-    """The faults of the same group, actor or servers since those last gave a rollout."""
+    """The number of faults of the same group, actor or servers since their last rollout."""
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Feed:
         stopwatch: Stopwatch,
         device: TorchDevice | None = None,
     ) -> None:
-        """`device` receives the tensors of rollouts that stay on it."""
+        """Connect the dispatcher. `device` receives the tensors of rollouts that stay on it."""
         self._device = device
         self.dispatcher = dispatcher
         self._listener = listener
@@ -76,7 +76,7 @@ class Feed:
                 self._listener.send(*credit)
 
     def wait_for_actors(self, timeout_s: float) -> None:
-        """Leave the core to the actors, until they have collected all that they may."""
+        """Serve the actors until no rollout is being collected, or until `timeout_s` passes."""
         deadline = time.monotonic() + timeout_s
         while self.dispatcher.awaited_groups and (left_s := deadline - time.monotonic()) > 0:
             self.serve(max(left_s, 0.001))
@@ -89,7 +89,7 @@ class Feed:
             self._listener.socket.linger = _GOODBYE_LINGER_MS
 
     def _answer_all(self) -> None:
-        """After a guest's probe, wait for its next, or it would time an update and not its link."""
+        """Answer every waiting message. After a probe, await the next, so none times an update."""
         until = 0.0
         while True:
             for request in iter(self._listener.receive, None):

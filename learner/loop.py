@@ -30,7 +30,7 @@ from rollcast.runtime.stopwatch import Stopwatch
 _POLL_S = 0.05
 _STATUS_EVERY_S = 1.0
 _VOTE_EVERY_S = 0.25
-"""A rank that is not ready still votes this often, so that a stop is never held up."""
+"""The longest time between a rank's votes, so that a stop is never held up."""
 _COPIES_WARNING = (
     "Different environments are playing the same sequence of episodes, so their seeds "
     f"seem to be ignored. {HOW_TO_SEED} `rollcast check` tests for this."
@@ -65,16 +65,16 @@ class Loop:
     counters: RunCounters
     stopwatch: Stopwatch
     envs: int
-    """How many the whole run has."""
+    """The number of environments in the whole run."""
     shares_cores: bool = False
     """Whether this is one of several ranks whose inline actors have no core to themselves."""
     has_checkpoint: bool = False
     validate: Validator | None = None
-    """Set on rank 0 only."""
+    """Scores checkpoints. Only rank 0 has it."""
     inexact_resume: str = ""
-    """Why the run cannot go on from its checkpoint just as it would have, or ""."""
+    """Why the resumed run may differ from an unbroken one, or ""."""
     older_weights: Sequence[NamedArrays] = ()
-    """The versions before the checkpoint's own, with which a resumed run's first rounds act."""
+    """The policy versions before the checkpoint's, with which a resumed run's first rounds act."""
 
     def run(self) -> Outcome:
         """Train until a limit, a callback, a signal or an error, and then save a checkpoint."""
@@ -144,7 +144,7 @@ class Loop:
         return outcome or self._limit_reached()
 
     def _failure(self, error: UpdateError) -> Outcome:
-        """A state that has diverged is saved only if it is still sound, and displaces nothing."""
+        """Return the outcome of a failed update. A diverged state never displaces a checkpoint."""
         self.counters.exact = False  # a part of the round has been learned from
         if not isinstance(error, DivergedError) or (error.is_sound and not self.has_checkpoint):
             return Outcome("error", str(error))
@@ -170,7 +170,7 @@ class Loop:
         self._trial = Trial(self.limits.target_return, version, self.envs, usual_length)
 
     def _try(self, trial: Trial, results: Sequence[RolloutResult]) -> Outcome | None:
-        """Play a round with the weights as they are. Return the outcome if the run is over."""
+        """Play a round of a trial, with no learning. Return the outcome if the run is over."""
         self.reporter.report_activity("validating")
         rollouts = [result.rollout for result in results]
         self.learner.observe(rollouts, self.counters.steps)
@@ -208,7 +208,7 @@ class Loop:
         announce(self.reporter, "warning", text)
 
     def _limit_reached(self) -> Outcome | None:
-        """A trial that is due comes first."""
+        """Return the outcome if a step or episode limit is reached, unless a trial is due first."""
         reason = not self._is_trial_due and self.counters.reached(self.limits)
         return Outcome(reason) if reason else None
 

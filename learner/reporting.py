@@ -1,4 +1,4 @@
-"""What the training loop tells the rest of a run: its rounds, its checkpoints and its end."""
+"""The interfaces through which the training loop reports rounds, validations and its end."""
 
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ class Round(NamedTuple):
 
 
 class Reporter(EventLog, Protocol):
-    """Where the loop sends its logs."""
+    """Receives the training loop's logs, metrics and status."""
 
     def round(self, counters: RunCounters, latest: Round) -> None:
         """Record a finished round."""

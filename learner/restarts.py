@@ -25,7 +25,7 @@ def announce(log: EventLog, kind: LoggedKind, text: str) -> None:
 
 @dataclass
 class RestartBudget:
-    """Every rank has one, and gives it the events of all ranks. `now` is in monotonic seconds."""
+    """Counts all ranks' faults against the restart limit. `now` is in monotonic seconds."""
 
     max_restarts: int | None
     """The faults to survive since the run was started or resumed. None allows any with progress."""
@@ -34,7 +34,7 @@ class RestartBudget:
     _used: int = 0
     _first_fault: str = ""
     _failed_at: float | None = None
-    """When the first fault came from which the run has yet to recover."""
+    """The time of the first fault that the run has yet to recover from."""
 
     def report(self, events: Iterable[Event], counters: RunCounters, now: float) -> str | None:
         """Log the events and count restarts. Return an error if the run must end."""

@@ -1,4 +1,4 @@
-"""Names the ranks that keep the others waiting in a collective call, and ends nothing.
+"""Reports the ranks that keep the others waiting in a collective call, without ending the run.
 
 A rank that has waited long sends every other rank a notice, with the number of the call that it is
 in. Those that send none are the ones being waited for. Short waits never reach this module.
@@ -12,9 +12,9 @@ import numpy as np
 
 NOTICE_AFTER_S = 20.0
 REPORT_AFTER_S = 30.0
-"""The time between the two is for the notices of ranks that began to wait a little later."""
+"""The wait before silent ranks are named. It leaves time for other ranks' notices to arrive."""
 _TAG = 32767
-"""The highest that every MPI allows, and so the least likely in an agent's own messages."""
+"""The notices' MPI tag: the highest that every MPI allows, so an agent is unlikely to use it."""
 
 
 def find_silent(waiting_in: Sequence[int], call: int) -> list[int]:
@@ -28,7 +28,7 @@ def find_silent(waiting_in: Sequence[int], call: int) -> list[int]:
 
 
 class SilentRanks:
-    """One rank's notices to and from the others."""
+    """Exchanges notices of long waits with the other ranks, and names those that send none."""
 
     def __init__(self, communicator: Any) -> None:
         self._communicator = communicator

@@ -21,14 +21,14 @@ _FILE = "changes.json"
 _FORMAT = 1
 
 ReadLearner = Callable[[], dict[str, bytes]]
-"""Returns the learner's `weights` and `state`, each as safetensors."""
+"""A function that returns the learner's `weights` and `state`, each as safetensors."""
 Notify = Callable[[dict[str, Any], ReadLearner], dict[str, Any]]
-"""Takes a report to the callbacks, and returns the fields of an `Answer`."""
+"""A function that passes a report to the callbacks, and returns the fields of an `Answer`."""
 
 
 @dataclass(frozen=True)
 class Changes:
-    """All that callbacks have changed in a run so far."""
+    """The reset options and agent settings that callbacks have changed in a run so far."""
 
     reset_options: dict[str, Any] | None = None
     agent_settings: dict[str, Any] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Changes:
 
 
 class Answer(NamedTuple):
-    """What the callbacks ask for."""
+    """The callbacks' requests in reply to one report."""
 
     changes: dict[str, Any] | None = None
     """The fields of the new `Changes`, or None if they are as before."""

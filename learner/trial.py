@@ -13,26 +13,26 @@ from rollcast.learner.counters import RECENT_EPISODES
 
 _FEWEST_TO_FAIL = 10
 _STANDARD_ERRORS = 2
-"""A trial fails early once its mean is this far below the target."""
+"""A trial fails early once its mean is this many standard errors below the target."""
 _PATIENCE = 4
-"""It also fails after this many times the steps that it should take."""
+"""A trial also fails after this many times the steps that it should take."""
 _MOST_LAG = 8
 
 
 @dataclass
 class Trial:
-    """Every rank keeps the same returns, from the episodes that all ranks find."""
+    """Scores fixed weights against the target return. Every rank keeps an identical trial."""
 
     target: float
     version: int
     """The first version of the policy that has the weights on trial."""
     envs: int
-    """How many the whole run has."""
+    """The number of environments in the whole run."""
     usual_length: float
     returns: list[float] = field(default_factory=list)
     _steps: int = 0
     _played: dict[int, int] = field(default_factory=dict)
-    """How many steps each environment of a group has taken with those weights."""
+    """The steps that each group has taken with the weights on trial."""
 
     def __str__(self) -> str:
         score = f"{fmean(self.returns):,.4g} over {len(self.returns)}" if self.returns else "no"
@@ -52,7 +52,7 @@ class Trial:
         return found
 
     def verdict(self, episodes: Sequence[tuple[int, int, float]], unroll: int) -> bool | None:
-        """Add a round's episodes. Return whether the weights have passed, or None if it is open."""
+        """Add a round's episodes. Return whether the weights have passed, or None if undecided."""
         self.returns += [total for *_, total in sorted(episodes)]
         self._steps += unroll
         count = len(self.returns)

@@ -1,1 +1,1 @@
-"""Which actors and env servers a rank has, as they join, leave and come back."""
+"""Tracks a rank's actors and env servers as they join, leave and come back."""

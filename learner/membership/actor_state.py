@@ -18,7 +18,7 @@ class ActorState:
     """One actor as its rank sees it: either started by the rank, or a guest started by a user."""
 
     number: int
-    """Unique in the whole run."""
+    """The actor's number, which is unique in the whole run."""
     token: str | None = None
     """The secret by which an actor that the rank started identifies itself when it joins."""
     guest_host: str = ""
@@ -33,14 +33,14 @@ class ActorState:
     """The policy versions whose weights the actor already has."""
 
     round_trips: dict[str, float] = field(default_factory=dict)
-    """The seconds to each server, if that was measured."""
+    """The round trip to each server in seconds, if that was measured."""
     beside: str = ""
-    """A resident's server. It reaches no other."""
+    """The server that a resident runs beside, and the only one that it reaches. Otherwise ""."""
     is_far: bool = False
-    """Whether its round trip to the rank is long enough to send credits ahead."""
+    """Whether the actor's round trip to the rank is long enough to send credits ahead."""
     compresses: bool = False
     borrows: bool = False
-    """Whether it takes the weights from another guest on its machine, and is sent only offers."""
+    """Whether the actor gets its weights from another guest on its machine, not from the rank."""
     offers: WeightOffers = field(default_factory=WeightOffers)
 
     @classmethod

@@ -21,10 +21,10 @@ class JoinHandler:
     """Where each actor with inline environments listens: on this machine, and then for TCP."""
     _guests_directed: int = 0
     _release: str = field(default_factory=release)
-    """Taken as the run starts, since the source may be edited before a guest comes."""
+    """Rollcast's release at the run's start, since its source may be edited later."""
 
     def answer(self, request: Message, groups: Sequence[int], hosts: Mapping[int, int]) -> Message:
-        """Return the reply. The actor must be able to reach the servers of `groups`.
+        """Answer an `enquire`, `probe` or `join`. A joiner must reach the servers of `groups`.
 
         `hosts` has the number of the actor that each inline group lives in, which is its server.
         """

@@ -19,7 +19,7 @@ class Outages:
     are_restarted: bool = False
     """Whether the servers are the rank's own, which it starts again."""
     wait_s: float = 0.0
-    """How long the rank stays exact by waiting for an absent group, if it could go on without."""
+    """How long an exact run waits for an absent group before it goes on without it."""
     since: dict[int, float] = field(default_factory=dict)
     """When each absent group's server was found to be unreachable."""
     _given_up: set[int] = field(default_factory=set)
