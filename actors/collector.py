@@ -70,7 +70,7 @@ class Collector:
 
     @property
     def taken(self) -> int:
-        """The steps so far."""
+        """The number of steps taken so far."""
         return self._taken
 
     def collect(self) -> Waiting[None]:
@@ -146,7 +146,7 @@ class Collector:
         )
 
     def _count(self, step: Step) -> None:
-        """Keep what only some steps have, and move on to the next."""
+        """Store a step's final observations, episodes and `info`, and count the step."""
         if step.final_observation:
             self._finals.append(step.final_observation)
         for _, total, length in step.episodes:
@@ -156,7 +156,7 @@ class Collector:
         self._taken += 1
 
     def _relabelled(self) -> NamedArrays:
-        """Join what hindsight made of each episode that ended. Only it has steps bring `infos`."""
+        """Join the hindsight relabellings of the episodes that ended. Only those bring `infos`."""
         episodes = [
             read_relabelled(step.infos[env], age[env] + 1)
             for step, age in zip(self._steps, self._ages, strict=False)

@@ -22,7 +22,7 @@ from rollcast.proto.steps import Step
 from rollcast.runtime.stopwatch import Stopwatch
 
 _LONGEST_CALL_S = 0.05
-"""A slower rollout takes several calls, so that the time-out and the actor's sockets are served."""
+"""The longest compiled call, so that the time-out and the actor's sockets are still served."""
 
 
 def make_collector(
@@ -47,7 +47,7 @@ def make_collector(
 
 
 class CompiledCollector(Collector):
-    """Chooses each step's actions as it stores the step before. Its frames are one plain array."""
+    """A collector that stores a step and chooses the next actions in one compiled call."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class CompiledCollector(Collector):
         self._program.bind({"place": self._context.place.astype(np.float32)})
         self._program.bind(outputs | by_step, by_update=True)
         self._acting_s = 0.0
-        """The policy's part of an inline turn, which the link charges to the environment."""
+        """The policy's seconds in an inline turn, which the link counts as the environment's."""
         self._recording = begin(self._program.address, self._arrays)
 
     def collect(self) -> Waiting[None]:
@@ -111,7 +111,7 @@ class CompiledCollector(Collector):
         return self._action
 
     def _next_action(self) -> Leaves:
-        """Return copies, since an environment may change the action that it is given."""
+        """Return a copy of the next step's actions, which the environment is free to change."""
         self._program.check()
         return tuple([leaf[self._taken].copy() for leaf in self._action])
 

@@ -15,7 +15,7 @@ from rollcast.proto.connection import Waiting
 
 
 class DeviceCollector(Collector):
-    """Its carry holds tensors. So does its rollout, unless it `downloads` that."""
+    """A collector on a simulator's device. Its rollout stays there too, unless `downloads`."""
 
     _link: Any
     downloads = False

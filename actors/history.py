@@ -1,4 +1,4 @@
-"""What a group has done, in enough detail to bring new environments to the same place."""
+"""A group's history: the seeds, snapshot and actions that restore it in new environments."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -21,10 +21,10 @@ def checksum_of(rollout: Rollout) -> int:
 
 
 class Played(NamedTuple):
-    """What one rollout gave to the environments, and a checksum of what they gave back."""
+    """One rollout's actions and reset options, and a checksum of what the environments returned."""
 
     actions: Leaves
-    """[T, B, ...]"""
+    """The [T, B, ...] actions."""
     reset_options: dict[str, Any] | None
     checksum: int
 
@@ -36,7 +36,7 @@ class Record(NamedTuple):
     snapshot: bytes | None = None
     """The group's state just before the rollout, if one was taken."""
     problem: str = ""
-    """Why none could be taken, if one was due."""
+    """Why no snapshot could be taken, if one was due."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class History:
 
     @property
     def is_whole(self) -> bool:
-        """False once the rollouts have been dropped for being too many, until the next snapshot."""
+        """Whether the history can restore the group. One that grew too long awaits a snapshot."""
         return bool(self.played)
 
     def after(self, record: Record, max_steps: int) -> Self:
@@ -78,6 +78,6 @@ class History:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        """Take what `vars` gave, after `pack` has made lists of its tuples."""
+        """Rebuild a history from its `vars`, in which `pack` has made lists of the tuples."""
         played = tuple(Played(tuple(actions), *rest) for actions, *rest in data["played"])
         return replace(cls(**data), played=played)

@@ -1,4 +1,4 @@
-"""Where viewers and guests reach an actor's inline environments, as they would an env server's."""
+"""Serves an actor's inline environments to viewers and guests, as an env server would."""
 
 import time
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from rollcast.runtime.errors import explain
 from rollcast.runtime.lifeline import set_watchdog
 
 _RENDER_TIMEOUT_S = 20.0
-"""Less than the silence that a rank allows an actor, so that a hang is known to be a render's."""
+"""The limit on a render. It is below a rank's limit on silence, so a hang is blamed on it."""
 
 
 class InlineEndpoint:

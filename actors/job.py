@@ -8,7 +8,7 @@ from rollcast.runtime.imports import module_of
 from rollcast.runtime.imports.sources import digests_of
 
 RolloutRoute = Literal["host", "downloaded", "shared"]
-"""Unless it is `host`, steps stay on the simulator's device, and this is how a rollout leaves."""
+"""How a rollout reaches its rank: collected on the host, or downloaded or shared from a device."""
 
 
 class Job(Section):
@@ -27,14 +27,14 @@ class Job(Section):
     connect_timeout_s: float
     step_timeout_s: float
     is_recorded: bool = False
-    """Whether the agent's acting comes with the weights, so that none of its code is needed."""
+    """Whether a recording of the agent's acting comes with the weights, in place of its code."""
     searches: bool = False
     code: dict[str, str] = {}
     """The rank's `agent_code`, unless the acting is recorded."""
     narrow_servers: list[str] = []
-    """Those whose link is slow enough to compress for."""
+    """The servers whose links are slow enough for compression to pay."""
     is_beside_servers: bool = False
-    """Whether its steps cross no network, so that their bytes do not count."""
+    """Whether the actor is on its servers' machine, so that its steps' bytes are not counted."""
     rollouts: RolloutRoute = "host"
     recovery_steps: int = 0
     tasks: list[int | str] = []

@@ -49,19 +49,19 @@ class Credit:
 
     group: int
     epoch: int
-    """Rises whenever the group needs new environments, after a fault or a resume."""
+    """A count that rises whenever the group needs new environments, after a fault or a resume."""
     index: int
     version: int
     carry: Carry | None
-    """None if the group is to start new episodes."""
+    """The state to continue from, or None if the group is to start new episodes."""
     reset_epoch: int = 0
     """The epoch in which the group last started new episodes. It keys the random streams."""
     history: History | None = None
-    """Given if the environments are new, and must first be brought to the carry."""
+    """The history to replay first, if the environments are new."""
     unsaved_steps: int = 0
     """The steps that the group has taken since its last snapshot."""
     follows: int = 0
-    """1 if it was sent ahead. Its carry is then that of the rollout before, which the actor has."""
+    """1 if the credit was sent ahead, and so continues from the actor's own last carry."""
     reset_options: dict[str, Any] | None = None
     """What a callback last gave for `env.reset(options=...)`."""
     agent_settings: dict[str, Any] = field(default_factory=dict)
@@ -123,14 +123,14 @@ class RolloutResult:
     carry: Carry
     stats: RolloutStats
     record: Record | None = None
-    """None if the run keeps no histories."""
+    """The addition to the group's history, or None if the run keeps no histories."""
     seeds: list[int] | None = None
-    """Those of the reset, if the rollout began with one."""
+    """The seeds of the reset, if the rollout began with one."""
 
     def to_message(
         self, sets: Sequence[SetLeaves] = (), share: Callable[[Any], np.ndarray] | None = None
     ) -> Message:
-        """`share` is for a rollout on a device. `with_tensors` must then open the message."""
+        """Return the result as a message. `share` exports device tensors, for `with_tensors`."""
         rollout = self.rollout
         fields: dict[str, Any] = {"group": self.group, "epoch": self.epoch, "index": self.index}
         fields |= {"version": rollout.version, "seeds": self.seeds, "sets": sets}

@@ -1,4 +1,4 @@
-"""Brings a group's new environments to where its old ones were, and takes snapshots for that."""
+"""Takes a group's snapshots, and restores the group in new environments after a fault."""
 
 import time
 from dataclasses import replace
@@ -21,7 +21,7 @@ _GAP_PER_SNAPSHOT_SECOND = 400
 
 
 class _Repeater(Policy):
-    """Takes the actions of an earlier rollout."""
+    """A policy that repeats the actions of an earlier rollout."""
 
     def __init__(self, actions: Leaves) -> None:
         self._steps = zip(*actions, strict=True)

@@ -52,7 +52,7 @@ class _Version:
 
 
 class _End(NamedTuple):
-    """Where a group's latest rollout left it."""
+    """A group's state after its latest rollout."""
 
     epoch: int
     next_index: int
@@ -156,7 +156,7 @@ class RolloutWorker:
     def _rollouts(
         self, credit: Credit, policy: Policy, tell_rank: Callable[[Message], None]
     ) -> Waiting[Message]:
-        """Collect for this credit and any that come ahead meanwhile, or wait among those."""
+        """Collect for this credit and any sent ahead meanwhile. If the group is busy, queue it."""
         key = credit.group, credit.epoch
         if key in self._queued:
             self._queued[key].append((credit, policy))

@@ -16,7 +16,7 @@ class SimulatorDevice(NamedTuple):
     """A tensor that the simulator's process has shared, if it is on a GPU and that worked."""
 
     def can_share(self) -> bool:
-        """Try to receive the sample. CUDA has no IPC on some systems, nor within one process."""
+        """Return whether this process can receive the simulator's tensors, by trying the sample."""
         if self.name == "cpu":
             return True
         with suppress(RuntimeError, ValueError):
@@ -26,7 +26,7 @@ class SimulatorDevice(NamedTuple):
 
 
 def find_simulator_device() -> SimulatorDevice | None:
-    """Call this where the environment has just been described."""
+    """Return the device of the torch simulator that this process has just described, if any."""
     name = kept_torch_device()
     if name.startswith("cuda"):
         with suppress(RuntimeError):

@@ -1,4 +1,4 @@
-"""What an actor does while its rank is still setting up: it loads, and may try the environment."""
+"""Prepares an actor while its rank sets up: loads kernels, and may time the environment."""
 
 import time
 import traceback
@@ -19,13 +19,13 @@ from rollcast.runtime.lifeline import Channel, set_watchdog
 from rollcast.runtime.ownership import without_gc_of_imports
 
 CHEAP_STEP_S = 0.003
-"""Serving costs a group up to 1 ms a step on a slow machine, which is a good part of this."""
+"""The longest group step that counts as cheap. Serving can add 1 ms on a slow machine."""
 _TIMED_STEPS = 5
 _MAX_TIMING_S = 0.1
 
 
 def stand_by(parent: Channel) -> dict[str, Any]:
-    """Get ready, and return the spec that the rank sends once it knows it.
+    """Load the backend, and return the spec that the rank sends once it is ready.
 
     The rank may first send a `probe`. That is answered with the environment's description and, if
     it has a `group_size`, with whether such a group is cheap to step.
