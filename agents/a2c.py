@@ -16,7 +16,7 @@ class A2CConfig(OnPolicyConfig):
     lr: PositiveFloat = 7e-4
     optimizer: Fixed[OptimizerKind] = "rmsprop"
     gae_lambda: Fraction = 1.0
-    """1 gives the paper's n-step returns."""
+    """GAE's lambda. 1 gives the paper's n-step returns."""
 
 
 def actor_critic_loss(agent: OnPolicy, nets: Networks, batch: Batch) -> Tensor:

@@ -24,7 +24,7 @@ class ApexConfig(QLearningConfig):
     prioritized: Fixed[bool] = True
     epsilon: Fraction = 0.4
     epsilon_spread: NonNegativeFloat = 7.0
-    """The first environment explores at `epsilon`, and the last at that to the power 1 + this."""
+    """The spread of epsilon: environments' exponents of `epsilon` range from 1 to 1 + this."""
     max_lag: Fixed[NonNegativeInt] = 4
 
     @property

@@ -26,8 +26,7 @@ class PPOConfig(OnPolicyConfig):
     clip: PositiveFloat = 0.2
     clip_schedule: Schedule = "constant"
     target_kl: PositiveFloat | None = None
-    """A round's updates stop once the KL divergence passes 1.5 times this, unless the rate
-    is `adaptive`, which then steers towards it."""
+    """The KL divergence that an `adaptive` rate aims for. Otherwise, 1.5 times it ends a round."""
 
 
 class PPO(OnPolicy[PPOConfig]):

@@ -25,7 +25,7 @@ from rollcast.agents import (
 )
 
 _FIRST_EPSILON = 0.99
-"""Below 1, so that the greedy action is always the most likely."""
+"""The initial epsilon. It is below 1, so that the greedy action is always the most likely."""
 
 
 class PQNConfig(OnPolicyConfig):

@@ -25,7 +25,7 @@ class RainbowConfig(DQNConfig):
     prioritized: Fixed[bool] = True
     distributional: Fixed[bool] = True
     atoms: Fixed[int] = Field(default=51, ge=2, le=1024)
-    """How many returns the distribution has, spaced evenly from `min_return` to `max_return`."""
+    """The number of returns in the distribution, evenly from `min_return` to `max_return`."""
     min_return: Fixed[float] = -10.0
     max_return: Fixed[float] = 10.0
     noisy: Fixed[bool] = True
@@ -95,7 +95,7 @@ class Network(nn.Module):
 
 
 class NoisyChoice:
-    """The best action under noisy weights is a sample, and that under their means is the mode."""
+    """A distribution whose sample is greedy under noisy weights, and whose mode is under none."""
 
     def __init__(self, values: Callable[[bool], Tensor]) -> None:
         self._values = values

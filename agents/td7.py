@@ -30,16 +30,16 @@ class TD7Config(TD3Config):
     prioritized: Fixed[bool] = True
     priority_alpha: Fixed[float] = Field(default=0.4, ge=0, le=1)
     recurrent: Fixed[None] = None
-    """The fixed encoders would each need a state of their own."""
+    """Recurrence is not supported, since the fixed encoders would each need their own state."""
     target_every: PositiveInt = 250
     """Updates between copies to the target networks and the fixed encoders."""
     embedding_size: Fixed[PositiveInt] = 256
     critic_activation: Fixed[Activation] = "elu"
-    """That of the critics and the encoder. `activation` is the actor's."""
+    """The activation of the critics and the encoder. `activation` is the actor's."""
     assessment_episodes: Fixed[NonNegativeInt] = 20
     """The episodes that a policy must play well to be kept. With 0, the latest is always kept."""
     quick_assessment_updates: NonNegativeInt = 750_000
-    """For this many updates, while the policy improves quickly, one episode is enough."""
+    """The first updates, while the policy improves quickly, in which one episode is enough."""
 
     @property
     def envs_per_rank(self) -> int:
@@ -116,7 +116,7 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Gives [2, N] values."""
+    """Twin critics, which give [2, N] values."""
 
     seen: Tensor
     """The lowest and the highest target so far. The target network's copy clips the next values."""

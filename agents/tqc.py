@@ -18,7 +18,7 @@ class TQCConfig(SACConfig):
     critics: Fixed[PositiveInt] = 2
     quantiles: Fixed[PositiveInt] = 25
     dropped_quantiles: NonNegativeInt = 2
-    """The target leaves out this many of the highest quantiles for each critic."""
+    """The number of highest quantiles that the target leaves out, for each critic."""
 
     @model_validator(mode="after")
     def _keeps_a_quantile(self) -> Self:

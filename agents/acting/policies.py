@@ -25,16 +25,16 @@ from rollcast.proto.codec import numbered, prefixed
 from rollcast.proto.spaces import Leaves
 
 RECORDING = "recording"
-"""The name of the array that brings an actor its steps, among the weights."""
+"""The name, among the weights, of the array that holds an actor's recorded steps."""
 _MOST_ROWS = 256
-"""A larger batch is taken in parts."""
+"""The most rows in one call of a program. A larger batch is split."""
 
 Layout = dict[str, tuple[tuple[int, ...], str]]
 """The shape of one row of each array, and its type."""
 
 
 class RecordedStep(NamedTuple):
-    """One row's step. The graph's other arrays are the weights."""
+    """The graph of one row's acting step. Its arrays are the inputs, outputs and weights."""
 
     graph: Graph
     inputs: Layout
@@ -42,7 +42,7 @@ class RecordedStep(NamedTuple):
 
 
 class Priorities(NamedTuple):
-    """How an actor works out the TD errors that are its steps' first priorities."""
+    """The settings with which an actor computes TD errors, as its steps' first priorities."""
 
     gamma: float
     n_step: int
@@ -115,7 +115,7 @@ class StepPolicy(Policy):
 
 
 def draw_keys(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    """Drawing many steps' keys at once gives the same ones as drawing them step by step."""
+    """Draw noise keys. Drawing many steps' at once gives the same keys as drawing them in turn."""
     return rng.bit_generator.random_raw(shape).view(np.int64)
 
 
@@ -135,7 +135,7 @@ class _Batch:
 
 
 class CompiledSteps:
-    """An agent's steps on one backend, which every version of its weights shares."""
+    """Compiles and runs an agent's acting steps on one backend, for all versions of its weights."""
 
     def __init__(
         self, find: Callable[[str], RecordedStep], priorities: Priorities | None, backend: Backend

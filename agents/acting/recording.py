@@ -1,4 +1,4 @@
-"""Records an agent's steps, and makes its policies: compiled where it can be, and else eager."""
+"""Records an agent's acting steps, and makes its policies: compiled if possible, or else eager."""
 
 from __future__ import annotations
 
@@ -45,14 +45,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_CONSTANT_BYTES = 1 << 22
-"""Tensors that are not among the weights go to the actors inside the graph, with each version."""
+"""The limit on tensors outside the weights, which go to the actors inside each version's graph."""
 
 
 class Acting:
-    """One agent's ways to act. Copies of the agent that have other settings share it."""
+    """Makes one agent's compiled and eager policies. Copies with other settings share it."""
 
     def __init__(self, agent: NeuralAgent, has_all: bool = False) -> None:
-        """If it `has_all` the networks, and not just those that act, use `weights_of`."""
+        """Build the acting networks or, with `has_all`, every network, for `weights_of`."""
         self._has_all = has_all
         self._module, self._weights = new_module(agent, TorchDevice(), has_all)
         self.size = self._weights["parameters"].numel()
@@ -63,14 +63,14 @@ class Acting:
         self._sent: NamedArrays | None = None
 
     def policy(self, agent: NeuralAgent, backend: Backend, weights: NamedArrays) -> Policy:
-        """Raise KeyError or ValueError if the weights do not fit."""
+        """Return a policy with these weights. Raise KeyError or ValueError if they do not fit."""
         for name, tensor in self._weights.items():
             if weights[name].shape != tensor.shape:
                 raise ValueError(f"{name} is {tuple(tensor.shape)}, not {weights[name].shape}")
         return _EitherPolicy(self, agent, backend, weights)
 
     def weights_of(self, nets: Networks, tables: NamedArrays) -> NamedArrays:
-        """Return the weights that stand for trained networks, and their normalisers."""
+        """Return trained networks and their normalisers as weights for `policy`."""
         for name, net in self._module.nets.items():
             net.load_state_dict(nets[name].state_dict())
         copy_into(self._module.preprocess.tables(), tables, TorchDevice())
@@ -146,7 +146,7 @@ class Acting:
             return self._record(agent, kind)
 
     def _record(self, agent: NeuralAgent, kind: str) -> RecordedStep | Obstacle:
-        """Record one row. Then hold its compiled form to what torch does with a whole batch."""
+        """Record one row, and check its compiled form against torch's result on a whole batch."""
         pair = _made_up_inputs(agent, kind, 2)
         # The first call may set things up, and any error in it is the agent's own.
         take_step(agent, self._module, kind, _as_tensors(pair) | self._weights)
@@ -182,7 +182,7 @@ class Acting:
     def _record_row(
         self, agent: NeuralAgent, kind: str, batch: NamedArrays, row: int
     ) -> tuple[RecordedStep | Obstacle, list[int]]:
-        """Return the step, and how many random numbers each of its draws has."""
+        """Record one row's step. Also return how many random numbers each of its draws has."""
         rows = {name: x[row : row + 1].copy() for name, x in batch.items()}
         named = _as_tensors(rows) | self._weights
         inputs = {name: (x.shape[1:], named[name].numpy().dtype.name) for name, x in rows.items()}
@@ -218,7 +218,7 @@ class Acting:
 
 
 class _EitherPolicy(StepPolicy):
-    """Records each kind of step when it is first needed."""
+    """A policy that compiles each kind of step on first use, or else runs it eagerly."""
 
     def __init__(
         self, acting: Acting, agent: NeuralAgent, backend: Backend, weights: NamedArrays
@@ -243,7 +243,7 @@ class _EitherPolicy(StepPolicy):
 
 
 class _EagerModule:
-    """One module for every version of the weights, since building it may take long."""
+    """A torch module that every version of the weights shares, since building one may be slow."""
 
     def __init__(self, agent: NeuralAgent, device: TorchDevice, has_all: bool) -> None:
         self.device = device
@@ -264,7 +264,7 @@ class EagerPolicy(StepPolicy):
         return {name: self.device.download(tensor) for name, tensor in results.items()}
 
     def step_tensors(self, kind: str, given: Tensors, seed: int) -> Tensors:
-        """Like `step`, for tensors on the device. Nothing comes back from it."""
+        """Take a step on the device's tensors, and copy nothing to the host."""
         shared = self._shared
         age = given["age"]
         for name, size in memory_sizes(self._agent, kind == "explore").items():
@@ -284,7 +284,7 @@ def _priorities(agent: NeuralAgent) -> Priorities | None:
 
 
 def _kept(results: Tensors) -> Tensors:
-    """Copy results into tensors from outside the recording, which then has them as its writes."""
+    """Copy results into tensors from outside the recording, so that they are its outputs."""
     with outside():
         kept = {name: torch.empty(x.shape, dtype=x.dtype) for name, x in results.items()}
     return {name: tensor.copy_(results[name]) for name, tensor in kept.items()}

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, Tensor]
 _LEAST_PRIOR = 1e-6
-"""So that a search can try any action that is allowed."""
+"""The lowest prior of an allowed action, so that a search can try every one."""
 
 
 class _ActingNetworks(dict):
@@ -187,7 +187,7 @@ def take_step(agent: Any, module: PolicyModule, kind: str, given: Tensors) -> Te
 
 
 def _guide_search(agent: Any, module: PolicyModule, observation: Any, given: Tensors) -> Tensors:
-    """Return a `prior` and a `value`. An agent with Q-values takes those as its logits."""
+    """Return a search's `prior` and `value`. An agent with Q-values uses those as its logits."""
     whole = observation
     if agent.config.policy_keys:
         count = len(agent.description.observation_leaves)

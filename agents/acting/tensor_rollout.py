@@ -1,4 +1,4 @@
-"""A rollout as it is collected on a torch simulator's device. No step waits for that device."""
+"""Builds a rollout on a torch simulator's device, with no wait for that device between steps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from rollcast.proto.steps import Step
 
 class TensorRollout:
     def __init__(self, policy: EagerPolicy, first: dict[str, Any], seeds: list[int]) -> None:
-        """`first` has the first step's inputs, as arrays or tensors. Each step has a seed."""
+        """Start from `first`, the first step's arrays or tensors, with a seed for each step."""
         self._policy = policy
         self._seeds = seeds
         self.device = policy.device
@@ -64,7 +64,7 @@ class TensorRollout:
             yield Step((), reward, terminated, truncated, (), info), largest
 
     def fields(self, ended: np.ndarray, downloads: bool) -> dict[str, Any]:
-        """Return those of a `Rollout` that can stay on the device. `ended` is [T, B]."""
+        """Return the `Rollout` fields that can stay on the device. `ended` is [T, B]."""
         leave: Any = self.device.download if downloads else Tensor.detach
         rows = self.device.upload(np.flatnonzero(ended))
         steps = self._recorded

@@ -1,4 +1,4 @@
-"""What `OffPolicy` and `Offline` share: critics, and target networks that follow them."""
+"""The base of `OffPolicy` and `Offline`, which gives them critics and target networks."""
 
 from typing import ClassVar, TypeVar
 
@@ -21,11 +21,11 @@ class WithCritics(NeuralAgent[C]):
         return getattr(self.config, "tau", 0.005)
 
     def is_due(self, network: str, update: int) -> bool:
-        """Return whether a network with a loss of its own, such as `actor`, is in this update."""
+        """Return whether a network with its own loss, such as `actor`, learns in this update."""
         return True
 
     def after_target_update(self, nets: Networks) -> None:
-        """Change any other tensors in place, each time that the target networks have moved."""
+        """Override this to change other tensors in place after each move of the target networks."""
 
     def make_q_network(self, dueling: bool = False) -> torch.nn.Module:
         """Return a new module that gives [N, actions] values. A forbidden action's is -1e30."""

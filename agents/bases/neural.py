@@ -1,4 +1,4 @@
-"""What `OnPolicy` and `OffPolicy` share: settings, networks, and the tools that a loss can use."""
+"""The base of `OnPolicy` and `OffPolicy`, with the tools for building networks and losses."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from rollcast.runtime.errors import RollcastError
 
 
 class Training(Protocol):
-    """What the learner that is running an agent's methods does for them."""
+    """The learner's side of an agent's `log`, `scheduled` and other training-time methods."""
 
     steps: int
 
@@ -67,7 +67,7 @@ class NeuralAgent(Agent[C]):
     acts_with: ClassVar[tuple[str, ...]]
     """The names of the networks that `act` uses. Only these are sent to the actors."""
     _training: Training = cast(Training, _NotTraining())
-    """Set by the learner."""
+    """The trainer that is running the agent's methods. The learner sets it."""
 
     def __init__(self, config: C, description: Description) -> None:
         super().__init__(config, description)
@@ -76,7 +76,7 @@ class NeuralAgent(Agent[C]):
         self.heavy = self.features.has_images
 
     def __deepcopy__(self, memo: Any) -> Self:
-        """A copy of a network that calls one of the agent's methods shares the agent."""
+        """Return the agent itself, so that a copy of a network that calls its methods shares it."""
         return self
 
     # What an algorithm defines, besides its losses.
@@ -101,7 +101,7 @@ class NeuralAgent(Agent[C]):
         return None
 
     def values(self, nets: Networks, observation: Any) -> Tensor:
-        """Return what a loaded policy's `values` gives."""
+        """Return the value estimates for a batch, which a loaded policy's `values` calls."""
         raise RollcastError(
             f"{type(self).__name__} has no values. Define its values(nets, observation)."
         )
@@ -111,7 +111,7 @@ class NeuralAgent(Agent[C]):
     def make_network(
         self, outputs: int, gain: float = 1.0, critic: bool = False
     ) -> torch.nn.Module:
-        """Return a new module from observations to [N, outputs], with the configured layers.
+        """Return a new module that maps observations to [N, outputs], with the configured layers.
 
         `gain` scales the initial weights of the last layer. It reads `policy_keys` or, as a
         `critic`, `critic_keys`.
@@ -120,12 +120,12 @@ class NeuralAgent(Agent[C]):
         return modules.plain_network(features, outputs, gain)
 
     def make_encoder(self, critic: bool = False) -> torch.nn.Module:
-        """Return a new module from observations to [N, module.width] features, for your heads."""
+        """Return a new module that maps observations to [N, module.width] features for a head."""
         features = self.critic_features if critic else self.policy_features
         return modules.encoder_alone(features, type(self).__name__)
 
     def make_actor(self, outputs_per_action: int = 1) -> torch.nn.Module:
-        """Return a new module that gives this many numbers for each one in a Box action.
+        """Return a new module with `outputs_per_action` outputs for each number in a Box action.
 
         For Discrete actions it gives their logits, where a forbidden action's is -1e30.
         """
@@ -144,7 +144,7 @@ class NeuralAgent(Agent[C]):
 
     @property
     def steps(self) -> int:
-        """The environment steps before the round that is being learned from."""
+        """The number of environment steps taken before the round that is being learned from."""
         if (recorder := current_recorder()) and not recorder.obstacle:
             caller = inspect.stack(0)[1]
             fix = 'Use the tensor self.scheduled("steps")'
@@ -165,7 +165,7 @@ class NeuralAgent(Agent[C]):
         return self._training.mean_over_ranks(tensor)
 
     def max_over_ranks(self, tensor: Tensor) -> Tensor:
-        """Return the largest of every rank's finite elements, as `mean_over_ranks` the mean."""
+        """Return the elementwise maximum of all ranks' finite tensors. Every rank must call it."""
         return self._training.max_over_ranks(tensor)
 
     # What the rest of Rollcast uses.
@@ -187,7 +187,7 @@ class NeuralAgent(Agent[C]):
 
     @property
     def has_plain_policy(self) -> bool:
-        """Whether its policy is just `act`. A user's `policy` may do anything around that."""
+        """Whether the policy only calls `act`, as it does unless a user has overridden `policy`."""
         return all(x.__module__.startswith("rollcast.") for x in (self.policy, self.rollout_policy))
 
     def recorded_acting(self) -> NamedArrays | None:
@@ -205,7 +205,7 @@ class NeuralAgent(Agent[C]):
         return self._acting.size
 
     def dense_policy(self) -> dict[str, Any] | None:
-        """Describe the policy's layers, for another program to run, if it is no more than those."""
+        """Describe the policy's layers for another program to run, if they are all dense."""
         return self._acting.dense_policy(self)
 
     @property

@@ -16,28 +16,28 @@ from rollcast.agents.training.from_replay import ReplayLearner
 from rollcast.proto.spaces import leaf_bytes
 
 _SLOT_BYTES = 10
-"""What a replay slot takes besides its frame and action: the age, the reward and two flags."""
+"""The bytes of a replay slot besides its frame and action: the age, the reward and two flags."""
 _GOAL_BYTES = 6
-"""What a relabelled goal takes besides itself: its reward and flags."""
+"""The bytes of a relabelled goal's reward and flags."""
 _TREE_BYTES = 24
-"""The most that the sum tree takes for a slot: its leaf, and its share of the nodes above."""
+"""The most bytes that a slot takes in the sum tree: its leaf, and its share of the nodes above."""
 
 
 C = TypeVar("C", bound=OffPolicyConfig)
 
 
 class OffPolicy(WithCritics[C]):
-    """An algorithm gives `networks`, `act`, and `loss` or else `critic_loss` and `actor_loss`.
+    """The base class of agents that learn from a replay buffer.
 
-    A Discrete action is an index from 0. A Box's actions are in [-1, 1], and only the environment
-    sees them in its own bounds.
+    A subclass defines `networks`, `act`, and either `loss` or `critic_loss` and `actor_loss`.
+    Discrete actions are indexes from 0. A Box's are in [-1, 1], and scaled for the environment.
     """
 
     Config: ClassVar[type[Any]] = OffPolicyConfig
     actors_set_priorities: ClassVar[bool] = False
     """Whether a new step's priority is its TD error under the actor's `values`, not the largest."""
     forgets_largest_priority: ClassVar[bool] = False
-    """Whether the largest priority is found anew, among the stored steps, when the targets move."""
+    """Whether the largest priority is recomputed from the stored steps when the targets move."""
 
     @classmethod
     def handles(cls, action_space: Space) -> bool:
@@ -59,11 +59,11 @@ class OffPolicy(WithCritics[C]):
         return 0.0
 
     def problems_in(self, metrics: dict[str, float]) -> list[str]:
-        """Return what a round's metrics show to be wrong. The run warns of each once."""
+        """Return a warning for each problem that a round's metrics show. Each is logged once."""
         return []
 
     def set_priorities(self, errors: Tensor) -> None:
-        """Give the [N] TD errors of this batch. Prioritised replay samples by their size."""
+        """Report this batch's [N] TD errors. Prioritised replay samples by their size."""
         self._training.set_priorities(errors)
 
     def learner(self, rank: Rank) -> Learner:

@@ -1,4 +1,4 @@
-"""The base of agents that learn from a data set. Any environment only shows how well they do."""
+"""The base of agents that learn from a data set. An environment, if given, only scores them."""
 
 from __future__ import annotations
 
@@ -52,12 +52,12 @@ C = TypeVar("C", bound=OfflineConfig)
 
 
 class Offline(WithCritics[C], OnPolicy[C]):  # type: ignore[type-var]
-    """An algorithm gives a `loss` for each minibatch of the data set's steps."""
+    """The base class of offline agents. A subclass defines `loss` on the data set's minibatches."""
 
     Config: ClassVar[type[Any]] = OfflineConfig
     is_offline = True
     reads_rewards: ClassVar[bool] = True
-    """Whether a table must have rewards."""
+    """Whether the agent needs rewards, so that a table must have a column of them."""
     data_summary = ""
     _episodes: list[Rollout] | None = None
 
@@ -67,7 +67,7 @@ class Offline(WithCritics[C], OnPolicy[C]):  # type: ignore[type-var]
 
     @property
     def action_scale(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """The action that the policy's output of 0 stands for, and how far 1 is from that."""
+        """The centre and half-width of the action bounds under `rescale_actions`, or None."""
         box = self.description.action_space
         if not (
             self.config.rescale_actions and isinstance(box, spaces.Box) and is_bounded_box(box)

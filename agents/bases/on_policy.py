@@ -24,7 +24,7 @@ C = TypeVar("C", bound=PolicyGradientConfig)
 
 
 class OnPolicy(NeuralAgent[C]):
-    """An algorithm gives `targets` for a whole round, and then a `loss` for each minibatch."""
+    """The base class of on-policy agents. A subclass defines `targets` and `loss`."""
 
     Config: ClassVar[type[Any]] = OnPolicyConfig
     acts_with: ClassVar[tuple[str, ...]] = ("policy",)
@@ -68,7 +68,7 @@ class OnPolicy(NeuralAgent[C]):
         """Return the scalar to minimise on one minibatch."""
 
     def standardize(self, tensor: Tensor) -> Tensor:
-        """Return the tensor with mean 0 and deviation 1, over its elements on all the ranks."""
+        """Return the tensor scaled to mean 0 and standard deviation 1, over all ranks' elements."""
         x = tensor.double()
         sums = torch.stack([x.new_full((), x.numel()), x.sum(), x.square().sum()])
         count, total, squares = self.mean_over_ranks(sums)

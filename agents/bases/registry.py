@@ -43,7 +43,7 @@ def find_agent(name: str) -> type[Agent]:
 
 
 def is_same_agent(first: str, second: str) -> bool:
-    """Return whether two names are of one agent. A user's file may have moved between them."""
+    """Return whether two names refer to one agent, ignoring the module, which may have moved."""
     return first.rpartition(":")[2] == second.rpartition(":")[2]
 
 
@@ -77,7 +77,7 @@ def make_agent(settings: dict[str, Any], description: Description) -> Agent:
 
 
 def make_recorded_agent(settings: dict[str, Any], description: Description) -> Agent:
-    """Build what stands in for an agent whose acting is recorded. It imports none of its code."""
+    """Build a stand-in that acts from an agent's recording, and imports none of its code."""
     config = AgentConfig(**{k: x for k, x in settings.items() if k in AgentConfig.model_fields})
     if not description.roles:
         return RecordedAgent(config, description)

@@ -17,9 +17,9 @@ class ActionPart(NamedTuple):
     space: Any
     outputs: slice
     log_stds: slice
-    """Empty, unless the part is a Box."""
+    """The part's log standard deviations among the outputs. Only a Box has any."""
     sample: slice | int
-    """One column for a Discrete part, whose own samples are [N]."""
+    """The part's columns in a sample. A Discrete part has one index, since its samples are [N]."""
 
     @property
     def is_categorical(self) -> bool:
@@ -50,7 +50,7 @@ def action_parts(space: spaces.Space) -> list[ActionPart]:
 
 
 def to_sample(space: Any, action: Leaves) -> np.ndarray:
-    """Return a batch of the environment's actions as a policy's distribution has them."""
+    """Convert a batch of the environment's actions to samples of the policy's distribution."""
     if has_parts(space):
         pairs = zip(leaf_spaces(space), action, strict=True)
         return np.column_stack([to_sample(x, (leaf,)) for x, leaf in pairs]).astype(np.float32)

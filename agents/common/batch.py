@@ -21,7 +21,7 @@ class Info(dict):
 
 
 class Batch:
-    """Named tensors, as attributes. Each is read from the stored steps when it is first used."""
+    """A batch of steps, whose attributes are tensors. Each is read when it is first used."""
 
     def __init__(self, readers: dict[str, Callable[[], Any]], **tensors: Any) -> None:
         self._readers = readers

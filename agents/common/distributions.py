@@ -21,14 +21,14 @@ _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical:
-    """One choice, from [N, choices] logits and any flags for the choices that are allowed."""
+    """A categorical distribution, from [N, choices] logits and any flags for allowed choices."""
 
     def __init__(self, logits: Tensor, allowed: Tensor | None = None) -> None:
         self.logits = logits if allowed is None else logits.masked_fill(~allowed, FORBIDDEN)
 
     @cached_property
     def _log_probs(self) -> Tensor:
-        """[choices, N], since a CPU is slow to reduce along a short last axis."""
+        """The log-probabilities as [choices, N], since a CPU reduces a short last axis slowly."""
         return self.logits.T.log_softmax(0)
 
     @property
@@ -56,7 +56,7 @@ class Categorical:
 
 
 class MultiCategorical:
-    """Independent choices, whose logits lie side by side. `counts` are the sizes of the choices."""
+    """Independent categoricals, whose logits lie side by side. `counts` has the size of each."""
 
     def __init__(
         self, logits: Tensor, counts: Sequence[int], allowed: Tensor | None = None
@@ -84,7 +84,7 @@ class MultiCategorical:
 
 
 class Bernoulli:
-    """Independent bits, with one logit each."""
+    """Independent Bernoulli distributions, from [N, bits] logits."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits

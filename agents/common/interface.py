@@ -31,7 +31,7 @@ def copy_arrays(source: NamedArrays, into: NamedArrays) -> None:
 
 
 class AgentConfig(Section):
-    """The settings that the rest of Rollcast reads. Batch sizes are totals over all ranks."""
+    """The settings that every agent has. Batch sizes are totals over all ranks."""
 
     name: Annotated[CodeName, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN]
     unroll: Annotated[PositiveInt, Trait.FIXED_IN_RUN] = 32
@@ -43,9 +43,9 @@ class AgentConfig(Section):
     max_set_size: Annotated[SetSize | None, Trait.MAY_CHANGE_IN_TEST, Trait.FIXED_IN_RUN] = None
     """The most elements in a Sequence. None means 64 or, with `points_at`, one for each action."""
     points_at: Annotated[str | None, Trait.FIXED_IN_RUN] = None
-    """The key of the Sequence of which Discrete action i chooses element i."""
+    """The key of a Sequence whose elements the Discrete actions choose: action i is element i."""
     teams: Annotated[dict[TeamName, OneOrMore[str]], Trait.FIXED_IN_RUN] = {}
-    """The patterns of each team's players. If empty, players with the same spaces are a team."""
+    """Patterns of players' names, by team. If empty, players with the same spaces are a team."""
     frozen: Annotated[dict[TeamName, Frozen], Trait.FIXED_IN_RUN] = {}
     self_play: Annotated[SelfPlayConfig, Trait.FIXED_IN_RUN] = SelfPlayConfig()
 
@@ -56,23 +56,23 @@ class AgentConfig(Section):
 
     @property
     def envs_per_rank(self) -> int | None:
-        """How many environments a rank has if nothing sets their count. None is the usual."""
+        """The agent's own default number of environments for each rank, or None if it has none."""
         return None
 
     @property
     def searches(self) -> bool:
-        """Whether its actors search, for which they must step their environments themselves."""
+        """Whether actors run a tree search, for which they must step their own environments."""
         return False
 
     @property
     def lag_bound(self) -> int | None:
-        """How many versions old an asynchronous agent's rollouts may be. None for other agents."""
+        """The most versions by which an asynchronous agent's rollouts may lag. Otherwise None."""
         return None
 
 
 @dataclass
 class Context:
-    """What a policy knows of a group, besides its observations."""
+    """A policy's inputs for a group of B environments, besides their observations."""
 
     rng: np.random.Generator | None
     """The source of exploration noise. None asks for the greedy action."""
@@ -96,7 +96,7 @@ class Policy(ABC):
         """Return the action for [B, stack, ...] leaves, and [B, ...] arrays to record with it."""
 
     def review(self, rollout: Rollout) -> NamedArrays:
-        """Return more [T, B, ...] arrays to record, computed from the finished rollout."""
+        """Return extra [T, B, ...] arrays to record with a finished rollout, such as TD errors."""
         return {}
 
 
@@ -129,7 +129,7 @@ class Rank:
     """The backend for the sum tree of prioritised replay, if that is not `backend`."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     lag: int = 0
-    """How many rounds are still played by older weights, once new ones are published."""
+    """The number of rounds that still act with older weights after new ones are published."""
 
     def columns(self, rollout: Rollout) -> np.ndarray:
         """Return the indexes of a rollout's environments among this rank's."""
@@ -138,11 +138,11 @@ class Rank:
 
 
 class UpdateError(RollcastError):
-    """Learning cannot go on. Every rank raises this at once."""
+    """An error that ends learning. Every rank raises it at the same point."""
 
 
 class DivergedError(UpdateError):
-    """Learning has run away. The state may have been on its way there for some rounds."""
+    """The weights or gradients have diverged, perhaps over several rounds."""
 
     def __init__(self, sign: str, is_sound: bool) -> None:
         super().__init__(
@@ -150,21 +150,21 @@ class DivergedError(UpdateError):
             "and rewards down."
         )
         self.is_sound = is_sound
-        """Whether the state's numbers are still of an ordinary size."""
+        """Whether the learner's state is still finite and of an ordinary size."""
 
 
 class Learner(ABC):
-    """Updates the weights. Each rank has one."""
+    """Updates the weights from rollouts. Each rank has one."""
 
     update_path = ""
-    """How a built-in learner computes its updates, for the run's first lines."""
+    """A description of how updates are computed, which is printed when the run starts."""
 
     @abstractmethod
     def update(self, rollouts: Sequence[Rollout], steps: int) -> dict[str, float]:
         """Learn from this rank's share of a round, `steps` into the run. Return metrics."""
 
     def observe(self, rollouts: Sequence[Rollout], steps: int) -> None:
-        """Take a round as `update` does, so that the next follows on, and change no weight."""
+        """Take in a round without changing any weight, so that the next `update` follows on."""
         before = {name: array.copy() for name, array in self.state().items()}
         self.update(rollouts, steps)
         self.restore(before, steps)
@@ -174,7 +174,7 @@ class Learner(ABC):
         """Return a copy of the arrays that a policy is built from."""
 
     def kept_weights(self) -> NamedArrays | None:
-        """Return the weights to save and test, if they are not those that the actors are sent."""
+        """Return the weights to save and test, or None if those are the actors' `weights()`."""
         return None
 
     @abstractmethod
@@ -189,7 +189,7 @@ class Learner(ABC):
         return {}
 
     def expect(self, state: NamedArrays) -> None:  # noqa: B027
-        """Lay the arrays out as in a checkpoint's `state`, which is about to be loaded."""
+        """Prepare to `restore` a checkpoint's `state`, by arranging the arrays as it has them."""
 
     def restore(self, state: NamedArrays, steps: int) -> None:
         """Load a checkpoint's `state`. This default works if `state()` returns the live arrays."""
@@ -203,7 +203,7 @@ class Learner(ABC):
         """Load what `experience` returned. Raise ValueError if it does not fit the buffer."""
 
     def unfinished(self) -> NamedArrays | None:
-        """Return all else that this rank carries from round to round, such as running returns.
+        """Return this rank's other state between rounds, such as running returns, for a resume.
 
         Return {} if there is nothing. None means that it is not known, so no resume is exact.
         """
@@ -243,11 +243,11 @@ class Agent(ABC, Generic[C]):
         return self.heavy
 
     def inventory(self) -> Inventory:
-        """Return what its networks hold when they are new, if that is known."""
+        """Return the parameters' roles and the buffers of newly built networks, if known."""
         return Inventory()
 
     def buffer_bytes(self) -> int:
-        """Return the memory that the full replay buffers take, over all ranks."""
+        """Return the bytes that the full replay buffers take, over all ranks."""
         return 0
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Which named parameter lies where in the flat buffer, and whether a checkpoint's still do."""
+"""Locates named parameters in the flat buffer, and checks a checkpoint's order against them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypedDict
@@ -6,30 +6,30 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 
 Role = Literal["trained", "frozen", "rebuilt"]
-"""A frozen parameter is saved among the buffers, unless every process builds it anew."""
+"""How a parameter is kept: `frozen` is saved as a buffer, and every process makes `rebuilt`."""
 
 
 class Place(TypedDict):
     start: int
     shape: list[int]
     axes: list[int]
-    """The order of its axes in the buffer."""
+    """The order of the parameter's axes in the buffer."""
 
 
 class Inventory(NamedTuple):
-    """What an agent's networks hold when they have just been built."""
+    """The parameters and buffers of an agent's newly built networks."""
 
     roles: dict[str, Role] = {}
-    """Each parameter's, by name."""
+    """Each parameter's role, by name."""
     buffers: dict[str, np.ndarray] = {}
-    """By their names in a learner's state."""
+    """The initial buffers, by their names in a learner's state."""
 
     def named(self, role: Role) -> list[str]:
         return [name for name, own in self.roles.items() if own == role]
 
 
 def misplaced(stored: Iterable[str], roles: Mapping[str, Role]) -> str | None:
-    """Say why a buffer with these parameters cannot be taken as it is. Renaming does no harm."""
+    """Return why stored parameters do not fit these roles, or None. Renamed ones still fit."""
     known = dict.fromkeys(name for name in stored if name in roles)
     if frozen := [name for name in known if roles[name] != "trained"]:
         return f"{frozen[0]} was trained, and is now frozen"

@@ -1,4 +1,4 @@
-"""What travels with a batch of observations, so that a network can be called on them alone.
+"""Attaches an action mask and a recurrent state to a batch of observations.
 
 An observation is a tensor, or a dict or tuple of them. A built-in network may also need an action
 mask or a recurrent state, so these are attached to it. This file does not load torch.
@@ -26,7 +26,7 @@ class ObservationContext:
     allowed: Tensor | None = None
     """[N, choices] flags for the allowed actions."""
     info_mask: Tensor | None = None
-    """The mask from `info` as an input, since it is no part of the observation space."""
+    """The action mask from `info`, as a network's input, since the observation space lacks it."""
     action_features: Tensor | None = None
     critic_state: Tensor | None = None
     """[N, size], a game's global state."""
@@ -37,15 +37,15 @@ class ObservationContext:
     steps: Tensor | None = None
     """[B, T], each row's step in its sequence, where rows may repeat. `first` is then by step."""
     burn_in: Any = None
-    """The observation of the steps that lead from `state` up to each sequence."""
+    """The observations of the burn-in steps, which lead from `state` to each sequence."""
     states: Tensor | None = None
-    """Set by a recurrent network: its state after each row."""
+    """The recurrent state after each row, which the network sets."""
     encoded: dict[Any, Any] = field(default_factory=dict)
     """A shared encoder's output, kept for the next head that reads it."""
 
 
 class _Dict(dict):
-    """Unlike a plain dict, it takes attributes."""
+    """A dict that can take attributes."""
 
 
 class _PolicyDict(_Dict):
@@ -57,7 +57,7 @@ class _PolicyDict(_Dict):
 
 
 class _Tuple(tuple):
-    """Unlike a plain tuple, it takes attributes."""
+    """A tuple that can take attributes."""
 
 
 def with_context(observation: Any, context: ObservationContext) -> Any:

@@ -16,7 +16,7 @@ from rollcast.runtime.global_generators import GENERATORS_LOCK
 from rollcast.runtime.ownership import collection_paused
 
 _DEPTH = 3
-"""How far into nested containers a change is seen."""
+"""The depth of nested containers to which a change is seen."""
 _LIBRARIES = {"rollcast", "torch", "numpy", "gymnasium", "pydantic", "pydantic_core", "sympy"}
 _LIBRARIES |= {"mpmath", "mpi4py", "typing_extensions", *sys.stdlib_module_names}
 _MADE_UP_MODULES = "namedtuple_", "__editable__"
@@ -25,13 +25,13 @@ KEEP_IN_TORCH = "Keep it in a buffer and change that in place, or use self.sched
 
 
 class Dependencies:
-    """The settings and the Python values that some recorded code may have read."""
+    """Tracks the settings and Python values that recorded code may have read."""
 
     def __init__(self, agent: Any, nets: Iterable[nn.Module]) -> None:
         self.place_of_users_code = ""
         """The `file:line` of the last function of a user's that the code called, if any."""
         self.change: Obstacle | None = None
-        """The first change that the code itself made to one of them."""
+        """The first change that the recorded code made to such a value."""
         self._agent = agent
         self._config = agent.config
         self._keys_read: set[str] = set()
@@ -51,7 +51,7 @@ class Dependencies:
                 self._watched[id(values), name] = label, values, _summary(values[name])
 
     def changed_value(self) -> str | None:
-        """Name a value that is not what it was."""
+        """Return the name of a watched value that has changed, or None."""
         for (_, name), (label, values, summary) in self._watched.items():
             if _summary(values.get(name)) != summary:
                 return label
@@ -61,7 +61,7 @@ class Dependencies:
         return None
 
     def fits(self, config: Any) -> bool:
-        """Return whether these settings are the same, as far as the code read them."""
+        """Return whether `config` has the same values for the settings that the code read."""
         if config is not self._config:
             if any(getattr(config, key) != getattr(self._config, key) for key in self._keys_read):
                 return False
@@ -136,7 +136,7 @@ class Dependencies:
 
 
 class _NotingReads:
-    """Stands in for the settings."""
+    """A proxy for the settings that notes which keys are read."""
 
     def __init__(self, config: Any, keys: set[str]) -> None:
         self._noted = config, keys

@@ -22,7 +22,7 @@ class Rollout:
 
     group: int
     version: int
-    """The policy version that chose its actions."""
+    """The policy version that chose the actions."""
     frames: Leaves
     """[stack + T, B, ...]. Step t acts on the stack that ends at row `stack - 1 + t`."""
     age: np.ndarray
@@ -35,13 +35,13 @@ class Rollout:
     recorded: dict[str, np.ndarray]
     """[T, B, ...], whatever the policy chose to record."""
     relabelled: dict[str, np.ndarray] = field(default_factory=dict)
-    """With hindsight, [steps, goals] for every step of each episode in `final_frames`."""
+    """Hindsight's [steps, goals] relabellings of each episode in `final_frames`."""
     game_steps: int | None = None
     """For a team's transitions, the steps that this rank's games took to yield them."""
 
     @property
     def steps(self) -> int:
-        """The environment steps that it stands for."""
+        """The number of environment steps in this rollout, or of game steps for a team's."""
         return self.reward.size if self.game_steps is None else self.game_steps
 
     @property

@@ -33,7 +33,7 @@ def _checked(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 Schedule = Annotated[_Shape | _Points, WrapValidator(_checked)]
-"""`linear` and `cosine` lower a value to 0. (step, value) points replace it."""
+"""A schedule: `linear` and `cosine` lower a value to 0, and (step, value) points replace it."""
 RateSchedule = Annotated[_Shape | Literal["adaptive"] | _Points, WrapValidator(_checked)]
 
 

@@ -20,7 +20,7 @@ from rollcast.proto.step_options import MAX_GOALS, Strategy
 from rollcast.runtime.config import CodeName, Fraction, OneOrMore, Section, Trait
 
 MAX_POLICY_PARAMETERS = MAX_ARRAY_BYTES // 4
-"""Actors are sent the weights as one array of float32."""
+"""The most parameters in a policy, since actors are sent them as one array of float32."""
 ACTOR_LR = "lr of the actor"
 """The name under which `scheduled` gives the rate of each loss but the first. No key has it."""
 
@@ -36,14 +36,14 @@ class NeuralConfig(AgentConfig):
     optimizer: Fixed[OptimizerKind] = "adam"
     optimizer_epsilon: Fixed[PositiveFloat] = 1e-5
     weight_decay: NonNegativeFloat | None = None
-    """None means 0.01 for `adamw`, and otherwise 0."""
+    """The optimiser's weight decay. None means 0.01 for `adamw`, and otherwise 0."""
     network_lr: Fixed[dict[str, PositiveFloat]] = {}
-    """Networks' own rates, in place of `lr`. They follow `lr_schedule` as that does."""
+    """Learning rates by network, in place of `lr`. They follow `lr_schedule` too."""
     max_grad_norm: PositiveFloat | None = 0.5
     gamma: Fraction = 0.99
     policy_keys: Fixed[OneOrMore[str]] = []
     critic_keys: Fixed[OneOrMore[str]] = []
-    """The keys of a Dict observation that each reads. With none given, it reads them all."""
+    """The keys of a Dict observation that the policy and the critic read. Empty means all."""
     hidden: Fixed[tuple[PositiveInt, ...] | None] = None
     """The widths of each head's hidden layers. None means the agent's default."""
     activation: Fixed[Activation] = "tanh"
@@ -65,7 +65,7 @@ class NeuralConfig(AgentConfig):
     save_frozen: Fixed[bool] = False
     """Whether the parameters that `network` freezes are saved and sent, and not built anew."""
     fused: Fixed[bool] = True
-    """False acts and learns in plain, eager torch, with nothing compiled."""
+    """Whether acting and learning are compiled. If false, both run in eager torch."""
 
     @field_validator("hidden")
     @classmethod
@@ -103,7 +103,7 @@ class PolicyGradientConfig(NeuralConfig):
     initial_std: Fixed[PositiveFloat] = 1.0
     """The standard deviation that a Box's actions start with."""
     info_keys: Fixed[OneOrMore[str]] = []
-    """The numbers in each step's `info` that a batch has, as `batch.info[KEY]`."""
+    """The keys of `info` whose numbers a batch has, as `batch.info[KEY]`."""
     normalize_observations: Fixed[bool] = False
     center_images: Fixed[bool] = False
     """Whether to subtract the mean image, so that a static background does not hide what moves."""
@@ -148,13 +148,13 @@ class OffPolicyConfig(RecurrentConfig, NeuralConfig):
     normalize_observations: Fixed[bool] = False
     normalize_rewards: Fixed[bool] = False
     hindsight: Fixed[Strategy | None] = None
-    """Which of an episode's achieved goals a step is also learned from, as if they were wanted."""
+    """The strategy by which hindsight replay chooses achieved goals. None turns it off."""
     hindsight_goals: Fixed[int] = Field(default=4, ge=1, le=MAX_GOALS)
-    """How many such goals each step gets. A batch has that many for each real one."""
+    """The relabelled goals for each step. A batch has that many for each real one."""
     sequence_length: Fixed[int] = Field(default=16, ge=1, le=1024)
     """The steps in each of a recurrent agent's sequences."""
     burn_in: Fixed[int] = Field(default=4, ge=0, le=1024)
-    """The steps before each sequence that only bring its stored state up to date."""
+    """The steps before each sequence that only refresh its stored recurrent state."""
 
     @model_validator(mode="after")
     def _keeps_its_goals(self) -> Self:

@@ -19,9 +19,9 @@ TeamName = Annotated[str, AfterValidator(_checked_name)]
 
 class SelfPlayConfig(Section):
     pool: int = Field(default=0, ge=0, le=1000)
-    """How many past versions are kept as opponents. 0 turns self-play off."""
+    """The number of past versions kept as opponents. 0 turns self-play off."""
     every_steps: PositiveInt = 50_000
-    """How often the current version joins the pool, in place of the oldest."""
+    """The steps between additions of the current version to the pool, in place of the oldest."""
     against_past: Fraction = 0.5
     """The share of games against a past version. In the others, the current one has every seat."""
 
@@ -32,7 +32,7 @@ class FrozenConfig(Section):
     run: FilePath
     checkpoint: str | int | None = None
     team: str | None = None
-    """Which of that run's teams. None means the one of the same name, or the only one that fits."""
+    """The team to take from that run. None means this team's name, or the only one that fits."""
     agent: dict[str, Any] = {}
     """That run's `agent` section, copied at the start so that the run is not needed again."""
 

@@ -14,11 +14,11 @@ from rollcast.agents.common.rollout import Rollout
 from rollcast.proto.codec import prefixed, unprefixed
 
 _OWN_SHARE = 0.9
-"""How much of an episode a policy must play to be judged by it. A new one arrives a little late."""
+"""The share of an episode that a policy, which arrives late, must play to be judged by it."""
 _LONGEST_EPISODE = 10_000
-"""A longer one is judged in pieces, since it may never end."""
+"""The length at which an episode is judged in pieces, since it may never end."""
 _EASING = 0.1
-"""How far the return to beat is lowered when assessments change in length."""
+"""The fraction by which the return to beat is lowered when assessments change in length."""
 
 
 def kept_in(state: NamedArrays) -> NamedArrays:
@@ -28,7 +28,7 @@ def kept_in(state: NamedArrays) -> NamedArrays:
 
 
 class Assessment:
-    """Every rank holds the same policies, and judges them by the episodes of all."""
+    """Keeps the best policy so far, judged by all ranks' episodes. Every rank holds the same."""
 
     def __init__(self, latest: Callable[[], NamedArrays], rank: Rank, unroll: int) -> None:
         self._latest = latest

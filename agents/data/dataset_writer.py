@@ -25,7 +25,7 @@ _HDF5_OVERHEAD_BYTES = 1 << 18
 def new_dataset(
     folder: Path, description: Description, spec: EnvSpec | None, source: str
 ) -> Iterator[Any]:
-    """Give a function that adds an `Episode`. The data set appears whole, or not at all.
+    """Yield a function that adds an `Episode` to a new data set, which appears whole or not at all.
 
     `source` says what chose the actions.
     """

@@ -28,13 +28,13 @@ from rollcast.runtime.installation.extras import require
 
 _METADATA = "metadata.json"
 _MOST_CHOICES = 32
-"""A table's one action is Discrete if it takes each of up to this many whole numbers in a row."""
+"""The most consecutive whole numbers for which a table's one action counts as Discrete."""
 _MOST_ROUNDING = 1e-4
-"""A table's observations stay float64 if float32 would lose this share of one's range."""
+"""The share of an observation's range that float32 may lose, beyond which it stays float64."""
 
 
 class Episode(NamedTuple):
-    """T steps, as the environment gave them."""
+    """One episode of T steps, as the environment gave them."""
 
     frames: Leaves
     """[T + 1, ...], with any action mask from `info` as the last leaf."""
@@ -126,7 +126,7 @@ def _episodes_in(name: str, table: Table, description: Description) -> list[Epis
 
 @contextmanager
 def _minari(name: str | None) -> Iterator[Any]:
-    """Give a Minari data set, and name it in any error that reading it raises."""
+    """Open a Minari data set, and name it in any error that reading it raises."""
     if not name:
         raise RollcastError(
             "This agent learns from a data set. Give agent.dataset a CSV or Parquet file, or a "
@@ -194,7 +194,7 @@ def _check_spaces(name: str, dataset: Any, description: Description) -> bool:
 
 
 def layout_of(space: Any) -> Any:
-    """Return what two spaces must share. Bounds and the order of keys may differ."""
+    """Return a space's types and shapes, to compare without its bounds or its keys' order."""
     if isinstance(space, spaces.Dict):
         return {key: layout_of(part) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

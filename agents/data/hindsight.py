@@ -12,7 +12,7 @@ _FIELDS = "goal", "reward", "terminated"
 
 
 class RelabelledGoals:
-    """Has a ring for each field, with the slots of a `Replay` and `goals` entries in each.
+    """Stores `goals` relabelled goals, rewards and endings for each slot of a `Replay`.
 
     A step gets its goals when its episode ends, and so never if a fault cuts that episode short.
     """

@@ -12,9 +12,9 @@ from rollcast.agents.common.rollout import Rollout
 from rollcast.proto.codec import numbered, prefixed, unprefixed
 
 _NEGLIGIBLE = 1e-6
-"""A return is complete once later rewards would count for less than this."""
+"""The discount on later rewards below which a return counts as complete."""
 _MAX_STEPS_BETWEEN_UPDATES = 250_000
-"""An update comes after this many steps over all ranks, even if no episode has ended."""
+"""The most steps between updates, over all ranks, even if no episode has ended."""
 
 
 class ReturnAccumulator:

@@ -62,7 +62,7 @@ class RewardScaler:
     def __init__(self, rank: Rank) -> None:
         self.moments = Moments(1)
         self.peak = np.zeros(1)
-        """The largest size that a discounted return has had."""
+        """The largest absolute discounted return so far."""
         self._rank = rank
         self.returns = np.zeros(rank.envs)
         """Each environment's discounted return so far."""

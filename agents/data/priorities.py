@@ -6,7 +6,7 @@ from rollcast.accel.backend import SumTree
 from rollcast.agents.common.interface import NamedArrays
 
 MIN_ERROR = 1e-3
-"""Added to every error, so that no step is left with no chance of being drawn."""
+"""The amount added to every TD error, so that every step has a chance of being drawn."""
 
 
 class Priorities:

@@ -29,7 +29,7 @@ class Replay:
         state_size: int = 0,
         burn_in: int = 0,
     ) -> None:
-        """A recurrent state is kept for each step, and so are the `burn_in` slots before it."""
+        """Make empty rings. With a `state_size`, steps keep their state and `burn_in` slots."""
         self.hindsight = hindsight
         self.burn_in = burn_in
         self.relabelled_slots = np.empty(0, np.int64)
@@ -38,7 +38,7 @@ class Replay:
         self._envs = envs
         self._stack = stack
         self._reach = stack + burn_in
-        """How many slots, up to its own, a step is read from."""
+        """The number of slots that reading a step needs, up to and including its own."""
         self._frames: Leaves = ()
         self._action = np.empty(0)
         self._age = np.zeros((rows, envs), np.int32)
@@ -154,7 +154,7 @@ class Replay:
         )
 
     def _store_relabelled(self, rollout: Rollout, last: np.ndarray, column: np.ndarray) -> None:
-        """`last` and `column` give the position of the last step of each episode that ended."""
+        """Store the ended episodes' relabelled goals. `last` and `column` locate their ends."""
         self.relabelled_slots = np.empty(0, np.int64)
         if not (self.hindsight and rollout.relabelled):
             return

@@ -17,19 +17,19 @@ _LEAST_ROOM = 1.2
 
 
 class Pool:
-    """One leaf of a set's elements, end to end. Those of overwritten slots go when it is full."""
+    """Holds one leaf of all stored sets' elements, end to end. It is compacted when full."""
 
     def __init__(self, leaves: SetLeaves) -> None:
         self.leaves = leaves
         self.elements = np.empty(0)
-        """It is replaced if it must grow. Its last `leaves.size` rows stay unused, as padding."""
+        """The array, which is replaced to grow. Its last `leaves.size` rows stay as padding."""
         self.used = 0
         self.unchanged = 0
-        """The elements before this have not moved since a reader last set it."""
+        """The number of leading elements that have not moved since a reader last set this."""
 
 
 class SetReplay(Replay):
-    """In the ring of an element's leaf, a slot has the place in its pool of the first element."""
+    """A replay whose sets' elements are in pools. Their rings hold each set's offset there."""
 
     def __init__(self, sets: Sequence[SetLeaves], *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -31,7 +31,7 @@ _USUAL_NAMES = {
 _WORDS = dict.fromkeys(["true", "on", "yes"], "1") | dict.fromkeys(["false", "off", "no"], "0")
 _DECIMAL = r"[+-]?(?:[1-9]\d{{0,2}}(?:[{1} ']\d{{3}})+|\d+)(?:[{0}]\d*)?"
 _NUMBER = rf"(?:{_DECIMAL}|[+-]?[{{0}}]\d+)(?:e[+-]?\d+)?"
-"""Takes the decimal mark, and then the one between thousands."""
+"""A number's pattern. Format it with the decimal mark, and then the thousands separator."""
 _MOST_TITLE_LINES = 100
 
 
@@ -53,7 +53,7 @@ class TableConfig(Section):
 
 
 class Table(NamedTuple):
-    """Rows in order of episode and time."""
+    """A table's rows as arrays, in order of episode and time."""
 
     observation: np.ndarray
     action: np.ndarray
@@ -120,7 +120,7 @@ def _patterns(config: TableConfig, role: str) -> list[str]:
 
 
 def _matches(pattern: str, names: list[str]) -> list[str]:
-    """A name such as `Flow [l/s]` is taken as it is, before it is taken as a pattern."""
+    """Return the names that equal `pattern`, as `Flow [l/s]` may, or else those that match it."""
     pattern = normalized_name(pattern)
     exact = [x for x in names if normalized_name(x) == pattern]
     return exact or [x for x in names if fnmatchcase(normalized_name(x), pattern)]
@@ -179,7 +179,7 @@ def _steps(frame: Any, config: TableConfig, needs_reward: bool, delimiter: str) 
 
 
 def _numbers(frame: Any, decimal: str | None, delimiter: str) -> Any:
-    """Return floats. A blank, or a status such as `Bad` or `#DIV/0!`, is NaN."""
+    """Convert cells to floats. A blank, or a status such as `Bad` or `#DIV/0!`, is NaN."""
     texts = frame.select_dtypes(exclude=["number", "bool"]).astype("string[pyarrow]")
     texts = texts.apply(lambda x: x.str.lower().replace(_WORDS).str.replace("\u2212", "-"))
     texts = texts.apply(lambda x: x.str.replace("[\u00a0\u202f]", " ", regex=True))
@@ -242,7 +242,7 @@ def _in_order(frame: Any, numbers: Any, episode: list[str], time: list[str]) -> 
 
 
 def _times(column: Any) -> Any:
-    """Return numbers. Dates are read with the day or the month first, whichever is tighter."""
+    """Convert times to numbers. Dates have the day or the month first, whichever spans less."""
     import pandas as pd
 
     if column.dtype.kind in "iufmM":

@@ -20,7 +20,7 @@ class AttentionLayer(nn.Module):
     """Attention and then two dense layers, each added to its input."""
 
     def __init__(self, size: int, power: float = 0.5) -> None:
-        """Scores are divided by a head's width to this power."""
+        """Make the layer, whose scores are divided by a head's width to this `power`."""
         super().__init__()
         self.heads = math.gcd(size, _HEADS)
         self.divisor = (size // self.heads) ** power
@@ -28,7 +28,7 @@ class AttentionLayer(nn.Module):
         self.dense = nn.Sequential(Linear(size, 2 * size), nn.ReLU(), Linear(2 * size, size))
 
     def forward(self, x: Tensor, seen: Tensor, is_visible: Tensor, bias: Any = 0) -> Tensor:
-        """`x` is [B, T, size], `seen` is [B, S, size] and ends with it, and flags are [B, T, S]."""
+        """Attend from [B, T, D] `x` to [B, S, D] `seen`, which ends in `x`, by [B, T, S] flags."""
         query, key, value = (
             y.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for y in (self.query(seen[:, -x.shape[1] :]), self.key(seen), self.value(seen))
@@ -40,7 +40,7 @@ class AttentionLayer(nn.Module):
 
 
 class SetEncoder(nn.Module):
-    """Encodes each element beside the others, and sums them up whatever their order."""
+    """Encodes a set's elements by self-attention, and pools them whatever their order."""
 
     def __init__(self, inputs: int, size: int, layers: int) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class SetEncoder(nn.Module):
         self.width = 2 * size + 1
 
     def forward(self, elements: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """Take [N, M, inputs] and [N, M] flags to [N, width], and to [N, M, size]."""
+        """Return a [N, width] summary and [N, M, size] encodings of [N, M, inputs] elements."""
         x = self.embedding(elements)
         for layer in self.layers:
             x = layer(x, normalized(x), present.unsqueeze(1))

@@ -13,7 +13,7 @@ from rollcast.agents.common.observation import FORBIDDEN
 from rollcast.agents.networks.attention import AttentionLayer, Linear, normalized
 
 _LAG_GAIN = 4.0
-"""Scales each lag's learned score, so that a head can settle on one lag in hundreds of updates."""
+"""The scale of each lag's learned score, so that a head can settle in hundreds of updates."""
 
 
 def make_core(config: Any, width: int) -> nn.Module:
@@ -89,7 +89,7 @@ class Transformer(nn.Module):
         return normalized(x).flatten(0, 1), states.flatten(2).flatten(0, 1)
 
     def _windows(self, x: Tensor) -> Tensor:
-        """Take [B, earlier + T, size] to what is kept after each step: [B, T, earlier, size]."""
+        """Return each step's window of [B, earlier + T, size] `x`, as [B, T, earlier, size]."""
         return x[:, 1:].unfold(1, self.earlier, 1).transpose(2, 3)
 
 

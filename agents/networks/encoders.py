@@ -23,7 +23,7 @@ class ObservationEncoder(nn.Module):
     """Takes an observation, and any further inputs, to the features that heads read."""
 
     def __init__(self, features: Features, others: int = 0, is_recurrent: bool = False) -> None:
-        """`others` is the width of the further inputs."""
+        """Make the encoder, for further inputs that are `others` wide."""
         super().__init__()
         self.trunk = Trunk(features, others)
         self.width = self.trunk.width

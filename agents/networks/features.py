@@ -53,7 +53,7 @@ class Features:
             self.elements |= zip(one.elements, leaves, strict=True)
             sizes[one] = sum(leaf.size for leaf in leaves)
         self.set_inputs = {} if network else sizes
-        """The floats in an element of each set that is read by attention."""
+        """The number of floats in an element of each set that is read by attention."""
         self.pointed = next((x for x in self.set_inputs if _name(x) == config.points_at), None)
         """The set whose elements the actions choose."""
         # With `points_at`, a mask's flags go with the elements, so any number of them fits.
@@ -91,7 +91,7 @@ class Features:
         self.choices = category_counts(description.action_space)
         self.actions = mask_size(description.action_space)
         self.own_network: tuple[Any, int] | None = None
-        """What builds the user's `network` from a seed, and its output's width. See `for_keys`."""
+        """A function that builds the user's `network` from a seed, and its output's width."""
         normalizes = getattr(config, "normalize_observations", False)
         widths = {VECTOR_TABLE: self.vector_size} | {set_table(x): n for x, n in sizes.items()}
         self.table_sizes = {name: width for name, width in widths.items() if normalizes and width}

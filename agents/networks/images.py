@@ -1,4 +1,4 @@
-"""Which parts of an observation are images."""
+"""Recognises the parts of an observation that are images."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ class Image(NamedTuple):
     shape: tuple[int, ...]
     """A frame's (channels, height, width)."""
     channels_last: bool
-    """Whether the observation has them in another order: (height, width, channels)."""
+    """Whether the observation's own order is (height, width, channels)."""
 
     @property
     def is_small(self) -> bool:

@@ -30,7 +30,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 # Each convolution's channels, kernel and stride, and then the width of the dense layer.
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512
 _SMALL = ((16, 3, 1),), 128
-"""The network of MinAtar's paper (Young and Tian, 2019)."""
+"""The CNN for small images, from MinAtar's paper (Young and Tian, 2019)."""
 
 _initial_rng: ContextVar[np.random.Generator | None] = ContextVar("initial_rng", default=None)
 M = TypeVar("M", bound=nn.Module)
@@ -62,7 +62,7 @@ class Head(nn.Module):
     """Dense layers, and then any learned outputs that ignore the input, such as a log deviation."""
 
     scores_actions = False
-    """Whether it reads [N, actions, features] in place of the encoding, and scores each action."""
+    """Whether the head scores each action from [N, actions, features], in place of the encoding."""
     points = False
     """Whether an action's features are its element's encoding, beside the whole observation's."""
 
@@ -118,7 +118,7 @@ class Trunk(nn.Module):
         self.core = _initialized(core, 1.0)
 
     def forward(self, inputs: Sequence[Any], others: Sequence[Tensor]) -> Tensor:
-        """Return what comes before the core. Any elements to point at are in its context."""
+        """Return the encoding before the core, with any elements to point at in its context."""
         parts = [encoder(x) for encoder, x in zip(self.encoders, inputs, strict=False)]
         pointed = None
         sets = zip(self._features.set_inputs, self.sets, inputs[len(parts) :], strict=True)

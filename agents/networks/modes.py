@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 _paused: dict[nn.Module, list[nn.Module]] = {}
-"""For each module in a call without gradients, those in it that had been in training mode."""
+"""The submodules taken out of training mode, by the module that is called without gradients."""
 
 
 class Modes:
-    """Takes networks as their author built them, and leaves them in evaluation mode."""
+    """Switches networks between training and evaluation mode. It starts them in evaluation mode."""
 
     def __init__(self, nets: Collection[nn.Module]) -> None:
         self._nets = nets
@@ -32,7 +32,7 @@ class Modes:
 
     @contextmanager
     def training(self, nets: Iterable[nn.Module], but: Iterable[nn.Module] = ()) -> Iterator[None]:
-        """Put these in training mode, apart from what was built frozen or in evaluation mode."""
+        """Put `nets` in training mode, apart from what was built frozen or in evaluation mode."""
         for net in nets:
             net.train()
         for module in (*self._fixed, *_modules_in(but)):
@@ -53,7 +53,7 @@ def _is_frozen(module: nn.Module) -> bool:
 
 
 def _pause(module: nn.Module, _: Any) -> None:
-    """A pass without gradients gives a target or a choice, and must leave no trace."""
+    """Leave training mode for a call without gradients, so that a target moves no statistics."""
     if module.training and not torch.is_grad_enabled():
         _paused[module] = [x for x in module.modules() if x.training]
         for inner in _paused[module]:

@@ -31,7 +31,7 @@ class PlainNetwork(nn.Module):
 
 
 class QNetwork(PlainNetwork):
-    """With two heads it is a dueling network (Wang et al., 2016): advantages, then a value."""
+    """Gives Q-values. With two heads, advantages and a value, it is dueling (Wang et al., 2016)."""
 
     def forward(self, observation: Any) -> Tensor:
         context = self.encoder.context(observation)
@@ -128,7 +128,7 @@ def policy_and_value(
     critic_features: Features | None,
     distribution: Callable[[Tensor, Tensor | None], Any],
 ) -> dict[str, nn.Module]:
-    """A critic that reads other keys than the policy has an encoder of its own, with no memory."""
+    """Build `policy` and any `value`. A critic of other keys has its own, memoryless encoder."""
     config = features.config
     leaves = features.description.action_leaves
     outputs = sum(mask_size(leaf) or math.prod(leaf.shape) for leaf in leaves)

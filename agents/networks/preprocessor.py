@@ -14,7 +14,7 @@ from rollcast.proto.sets import SetLeaves
 from rollcast.proto.spaces import unflatten
 
 _CLIP = 10.0
-"""The most that a normalised observation can be."""
+"""The bound at which normalised observations are clipped."""
 _VARIANCE_FLOOR = 1e-8
 
 
@@ -27,7 +27,7 @@ class Preprocessor(nn.Module):
         self._vectors = dict(features.vectors) | features.elements
         self._sets = {leaf: one for one in features.description.sets for leaf in one.elements}
         self._columns: dict[str, dict[int, slice]] = defaultdict(dict)
-        """For each normaliser, each leaf's part of it."""
+        """The columns of each leaf in each normaliser."""
         for leaf, vector in self._vectors.items():
             columns = self._columns[self._table_name(leaf)]
             start = max((part.stop for part in columns.values()), default=0)
@@ -118,7 +118,7 @@ class Preprocessor(nn.Module):
         return leaf.view(getattr(torch, dtype.name)) if is_disguised else leaf
 
     def _vector(self, index: int, x: Tensor) -> Tensor:
-        """A float64 stays one, so that a large offset does not round its spread away."""
+        """Scale or one-hot a leaf. A float64 stays one, so a large offset loses no precision."""
         buffers: dict[str, Any] = self._buffers
         if f"offsets_{index}" in buffers:
             columns = x.long().unsqueeze(-1).flatten(2) + buffers[f"offsets_{index}"]
@@ -132,7 +132,7 @@ class Preprocessor(nn.Module):
         return x
 
     def _image(self, index: int, pixels: Tensor) -> Tensor:
-        """A centred image is halved to stay in bytes, whose windows the CPU can compare."""
+        """Scale and centre an image. Centring halves it to stay in bytes, for the CPU's kernels."""
         features = self._features
         if name := features.image_tables.get(index):
             image = features.images[index]
@@ -148,7 +148,7 @@ class Preprocessor(nn.Module):
         return x.squeeze(1) if self._features.description.stack == 1 else x
 
     def _allowed(self, flags: Tensor) -> Tensor:
-        """Something has to be chosen, so a choice with nothing allowed is left unmasked."""
+        """Return the mask as booleans. A choice with nothing allowed is left unmasked."""
         parts = (flags.flatten(1).float() != 0).split(self._features.choices.tolist(), 1)
         return torch.cat([part | ~part.any(1, keepdim=True) for part in parts], 1)
 

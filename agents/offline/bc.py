@@ -22,7 +22,7 @@ from rollcast.agents import (
 
 _LOG_STD_RANGE = -5.0, 2.0
 _MAX_SQUASHED_ACTION = 0.99
-"""A tanh never reaches the bounds, where many demonstrated actions lie."""
+"""The bound on a demonstrated action for SAC's actor, since a tanh never reaches 1."""
 
 
 class Rescale(torch.nn.Module):

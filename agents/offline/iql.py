@@ -25,7 +25,7 @@ class IQLConfig(OfflineConfig):
     rescale_actions: Fixed[bool] = True
     tau: float = Field(default=0.005, ge=0, le=1)
     expectile: float = Field(default=0.7, gt=0, lt=1)
-    """0.5 values the data's own policy, and nearer 1 its best actions."""
+    """The value's expectile. 0.5 values the data's own policy, and nearer 1 its best actions."""
     advantage_weight: NonNegativeFloat = 3.0
     """The paper's inverse temperature. 0 is cloning."""
 

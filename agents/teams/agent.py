@@ -1,4 +1,4 @@
-"""The agent of a game. It holds an ordinary agent for each team, which sees one player's spaces."""
+"""A game's agent, which holds an ordinary agent for each team, with one player's spaces."""
 
 from collections.abc import Callable
 from copy import copy
@@ -39,7 +39,7 @@ class TeamsAgent(Agent[Any]):
         self.agents = {team.name: self._make_agent(team, make_agent) for team in self.teams}
         self.heavy = any(agent.heavy for agent in self.agents.values())
         self.frozen_learners: dict[str, Learner] = {}
-        """A rank fills this in before it makes the learner, since it has the checkpoints."""
+        """The frozen teams' learners, which a rank loads before it makes this agent's."""
 
     @property
     def config(self) -> Any:
@@ -47,7 +47,7 @@ class TeamsAgent(Agent[Any]):
 
     @config.setter
     def config(self, config: Any) -> None:
-        """A callback's changes reach every team that learns."""
+        """Set the settings, and pass them to every team that learns."""
         self._config = config
         for name, agent in self.agents.items():
             if name not in config.frozen:

@@ -36,7 +36,7 @@ def evened_out(
 
 
 def _part(transitions: NamedArrays, start: int, stop: int) -> NamedArrays:
-    """Return some transitions. The last is truncated, since what follows it is another's."""
+    """Return a slice of the transitions, whose last is truncated unless it terminated."""
     part = {key: x[start:stop] for key, x in transitions.items()}
     part["truncated"] = part["truncated"].copy()
     part["truncated"][-1:] = ~part["terminated"][-1:]

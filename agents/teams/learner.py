@@ -59,14 +59,14 @@ class TeamsLearner(Learner):
         )
 
     def state(self) -> NamedArrays:
-        """`parameters` joins the teams', so that one hash covers them all."""
+        """Return the teams' states, and `parameters` that joins theirs so one hash covers all."""
         state = self._pool.state() if self._pool else {}
         for name, learner in self._learners.items():
             state |= of_team(name, learner.state())
         return self._with_joined_parameters(state)
 
     def layout(self) -> dict[str, Place]:
-        """Each place is in its own team's parameters. The order of the teams is of no account."""
+        """Return where each tensor lies in its own team's parameters, with the teams sorted."""
         places: dict[str, Place] = {}
         for name in sorted(self._learning):
             places |= of_team(name, self._learners[name].layout())

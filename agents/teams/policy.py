@@ -11,7 +11,7 @@ from rollcast.proto.description import STATUS_LEAF, Description, Status
 from rollcast.proto.spaces import Leaves, blank_value
 
 IS_CURRENT = "is_current"
-"""Recorded as [B, players]: false for a seat that a past version has."""
+"""The name of the recorded [B, players] flags that are false for a past version's seats."""
 OPPONENT_RATING = "opponent_rating"
 
 
@@ -22,7 +22,7 @@ class Seated(NamedTuple):
     policy: Policy
     is_recorded: bool = False
     is_past: bool = False
-    """Whether it acts only in the games in which a past version has these seats."""
+    """Whether the policy is a past version, which acts only in games that give it these seats."""
 
 
 class Opponent(NamedTuple):
@@ -35,7 +35,7 @@ class Opponent(NamedTuple):
 
 
 class TeamsPolicy(Policy):
-    """What a team's policy records is kept as [B, its players, ...], with zeros for idle ones."""
+    """Acts for every team. A team's records are [B, its players, ...], with zeros for idle ones."""
 
     def __init__(
         self, game: Description, seated: Sequence[Seated], opponent: Opponent | None = None
@@ -80,7 +80,7 @@ class TeamsPolicy(Policy):
     def _current_seats(
         self, is_new: np.ndarray, shape: tuple[int, ...], context: Context
     ) -> np.ndarray:
-        """Each game keeps the seats that were drawn as it began."""
+        """Return flags for the current version's seats, which are drawn as each game begins."""
         is_current = context.memory.get(IS_CURRENT)
         if is_current is None:
             is_current = np.ones(shape, bool)

@@ -21,14 +21,14 @@ class Team(NamedTuple):
 
     name: str
     players: np.ndarray
-    """Their indexes among the game's players."""
+    """The players' indexes among the game's."""
     layout: RoleLayout
     description: Description
-    """What one of them observes and does."""
+    """The spaces of one of these players."""
 
     @property
     def rows(self) -> np.ndarray:
-        """Their rows in their role's leaves."""
+        """The players' rows in their role's leaves."""
         return self.players - self.layout.players.start
 
 
@@ -61,7 +61,7 @@ def make_teams(game: Description, patterns: Mapping[str, Sequence[str]]) -> list
 
 
 def sides_of(game: Description, teams: Sequence[Team]) -> dict[str, np.ndarray]:
-    """Return those who play against each other: the teams or, if there is one, its players."""
+    """Return the opposing sides' players: by team or, if there is one team, each alone."""
     if len(teams) > 1:
         return {team.name: team.players for team in teams}
     return {game.players[index]: np.array([index]) for team in teams for index in team.players}
@@ -88,7 +88,7 @@ def team_part(name: str, arrays: NamedArrays) -> NamedArrays:
 
 
 def _team_for_each_role(game: Description) -> list[Team]:
-    """A team is named by what its players' names begin with: `red` for `red_0` and `red_1`."""
+    """Return a team for each role, named by its players' prefix: `red` for `red_0` and `red_1`."""
     stems = [re.sub(r"[\W_\d]+$", "", _common_start(role.names)) for role in game.roles]
     if stems == [""]:
         stems = ["all"]

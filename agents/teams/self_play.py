@@ -8,10 +8,10 @@ from rollcast.proto.codec import prefixed
 from rollcast.runtime.seeding import stream
 
 _PAST = ".past"
-"""Ends the names of a past version's arrays, so that they are not taken for a team's own."""
+"""The suffix of a past version's arrays, which tells them from a team's own."""
 _POINTS_PER_GAME = 4
 _MOST_GAMES = 100
-"""A round with more games counts as this many, or the rating would overshoot."""
+"""The most games that a round counts as, so that the rating does not overshoot."""
 
 
 def expected_score(rating: float, opponent: np.ndarray) -> np.ndarray:
@@ -19,7 +19,7 @@ def expected_score(rating: float, opponent: np.ndarray) -> np.ndarray:
 
 
 def rating_change(games: float, surplus: float) -> float:
-    """`surplus` is the games' total score, minus what the ratings predicted."""
+    """Return the Elo change for games whose total score was `surplus` above the expected."""
     return _POINTS_PER_GAME * surplus * min(1, _MOST_GAMES / games) if games else 0.0
 
 
@@ -40,7 +40,7 @@ class Pool:
         self._joined_at = np.zeros(1, np.int64)
         self._drawn = np.zeros(1, np.int64)
         self.rating = np.zeros(1)
-        """The current version's."""
+        """The current version's Elo rating."""
 
     @property
     def size(self) -> int:
@@ -70,7 +70,7 @@ class Pool:
         return _as_past(weights | {"rating": self._ratings[[slot]]})
 
     def state(self) -> NamedArrays:
-        """Return the live arrays."""
+        """Return the pool's live arrays, to checkpoint."""
         counts = {"joined": self._joined, "joined_at": self._joined_at, "drawn": self._drawn}
         ratings = {"ratings": self._ratings, "rating": self.rating}
         return prefixed("pool", _as_past(self._versions) | counts | ratings)

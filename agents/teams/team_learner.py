@@ -32,7 +32,7 @@ def rows_to_take(waiting: int, width: int, unroll: int, minibatch: int) -> int:
 
 
 class TeamLearner(Learner):
-    """Its learner sees each seat of each game as one environment."""
+    """Runs one team's learner, which sees each seat of each game as an environment."""
 
     def __init__(self, team: Team, agent: Agent, rank: Rank) -> None:
         self._team = team

@@ -24,9 +24,9 @@ class OpenActions(NamedTuple):
 
     is_open: np.ndarray
     reward: np.ndarray
-    """What has arrived since."""
+    """The reward that has arrived since that action."""
     arrays: NamedArrays
-    """The observation that it was chosen on, and what was recorded."""
+    """The observation that the action was chosen on, and what the policy recorded."""
 
 
 def frames_after(rollout: Rollout, leaf: int) -> np.ndarray:

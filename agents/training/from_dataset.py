@@ -18,7 +18,7 @@ from rollcast.agents.training.tensor_replay import TensorReplay, fits_on_device
 from rollcast.runtime.seeding import stream
 
 _HELD_OUT_PARTS = 10
-"""The ends of this many equal parts are held out. Neighbouring steps are too much alike."""
+"""The number of equal parts whose ends are held out, since neighbouring steps are too alike."""
 _HELD_OUT_BATCHES = 8
 
 
@@ -65,7 +65,7 @@ class DatasetLearner(TorchLearner):
         return self.common_metrics(steps, count * size) | metrics
 
     def _held_out_metrics(self, size: int) -> dict[str, float]:
-        """Every round takes the same steps, so that the losses change only with the weights."""
+        """Return the losses on held-out steps, which are the same ones in every round."""
         rng = stream(self.rank.seed, "held out", self.rank.collective.rank)
         slots = self._tensors.like_slots(rng.choice(self._held_out, (_HELD_OUT_BATCHES, size)))
         measure = Step("held out", self._measure, is_update=False)

@@ -17,7 +17,7 @@ from rollcast.agents.training.steps import Step, Tensors
 from rollcast.proto.codec import prefixed, unprefixed
 
 _CHUNK_SIZES = 512, 64, 8, 1
-"""The steps that go through the network at once. A few sizes make up any number."""
+"""The sizes of the chunks that go through the network. A few sizes make up any number of steps."""
 
 
 class EpisodeLearner(StoringLearner):
@@ -69,7 +69,7 @@ class EpisodeLearner(StoringLearner):
         self.trainer.metrics.add_pending()
 
     def _learn(self, finished: NamedArrays) -> None:
-        """The steps vary in number, so their targets are eager, and their gradient is in parts."""
+        """Update on finished steps. Their number varies, so the gradient is summed over chunks."""
         trainer = self.trainer
         upload = trainer.device.upload
         size = len(finished["return"])

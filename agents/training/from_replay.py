@@ -33,7 +33,7 @@ from rollcast.runtime.seeding import stream
 log = logging.getLogger(__name__)
 
 _LARGEST_ERROR_SHARE = 0.9
-"""A sequence's priority is this much its largest error, and otherwise their mean, as in R2D2."""
+"""The weight of a sequence's largest error in its priority, against their mean, as in R2D2."""
 
 
 def updates_due(steps: int, config: OffPolicyConfig) -> int:
@@ -61,7 +61,7 @@ class ReplayLearner(TorchLearner):
         super().__init__(agent, rank)
         self.steps = 0
         self._empty_at = 0
-        """The steps at which the buffer was empty: 0, unless a run was resumed without it."""
+        """The step count when the buffer was empty: 0, unless a run was resumed without it."""
         config = agent.config
         stack = agent.description.stack
         rows = config.buffer_size // (rank.envs * rank.collective.size)
@@ -224,7 +224,7 @@ class ReplayLearner(TorchLearner):
     def _run_by_priority(
         self, update: Step, given: Tensors, size: int, rng: np.random.Generator, beta: float
     ) -> None:
-        """Take one update, with the priorities outside the device's tensors."""
+        """Take one update on a batch from the sum tree, and write its priorities back."""
         device = self.trainer.device
         with self.rank.stopwatch("replay sample"):
             slots, weights = self.priorities.sample(size, rng, beta)

@@ -20,12 +20,12 @@ from rollcast.agents.training.stored_round import StoredRound
 
 _CHUNK_STEPS = 1 << 16
 _IMAGE_CHUNK_STEPS = 320
-"""The steps that are evaluated at once."""
+"""The most steps that are evaluated at once, without images and with them."""
 _FINALS_AT_ONCE = 16
 
 
 class StoringLearner(TorchLearner):
-    """Keeps each round on the device. A `policy` is learned from just as it acted.
+    """Keeps each round on the device, and learns with the `policy` network in evaluation mode.
 
     With dropout or a batch's own statistics, it would be another policy than the one that was
     sampled, and the ratio of the two would not start at 1.
@@ -40,7 +40,7 @@ class StoringLearner(TorchLearner):
         self._has_statistics = any(map(trainer.modes.has_statistics, trainer.as_they_act))
 
     def follow_statistics(self, minibatches: list[np.ndarray]) -> None:
-        """Move the policy's running statistics first, as the normalisers' are."""
+        """Update the policy's running statistics, such as a batch norm's, before it learns."""
         if self._has_statistics:
             self.run_on_rows(self._in_training_mode, minibatches, is_update=False)
 
@@ -103,7 +103,7 @@ class RoundLearner(StoringLearner):
         return self.common_metrics(steps, samples) | metrics
 
     def observe(self, rollouts: Sequence[Rollout], steps: int) -> None:
-        """Each round stands alone."""
+        """Do nothing, since no round depends on the one before."""
 
     def _prepare(self, rollout: Rollout, is_usual: bool) -> None:
         """Add the values and the log-probabilities under the current weights, and the targets."""

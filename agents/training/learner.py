@@ -1,4 +1,4 @@
-"""What the learners share: a trainer, and the normalisers' statistics."""
+"""The base of the learners, which holds a trainer and the normalisers' statistics."""
 
 from __future__ import annotations
 

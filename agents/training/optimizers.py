@@ -20,14 +20,14 @@ _ADAM_DECAYS = 0.9, 0.999
 _RMSPROP_DECAY = 0.99
 _ADAMW_WEIGHT_DECAY = 0.01
 _NEGLIGIBLE = 1e-30
-"""A moment that has decayed to this is zeroed, since subnormal numbers can be very slow."""
+"""The size below which a moment is zeroed, since subnormal numbers can be very slow."""
 
 
 class FlatOptimizer:
     """Adam, AdamW and RMSprop, with torch's formulas and its default decay rates."""
 
     def __init__(self, kind: str, parameters: Tensor, own_rates: Tensor | None) -> None:
-        """`own_rates` has each parameter's `network_lr`, or 0 if it has none."""
+        """Start with zero moments. `own_rates` has each parameter's `network_lr`, or 0."""
         self._parameters = parameters
         self._own_rates = own_rates
         names = ("square",) if kind == "rmsprop" else ("mean", "square")
@@ -68,7 +68,7 @@ class FlatOptimizer:
 
 
 class OwnOptimizer:
-    """Any `torch.optim.Optimizer`. Its own rates are scaled as `agent.lr` is by its schedule."""
+    """Runs an agent's `torch.optim.Optimizer`, with its rates scaled by `agent.lr`'s schedule."""
 
     def __init__(self, optimizer: Any, entries: list[flat.Entry], first_lr: float) -> None:
         self.optimizer = optimizer
@@ -90,7 +90,7 @@ class OwnOptimizer:
             for key, value in state.items()
             if isinstance(value, int | float)
         }
-        """Its Python numbers, such as a count of steps, as a checkpoint needs them."""
+        """The optimiser's Python numbers, such as its count of steps, as tensors to checkpoint."""
         self._note_numbers()
 
     @property
@@ -134,7 +134,7 @@ class OwnOptimizer:
 
 
 class _Undoing(QuickMode):
-    """At the end of this block, each tensor is as it was before it was first changed in place."""
+    """Undoes every in-place change to a tensor at the end of its block."""
 
     def __init__(self) -> None:
         super().__init__()

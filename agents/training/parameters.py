@@ -34,7 +34,7 @@ class Parameters:
         self.nets = dict(nets)
         """The agent's networks and, once `add_targets` is called, its target networks."""
         self.trained = list(nets)
-        """The names of the networks that are no targets."""
+        """The names of the networks that are not target networks."""
         self.modes = Modes(nets.values())
         self.has_buffers = bool(buffers_of(nets, nets))
         self.main = main_loss(agent, nets)
@@ -75,7 +75,7 @@ class Parameters:
                 f"{type(self._agent).__name__}'s networks have no parameters to train."
             )
         self.groups = dict(sorted(groups.items(), key=lambda item: item[0] != self.main))
-        """By the name of the loss's method, in the order in which the losses are taken."""
+        """The parameters of each loss, by its method's name, in the order of the updates."""
         self.flat = flat.pack(self.entries).to(self._device)
         flat.bind(self.entries, self.flat)
         self._views: list[tuple[Tensor, Tensor]] = [(x, x.data) for x, _ in self.entries]

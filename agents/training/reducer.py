@@ -18,11 +18,11 @@ from rollcast.agents.common.interface import Collective
 
 _TEXT_BYTES = 320
 _TIMEOUT = timedelta(days=1)
-"""A rank may wait this long for a slow one. MPI's launcher is what ends a run that loses a rank."""
+"""The longest wait for a slow rank. MPI's launcher is what ends a run that loses a rank."""
 
 
 class Reducer:
-    """Every rank must make one at the same point."""
+    """Averages tensors across ranks. Every rank must make one at the same point."""
 
     def __init__(
         self, collective: Collective, device: TorchDevice, stop_capturing: Callable[..., None]

@@ -28,25 +28,25 @@ from rollcast.runtime.ownership import collection_paused
 log = logging.getLogger(__name__)
 
 _MOST_CHANGES = 2
-"""How often a step may change Python values, as it may to set things up, and still be compiled."""
+"""The number of changes to Python values at which a step stays eager. The first may be set-up."""
 _RECHECK_GROWTH = 16
-"""Users' code is recorded again after 16 rounds, 256 and so on, in case it reads what is unseen."""
+"""The factor between the rounds (16, 256, ...) at which users' code is recorded again."""
 
 Tensors = dict[str, Tensor]
 
 
 class Step(NamedTuple):
-    """Work on tensors that outlive it. It is the same whenever `key` is."""
+    """A unit of learning, on tensors that outlive it. Steps with equal keys do the same work."""
 
     key: Hashable
     work: Callable[[Tensors], None]
-    """Takes one item of each tensor that the run is given, and may write into those."""
+    """The step's function. It takes one item of each given tensor, and may write into those."""
     is_update: bool = True
-    """Only an update is repeated enough to be captured on a GPU."""
+    """Whether the step is an update. Only those repeat enough to be captured on a GPU."""
     is_usual: bool = True
-    """One with sizes that may never come again is not worth compiling."""
+    """Whether the step's sizes are likely to come again, so that it is worth compiling."""
     is_shared: bool = True
-    """Whether every rank takes it at the same point."""
+    """Whether every rank takes the step at the same point."""
 
 
 class _Compiled(NamedTuple):
@@ -66,7 +66,7 @@ class Steps:
         parameters: Parameters,
         metrics: Metrics,
     ) -> None:
-        """Once `halted` is set, steps change nothing."""
+        """Start with nothing compiled. Once `halted` is set, steps change nothing."""
         self._agent = agent
         self._rank = rank
         self._device = device
@@ -79,7 +79,7 @@ class Steps:
         self._dependencies: Dependencies | None = None
         self._compiled: dict[Hashable, _Compiled] = {}
         self._earlier: dict[Hashable, bytes] = {}
-        """Recordings that the next of each step is expected to repeat."""
+        """Each step's earlier recording, which its next one is expected to equal."""
         self._eager: set[Hashable] = set()
         self._changes: dict[Hashable, int] = {}
         self._warned: set[str] = set()
@@ -113,7 +113,7 @@ class Steps:
         self._dependencies = None
 
     def clear_if(self, is_stale: bool) -> None:
-        """Every rank calls this, and all forget what was compiled if any must."""
+        """Forget what was compiled if it is stale on any rank. Every rank must call this."""
         if self._on_any_rank(is_stale):
             self.clear()
 
@@ -183,7 +183,7 @@ class Steps:
 
     @collection_paused()
     def _compile(self, step: Step, given: Tensors) -> None:
-        """Take the step, and compile it if that is right."""
+        """Take the step, and compile it if its recording gives the same results."""
         recorder = self._record(step, given)
         has_users_code = self._dependencies and self._dependencies.ran_users_code
         if (

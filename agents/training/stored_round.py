@@ -29,7 +29,7 @@ class StoredRound:
     """Holds each round in turn, with each frame once, at the addresses that compiled steps read."""
 
     def __init__(self, trainer: Trainer, agent: Any, unroll: int, envs: int) -> None:
-        """`unroll` is the most steps that a round can have."""
+        """Make room for rounds of up to `unroll` steps."""
         self._trainer = trainer
         self._agent = agent
         self._depth = agent.description.stack
@@ -65,7 +65,7 @@ class StoredRound:
             self.fields[name] = self._put(("field", name), merge_time_and_envs(array))
 
     def _put(self, name: Any, array: Any, rows: np.ndarray | None = None) -> Tensor:
-        """Like `keep`, for an array too. It goes into `rows`, if they are given."""
+        """Store an array or a tensor as `keep` does, in `rows` if they are given."""
         device = self._trainer.device
         if device.is_host and name in self._tensors and isinstance(array, np.ndarray):
             # torch takes several times as long.
@@ -77,7 +77,7 @@ class StoredRound:
         return self.keep(name, tensor[:0]).index_copy_(0, device.upload(rows), tensor)
 
     def keep(self, name: Any, tensor: Tensor) -> Tensor:
-        """Copy the tensor into the first rows of the one that has this name, and return that."""
+        """Copy `tensor` into the first rows of the stored tensor `name`, and return the latter."""
         if name not in self._tensors:
             rows = (self.most_steps + self._depth) * self.envs
             with outside():
@@ -92,7 +92,7 @@ class StoredRound:
         self.fields |= {name: self.keep(("field", name), x) for name, x in tensors.items()}
 
     def replace_rewards(self) -> None:
-        """Have the agent give the rewards, for a batch of whole sequences."""
+        """Replace the round's rewards with the agent's `rewards`, called on whole sequences."""
         rows = torch.arange(self.unroll * self.envs, device=self._trainer.device.device)
         rows = rows.view(self.unroll, self.envs).T.flatten()
         reward = self._agent.rewards(self._trainer.nets, self.batch(rows))
@@ -100,7 +100,7 @@ class StoredRound:
         self.add(reward=self.time_first(reward.float()))
 
     def observation(self, rows: Tensor, length: int) -> Any:
-        """For a recurrent network, the rows must be sequences of `length` from the first step."""
+        """Return these rows' observations. With recurrence, they are whole `length` sequences."""
         preprocess = self._trainer.preprocess
         if "state" not in self._tensors:
             return preprocess(self._stacks(rows))
@@ -142,7 +142,7 @@ class StoredRound:
         return Batch(readers, **{name: by_step(x) for name, x in self.fields.items()})
 
     def time_first(self, tensor: Tensor) -> Tensor:
-        """Put a tensor that has each environment's steps in turn into the order of a field."""
+        """Reorder rows from one environment after another to one step after another."""
         return tensor.unflatten(0, (self.envs, -1)).transpose(0, 1).flatten(0, 1)
 
     def _info(self, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

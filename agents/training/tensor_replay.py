@@ -20,7 +20,7 @@ from rollcast.agents.training.trainer import Trainer
 from rollcast.proto.codec import unprefixed
 
 _UPLOAD_BYTES = 1 << 26
-"""The most that goes to the device in one copy, since it is staged in pinned memory."""
+"""The most bytes in one copy to the device, since it is staged in pinned memory."""
 _MEMORY_SHARE = 0.6
 """The share of a device's free memory that replay may take. The rest is for the networks."""
 
@@ -31,7 +31,7 @@ def fits_on_device(trainer: Trainer, size: float) -> bool:
 
 
 class TensorReplay:
-    """A view of a `Replay`, which goes on storing, sampling uniformly and saving the steps."""
+    """Reads torch batches from a `Replay`, which still stores, samples and saves the steps."""
 
     def __init__(
         self,
@@ -51,10 +51,10 @@ class TensorReplay:
         if not (on_device or trainer.device.is_host):
             trainer.runner.disable("its replay is on the host")
         self._rings: dict[str, Tensor] = {}
-        """Each [slots, ...]."""
+        """The replay's rings as [slots, ...] tensors, by name."""
         self._pools: dict[int, Pool] = getattr(replay, "pools", {})
         self._elements: dict[int, Tensor] = {}
-        """Each pool's, by its leaf."""
+        """Each pool's elements as a tensor, by its leaf."""
         self._reward_scale: Tensor | None = None
         self._changed: list[np.ndarray] = []
         self._slots = replay.rings()["age"].size
@@ -108,17 +108,17 @@ class TensorReplay:
                 tensor.index_copy_(0, index, device.upload(array[rows]))
 
     def scale_rewards(self, scale: float) -> None:
-        """Divide later batches' rewards by this."""
+        """Set the scale that later batches' rewards are divided by."""
         if self._reward_scale is None:
             self._reward_scale = torch.ones((), device=self._trainer.device.device)
         self._reward_scale.fill_(scale)
 
     def like_slots(self, array: np.ndarray) -> Tensor:
-        """Return the array as a tensor where the rings are."""
+        """Return the array as a tensor on the same device as the rings."""
         return self._trainer.device.upload(array) if self._on_device else torch.from_numpy(array)
 
     def sequences(self, slots: Tensor, places: Tensor) -> Tensor:
-        """Return the slots of a sequence around each of these, which is at the given place in it.
+        """Return the slots of a sequence around each slot, with that slot at the given place.
 
         One that would pass either end of its episode is cut there, and is stretched to its length
         by repeating steps. So no row is padding. If the slots and places are uniform, every step

@@ -1,4 +1,4 @@
-"""An agent's networks with trained weights in them, to act, export or start another run from."""
+"""Loads trained weights into an agent's networks, to act, export or start another run."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def transferred_state(
     fresh: NamedArrays,
     whole: bool,
 ) -> NamedArrays:
-    """Return `fresh`, the agent's state, with each network that also fits the source's state.
+    """Return the agent's `fresh` state, with the source's weights in each network that fits.
 
     Those that the agent acts with must fit or, if `whole`, all. The normalisers come along.
     """
@@ -111,7 +111,7 @@ def _change_units(head: Any, old: Any, new: Any) -> None:
 
 @torch.no_grad()
 def _by_name(agent: NeuralAgent, state: NamedArrays, layout: dict[str, Place]) -> Networks:
-    """Return trained networks, whatever their code now freezes."""
+    """Return the networks with their weights loaded by name, whatever their code now freezes."""
     device = TorchDevice()
     nets = build_networks(agent, device)
     tensors = named_parameters(nets)
@@ -153,7 +153,7 @@ def call_on_leaves(
     state: np.ndarray | None,
     whole: bool = False,
 ) -> np.ndarray:
-    """Return `function(nets, observation)` for [N, stack, ...] arrays, where the module is."""
+    """Return `function(nets, observation)` for [N, stack, ...] arrays, on the module's device."""
     device = next(module.parameters()).device
     for net in nets.values():
         net.to(device)
@@ -163,7 +163,7 @@ def call_on_leaves(
 
 
 def action_probabilities(agent: NeuralAgent, nets: Networks, observation: Any) -> Tensor:
-    """A policy that gives actions and not a distribution is certain of them."""
+    """Return each action's probability. A deterministic policy gives its own action 1."""
     space = agent.description.action_space
     if isinstance(space, spaces.Box | spaces.Dict | spaces.Tuple):
         raise RollcastError(

@@ -38,9 +38,9 @@ if TYPE_CHECKING:
 
 _ADAPTIVE_FACTOR = 1.5
 _ADAPTIVE_RANGE = 1e-5, 1e-2
-"""These are rsl_rl's."""
+"""The adaptive learning rate's factor and bounds, which are rsl_rl's."""
 _MOST_GROWTH = 1e5
-"""Weights whose norm grows this many times have diverged, even if their gradients are finite."""
+"""The growth in the weights' norm that counts as divergence, even with finite gradients."""
 
 
 class _HelpersFound(Exception):  # noqa: N818
@@ -56,7 +56,7 @@ class Trainer:
         self._config = agent.config
         self.steps = 0
         self.noise_seed = rank.seed
-        """Keys the random numbers, such as dropout's."""
+        """The seed of learning's random numbers, such as dropout's."""
         self.device = rank.backend.torch_device()
         device = self.device.device
         self._halted = torch.zeros((), dtype=torch.bool, device=device)
@@ -80,7 +80,7 @@ class Trainer:
         self._knows_helpers = not self._parameters.candidates
         self._is_trial = False
         self.updates = 0
-        """The steps of the first loss's optimiser, up to the end of the last round."""
+        """The number of updates by the first loss's optimiser, up to the end of the last round."""
         self.errors: Tensor | None = None
         """The TD errors that the agent last gave."""
         self._scheduled: dict[str, Tensor] = {}
@@ -163,7 +163,7 @@ class Trainer:
             yield
 
     def run(self, steps: Sequence[Step], given: Tensors) -> None:
-        """Take these steps. Each tensor has an item for each."""
+        """Take these steps of learning. Each tensor in `given` has one item for each step."""
         given = given | {"key": self.device.upload(self._draw_keys(len(steps)))}
         if steps and steps[0].is_update and not self._knows_helpers:
             self.find_helpers(steps[0].work, {name: x[0].clone() for name, x in given.items()})
