@@ -16,7 +16,7 @@ FEATURES = 64
 
 
 class Encoder(nn.Sequential):
-    """The policy, the value and the prediction all read its features."""
+    """The encoder that the policy, the value and the prediction share."""
 
     def __init__(self, observation_space):
         inputs = observation_space.shape[0]

@@ -15,7 +15,7 @@ _ARENA = 3.0
 
 
 class Hover:
-    """Each drone starts near the origin, and is paid for being close to it.
+    """A batch of drones, each of which starts near the origin and is rewarded for staying close.
 
     An action is a thrust and three torques. No step reads a tensor's values, so none waits for a
     GPU: drones that have finished are reset by `where`, and not by indexing.

@@ -24,7 +24,7 @@ MOVES = [(-1, 0), (0, 1), (1, 0), (0, -1)]
 
 
 class Maze(gym.Env):
-    """Pays 10 at the exit, 38 steps from the start. An episode lasts at most 55."""
+    """A maze that pays 10 at the exit, 38 steps from the start. An episode lasts at most 55."""
 
     observation_space = gym.spaces.Discrete(len(ROWS) * len(ROWS[0]))
     action_space = gym.spaces.Discrete(len(MOVES))
@@ -47,7 +47,7 @@ class Maze(gym.Env):
 
 
 class Curious(PPO):
-    """Is paid for reaching what it has seldom seen: where it cannot predict a random network."""
+    """PPO with a bonus for novel observations, on which it cannot predict a random network."""
 
     class Config(PPO.Config):
         bonus: float = 0.1
@@ -72,5 +72,5 @@ class Curious(PPO):
         return batch.reward + self.config.bonus * novelty / self.mean_over_ranks(novelty.mean())
 
     def predictor_loss(self, nets, batch):
-        """A loss named after a network trains that network, with an optimiser of its own."""
+        """Train `predictor`. A loss named after a network has an optimiser of its own."""
         return self.novelty(nets, batch.next_observation).mean()

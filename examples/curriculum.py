@@ -13,7 +13,7 @@ DIGITS = [int(digit) for digit in "01101000110111001010"]
 
 
 class Lock(gym.Env):
-    """Pays 1 for entering the last `digits` digits, which by default is all of them."""
+    """A lock that pays 1 for entering its last `digits` digits, by default all of them."""
 
     observation_space = gym.spaces.Discrete(len(DIGITS) + 1)
     action_space = gym.spaces.Discrete(2)

@@ -15,7 +15,7 @@ from rollcast.agents import PPO, Fixed, gae
 
 
 class Road(gym.Env):
-    """Pays the speed, which follows the throttle. The cost is the square of the speed."""
+    """A road that pays the speed, which follows the throttle. The cost is the speed squared."""
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Box(0, 1, (1,))

@@ -17,7 +17,7 @@ class QTableConfig(AgentConfig):
 
 
 class QTable(Agent):
-    """Ties the policy, which runs in the actors, to the learner, which runs on each rank."""
+    """Tabular Q-learning. It makes the actors' policy and each rank's learner."""
 
     Config = QTableConfig
 

@@ -27,7 +27,7 @@ class QuantileDQN(OffPolicy):
         return isinstance(action_space, Discrete)
 
     def networks(self):
-        """The network gives [N, actions, quantiles] returns."""
+        """Return one network, which gives [N, actions, quantiles] returns."""
         shape = int(self.description.action_space.n), self.config.quantiles
         network = self.make_network(outputs=shape[0] * shape[1])
         return {"quantiles": nn.Sequential(network, nn.Unflatten(1, shape))}

@@ -29,7 +29,7 @@ import numpy as np
 import zmq
 
 TRIAL_STEPS = 200
-"""A group that draws from no global generator in this many steps is taken never to draw."""
+"""The steps with no draw from a global generator after which a group is taken never to draw."""
 
 
 class RefusalError(Exception):
