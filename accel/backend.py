@@ -29,10 +29,10 @@ class Device(NamedTuple):
     name: str
     """The name that a user types, such as `cuda:0`."""
     kind: str
-    """`gpu`, `cpu` or `accelerator`."""
+    """The kind of device: `gpu`, `cpu` or `accelerator`."""
     model: str
     memory: int
-    """Its memory, in bytes."""
+    """The device's memory, in bytes."""
     handle: Any = None
     """PyOpenCL's object for the device."""
     driver: Any = None
@@ -50,7 +50,7 @@ class Program(Protocol):
     """A compiled graph."""
 
     def bind(self, arrays: Mapping[str, np.ndarray], by_update: bool = False) -> None:
-        """Give it the host's arrays to read and write, by name. Others' names are ignored.
+        """Set the host arrays that the program reads and writes, by name. Others are ignored.
 
         With `by_update`, each has one more axis first, and update n of a run uses its item n.
         """
@@ -78,7 +78,7 @@ class Backend(Protocol):
     """Total seconds in `copy in`, `compute` and `copy out`, if the device reports them."""
 
     def compile(self, graph: Graph, stop: str | None = None) -> Program:
-        """`stop` names a flag. A run ends before any update that finds it set."""
+        """Compile a graph. A run ends before any update that finds the flag named `stop` set."""
 
     def run(self, programs: Sequence[Any], first: int = 0) -> None:
         """Run programs in turn, as updates numbered from `first`, on their bound arrays.
@@ -87,10 +87,10 @@ class Backend(Protocol):
         """
 
     def rows_changed(self, array: np.ndarray, rows: np.ndarray) -> None:
-        """Promise to tell of every change to this large array, so that only those are copied."""
+        """Mark rows of a large array as changed. From then on, only marked rows are copied."""
 
     def torch_device(self) -> "TorchDevice":
-        """Return where torch's tensors are. Raise DeviceError if this backend cannot learn."""
+        """Return the device for torch's tensors. Raise DeviceError if this backend cannot learn."""
 
     def sum_tree(self, size: int, fanout: int) -> SumTree: ...
 

@@ -12,7 +12,7 @@ from rollcast.accel.graph.convolutions import expand_convolutions
 from rollcast.accel.graph.ir import Graph, Node, View, Write, nodes_of, row_major
 
 _LARGE_IMAGE = 1000
-"""The pixels from which finding an image's repeated windows pays off."""
+"""The number of pixels from which finding an image's repeated windows pays off."""
 _CHANNELS_FIRST = 0, 3, 1, 2
 _CHANNELS_LAST = 0, 2, 3, 1
 
@@ -32,7 +32,7 @@ def _share_windows(graph: Graph) -> Graph:
             users[arg.node].append(node)
 
     def user(of: Node | None, op: str, position: int = 0, view: View | None = None) -> Node | None:
-        """Return the one such operation on a node: on this view of it, or else on the whole."""
+        """Return the only `op` that reads a node through `view`, or else whole, or return None."""
         uses = [(x, x.args[position]) for x in users[of] if x.op == op] if of else []
         found = [x for x, arg in uses if arg.node is of and (arg == view if view else arg.is_whole)]
         return found[0] if len(found) == 1 else None

@@ -106,7 +106,7 @@ class Layouts:
 
 
 def _padded(shape: Shape, order: list[int]) -> tuple[Shape, int]:
-    """Long lines take an odd number of cache lines, so that they spread over the cache's sets."""
+    """Return strides and a size, with long rows padded to spread over the cache's sets."""
     strides = [0] * len(shape)
     size = 1
     for axis in reversed(order):
@@ -119,14 +119,14 @@ def _padded(shape: Shape, order: list[int]) -> tuple[Shape, int]:
 
 class Location(NamedTuple):
     offset: int
-    """In bytes, in the program's own memory or, if `is_private`, in each thread's."""
+    """The offset in bytes, in the program's own memory or, if `is_private`, in each thread's."""
     is_private: bool
     block: int
     """The rows that are held at a time, or 0 for all of them."""
 
 
 class Memory:
-    """A node that only one strand uses is held by each thread, in space that is used again."""
+    """Places nodes in memory. One that a single strand uses gets reusable space in each thread."""
 
     def __init__(self, phases: list[list[Strand]], layouts: Layouts, analysis: RowAnalysis) -> None:
         self.locations: dict[Node, Location] = {}

@@ -24,7 +24,7 @@ from rollcast.accel.graph.simplify import read_parts_directly
 _WORK_TO_SHARE = 60_000
 """The operations in a phase that repay offering it to other threads."""
 _NO_BASE, _OWN_MEMORY = range(2)
-"""The first two slots. With no base, an argument is just its offset."""
+"""The first two slots: one for absolute addresses, and one for the program's own memory."""
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))
 
 _Argument = tuple[int, int, int, int]
@@ -51,7 +51,7 @@ class CpuProgram:
         self._stop = stop
         self._errors: list[BaseException] = []
         self._kept: list[Any] = []
-        """What the tables point to."""
+        """The objects that the tables point to, kept alive."""
         self._allocate(threads)
         self._header = self._tables()
         self.address = self._header.ctypes.data
@@ -211,7 +211,7 @@ class CpuProgram:
         return _OWN_MEMORY, start, strides, is_private * memory.private_bytes, block
 
     def _callback(self, function: Callable[..., None], places: list[Any]) -> int:
-        """Return the address of a C function that calls this one with arrays."""
+        """Return the address of a C function that calls `function` with arrays."""
         known: dict[tuple[int, ...], list[np.ndarray]] = {}
         errors = self._errors
         fault = self._fault

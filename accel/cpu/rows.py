@@ -24,10 +24,10 @@ from rollcast.accel.graph.ir import (
 )
 
 LINE = 16
-"""The floats in a cache line, and in the widest vector."""
+"""The number of floats in a cache line, and in the widest vector."""
 _LEAST_ROWS = 8
 _BLOCK_ELEMENTS = 8192
-"""A block of the widest node has about this many, so that a layer's blocks stay in the cache."""
+"""The target size of the widest node's block, so that a layer's blocks stay in the cache."""
 _BLOCK_ROWS = 64, 4096
 _SHARING_BLOCK_ROWS = 128
 _MOST_BLOCKS = 256
@@ -37,7 +37,7 @@ _WORK_TO_HALVE = 1_000_000
 
 class Rows(NamedTuple):
     axis: int
-    """For a reduction across the rows, this is one of the axes that are reduced."""
+    """The axis to cut into blocks. For a reduction across the rows, it is one that is reduced."""
     size: int
     is_batch: bool
 
@@ -61,7 +61,7 @@ class BlockCall(NamedTuple):
 
 
 def call_block_size(rows: int) -> int:
-    """Return the rows that a call is given at once. It shares work between them."""
+    """Return the number of rows that a call is given at once, and shares work between."""
     blocks = min(2 * math.ceil(rows / _SHARING_BLOCK_ROWS / 2), _MOST_BLOCKS)
     return min(rows, math.ceil(rows / blocks / LINE) * LINE)
 
@@ -116,7 +116,7 @@ class RowAnalysis:
         return self._of_kernel[kernel]
 
     def may_inline(self, kernel: Kernel, view: View) -> bool:
-        """A node joins a kernel only if that leaves it cut as it would be alone."""
+        """Return whether a node can join a kernel, and still be cut as it would be alone."""
         rows = self.rows.get(view.node)
         if not rows or (kernel.target.node in self.partials and view == kernel.value):
             return True

@@ -14,7 +14,7 @@ from rollcast.accel.pytorch.device import TorchDevice, Work, as_tensor
 from rollcast.runtime.ownership import collection_paused
 
 _CAPTURE_LOCK = threading.Lock()
-"""torch allows a process one capture at a time."""
+"""A lock around captures, since torch allows a process only one at a time."""
 
 
 class CudaCapturer:
@@ -65,7 +65,7 @@ class CudaDevice(TorchDevice):
         return np.frombuffer(msgpack.packb(fields), np.uint8)
 
     def receive(self, shared: np.ndarray) -> torch.Tensor:
-        """Copy within the GPU, so that the values outlive the process that shared them."""
+        """Return a copy of a shared tensor, whose values then outlive the sending process."""
         dtype, shape, handle = msgpack.unpackb(shared.tobytes())
         own = torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
         if handle:
@@ -84,7 +84,7 @@ class CudaDevice(TorchDevice):
         return str(torch.cuda.get_device_properties(self.device).uuid)
 
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        """It is not torch's default group, which the user's own program may be using."""
+        """Return a new NCCL group. The user's own program may be using torch's default one."""
         nccl: Any = torch.distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = timeout
@@ -98,7 +98,7 @@ class CudaDevice(TorchDevice):
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        """This GPU is also the current one in the block, since a rank may use two."""
+        """Seed this block, with this GPU as the current one and deterministic kernels."""
         with torch.cuda.device(self.device), super().seeded(seed), _deterministic_kernels():
             yield
 

@@ -8,9 +8,9 @@ import torch
 from rollcast.accel.backend import Device, DeviceError, NoDeviceError
 
 _DRIVER_FILE = Path("/dev/nvidiactl")
-"""It exists where NVIDIA's driver is loaded."""
+"""A file that exists where NVIDIA's driver is loaded."""
 _NO_GPU = "no NVIDIA driver", "No CUDA GPUs"
-"""What torch's errors say on a machine that simply has none."""
+"""The words in torch's errors on a machine that simply has no GPU."""
 
 
 def list_gpus() -> list[Device]:

@@ -35,11 +35,11 @@ class Argument(Section):
 
     name: str
     holds: OneOrMore[str] = Field(min_length=1)
-    """`observations`, `outputs`, or the names of tensors in the order that they are stored."""
+    """The buffer's contents: `observations`, `outputs`, or tensors' names in their stored order."""
     layout: Literal["env,feature", "feature,env", "input,unit", "unit,input"]
     """The buffer's two axes, the outer one first."""
     blocks: PositiveInt = 1
-    """A weight's units are split into this many equal blocks, stored one after another."""
+    """The number of equal blocks that a weight's units are split into, stored one after another."""
 
     @property
     def order(self) -> Literal["C", "F"]:
@@ -166,7 +166,7 @@ def layers_of(dense: DenseHeads) -> tuple[int, list[list[Layer]]]:
 
 
 def describe(inputs: int, heads: list[list[Layer]]) -> str:
-    """Write a policy for a message, as in `4 > 64 tanh > 2 linear`."""
+    """Describe a policy's layers for a message, as in `4 > 64 tanh > 2 linear`."""
     return " and ".join(" > ".join(map(str, [inputs, *head])) for head in heads)
 
 

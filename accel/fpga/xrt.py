@@ -53,7 +53,7 @@ _NEWER_NAMES = {
     _RATES["percent_of_peak"]: "Bandwidth Utilization With Respect To Ideal Port Configuration (%)"
 }
 _MARKUP = "title:", "section:", "column:", "entry:"
-"""Newer XRT releases add tables whose lines begin with these. They are skipped."""
+"""The prefixes of the lines in newer XRT releases' extra tables, which are skipped."""
 
 
 def read_summary(file: str) -> dict[str, list[dict[str, Any]]]:

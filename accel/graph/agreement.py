@@ -3,8 +3,7 @@
 import numpy as np
 
 _TOLERANCE = 0.05
-"""As a share of the change. Adam's first step is about the sign of each gradient, so rounding
-alone moves a few of them a long way."""
+"""The error allowed, as a share of the change. Rounding can flip a sign in Adam's first step."""
 _ROUNDING = 1e-6
 
 

@@ -115,7 +115,7 @@ def assemble(shape: Shape, dtype: str, pieces: Sequence[tuple[View, View]]) -> V
 
 
 def frame(shape: Shape) -> View:
-    """Return a view of nothing, to describe the places of an array's pieces."""
+    """Return a view with no data, whose slices describe the places of an array's pieces."""
     return Node("input", (), shape, "").whole
 
 

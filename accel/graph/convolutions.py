@@ -35,7 +35,7 @@ def _weight_gradient(d_y: View, x: View, stride: Shape, kernel: Shape) -> View:
 
 
 def _input_gradient(d_y: View, weight: View, stride: Shape, sides: Shape) -> View:
-    """Treat each position within a stride as a channel, so that no zeros lie between outputs."""
+    """Return the input's gradient. Each position in a stride is a channel, to skip zeros."""
     outputs, inputs, *kernel = weight.shape
     taps = [math.ceil(size / step) for size, step in zip(kernel, stride, strict=True)]
     weight = pad(weight, [(0, n * s - k) for n, s, k in zip(taps, stride, kernel, strict=True)])

@@ -18,7 +18,7 @@ class DenseLayer(NamedTuple):
     activation: Activation
     bias: bool
     start: int
-    """Where its [inputs, units] weight lies in the parameters. Any bias follows that."""
+    """The offset of its [inputs, units] weight in the parameters. Any bias follows that."""
 
     def tensors(self, parameters: np.ndarray) -> list[np.ndarray]:
         """Return its weight and, if it has one, its bias."""
@@ -31,9 +31,9 @@ class DenseHeads(NamedTuple):
     """Chains of dense layers that all read one vector. The last layer of each is linear."""
 
     heads: list[list[DenseLayer]]
-    """In the order of the parameters."""
+    """Each head's layers, with the heads in the order of the parameters."""
     source: View
-    """The vector, after any axes of rows."""
+    """The vector that the heads read, after any axes of rows."""
     outputs: list[Node]
 
     @property
@@ -83,7 +83,7 @@ def dense_heads(graph: Graph, batched: bool = False) -> DenseHeads | None:
 
 
 def replace_heads(graph: Graph, dense: DenseHeads, call: Callable[..., None]) -> Graph:
-    """Have `call(x, y)` fill y with the heads' outputs, side by side, for [rows, width] x."""
+    """Replace the heads with `call(x, y)`, which fills y with their outputs for [rows, width] x."""
     rows = dense.source.size // dense.width
     widths = [head[-1].units for head in dense.heads]
     outputs: dict[Node, View] = {}

@@ -26,7 +26,7 @@ class Step(NamedTuple):
     """One operation in a kernel's loop."""
 
     op: str
-    """`load`, `iota`, `const`, or an elementwise operation or a reduction."""
+    """The operation: `load`, `iota`, `const`, an elementwise one or a reduction."""
     dtype: str
     inputs: tuple[int, ...] = ()
     """The numbers of earlier steps. Those of a `load` are its indexes."""
@@ -64,7 +64,7 @@ class _Use(NamedTuple):
 
 
 MayInline = Callable[[Kernel, View], bool]
-"""A backend's say in whether a node, seen through this view, is computed inside the kernel."""
+"""A backend's test of whether a node, seen through this view, may be computed inside a kernel."""
 
 
 def fuse(graph: Graph, may_inline: MayInline = lambda *_: True) -> list[Kernel]:
@@ -179,7 +179,7 @@ class Plan(NamedTuple):
 
 
 def add_writes(graph: Graph, kernels: list[Kernel]) -> Plan:
-    """Have each write made in place if all else can read the old values first, or else copied.
+    """Schedule the writes: in place if all else can read the old values first, or else as copies.
 
     The graph must have been through `with_stored_values`.
     """

@@ -23,10 +23,13 @@ ELEMENTWISE = (
     | dict.fromkeys(("and", "or", "xor", "shift", "relu_grad"), 2)
     | {"where": 3}
 )
-"""How many arguments each takes. They have the node's shape. Integer `div` rounds towards 0,
-`shift` is arithmetic and to the right, and `relu_grad(g, y)` is 0 where y <= 0 and g elsewhere."""
+"""The number of arguments of each elementwise operation, which have the node's shape.
+
+Integer `div` rounds towards 0, `shift` is arithmetic and to the right, and `relu_grad(g, y)` is 0
+where y <= 0 and g elsewhere.
+"""
 REDUCTIONS = {"sum": 1, "amax": 1, "amin": 1, "dot": 2}
-"""Their arguments have the node's axes and then those to reduce. `dot` sums a product."""
+"""Each reduction's number of arguments, whose last axes are reduced. `dot` sums a product."""
 COMBINED_BY = {"sum": "add", "dot": "add", "amax": "max", "amin": "min"}
 
 # The other operations, and what each has as its `attribute`:
@@ -53,7 +56,7 @@ class Node:
     dtype: str
     attribute: Any = None
     number: int = field(default_factory=_serial.__next__)
-    """Greater than that of each argument."""
+    """A serial number, which is greater than each argument's."""
 
     @property
     def size(self) -> int:
@@ -65,7 +68,7 @@ class Node:
 
 
 class View(NamedTuple):
-    """Elements of a node. An axis of size 1 has stride 0, so that equal views compare equal."""
+    """A strided view of a node. An axis of size 1 has stride 0, so equal views compare equal."""
 
     node: Node
     shape: Shape
@@ -82,13 +85,13 @@ class View(NamedTuple):
 
     @property
     def span(self) -> tuple[int, int]:
-        """The first element that it reaches, and one past the last."""
+        """The first element that the view reaches, and one past the last."""
         low, high = _reach(self.shape, self.strides)
         return self.offset + low, self.offset + high + 1
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has all of the node's elements, in order."""
+        """Whether the view has all of the node's elements, in order."""
         return self.size == self.node.size and self.strides == row_major(self.shape)
 
     def permute(self, axes: Iterable[int]) -> View:

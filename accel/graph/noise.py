@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _MULTIPLIERS = 0x7FEB352D, 0x846CA68B - 2**32
-"""With shifts of 16, 15 and 16, these mix 32 bits with very little bias (Wellons, 2018)."""
+"""Multipliers that, with shifts of 16, 15 and 16, mix 32 bits with little bias (Wellons, 2018)."""
 _BITS = 23
 
 
@@ -22,10 +22,10 @@ class QuickMode(TorchDispatchMode):
 
 
 class KeyedNoise(QuickMode):
-    """In this block, random numbers depend only on an int64 key and on how many came before."""
+    """Makes a block's random numbers depend only on an int64 key and on how many came before."""
 
     def __init__(self, key: Tensor, periods: Sequence[int] = ()) -> None:
-        """Each draw repeats itself after as many numbers as `periods` has for it, if any."""
+        """Start the stream. Draw n repeats itself after `periods[n]` numbers, if that is given."""
         super().__init__()
         self._key = key
         self._periods = iter(periods)
@@ -81,7 +81,7 @@ def _integers(uniform: Callable[[], Tensor], *bounds: int) -> Tensor:
 
 
 def _multinomial(uniform: Any, weights: Tensor, count: int, replaces: bool = False) -> Tensor:
-    """The choices with the first arrivals of a race win."""
+    """Draw weighted choices, as the first arrivals in a race of exponential times."""
     if not replaces and count > 1:
         return (weights / -uniform(weights.shape).log()).topk(count).indices
     races = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1)

@@ -1,4 +1,4 @@
-"""What ATen's products, reductions, indexing and windows mean, in the graph's few operations.
+"""Rules that turn ATen's products, reductions, indexing and windows into the graph's operations.
 
 A rule gets the real result, for its shape and type, and then the operation's own arguments with
 each tensor as a view. It may keep reduced axes, or leave its result to be broadcast. Scattering and
@@ -125,7 +125,7 @@ def _cumsum(out: Any, x: View, dim: int, **_: Any) -> View:
 
 
 def _cumprod(out: Any, x: View, dim: int, **_: Any) -> View:
-    """Double, at each step, the run of elements that each has been multiplied by."""
+    """Return the cumulative product, by doubling the run that each element covers at each step."""
     x = _last(cast(x, dtype_of(out)), dim)
     for level in range((x.shape[-1] - 1).bit_length()):
         x = mul(x, build.pad(x, [(1 << level, -1 << level)], 1))
@@ -138,7 +138,7 @@ def _prod(out: Any, x: View, dim: int | None = None, *_: Any, **__: Any) -> View
 
 
 def _sorted(x: View, count: int, dim: int, descending: bool) -> tuple[View, View]:
-    """Return the first values in order, and their indexes. An element's rank is counted."""
+    """Return the first `count` sorted values and their indexes, by counting each element's rank."""
     x = _last(x, dim)
     *outer, size = x.shape
     other = x.insert(len(outer), size)

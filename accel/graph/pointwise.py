@@ -1,4 +1,4 @@
-"""What each of ATen's elementwise operations means, in the graph's few operations.
+"""Rules that turn ATen's elementwise operations into the graph's operations.
 
 A rule gets the operation's own arguments, with each tensor as a view of the type to compute in.
 """
@@ -23,7 +23,7 @@ cos = partial(apply, "cos")
 
 _ERF_SCALE = 0.3275911
 _ERF_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0
-"""Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+"""The coefficients of Abramowitz and Stegun's 7.1.26 for erf, which is within 1.5e-7."""
 _STIRLING_SERIES = (
     (1 / 1260, 0, -1 / 360, 0, 1 / 12, math.log(2 * math.pi) / 2),
     (-1 / 252, 0, 1 / 120, 0, -1 / 12, -1 / 2, 0),
@@ -142,7 +142,7 @@ def _softplus(x: View, beta: float = 1, threshold: float = 20) -> View:
 
 
 def _lerp(start: View, end: View, weight: Any) -> View:
-    """Like torch's, it gives exactly `end` for a weight of 1."""
+    """Interpolate linearly. Like torch's, this gives exactly `end` for a weight of 1."""
     gap = sub(end, start)
     low = add(start, mul(gap, weight))
     if not isinstance(weight, View):
@@ -217,7 +217,7 @@ ARITHMETIC: dict[str, Callable[..., View]] = {
     "tanh_backward": lambda gradient, y: mul(gradient, sub(1, mul(y, y))),
     "threshold_backward": _rectified,
 }
-"""These compute in the type of their result."""
+"""The rules that compute in the type of their result."""
 
 PREDICATES: dict[str, Callable[..., View]] = {
     **{name: partial(apply, name) for name in ("lt", "le", "eq", "ne")},
@@ -231,4 +231,4 @@ PREDICATES: dict[str, Callable[..., View]] = {
         for name in ("and", "or", "xor")
     },
 }
-"""These compute in the type that their arguments promote to."""
+"""The rules that give booleans, and compute in the type that their arguments promote to."""

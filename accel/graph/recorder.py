@@ -62,10 +62,10 @@ _active = _Active()
 
 
 class Recorder(QuickMode):
-    """Records the block. The graph's inputs are the tensors that were there before it."""
+    """Records a block's torch operations. Tensors from before the block are the graph's inputs."""
 
     def __init__(self, named: dict[str, Tensor], device: torch.device, lowers: bool = True) -> None:
-        """Off the CPU, or without `lowers`, it only lists operations, for torch to capture."""
+        """Prepare to record. Off the CPU, or without `lowers`, operations are only listed."""
         super().__init__()
         self.obstacle: Obstacle | None = None
         self.before: dict[str, Tensor] = {}
@@ -247,7 +247,7 @@ class Recorder(QuickMode):
 
 
 class _FunctionWatcher(TorchFunctionMode):
-    """Sees what no dispatch mode does: values that leave torch, and choices of a fused kernel."""
+    """Watches what dispatch modes miss: values that leave torch, and choices of fused kernels."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -329,7 +329,7 @@ def _is_composite(func: Any) -> bool:
 
 
 def _decomposition(func: Any) -> Any:
-    """Return it without its promotion of types, which imports sympy, if it needs none."""
+    """Return torch's decomposition of `func`, without a needless promotion that imports sympy."""
     function = decomposition_table[func]
     return inspect.unwrap(function) if function.__module__.startswith("torch._decomp") else function
 

@@ -1,4 +1,4 @@
-"""Sends a graph as bytes. The reader checks every shape and reach, since a backend checks none."""
+"""Serialises a graph. The reader checks every shape and reach, since a backend checks none."""
 
 import math
 import zlib
@@ -28,7 +28,7 @@ _MAX_ELEMENTS = 1 << 40
 
 
 def to_bytes(graph: Graph) -> bytes:
-    """Return equal bytes for graphs that are alike. A `call` is only named, and cannot be read."""
+    """Serialise a graph, so that like graphs give equal bytes. A `call` cannot be read back."""
     numbers = {node: number for number, node in enumerate(nodes_of(graph))}
 
     def listed(views: tuple[View, ...]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Takes out of a graph the work that is repeated, or that nothing reads."""
+"""Removes work that is repeated, or that nothing reads, from a graph."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from rollcast.accel.graph import build
 from rollcast.accel.graph.ir import Graph, Node, Shape, View, compose, rewrite, row_major
 
 _KEEPS_ZERO = {"mul": 2, "dot": 2, "sum": 1, "neg": 1, "copy": 1, "relu_grad": 1}
-"""The result is zero if any of this many first arguments is."""
+"""For each operation, the number of first arguments of which any zero makes the result zero."""
 
 
 def share_equal_nodes(graph: Graph) -> Graph:

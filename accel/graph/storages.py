@@ -29,12 +29,12 @@ def dtype_of(tensor: Tensor) -> str:
 
 
 class Storages:
-    """Memory that the recording did not make is an `input`, with the caller's name or a number."""
+    """Tracks the value in each torch storage. One that the recording did not make is an `input`."""
 
     def __init__(self, named: dict[str, Tensor]) -> None:
-        """Each named tensor must be the whole of its storage."""
+        """Start with the inputs that have names. Each must be the whole of its storage."""
         self.arrays: dict[str, Tensor] = {}
-        """Each input, flat."""
+        """Each input as a flat tensor, by name."""
         self._names = {x.untyped_storage(): name for name, x in named.items()}
         self._inputs: dict[Any, Node] = {}
         self._pieces: WeakKeyDictionary[Any, list[_Piece]] = WeakKeyDictionary()

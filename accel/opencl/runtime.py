@@ -10,7 +10,7 @@ from rollcast.accel.backend import Device, DeviceError
 from rollcast.accel.portable.runtime import Buffer, Function, Runtime
 
 _MOST_QUEUED = 1000
-"""Kernels after which the host waits, so that a long run's events take little memory."""
+"""The number of queued kernels at which the host waits, so that events take little memory."""
 
 
 class OpenClRuntime(Runtime):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class PortableBackend:
     def __init__(self, runtime: Runtime, learns: bool) -> None:
-        """Unless it `learns`, an array that a program only reads is copied once for each `bind`."""
+        """Wrap a runtime. Unless it `learns`, a read-only array is copied once for each `bind`."""
         self.runtime = runtime
         self.name = runtime.name
         self.times = runtime.times

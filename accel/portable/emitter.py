@@ -12,9 +12,9 @@ from rollcast.accel.graph.ir import COMBINED_BY, REDUCTIONS, View
 from rollcast.accel.portable.expressions import c_type, converted, expression, literal, neutral
 
 TASK_HEADER = 3
-"""The words of a task that program.cl reads itself."""
+"""The number of words at the start of a task, which program.cl reads itself."""
 _TERMS_IN_A_PART = 1024
-"""A longer sum is made in parts, or its small terms would be rounded away."""
+"""The most terms summed in one part. In a longer sum, small terms would be rounded away."""
 _TILE_SIDE = 4
 
 
@@ -27,7 +27,7 @@ class TileEmitter(ABC):
     _has_doubles = True
 
     def __init__(self, kernel: Kernel, tile_size: int, for_each_element: str) -> None:
-        """`for_each_element` opens a loop that counts `t`, and in which the axes have values."""
+        """Emit the steps. `for_each_element` opens a loop over `t` that sets the axes' values."""
         self._kernel = kernel
         self._tile_size = tile_size
         self._for_each_element = for_each_element
@@ -116,9 +116,9 @@ class Emitter(TileEmitter):
     """
 
     def __init__(self, kernel: Kernel, is_bound: Callable[[View], bool], has_doubles: bool) -> None:
-        """`is_bound` says whether a view is of the host's arrays, or of the program's own."""
+        """Emit the kernel. `is_bound` says whether a view is of the host's arrays."""
         self.views: list[View] = []
-        """What the task must give two words for: an offset, and its step for each update."""
+        """The views for which the task gives two words: an offset, and its step for each update."""
         self._is_bound = is_bound
         self._has_doubles = has_doubles
         self._pointers: list[str] = []

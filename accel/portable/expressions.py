@@ -62,7 +62,7 @@ def expression(op: str, dtype: str, *args: str, float_suffix: str = "") -> str:
 
 
 def converted(value: str, source: str, dtype: str) -> str:
-    """Return a variable in a form that C's own conversion to `dtype` is right for."""
+    """Return an expression that converts a variable from `source` to `dtype` safely."""
     if dtype == "bool":
         return f"{value} != 0"
     if "float" in source and "float" not in dtype:  # out of range, C would define nothing
@@ -72,7 +72,7 @@ def converted(value: str, source: str, dtype: str) -> str:
 
 
 def neutral(op: str, dtype: str) -> str:
-    """Return the number that `add`, `max` or `min` leaves any other unchanged with."""
+    """Return the identity element of `add`, `max` or `min`, as a constant."""
     if op == "add" or dtype == "bool":
         return literal(op == "min", dtype)
     if "float" in dtype:

@@ -17,7 +17,7 @@ def aligned(size: int) -> int:
 
 @dataclass(eq=False)
 class Binding:
-    """A host array as it was bound once."""
+    """A host array, as one call of `bind` gave it."""
 
     array: np.ndarray
     step: int = 0
@@ -25,7 +25,7 @@ class Binding:
     is_read: bool = True
     is_written: bool = False
     is_constant: bool = False
-    """Whether a copy of it stays right from one run to the next, but for `changed_rows`."""
+    """Whether the device's copy stays right between runs, apart from `changed_rows`."""
     changed_rows: np.ndarray | None = None
     """A flag for each row, if the host tells of its changes."""
 
@@ -37,7 +37,7 @@ class Mirror:
     def __init__(self, runtime: Runtime) -> None:
         self.buffer: Buffer = None
         self.offsets: dict[Binding, int] = {}
-        """Where each array of the latest run lies."""
+        """The offset in the buffer of each array of the latest run."""
         self._runtime = runtime
         self._capacity = 0
 

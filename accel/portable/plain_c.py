@@ -39,7 +39,7 @@ class PlainC:
         self._tables: dict[tuple[str, bytes], str] = {}
 
     def statements(self, graph: Graph) -> tuple[str, str]:
-        """Return those that compute, and those that then write.
+        """Return the statements that compute a graph's values, and those that then write them.
 
         The first set the variable `fault` if an index is out of range.
         """

@@ -23,7 +23,7 @@ class PortableProgram:
         self.bindings: dict[str, Binding] = {}
         self.stop = stop
         self.mirror = Mirror(runtime)
-        """A place for its arrays that no other program's runs disturb."""
+        """The device's copy of this program's arrays, which no other program's runs disturb."""
         self._runtime = runtime
         self._learns = learns
         self._arrays = arrays_of(graph)
@@ -33,7 +33,7 @@ class PortableProgram:
         self._overwritten = {x.node for x, _ in graph if x.is_whole and not stop} - loaded
         self._has_indexes = any(x.op == "load" and x.inputs for k in plan.kernels for x in k.steps)
         self._launches: list[Kernel | tuple[int, int]] = []
-        """A call, or a number of work-items and the first word of their tasks."""
+        """The launches: each is a call, or a number of work-items and their tasks' first word."""
         self._words: list[int | View] = [0]
         """The table, after the word for faults. A view stands for its two words."""
         self._function = runtime.function(self._list_tasks(), "run")
@@ -55,7 +55,7 @@ class PortableProgram:
                 )
 
     def point_to(self, mirror: Mirror) -> None:
-        """Have the tasks use the arrays where they now lie."""
+        """Point the tasks at the arrays' present places in `mirror`."""
         self._in_use = mirror
         bound = [self.bindings[name] for name in self._arrays]
         places = [(mirror.offsets[binding], binding.step) for binding in bound]

@@ -14,7 +14,7 @@ Function = Any
 
 _GROUP_SIZE = 64
 _MAX_ITEMS = 2**31 - 2**16
-"""Work-items are numbered by 32-bit integers."""
+"""The most work-items in a launch, since 32-bit integers number them."""
 
 
 def read_source(name: str) -> str:

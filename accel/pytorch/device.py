@@ -25,7 +25,7 @@ class Capturer(Protocol):
 
 
 class TorchDevice:
-    """The CPU. A subclass is another device."""
+    """The CPU as a device for torch, and the base class of the other devices."""
 
     is_host = True
     """Whether reading a tensor's value is free."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 class Entry(NamedTuple):
     parameter: nn.Parameter
     axes: tuple[int, ...]
-    """The order of its axes in the buffer."""
+    """The order of the parameter's axes in the buffer."""
 
 
 def trainable(modules: Iterable[nn.Module]) -> list[Entry]:

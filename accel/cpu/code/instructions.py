@@ -17,7 +17,7 @@ _EXP_RANGE = -87.0, 88.3
 _EXP_SERIES = tuple(1 / math.factorial(n) for n in range(8))
 _ATANH_SERIES = 2.0, 2 / 3, 2 / 5, 2 / 7, 2 / 9
 _LOG_2 = 0.693359375, math.log(2) - 0.693359375
-"""In two parts, of which the first gives an exact product with any exponent."""
+"""Log 2 in two parts, of which the first gives an exact product with any exponent."""
 _MANTISSA_BITS = 23
 _SQRT_HALF_BITS = 0x3F3504F3
 _ELEMENTS = {"bool": "i1", "float32": "float", "float64": "double", "pointer": "ptr"}
@@ -27,7 +27,7 @@ class Value(NamedTuple):
     text: str
     dtype: str
     lanes: int = 0
-    """0 for a scalar, which stands for any vector with that in each lane."""
+    """The vector's length, or 0 for a scalar, which stands for any vector that repeats it."""
 
     @property
     def element(self) -> str:
@@ -39,7 +39,7 @@ class Value(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How an intrinsic's name gives this type."""
+        """This type as it is spelled in an intrinsic's name."""
         element = self.dtype.replace("loat", "") if self.is_float else self.element
         return f"v{self.lanes}{element}" if self.lanes else element
 
@@ -256,7 +256,7 @@ class Function:
         return self.apply("max", self.apply("min", ratio, 1), -1)
 
     def _exp(self, x: Value) -> Value:
-        """Return a power of two times a series in what is left."""
+        """Emit exp(x), as a power of two times a series in the remainder."""
         apply = self.apply
         low, high = _EXP_RANGE
         power = apply("floor", apply("add", apply("mul", x, 1 / math.log(2)), 0.5))
@@ -269,7 +269,7 @@ class Function:
         return apply("where", apply("lt", high, x), math.inf, result)
 
     def _log(self, x: Value) -> Value:
-        """Return the exponent's logarithm plus a series in the mantissa."""
+        """Emit log(x), as the exponent's logarithm plus a series in the mantissa."""
         apply = self.apply
         is_subnormal = apply("lt", x, 2.0**-126)
         bits = self._bits_as(apply("where", is_subnormal, apply("mul", x, 2.0**24), x), "int32")

@@ -28,24 +28,24 @@ class Access(NamedTuple):
     """How a kernel moves through one of its arguments. An `iota` counts its address."""
 
     strides: Shape
-    """In bytes."""
+    """The strides along the kernel's axes, in bytes."""
     indexed: tuple[tuple[int, int], ...] = ()
     """The size and the stride of each axis that is indexed."""
 
 
 class Loops(NamedTuple):
-    """All that a kernel's code depends on. Its function takes an array of addresses.
+    """A kernel's loops, as all that its code depends on. Its function takes an array of addresses.
 
     These are one for each access, and then that of a byte to set if an index is out of range.
     """
 
     shape: Shape
     rank: int
-    """How many of the axes are the result's. The others are reduced."""
+    """The number of leading axes that are the result's. The others are reduced."""
     steps: tuple[Step, ...]
-    """A `load` or an `iota` has the number of its access, and a `const` has its text."""
+    """The loop's body. A `load` or an `iota` has its access's number, and a `const` its text."""
     accesses: tuple[Access, ...]
-    """The result's comes first."""
+    """The accesses to each argument, with the result's first."""
 
 
 class Vectors(NamedTuple):
@@ -201,7 +201,7 @@ class _Emitter:
             self._chunks(tile, height, pointers, lambda at, n: self._tile(at, tile, n, lanes))
 
     def _tile(self, pointers: Pointers, tile: int, height: int, lanes: int) -> None:
-        """The sums go through the stack, so that the code that follows them is emitted once."""
+        """Emit a tile. Its sums go through the stack, so that what follows them is emitted once."""
         function = self.function
         assert self._reduction is not None
         sums = self._reduce(pointers, tile, height, lanes)

@@ -33,7 +33,7 @@ class _Layer:
     def __init__(
         self, kernel: int, stride: int, tile: int, grid: tuple[int, ...], pixel_scale: float | None
     ) -> None:
-        """`pixel_scale` is None for a layer that reads another's outputs."""
+        """Lay out the windows. `pixel_scale` is None for a layer that reads another's outputs."""
         self._pixel_scale = pixel_scale
         self._tile = tile
         kernel = kernel // tile
@@ -87,10 +87,10 @@ class ConvStack:
     def __init__(
         self, sides: Sequence[int], layers: Sequence[tuple[int, int]], scale: float
     ) -> None:
-        """`layers` has each one's kernel and stride, and `scale` multiplies the pixels."""
+        """Build the stack from each layer's kernel and stride. `scale` multiplies the pixels."""
         self.keeps_tape = False
         self._tapes: dict[int, Any] = {}
-        """By the address of each block's outputs."""
+        """Each block's tapes for the backward pass, by the address of its outputs."""
         self._tile = math.gcd(*layers[0])  # the largest that the first layer's windows are made of
         grid = tuple(side // self._tile for side in sides)
         self._layers = [_Layer(*layers[0], self._tile, grid, scale)]
