@@ -104,7 +104,6 @@ class Collector:
         return Carry(self._first_seq + t - 1, frames, *self._age_and_memory())
 
     def rollout(self, group: int, version: int) -> Rollout:
-        """Return the recorded steps as one rollout."""
         fields = self._frames_and_records() | self._stacked()
         rollout = Rollout(group, version, relabelled=self._relabelled(), **fields)
         with self._stopwatch("inference"):

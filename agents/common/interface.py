@@ -251,7 +251,8 @@ class Agent(ABC, Generic[C]):
         return 0
 
     @abstractmethod
-    def policy(self, backend: Backend, weights: NamedArrays) -> Policy: ...
+    def policy(self, backend: Backend, weights: NamedArrays) -> Policy:
+        """Return a policy that acts with one version of a learner's `weights()`."""
 
     def rollout_policy(self, backend: Backend, weights: NamedArrays) -> Policy:
         """Return the policy that collects rollouts. In self-play, it plays past versions too."""
@@ -262,4 +263,5 @@ class Agent(ABC, Generic[C]):
         return None
 
     @abstractmethod
-    def learner(self, rank: Rank) -> Learner: ...
+    def learner(self, rank: Rank) -> Learner:
+        """Return one rank's learner, with new weights that are the same on every rank."""

@@ -50,7 +50,6 @@ def _offsets(parts: Sequence[_Part]) -> list[int]:
 
 
 def block_bytes(description: Description, size: int) -> int:
-    """Return the size of the block for a group of `size` environments."""
     return _offsets(_parts(description, size))[-1]
 
 
