@@ -186,7 +186,7 @@ class Ledger:
         state.failures.append(failure)
         times = state.failures.count(failure) if failure else 1
         if self.free:
-            self.doubt(group, RUNS_FREE)
+            self.mark_inexact(group, RUNS_FREE)
         if failure and times >= _MAX_FAULTS_AT_ONE_STEP[failure.kind]:
             self.cut(group, "it failed again at the same step")
         elif len(state.failures) >= MAX_ATTEMPTS:
@@ -203,7 +203,7 @@ class Ledger:
         inexact = f"group {group}'s episodes were cut, since {cause}"
         self._states[group] = _GroupState(epoch, position, state.round, inexact=inexact)
 
-    def doubt(self, group: int, cause: str) -> None:
+    def mark_inexact(self, group: int, cause: str) -> None:
         """Record why the group's next rollout may differ from an unbroken run's."""
         state = self._states[group]
         state.inexact = state.inexact or cause

@@ -166,7 +166,7 @@ class Dispatcher:
             if group in self._restarting:
                 self._retrying.add(group)
             if doubt := message.field("doubt", str):
-                self.ledger.doubt(group, f"in group {group}, {doubt}")
+                self.ledger.mark_inexact(group, f"in group {group}, {doubt}")
             self.ledger.unknown = self.ledger.unknown or message.field("unknown", str)
             return None
         if message.kind == "fault" and actor.is_guest and self._rank_can_reach(message, now):
