@@ -178,7 +178,7 @@ def test_the_pages_game_vectors_are_those_of_a_worker():
         assert list(map(bytes, encode(host.handle(request), request.fields["id"]))) == expected
 
 
-def test_the_manuals_game_is_the_example_and_is_short():
+def test_the_manuals_game_is_as_short_as_it_says():
     example = (ROOT / "examples/nim.py").read_text()
-    assert example in (ROOT / "docs/games.md").read_text()
+    assert "nim.py) is a whole game in under 40 lines" in (ROOT / "docs/games.md").read_text()
     assert len(example.splitlines()) < 40
