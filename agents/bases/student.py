@@ -23,8 +23,8 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.imports import with_absolute_path
 
 
-def names_code(teacher: str) -> bool:
-    return ".py:" in teacher or (":" in teacher and "/" not in teacher)
+def names_code(name: str) -> bool:
+    return (".py:" in name or (":" in name and "/" not in name)) and not Path(name).is_dir()
 
 
 class StudentConfig(OnPolicyConfig):

@@ -2,6 +2,7 @@
 
 import io
 import random
+import shutil
 
 import gymnasium as gym
 import numpy as np
@@ -181,6 +182,12 @@ def test_a_loaded_policy_searches_a_game_and_a_batch_of_a_models_observations(un
 def test_a_scripted_opponent_must_choose_an_allowed_action(untrained):
     with pytest.raises(RollcastError, match="greedy chose 3, which is not an allowed action"):
         evaluate(untrained("ShortNim"), "testing.episodes=1", against=f"{HERE}:greedy")
+
+
+def test_a_run_with_a_colon_in_its_name_is_an_opponent_and_not_code(cli, untrained):
+    run = untrained("ShortNim")
+    shutil.copytree(run, cli.folder / "nim-12:30")
+    assert "in all" in cli.run("rollcast", "test", run, "--against", "nim-12:30", "--episodes", 1)
 
 
 def test_a_person_plays_a_game_from_each_side(cli, untrained, monkeypatch):
