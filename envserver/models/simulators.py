@@ -28,18 +28,13 @@ from rollcast.envserver.models.spare import (
     saved,
 )
 from rollcast.envserver.recipe import Recipe
-from rollcast.envserver.recovery.recorded_env import Start
+from rollcast.envserver.recovery.recorded_env import STATELESS_WRAPPERS, Start
 from rollcast.proto.description import Description
 from rollcast.proto.spaces import Leaves
 from rollcast.proto.step_options import DEFAULT_STEP_OPTIONS, StepOptions
 from rollcast.runtime.global_generators import GENERATORS_LOCK, preserved_global_generators
 
-_KEEP_THE_RULES = (
-    gym.wrappers.OrderEnforcing,
-    gym.wrappers.PassiveEnvChecker,
-    gym.wrappers.TimeLimit,
-    TaskWrapper,
-)
+_KEEP_THE_RULES = *STATELESS_WRAPPERS, gym.wrappers.TimeLimit, TaskWrapper
 _FOUND_FAIR = WeakKeyDictionary[type, set[str]]()
 
 

@@ -19,7 +19,7 @@ from rollcast.envserver.recovery.snapshots import has_state_methods, saved_state
 from rollcast.runtime.global_generators import GlobalGenerators
 
 _TRIAL_STEPS = 64
-_STATELESS_WRAPPERS = gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
+STATELESS_WRAPPERS = gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
 
 
 class Start(NamedTuple):
@@ -194,7 +194,7 @@ def find_saver(env: Any) -> tuple[Any, list[Any]]:
     while not has_state_methods(env):
         if type(env) is gym.wrappers.TimeLimit:
             limits.append(env)
-        elif type(env) not in _STATELESS_WRAPPERS:
+        elif type(env) not in STATELESS_WRAPPERS:
             return None, []
         env = env.env
     return env, limits
