@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rollcast.envserver.check.random_play import random_action
 from rollcast.envserver.models.model import SearchError
 from rollcast.envserver.models.spare import DEFINE_SAVE_STATE, Position, Spare
 from rollcast.envserver.recovery.recorded_env import Start
@@ -114,8 +115,5 @@ def _future(spare: Spare, start: Position) -> list[Any]:
 
 def _random_action(spare: Spare, position: Position, rng: np.random.Generator) -> int:
     whole = spare.description
-    one: Any = whole.roles[0].description if whole.roles else whole
-    scores = rng.random(one.action_space.n)
-    if one.mask_leaf is not None:
-        scores += position.observation[one.mask_leaf] != 0
-    return int(one.action_space.start + scores.argmax())
+    one = whole.roles[0].description if whole.roles else whole
+    return random_action(one, tuple(leaf[None] for leaf in position.observation), rng)[0].item()
