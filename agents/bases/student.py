@@ -1,4 +1,4 @@
-"""The base of agents that act by themselves, and are told what a teacher would have done."""
+"""The base of agents that act on their own, and learn what a teacher would have done."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,7 +29,7 @@ def names_code(name: str) -> bool:
 
 class StudentConfig(OnPolicyConfig):
     teacher: Fixed[str | None] = None
-    """A run's folder, or code as `file.py:Name` or `module:Name`."""
+    """The teacher: a run's folder, or code as `file.py:Name` or `module:Name`."""
     teacher_checkpoint: Fixed[str | int | None] = None
     teacher_key: Fixed[str | None] = None
     """The key of a Dict observation that holds all that the teacher takes."""
@@ -46,21 +46,21 @@ class StudentConfig(OnPolicyConfig):
 
 class Teacher(NamedTuple):
     act: Callable[[Leaves, Any, np.ndarray], tuple[Leaves, Any]]
-    """Takes [B, stack, ...] raw leaves, its state and the episodes' starts to actions and state."""
+    """Maps raw [B, stack, ...] leaves, a state and episode starts to actions and the next state."""
     sha256: bytes
     steps: int | None
-    """Those of its checkpoint. None for code."""
+    """The step count of the teacher's checkpoint, or None if the teacher is code."""
 
 
 C = TypeVar("C", bound=StudentConfig)
 
 
 class Student(OnPolicy[C]):
-    """An algorithm gives a `loss`, whose batch also has `teacher_action`."""
+    """The base class of distilling agents. A subclass's `loss` reads `batch.teacher_action`."""
 
     Config: ClassVar[type[Any]] = StudentConfig
     teacher: Teacher
-    """Only training sets it, so nothing else needs the teacher's files."""
+    """The loaded teacher. Only training sets it, so nothing else needs the teacher's files."""
 
     @property
     def has_critic(self) -> bool:
