@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from rollcast.accel.backend import Backend
@@ -36,6 +36,8 @@ class AlphaZeroConfig(OnPolicyConfig):
     """Flattens the policy for the search. At 1, each round makes it surer, even among equals."""
     random_share: Fraction = 0.1
     """The share of actions that are random, so that it also meets the positions of other play."""
+    random_opening: NonNegativeInt = 0
+    """The chance of a random action falls from 1 to 0 over this many of an episode's steps."""
 
     @property
     def searches(self) -> bool:
@@ -93,7 +95,7 @@ class AlphaZero(OnPolicy[AlphaZeroConfig]):
 class _SearchLearner(RoundLearner):
     def weights(self) -> NamedArrays:
         config = self.agent.config
-        exploration = config.prior_temperature, config.random_share
+        exploration = config.prior_temperature, config.random_share, config.random_opening
         scale = self.statistics.reward_scale
         settings = Settings(config.simulations, config.gamma, scale, *exploration)
         return super().weights() | {SEARCH: np.array(settings)}

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     """What rewards were divided by, as the values were learned."""
     temperature: float = 1.0
     random_share: float = 0.0
+    random_opening: int = 0
 
 
 class SearchPolicy(Policy):
@@ -50,7 +51,7 @@ class SearchPolicy(Policy):
     def act(self, observation: Leaves, context: Context) -> tuple[Leaves, NamedArrays]:
         from rollcast.agents.search.gumbel import search  # it loads Numba
 
-        simulations, gamma, reward_scale, _, random_share = self._settings
+        simulations, gamma, reward_scale, _, random_share, random_opening = self._settings
         simulator = context.simulator
         rng = context.rng or self._rng
         latest = tuple(leaf[:, -1] for leaf in observation)
@@ -70,8 +71,9 @@ class SearchPolicy(Policy):
             roots, latest, step, self._evaluate, int(simulations), gamma, noise
         )
         is_random = np.zeros(rows, bool)
-        if context.rng and random_share:
-            is_random = context.rng.random(rows) < random_share
+        if context.rng:
+            in_opening = context.age < random_opening * context.rng.random(rows)
+            is_random = in_opening | (context.rng.random(rows) < random_share)
             any_allowed = (context.rng.random(policy.shape) + (policy > 0)).argmax(axis=1)
             index = np.where(is_random, any_allowed, index)
         recorded = {

@@ -88,7 +88,7 @@ AGENT_KEYS = {
     "iql": f"{OFFLINE} normalize_rewards=false tau=0.5 expectile=0.5 advantage_weight=2",
     "apex": f"{Q_LEARNING} epsilon=0.5 epsilon_spread=2 max_lag=2",
     "alphazero": f"{ACTOR_CRITIC} simulations=4 gae_lambda=0.5 search_value_share=0.25 "
-    "prior_temperature=1.5 random_share=0.5",
+    "prior_temperature=1.5 random_share=0.5 random_opening=4",
     "distill": f"{ACTOR_CRITIC} teacher=/run teacher_checkpoint=best teacher_key=state",
     "ddpg": CONTINUOUS,
     "td3": f"{CONTINUOUS} policy_delay=3 target_noise=0.5 target_noise_clip=2",

@@ -21,15 +21,20 @@ agents:
       gae_lambda: 0.9
       entropy_coef: 0.1
   alphazero:
-    environment: {count: 256, max_group_size: 128}
+    environment: {count: 512, max_group_size: 256}
+    training: {steps: 9_000_000}
     testing: {search: 256}
     agent:
       self_play: {pool: 0}
-      hidden: [256, 256]
+      network: "rollcast.agents.networks.board:Board"
+      hidden: [128]
       unroll: 16
-      minibatch: 256
+      minibatch: 512
       epochs: 4
       gamma: 1.0
-      random_share: 0.25
-      search_value_share: 1.0
+      prior_temperature: 1.5
+      # Random openings vary the games. Random moves later on would keep it from learning endings.
+      random_opening: 7
+      random_share: 0.03
+      lr: 2.0e-3
       lr_schedule: linear

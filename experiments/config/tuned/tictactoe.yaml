@@ -12,4 +12,13 @@ agents:
     environment: {count: 32, max_group_size: 16}
     training: {steps: 20_000}
     testing: {search: 32}
-    agent: {hidden: [128, 128], minibatch: 64, simulations: 16}
+    agent:
+      network: null
+      hidden: [128, 128]
+      minibatch: 64
+      simulations: 16
+      prior_temperature: 2.0
+      random_opening: 0
+      random_share: 0.25
+      search_value_share: 1.0
+      lr: 1.0e-3
