@@ -3,12 +3,13 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
@@ -26,6 +27,7 @@ _DOCUMENT = "checkpoint.json"
 _LEARNER = "learner.safetensors"
 _POLICY = "policy.safetensors"
 _CHECKSUMS = "checksums.json"
+_PART_BYTES = 1 << 20
 _SIGNS_OF_DAMAGE = OSError, ValueError, KeyError, TypeError, SafetensorError
 
 
@@ -103,8 +105,8 @@ class CheckpointSaver:
             write_json(partial / _DOCUMENT, document)
             return {
                 _DOCUMENT: _document_digest(document),
-                _LEARNER: _write(partial / _LEARNER, state),
-                _POLICY: _write(partial / _POLICY, weights),
+                _LEARNER: _write(partial / _LEARNER, safetensors_parts(state)),
+                _POLICY: _write(partial / _POLICY, safetensors_parts(weights)),
             }
 
     def _write_own_files(self, partial: Path) -> dict[str, str]:
@@ -114,12 +116,12 @@ class CheckpointSaver:
             if self.recovery:
                 name = _recovery_file(self.world.rank)
                 (partial / name).parent.mkdir(exist_ok=True)
-                checksums[name] = _write_bytes(partial / name, self.recovery())
+                checksums[name] = _write(partial / name, [self.recovery()])
             for column, env in enumerate(self.replay_envs):
                 if experience := self.learner.experience(column):
                     name = _replay_file(env)
                     (partial / name).parent.mkdir(exist_ok=True)
-                    checksums[name] = _write(partial / name, experience)
+                    checksums[name] = _write(partial / name, safetensors_parts(experience))
         return checksums
 
     def _commit(self, partial: Path, path: Path, checksums: dict[str, str]) -> None:
@@ -137,14 +139,35 @@ class CheckpointSaver:
                     shutil.rmtree(old.rename(partial))
 
 
-def _write(path: Path, arrays: NamedArrays) -> str:
-    """Write a safetensors file, and return its checksum."""
-    return _write_bytes(path, safetensors.numpy.save(arrays))
+def safetensors_parts(arrays: NamedArrays) -> Iterator[bytes]:
+    """Yield a safetensors file in small parts, since the library would copy a replay whole."""
+    no_data = safetensors.numpy.save({name: np.empty(0, x.dtype) for name, x in arrays.items()})
+    header = json.loads(no_data[8:])
+    end = 0
+    for name, entry in header.items():
+        entry |= {"shape": arrays[name].shape, "data_offsets": [end, end + arrays[name].nbytes]}
+        end += arrays[name].nbytes
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in header:
+        array = np.atleast_1d(arrays[name])
+        rows = 1 + _PART_BYTES // max(1, array[:1].nbytes)
+        for first in range(0, len(array), rows):
+            part = array[first : first + rows]
+            yield np.ascontiguousarray(part, array.dtype.newbyteorder("<")).tobytes()
 
 
-def _write_bytes(path: Path, data: bytes) -> str:
-    write_atomically(path, data)
-    return hashlib.sha256(data).hexdigest()
+def _write(path: Path, parts: Iterable[bytes]) -> str:
+    """Write a file, and return its checksum."""
+    checksum = hashlib.sha256()
+
+    def counted(part: bytes) -> bytes:
+        checksum.update(part)
+        return part
+
+    write_atomically(path, map(counted, parts))
+    return checksum.hexdigest()
 
 
 def _write_changes(checkpoint: Path, changes: Changes | None) -> None:

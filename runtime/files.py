@@ -32,13 +32,13 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(error.errno, error.strerror or str(error), str(path)) from None
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterator[bytes]) -> None:
     """Replace the file, so that a crash leaves either the old content or all of the new."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     with writing(path):
         try:
             with partial.open("wb") as file:
-                file.write(data)
+                file.writelines(data if isinstance(data, Iterator) else [data])
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -107,11 +107,11 @@ class Replay:
         return slots[:size]
 
     def export(self, column: int) -> NamedArrays:
-        """Return one environment's ring, without the slots that were never used."""
+        """Return views of one environment's ring, without the slots that were never used."""
         if not self._frames:
             return {}
         used = slice(self._newest[column] + 1)
-        rings = {name: np.ascontiguousarray(x[used, column]) for name, x in self.rings().items()}
+        rings = {name: x[used, column] for name, x in self.rings().items()}
         return rings | {"position": np.array([self._newest[column], self._rows])}
 
     def restore(self, column: int, saved: NamedArrays) -> None:

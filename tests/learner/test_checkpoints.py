@@ -1,12 +1,15 @@
 """Saving checkpoints, and reading damaged ones."""
 
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from processes import ROOT
 from rollouts import agent_for, alone, recipe
 
+from rollcast.agents.data.replay import Replay
 from rollcast.experiments import load_policy
 from rollcast.learner import checkpoints
 from rollcast.learner.collective import SingleRank
@@ -38,6 +41,40 @@ def test_a_save_that_is_cut_short_leaves_the_last_checkpoint_whole(tmp_path, sav
     save(3)
     save(10)
     assert sorted(p.name for p in tmp_path.iterdir()) == ["step-000000000003", "step-000000000010"]
+
+
+def test_a_file_in_parts_has_the_bytes_that_the_library_writes():
+    rng = np.random.default_rng(0)
+    arrays = {
+        "column": rng.integers(255, size=(700, 2, 4000), dtype=np.uint8)[:, 1],
+        "transposed": rng.random((3, 5), np.float32).T,
+        "big-endian": np.arange(3, dtype=">i4"),
+        "flags é": np.array([True, False, True]),
+        "scalar": np.array(2.5),
+        "no rows": np.zeros((0, 3), np.int64),
+        "no columns": np.zeros((3, 0), np.int16),
+    }
+    expected = safetensors.numpy.save({name: x.copy() for name, x in arrays.items()})
+    assert b"".join(checkpoints.safetensors_parts(arrays)) == expected
+
+
+def test_saving_a_replay_takes_no_copy_of_it(tmp_path, monkeypatch):
+    replay = Replay(rows=1000, envs=2, stack=1)
+    saved = {name: np.zeros(1000) for name in replay.rings()}
+    frames = np.random.default_rng(0).integers(255, size=(1000, 20_000), dtype=np.uint8)
+    saved |= {"frames.0": frames, "position": np.array([999, 1000])}
+    replay.restore(0, saved)
+    agent = agent_for(recipe("Counter"))
+    learner = agent.learner(alone())
+    monkeypatch.setattr(learner, "experience", replay.export)
+    saver = checkpoints.CheckpointSaver(tmp_path, 2, agent.description, learner, SingleRank(), [0])
+    tracemalloc.start()
+    saver(RunCounters(1))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < frames.nbytes / 4
+    (path,) = checkpoints.list_checkpoints(tmp_path)
+    assert np.array_equal(checkpoints.Checkpoint.open(path).experience(0)["frames.0"], frames)
 
 
 @pytest.mark.parametrize(
