@@ -9,8 +9,7 @@ from pathlib import Path
 from rollcast.experiments.config.files import expand_files
 from rollcast.experiments.config.overrides import parse
 from rollcast.experiments.evaluation.evaluator import evaluate, record_dataset, record_video
-from rollcast.experiments.evaluation.matches import play_against
-from rollcast.experiments.evaluation.opponents import HUMAN, RANDOM
+from rollcast.experiments.evaluation.matches import check_opponent, play_against
 from rollcast.experiments.monitoring.display import EvaluationProgress
 from rollcast.experiments.monitoring.summaries import summarize_match, summarize_test
 from rollcast.experiments.run_folder import RunFolder
@@ -30,8 +29,7 @@ def run(arguments: Namespace) -> int:
     }.items():
         if given and len(runs) > 1:
             raise RollcastError(f"{flag} one run, and these are {len(runs)}. Give one's folder.")
-    if arguments.against_checkpoint and arguments.against in (None, RANDOM, HUMAN):
-        raise RollcastError("--against-checkpoint is of another run. Name it with --against RUN.")
+    check_opponent(arguments.against, arguments.against_checkpoint)
     flags = {
         "testing.episodes": arguments.episodes,
         "testing.stochastic": arguments.stochastic,

@@ -15,7 +15,7 @@ from rollcast.experiments.config.overrides import Settings, escaped
 from rollcast.experiments.config.python_values import read_arguments, settings_for_test
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.evaluation import evaluator
-from rollcast.experiments.evaluation.matches import play_against
+from rollcast.experiments.evaluation.matches import check_opponent, play_against
 from rollcast.experiments.launch.jobs import resolve_and_check
 from rollcast.experiments.launch.registrations import copy_registry
 from rollcast.experiments.launch.single_run import start
@@ -112,6 +112,7 @@ def evaluate(
     With an opponent to play `against`, return each of a game's `sides` with its results.
     """
     folder = RunFolder.find_one(fspath(run))
+    check_opponent(against and fspath(against), against_checkpoint)
     if against is not None:
         settings = settings_for_test(overrides, keys)
         return play_against(folder, settings, checkpoint, fspath(against), against_checkpoint)

@@ -99,17 +99,17 @@ def connect_four(folder: Path, settings: list[str]) -> Scores:
 
 
 def alphazero(folder: Path, settings: list[str]) -> Scores:
-    """It plays the PPO run of `connect-four` that has its seed."""
+    """Judge it by the solver, and against the whole run of PPO's preset with the same seed."""
     with trained(["agent=alphazero", "environment=connect-four", *settings], folder) as run:
         scores = {"Minutes": summary_of(run)["seconds"] / 60}
-    ppo = folder.parents[1] / "connect-four" / folder.name
-    if not (ppo / "late").exists():
-        connect_four(ppo, [x for x in settings if x.startswith(("seed=", "layout."))])
+    shared = [x for x in settings if x.startswith(("seed=", "layout."))]
+    with trained(["environment=connect-four", *shared], Path(f"{folder}-ppo")) as ppo:
+        scores["% of wins against PPO (90)"] = fmean(percentages(run, ppo)[0])
     for simulations in judged.SIMULATIONS:
         kept, ms = judged.judge(run, simulations)
         scores[f"% of positions whose value is kept, at {simulations} simulations (95)"] = kept
         scores[f"ms for one move alone, at {simulations} simulations"] = ms
-    return scores | {"% of wins against PPO (90)": fmean(percentages(run, ppo / "late")[0])}
+    return scores
 
 
 def spread(folder: Path, settings: list[str]) -> Scores:

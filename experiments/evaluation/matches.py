@@ -27,6 +27,13 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
 
+def check_opponent(opponent: str | None, checkpoint: str | int | None) -> None:
+    """Raise if a checkpoint is named for an opponent that is not a run."""
+    is_run = opponent and opponent not in (RANDOM, HUMAN) and not names_code(opponent)
+    if checkpoint is not None and not is_run:
+        raise RollcastError("--against-checkpoint is of another run. Name it with --against RUN.")
+
+
 def play_against(
     run: RunFolder,
     settings: Settings,

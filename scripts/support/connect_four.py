@@ -15,7 +15,7 @@ from support.runs import output_of, summary_of, table_row, trained
 from rollcast.experiments import load_policy
 from rollcast.runtime.machine import usable_cores
 
-SIMULATIONS = 0, 16, 64, 256, 1024
+SIMULATIONS = 0, 16, 64, 256, 1024, 4096
 _PEERS = Path(__file__).resolve().parents[1] / "peers"
 _WIDTH = 256
 _TIMED_SIMULATIONS = 64
@@ -70,7 +70,7 @@ def _peer(form: str) -> tuple[float, int]:
 def compare_speed(overrides: list[str]) -> None:
     """Rollcast's time includes its learning, and the peer's does not."""
     settings = [
-        *("agent=alphazero", "environment=connect-four", "training.steps=40000"),
+        *("agent=alphazero", "environment=connect-four", "training.steps=80000"),
         f"agent.network={Path(__file__).with_name('open_spiel_torso.py')}:Torso",
         f"agent={{network_kwargs:{{width:{_WIDTH}}},hidden:[{_WIDTH}]}}",
         f"agent.simulations={_TIMED_SIMULATIONS}",

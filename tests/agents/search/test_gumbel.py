@@ -1,11 +1,16 @@
 """The search itself, on trees that are written out, and the model of Connect Four."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollcast.agents.common.interface import Context
 from rollcast.agents.search.gumbel import pass_widths, search
+from rollcast.agents.search.policy import SearchPolicy, Settings
 from rollcast.envserver.models.connect_four import ConnectFour
 from rollcast.envserver.models.model import Outcome
 
@@ -128,3 +133,17 @@ def test_the_model_of_connect_four_plays_as_pettingzoo_does():
                 rewards.add(outcome.reward.item())
                 break
     assert rewards == {0, 1}
+
+
+def test_random_actions_thin_out_over_an_opening_and_are_allowed_ones():
+    def guide(_, given):
+        rows = len(given["age"])
+        return {"prior": np.tile([1 - 1e-9, 1e-9, 0], (rows, 1)), "value": np.zeros(rows)}
+
+    age = np.repeat([0, 2, 4], 2000)
+    settings = Settings(0, 1.0, 1.0, random_share=0.1, random_opening=4)
+    policy = SearchPolicy(guide, SimpleNamespace(action_space=spaces.Discrete(3)), settings)
+    (action,), recorded = policy.act((age[:, None],), Context(np.random.default_rng(0), age, age))
+    shares = np.array([1, 1 - 0.5 * 0.9, 0.1])
+    assert recorded["search_ignored"].reshape(3, -1).mean(1) == pytest.approx(shares, abs=0.04)
+    assert action.reshape(3, -1).mean(1) == pytest.approx(shares / 2, abs=0.04)

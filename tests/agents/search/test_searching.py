@@ -184,6 +184,12 @@ def test_a_scripted_opponent_must_choose_an_allowed_action(untrained):
         evaluate(untrained("ShortNim"), "testing.episodes=1", against=f"{HERE}:greedy")
 
 
+@pytest.mark.parametrize("against", [None, "random", f"{HERE}:greedy"])
+def test_only_a_run_has_a_checkpoint_to_play_against(untrained, against):
+    with pytest.raises(RollcastError, match="--against-checkpoint is of another run"):
+        evaluate(untrained("ShortNim"), against=against, against_checkpoint="best")
+
+
 def test_a_run_with_a_colon_in_its_name_is_an_opponent_and_not_code(cli, untrained):
     run = untrained("ShortNim")
     shutil.copytree(run, cli.folder / "nim-12:30")
