@@ -1,8 +1,11 @@
 """Exports a run's policy, from raw observations to greedy actions, as ONNX or as C."""
 
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from rollcast.agents.bases.neural import NeuralAgent
+from rollcast.agents.bases.registry import user_modules
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.resolve import for_test
 from rollcast.experiments.evaluation.c_export import write_c
@@ -10,6 +13,7 @@ from rollcast.experiments.evaluation.loading import asked_instance, one_team, tr
 from rollcast.experiments.evaluation.onnx_export import write_onnx
 from rollcast.experiments.run_folder import RunFolder
 from rollcast.runtime.errors import RollcastError
+from rollcast.runtime.ownership import owns_process, without_gc_of_imports
 
 
 def export(
@@ -36,4 +40,9 @@ def export(
         "steps": checkpoint.counters.steps,
         "environment": recipe | {"id": recipe["id"] or agent.description.name},
     }
-    return write(agent, own(checkpoint.weights), origin, file)
+    # torch imports its exporter as it goes, and collecting those objects takes seconds.
+    may_freeze = owns_process() and not (instance or user_modules(config.agent.model_dump()))
+    if may_freeze:  # it would import Triton too, which reports frozen objects as leaks at exit
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    with without_gc_of_imports() if may_freeze else nullcontext():
+        return write(agent, own(checkpoint.weights), origin, file)

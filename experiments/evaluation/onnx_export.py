@@ -82,7 +82,7 @@ def write_onnx(
 def _trace(
     graph: _Graph, example: list[torch.Tensor], inputs: list[str], outputs: list[str]
 ) -> Any:
-    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+    for library in ("torch.onnx", "torch.utils.flop_counter", "onnxscript", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
     batch = torch.export.Dim("batch")
     try:

@@ -239,7 +239,8 @@ def test_a_team_is_exported(cli, shell):
 
     run = cli.train(CUES, *PPO, "training.steps=800")
     assert "Choose one with --team" in cli.run("rollcast", "export", run.path, "a.onnx", status=1)
-    shell.run("rollcast", "export", run.path, "blue.onnx", "--team", "blue")
+    printed = shell.run("rollcast", "export", run.path, "blue.onnx", "--team", "blue")
+    assert [line.split()[0] for line in printed.splitlines()] == ["Tracing", "Wrote"]
     session = onnxruntime.InferenceSession(shell.folder / "blue.onnx")
     (action,) = session.run(None, {"observation": np.eye(3, dtype=np.float32)})
     assert action.tolist() == [1, 2, 3]
