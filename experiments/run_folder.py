@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import yaml
 
-from rollcast.experiments.config.limits import check_yaml
+from rollcast.experiments.config.limits import load_yaml
 from rollcast.experiments.config.overrides import escaped
 from rollcast.experiments.config.schema import Config
 from rollcast.experiments.relocation import relocated, write_location
@@ -188,9 +188,7 @@ class RunFolder:
         """Return `config.yaml` as it was written, with no migration."""
         path = self.path / CONFIG
         try:
-            data = path.read_bytes()
-            check_yaml(path, data)
-            document = yaml.safe_load(data)
+            document = load_yaml(path, path.read_bytes())
         except OSError as error:
             raise RollcastError(
                 f"Cannot read {path}: {error.strerror}. Check the file and who may read it."

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rollcast.agents.bases.registry import built_in_agents
 from rollcast.experiments.config.algo_specs import from_fgym, from_pearl, is_pearl_spec
-from rollcast.experiments.config.limits import check_yaml
+from rollcast.experiments.config.limits import checked_yaml
 from rollcast.experiments.config.mappings import read_mapping
 from rollcast.experiments.config.overrides import Settings, flatten
 from rollcast.experiments.config.presets import DEFAULT_AGENT, presets
@@ -192,7 +192,7 @@ def _stale_keys(saved: Settings, typed: Settings) -> set[str]:
 
 def _parse_yaml(file: Path, text: str) -> dict[str, Any]:
     try:
-        check_yaml(file, text)
+        checked_yaml(file, text)
         # Unlike PyYAML, OmegaConf reads 1e5 as a number and refuses a repeated key.
         document = OmegaConf.to_container(OmegaConf.create(text))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:

@@ -30,20 +30,30 @@ def check_override(text: str) -> None:
         )
 
 
-def check_yaml(file: Path, text: str | bytes) -> None:
-    """Raise if a document is too large with its aliases written out. Bad YAML raises YAMLError."""
+def checked_yaml(file: Path, text: str | bytes) -> yaml.Node | None:
+    """Parse a document, and raise if it is too large with its aliases written out.
+
+    Bad YAML raises YAMLError.
+    """
 
     def children(node: yaml.Node) -> list[yaml.Node]:
         if isinstance(node, yaml.MappingNode):
             return [part for pair in node.value for part in pair]
         return node.value if isinstance(node, yaml.SequenceNode) else []
 
-    root = yaml.compose(text, yaml.SafeLoader)
+    root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     if root and (node := _first_too_large(root, children)):
         raise RollcastError(
             f"{file}, line {node.start_mark.line + 1}: with its aliases written out, this has over "
             f"{MAX_VALUES:,} values or is more than {MAX_DEPTH} deep. Use fewer aliases or levels."
         )
+    return root
+
+
+def load_yaml(file: Path, text: str | bytes) -> Any:
+    """Return a checked document's values. It is parsed once, which is most of the time taken."""
+    root = checked_yaml(file, text)
+    return root and yaml.constructor.SafeConstructor().construct_document(root)
 
 
 def check_references(data: Any) -> None:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from statistics import multimode
 
@@ -123,17 +124,18 @@ def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
     path = run.path / PROGRESS
     columns = (*AXES.values(), RETURN)
     reader = ProgressReader(path)
-    extras: list[str] = []
+    names = list(columns)
     points: list[list[float]] = []
     try:
         for row in reader.new_rows(include_unfinished=True):
-            by_column = row.by_column()
-            cells = [by_column.get(column, "") for column in columns]
             if not points:
-                extras = [*team_columns(row.columns).values(), RATING]
-            if all(cells):
-                cells += [by_column.get(column) or "nan" for column in extras]
-                points.append([float(cell) for cell in cells])
+                names = [*columns, *team_columns(row.columns).values(), RATING]
+                places = {name: place for place, name in enumerate(row.columns)}
+                wanted = itemgetter(*(places.get(name, -1) for name in names))
+                blanks = [""] * (len(row.columns) + 1)  # for short rows, and missing columns
+            cells = wanted(row.cells + blanks)
+            if all(cells[: len(columns)]):
+                points.append([float(cell) if cell else math.nan for cell in cells])
         if reader.columns and STEPS not in reader.columns:
             raise ValueError(f"its first line has no {STEPS} between commas")
     except RollcastError as error:
@@ -142,7 +144,6 @@ def _read_progress(run: RunFolder) -> dict[str, np.ndarray]:
     except (OSError, ValueError) as error:
         log.warning("%s is left out: %s. Put back the file that Rollcast wrote.", path, error)
         points = []
-    names = [*columns, *extras]
     return dict(zip(names, np.reshape(points, (-1, len(names))).T, strict=True))
 
 

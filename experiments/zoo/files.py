@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollcast.agents.bases.registry import built_in_parent, find_agent
 from rollcast.envserver.envs.atari import is_atari
-from rollcast.experiments.config.limits import check_yaml
+from rollcast.experiments.config.limits import load_yaml
 from rollcast.experiments.config.overrides import Settings
 from rollcast.experiments.config.presets import preset_for, preset_layers
 from rollcast.experiments.zoo.names import DEFAULTS
@@ -67,8 +67,7 @@ def _read_entries(file: Path) -> dict[str, Any]:
         raise RollcastError(f"{file} is Python, which is never run. Write its recipe as YAML.")
     text = read_text(file, _MAX_BYTES)
     try:
-        check_yaml(file, text)
-        document = yaml.safe_load(text)
+        document = load_yaml(file, text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise RollcastError(f"{file} is not valid YAML. Put this right: {error}") from None
     if not isinstance(document, dict):

@@ -157,6 +157,16 @@ def test_progress_that_a_spreadsheet_has_changed_is_named_once(tmp_path, caplog,
     assert caplog.text.count("progress.csv is left out") == 1
 
 
+def test_columns_are_found_by_name_and_a_short_row_lacks_the_last_ones(tmp_path):
+    fake_run(tmp_path / "a", 0, 1.0, [])
+    header = "time/time_elapsed,other,time/total_timesteps,rollout/ep_rew_mean,teams/a/ep_rew_mean"
+    rows = "1,x,10", "2,x,20,5", "3,x,30,6,7,extra", "4,x,,8,9"
+    (tmp_path / "a/progress.csv").write_text("\n".join([header, *rows]))
+    (progress,) = find_studies([str(tmp_path)])[0].progress.values()
+    expected = [[20, 30], [2, 3], [5, 6], [np.nan, 7], [np.nan, np.nan]]
+    np.testing.assert_array_equal(list(progress.values()), expected)
+
+
 def test_replicas_stay_together_when_a_resumed_sweep_ran_them_differently(tmp_path):
     for seed, (lr, workers) in enumerate([(1.0, 1), (1.0, 2), (0.5, 1)]):
         fake_run(tmp_path / f"replica-{seed}", seed, lr, [(0, 0)], workers)
