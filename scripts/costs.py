@@ -1,14 +1,17 @@
-"""Measures `--help`, and how time and memory grow with a run. Use an idle machine."""
+"""Times each feature beside its peer or its floor, or how a run grows. Use an idle machine."""
 
 import argparse
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import chdir, suppress
 from pathlib import Path
 from statistics import median
 
 import psutil
+from support.features import FEATURES, Work, trained_pair
 from support.runs import (
     finish,
     process_tree,
@@ -18,7 +21,7 @@ from support.runs import (
     table_row,
     training,
 )
-from support.workloads import WORKLOADS
+from support.workloads import SUPPORT, WORKLOADS
 
 
 def help_command() -> None:
@@ -69,15 +72,58 @@ def pixels() -> None:
         table_row(f"Pong steps a second, {ranks} ranks", f"{speed:,.0f}")
 
 
+def _cpu_seconds() -> float:
+    """Return the CPU time of this process and of all its descendants, alive or ended."""
+    return sum(sum(member.cpu_times()[:4]) for member in process_tree(os.getpid()))
+
+
+def _seconds_of(work: Work, clock: Callable[[], float]) -> float:
+    started = clock()
+    work()
+    return clock() - started
+
+
+def features(names: Sequence[str], sizes: Sequence[int], clock: Callable[[], float]) -> None:
+    """Print each side's seconds, and Rollcast's over the peer's. Commands include start-up."""
+    trained_pair()  # so that no row pays for cold caches
+    table_row(
+        "Timed, with what grows in bold",
+        "Peer or floor",
+        *(f"Seconds at {size}x" for size in sizes),
+    )
+    table_row("---", "---", *["--:"] * len(sizes))
+    for name in names:
+        timed, peer, sides = FEATURES[name]
+        cells = []
+        for size in sizes:
+            with sides(size) as both:
+                ours, theirs = (_seconds_of(work, clock) for work in both)
+            cells.append(f"{ours:.2f} / {theirs:.2f} = **{ours / theirs:.2f}**")
+        table_row(timed, peer, *cells)
+
+
 def main() -> None:
     parts = {part.__name__: part for part in (help_command, growth, pixels)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    only = parser.parse_args().only
-    table_row("Measure", "Value")
-    table_row("---", "--:")
-    for part in [parts[only]] if only else parts.values():
-        part()
+    parser.add_argument("names", nargs="*", help=f"rows, of {', '.join(FEATURES)} (all)")
+    parser.add_argument("--size", type=int, choices=(1, 10), help="(both)")
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, for a busy machine")
+    parser.add_argument("--keep", type=Path, help="a folder to work in, whose runs are reused")
+    parser.add_argument("--only", choices=parts, help="measure this, in place of the features")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(FEATURES):
+        parser.error(f"there is no row {', '.join(unknown)}")
+    if options.only:
+        table_row("Measure", "Value")
+        table_row("---", "--:")
+        return parts[options.only]()
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    paths = str(SUPPORT.parent), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    with tempfile.TemporaryDirectory() as folder, chdir(options.keep or folder):
+        sizes = [options.size] if options.size else [1, 10]
+        clock = _cpu_seconds if options.cpu else time.perf_counter
+        return features(options.names or list(FEATURES), sizes, clock)
 
 
 if __name__ == "__main__":

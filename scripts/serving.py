@@ -1,11 +1,9 @@
 """Times `RemoteVectorEnv` and a local vector environment in turn. Use an otherwise idle machine."""
 
-import re
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from operator import truediv
 from statistics import median, quantiles
@@ -14,28 +12,13 @@ import gymnasium as gym
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import VectorEnv
-from support.runs import ROLLCAST, table_row
+from support.runs import served, table_row
 
-from rollcast.envserver import RemoteVectorEnv
 from rollcast.runtime.machine import usable_cores
 
 TURNS = 21
 TURN_S = 0.4
 CHECKED_ENVS = ["Taxi-v4", "CartPole-v1", "Pendulum-v1", "Blackjack-v1"]
-
-
-@contextmanager
-def served(*words: str) -> Iterator[RemoteVectorEnv]:
-    """Start `envserver` with these arguments, and give a client of it."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*ROLLCAST, "envserver", *words], **pipes) as server:
-        try:
-            matches = (re.search(r"Serving \S+ at (\S+) ", line) for line in server.stdout)
-            address = next(filter(None, matches))[1]
-            with closing(RemoteVectorEnv(address)) as env:
-                yield env
-        finally:
-            server.terminate()
 
 
 def speed(env: VectorEnv) -> float:

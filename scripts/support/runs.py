@@ -2,12 +2,13 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,6 +90,22 @@ def _train(*overrides: str) -> None:
 
     with redirect_stdout(io.StringIO()):
         train(*overrides)
+
+
+@contextmanager
+def served(*words: str) -> Iterator[Any]:
+    """Start `envserver` with these arguments, and give a `RemoteVectorEnv` of it."""
+    from rollcast.envserver import RemoteVectorEnv  # it is slow to load
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*ROLLCAST, "envserver", *words], **pipes) as server:
+        try:
+            matches = (re.search(r"Serving \S+ at (\S+) ", line) for line in server.stdout)
+            address = next(filter(None, matches))[1]
+            with closing(RemoteVectorEnv(address)) as env:
+                yield env
+        finally:
+            server.terminate()
 
 
 def finish(process: subprocess.Popen) -> None:
