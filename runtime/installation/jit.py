@@ -18,10 +18,15 @@ from numba.extending import is_jitted
 _config: Any = numba.config
 
 
-def njit(signature: Any = None, **options: Any) -> Callable[[Any], Any]:
-    """Compile as `numba.njit` does, caching in the first folder that can be written, if any."""
+def njit(signature: Any = None, uses: Iterable[Path] = (), **options: Any) -> Callable[[Any], Any]:
+    """Compile as `numba.njit` does, caching in the first folder that can be written, if any.
+
+    `uses` has any other files whose code or constants are compiled in, which Numba does not watch.
+    """
 
     def decorate(function: Any) -> Any:
+        if uses:
+            function.__qualname__ += f"_{zlib.crc32(b''.join(map(Path.read_bytes, uses))):08x}"
         if options.get("cache"):
             _name_for_processor(function)
             for folder in _cache_folders():

@@ -46,6 +46,17 @@ def test_two_kinds_of_processor_never_write_the_same_file(shell):
     assert not written[0] & written[1]
 
 
+def test_a_cached_kernel_follows_an_edit_to_a_file_that_it_uses(tmp_path):
+    factor = tmp_path / "factor.txt"
+    header = f"from pathlib import Path\nUSED = Path({str(factor)!r})\nN = int(USED.read_text())"
+    source = KERNEL.replace("cache=True", "cache=True, uses=[USED]").replace("2 * x", "N * x")
+    (tmp_path / "kernel.py").write_text(header + source)
+    for value, hits in ((2, 0), (2, 1), (3, 0)):
+        factor.write_text(str(value))
+        kernel = runpy.run_path(str(tmp_path / "kernel.py"), run_name="__main__")["double"]
+        assert (kernel(1), kernel.stats.cache_hits.total()) == (value, hits)
+
+
 @pytest.fixture
 def load_read_only(tmp_path, monkeypatch):
     """Files stand where Numba would make its folders, since permissions do not stop root."""

@@ -1,4 +1,4 @@
-"""How well a board is set for tetrises in its rightmost column, the well, given its next piece."""
+"""Measures how well a board and its next piece suit tetrises in the rightmost column, the well."""
 
 import numpy as np
 
@@ -154,7 +154,7 @@ def _look_ahead(
         out[_OUTLOOK - WELL + column] = min(max(tops[column] - tops[column + 1], -6), 6) / 3
 
 
-@njit(cache=True)
+@njit(**rules.CACHED)
 def describe_outlooks(
     boards: np.ndarray,
     pieces: np.ndarray,

@@ -1,8 +1,11 @@
-"""Where a piece can go, and what it leaves behind. A board is 20 rows of bits, the top one first.
+"""Finds, makes and describes placements. A board is 20 rows of bits, the top one first.
 
 A placement is allowed only if the joypad is sure to reach it before gravity intervenes, and if it
 leaves the top row empty, where the ROM has bugs. The game ends when none is allowed.
 """
+
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +24,9 @@ TAP_FRAMES = 3
 """A tap is two frames down and one up. The emulator sometimes misses a press of one frame."""
 FULL_ROW = 2**COLUMNS - 1
 BIT_COUNT = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
-HELPER = {"cache": True, "error_model": "numpy", "forceinline": True}
+_FILE = Path(__file__)
+CACHED: dict[str, Any] = {"cache": True, "uses": [_FILE, _FILE.with_name("pieces.py")]}
+HELPER = CACHED | {"error_model": "numpy", "forceinline": True}
 """Numba's options for a small function. Once it is inlined, its arrays' references go uncounted."""
 
 MEASURES = 8
@@ -153,7 +158,7 @@ def _measure(board: np.ndarray, out: np.ndarray) -> None:
         out[index] = value
 
 
-@njit("void(i8[:, ::1], i8[::1], i8[:, ::1], i1[:, ::1], f4[:, :, ::1], f4[:, ::1])", cache=True)
+@njit("void(i8[:, ::1], i8[::1], i8[:, ::1], i1[:, ::1], f4[:, :, ::1], f4[:, ::1])", **CACHED)
 def describe_placements(
     boards: np.ndarray,
     pieces: np.ndarray,
@@ -164,7 +169,8 @@ def describe_placements(
 ) -> None:
     """Write each board's measures and heights, and the mask and features of its placements.
 
-    `allowed` and `features` must be zeros on entry.
+    A placement's features are the change in each measure, its landing height, its lines, those
+    times its cells in them, and its distance from the centre. They and `allowed` must start as 0.
     """
     tops = np.empty(COLUMNS, np.int64)
     after = np.empty(ROWS, np.int64)
@@ -197,7 +203,7 @@ def describe_placements(
             described[MEASURES + 3] = abs(x - SPAWN_X) / 4
 
 
-@njit("i8[::1](i8[:, :], i8[:], i8[:])", cache=True)
+@njit("i8[::1](i8[:, :], i8[:], i8[:])", **CACHED)
 def place(boards: np.ndarray, pieces: np.ndarray, actions: np.ndarray) -> np.ndarray:
     """Make an allowed placement on each board, and return the lines that each clears."""
     tops = np.empty(COLUMNS, np.int64)
