@@ -104,6 +104,7 @@ PRESETS = {
     "environment": "cartpole acrobot lunarlander pendulum mountaincar-continuous inverted-pendulum "
     "atari pong llvm tetris tetris-placement tetris-sim mujoco hopper halfcheetah walker2d ant "
     "cartpole-swingup go1 go1-quick popgym pendulum-no-velocity tetris-points tetris-points-sim "
+    "tetris-crop tetris-crop-sim "
     "fetch-reach minigrid minatar spread speaker-listener tictactoe connect-four",
     "executor": "local debug slurm noop",
     "training": "csmith llvm-stress folder",

@@ -1,4 +1,4 @@
-"""The game a piece at a time, as pure functions of a batch of states.
+"""Models the game a piece at a time, as pure functions of a batch of states.
 
 The simulator steps through these, the ROM's environment observes through them, and search plans
 with them. A state is a board's rows of bits, the piece, the next piece, and the lines so far.

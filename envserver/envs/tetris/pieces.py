@@ -1,5 +1,7 @@
 """The NES game's pieces and speeds. Orientations are numbered as the ROM numbers them."""
 
+from enum import IntEnum
+
 import numpy as np
 
 from rollcast.runtime.errors import RollcastError
@@ -52,6 +54,10 @@ FRAMES_PER_ROW = np.array(
 """The frames that a piece takes to fall one row, by level. Higher levels use the last entry."""
 POINTS = np.array([0, 40, 100, 300, 1200])
 """For clearing 0 to 4 lines at level 0. They are multiplied by one more than the level reached."""
+
+
+class Button(IntEnum):
+    NONE, A, B, RIGHT, LEFT, DOWN = range(6)
 
 
 def checked_level(level: int) -> int:

@@ -1,4 +1,4 @@
-"""The ROM, played a piece at a time. It reads RAM, and acts by the joypad alone."""
+"""Plays the ROM a piece at a time. It reads RAM, and acts by the joypad alone."""
 
 from typing import Any
 
