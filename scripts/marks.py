@@ -90,13 +90,13 @@ def teach(keep: Path, overrides: list[str]) -> Path:
 
 
 def mix(keep: Path, overrides: list[str]) -> Path:
-    """Train poor and middling policies for Hopper, and return a table of their steps."""
+    """Return a table of poor and middling policies' steps on Hopper, trained without its tuning."""
     table = keep / "mix" / "steps.parquet"
     if not table.exists():
         runs = {}
         for steps, recorded in _MIX.items():
-            settings = overrides_for(Case("ppo", "hopper", steps), overrides, 100)
-            with trained(settings, table.parent / f"ppo-{steps}") as run:
+            settings = overrides_for(Case("ppo", "mujoco", steps), overrides, 100)
+            with trained([*settings, "environment.id=Hopper-v5"], keep / f"mix/ppo-{steps}") as run:
                 runs[run] = recorded
         record_mix(runs, "Hopper-v5", table)
     return table
