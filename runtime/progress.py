@@ -18,7 +18,6 @@ STEPS = "time/total_timesteps"
 SECONDS = "time/time_elapsed"
 RETURN = "rollout/ep_rew_mean"
 RATING = "self_play/rating"
-_BOM = "\ufeff"  # the codec that removes it is several times slower than plain UTF-8
 _TEAM_RETURN = re.compile(r"teams/([\w-]+)/ep_rew_mean")
 
 
@@ -98,7 +97,7 @@ class ProgressReader:
             if not (line.endswith(b"\n") or include_unfinished):
                 return
             try:  # some spreadsheets end lines with CR
-                parts = [x.decode().removeprefix(_BOM) for x in line.splitlines(keepends=True)]
+                parts = [part.decode("utf-8-sig") for part in line.splitlines(keepends=True)]
             except UnicodeDecodeError as error:
                 raise not_utf8_error(self._path, error) from None
             self._first_line = self._first_line or line

@@ -33,7 +33,9 @@ def register_package_of(env_id: str) -> None:
 
 
 def require_simulator(spec: EnvSpec) -> None:
-    """Raise if this is one of Gymnasium's own environments, and its simulator is not installed."""
+    """Prepare the simulator of one of Gymnasium's environments. Raise if it is not installed."""
+    if str(spec.entry_point).startswith("gymnasium_robotics"):
+        _register_robotics()
     for prefix, extra in _EXTRA_BY_ENTRY_POINT.items():
         if str(spec.entry_point).startswith(prefix):
             require(extra, spec.id)

@@ -34,6 +34,13 @@ def test_a_preset_trains(cli, preset, agent):
     assert float(run.progress[-1]["train/n_updates"]) > 0
 
 
+def test_a_robot_can_be_named_with_its_package(shell):
+    """A new process has not had the workaround for MuJoCo that the bare id brings."""
+    make = "make_group(Recipe('gymnasium_robotics:FetchPush-v4'), 1).reset([0]); print('made')"
+    code = f"from rollcast.envserver.local.factory import Recipe, make_group; {make}"
+    assert "made" in shell.run(sys.executable, "-c", code)
+
+
 def test_minigrids_view_has_a_channel_for_each_object_colour_and_state():
     plain = gym.make("MiniGrid-DoorKey-5x5-v0")
     cells = plain.reset(seed=0)[0]["image"]
