@@ -19,7 +19,7 @@ from rollcast.runtime.installation.jit import njit
 
 
 class StepArrays(NamedTuple):
-    """Those of a `Rollout`, and the [T, B, actions] that the environments are given."""
+    """A `Rollout`'s per-step arrays, and the [T, B, actions] that the environments are given."""
 
     age: np.ndarray
     reward: np.ndarray
@@ -160,7 +160,7 @@ def _play(
 
 @cache
 def load_play() -> Callable[..., tuple[int, int, bool, float]]:
-    """Return `_play` less its first argument. Served groups never need to load its kernels."""
+    """Compile `_play`, and return it with its first argument bound. Only inline groups need it."""
     from rollcast.envserver.compiled.kernels import ENVS, STEP_ENVS, step_envs
 
     pointer = njit((types.FunctionType(STEP_ENVS),), cache=True)(_point_to)(step_envs)

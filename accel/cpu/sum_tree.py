@@ -33,7 +33,7 @@ class CpuSumTree:
 
 @njit("void(f8[::1], i8, i8[::1])", **OPTIONS)
 def _update_ancestors(tree: np.ndarray, fanout: int, changed: np.ndarray) -> None:
-    """Sum each ancestor's children again. Adding differences would build up rounding errors."""
+    """Recompute each ancestor from its children, since adding differences would build up error."""
     for node in changed:
         while node:
             node = (node - 1) // fanout

@@ -69,7 +69,7 @@ def scatter_add(table: np.ndarray, windows: np.ndarray, patches: np.ndarray) -> 
 
 @compiled("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])")
 def _dense_layer(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
-    """Call the product, whose code is long, so that all types of pixel share one copy of it."""
+    """Compute a dense layer with ReLU. All types of pixel share this one copy of its long code."""
     rectified_product(x[:, : len(weight)], weight, y, bias)
 
 

@@ -20,7 +20,7 @@ from rollcast.runtime.installation.jit import njit
 PANEL = 64
 """The columns of the result that are summed in registers at a time."""
 _END = 0xFFFF
-"""Ends a list. Given a count, LLVM would unroll the loop, and two exits would be mispredicted."""
+"""The entry that ends a list. With a count, LLVM would unroll the loop and mispredict exits."""
 _SUMS_IN_FLIGHT = 8
 """The vector registers that must be summed into independently to keep a core busy.
 
