@@ -13,7 +13,7 @@ import numpy as np
 from numba import typeof, types
 from numba.experimental import structref
 
-from rollcast.accel.cpu.numba_cache import versioned
+from rollcast.accel.cpu.numba_cache import SHARED_SOURCES
 from rollcast.accel.cpu.scheduler import run_program
 from rollcast.runtime.installation.jit import njit
 
@@ -52,8 +52,7 @@ _STEP_ARRAYS = typeof(StepArrays.empty(1, 1, np.empty((1, 1, 1))))
 RECORDING = _RecordingType([("program", types.int64), ("arrays", _STEP_ARRAYS)])
 
 
-@njit((types.int64, _STEP_ARRAYS), cache=True, nogil=True)
-@versioned
+@njit((types.int64, _STEP_ARRAYS), uses=SHARED_SOURCES, cache=True, nogil=True)
 def begin(program: int, arrays: StepArrays) -> Any:
     """Choose the first actions, and return the recording. The first step must be filled in."""
     recording = structref.new(RECORDING)
@@ -63,8 +62,7 @@ def begin(program: int, arrays: StepArrays) -> Any:
     return recording
 
 
-@njit(cache=True, nogil=True)
-@versioned
+@njit(uses=SHARED_SOURCES, cache=True, nogil=True)
 def store_and_act(
     recording: Any,
     frames: np.ndarray,
@@ -113,7 +111,6 @@ def _now(timespec: np.ndarray) -> float:
     return timespec[0] + 1e-9 * timespec[1]
 
 
-@versioned
 def _play(
     step_envs: Any,
     envs: Any,
@@ -166,4 +163,4 @@ def load_play() -> Callable[..., tuple[int, int, bool, float]]:
     pointer = njit((types.FunctionType(STEP_ENVS),), cache=True)(_point_to)(step_envs)
     arrays = types.float32[:, :, ::1], types.float32[:, ::1], types.float64[:, ::1]
     signature = typeof(pointer), ENVS, RECORDING, *arrays, types.int64, types.int64
-    return partial(njit(signature, cache=True, nogil=True)(_play), pointer)
+    return partial(njit(signature, uses=SHARED_SOURCES, cache=True, nogil=True)(_play), pointer)

@@ -9,7 +9,7 @@ import numpy as np
 from rollcast.accel.cpu.code.loops import SQUARE
 from rollcast.accel.cpu.conv.matmul import rectified_product, transpose_square
 from rollcast.accel.cpu.conv.sparse import PANEL, add_sparse_product, empty_lists, list_nonzeros
-from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
+from rollcast.accel.cpu.numba_cache import OPTIONS
 from rollcast.runtime.installation.jit import njit
 
 TABLE_TYPES = "u1", "i1", "f4"
@@ -31,7 +31,7 @@ def _padded_zeros(rows: int, columns: int) -> np.ndarray:
     return memory[start : start + rows * stride].reshape(rows, stride)
 
 
-@compiled("void(f4[:, ::1], f4[:, ::1])")
+@njit("void(f4[:, ::1], f4[:, ::1])", **OPTIONS)
 def _transpose(source: np.ndarray, target: np.ndarray) -> None:
     rows, columns = source.shape
     if rows % SQUARE or columns % SQUARE:
@@ -67,13 +67,13 @@ def scatter_add(table: np.ndarray, windows: np.ndarray, patches: np.ndarray) -> 
                 table[row, column] += patches[window, start + column]
 
 
-@compiled("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])")
+@njit("void(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1])", **OPTIONS)
 def _dense_layer(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
     """Compute a dense layer with ReLU. All types of pixel share this one copy of its long code."""
     rectified_product(x[:, : len(weight)], weight, y, bias)
 
 
-@compiled([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1], f4[::1])" for x in TABLE_TYPES[:2]])
+@njit([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1], f4[::1])" for x in TABLE_TYPES[:2]], **OPTIONS)
 def convolve_pixels(
     table: np.ndarray, scale: float, windows: np.ndarray, weight: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
@@ -90,7 +90,7 @@ def convolve_pixels(
     return outputs
 
 
-@compiled("(f4[:, ::1], i4[:, ::1], f4[:, ::1], f4[::1])")
+@njit("(f4[:, ::1], i4[:, ::1], f4[:, ::1], f4[::1])", **OPTIONS)
 def convolve_activations(
     table: np.ndarray, windows: np.ndarray, weight: np.ndarray, bias: np.ndarray
 ) -> np.ndarray:
@@ -130,7 +130,7 @@ def relu_backward(d_outputs: np.ndarray, outputs: np.ndarray, d_bias: np.ndarray
             d_bias[channel] += gradient
 
 
-@compiled([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1])" for x in TABLE_TYPES])
+@njit([f"({x}[:, ::1], f4, i4[:, ::1], f4[:, ::1])" for x in TABLE_TYPES], **OPTIONS)
 def weight_gradient(
     table: np.ndarray, scale: float, windows: np.ndarray, d_outputs: np.ndarray
 ) -> np.ndarray:
@@ -149,7 +149,7 @@ def weight_gradient(
     return d_weight[:, :width]
 
 
-@compiled("void(f4[:, ::1], i4[:, ::1], f4[:, ::1], f4[:, ::1])")
+@njit("void(f4[:, ::1], i4[:, ::1], f4[:, ::1], f4[:, ::1])", **OPTIONS)
 def add_table_gradient(
     d_table: np.ndarray, windows: np.ndarray, weight: np.ndarray, d_outputs: np.ndarray
 ) -> None:

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from rollcast.accel.cpu.code.machine import vectors_for
 from rollcast.accel.cpu.conv.vectors import INDEX, Vectors, matrices_in
-from rollcast.accel.cpu.numba_cache import OPTIONS, compiled
+from rollcast.accel.cpu.numba_cache import OPTIONS
 from rollcast.runtime.installation.jit import njit
 
 PANEL = 64
@@ -86,7 +86,7 @@ def _add_panel(
     return types.void(a, nonzeros, b, out, types.int64, types.int64, types.int64), generate
 
 
-@compiled("void(f4[:, ::1], u2[:, ::1], i4[:], f4[:, ::1], f4[:, ::1])")
+@njit("void(f4[:, ::1], u2[:, ::1], i4[:], f4[:, ::1], f4[:, ::1])", **OPTIONS)
 def add_sparse_product(
     a: np.ndarray, nonzeros: np.ndarray, rows: np.ndarray, b: np.ndarray, out: np.ndarray
 ) -> None:
