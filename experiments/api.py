@@ -112,7 +112,7 @@ def evaluate(
     With an opponent to play `against`, return each of a game's `sides` with its results.
     """
     folder = RunFolder.find_one(fspath(run))
-    check_opponent(against and fspath(against), against_checkpoint)
+    check_opponent(fspath(against or ""), against_checkpoint)
     if against is not None:
         settings = settings_for_test(overrides, keys)
         return play_against(folder, settings, checkpoint, fspath(against), against_checkpoint)

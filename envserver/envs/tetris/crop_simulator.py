@@ -25,11 +25,13 @@ class TetrisCropSimulator(gym.Env):
         return self._draw(), {"number_of_lines": 0}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        action = Button(int(action))
         # As on the ROM, a button acts a frame late, and the picture is a frame old.
         pushed = range(3, PRESS_FRAMES, 2) if action == Button.DOWN else ()
         for frame in range(PRESS_FRAMES):
             if frame == 1:
-                self._move(*_MOVES.get(int(action), (0, 0)), 0)
+                turns, right = _MOVES.get(action, (0, 0))
+                self._move(turns, right, 0)
             if frame == PRESS_FRAMES - 1:
                 picture = self._draw()
             self.fall_timer += 1

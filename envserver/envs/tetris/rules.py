@@ -26,7 +26,7 @@ FULL_ROW = 2**COLUMNS - 1
 BIT_COUNT = np.array([bits.bit_count() for bits in range(4 << COLUMNS)])
 _FILE = Path(__file__)
 CACHED: dict[str, Any] = {"cache": True, "uses": [_FILE, _FILE.with_name("pieces.py")]}
-HELPER = CACHED | {"error_model": "numpy", "forceinline": True}
+HELPER: dict[str, Any] = CACHED | {"error_model": "numpy", "forceinline": True}
 """Numba's options for a small function. Once it is inlined, its arrays' references go uncounted."""
 
 MEASURES = 8
