@@ -30,7 +30,7 @@ _MIX = {10_240: 20_000, 20_480: 20_000, 40_960: 20_000, 204_800: 6000}
 
 With as many of the last policy's as of each other's, cloning alone does almost as well as IQL.
 """
-_ON_THE_MIX = ["agent.hidden=[128,128]", "agent.updates_per_step=4", "training.steps=5120"]
+_ON_THE_MIX = ["agent.hidden=[128,128]", "agent.updates_per_step=4", "training.steps=15360"]
 
 
 @contextmanager

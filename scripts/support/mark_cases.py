@@ -133,5 +133,5 @@ PAPER_CASES = [
     Case("ppo", "go1-quick", 8_003_584, paper=_WALKING),
     Case("ppo", "go1-quick", 8_003_584, variant="plain-critic", paper=_WALKING),
     Case("bc", "lunarlander", 100_000, paper=Paper(90, score="teacher")),
-    Case("iql", "hopper", 5120, paper=Paper(150, "164 (IQL's paper, on D4RL)", "clone")),
+    Case("iql", "hopper", 15_360, paper=Paper(150, "164 (IQL's paper, on D4RL)", "clone")),
 ]
