@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollcast.accel.devices import load_backend
 from rollcast.deploy.rank_restarts import DeathCount, is_death, wait_until_unlocked
 from rollcast.experiments.config.resolve import resolve
 from rollcast.experiments.config.schema import Config
@@ -19,6 +20,7 @@ from rollcast.runtime.children import Child, stop_children
 from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.lifeline import START_UP_S, Channel, run_child
 from rollcast.runtime.machine import usable_cores
+from rollcast.runtime.ownership import without_gc_of_imports
 from rollcast.runtime.run_files import PROGRESS
 
 
@@ -164,6 +166,9 @@ def main(spec: dict[str, Any], parent: Channel) -> None:
     """Train each job that the parent sends. A run sizes itself to the cores that it is given."""
     if sys.platform == "linux":
         os.sched_setaffinity(0, spec["cores"])
+    if spec["settings"].get("executor") == "debug":
+        with without_gc_of_imports():  # now, since a job in this process may load users' code
+            load_backend()
     while True:
         parent.send({"status": _train(spec)})
         spec = parent.receive(None)
