@@ -135,6 +135,7 @@ def test_neither_a_server_nor_its_worker_answers_without_the_secret(shell, key):
     command.wait_for("(?s)It has the wrong key.*It has the wrong key")  # the server and its worker
 
 
+@pytest.mark.slow
 def test_a_missing_key_is_logged_unless_the_client_then_presents_it(key, caplog):
     make_key(key)
     for lacks_key in (False, True):

@@ -15,6 +15,7 @@ from rollcast.proto.sockets import Listener
 from rollcast.runtime.machine import room_for_files
 
 
+@pytest.mark.slow
 def test_one_process_can_connect_to_hundreds_of_groups():
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     with ExitStack() as stack:

@@ -196,6 +196,7 @@ def test_a_run_with_a_colon_in_its_name_is_an_opponent_and_not_code(cli, untrain
     assert "in all" in cli.run("rollcast", "test", run, "--against", "nim-12:30", "--episodes", 1)
 
 
+@pytest.mark.slow
 def test_a_person_plays_a_game_from_each_side(cli, untrained, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("\nthree\n7\n 2\n1\n2\n1\n0\n"))
     words = "rollcast", "test", untrained("ShortNim"), "--search", 128, "--against", "human"

@@ -133,6 +133,7 @@ def test_a_level_that_the_menu_lacks_is_refused(level):
         TetrisSimulator(1, level=level)
 
 
+@pytest.mark.slow
 def test_the_outlook_sees_a_tetris_and_the_model_pays_for_it_at_the_new_level():
     board = [0] * 16 + [0b0111111111] * 4
     model = TetrisModel(points=True, level=18)
@@ -194,6 +195,7 @@ def cheapest(observation, cost):
     return np.where(observation["action_mask"], cost, np.inf).argmin(axis=-1)
 
 
+@pytest.mark.slow
 @needs_rom
 @pytest.mark.parametrize(
     ("level", "careful", "seed"),
@@ -227,6 +229,7 @@ def test_the_simulator_follows_the_rom_move_for_move(level, careful, seed):
             assert info["number_of_lines"] == simulator.states[0, LINES] >= 10 * careful
 
 
+@pytest.mark.slow
 @needs_rom
 @pytest.mark.parametrize(("start", "lines"), [(7, 78), (18, 128), (19, 228)])
 def test_the_rom_levels_scores_and_moves_as_the_model_does_at_20_taps_a_second(start, lines):
@@ -284,6 +287,7 @@ def test_placements_never_write_to_ram():
         assert observation["board"].sum() == 12
 
 
+@pytest.mark.slow
 @needs_rom
 @pytest.mark.parametrize(
     ("game", "kwargs", "shape", "stack", "sign"),
@@ -305,6 +309,7 @@ def test_pixels_come_with_each_reward(game, kwargs, shape, stack, sign):
         assert not any(step.terminated or step.info["number_of_lines"] for step in steps)
 
 
+@pytest.mark.slow
 @needs_rom
 def test_the_crop_simulator_shows_what_the_rom_does_as_the_teacher_clears_lines():
     """One press in five is random, so pieces also meet the walls and the stack."""
@@ -338,6 +343,7 @@ def test_the_crop_simulator_shows_what_the_rom_does_as_the_teacher_clears_lines(
     assert info["number_of_lines"] == simulator.lines >= 4
 
 
+@pytest.mark.slow
 def test_a_student_of_the_teacher_clears_lines_from_the_picture(cli):
     small = "environment.count=64", "training.steps=300000"
     run = cli.train("environment=tetris-crop-sim", "agent=distill", *small)

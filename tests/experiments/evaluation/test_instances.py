@@ -30,6 +30,7 @@ def pointing(tmp_path_factory):
     return InProcess(tmp_path_factory.mktemp("pointing")).train(PICK, *SMALL, *QUICK, *learning)
 
 
+@pytest.mark.slow
 def test_pointing_is_learned_and_carries_over_to_larger_sets(pointing):
     assert "eager torch" not in (pointing.path / "train.log").read_text()
     assert pointing.summary["restarts"] == 0  # a forbidden or absent element would be one

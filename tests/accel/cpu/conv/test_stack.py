@@ -56,6 +56,7 @@ def test_outputs_and_gradients_equal_autograd(layers, count, is_channels_last, d
     assert passes_of(program) == (["forward", "backward"], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "features",
     [
