@@ -27,10 +27,13 @@ from rollcast.runtime.errors import RollcastError
 from rollcast.runtime.seeding import stream
 
 
+def _is_run(opponent: str) -> bool:
+    return opponent not in (RANDOM, HUMAN) and not names_code(opponent)
+
+
 def check_opponent(opponent: str | None, checkpoint: str | int | None) -> None:
     """Raise if a checkpoint is named for an opponent that is not a run."""
-    is_run = opponent and opponent not in (RANDOM, HUMAN) and not names_code(opponent)
-    if checkpoint is not None and not is_run:
+    if checkpoint is not None and not (opponent and _is_run(opponent)):
         raise RollcastError("--against-checkpoint is of another run. Name it with --against RUN.")
 
 
@@ -56,7 +59,7 @@ def play_against(
     is_searched = wanted.search > 0
     if opponent == HUMAN and "testing.episodes" not in settings:
         wanted = updated(wanted, episodes=1)
-    if opponent in (RANDOM, HUMAN) or names_code(opponent):
+    if not _is_run(opponent):
         rng = stream(config.seed, "random opponent")
         theirs = [Seated(x, opponent_policy(opponent, x.description, rng)) for x in agent.teams]
     else:
